@@ -1,0 +1,1 @@
+"""Dunnage's model and events. Encode and decode them with `dunnage_schemas.codec`."""

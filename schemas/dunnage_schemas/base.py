@@ -1,0 +1,26 @@
+"""The base class and field types of every schema."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Name = Annotated[str, Meta(min_length=1, max_length=512)]
+Text = Annotated[str, Meta(max_length=4096)]
+Count = Annotated[int, Meta(ge=0, le=1_000_000)]
+Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Percent = Annotated[float, Meta(ge=0, le=100)]
+Number = Annotated[float, Meta(ge=-1e18, le=1e18)]
+Ratio = Annotated[float, Meta(ge=0.001, le=1000)]
+# Device numbers by resource, such as {"gpu": [3]}.
+Devices = dict[Name, tuple[Annotated[int, Meta(ge=0, lt=1024)], ...]]
+
+
+class Schema(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """Immutable, with camelCase keys. A field at its default is left out when written."""
+
+
+def with_zone(moment: datetime | None) -> datetime | None:
+    """A time written without a zone is UTC."""
+    return moment.replace(tzinfo=UTC) if moment and moment.tzinfo is None else moment

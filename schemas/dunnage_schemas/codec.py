@@ -1,0 +1,56 @@
+"""JSON for the schemas. Plain msgspec cannot read or write their quantities and durations."""
+
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from dunnage_schemas.quantities import Duration, Resources
+
+T = TypeVar("T")
+
+
+def _write(value: object) -> object:
+    if isinstance(value, Resources):
+        return value.written()
+    if isinstance(value, Duration):
+        return str(value)
+    raise NotImplementedError(f"cannot write a {type(value).__name__}")
+
+
+def _read(kind: type, value: object) -> object:
+    if kind is Resources or kind is Duration:
+        return value if isinstance(value, kind) else kind.parse(value)
+    raise NotImplementedError(f"cannot read a {kind.__name__}")
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_write)
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, dec_hook=_read)
+
+
+def encode(value: object) -> bytes:
+    return _encoder.encode(value)
+
+
+def decode(payload: bytes | msgspec.Raw, kind: type[T]) -> T:
+    """Read JSON as `kind`, ignoring unknown fields. Raises `msgspec.DecodeError` with the cause."""
+    try:
+        return cast(T, _decoder(cast(Any, kind)).decode(payload))
+    except UnicodeDecodeError as error:
+        raise msgspec.DecodeError(f"JSON is not UTF-8: {error.reason}") from None
+    except RecursionError:
+        raise msgspec.DecodeError("JSON is nested too deeply") from None
+
+
+def convert(value: object, kind: type[T]) -> T:
+    """Read plain dicts and lists as `kind`. Raises `msgspec.ValidationError` with the cause."""
+    return msgspec.convert(value, kind, dec_hook=_read)
+
+
+def to_builtins(value: object) -> Any:
+    """The plain dicts and lists that `encode` would write."""
+    return msgspec.json.decode(encode(value))

@@ -1,0 +1,150 @@
+"""What a platform reports: nodes, workloads, pools and metrics."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import force_setattr
+
+from dunnage_schemas.base import Count, Devices, Name, Number, Positive, Ratio, Schema, Share, with_zone
+from dunnage_schemas.quantities import NOTHING, Duration, Resources
+
+Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+# For each label, its one allowed value or a list of them.
+Selector = dict[str, str | tuple[str, ...]]
+
+
+class Taint(Schema, frozen=True, kw_only=True, omit_defaults=False):
+    """Keeps off a node the workloads that do not tolerate it."""
+
+    key: Name
+    value: str = ""
+    effect: Effect = "NoSchedule"
+
+
+class Toleration(Schema, frozen=True, kw_only=True):
+    """Matches a taint. `Exists` matches any value, and with no key any taint; no effect means all."""
+
+    key: str = ""
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: str = ""
+    effect: Effect | None = None
+
+    def __post_init__(self) -> None:
+        if not self.key and self.operator == "Equal":
+            raise ValueError("a toleration needs a key, unless its operator is Exists")
+
+
+class Group(Schema, frozen=True, kw_only=True):
+    """Workloads that stay together or apart. `maxPerNode` applies to anti-affinity."""
+
+    name: Name
+    policy: Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
+    max_per_node: Positive = 1
+
+
+class Template(Schema, frozen=True, kw_only=True):
+    """What a node offers."""
+
+    capacity: Resources
+    devices: dict[Name, Annotated[int, Meta(ge=0, le=1024)]] = {}
+    labels: dict[str, str] = {}
+    traits: tuple[str, ...] = ()
+    taints: tuple[Taint, ...] = ()
+    overcommit: dict[Name, Ratio] = {}
+
+    def __post_init__(self) -> None:
+        for resource in self.devices:
+            if resource in self.capacity:
+                raise ValueError(f"{resource} is under both capacity and devices; keep one")
+            if resource in self.overcommit:
+                raise ValueError(f"{resource} is a device, and devices cannot be overcommitted")
+
+
+class Node(Template, frozen=True, kw_only=True):
+    """A machine that runs workloads. With `keep`, it is never emptied or removed to save cost."""
+
+    name: Name
+    uid: Name | None = None
+    version: int | None = None
+    ready: bool = True
+    cordoned: bool = False
+    pool: Name | None = None
+    keep: bool = False
+
+
+class Workload(Schema, frozen=True, kw_only=True):
+    """Something that runs on a node, or waits for one."""
+
+    name: Name
+    requests: Resources
+    uid: Name | None = None
+    version: int | None = None
+    node: Name | None = None
+    devices: Devices = {}
+    reserved: Resources | None = None
+    step: Resources = NOTHING
+    overcommit: dict[Name, Ratio] = {}
+    selector: Selector = {}
+    traits: tuple[str, ...] = ()
+    forbidden_traits: tuple[str, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    group: Group | None = None
+    migratable: bool = False
+    migrating: bool = False
+    always_migrate: bool = False
+    priority: int = 0
+    created_at: datetime | None = None
+
+    def __post_init__(self) -> None:
+        if self.created_at:
+            force_setattr(self, "created_at", with_zone(self.created_at))
+        for resource, amount in self.step.items():
+            if not amount:
+                raise ValueError(f"the step for {resource} must be more than 0")
+
+
+class Scaling(Schema, frozen=True, kw_only=True):
+    """The autoscaler's timers. A pool's values win over the policy's, and those over the defaults."""
+
+    unneeded_for: Duration | None = None
+    use_below: Share | None = None
+    delay_after_growth: Duration | None = None
+    provision_timeout: Duration | None = None
+    back_off: Duration | None = None
+    max_back_off: Duration | None = None
+
+
+class Pool(Schema, frozen=True, kw_only=True):
+    """Nodes of one kind that can be added and removed. `size` is the provider's own target."""
+
+    name: Name
+    template: Template
+    max: Count
+    min: Count = 0
+    cost: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+    priority: int = 0
+    size: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    scaling: Scaling | None = None
+    uid: Name | None = None
+    version: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+
+
+class Metric(Schema, frozen=True, kw_only=True):
+    """A measurement of one node, workload or project. `at` defaults to the time of its event."""
+
+    name: Name
+    value: Number
+    node: Name | None = None
+    workload: Name | None = None
+    project: Name | None = None
+    at: datetime | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "at", with_zone(self.at))
+        if not (self.node or self.workload or self.project):
+            raise ValueError("a metric needs a node, a workload or a project")

@@ -1,0 +1,153 @@
+"""A fleet's policy: how it places, when it moves and how far it scales."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from dunnage_schemas.base import Count, Name, Number, Percent, Positive, Schema, Share
+from dunnage_schemas.model import Effect, Scaling, Selector, Toleration
+from dunnage_schemas.quantities import NOTHING, Duration, Resources
+
+# The group under which the fleet-wide `packLeft` marks nodes.
+FLEET_GROUP = "fleet"
+
+Expander = Literal["priority", "price", "least-waste", "most-workloads", "most-pods"]
+
+
+def _refuse_repeats(what: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"there are {count} {what} named {name!r}")
+
+
+class Step(Schema, frozen=True, kw_only=True):
+    """A filter or detector by name, with its parameters."""
+
+    name: Name
+    params: dict[str, bool | int | Number | str | tuple[str, ...]] = {}
+
+
+class WeightedStep(Step, frozen=True, kw_only=True):
+    """A weigher by name. A negative multiplier turns its preference round."""
+
+    multiplier: Number = 1.0
+
+
+class PipelineSpec(Schema, frozen=True, kw_only=True):
+    """Filters that run besides the built-in ones, and the weighers that rank what is left."""
+
+    filters: tuple[Step, ...] = ()
+    weighers: tuple[WeightedStep, ...] = ()
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("weighers", (weigher.name for weigher in self.weighers))
+
+
+class Steal(Schema, frozen=True, kw_only=True):
+    """Move workloads away from CPU steal above a percentage. Older samples than `maxAge` do not count."""
+
+    above: Percent = 20
+    metric: Name = "cpu_steal_pct"
+    max_age: Duration = Duration(minutes=5)
+
+
+class MoveLimits(Schema, frozen=True, kw_only=True):
+    """The disruption budget, as moves under way at once, and the timers of a move."""
+
+    per_fleet: Count = 10
+    per_node: Count = 2
+    per_group: Count = 1
+    cool_down: Duration = Duration(minutes=10)
+    overrun_after: Duration = Duration(minutes=30)
+
+
+class OvercommitRule(Schema, frozen=True, kw_only=True):
+    """Ratios for the nodes that have, or lack, one trait. Later rules win, resource by resource."""
+
+    overcommit: dict[Name, float]
+    has_trait: Name | None = None
+    hasnt_trait: Name | None = None
+
+    def __post_init__(self) -> None:
+        if (self.has_trait is None) == (self.hasnt_trait is None):
+            raise ValueError("give exactly one of hasTrait and hasntTrait")
+        for resource, ratio in self.overcommit.items():
+            if not 1 <= ratio <= 1000:
+                raise ValueError(f"the overcommit ratio for {resource} is {ratio:g}; it must be 1 to 1000")
+
+
+class PackLeft(Schema, frozen=True, kw_only=True):
+    """How full a node must be to stay in Use, and how many of the others are Avoid rather than Deny."""
+
+    full_percent: Percent = 80
+    num_avoid: Count = 1
+    percent_avoid: Percent = 0
+
+
+class Assignment(Schema, frozen=True, kw_only=True):
+    """A share of a group's nodes, labelled with this name and optionally tainted and packed left."""
+
+    name: Name
+    mode: Literal["LabelOnly", "LabelAndTaint"] = "LabelOnly"
+    taint_effect: Effect = "NoSchedule"
+    num_desired: Count = 0
+    percent_desired: Percent = 0
+    scheduling_mode: Literal["PackLeft"] | None = None
+    pack_left: PackLeft | None = None
+
+
+class AssignmentGroup(Schema, frozen=True, kw_only=True):
+    """Shares the nodes that match `targetLabels`, and none of `exceptLabels`, among assignments in order."""
+
+    name: Name
+    target_labels: Selector = {}
+    except_labels: Selector = {}
+    assignments: tuple[Assignment, ...] = ()
+    default_assignment: Assignment | None = None
+
+    def __post_init__(self) -> None:
+        if self.name == FLEET_GROUP:
+            raise ValueError(f"the group name {FLEET_GROUP!r} belongs to the fleet-wide packLeft")
+        every = (*self.assignments, self.default_assignment)
+        _refuse_repeats("assignments", (assignment.name for assignment in every if assignment))
+
+
+class Headroom(Schema, frozen=True, kw_only=True):
+    """Room to keep free, as slots that must each fit on a node."""
+
+    requests: Resources
+    count: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    selector: Selector = {}
+    traits: tuple[str, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class Autoscaling(Scaling, frozen=True, kw_only=True):
+    """Fleet-wide limits and timers. Each expander breaks the ties of the one before."""
+
+    expanders: tuple[Expander, ...] = ("priority", "price", "least-waste")
+    max_nodes: Positive | None = None
+    max_resources: Resources = NOTHING
+
+
+class Policy(Schema, frozen=True, kw_only=True):
+    """Every key is optional, and a feature whose key is absent is off."""
+
+    pipeline: Name = "pack"
+    pipelines: dict[Name, PipelineSpec] = {}
+    watermark: Share | None = None
+    consolidate: bool = False
+    steal: Steal | None = None
+    fix_violations: bool = False
+    detectors: tuple[Step, ...] = ()
+    moves: MoveLimits = MoveLimits()
+    overcommit: tuple[OvercommitRule, ...] = ()
+    pack_left: PackLeft | None = None
+    assignment_groups: tuple[AssignmentGroup, ...] = ()
+    headroom: tuple[Headroom, ...] = ()
+    autoscaler: Autoscaling = Autoscaling()
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))

@@ -1,0 +1,1 @@
+"""The rules of placement. Pure and synchronous: no I/O, and the clock is passed in."""

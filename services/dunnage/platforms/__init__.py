@@ -1,0 +1,1 @@
+"""One folder per platform: translate, watch, act."""

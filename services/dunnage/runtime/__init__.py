@@ -1,0 +1,1 @@
+"""The plumbing that workers share: streams, the snapshot, mirrors, leases and settings."""

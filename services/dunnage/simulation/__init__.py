@@ -1,0 +1,1 @@
+"""Traces run through the engine on a virtual clock."""
