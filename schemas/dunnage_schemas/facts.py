@@ -1,0 +1,309 @@
+"""The events of a fleet's log: what was accepted, with the whole records that it changed."""
+
+from datetime import datetime
+from typing import ClassVar, Generic, TypeVar
+
+from msgspec import field
+
+from dunnage_schemas.base import Devices, Schema
+from dunnage_schemas.model import Metric
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.proposals import Note
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import (
+    Drainer,
+    Explanation,
+    Mark,
+    Move,
+    NodeRecord,
+    Outcome,
+    PoolRecord,
+    Status,
+    Tombstone,
+    WorkloadRecord,
+)
+
+# The format of everything stored: facts and the snapshot.
+FORMAT = 1
+# The key of the single record in the `status` and `policy` tables.
+CURRENT = "current"
+
+T = TypeVar("T")
+
+
+class Changes(Schema, frozen=True, kw_only=True):
+    """New records by table and key. Null deletes one."""
+
+    status: dict[str, Status | None] = {}
+    policy: dict[str, Policy | None] = {}
+    nodes: dict[str, NodeRecord | None] = {}
+    workloads: dict[str, WorkloadRecord | None] = {}
+    explanations: dict[str, Explanation | None] = {}
+    moves: dict[str, Move | None] = {}
+    pools: dict[str, PoolRecord | None] = {}
+    metrics: dict[str, Metric | None] = {}
+    notes: dict[str, Note | None] = {}
+    tombstones: dict[str, Tombstone | None] = {}
+    # When an event with a source and id was applied.
+    receipts: dict[str, datetime | None] = {}
+
+
+TABLES: tuple[str, ...] = Changes.__struct_fields__
+
+
+class Fact(Schema, frozen=True, kw_only=True):
+    """The fields of every fact, which are all that folding the log needs."""
+
+    TYPE: ClassVar[str]
+
+    revision: int = 0
+    # The inbox sequence up to which every event is reflected in this and earlier facts.
+    inbox: int = 0
+    # Stored in the `explanations` table, under its workload.
+    explanation: Explanation | None = None
+    changes: Changes = Changes()
+
+
+class Event(Schema, Generic[T], frozen=True, kw_only=True, omit_defaults=False):
+    """A CloudEvent in structured JSON, as Dunnage publishes it."""
+
+    specversion: str = "1.0"
+    id: str
+    source: str
+    type: str
+    time: datetime
+    data: T
+
+
+class _AboutNode(Fact, frozen=True, kw_only=True):
+    node: str
+
+
+class _AboutWorkload(Fact, frozen=True, kw_only=True):
+    workload: str
+
+
+class _AboutPool(Fact, frozen=True, kw_only=True):
+    pool: str
+
+
+class _AboutMove(_AboutWorkload, frozen=True, kw_only=True):
+    id: str
+    source: str = field(name="from")
+    to: str
+    state: str
+    reason: str
+
+
+class NodeUpdated(_AboutNode, frozen=True, kw_only=True):
+    """A node appeared or changed."""
+
+    TYPE = "node.updated"
+
+
+class NodeRemoved(_AboutNode, frozen=True, kw_only=True):
+    """A node is gone."""
+
+    TYPE = "node.removed"
+
+
+class NodeClosed(_AboutNode, frozen=True, kw_only=True):
+    """A node takes nothing new and is being emptied."""
+
+    TYPE = "node.closed"
+    by: Drainer
+    reason: str
+
+
+class NodeReopened(_AboutNode, frozen=True, kw_only=True):
+    """A closed node takes workloads again."""
+
+    TYPE = "node.reopened"
+    reason: str
+
+
+class NodeMarked(_AboutNode, frozen=True, kw_only=True):
+    """A node's assignments and pack-left states, in full, for the platform to write."""
+
+    TYPE = "node.marked"
+    marks: dict[str, Mark]
+
+
+class NodeOvercommitted(_AboutNode, frozen=True, kw_only=True):
+    """Overcommit ratios for the platform to write. Other resources are not to be touched."""
+
+    TYPE = "node.overcommitted"
+    ratios: dict[str, float]
+
+
+class WorkloadUpdated(_AboutWorkload, frozen=True, kw_only=True):
+    """A workload appeared or changed."""
+
+    TYPE = "workload.updated"
+
+
+class WorkloadRemoved(_AboutWorkload, frozen=True, kw_only=True):
+    """A workload is gone."""
+
+    TYPE = "workload.removed"
+
+
+class WorkloadPlaced(_AboutWorkload, frozen=True, kw_only=True):
+    """Room is reserved, and the platform is to start the workload on this node and these devices."""
+
+    TYPE = "workload.placed"
+    node: str
+    devices: Devices
+    reason: str
+
+
+class WorkloadUnschedulable(_AboutWorkload, frozen=True, kw_only=True):
+    """No node fits. The workload is placed as soon as one does."""
+
+    TYPE = "workload.unschedulable"
+    reason: str
+
+
+class WorkloadReleased(_AboutWorkload, frozen=True, kw_only=True):
+    """A placement fell through, and the workload is pending again."""
+
+    TYPE = "workload.released"
+    node: str
+    reason: str
+
+
+class WorkloadGranted(_AboutWorkload, frozen=True, kw_only=True):
+    """The platform is to resize the workload to `reserved`, and then report that amount."""
+
+    TYPE = "workload.granted"
+    node: str
+    reserved: Resources
+
+
+class MovePlanned(_AboutMove, frozen=True, kw_only=True):
+    """The destination is reserved, and the platform is to carry the move out."""
+
+    TYPE = "move.planned"
+    devices: Devices
+
+
+class MoveStarted(_AboutMove, frozen=True, kw_only=True):
+    """The move passed its last check, and only the platform can end it now."""
+
+    TYPE = "move.started"
+
+
+class MoveFinished(_AboutMove, frozen=True, kw_only=True):
+    """A move succeeded, failed or was cancelled, and one node is charged again."""
+
+    TYPE = "move.finished"
+    outcome: Outcome
+    detail: str | None = None
+
+
+class MoveOverran(_AboutMove, frozen=True, kw_only=True):
+    """An alarm: the move has taken too long. Both nodes stay charged."""
+
+    TYPE = "move.overran"
+
+
+class PoolUpdated(_AboutPool, frozen=True, kw_only=True):
+    """A pool appeared or changed."""
+
+    TYPE = "pool.updated"
+
+
+class PoolRemoved(_AboutPool, frozen=True, kw_only=True):
+    """A pool is no longer scaled."""
+
+    TYPE = "pool.removed"
+
+
+class PoolResized(_AboutPool, frozen=True, kw_only=True):
+    """The platform is to remove exactly the nodes in `remove`, and bring the pool's size to `target`."""
+
+    TYPE = "pool.resized"
+    target: int
+    add: int
+    remove: tuple[str, ...]
+    reason: str
+
+
+class PolicyChanged(Fact, frozen=True, kw_only=True):
+    """The fleet has a new policy."""
+
+    TYPE = "policy.changed"
+
+
+class MetricRecorded(Fact, frozen=True, kw_only=True):
+    """A metric has a new value."""
+
+    TYPE = "metric.recorded"
+
+
+class StatusChanged(Fact, frozen=True, kw_only=True):
+    """The fleet was configured, paused or resumed, began or ended a sync, or went stale or fresh."""
+
+    TYPE = "status.changed"
+    reason: str
+
+
+class RequestRefused(Fact, frozen=True, kw_only=True):
+    """A well-formed request, such as `move.requested`, cannot be met."""
+
+    TYPE = "request.refused"
+    request: str
+    name: str
+    reason: str
+
+
+class NoteRaised(Fact, frozen=True, kw_only=True):
+    """A worker reports an obstacle or, where `proposed` is true, what it would do in `act` mode."""
+
+    TYPE = "note.raised"
+    worker: str
+    text: str
+    proposed: bool
+
+
+class NoteCleared(Fact, frozen=True, kw_only=True):
+    """A note no longer holds."""
+
+    TYPE = "note.cleared"
+
+
+class RecordsKept(Fact, frozen=True, kw_only=True):
+    """Bookkeeping only: a tombstone or receipt was written, or old records expired."""
+
+    TYPE = "records.kept"
+
+
+FACTS: dict[str, type[Fact]] = {
+    kind.TYPE: kind
+    for kind in list(globals().values())
+    if isinstance(kind, type) and issubclass(kind, Fact) and hasattr(kind, "TYPE")
+}
+
+
+class DeadLetter(Schema, frozen=True, kw_only=True):
+    """A message that was not applied. Its body is in `message`, or in `messageBase64` if it is not text."""
+
+    TYPE: ClassVar[str] = "event.rejected"
+
+    reason: str
+    subject: str
+    sequence: int
+    size: int
+    message: str | None = None
+    message_base64: bytes | None = None
+    truncated: bool = False
+
+
+class Error(Schema, frozen=True, kw_only=True):
+    """The reply to a placement request that is bad, or that cannot be decided now."""
+
+    TYPE: ClassVar[str] = "error"
+
+    reason: str
+    # Whether the same request may succeed later.
+    retry: bool

@@ -1,0 +1,147 @@
+"""The events that platforms, operators and other systems publish to a fleet's inbox."""
+
+from datetime import datetime
+
+from msgspec import Raw
+
+from dunnage_schemas.base import Name, Schema, Text
+from dunnage_schemas.codec import encode
+from dunnage_schemas.model import Metric, Node, Pool, Workload
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.quantities import Duration
+from dunnage_schemas.records import Outcome
+
+
+class Removal(Schema, frozen=True, kw_only=True):
+    name: Name
+    uid: Name | None = None
+    version: int | None = None
+
+
+class NodeRemoval(Removal, frozen=True, kw_only=True):
+    """A node is gone."""
+
+
+class WorkloadRemoval(Removal, frozen=True, kw_only=True):
+    """A workload is gone."""
+
+
+class PoolRemoval(Removal, frozen=True, kw_only=True):
+    """A pool is no longer to be scaled. Its nodes stay."""
+
+
+class SyncStart(Schema, frozen=True, kw_only=True):
+    """Pauses decisions until the `sync.finished` with this `id`, or `timeout`. Repeat it to renew it."""
+
+    id: Text = ""
+    timeout: Duration = Duration(minutes=5)
+
+
+class SyncFinish(Schema, frozen=True, kw_only=True):
+    """Ends a sync. Where it lists the live names of a kind, older objects of that kind are removed."""
+
+    id: Text = ""
+    nodes: frozenset[str] | None = None
+    workloads: frozenset[str] | None = None
+    version: int | None = None
+
+
+class PlacementFailure(Schema, frozen=True, kw_only=True):
+    """The platform could not start a placed workload. With `node`, a late report spares a newer placement."""
+
+    workload: Name
+    reason: Text = "no reason given"
+    node: Name | None = None
+
+
+class PoolFailure(Schema, frozen=True, kw_only=True):
+    """The provider could not carry out a resize."""
+
+    pool: Name
+    reason: Text = "no reason given"
+
+
+class MoveRequest(Schema, frozen=True, kw_only=True):
+    """Move a workload, to the best node unless `to` names one."""
+
+    workload: Name
+    to: Name | None = None
+
+
+class MoveStart(Schema, frozen=True, kw_only=True):
+    """The platform is about to start a planned move. The log answers `move.started` or `move.finished`."""
+
+    id: Name
+
+
+class MoveFinish(Schema, frozen=True, kw_only=True):
+    """The platform has seen a move to its end."""
+
+    id: Name
+    outcome: Outcome
+    reason: Text | None = None
+
+
+class CancelRequest(Schema, frozen=True, kw_only=True):
+    """Cancel a workload's move, if it has not started."""
+
+    workload: Name
+
+
+class DrainRequest(Schema, frozen=True, kw_only=True):
+    """Close a node and move its workloads away."""
+
+    node: Name
+
+
+class UndrainRequest(Schema, frozen=True, kw_only=True):
+    """Open a drained node again."""
+
+    node: Name
+
+
+class PauseRequest(Schema, frozen=True, kw_only=True):
+    """Cancel planned moves, and start nothing disruptive until `resume.requested`."""
+
+
+class ResumeRequest(Schema, frozen=True, kw_only=True):
+    """End a pause."""
+
+
+INBOUND: dict[str, type[Schema]] = {
+    "node.observed": Node,
+    "node.removed": NodeRemoval,
+    "workload.observed": Workload,
+    "workload.removed": WorkloadRemoval,
+    "sync.started": SyncStart,
+    "sync.finished": SyncFinish,
+    "metric.observed": Metric,
+    "policy.changed": Policy,
+    "pool.observed": Pool,
+    "pool.failed": PoolFailure,
+    "pool.removed": PoolRemoval,
+    "placement.failed": PlacementFailure,
+    "move.requested": MoveRequest,
+    "move.started": MoveStart,
+    "move.finished": MoveFinish,
+    "cancel.requested": CancelRequest,
+    "drain.requested": DrainRequest,
+    "undrain.requested": UndrainRequest,
+    "pause.requested": PauseRequest,
+    "resume.requested": ResumeRequest,
+}
+TYPE_OF = {kind: name for name, kind in INBOUND.items()}
+
+
+class InboundEvent(Schema, frozen=True, kw_only=True):
+    """A CloudEvent in structured JSON. With both `source` and `id`, a repeat is applied once."""
+
+    type: Name
+    data: Raw = Raw()
+    source: Text | None = None
+    id: Name | None = None
+    time: datetime | None = None
+
+
+def encode_event(data: Schema) -> bytes:
+    return encode({"type": TYPE_OF[type(data)], "data": data})

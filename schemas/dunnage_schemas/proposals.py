@@ -1,0 +1,120 @@
+"""What workers ask of the ledger, and its answer."""
+
+from dunnage_schemas.base import Schema
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import Drain, Drainer, Explanation, Mark
+
+
+class _Tagged(Schema, frozen=True, kw_only=True, tag_field="kind"):
+    pass
+
+
+class Place(_Tagged, frozen=True, kw_only=True, tag="place"):
+    workload: str
+    arrival: int
+    node: str
+    explanation: Explanation
+
+
+class Park(_Tagged, frozen=True, kw_only=True, tag="park"):
+    """Record that a workload fits nowhere."""
+
+    workload: str
+    arrival: int
+    explanation: Explanation
+
+
+class Grant(_Tagged, frozen=True, kw_only=True, tag="grant"):
+    workload: str
+    reserved: Resources
+
+
+class PlanMove(_Tagged, frozen=True, kw_only=True, tag="move"):
+    workload: str
+    source: str
+    to: str
+    cause: str
+    reason: str
+    makes_room_for: str | None = None
+    explanation: Explanation | None = None
+
+
+class StartMove(_Tagged, frozen=True, kw_only=True, tag="start-move"):
+    id: str
+
+
+class SetRatios(_Tagged, frozen=True, kw_only=True, tag="overcommit"):
+    """Set these ratios, and restore any other that Dunnage set before."""
+
+    node: str
+    ratios: dict[str, float]
+
+
+class SetMarks(_Tagged, frozen=True, kw_only=True, tag="mark"):
+    node: str
+    marks: dict[str, Mark]
+
+
+class Close(_Tagged, frozen=True, kw_only=True, tag="close"):
+    node: str
+    drain: Drain
+
+
+class Reopen(_Tagged, frozen=True, kw_only=True, tag="reopen"):
+    node: str
+    by: Drainer
+    reason: str
+
+
+class Resize(_Tagged, frozen=True, kw_only=True, tag="resize"):
+    """Add nodes to a pool, or remove empty ones. `size` is the size that this was decided on."""
+
+    pool: str
+    size: int
+    reason: str
+    add: int = 0
+    remove: tuple[str, ...] = ()
+
+
+Action = Place | Park | Grant | PlanMove | StartMove | SetRatios | SetMarks | Close | Reopen | Resize
+
+
+class Note(Schema, frozen=True, kw_only=True):
+    """Something that a worker reports while it holds: an obstacle, or what `observe` mode would do."""
+
+    worker: str
+    # The kind and name of what it is about, such as `node` and `n1`.
+    about: str
+    name: str
+    text: str
+    proposed: Action | None = None
+
+
+class SetNote(_Tagged, frozen=True, kw_only=True, tag="note"):
+    """Raise a note, or with none clear it."""
+
+    key: str
+    note: Note | None = None
+
+
+Proposal = Action | SetNote
+
+
+class Request(Schema, frozen=True, kw_only=True):
+    """Proposals to judge in order, once the inbox is judged up to the sequence `through`.
+
+    The answer also tells what was refused among the inbox sequences `since` to `through`.
+    """
+
+    proposals: tuple[Proposal, ...] = ()
+    since: int = 0
+    through: int = 0
+
+
+class Verdict(Schema, frozen=True, kw_only=True):
+    """The answer to a request. It is sent once `revision`, which it was judged at, is logged."""
+
+    revision: int
+    # Reasons by place in the request's proposals, and by inbox sequence.
+    refused: dict[int, str] = {}
+    refused_events: dict[int, str] = {}

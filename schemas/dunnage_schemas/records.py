@@ -1,0 +1,167 @@
+"""What Dunnage stores: a platform's report plus what was decided about it."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import field
+
+from dunnage_schemas.base import Devices, Schema
+from dunnage_schemas.model import Effect, Node, Pool, Workload
+from dunnage_schemas.quantities import NOTHING, Duration, Resources
+
+PackState = Literal["Use", "Avoid", "Deny"]
+Outcome = Literal["succeeded", "failed", "cancelled"]
+Drainer = Literal["operator", "descheduler", "autoscaler"]
+
+
+class Mark(Schema, frozen=True, kw_only=True):
+    """A node's place in one assignment group."""
+
+    assignment: str | None = None
+    taint_effect: Effect | None = None
+    pack_left: PackState | None = None
+
+
+class Drain(Schema, frozen=True, kw_only=True):
+    """Why a node is closed to new workloads and being emptied."""
+
+    by: Drainer
+    reason: str
+
+
+class NodeRecord(Node, frozen=True, kw_only=True):
+    # The revision of the last observation that changed it.
+    seen: int = 0
+    # For exactly the resources whose ratio Dunnage sets: the ratio from before its first write.
+    overcommit_before: dict[str, float] = {}
+    marks: dict[str, Mark] = {}
+    drain: Drain | None = None
+    # Its pool has been told to remove it. Such a node always has a drain.
+    removing: bool = False
+    # When it was asked for, until it first becomes usable.
+    joining_since: datetime | None = None
+    # When emptying it to save cost was last given up.
+    spared_at: datetime | None = None
+
+
+class WorkloadRecord(Workload, frozen=True, kw_only=True):
+    # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there) or `running`.
+    state: Literal["pending", "unschedulable", "placed", "running"]
+    # The revision and time at which it was first seen. The revision tells it from an earlier namesake.
+    arrival: int
+    arrived_at: datetime
+    # The revision of the last observation that changed it.
+    seen: int = 0
+    # Why it has no node.
+    reason: str | None = None
+    # Set exactly while a grant is unconfirmed: the most that the platform may have given it.
+    held: Resources | None = None
+    # Where its last few placements failed, oldest first, and when it may be placed again.
+    failed_on: tuple[str, ...] = ()
+    not_before: datetime | None = None
+    # Set exactly while a move is planned or running. It is then charged on `target` too.
+    move: str | None = None
+    target: str | None = None
+    target_devices: Devices = {}
+
+
+class PoolRecord(Pool, frozen=True, kw_only=True):
+    # The size last asked of the provider, until the provider reports that size.
+    target: int | None = None
+    # One entry for each node that is asked for and has not registered: when it was asked for.
+    launches: tuple[datetime, ...] = ()
+    grew_at: datetime | None = None
+    # Failures since a node last joined.
+    failures: int = 0
+    back_off_until: datetime | None = None
+    error: str | None = None
+
+
+class Filtered(Schema, frozen=True, kw_only=True):
+    """How many nodes a filter removed, of those that earlier filters had left."""
+
+    filter: str
+    removed: int
+
+
+class Miss(Schema, frozen=True, kw_only=True):
+    """The refused node that came closest. `short` is what it lacks, if room was the only obstacle."""
+
+    node: str
+    filter: str
+    short: Resources = NOTHING
+
+
+class Ranked(Schema, frozen=True, kw_only=True):
+    """A node's total, and each weigher's part of it."""
+
+    node: str
+    score: float
+    scores: dict[str, float] = {}
+
+
+class Explanation(Schema, frozen=True, kw_only=True):
+    """Why a workload got its node, or none."""
+
+    workload: str
+    reason: str
+    pipeline: str
+    nodes: int
+    filters: tuple[Filtered, ...] = ()
+    winner: Ranked | None = None
+    runner_up: Ranked | None = None
+    nearest_miss: Miss | None = None
+    # The fact that logged it.
+    revision: int = 0
+    at: datetime | None = None
+
+
+class Move(Schema, frozen=True, kw_only=True):
+    """A workload's way from one node to another. Both are charged until it ends."""
+
+    id: str
+    workload: str
+    source: str = field(name="from")
+    to: str
+    state: Literal["planned", "running", "succeeded", "failed", "cancelled"]
+    reason: str
+    # A detector's name, or `operator`, `drain` or `scale-down`.
+    cause: str
+    planned_at: datetime
+    devices: Devices = {}
+    # The workload that is to take the room that this one leaves.
+    makes_room_for: str | None = None
+    explanation: Explanation | None = None
+    overrun: bool = False
+    finished_at: datetime | None = None
+    # Why it failed or was cancelled.
+    detail: str | None = None
+
+
+class Sync(Schema, frozen=True, kw_only=True):
+    """An open sync bracket: the revision that opened it, and when it is given up."""
+
+    revision: int
+    deadline: datetime
+
+
+class Status(Schema, frozen=True, kw_only=True):
+    """The one record about the fleet as a whole."""
+
+    # Which inbox stream the facts' positions refer to.
+    inbox: str = ""
+    # False until the platform's watcher has finished its first listing.
+    synced: bool = True
+    syncs: dict[str, Sync] = {}
+    stale_after: Duration | None = None
+    stale: bool = False
+    paused: bool = False
+    # Digests of the policy and pools last taken from the settings, so that a restart undoes no `apply`.
+    seeds: dict[str, str] = {}
+
+
+class Tombstone(Schema, frozen=True, kw_only=True):
+    """The last version of each removed holder of one name, by uid. An unknown uid is the empty string."""
+
+    versions: dict[str, int | None]
+    at: datetime
