@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Provides nats-server and redis-server where the machine has none: Debian's packages unpacked
+# into .servers, or Homebrew's on macOS.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+# The places where dunnage.cli.programs looks, in its order.
+PATH="$PATH:/usr/sbin:/opt/homebrew/bin:/usr/local/bin:/home/linuxbrew/.linuxbrew/bin:$PWD/.servers/bin"
+
+works() {
+    "$1" --version >/dev/null 2>&1
+}
+
+# The wrapper gets its name last, and only once it has run, so an interrupted install is redone.
+unpack() {
+    local program=$1 wrapper=.servers/bin/$1 root=.servers/$1 binary folder libraries=
+    echo "Unpacking $program into .servers"
+    rm -f "$wrapper"
+    infra/setup/unpack.sh "$root" "$@"
+
+    binary=$(cd "$root" && find . -path "*bin/$program")
+    for folder in "$root"/usr/lib/*-linux-* "$root"/lib/*-linux-*; do
+        if [ -d "$folder" ]; then libraries+="\$root${folder#"$root"}:"; fi
+    done
+    mkdir -p .servers/bin
+    {
+        echo '#!/bin/sh'
+        echo "root=\${0%/*}/../$program"
+        if [ -n "$libraries" ]; then
+            echo "export LD_LIBRARY_PATH=\"${libraries%:}\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}\""
+        fi
+        echo "exec \"\$root${binary#.}\" \"\$@\""
+    } >"$wrapper.new"
+    chmod +x "$wrapper.new"
+    "$wrapper.new" --version
+    mv "$wrapper.new" "$wrapper"
+}
+
+# Usage: provide FORMULA PROGRAM [PACKAGE...], where PROGRAM also names its Debian package.
+provide() {
+    local formula=$1
+    shift
+    if [ "$(uname)" = Linux ] && command -v apt-get >/dev/null; then
+        unpack "$@"
+    elif command -v brew >/dev/null; then
+        brew install "$formula"
+    else
+        echo "$1 is missing. Put it on PATH; on macOS, get Homebrew and run: brew install nats-server redis" >&2
+        exit 1
+    fi
+}
+
+works nats-server || provide nats-server nats-server
+# Debian's redis-server is a link to a program in redis-tools.
+works redis-server || works valkey-server || provide redis redis-server redis-tools

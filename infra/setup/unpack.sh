@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Usage: unpack.sh FOLDER PACKAGE...
+# Unpacks Debian packages into FOLDER, with the libraries that they need and this machine lacks.
+# Needs no root, and changes nothing outside FOLDER, whose earlier contents are replaced.
+set -euo pipefail
+export LC_ALL=C
+
+folder=$1
+shift
+packages=("$@")
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work/debs" "$work/cache" "$work/lists/partial"
+# The update hooks look after the machine's own lists, which stay as they are.
+cat >"$work/apt.conf" <<CONF
+Dir::Cache "$work/cache";
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+CONF
+
+apt_get() {
+    apt-get -q -c "$work/apt.conf" "$@"
+}
+
+download() {
+    local plan libraries
+    plan=$(apt_get --simulate --no-install-recommends install "${packages[@]}") || return
+    # "Inst NAME (NEW ...)" is a package that is absent; an upgrade reads "Inst NAME [OLD] (NEW ...)".
+    libraries=$(awk '$1 == "Inst" && $2 ~ /^lib/ && $3 ~ /^\(/ { print $2 }' <<<"$plan")
+    # shellcheck disable=SC2086  # one word for each library
+    (cd "$work/debs" && rm -f ./*.deb && apt_get download "${packages[@]}" $libraries)
+}
+
+if ! download >"$work/log" 2>&1; then
+    echo "apt's package lists are missing or out of date: fetching a private copy"
+    echo "Dir::State::Lists \"$work/lists\";" >>"$work/apt.conf"
+    if ! { apt_get update && download; } >"$work/log" 2>&1; then
+        tail -n 10 "$work/log" >&2
+        echo "Could not download ${packages[*]}. Check the network and apt's sources (Ubuntu needs 'universe')," >&2
+        echo "or run: sudo apt-get update && sudo apt-get install ${packages[*]}" >&2
+        exit 1
+    fi
+fi
+
+rm -rf "$folder"
+mkdir -p "$folder"
+for deb in "$work"/debs/*.deb; do
+    dpkg -x "$deb" "$folder"
+done
