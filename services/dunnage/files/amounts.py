@@ -1,0 +1,52 @@
+"""Reading maps of quantities, and noticing the ones that are valid but surely not meant."""
+
+from dunnage.files.errors import BadValue
+from dunnage.files.scalars import NUMBER, read_string, unexpected
+from dunnage_schemas.quantities import Resources, counts_bytes, parse_amount
+
+# No workload runs in less, and most sizes counted in MiB or GiB are below it.
+_FEWEST_LIKELY_BYTES = 4 * 2**20
+
+
+class AmountReader:
+    """Reads the quantities of one file. Equal maps share one `Resources`."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], Resources] = {}
+        self._doubted: set[str] = set()
+        # The map, resource and cause of the first doubt of each kind. Whoever reports one takes it out.
+        self.doubts: list[tuple[object, str, str]] = []
+
+    def read(self, value: object) -> Resources:
+        if not isinstance(value, dict):
+            raise unexpected("a map of resources to quantities, such as {cpu: 2, memory: 4Gi}", value)
+        # With str(), JSON's `true` is not taken for a 1 that came before it.
+        shape = (*value, *map(str, value.values()))
+        resources = self._known.get(shape)
+        if resources is None:
+            resources = self._known[shape] = Resources({name: self._amount(value, name) for name in value})
+        return resources
+
+    def _amount(self, entries: dict[str, object], resource: str) -> int:
+        if not resource:
+            raise BadValue("a resource needs a name", resource)
+        try:
+            text = read_string(entries[resource], "a quantity").strip()
+            amount = parse_amount(resource, text)
+        except BadValue as fault:
+            raise BadValue(f"{resource:.60}: {fault.cause}", resource) from None
+        except ValueError as error:
+            raise BadValue(str(error), resource) from None
+        if amount and counts_bytes(resource):
+            if text.endswith("m"):
+                cause = f"{text} is in thousandths of a byte; did you mean {text[:-1]}Mi?"
+                self._doubt("thousandths", entries, resource, cause)
+            elif amount < _FEWEST_LIKELY_BYTES and NUMBER.fullmatch(text):
+                cause = f"{text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
+                self._doubt("bytes", entries, resource, cause)
+        return amount
+
+    def _doubt(self, kind: str, entries: object, resource: str, cause: str) -> None:
+        if kind not in self._doubted:
+            self._doubted.add(kind)
+            self.doubts.append((entries, resource, f"{resource}: {cause}"))

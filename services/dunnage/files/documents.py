@@ -1,0 +1,74 @@
+"""A YAML or JSON document as one of our types."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar, cast
+
+from dunnage.files.amounts import AmountReader
+from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe, spell
+from dunnage.files.shapes import struct_reader
+from dunnage.files.syntax import Document, parse_documents
+
+T = TypeVar("T")
+
+
+def read_document(
+    path: Path,
+    kind: type[T],
+    *,
+    warn: Warn = warnings.warn,
+    check: Callable[[T], Iterable[tuple[str, str]]] | None = None,
+) -> T:
+    """Read a file's one document as `kind`. An empty file is an empty map.
+
+    `check` yields a path, such as `policy.filters[0]`, and a cause for each fault that only the caller
+    can find. The first is raised as a `BadFile`, like every other fault.
+    """
+    with collector_paused():
+        documents = parse_documents(path, warn) or [Document(path, 0, {}, lambda: iter(()))]
+        if len(documents) > 1:
+            raise BadFile(path, documents[1].place(()), "a second document starts here; only one is allowed")
+        document = documents[0]
+        value = build(document, kind, AmountReader(), warn)
+    for written, cause in check(value) if check else ():
+        raise BadFile(path, Place(document.line(document.route(written)), written), cause)
+    return value
+
+
+def build(document: Document, kind: type[T], amounts: AmountReader, warn: Warn) -> T:
+    """The document as `kind`. Documents of one file share `amounts`, so that it warns once for all."""
+    try:
+        value = struct_reader(kind, amounts)(document.tree)
+    except BadValue as fault:
+        place = Place(document.line(fault.spot), spell(fault.route))
+        raise BadFile(document.path, place, fault.cause) from None
+    while amounts.doubts:
+        entries, resource, cause = amounts.doubts.pop(0)
+        route = _route_to(entries, document.tree) or ()
+        warn(describe(document.path, Place(document.line((*route, resource)), spell(route)), cause))
+    return cast(T, value)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, so looking for cycles meanwhile is wasted time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+def _route_to(target: object, tree: object) -> Route | None:
+    if tree is target:
+        return ()
+    if isinstance(tree, dict | list):
+        for step, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if (rest := _route_to(target, branch)) is not None:
+                return (step, *rest)
+    return None

@@ -1,0 +1,143 @@
+"""Reading one scalar as the type that the schema expects."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from msgspec import inspect
+
+from dunnage.files.errors import BadValue, suggest
+from dunnage.files.trees import Bare
+
+Reader = Callable[[Any], Any]
+
+NUMBER = re.compile(r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,3})?")
+_JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_MOMENT = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[Tt ]\s*(\d\d?)(:[\d:.,]+)\s*([Zz]|UTC|[+-][\d:]+)?)?")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def unexpected(expected: str, value: object) -> BadValue:
+    if isinstance(value, dict | list):
+        found = "a map" if isinstance(value, dict) else "a list"
+    else:
+        found = "nothing" if value is None else f"{read_string(value)!r:.60}"
+    return BadValue(f"expected {expected}, found {found}")
+
+
+def read_string(value: object, expected: str = "text") -> str:
+    """Any scalar, as it was typed."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, str | int):
+        return str(value)
+    raise unexpected(expected, value)
+
+
+def read_boolean(value: object) -> bool:
+    answer = _BOOLEANS.get(read_string(value, "true or false").lower())
+    if answer is None:
+        raise unexpected("true or false", value)
+    return answer
+
+
+def read_integer(value: Any) -> int:
+    if type(value) is not int:
+        text = read_string(value, "a whole number")
+        if not NUMBER.fullmatch(text) or (exact := Decimal(text)) != int(exact):
+            raise unexpected("a whole number", value)
+        value = exact
+    if not -(2**63) <= value < 2**63:
+        raise BadValue(f"{value!s:.60} does not fit in 64 bits")
+    return int(value)
+
+
+def read_number(value: object) -> float:
+    text = read_string(value, "a number")
+    if not NUMBER.fullmatch(text) or math.isinf(float(text)):
+        raise unexpected("a number", value)
+    return float(text)
+
+
+def read_moment(value: object) -> datetime:
+    """A date, or a date and time, with the year first. Any other order could be misread."""
+    expected = "a date or a time with the year first, such as 2026-01-31 or 2026-01-31T08:00:00Z"
+    match = _MOMENT.fullmatch(read_string(value, expected))
+    if match is None:
+        raise unexpected(expected, value)
+    year, month, day, hour, rest, zone = match.groups("")
+    time = f"T{hour:0>2}{rest}{'Z' if zone.isalpha() else zone}" if hour else ""
+    try:
+        return datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}{time}")
+    except ValueError as error:
+        raise BadValue(f"{match[0]!r:.60} is not a valid time: {error}") from None
+
+
+def natural(value: Any) -> Any:
+    """What a scalar is when the schema allows several types: what it would be in JSON, or else text."""
+    if type(value) is not Bare:
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if match := _JSON_NUMBER.fullmatch(value):
+        return float(value) if match[1] or match[2] else int(value)
+    return str(value)
+
+
+def choice_reader(allowed: Iterable[Any]) -> Reader:
+    choices = {read_string(choice): choice for choice in allowed if choice is not None}
+    expected = f"one of {', '.join(choices)}"
+
+    def read(value: object) -> Any:
+        text = read_string(value, expected)
+        if text not in choices:
+            raise BadValue(f"{text!r:.60} is not {expected}{suggest(text, choices)}")
+        return choices[text]
+
+    return read
+
+
+def string_reader(kind: inspect.StrType) -> Reader:
+    shortest, longest = kind.min_length or 0, kind.max_length or math.inf
+
+    def read(value: object) -> str:
+        text = value if type(value) is str else str(value) if type(value) is Bare else read_string(value)
+        if not shortest <= len(text) <= longest:
+            check_length(kind, len(text), "characters")
+        if kind.pattern and not re.search(kind.pattern, text):
+            raise BadValue(f"{text!r:.60} does not match {kind.pattern}")
+        return text
+
+    return read
+
+
+def check_length(kind: Any, length: int, unit: str) -> None:
+    if length < (kind.min_length or 0):
+        raise BadValue(f"needs at least {kind.min_length} {unit}" if length else "must not be empty")
+    if kind.max_length is not None and length > kind.max_length:
+        raise BadValue(f"has {length} {unit}; the limit is {kind.max_length}")
+
+
+def number_reader(kind: inspect.IntType | inspect.FloatType) -> Reader:
+    parse = read_integer if isinstance(kind, inspect.IntType) else read_number
+
+    def read(value: object) -> float:
+        number = parse(value)
+        if kind.ge is not None and number < kind.ge:
+            rule = f"at least {kind.ge}"
+        elif kind.gt is not None and number <= kind.gt:
+            rule = f"more than {kind.gt}"
+        elif kind.le is not None and number > kind.le:
+            rule = f"at most {kind.le}"
+        elif kind.lt is not None and number >= kind.lt:
+            rule = f"less than {kind.lt}"
+        elif kind.multiple_of and number % kind.multiple_of:
+            rule = f"a multiple of {kind.multiple_of}"
+        else:
+            return number
+        raise BadValue(f"{value} is out of range; it must be {rule}")
+
+    return read

@@ -1,0 +1,171 @@
+"""YAML events as plain dicts and lists, with no scalar given a type yet.
+
+A tree holds no line numbers, which keeps a large file cheap. `find_line` runs through the events again
+once there is something to report. The events are read in a loop, so no nesting can exhaust the stack.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml import AliasEvent, CollectionEndEvent, MappingStartEvent, ScalarEvent, SequenceStartEvent
+
+from dunnage.files.errors import BadFile, BadValue, Place, Route, spell
+
+MAX_DEPTH = 64
+# Aliases may add this many values to a file, and this many more for each value written before them.
+ALIAS_ALLOWANCE = 1_000_000
+ALIAS_FACTOR = 200
+
+_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_TEXT_TAGS = frozenset({"!", "tag:yaml.org,2002:str"})
+_OTHER_TAGS = frozenset(
+    f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "timestamp", "map", "seq")
+)
+# Stand for the key of an open map when the next scalar is a key, and for `<<`.
+_AWAITED: Any = object()
+_MERGE: Any = object()
+
+
+class Bare(str):
+    """A scalar written without quotes. The schema decides whether it is text, a number or a boolean."""
+
+    __slots__ = ()
+
+
+def yaml_events(text: str) -> Iterator[Any]:
+    return iter(_Loader(text).get_event, None)
+
+
+def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
+    """One tree for each document. An empty value is None, and aliases share their anchor's tree."""
+    documents: list[Any] = []
+    # For each open collection: its parent, its key there, its anchor, and the values seen before it.
+    stack: list[tuple[Any, Any, str | None, int]] = []
+    anchors: dict[str, tuple[Any, int]] = {}
+    current: Any = documents
+    key: Any = None  # None within a list
+    keys: dict[str, str] = {}
+    value: Any
+    written = aliased = 0
+    try:
+        for event in events:
+            kind = type(event)
+            if kind is ScalarEvent:
+                written += 1
+                value = event.value
+                bare = _is_bare(event) if event.tag else not event.style
+                if key is _AWAITED:
+                    key = _MERGE if bare and value == "<<" else keys.setdefault(value, value)
+                    if key in current:
+                        raise BadValue(f"the key {value!r:.60} appears twice")
+                    if event.anchor:
+                        anchors[event.anchor] = (value, 1)
+                    continue
+                if bare:
+                    value = None if value in _NULLS else Bare(value)
+                if event.anchor:
+                    anchors[event.anchor] = (value, 1)
+            elif kind is MappingStartEvent or kind is SequenceStartEvent:
+                _check_opening(event, key, len(stack))
+                stack.append((current, key, event.anchor, written + aliased))
+                written += 1
+                current, key = ({}, _AWAITED) if kind is MappingStartEvent else ([], None)
+                continue
+            elif isinstance(event, CollectionEndEvent):
+                value = _merged(current) if key is _AWAITED and _MERGE in current else current
+                current, key, anchor, before = stack.pop()
+                if anchor:
+                    anchors[anchor] = (value, written + aliased - before)
+            elif kind is AliasEvent:
+                if event.anchor not in anchors:
+                    raise BadValue(f"the alias *{event.anchor} has no complete anchor before it")
+                value, size = anchors[event.anchor]
+                written += 1
+                aliased += size
+                if aliased > (limit := ALIAS_ALLOWANCE + ALIAS_FACTOR * written):
+                    raise BadValue(f"aliases expand to more than this file's limit of {limit:,} values")
+                if key is _AWAITED:
+                    key = _alias_key(value, current)
+                    continue
+            else:
+                continue
+            if key is None:
+                current.append(value)
+            else:
+                current[key] = value
+                key = _AWAITED
+    except BadValue as fault:
+        steps = (len(parent) if step is None else step for parent, step, _, _ in stack[1:])
+        route = tuple("<<" if step is _MERGE else step for step in steps)
+        raise BadFile(path, Place(event.start_mark.line + 1, spell(route)), fault.cause) from None
+    return documents
+
+
+def _is_bare(event: Any) -> bool:
+    if event.tag not in _TEXT_TAGS | _OTHER_TAGS:
+        raise BadValue(f"the tag {event.tag:.60} is not supported; quote text that starts with '!'")
+    return event.tag in _OTHER_TAGS
+
+
+def _check_opening(event: Any, key: object, depth: int) -> None:
+    if key is _AWAITED:
+        raise BadValue("a key must be text, not a map or a list; is this a template that was not filled in?")
+    if depth >= MAX_DEPTH:
+        raise BadValue(f"nested more than {MAX_DEPTH} levels deep")
+    if event.tag:
+        _is_bare(event)
+
+
+def _alias_key(value: object, entries: dict[str, Any]) -> str:
+    if not isinstance(value, str):
+        raise BadValue("a key must be text, and this alias stands for something else")
+    if value in entries:
+        raise BadValue(f"the key {value!r:.60} appears twice")
+    return str(value)
+
+
+def _merged(entries: dict[Any, Any]) -> dict[str, Any]:
+    sources = entries.pop(_MERGE)
+    merged: dict[str, Any] = {}
+    for source in reversed(sources) if isinstance(sources, list) else [sources]:
+        if not isinstance(source, dict):
+            raise BadValue("<< takes a map or a list of maps, as in <<: *defaults")
+        merged |= source
+    return merged | entries
+
+
+def find_line(events: Iterable[Any], document: int, route: Route) -> int | None:
+    """The line of the value at `route`, or of the nearest thing around it that is written out."""
+    wanted = (document, *route)
+    line = None
+    # The position within each open collection: an index, a key, or _AWAITED.
+    here: list[Any] = [-1]
+    found = 0  # steps of `wanted` that have been reached
+    for event in events:
+        if isinstance(event, CollectionEndEvent):
+            here.pop()
+        elif not isinstance(event, yaml.NodeEvent):
+            continue
+        else:
+            is_key = here[-1] is _AWAITED
+            if is_key or isinstance(here[-1], int):
+                here[-1] = getattr(event, "value", "") if is_key else here[-1] + 1
+                if len(here) == found + 1 and here[-1] == wanted[found]:
+                    mark: Any = event.start_mark
+                    found, line = found + 1, mark.line + 1
+                    if found == len(wanted):
+                        break
+            if is_key:
+                continue
+            if isinstance(event, yaml.CollectionStartEvent):
+                here.append(_AWAITED if isinstance(event, MappingStartEvent) else -1)
+                continue
+        # A value has ended. If it is the deepest one reached, the rest of the route is not in the file.
+        if len(here) <= found:
+            break
+        if isinstance(here[-1], str):
+            here[-1] = _AWAITED
+    return line
