@@ -1,0 +1,118 @@
+"""What a CSV cell means. Each function takes a cell that is not empty and gives a value for a tree."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from dunnage.files.errors import BadValue
+from dunnage.files.scalars import NUMBER, read_integer, read_number, unexpected
+from dunnage_schemas.quantities import Duration
+
+Parser = Callable[[str], object]
+
+_FIGURES = re.compile(r"([+-]?)(\d[\d.,'\u2019\s]*\d|[.,]?\d+)(\s*[A-Za-z].*)?")
+_ONE_GROUP = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
+_PLACEHOLDERS = frozenset(
+    {"-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null", "none", "<none>", "\\n"}
+)
+_FLAGS = {"1": "true", "y": "true", "t": "true", "0": "false", "n": "false", "f": "false"}
+
+
+def plain_figures(cell: str, has_decimal_commas: Callable[[], bool]) -> str:
+    """A number or quantity with a decimal point and no thousands separators. Other text is left alone."""
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    match = _FIGURES.fullmatch(cell)
+    if match is None or match[2].isdigit():
+        return cell
+    sign, figures, unit = match.groups("")
+    if group := _ONE_GROUP.fullmatch(figures):
+        if group[1] == "," or has_decimal_commas():
+            whole, fraction = figures.split(group[1])
+            decimal = (
+                f"{whole}.{fraction}0"
+                if fraction[-1] != "0"
+                else f"{Decimal(f'{whole}.{fraction}').normalize():f}"
+            )
+            raise BadValue(
+                f"{cell!r} is ambiguous: {group[1]!r} may mark thousands or decimals; "
+                f"write {sign}{whole}{fraction}{unit} or {sign}{decimal}{unit}"
+            )
+    elif grouped := _GROUPED.fullmatch(figures):
+        figures = grouped[1].replace(grouped[2], "") + (f".{grouped[3]}" if grouped[3] else "")
+    elif re.fullmatch(r"\d*,\d+", figures):
+        figures = figures.replace(",", ".")
+    return sign + figures + unit
+
+
+def in_unit(unit: str) -> Parser:
+    """For a column whose header gives the unit."""
+
+    def parse(cell: str) -> str:
+        if not NUMBER.fullmatch(cell):
+            raise unexpected("a number without a unit, which this column already has", cell)
+        return cell + unit
+
+    return parse
+
+
+def device_count(cell: str) -> int | None:
+    return read_integer(cell) or None
+
+
+def seconds(cell: str) -> float:
+    if NUMBER.fullmatch(cell):
+        if cell.startswith("-"):
+            raise BadValue(f"{cell} is negative; times count from the start of the trace")
+        return read_number(cell)
+    try:
+        return Duration.parse(cell).total_seconds()
+    except ValueError:
+        raise unexpected("seconds from the start of the trace, or a duration such as 10m", cell) from None
+
+
+def flag(cell: str) -> str:
+    return _FLAGS.get(cell.lower(), cell)
+
+
+def reference(cell: str) -> str:
+    """The name of something else, where a mark for "nothing" would pass as a name."""
+    if cell.lower() in _PLACEHOLDERS:
+        raise BadValue(f"{cell!r} may be a name or stand for nothing; leave the cell empty for nothing")
+    return cell
+
+
+def items(cell: str) -> list[str]:
+    """The distinct items of `a|b`. A comma or a semicolon also separates them."""
+    return list(dict.fromkeys(filter(None, (item.strip() for item in re.split(r"[|,;\n]", cell)))))
+
+
+def allowed_values(cell: str) -> str | list[str]:
+    values = items(reference(cell))
+    return values[0] if len(values) == 1 else values
+
+
+def taints(cell: str) -> list[dict[str, str]]:
+    """Items written as for kubectl: `key`, `key=value`, `key:Effect` or `key=value:Effect`."""
+    found = []
+    for item in items(reference(cell)):
+        pair, _, effect = item.partition(":")
+        key, equals, value = pair.partition("=")
+        taint = {"key": key.strip()}
+        if equals:
+            taint["value"] = value.strip()
+        if effect:
+            taint["effect"] = effect.strip()
+        found.append(taint)
+    return found
+
+
+def tolerations(cell: str) -> list[dict[str, str]]:
+    """Like taints. Without a value any value is tolerated, and the key `*` stands for any key."""
+    found = taints(cell)
+    for toleration in found:
+        if "value" not in toleration:
+            toleration["operator"] = "Exists"
+        if toleration["key"] == "*":
+            del toleration["key"]
+    return found

@@ -1,0 +1,70 @@
+"""A fleet as YAML or JSON text that reads back equal."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from dunnage_schemas.codec import to_builtins
+from dunnage_schemas.fleetfile import FleetFile
+
+_Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+# Text that every version of YAML takes for text. Anything else is quoted.
+_PLAIN = re.compile(
+    r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)(?:[A-Za-z][\w./-]*|[0-9]+(?:m|[KMGTPE]i|h|s|ms))", re.ASCII
+)
+_NO_FOLDING = 2**30
+
+
+def write_fleet(fleet: FleetFile, form: Literal["yaml", "json"]) -> str:
+    """The fleet as a fleet file, with `name` first in each object and defaults left out."""
+    tree = to_builtins(fleet)
+    for section, items in tree.items():
+        if isinstance(items, list):
+            tree[section] = [{"name": item["name"], **item} for item in items]
+    if form == "json":
+        return msgspec.json.format(msgspec.json.encode(tree), indent=2).decode() + "\n"
+    return str(yaml.emit(_document(tree), Dumper=_Dumper, allow_unicode=True, width=_NO_FOLDING))
+
+
+def _document(tree: object) -> Iterator[yaml.Event]:
+    yield yaml.StreamStartEvent()
+    yield yaml.DocumentStartEvent()
+    yield from _events(tree)
+    yield yaml.DocumentEndEvent()
+    yield yaml.StreamEndEvent()
+
+
+def _events(value: Any) -> Iterator[yaml.Event]:
+    if isinstance(value, dict):
+        yield yaml.MappingStartEvent(None, None, True, flow_style=_is_flat(value.values()))
+        for key, entry in value.items():
+            yield _scalar(key)
+            yield from _events(entry)
+        yield yaml.MappingEndEvent()
+    elif isinstance(value, list):
+        yield yaml.SequenceStartEvent(None, None, True, flow_style=_is_flat(value))
+        for item in value:
+            yield from _events(item)
+        yield yaml.SequenceEndEvent()
+    else:
+        yield _scalar(value)
+
+
+def _is_flat(values: Any) -> bool:
+    return not any(isinstance(value, dict | list) for value in values)
+
+
+def _scalar(value: object) -> yaml.ScalarEvent:
+    if isinstance(value, str):
+        return yaml.ScalarEvent(
+            None, None, (True, True), value, style=None if _PLAIN.fullmatch(value) else '"'
+        )
+    if isinstance(value, float):
+        # YAML 1.1 takes 1e-09 for text, and 1.0e-09 for a number.
+        text = repr(value) if "." in repr(value) else repr(value).replace("e", ".0e")
+    else:
+        text = msgspec.json.encode(value).decode()
+    return yaml.ScalarEvent(None, None, (True, True), text)
