@@ -273,7 +273,7 @@ class NoteCleared(Fact, frozen=True, kw_only=True):
 
 
 class RecordsKept(Fact, frozen=True, kw_only=True):
-    """Bookkeeping only: a tombstone or receipt was written, or old records expired."""
+    """Bookkeeping only: a tombstone or receipt was written, an event was rejected, or old records expired."""
 
     TYPE = "records.kept"
 

@@ -67,13 +67,14 @@ class Reopen(_Tagged, frozen=True, kw_only=True, tag="reopen"):
 
 
 class Resize(_Tagged, frozen=True, kw_only=True, tag="resize"):
-    """Add nodes to a pool, or remove empty ones. `size` is the size that this was decided on."""
+    """Add nodes to a pool, remove empty ones, or give up its oldest launches, if its size is still `size`."""
 
     pool: str
     size: int
     reason: str
     add: int = 0
     remove: tuple[str, ...] = ()
+    abandon: int = 0
 
 
 Action = Place | Park | Grant | PlanMove | StartMove | SetRatios | SetMarks | Close | Reopen | Resize

@@ -70,6 +70,8 @@ class PoolRecord(Pool, frozen=True, kw_only=True):
     target: int | None = None
     # One entry for each node that is asked for and has not registered: when it was asked for.
     launches: tuple[datetime, ...] = ()
+    # The provider has said that those launches will not come.
+    launches_failed: bool = False
     grew_at: datetime | None = None
     # Failures since a node last joined.
     failures: int = 0

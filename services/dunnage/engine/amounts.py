@@ -1,0 +1,71 @@
+"""What a node offers and what a workload is charged, in exact integers."""
+
+from fractions import Fraction
+from functools import lru_cache
+from math import ceil
+
+from dunnage_schemas.model import Template
+from dunnage_schemas.quantities import NOTHING, WHOLE, Resources
+from dunnage_schemas.records import WorkloadRecord
+
+
+@lru_cache(maxsize=1024)
+def exact(ratio: float) -> Fraction:
+    """The ratio as it was written: 1.1 is eleven tenths, not the nearest binary fraction."""
+    return Fraction(str(ratio))
+
+
+def scaled(amount: int, ratio: float) -> int:
+    fraction = exact(ratio)
+    return amount * fraction.numerator // fraction.denominator
+
+
+def limits(node: Template) -> dict[str, int]:
+    """The most that may be reserved on a node: capacity times ratio, and its devices."""
+    offered = {resource: count * WHOLE for resource, count in node.devices.items()}
+    for resource, total in node.capacity.items():
+        ratio = node.overcommit.get(resource)
+        offered[resource] = total if ratio is None else scaled(total, ratio)
+    return offered
+
+
+def watermarks(node: Template, fraction: float | None) -> dict[str, int]:
+    """The load above which a node sheds workloads. Devices have none."""
+    if fraction is None:
+        return {}
+    offered = limits(node)
+    return {resource: scaled(offered[resource], fraction) for resource in node.capacity}
+
+
+def occupied(workload: WorkloadRecord) -> Resources:
+    """What a workload has, or needs in order to start."""
+    if workload.held is not None:
+        return workload.held
+    return workload.requests if workload.reserved is None else workload.reserved
+
+
+def discounted(workload: WorkloadRecord, amounts: Resources) -> Resources:
+    """Amounts divided by the workload's own overcommit, rounding up."""
+    if not workload.overcommit:
+        return amounts
+    ratios = workload.overcommit
+    return Resources({name: ceil(amount / exact(ratios.get(name, 1))) for name, amount in amounts.items()})
+
+
+def charge(workload: WorkloadRecord) -> Resources:
+    """What a workload counts for on its node."""
+    return discounted(workload, occupied(workload))
+
+
+def unmet(workload: WorkloadRecord) -> Resources:
+    """How much more it would be charged if its wish were granted."""
+    if workload.reserved is None:
+        return NOTHING
+    charged = charge(workload)
+    wished = discounted(workload, workload.requests)
+    return Resources({name: wish - charged[name] for name, wish in wished.items() if wish > charged[name]})
+
+
+def largest(*amounts: Resources) -> Resources:
+    """The largest amount of each resource."""
+    return Resources({name: max(each.get(name, 0) for each in amounts) for one in amounts for name in one})

@@ -1,0 +1,235 @@
+"""The nodes as NumPy columns, one contiguous array per resource.
+
+A change only notes the node's name. `refresh` rewrites the noted rows, so a state that nobody ranks pays
+nothing for its columns. Rows are reused, so a row's number means nothing: ties are broken by name.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dunnage.engine.accounts import Account, Accounts
+from dunnage.engine.amounts import limits, watermarks
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import NodeRecord
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Scores = NDArray[np.floating[Any]]
+# Every row, or some by number.
+Rows = slice | NDArray[np.intp]
+EVERY_ROW = slice(None)
+
+# Sums are exact in the accounts and capped here, which can only hide room, never invent it.
+CEILING = 2**61
+_MAX_CACHED = 512
+_UNKNOWN = -1
+
+
+@dataclass(slots=True)
+class Resource:
+    """One resource on every row, in base units. All are zero where a node lacks it."""
+
+    # Capacity times ratio.
+    limit: Ints
+    reserved: Ints
+    # As `Account.load`, and the watermark that it is compared with: CEILING where none applies.
+    load: Ints
+    watermark: Ints
+    # How many devices there are, how many of them are unused, and the most that is free on any one.
+    devices: Ints
+    unused: Ints
+    widest: Ints
+
+    @classmethod
+    def blank(cls, size: int) -> "Resource":
+        blank = cls(*(np.zeros(size, np.int64) for _ in range(7)))
+        blank.watermark[:] = CEILING
+        return blank
+
+
+class Columns:
+    def __init__(self, nodes: Mapping[str, NodeRecord], accounts: Accounts) -> None:
+        self.accounts = accounts
+        self.policy = Policy()
+        # The node on each row, if any.
+        self.nodes: list[NodeRecord | None] = []
+        self.row_of: dict[str, int] = {}
+        # Counts refreshes that found a change. `changed` holds its value at each row's last one.
+        self.clock = 0
+        self._source = nodes
+        self._stale: set[str] = set()
+        self._allocate(0)
+
+    def __len__(self) -> int:
+        """The number of rows, some of them spare."""
+        return len(self.nodes)
+
+    def touch(self, node: str) -> None:
+        self._stale.add(node)
+
+    def follow(self, policy: Policy) -> None:
+        reset = policy.watermark != self.policy.watermark
+        self.policy = policy
+        if reset:
+            self._allocate(len(self))
+
+    def refresh(self) -> None:
+        if not self._stale:
+            return
+        if len(self._source) > len(self):
+            self._allocate(len(self._source) * 5 // 4 + 8)
+        self.clock += 1
+        stale, self._stale = self._stale, set()
+        for name in [name for name in stale if name not in self._source and name in self.row_of]:
+            self._release(name)
+        for name in stale:
+            if node := self._source.get(name):
+                self._write(node)
+
+    def resource(self, name: str) -> Resource:
+        return self.resources.get(name, self._absent)
+
+    def name(self, row: int) -> str:
+        node = self.nodes[row]
+        assert node is not None
+        return node.name
+
+    def of_nodes(self, key: Hashable, value: Callable[[NodeRecord], int], rows: Rows) -> NDArray[np.int8]:
+        """A count from 0 to 127 for each node record, cached under `key` until that record changes."""
+        column = self._cached.pop(key, None)
+        if column is None:
+            column = np.full(len(self), _UNKNOWN, np.int8)
+            if len(self._cached) >= _MAX_CACHED:
+                del self._cached[next(iter(self._cached))]
+        self._cached[key] = column
+        values = column[rows]
+        if values.min(initial=0) != _UNKNOWN:
+            return values
+        for row in self._numbers[rows][values == _UNKNOWN].tolist():
+            node = self.nodes[row]
+            column[row] = min(value(node), 127) if node else 0
+        return column[rows]
+
+    def where(self, key: Hashable, test: Callable[[NodeRecord], bool], rows: Rows) -> Mask:
+        """A test of each node record, cached like `of_nodes`."""
+        return self.of_nodes(key, test, rows).view(np.bool_)
+
+    def of_group(self, group: str, value: Callable[[Account], int], rows: Rows) -> Ints:
+        """A value of the account of each node that has members of a group, and zero for the others."""
+        holders = self.accounts.group_nodes.of(group)
+        if not isinstance(rows, slice) and len(rows) < len(holders):
+            nodes = (self.nodes[row] for row in rows.tolist())
+            return np.array(
+                [value(self.accounts[n.name]) if n and n.name in holders else 0 for n in nodes], np.int64
+            )
+        column = np.zeros(len(self), np.int64)
+        for name in holders:
+            if name in self.row_of:
+                column[self.row_of[name]] = value(self.accounts[name])
+        return column[rows]
+
+    def by_name(self, rows: NDArray[np.intp], place: int = 0) -> int:
+        """The row that stands at `place` when `rows` are in the order of their names."""
+        if len(rows) == 1:
+            return int(rows[0])
+        self._order_names()
+        order = self._order[rows]
+        return int(rows[np.argpartition(order, place)[place] if place else order.argmin()])
+
+    def _allocate(self, size: int) -> None:
+        self.nodes, self.row_of = [None] * size, {}
+        self.present: Mask = np.zeros(size, np.bool_)
+        # Ready, and neither cordoned nor drained.
+        self.open: Mask = np.zeros(size, np.bool_)
+        # How many workloads are charged there.
+        self.population: Ints = np.zeros(size, np.int64)
+        self.changed: Ints = np.full(size, self.clock + 1, np.int64)
+        self.resources: dict[str, Resource] = {}
+        # The resources that some node has had as devices.
+        self.device_resources: set[str] = set()
+        self._absent = Resource.blank(size)
+        self._numbers = np.arange(size)
+        self._spare = list(range(size - 1, -1, -1))
+        self._cached: dict[Hashable, NDArray[np.int8]] = {}
+        # `_order` gives each row's place in `_names`, which is sorted and lacks only the `_unordered`.
+        self._order: Ints = np.zeros(size, np.int64)
+        self._names: list[str] = []
+        self._unordered: set[str] = set()
+        self._stale.update(self._source)
+
+    def _release(self, name: str) -> None:
+        row = self.row_of.pop(name)
+        self._clear(row)
+        self._spare.append(row)
+        if name in self._unordered:
+            self._unordered.remove(name)
+        else:
+            place = bisect_left(self._names, name)
+            del self._names[place]
+            self._order -= self._order > place
+
+    def _clear(self, row: int) -> None:
+        if node := self.nodes[row]:
+            for name in (*node.capacity, *node.devices):
+                column = self.resources[name]
+                column.limit[row] = column.reserved[row] = column.load[row] = 0
+                column.devices[row] = column.unused[row] = column.widest[row] = 0
+                column.watermark[row] = CEILING
+        self.nodes[row] = None
+        self.present[row] = self.open[row] = False
+        self.population[row] = 0
+        self.changed[row] = self.clock
+        for cached in self._cached.values():
+            cached[row] = _UNKNOWN
+
+    def _write(self, node: NodeRecord) -> None:
+        row = self.row_of.get(node.name)
+        if row is None:
+            row = self.row_of[node.name] = self._spare.pop()
+            self._unordered.add(node.name)
+        if self.nodes[row] is not node:
+            self._clear(row)
+            self._write_offer(row, node)
+        account = self.accounts.of(node.name)
+        self.changed[row] = self.clock
+        self.population[row] = len(account.residents) + len(account.incoming)
+        for name in (*node.capacity, *node.devices):
+            column = self.resources[name]
+            column.reserved[row] = min(account.reserved.get(name, 0), CEILING)
+            column.load[row] = min(account.load(name), CEILING)
+        for name, count in node.devices.items():
+            used = [account.devices.get((name, number), 0) for number in range(count)]
+            self.resources[name].unused[row] = used.count(0)
+            self.resources[name].widest[row] = max(0, WHOLE - min(used, default=WHOLE))
+
+    def _write_offer(self, row: int, node: NodeRecord) -> None:
+        self.nodes[row] = node
+        self.present[row] = True
+        self.open[row] = node.ready and not node.cordoned and node.drain is None
+        for name, limit in limits(node).items():
+            if name not in self.resources:
+                self.resources[name] = Resource.blank(len(self))
+            self.resources[name].limit[row] = min(limit, CEILING)
+        for name, watermark in watermarks(node, self.policy.watermark).items():
+            self.resources[name].watermark[row] = min(watermark, CEILING)
+        for name, count in node.devices.items():
+            self.resources[name].devices[row] = count
+            self.device_resources.add(name)
+
+    def _order_names(self) -> None:
+        if len(self._unordered) > 32:
+            self._names = sorted(self.row_of)
+            self._order[[self.row_of[name] for name in self._names]] = np.arange(len(self._names))
+        else:
+            for name in self._unordered:
+                place = bisect_left(self._names, name)
+                self._names.insert(place, name)
+                self._order += self._order >= place
+                self._order[self.row_of[name]] = place
+        self._unordered.clear()

@@ -1,0 +1,90 @@
+"""A decision with its reasons: the winner's scores, what each filter removed, and the nearest miss."""
+
+import numpy as np
+
+from dunnage.engine.columns import Mask, Scores
+from dunnage.engine.pipeline import FIRST_FILTER, PASSED, Pipeline, Ranking
+from dunnage.engine.shape import Shape
+from dunnage.engine.steps.filters import Capacity, shortfalls
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import Explanation, Filtered, Miss, Ranked
+
+_MAX_REASON = 1000
+
+
+def decide(
+    pipeline: Pipeline, workload: str, shape: Shape, *, lean: float = 0, among: Mask | None = None
+) -> Explanation:
+    """Choose the best node, of the rows in `among` if given, and say why."""
+    ranking = pipeline.rank(shape)
+    counts = np.bincount(ranking.verdicts, minlength=FIRST_FILTER + len(pipeline.filters)).tolist()
+    removed = zip(pipeline.filters, counts[FIRST_FILTER:], strict=True)
+    filtered = [Filtered(filter=step.name, removed=count) for step, count in removed if count]
+    totals, passed = ranking.totals.copy(), counts[PASSED]
+    if among is not None:
+        totals[~among] = -np.inf
+        if unsuited := passed - int(np.isfinite(totals).sum()):
+            filtered.append(Filtered(filter="destination", removed=unsuited))
+            passed -= unsuited
+    winner = _take_best(pipeline, ranking, totals, lean)
+    miss = _nearest_miss(pipeline, shape, ranking, counts)
+    nodes = len(pipeline.nodes.row_of)
+    if winner:
+        reason = f"{winner.node} scored highest of the {passed} of {nodes} nodes that fit"
+    else:
+        reason = _refusal(pipeline, shape, ranking, counts, miss)
+    return Explanation(
+        workload=workload,
+        reason=reason,
+        pipeline=pipeline.name,
+        nodes=nodes,
+        filters=tuple(filtered),
+        winner=winner,
+        runner_up=_take_best(pipeline, ranking, totals, 0) if passed > 1 else None,
+        nearest_miss=miss,
+    )
+
+
+def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, lean: float) -> Ranked | None:
+    row = pipeline.best(totals, lean)
+    if row is None:
+        return None
+    parts = {name: round(float(part[row]), 6) for name, part in sorted(ranking.parts.items()) if part[row]}
+    best = Ranked(node=pipeline.nodes.name(row), score=round(float(totals[row]), 6), scores=parts)
+    totals[row] = -np.inf
+    return best
+
+
+def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int]) -> Miss | None:
+    """The node that got furthest through the filters and, if it lacks only room, lacks the least."""
+    verdict = next((v for v in reversed(range(FIRST_FILTER, len(counts))) if counts[v]), None)
+    if verdict is None:
+        return None
+    nodes, step = pipeline.nodes, pipeline.filters[verdict - FIRST_FILTER]
+    rows = np.flatnonzero(ranking.verdicts == verdict)
+    if not isinstance(step, Capacity):
+        return Miss(node=nodes.name(nodes.by_name(rows)), filter=step.name)
+    lacking = shortfalls(nodes, shape, rows)
+    distance = np.zeros(len(rows))
+    for name, short in lacking.items():
+        distance += np.maximum(short, 0) / shape.charge[name]
+    row = nodes.by_name(rows[distance == distance.min()])
+    place = rows.searchsorted(row)
+    missing = {name: int(short[place]) for name, short in lacking.items() if short[place] > 0}
+    return Miss(node=nodes.name(row), filter=step.name, short=Resources(missing))
+
+
+def _refusal(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int], miss: Miss | None) -> str:
+    nodes = pipeline.nodes
+    if not nodes.row_of:
+        return "the fleet has no nodes"
+    causes = []
+    for verdict, step in enumerate(pipeline.filters, FIRST_FILTER):
+        if counts[verdict]:
+            for text, hit in step.causes(nodes, shape, np.flatnonzero(ranking.verdicts == verdict)):
+                if count := counts[verdict] if hit is None else int(hit.sum()):
+                    causes.append(f"{count} {text}")
+    if counts[PASSED]:
+        causes.append(f"{counts[PASSED]} unsuited as a destination")
+    reason = f"0 of {len(nodes.row_of)} nodes fit: {', '.join(causes)}"[:_MAX_REASON]
+    return f"{reason}; the nearest, {miss.node}, lacks {miss.short}" if miss and miss.short else reason

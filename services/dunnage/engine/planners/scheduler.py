@@ -1,0 +1,154 @@
+"""Places waiting workloads, by priority and then age.
+
+A workload is due when it is pending, or when it is unschedulable and a node now fits it. That follows from
+the state alone, so replicas agree on it. They share out new workloads of one priority; wherever order
+matters, because priorities differ or a retry is due, the first replica decides alone.
+"""
+
+import heapq
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from zlib import crc32
+
+import numpy as np
+
+from dunnage.engine.backlog import Turn
+from dunnage.engine.explain import decide
+from dunnage.engine.planners import Plan
+from dunnage.engine.rules.placements import placed_on
+from dunnage.engine.shape import Shape, shape_of
+from dunnage.engine.state import State
+from dunnage_schemas.proposals import Park, Place
+from dunnage_schemas.records import Explanation, WorkloadRecord
+
+BATCH = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One replica's part of work that `count` of them share."""
+
+    index: int = 0
+    count: int = 1
+
+    def owns(self, name: str) -> bool:
+        return self.count == 1 or crc32(name.encode()) % self.count == self.index
+
+
+ALONE = Share()
+
+
+def try_placing(state: State, workload: WorkloadRecord, lean: float = 0) -> Place | Park:
+    """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
+    explanation = decide(state.pipeline, workload.name, shape_of(workload), lean=lean)
+    if explanation.winner is None:
+        return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
+    node = explanation.winner.node
+    state.put("workloads", workload.name, placed_on(state, workload, node))
+    return Place(workload=workload.name, arrival=workload.arrival, node=node, explanation=explanation)
+
+
+def plan_all_placements(state: State) -> Plan:
+    """What would become of every waiting workload."""
+    with state.speculation():
+        return Plan([try_placing(state, state.workloads[name]) for name in state.backlog.names()])
+
+
+@dataclass(slots=True)
+class _Misfit:
+    """When a parked shape was last found to fit nowhere."""
+
+    easings: int
+    clock: int
+    context: Hashable
+
+
+class Scheduler:
+    """Bound to one state. What it remembers only spares it from trying parked shapes in vain."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._misfits: dict[Shape, _Misfit] = {}
+        self._reasons_checked = -1
+
+    def plan(self, now: datetime, share: Share = ALONE, batch: int = BATCH) -> Plan:
+        state, plan = self._state, Plan()
+        if state.undecidable:
+            return plan
+        retries = self._due_shapes()
+        fresh = list(islice(self._ready(now), batch * share.count))
+        one_priority = not fresh or fresh[0][0] == fresh[-1][0]
+        if one_priority and not retries:
+            turns: Iterable[Turn] = [turn for turn in fresh if share.owns(turn[-1])]
+        elif share.index == 0:
+            turns = heapq.merge(
+                fresh, *(_while_due(state.backlog.parked[s][:batch], s, retries) for s in retries)
+            )
+        else:
+            return plan
+        with state.speculation():
+            for turn in turns:
+                workload = state.workloads[turn[-1]]
+                action = try_placing(state, workload, share.index / share.count)
+                if isinstance(action, Park) and workload.state == "unschedulable":
+                    retries.discard(shape_of(workload))
+                    continue
+                plan.actions.append(action)
+                if len(plan.actions) == batch:
+                    break
+        if not plan.actions and share.index == 0:
+            plan.actions.extend(islice(self._outdated_reasons(), batch))
+        return plan
+
+    def _ready(self, now: datetime) -> Iterator[Turn]:
+        for turn in self._state.backlog.pending:
+            not_before = self._state.workloads[turn[-1]].not_before
+            if not_before is None or not_before <= now:
+                yield turn
+
+    def _due_shapes(self) -> set[Shape]:
+        state, misfits, due = self._state, {}, set()
+        for shape in state.backlog.parked:
+            known = self._misfits.get(shape)
+            if known and known.easings == state.easings:
+                misfits[shape] = known
+                continue
+            pipeline, nodes = state.pipeline, state.columns
+            context = pipeline, pipeline.filter_context(shape)
+            since = known.clock if known and known.context == context else -1
+            if pipeline.fitting(shape, np.flatnonzero(nodes.changed > since)).any():
+                due.add(shape)
+            else:
+                misfits[shape] = _Misfit(state.easings, nodes.clock, context)
+        self._misfits = misfits
+        return due
+
+    def _outdated_reasons(self) -> Iterator[Park]:
+        """Once nodes have changed, say anew why a workload waits if other filters now stop it."""
+        state = self._state
+        if self._reasons_checked == state.refits:
+            return
+        outdated = False
+        for shape, turns in state.backlog.parked.items():
+            current = _stoppers(decide(state.pipeline, "", shape))
+            for *_, arrival, name in turns:
+                if name not in state.explanations or _stoppers(state.explanations[name]) != current:
+                    outdated = True
+                    yield Park(
+                        workload=name, arrival=arrival, explanation=decide(state.pipeline, name, shape)
+                    )
+        if not outdated:
+            self._reasons_checked = state.refits
+
+
+def _while_due(turns: list[Turn], shape: Shape, due: set[Shape]) -> Iterator[Turn]:
+    for turn in turns:
+        if shape not in due:
+            return
+        yield turn
+
+
+def _stoppers(explanation: Explanation) -> list[str]:
+    return [filtered.filter for filtered in explanation.filters]

@@ -1,0 +1,75 @@
+"""What Dunnage itself sets on a node: drains, overcommit ratios and pack-left marks."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeOvercommitted, NodeReopened
+from dunnage_schemas.proposals import Close, Reopen, SetMarks, SetRatios
+from dunnage_schemas.records import Drain, NodeRecord
+
+
+def _known(state: State, name: str) -> NodeRecord:
+    if name not in state.nodes:
+        raise Refused("there is no such node")
+    return state.nodes[name]
+
+
+def _closed(node: NodeRecord, drain: Drain) -> NodeClosed:
+    changes = Changes(nodes={node.name: replace(node, drain=drain)})
+    return NodeClosed(node=node.name, by=drain.by, reason=drain.reason, changes=changes)
+
+
+def reopened(node: NodeRecord, reason: str, spared_at: datetime | None) -> NodeReopened:
+    record = replace(node, drain=None, removing=False, spared_at=spared_at)
+    return NodeReopened(node=node.name, reason=reason, changes=Changes(nodes={node.name: record}))
+
+
+def drain(state: State, name: str) -> Facts:
+    node = _known(state, name)
+    if not node.removing and not (node.drain and node.drain.by == "operator"):
+        yield _closed(node, Drain(by="operator", reason="an operator drains it"))
+
+
+def undrain(state: State, name: str, now: datetime) -> Facts:
+    node = _known(state, name)
+    if node.removing:
+        raise Refused("its pool is already removing it")
+    if node.drain:
+        yield reopened(node, "an operator undrained it", None if node.drain.by == "operator" else now)
+
+
+def close(state: State, proposal: Close) -> Facts:
+    node = _known(state, proposal.node)
+    if node.drain or node.keep or state.status.paused:
+        raise Refused("the node is already closed or is to be kept, or the fleet is paused")
+    yield _closed(node, proposal.drain)
+
+
+def reopen(state: State, proposal: Reopen, now: datetime) -> Facts:
+    node = _known(state, proposal.node)
+    if node.drain is None or node.drain.by != proposal.by or node.removing:
+        raise Refused(f"the node is not held closed by the {proposal.by}")
+    yield reopened(node, proposal.reason, None if state.accounts.of(node.name).empty else now)
+
+
+def set_ratios(state: State, proposal: SetRatios) -> Facts:
+    node = _known(state, proposal.node)
+    if proposal.ratios.keys() & node.devices.keys():
+        raise Refused("devices cannot be overcommitted")
+    before = {
+        name: node.overcommit_before.get(name, node.overcommit.get(name, 1.0)) for name in proposal.ratios
+    }
+    written = node.overcommit_before | proposal.ratios
+    record = replace(node, overcommit=node.overcommit | written, overcommit_before=before)
+    if record != node:
+        yield NodeOvercommitted(node=node.name, ratios=written, changes=Changes(nodes={node.name: record}))
+
+
+def set_marks(state: State, proposal: SetMarks) -> Facts:
+    node = _known(state, proposal.node)
+    if node.marks != proposal.marks:
+        changes = Changes(nodes={node.name: replace(node, marks=proposal.marks)})
+        yield NodeMarked(node=node.name, marks=proposal.marks, changes=changes)

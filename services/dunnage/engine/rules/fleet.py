@@ -1,0 +1,137 @@
+"""What concerns a fleet as a whole: its settings, policy, syncs, pauses, metrics and notes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, Invalid, nodes, pools, workloads
+from dunnage.engine.state import State
+from dunnage.engine.steps.catalog import policy_faults
+from dunnage_schemas.codec import encode
+from dunnage_schemas.facts import (
+    CURRENT,
+    Changes,
+    MetricRecorded,
+    NoteCleared,
+    NoteRaised,
+    PolicyChanged,
+    StatusChanged,
+)
+from dunnage_schemas.inbound import Removal, SyncFinish, SyncStart
+from dunnage_schemas.model import Metric, Pool
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.proposals import SetNote
+from dunnage_schemas.quantities import Duration
+from dunnage_schemas.records import NodeRecord, Status, Sync, WorkloadRecord
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What the ledger knows from its settings."""
+
+    inbox: str
+    # Whether a watcher lists the fleet, so that nothing may be decided before its first sync.
+    watched: bool = False
+    stale_after: Duration | None = None
+    policy: Policy | None = None
+    pools: tuple[Pool, ...] = ()
+
+
+def restate(state: State, status: Status, reason: str) -> Facts:
+    if status != state.tables["status"].get(CURRENT):
+        yield StatusChanged(reason=reason, changes=Changes(status={CURRENT: status}))
+
+
+def configure(state: State, setup: Setup, now: datetime) -> Facts:
+    """Take from the settings what has changed in them since they were last taken."""
+    status = replace(state.status, inbox=setup.inbox, stale_after=setup.stale_after)
+    if not setup.watched or state.revision == 0:
+        status = replace(status, synced=not setup.watched)
+    yield from restate(state, status, "the ledger read its settings")
+    seeds: dict[str, Policy | Pool] = {f"pool/{pool.name}": pool for pool in setup.pools}
+    if setup.policy is not None:
+        seeds["policy"] = setup.policy
+    digests = {key: sha256(encode(seed)).hexdigest()[:16] for key, seed in seeds.items()}
+    for key, seed in seeds.items():
+        if status.seeds.get(key) != digests[key]:
+            yield from (
+                pools.observe(state, seed, now) if isinstance(seed, Pool) else change_policy(state, seed)
+            )
+    yield from restate(state, replace(status, seeds=status.seeds | digests), "the settings seeded the fleet")
+
+
+def change_policy(state: State, policy: Policy) -> Facts:
+    for path, cause in policy_faults(policy):
+        raise Invalid(f"{path}: {cause}")
+    if policy != state.policy:
+        yield PolicyChanged(changes=Changes(policy={CURRENT: policy}))
+
+
+def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
+    syncs = state.status.syncs | {start.id: Sync(revision=state.revision + 1, deadline=now + start.timeout)}
+    yield from restate(state, replace(state.status, syncs=syncs), "a sync started")
+
+
+def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
+    """Sweep what the listing lacks. Only the platform's own sync, which has no id, makes a fleet synced."""
+    status = state.status
+    sync = status.syncs.get(finish.id)
+    for removal in _unlisted(state.workloads, finish.workloads, finish.version, sync):
+        yield from workloads.remove(state, removal, now)
+    for removal in _unlisted(state.nodes, finish.nodes, finish.version, sync):
+        yield from nodes.remove(state, removal, now)
+    syncs = {name: other for name, other in status.syncs.items() if name != finish.id}
+    yield from restate(
+        state, replace(status, syncs=syncs, synced=status.synced or not finish.id), "a sync finished"
+    )
+
+
+def _unlisted(
+    records: Mapping[str, NodeRecord | WorkloadRecord],
+    live: frozenset[str] | None,
+    version: int | None,
+    sync: Sync | None,
+) -> Iterable[Removal]:
+    for name in sorted(records.keys() - live) if live is not None else ():
+        record = records[name]
+        if version is not None and record.version is not None:
+            if record.version <= version:
+                yield Removal(name=name, version=version)
+        elif sync is None or record.seen < sync.revision:
+            yield Removal(name=name)
+
+
+def pause(state: State, paused: bool) -> Facts:
+    if state.status.paused != paused:
+        reason = "an operator paused the fleet" if paused else "an operator resumed the fleet"
+        yield from restate(state, replace(state.status, paused=paused), reason)
+
+
+def metric_key(
+    name: str, *, node: str | None = None, workload: str | None = None, project: str | None = None
+) -> str:
+    """A metric is about its workload if it names one, or else about its node and project."""
+    return encode((name, workload) if workload else (name, node, project)).decode()
+
+
+def record_metric(state: State, metric: Metric, at: datetime, now: datetime) -> Facts:
+    key = metric_key(metric.name, node=metric.node, workload=metric.workload, project=metric.project)
+    at = min(metric.at or at, now)
+    old, metric = state.metrics.get(key), replace(metric, at=at)
+    if old is None or old.at is None or (at >= old.at and metric != old):
+        yield MetricRecorded(changes=Changes(metrics={key: metric}))
+
+
+def set_note(state: State, proposal: SetNote) -> Facts:
+    note, changes = proposal.note, Changes(notes={proposal.key: proposal.note})
+    if note == state.notes.get(proposal.key):
+        return
+    if note is None:
+        yield NoteCleared(changes=changes)
+    else:
+        yield NoteRaised(
+            worker=note.worker, text=note.text, proposed=note.proposed is not None, changes=changes
+        )

@@ -1,0 +1,63 @@
+"""Vertical scaling. An increase is charged when it is granted, a decrease released when it is confirmed."""
+
+from msgspec.structs import replace
+
+from dunnage.engine.amounts import charge, largest, limits, occupied
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, WorkloadGranted
+from dunnage_schemas.model import Workload
+from dunnage_schemas.proposals import Grant
+from dunnage_schemas.quantities import NOTHING, Resources
+from dunnage_schemas.records import WorkloadRecord
+
+
+def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resources | None, Resources | None]:
+    """A record's `reserved` and `held` after an observation.
+
+    While a grant is unconfirmed, a report of another amount may predate it, and so releases nothing.
+    """
+    on_node = report.node is not None or (old is not None and old.state == "placed")
+    last = old and (occupied(old) if old.node and old.reserved is None else old.reserved)
+    if not report.step or (report.reserved is None and last is None and not on_node):
+        return None, None
+    told, last = report.reserved or NOTHING, last or NOTHING
+    unconfirmed = old.held if old and on_node else None
+    reserved, held = dict(report.requests), dict(report.requests)
+    waiting = False
+    for name in report.step.keys() & report.requests.keys():
+        if unconfirmed is None or name not in last or told.get(name) == last[name]:
+            reserved[name] = held[name] = told.get(name, last.get(name, report.requests[name]))
+        else:
+            reserved[name], held[name] = last[name], max(unconfirmed[name], told.get(name, 0))
+            waiting = waiting or name in told or unconfirmed[name] > last[name] or not told
+    return Resources(reserved), Resources(held) if waiting else None
+
+
+def grant(state: State, proposal: Grant) -> Facts:
+    workload = state.workloads.get(proposal.workload)
+    if workload is None or workload.reserved is None or workload.node not in state.nodes:
+        raise Refused("the workload is not on a known node, or has no step")
+    if workload.migrating or workload.move:
+        raise Refused("the workload is moving")
+    if proposal.reserved.keys() != workload.reserved.keys():
+        raise Refused("the workload's requests have changed")
+    node = state.nodes[workload.node]
+    for name, amount in proposal.reserved.items():
+        ends = workload.reserved[name], workload.requests[name]
+        if not min(ends) <= amount <= max(ends) or (name in node.devices and amount != ends[0]):
+            raise Refused(f"the workload no longer asks for that much {name}")
+    record = replace(
+        workload, reserved=proposal.reserved, held=largest(occupied(workload), proposal.reserved)
+    )
+    account, offered, before = state.accounts.of(node.name), limits(node), charge(workload)
+    for name, amount in charge(record).items():
+        if amount > before[name] and account.reserved.get(name, 0) + amount - before[name] > offered.get(
+            name, 0
+        ):
+            raise Refused(f"{node.name} is short of {name}")
+    if proposal.reserved != workload.reserved:
+        changes = Changes(workloads={workload.name: record})
+        yield WorkloadGranted(
+            workload=workload.name, node=node.name, reserved=proposal.reserved, changes=changes
+        )

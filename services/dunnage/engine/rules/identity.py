@@ -1,0 +1,73 @@
+"""Which report of an object is the newest.
+
+Versions are compared only where both sides have one; a report without one is as new as its place in the
+inbox. A different uid under the same name is a different object.
+"""
+
+from datetime import datetime
+from typing import Any, Protocol
+
+from msgspec.structs import asdict
+
+from dunnage.engine.state import State
+from dunnage_schemas.model import Node, Pool, Workload
+from dunnage_schemas.records import Tombstone
+
+_REMEMBERED_UIDS = 16
+
+
+class Identity(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def uid(self) -> str | None: ...
+    @property
+    def version(self) -> int | None: ...
+
+
+def are_namesakes(one: Identity, other: Identity) -> bool:
+    return one.uid is not None and other.uid is not None and one.uid != other.uid
+
+
+def is_older(report: Identity, record: Identity) -> bool:
+    return report.version is not None and record.version is not None and report.version < record.version
+
+
+def is_stale(state: State, kind: str, report: Identity, record: Identity | None) -> bool:
+    """Whether an observation is older than the record, or than a removal."""
+    if record and not are_namesakes(report, record):
+        return is_older(report, record)
+    tombstone = state.tombstones.get(f"{kind}/{report.name}")
+    if tombstone is None:
+        return False
+    if record and report.uid in tombstone.versions:
+        return True
+    return report.version is not None and any(
+        version is not None and report.version <= version and (not uid or report.uid in (None, uid))
+        for uid, version in tombstone.versions.items()
+    )
+
+
+def removes(removal: Identity, record: Identity) -> bool:
+    return not are_namesakes(removal, record) and not is_older(removal, record)
+
+
+def bury(state: State, kind: str, now: datetime, *gone: Identity) -> dict[str, Tombstone | None]:
+    """The tombstone to write for one object, given its record, its removal, or both."""
+    uid = next((one.uid for one in gone if one.uid), "")
+    key = f"{kind}/{gone[0].name}"
+    earlier = state.tombstones[key].versions if key in state.tombstones else {}
+    known = [one for one in (earlier.get(uid), *(one.version for one in gone)) if one is not None]
+    versions = earlier | {uid: max(known, default=None)}
+    if versions == earlier or not (uid or known):
+        return {}
+    return {key: Tombstone(versions=dict(list(versions.items())[-_REMEMBERED_UIDS:]), at=now)}
+
+
+def reported_fields(report: Node | Workload | Pool, record: Identity | None) -> dict[str, Any]:
+    """A report's fields. One that leaves out the uid or version does not erase them."""
+    fields = asdict(report)
+    if record:
+        fields["uid"] = report.uid or record.uid
+        fields["version"] = record.version if report.version is None else report.version
+    return fields

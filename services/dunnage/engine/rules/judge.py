@@ -1,0 +1,158 @@
+"""The way into the rules. Each function applies the facts that it returns.
+
+Planners try their ideas with these functions inside a speculation, and the ledger commits with them, so the
+two cannot disagree.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import assert_never
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import (
+    Facts,
+    Refused,
+    controls,
+    fleet,
+    grants,
+    moves,
+    nodes,
+    placements,
+    pools,
+    workloads,
+)
+from dunnage.engine.state import State
+from dunnage_schemas import inbound, proposals
+from dunnage_schemas.base import Schema
+from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
+from dunnage_schemas.model import Metric, Node, Pool, Workload
+from dunnage_schemas.policy import Policy
+
+
+def settle(state: State, facts: Iterable[Fact]) -> list[Fact]:
+    """Number and apply a rule's facts as it gives them."""
+    settled = []
+    for fact in facts:
+        settled.append(replace(fact, revision=state.revision + 1, inbox=state.inbox))
+        state.apply(settled[-1])
+    return settled
+
+
+def observe(
+    state: State,
+    data: Schema,
+    now: datetime,
+    *,
+    sequence: int | None = None,
+    receipt: str | None = None,
+    at: datetime | None = None,
+) -> list[Fact]:
+    """Judge an inbound event, which happened `at` and has the inbox `sequence`. Raises `Invalid`.
+
+    An event whose `receipt` is still kept is a repeat.
+    """
+    repeated = receipt in state.receipts
+    facts = [] if repeated else settle(state, _observed(state, data, at or now, now))
+    if receipt is not None and not repeated:
+        facts = facts or settle(state, [RecordsKept()])
+        facts[-1] = replace(facts[-1], changes=replace(facts[-1].changes, receipts={receipt: now}))
+        state.put("receipts", receipt, now)
+    if sequence is not None:
+        state.inbox = sequence
+        if facts:
+            facts[-1] = replace(facts[-1], inbox=sequence)
+    return facts
+
+
+def accept(state: State, proposal: proposals.Proposal, now: datetime) -> list[Fact]:
+    """Judge a proposal. Raises `Refused`, with nothing changed."""
+    if state.undecidable and not isinstance(proposal, proposals.SetNote):
+        raise Refused(state.undecidable)
+    return settle(state, _proposed(state, proposal, now))
+
+
+def attempt(state: State, proposal: proposals.Proposal, now: datetime) -> bool:
+    """Apply a proposal if it holds."""
+    try:
+        accept(state, proposal, now)
+    except Refused:
+        return False
+    return True
+
+
+def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
+    match data:
+        case Workload():
+            return workloads.observe(state, data, now)
+        case inbound.WorkloadRemoval():
+            return workloads.remove(state, data, now)
+        case Node():
+            return nodes.observe(state, data, now)
+        case inbound.NodeRemoval():
+            return nodes.remove(state, data, now)
+        case Metric():
+            return fleet.record_metric(state, data, at, now)
+        case inbound.PlacementFailure():
+            return placements.fail(state, data, now)
+        case inbound.SyncStart():
+            return fleet.start_sync(state, data, now)
+        case inbound.SyncFinish():
+            return fleet.finish_sync(state, data, now)
+        case Policy():
+            return fleet.change_policy(state, data)
+        case Pool():
+            return pools.observe(state, data, now)
+        case inbound.PoolFailure():
+            return pools.fail(state, data, now)
+        case inbound.PoolRemoval():
+            return pools.remove(state, data, now)
+        case inbound.MoveStart():
+            return moves.start(state, data.id, now)
+        case inbound.MoveFinish():
+            return moves.finish(state, data, now)
+        case inbound.MoveRequest():
+            return _answered(moves.request(state, data, now), data, data.workload)
+        case inbound.CancelRequest():
+            return _answered(moves.cancel(state, data, now), data, data.workload)
+        case inbound.DrainRequest():
+            return _answered(controls.drain(state, data.node), data, data.node)
+        case inbound.UndrainRequest():
+            return _answered(controls.undrain(state, data.node, now), data, data.node)
+        case inbound.PauseRequest() | inbound.ResumeRequest():
+            return fleet.pause(state, isinstance(data, inbound.PauseRequest))
+    raise TypeError(f"{type(data).__name__} is not an inbound event")
+
+
+def _answered(facts: Facts, request: Schema, name: str) -> Facts:
+    try:
+        yield from facts
+    except Refused as refusal:
+        yield RequestRefused(request=inbound.TYPE_OF[type(request)], name=name, reason=str(refusal))
+
+
+def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Facts:
+    match proposal:
+        case proposals.Place():
+            return placements.place(state, proposal, now)
+        case proposals.Park():
+            return placements.park(state, proposal, now)
+        case proposals.Grant():
+            return grants.grant(state, proposal)
+        case proposals.PlanMove():
+            return moves.plan(state, proposal, now)
+        case proposals.StartMove():
+            return moves.start(state, proposal.id, now)
+        case proposals.SetRatios():
+            return controls.set_ratios(state, proposal)
+        case proposals.SetMarks():
+            return controls.set_marks(state, proposal)
+        case proposals.Close():
+            return controls.close(state, proposal)
+        case proposals.Reopen():
+            return controls.reopen(state, proposal, now)
+        case proposals.Resize():
+            return pools.resize(state, proposal, now)
+        case proposals.SetNote():
+            return fleet.set_note(state, proposal)
+    assert_never(proposal)

@@ -1,0 +1,173 @@
+"""A move's life: planned, running, then succeeded, failed or cancelled."""
+
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from dunnage.engine.amounts import charge
+from dunnage.engine.devices import assign
+from dunnage.engine.explain import decide
+from dunnage.engine.mobility import immobility, lifted, over_budget, unsuitability
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules.seating import reseated
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, MoveFinished, MoveOverran, MovePlanned, MoveStarted
+from dunnage_schemas.inbound import CancelRequest, MoveFinish, MoveRequest
+from dunnage_schemas.model import Workload
+from dunnage_schemas.proposals import PlanMove
+from dunnage_schemas.records import Move, Outcome, WorkloadRecord
+
+
+def _head(move: Move) -> dict[str, Any]:
+    return {name: getattr(move, name) for name in ("id", "workload", "source", "to", "state", "reason")}
+
+
+def _movable(state: State, name: str) -> WorkloadRecord:
+    if name not in state.workloads:
+        raise Refused("there is no such workload")
+    if state.status.paused:
+        raise Refused("the fleet is paused")
+    if obstacle := state.undecidable or immobility(state.workloads[name]):
+        raise Refused(obstacle)
+    return state.workloads[name]
+
+
+def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
+    """Reserve the destination. An operator's own move uses the budget, but is not held back by it."""
+    workload, to = _movable(state, proposal.workload), proposal.to
+    if workload.node != proposal.source:
+        raise Refused(f"it is no longer on {proposal.source}")
+    held_back = None if proposal.cause == "operator" else over_budget(state, workload, to)
+    if obstacle := held_back or unsuitability(state, workload, to, proposal.cause):
+        raise Refused(obstacle)
+    devices = assign(state.nodes[to], state.accounts.of(to), charge(workload), {})
+    revision = state.revision + 1
+    move = Move(
+        id=f"m{revision}",
+        workload=workload.name,
+        source=proposal.source,
+        to=to,
+        state="planned",
+        reason=proposal.reason,
+        cause=proposal.cause,
+        planned_at=now,
+        devices=devices,
+        makes_room_for=proposal.makes_room_for,
+        explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
+    )
+    record = replace(workload, move=move.id, target=to, target_devices=devices)
+    changes = Changes(moves={move.id: move}, workloads={workload.name: record})
+    yield MovePlanned(**_head(move), devices=devices, changes=changes)
+
+
+def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
+    workload = _movable(state, asked.workload)
+    assert workload.node is not None
+    to, explanation = asked.to, None
+    if to is None:
+        with lifted(state, workload) as shape:
+            others = np.arange(len(state.columns)) != state.columns.row_of.get(workload.node, -1)
+            explanation = decide(state.pipeline, workload.name, shape, among=others)
+        if explanation.winner is None:
+            raise Refused(f"it has no destination: {explanation.reason}")
+        to = explanation.winner.node
+    proposal = PlanMove(
+        workload=workload.name,
+        source=workload.node,
+        to=to,
+        cause="operator",
+        reason="it was requested",
+        explanation=explanation,
+    )
+    yield from plan(state, proposal, now)
+
+
+def lapse(state: State, move: Move) -> str | None:
+    """Why a planned move no longer holds, if so."""
+    workload = state.workloads[move.workload]
+    if state.status.paused:
+        return "the fleet was paused"
+    if not workload.migratable:
+        return "the workload is no longer migratable"
+    source = state.nodes.get(move.source)
+    if move.cause in ("drain", "consolidation", "scale-down") and source and source.drain is None:
+        return f"{move.source} is no longer being emptied"
+    return unsuitability(state, workload, move.to, move.cause)
+
+
+def start(state: State, move_id: str, now: datetime) -> Facts:
+    """Check a planned move once more, and start or cancel it."""
+    move = state.moves.get(move_id)
+    if move is None or move.state != "planned":
+        return
+    if obstacle := state.undecidable or lapse(state, move):
+        yield from end(state, move, "cancelled", obstacle, now)
+    else:
+        yield _started(move)
+
+
+def _started(move: Move) -> MoveStarted:
+    move = replace(move, state="running")
+    return MoveStarted(**_head(move), changes=Changes(moves={move.id: move}))
+
+
+def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
+    workload = state.workloads.get(asked.workload)
+    if workload is None or workload.move is None:
+        raise Refused("it has no move under way" if workload else "there is no such workload")
+    if state.moves[workload.move].state == "running":
+        raise Refused(f"its move {workload.move} has started, and only the platform can end it")
+    yield from end(state, state.moves[workload.move], "cancelled", "an operator cancelled it", now)
+
+
+def follow(state: State, move: Move, report: Workload, now: datetime) -> Facts:
+    """Draw the conclusion from where a moving workload is seen."""
+    if report.node == move.to:
+        yield from end(state, move, "succeeded", None, now)
+    elif report.node != move.source:
+        outcome: Outcome = "cancelled" if move.state == "planned" else "failed"
+        yield from end(state, move, outcome, f"the workload was seen on {report.node or 'no node'}", now)
+    elif report.migrating and move.state == "planned":
+        yield _started(move)
+
+
+def finish(state: State, report: MoveFinish, now: datetime) -> Facts:
+    move = state.moves.get(report.id)
+    if move is None:
+        return
+    workload = state.workloads[move.workload]
+    if move.finished_at is None:
+        yield from end(state, move, report.outcome, report.reason, now)
+    elif (move.state, report.outcome, workload.node) == ("cancelled", "succeeded", move.source):
+        # The platform had begun before it heard of the cancellation, and it knows where the workload is.
+        if workload.move:
+            yield from end(state, state.moves[workload.move], "cancelled", f"{move.id} took place", now)
+        yield from end(state, move, "succeeded", "it took place although it was cancelled", now)
+
+
+def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: datetime) -> Facts:
+    workload = state.workloads[move.workload]
+    record = replace(workload, move=None, target=None, target_devices={}, migrating=False)
+    ended = replace(move, state=outcome, detail=detail, finished_at=now, explanation=None)
+    arrived = outcome == "succeeded"
+    if arrived:
+        record = reseated(
+            state, replace(record, node=move.to, devices=workload.target_devices or move.devices)
+        )
+    changes = Changes(
+        moves={move.id: ended},
+        workloads={workload.name: record},
+        explanations={workload.name: move.explanation} if arrived else {},
+    )
+    yield MoveFinished(**_head(ended), outcome=outcome, detail=detail, changes=changes)
+
+
+def review(state: State, now: datetime) -> Facts:
+    """Cancel the planned moves that no longer hold, and raise the alarm on those that take too long."""
+    for move in state.active_moves():
+        if move.state == "planned" and (obstacle := lapse(state, move)):
+            yield from end(state, move, "cancelled", obstacle, now)
+        elif not move.overrun and now - move.planned_at > state.policy.moves.overrun_after:
+            yield MoveOverran(**_head(move), changes=Changes(moves={move.id: replace(move, overrun=True)}))

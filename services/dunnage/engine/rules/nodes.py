@@ -1,0 +1,68 @@
+"""Observations of nodes."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, moves, placements, pools
+from dunnage.engine.rules.identity import Identity, are_namesakes, bury, is_stale, removes, reported_fields
+from dunnage.engine.rules.seating import reseated
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, RecordsKept, WorkloadUpdated
+from dunnage_schemas.model import Node
+from dunnage_schemas.records import NodeRecord
+
+
+def observe(state: State, report: Node, now: datetime) -> Facts:
+    old = state.nodes.get(report.name)
+    if is_stale(state, "node", report, old):
+        return
+    if old and are_namesakes(report, old):
+        yield from remove(state, old, now)
+        old = None
+    if report.devices and (old is None or old.devices != report.devices):
+        yield from _reseat(state, report)
+    record, changed_pools = pools.register(state, old, _updated(old, report))
+    if record != old:
+        changes = Changes(nodes={report.name: replace(record, seen=state.revision + 1)}, pools=changed_pools)
+        yield NodeUpdated(node=report.name, changes=changes)
+
+
+def _updated(old: NodeRecord | None, report: Node) -> NodeRecord:
+    fields = reported_fields(report, old)
+    if old is None:
+        return NodeRecord(**fields)
+    # A report that is silent about a ratio which Dunnage has set leaves it in force.
+    before = {name: ratio for name, ratio in old.overcommit_before.items() if name not in report.devices}
+    fields["overcommit"] = {name: old.overcommit[name] for name in before} | report.overcommit
+    return replace(old, **fields, overcommit_before=before)
+
+
+def _reseat(state: State, node: Node) -> Facts:
+    """Give devices to the workloads that were seen on a node before its devices were."""
+    account = state.accounts.of(node.name)
+    for name in sorted(account.residents | account.incoming):
+        record = reseated(state, state.workloads[name], node)
+        if record != state.workloads[name]:
+            yield WorkloadUpdated(workload=name, changes=Changes(workloads={name: record}))
+
+
+def remove(state: State, removal: Identity, now: datetime) -> Facts:
+    """Forget a node. Workloads that were seen running there stay until the platform says otherwise."""
+    name = removal.name
+    old = state.nodes.get(name)
+    if old is None or not removes(removal, old):
+        if tombstones := bury(state, "node", now, removal):
+            yield RecordsKept(changes=Changes(tombstones=tombstones))
+        return
+    for move in state.active_moves():
+        if move.state == "planned" and name in (move.source, move.to):
+            yield from moves.end(state, move, "cancelled", f"the node {name} was removed", now)
+    for resident in sorted(state.accounts.of(name).residents & state.flagged.of("placed")):
+        yield placements.released(state.workloads[resident], f"the node {name} was removed")
+    changes = Changes(
+        nodes={name: None},
+        metrics=dict.fromkeys(sorted(state.metrics_by_owner.of(("node", name)))),
+        tombstones=bury(state, "node", now, old, removal),
+    )
+    yield NodeRemoved(node=name, changes=changes)

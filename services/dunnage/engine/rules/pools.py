@@ -1,0 +1,117 @@
+"""Pools: their settings, their resizes, and the nodes that come of them."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules.controls import reopened
+from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fields
+from dunnage.engine.sizing import is_usable, members, size_of, timers_of
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, PoolRemoved, PoolResized, PoolUpdated
+from dunnage_schemas.inbound import PoolFailure, PoolRemoval
+from dunnage_schemas.model import Pool
+from dunnage_schemas.proposals import Resize
+from dunnage_schemas.records import Drain, NodeRecord, PoolRecord
+
+
+def _updated(old: PoolRecord | None, record: PoolRecord) -> Facts:
+    if record != old:
+        yield PoolUpdated(pool=record.name, changes=Changes(pools={record.name: record}))
+
+
+def observe(state: State, report: Pool, now: datetime) -> Facts:
+    """A reported size is adopted, unless it may predate a resize that the provider has not confirmed."""
+    old = state.pools.get(report.name)
+    if is_stale(state, "pool", report, old):
+        return
+    fields = reported_fields(report, old)
+    if old and report.size is None:
+        fields["size"] = old.size
+    record = replace(old, **fields) if old else PoolRecord(**fields)
+    if report.size is not None and record.target in (None, report.size):
+        missing = max(0, report.size - len(members(state, report.name)))
+        record = replace(record, target=None, launches=(record.launches + (now,) * missing)[:missing])
+    yield from _updated(old, record)
+
+
+def remove(state: State, removal: PoolRemoval, now: datetime) -> Facts:
+    old = state.pools.get(removal.name)
+    if old and removes(removal, old):
+        changes = Changes(pools={old.name: None}, tombstones=bury(state, "pool", now, old, removal))
+        yield PoolRemoved(pool=old.name, changes=changes)
+
+
+def register(
+    state: State, old: NodeRecord | None, node: NodeRecord
+) -> tuple[NodeRecord, dict[str, PoolRecord | None]]:
+    """Count a new member against its pool's oldest launch. It is joining until it is first usable."""
+    pool = state.pools.get(node.pool or "")
+    if pool is None:
+        return replace(node, joining_since=None), {}
+    record = pool
+    if pool.launches and (old is None or old.pool != node.pool):
+        node = replace(node, joining_since=pool.launches[0])
+        record = replace(pool, launches=pool.launches[1:])
+        if not record.launches:
+            record = replace(record, target=None, launches_failed=False)
+    if node.joining_since and is_usable(node, pool.template):
+        node = replace(node, joining_since=None)
+        if not record.launches_failed:
+            record = replace(record, failures=0)
+    return node, {} if record == pool else {pool.name: record}
+
+
+def fail(state: State, failure: PoolFailure, now: datetime) -> Facts:
+    """A failed removal is undone here. Failed launches are left for the autoscaler to give up."""
+    old = state.pools.get(failure.pool)
+    if old is None:
+        return
+    if not old.launches:
+        for name in sorted(state.nodes_by_pool.of(old.name)):
+            if state.nodes[name].removing:
+                yield reopened(state.nodes[name], f"its removal failed: {failure.reason}", now)
+    yield from _updated(
+        old, replace(old, target=None, launches_failed=bool(old.launches), error=failure.reason)
+    )
+
+
+def resize(state: State, proposal: Resize, now: datetime) -> Facts:
+    pool = state.pools.get(proposal.pool)
+    if pool is None or size_of(state, pool) != proposal.size or proposal.abandon > len(pool.launches):
+        raise Refused("the pool is gone or its size has changed")
+    target = proposal.size + proposal.add - len(proposal.remove) - proposal.abandon
+    if (proposal.add and target > pool.max) or (proposal.remove and target < pool.min):
+        raise Refused(f"a size of {target} is outside {pool.min} to {pool.max}")
+    drain = Drain(by="autoscaler", reason=proposal.reason)
+    leaving = [replace(_removable(state, pool, name), drain=drain, removing=True) for name in proposal.remove]
+    record = replace(pool, target=target, launches=pool.launches[proposal.abandon :] + (now,) * proposal.add)
+    if proposal.add:
+        record = replace(record, grew_at=now, error=None)
+    if proposal.abandon:
+        timers = timers_of(state, pool)
+        wait = min(timers.back_off * 2 ** min(pool.failures, 10), timers.max_back_off)
+        error = pool.error if pool.launches_failed else proposal.reason
+        record = replace(
+            record, launches_failed=False, failures=pool.failures + 1, back_off_until=now + wait, error=error
+        )
+    yield PoolResized(
+        pool=pool.name,
+        target=target,
+        add=proposal.add,
+        remove=proposal.remove,
+        reason=proposal.reason,
+        changes=Changes(pools={pool.name: record}, nodes={node.name: node for node in leaving}),
+    )
+
+
+def _removable(state: State, pool: PoolRecord, name: str) -> NodeRecord:
+    node = state.nodes.get(name)
+    if state.status.paused:
+        raise Refused("the fleet is paused")
+    if node is None or node.pool != pool.name or node.removing or not state.accounts.of(name).empty:
+        raise Refused(f"{name} is not an empty member of the pool")
+    if node.keep or (node.drain and node.drain.by == "operator"):
+        raise Refused(f"an operator keeps {name}")
+    return node

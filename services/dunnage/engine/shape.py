@@ -1,0 +1,74 @@
+"""A workload as the pipeline sees it, and how its constraints match a node."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from dunnage.engine.amounts import charge
+from dunnage_schemas.model import Group, Selector, Taint, Toleration
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
+
+# A node in an assignment group has the label, and perhaps the taint, of this prefix and the group's name.
+ASSIGNMENT_KEY = "assignment/"
+
+Terms = tuple[tuple[str, tuple[str, ...]], ...]
+
+
+class Shape(NamedTuple):
+    """All that decides where a workload may go. Workloads of one shape share their cached scores."""
+
+    charge: Resources
+    selector: Terms = ()
+    traits: tuple[str, ...] = ()
+    forbidden_traits: tuple[str, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    group: Group | None = None
+    failed_on: tuple[str, ...] = ()
+
+
+def shape_of(workload: WorkloadRecord) -> Shape:
+    return Shape(
+        charge(workload),
+        terms_of(workload.selector),
+        workload.traits,
+        workload.forbidden_traits,
+        workload.tolerations,
+        workload.group,
+        workload.failed_on,
+    )
+
+
+def terms_of(selector: Selector) -> Terms:
+    if not selector:
+        return ()
+    return tuple(sorted((key, (one,) if isinstance(one, str) else one) for key, one in selector.items()))
+
+
+def selects(terms: Terms, labels: Mapping[str, str]) -> bool:
+    return all(labels.get(key) in allowed for key, allowed in terms)
+
+
+def labels_of(node: NodeRecord) -> Mapping[str, str]:
+    assigned = {
+        ASSIGNMENT_KEY + group: mark.assignment for group, mark in node.marks.items() if mark.assignment
+    }
+    return node.labels | assigned if assigned else node.labels
+
+
+def taints_of(node: NodeRecord) -> Iterable[Taint]:
+    yield from node.taints
+    for group, mark in node.marks.items():
+        if mark.assignment and mark.taint_effect:
+            yield Taint(key=ASSIGNMENT_KEY + group, value=mark.assignment, effect=mark.taint_effect)
+
+
+def untolerated(tolerations: tuple[Toleration, ...], node: NodeRecord) -> list[Taint]:
+    return [taint for taint in taints_of(node) if not any(_tolerates(one, taint) for one in tolerations)]
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration.effect in (None, taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+    )

@@ -1,0 +1,237 @@
+"""A fleet at one revision: its tables of records, and the indexes derived from them.
+
+Every change goes through `put`, which keeps the indexes true and, inside a speculation, notes how to undo
+itself. The order of a table's keys depends on its history, so no decision may rest on it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import astuple
+
+from dunnage.engine.accounts import Accounts, Index
+from dunnage.engine.amounts import charge, limits
+from dunnage.engine.backlog import Backlog
+from dunnage.engine.columns import Columns
+from dunnage.engine.pipeline import Pipeline
+from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
+from dunnage_schemas.model import Metric
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.proposals import Note
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import (
+    Explanation,
+    Move,
+    NodeRecord,
+    PoolRecord,
+    Status,
+    Tombstone,
+    WorkloadRecord,
+)
+
+_NO_STATUS = Status()
+_NO_POLICY = Policy()
+
+
+@dataclass(slots=True)
+class Speculation:
+    committed: bool = False
+
+    def commit(self) -> None:
+        """Keep the changes when the block ends. An enclosing speculation can still abandon them."""
+        self.committed = True
+
+
+class State:
+    def __init__(self) -> None:
+        self.revision = 0
+        # The inbox sequence up to which events have been judged.
+        self.inbox = 0
+        # Each counts the changes of one kind that were not abandoned: those that could make room for a
+        # waiting workload, and those to a node record or the policy.
+        self.easings = 0
+        self.refits = 0
+
+        self.tables: dict[str, dict[str, Any]] = {table: {} for table in TABLES}
+        self.nodes: dict[str, NodeRecord] = self.tables["nodes"]
+        self.workloads: dict[str, WorkloadRecord] = self.tables["workloads"]
+        self.explanations: dict[str, Explanation] = self.tables["explanations"]
+        self.moves: dict[str, Move] = self.tables["moves"]
+        self.pools: dict[str, PoolRecord] = self.tables["pools"]
+        self.metrics: dict[str, Metric] = self.tables["metrics"]
+        self.notes: dict[str, Note] = self.tables["notes"]
+        self.tombstones: dict[str, Tombstone] = self.tables["tombstones"]
+        self.receipts: dict[str, datetime] = self.tables["receipts"]
+
+        self.accounts = Accounts()
+        self.backlog = Backlog()
+        # Workloads that are `placed`, `resizing` (wish differs from grant), `granted` (unconfirmed) or
+        # `restless` (always to be moved).
+        self.flagged = Index[str]()
+        self.nodes_by_pool = Index[str]()
+        self.nodes_by_drainer = Index[str]()
+        self.moves_by_state = Index[str]()
+        self.moves_by_workload = Index[str]()
+        self.metrics_by_owner = Index[tuple[str, str]]()
+        self.notes_by_worker = Index[str]()
+
+        self._columns = Columns(self.nodes, self.accounts)
+        self._pipeline: Pipeline | None = None
+        self._undo: list[tuple[str, str, Any]] | None = None
+        self._indexers: dict[str, Callable[[str, Any, bool], None]] = {
+            "nodes": self._index_node,
+            "workloads": self._index_workload,
+            "moves": self._index_move,
+            "metrics": self._index_metric,
+            "notes": lambda key, note, present: self.notes_by_worker.file(note.worker, key, present),
+            "policy": self._index_policy,
+        }
+
+    @property
+    def status(self) -> Status:
+        status: Status = self.tables["status"].get(CURRENT, _NO_STATUS)
+        return status
+
+    @property
+    def policy(self) -> Policy:
+        return self._columns.policy
+
+    @property
+    def columns(self) -> Columns:
+        self._columns.refresh()
+        return self._columns
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The policy's pipeline, over this state's nodes."""
+        if self._pipeline is None:
+            self._pipeline = Pipeline(self._columns)
+        return self._pipeline
+
+    @property
+    def undecidable(self) -> str | None:
+        """Why no decision may be made now, if so."""
+        status = self.status
+        if status.syncs or not status.synced:
+            return "the fleet is syncing"
+        return f"the fleet is stale: nothing was heard for {status.stale_after}" if status.stale else None
+
+    def active_moves(self) -> list[Move]:
+        ids = (*self.moves_by_state.of("planned"), *self.moves_by_state.of("running"))
+        return [self.moves[move_id] for move_id in sorted(ids)]
+
+    def over_budget(self, node: NodeRecord) -> list[str]:
+        """The resources of which more is reserved on a node, or on one of its devices, than there is."""
+        account, offered = self.accounts.of(node.name), limits(node)
+        over = {name for name, amount in account.reserved.items() if amount > offered.get(name, 0)}
+        for (name, number), used in account.devices.items():
+            if used > WHOLE or number >= node.devices.get(name, number + 1):
+                over.add(name)
+        return sorted(over)
+
+    def apply(self, fact: Fact) -> None:
+        """Advance by one revision. The ledger, mirrors and replay all fold the log with this."""
+        self.revision += 1
+        self.inbox = fact.inbox
+        self.change(fact.changes)
+        if fact.explanation:
+            self.put("explanations", fact.explanation.workload, fact.explanation)
+
+    def change(self, changes: Changes) -> None:
+        for table, records in zip(TABLES, astuple(changes), strict=True):
+            for key, record in records.items():
+                self.put(table, key, record)
+
+    def put(self, table: str, key: str, record: Any) -> None:
+        """Store a record, or with None delete it."""
+        old = self._replace(table, key, record)
+        if self._undo is not None:
+            self._undo.append((table, key, old))
+        if table in ("nodes", "policy"):
+            self.easings += 1
+            self.refits += 1
+        elif table == "workloads" and _eases(old, record):
+            self.easings += 1
+
+    @contextmanager
+    def speculation(self) -> Iterator[Speculation]:
+        """Try changes, which vanish at the end of the block unless committed. Blocks can be nested."""
+        outer = self._undo
+        undo = self._undo = []
+        counters = self.revision, self.inbox, self.easings, self.refits
+        speculation, ended = Speculation(), False
+        try:
+            yield speculation
+            ended = True
+        finally:
+            self._undo = outer
+            if not (ended and speculation.committed):
+                for table, key, old in reversed(undo):
+                    self._replace(table, key, old)
+                self.revision, self.inbox, self.easings, self.refits = counters
+            elif outer is not None:
+                outer.extend(undo)
+
+    def _replace(self, table: str, key: str, record: Any) -> Any:
+        records, index = self.tables[table], self._indexers.get(table)
+        old = records.get(key)
+        if index and old is not None:
+            index(key, old, False)
+        if record is None:
+            records.pop(key, None)
+        else:
+            records[key] = record
+            if index:
+                index(key, record, True)
+        return old
+
+    def _index_node(self, name: str, node: NodeRecord, present: bool) -> None:
+        self._columns.touch(name)
+        self.nodes_by_pool.file(node.pool, name, present)
+        self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
+
+    def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
+        if workload.node is None:
+            (self.backlog.add if present else self.backlog.remove)(workload)
+            return
+        for node in (workload.node, workload.target):
+            if node is not None:
+                self.accounts.enter(workload, node, 1 if present else -1)
+                self._columns.touch(node)
+        if workload.state == "placed":
+            self.flagged.file("placed", name, present)
+        if workload.reserved is not None and workload.reserved != workload.requests:
+            self.flagged.file("resizing", name, present)
+        if workload.held is not None:
+            self.flagged.file("granted", name, present)
+        if workload.always_migrate:
+            self.flagged.file("restless", name, present)
+
+    def _index_move(self, move_id: str, move: Move, present: bool) -> None:
+        self.moves_by_state.file(move.state, move_id, present)
+        self.moves_by_workload.file(move.workload, move_id, present)
+
+    def _index_metric(self, key: str, metric: Metric, present: bool) -> None:
+        if metric.workload:
+            self.metrics_by_owner.file(("workload", metric.workload), key, present)
+        elif metric.node:
+            self.metrics_by_owner.file(("node", metric.node), key, present)
+
+    def _index_policy(self, _: str, policy: Policy, present: bool) -> None:
+        self._pipeline = None
+        self._columns.follow(policy if present else _NO_POLICY)
+
+
+def _eases(old: WorkloadRecord | None, new: WorkloadRecord | None) -> bool:
+    """Whether a change to one workload could let another be placed."""
+    if old is None or old.node is None:
+        return bool(new and new.node and new.group and new.group.policy == "affinity")
+    return (
+        new is None
+        or (new.node, new.target, new.devices, new.group) != (old.node, old.target, old.devices, old.group)
+        or new.migrating != old.migrating
+        or charge(new) != charge(old)
+    )

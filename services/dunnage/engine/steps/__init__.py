@@ -1,0 +1,50 @@
+"""What a filter and a weigher are. This is the interface for plug-ins too.
+
+Results are cached per shape and recomputed only for the nodes that changed. So a step's result for a node
+may depend on nothing but that node's record and account, the shape, the policy and the step's `context`.
+A step's fields are its parameters. `rows` may include spare rows, whose results are ignored.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import ClassVar
+
+from msgspec import Struct
+
+from dunnage.engine.columns import Columns, Mask, Rows, Scores
+from dunnage.engine.shape import Shape
+
+__all__ = ["Columns", "Filter", "Mask", "Rows", "Scores", "Shape", "Weigher"]
+
+
+class Named(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    """Something that a policy names, with its parameters as fields."""
+
+    name: ClassVar[str]
+
+
+class Filter(Named, frozen=True):
+    """A hard constraint."""
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        """Which of the rows may take the workload. None means all."""
+        raise NotImplementedError
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        """Whatever else in the fleet the result depends on. When it changes, every row is judged again."""
+        return None
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterable[tuple[str, Mask | None]]:
+        """Why these rows failed: words to follow a count of nodes, and the rows meant (None for all)."""
+        return [(f"refused by {self.name}", None)]
+
+
+class Weigher(Named, frozen=True):
+    """A preference. Higher is better, and a range of about one sits well beside the built-in ones."""
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        """A score for each of the rows. None means zero for all."""
+        raise NotImplementedError
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        """Whatever else in the fleet the scores depend on. When it changes, every row is scored again."""
+        return None

@@ -1,0 +1,93 @@
+"""The steps and pipelines that a policy can name. Plug-ins are registered here at start-up."""
+
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Generic, TypeVar
+
+import msgspec
+
+from dunnage.engine.steps import Filter, Named, Weigher, weighers
+from dunnage_schemas.codec import convert
+from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
+
+S = TypeVar("S", bound=Named)
+
+PIPELINES = {
+    "pack": PipelineSpec(weighers=(WeightedStep(name="fullness"),)),
+    "spread": PipelineSpec(weighers=(WeightedStep(name="emptiness"),)),
+    "peak": PipelineSpec(weighers=(WeightedStep(name="peak"),)),
+}
+# Every pipeline has these unless it names them itself. Each outweighs a pipeline's own score of 0 to 1.
+PREFERENCES = tuple(
+    WeightedStep(name=name, multiplier=multiplier)
+    for name, multiplier in [
+        ("spare-devices", 1.5),
+        ("watermark", 3),
+        ("soft-groups", 6),
+        ("soft-taints", 12),
+        ("pack-left", 12),
+        ("failures", 1000),
+    ]
+)
+
+
+class UnknownStep(ValueError):
+    """A policy names a pipeline or step that this process lacks, or gives it wrong parameters."""
+
+
+def _unknown(what: str, name: str, known: Iterable[str]) -> UnknownStep:
+    choices = sorted(known)
+    if near := get_close_matches(name, choices, 1):
+        return UnknownStep(f"there is no {what} named {name!r}; did you mean {near[0]!r}?")
+    return UnknownStep(
+        f"there is no {what} named {name!r}; there are: {', '.join(choices) or 'none installed'}"
+    )
+
+
+class Catalog(Generic[S]):
+    def __init__(self, what: str, kinds: Iterable[type[S]] = ()) -> None:
+        self.what = what
+        self._kinds = {kind.name: kind for kind in kinds}
+
+    def register(self, kind: type[S]) -> None:
+        if self._kinds.setdefault(kind.name, kind) is not kind:
+            raise ValueError(f"there is already a {self.what} named {kind.name!r}")
+
+    def build(self, step: Step) -> S:
+        if step.name not in self._kinds:
+            raise _unknown(self.what, step.name, self._kinds)
+        try:
+            return convert(step.params, self._kinds[step.name])
+        except msgspec.ValidationError as error:
+            raise UnknownStep(f"bad params for the {self.what} {step.name}: {error}") from None
+
+    def faults(self, path: str, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
+        for number, step in enumerate(steps):
+            try:
+                self.build(step)
+            except UnknownStep as error:
+                yield f"{path}[{number}]", str(error)
+
+
+FILTERS = Catalog[Filter]("filter")
+WEIGHERS = Catalog[Weigher]("weigher", weighers.BUILT_IN)
+DETECTORS = Catalog[Named]("detector")
+
+
+def pipeline_spec(policy: Policy) -> PipelineSpec:
+    known = PIPELINES | policy.pipelines
+    if policy.pipeline not in known:
+        raise _unknown("pipeline", policy.pipeline, known)
+    return known[policy.pipeline]
+
+
+def policy_faults(policy: Policy) -> Iterator[tuple[str, str]]:
+    """The path and cause of each name in a policy that cannot be used."""
+    try:
+        pipeline_spec(policy)
+    except UnknownStep as error:
+        yield "pipeline", str(error)
+    for name, spec in policy.pipelines.items():
+        yield from FILTERS.faults(f"pipelines.{name}.filters", spec.filters)
+        yield from WEIGHERS.faults(f"pipelines.{name}.weighers", spec.weighers)
+    yield from DETECTORS.faults("detectors", policy.detectors)

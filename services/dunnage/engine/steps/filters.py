@@ -1,0 +1,160 @@
+"""The hard constraints. Every pipeline runs all of them."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from dunnage.engine.accounts import Account
+from dunnage.engine.columns import Columns, Ints, Mask, Rows
+from dunnage.engine.devices import devices_needed
+from dunnage.engine.shape import Shape, Terms, labels_of, selects, untolerated
+from dunnage.engine.steps import Filter
+from dunnage_schemas.model import Group, Taint
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import NodeRecord
+
+Causes = Iterable[tuple[str, Mask | None]]
+
+
+class Readiness(Filter, frozen=True):
+    name = "readiness"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
+        return nodes.open[rows]
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        yield "not ready", nodes.where("unready", lambda node: not node.ready, rows)
+        yield "cordoned", nodes.where("cordoned", lambda node: node.cordoned, rows)
+        yield "being drained", nodes.where("drained", lambda node: node.drain is not None, rows)
+
+
+class Selectors(Filter, frozen=True):
+    name = "selectors"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        return _selected(nodes, shape.selector, rows) if shape.selector else None
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for key, allowed in shape.selector:
+            yield f"without the label {key}={'|'.join(allowed)}", ~_selected(nodes, ((key, allowed),), rows)
+
+
+def _selected(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
+    return nodes.where(("selector", terms), lambda node: selects(terms, labels_of(node)), rows)
+
+
+class Traits(Filter, frozen=True):
+    name = "traits"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        if not shape.traits and not shape.forbidden_traits:
+            return None
+        return _with_traits(nodes, shape.traits, shape.forbidden_traits, rows)
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for trait in shape.traits:
+            yield f"without the trait {trait}", ~_with_traits(nodes, (trait,), (), rows)
+        for trait in shape.forbidden_traits:
+            yield f"with the forbidden trait {trait}", _with_traits(nodes, (trait,), (), rows)
+
+
+def _with_traits(nodes: Columns, required: tuple[str, ...], forbidden: tuple[str, ...], rows: Rows) -> Mask:
+    def test(node: NodeRecord) -> bool:
+        traits = set(node.traits)
+        return traits.issuperset(required) and traits.isdisjoint(forbidden)
+
+    return nodes.where(("traits", required, forbidden), test, rows)
+
+
+class Taints(Filter, frozen=True):
+    name = "taints"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
+        return nodes.where(("taints", shape.tolerations), lambda node: not _barring(shape, node), rows)
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        records = (nodes.nodes[row] for row in np.arange(len(nodes))[rows].tolist())
+        keys = np.array([_barring(shape, node)[0].key for node in records if node], object)
+        distinct = sorted(set(keys))
+        if len(distinct) > 3:
+            return [("with taints that are not tolerated", None)]
+        return [(f"with the taint {key}", keys == key) for key in distinct]
+
+
+def _barring(shape: Shape, node: NodeRecord) -> list[Taint]:
+    return [taint for taint in untolerated(shape.tolerations, node) if taint.effect != "PreferNoSchedule"]
+
+
+class Groups(Filter, frozen=True):
+    """Affinity needs a member that is staying; anti-affinity counts every member that is or will be there."""
+
+    name = "groups"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        group = shape.group
+        if group is None or not self.context(nodes, shape):
+            return None
+        return nodes.of_group(group.name, lambda account: _admits(account, group), rows) > (
+            0 if group.policy == "affinity" else -1
+        )
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        return shape.group is not None and shape.group.name in nodes.accounts.group_nodes
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        assert shape.group is not None
+        if shape.group.policy == "affinity":
+            return [(f"away from the affinity group {shape.group.name}", None)]
+        return [(f"at the limit of the anti-affinity group {shape.group.name}", None)]
+
+
+def member_limit(account: Account, group: Group) -> int | None:
+    """The strictest anti-affinity limit that a workload or a member on a node states."""
+    stated = (one for one in (group, *account.members) if one.name == group.name)
+    return min((one.max_per_node for one in stated if one.policy == "anti-affinity"), default=None)
+
+
+def _admits(account: Account, group: Group) -> int:
+    """-1 if the node is at a limit; otherwise how many members are staying on it."""
+    limit = member_limit(account, group)
+    if limit is not None and account.member_count(group.name) >= limit:
+        return -1
+    return account.staying.get(group.name, 0)
+
+
+class Capacity(Filter, frozen=True):
+    name = "capacity"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        fits: Mask | None = None
+        for short in shortfalls(nodes, shape, rows).values():
+            fits = short <= 0 if fits is None else fits & (short <= 0)
+        return fits
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for name, short in shortfalls(nodes, shape, rows).items():
+            offered = nodes.resource(name).limit[rows] > 0
+            yield f"short of {name}", offered & (short > 0)
+            yield f"without any {name}", ~offered
+
+
+def shortfalls(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
+    """How much more of each requested resource a row would need. Zero or less means that it fits."""
+    lacking = {}
+    for name, amount in shape.charge.items():
+        if not amount:
+            continue
+        column = nodes.resource(name)
+        short = column.reserved[rows] - column.limit[rows] + amount
+        if name in nodes.device_resources:
+            if amount < WHOLE:
+                on_devices = amount - column.widest[rows]
+            else:
+                on_devices = (devices_needed(amount) - column.unused[rows]) * WHOLE
+            short = np.where(column.devices[rows] > 0, np.maximum(short, on_devices), short)
+        lacking[name] = short
+    return lacking
+
+
+# Capacity is last, so that the nearest miss is a node that lacks nothing but room.
+BUILT_IN: tuple[Filter, ...] = (Readiness(), Selectors(), Traits(), Taints(), Groups(), Capacity())

@@ -1,0 +1,175 @@
+"""The built-in preferences."""
+
+from collections.abc import Hashable
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from dunnage.engine.columns import Columns, Mask, Rows, Scores
+from dunnage.engine.shape import Shape, untolerated
+from dunnage.engine.steps import Weigher
+from dunnage_schemas.base import Share
+from dunnage_schemas.records import NodeRecord
+
+_PACK_PENALTY = {None: 0, "Use": 0, "Avoid": 1, "Deny": 25}
+
+
+def _use_after(nodes: Columns, shape: Shape, resource: str, rows: Rows) -> Scores:
+    column = nodes.resource(resource)
+    use: Scores = (column.reserved[rows] + shape.charge.get(resource, 0)) / np.maximum(column.limit[rows], 1)
+    return use
+
+
+def _mean_use(nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+    uses = [_use_after(nodes, shape, name, rows) for name, amount in shape.charge.items() if amount]
+    return sum(uses[1:], uses[0]) / len(uses) if uses else None
+
+
+class Fullness(Weigher, frozen=True):
+    """The mean use, after placing, of the resources that the workload asks for."""
+
+    name = "fullness"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        return _mean_use(nodes, shape, rows)
+
+
+class Emptiness(Weigher, frozen=True):
+    """One less the fullness."""
+
+    name = "emptiness"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        use = _mean_use(nodes, shape, rows)
+        return None if use is None else 1 - use
+
+
+class Peak(Weigher, frozen=True):
+    """Best at `scorePeak` use and on the largest node; the lower of the scores for CPU and memory."""
+
+    name = "peak"
+    min_usage_score: Share = 0.5
+    score_peak: Annotated[float, Meta(gt=0, lt=1)] = 0.8
+    max_usage_score: Share = 0.0
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        curve = [0, self.score_peak, 1], [self.min_usage_score, 1, self.max_usage_score]
+        lowest: Scores | None = None
+        for resource, largest in self._largest(nodes):
+            limit = nodes.resource(resource).limit[rows]
+            score = np.interp(_use_after(nodes, shape, resource, rows), *curve) * (limit / largest)
+            lowest = score if lowest is None else np.minimum(lowest, score)
+        return lowest
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        return self._largest(nodes)
+
+    @staticmethod
+    def _largest(nodes: Columns) -> tuple[tuple[str, int], ...]:
+        sizes = ((name, int(nodes.resource(name).limit.max(initial=0))) for name in ("cpu", "memory"))
+        return tuple((name, size) for name, size in sizes if size)
+
+
+class SpareDevices(Weigher, frozen=True):
+    """-1 where the workload would take room that free devices, which it does not use, may need."""
+
+    name = "spare-devices"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        spare: Mask | None = None
+        for name in nodes.device_resources:
+            if not shape.charge.get(name):
+                free = nodes.resource(name).widest[rows] > 0
+                spare = free if spare is None else spare | free
+        return None if spare is None else spare * -1.0
+
+
+def above_watermark(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+    """The rows on which the workload would take a resource that it asks for above the watermark."""
+    above: Mask | None = None
+    if nodes.policy.watermark is not None:
+        for name, amount in shape.charge.items():
+            if amount:
+                column = nodes.resource(name)
+                over = column.load[rows] + amount > column.watermark[rows]
+                above = over if above is None else above | over
+    return above
+
+
+class Watermark(Weigher, frozen=True):
+    """-1 where placing would call for a move."""
+
+    name = "watermark"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        above = above_watermark(nodes, shape, rows)
+        return None if above is None else above * -1.0
+
+
+class SoftGroups(Weigher, frozen=True):
+    """+1 for each member of a soft-affinity group on the node, -1 for each of a soft-anti-affinity group."""
+
+    name = "soft-groups"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        group = shape.group
+        if group is None or not group.policy.startswith("soft-"):
+            return None
+        members = nodes.of_group(group.name, lambda account: account.staying.get(group.name, 0), rows)
+        return members * (1.0 if group.policy == "soft-affinity" else -1.0)
+
+
+class SoftTaints(Weigher, frozen=True):
+    """-1 for each PreferNoSchedule taint that is not tolerated."""
+
+    name = "soft-taints"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        def count(node: NodeRecord) -> int:
+            return sum(taint.effect == "PreferNoSchedule" for taint in untolerated(shape.tolerations, node))
+
+        counts = nodes.of_nodes(("soft-taints", shape.tolerations), count, rows)
+        return counts * -1.0 if counts.any() else None
+
+
+class PackLeft(Weigher, frozen=True):
+    """-1 for Avoid and -25 for Deny, which makes a Deny node the last resort."""
+
+    name = "pack-left"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        penalties = nodes.of_nodes("pack-left", pack_penalty, rows)
+        return penalties * -1.0 if penalties.any() else None
+
+
+def pack_penalty(node: NodeRecord) -> int:
+    return max((_PACK_PENALTY[mark.pack_left] for mark in node.marks.values()), default=0)
+
+
+class Failures(Weigher, frozen=True):
+    """-1 for each of the workload's recent placements that failed on the node."""
+
+    name = "failures"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if not shape.failed_on:
+            return None
+        failures = np.zeros(len(nodes))
+        for name in shape.failed_on:
+            if name in nodes.row_of:
+                failures[nodes.row_of[name]] -= 1
+        return failures[rows]
+
+
+BUILT_IN: tuple[type[Weigher], ...] = (
+    Fullness,
+    Emptiness,
+    Peak,
+    SpareDevices,
+    Watermark,
+    SoftGroups,
+    SoftTaints,
+    PackLeft,
+    Failures,
+)
