@@ -1,7 +1,7 @@
 """The base class and field types of every schema."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -9,6 +9,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Text = Annotated[str, Meta(max_length=4096)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
+Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Percent = Annotated[float, Meta(ge=0, le=100)]
 Number = Annotated[float, Meta(ge=-1e18, le=1e18)]
@@ -24,3 +25,11 @@ class Schema(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tr
 def with_zone(moment: datetime | None) -> datetime | None:
     """A time written without a zone is UTC."""
     return moment.replace(tzinfo=UTC) if moment and moment.tzinfo is None else moment
+
+
+S = TypeVar("S", bound=Schema)
+
+
+def as_reported(record: Schema, kind: type[S]) -> S:
+    """A record with only the fields of the report that it extends."""
+    return kind(**{name: getattr(record, name) for name in kind.__struct_fields__})

@@ -4,18 +4,21 @@ from datetime import datetime
 
 from msgspec import Raw
 
-from dunnage_schemas.base import Name, Schema, Text
+from dunnage_schemas.base import Integer, Name, Schema, Text
 from dunnage_schemas.codec import encode
-from dunnage_schemas.model import Metric, Node, Pool, Workload
+from dunnage_schemas.model import Metric, Node, Pool, PoolSize, Workload
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.records import Outcome
+
+# In bytes. A `sync.finished`, which may list every name, is bounded only by the server.
+MAX_EVENT = 256 * 1024
 
 
 class Removal(Schema, frozen=True, kw_only=True):
     name: Name
     uid: Name | None = None
-    version: int | None = None
+    version: Integer | None = None
 
 
 class NodeRemoval(Removal, frozen=True, kw_only=True):
@@ -43,7 +46,7 @@ class SyncFinish(Schema, frozen=True, kw_only=True):
     id: Text = ""
     nodes: frozenset[str] | None = None
     workloads: frozenset[str] | None = None
-    version: int | None = None
+    version: Integer | None = None
 
 
 class PlacementFailure(Schema, frozen=True, kw_only=True):
@@ -52,6 +55,13 @@ class PlacementFailure(Schema, frozen=True, kw_only=True):
     workload: Name
     reason: Text = "no reason given"
     node: Name | None = None
+
+
+class PoolConfirmation(Schema, frozen=True, kw_only=True):
+    """The size that a pool's provider now aims for. It is `pool.observed` without the pool's settings."""
+
+    pool: Name
+    size: PoolSize
 
 
 class PoolFailure(Schema, frozen=True, kw_only=True):
@@ -118,6 +128,7 @@ INBOUND: dict[str, type[Schema]] = {
     "metric.observed": Metric,
     "policy.changed": Policy,
     "pool.observed": Pool,
+    "pool.sized": PoolConfirmation,
     "pool.failed": PoolFailure,
     "pool.removed": PoolRemoval,
     "placement.failed": PlacementFailure,

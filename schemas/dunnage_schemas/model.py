@@ -6,9 +6,21 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
-from dunnage_schemas.base import Count, Devices, Name, Number, Positive, Ratio, Schema, Share, with_zone
+from dunnage_schemas.base import (
+    Count,
+    Devices,
+    Integer,
+    Name,
+    Number,
+    Positive,
+    Ratio,
+    Schema,
+    Share,
+    with_zone,
+)
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
+PoolSize = Annotated[int, Meta(ge=0, le=10_000)]
 Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
 # For each label, its one allowed value or a list of them.
 Selector = dict[str, str | tuple[str, ...]]
@@ -66,7 +78,7 @@ class Node(Template, frozen=True, kw_only=True):
 
     name: Name
     uid: Name | None = None
-    version: int | None = None
+    version: Integer | None = None
     ready: bool = True
     cordoned: bool = False
     pool: Name | None = None
@@ -79,7 +91,7 @@ class Workload(Schema, frozen=True, kw_only=True):
     name: Name
     requests: Resources
     uid: Name | None = None
-    version: int | None = None
+    version: Integer | None = None
     node: Name | None = None
     devices: Devices = {}
     reserved: Resources | None = None
@@ -93,7 +105,7 @@ class Workload(Schema, frozen=True, kw_only=True):
     migratable: bool = False
     migrating: bool = False
     always_migrate: bool = False
-    priority: int = 0
+    priority: Integer = 0
     created_at: datetime | None = None
 
     def __post_init__(self) -> None:
@@ -121,13 +133,13 @@ class Pool(Schema, frozen=True, kw_only=True):
     name: Name
     template: Template
     max: Count
-    min: Count = 0
+    min: PoolSize = 0
     cost: Annotated[float, Meta(ge=0, le=1e12)] | None = None
-    priority: int = 0
-    size: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    priority: Integer = 0
+    size: PoolSize | None = None
     scaling: Scaling | None = None
     uid: Name | None = None
-    version: int | None = None
+    version: Integer | None = None
 
     def __post_init__(self) -> None:
         if self.min > self.max:

@@ -43,6 +43,8 @@ def parse_amount(resource: str, written: object) -> int:
         raise ValueError(
             f"{resource}: {written!r:.60} is not a quantity; write a number, or one like 500m or 64Gi"
         )
+    if resource == "cpu" and match[2].endswith(("i", "B")):
+        raise ValueError(f"cpu: {written!r} is a number of bytes; write cores, such as 2 or 500m")
     value = Fraction(match[1]) * _SUFFIXES[match[2]]
     if value < 0:
         raise ValueError(f"{resource}: {written!r} is negative")

@@ -40,7 +40,7 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     removing: bool = False
     # When it was asked for, until it first becomes usable.
     joining_since: datetime | None = None
-    # When emptying it to save cost was last given up.
+    # When its removal last failed, or an operator kept it from being emptied.
     spared_at: datetime | None = None
 
 

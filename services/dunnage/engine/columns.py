@@ -95,6 +95,13 @@ class Columns:
     def resource(self, name: str) -> Resource:
         return self.resources.get(name, self._absent)
 
+    def use(self) -> Scores:
+        """The share that is reserved of each row's most used resource."""
+        use = np.zeros(len(self))
+        for column in self.resources.values():
+            np.maximum(use, column.reserved / np.maximum(column.limit, 1), out=use)
+        return use
+
     def name(self, row: int) -> str:
         node = self.nodes[row]
         assert node is not None

@@ -68,6 +68,8 @@ def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: li
     distance = np.zeros(len(rows))
     for name, short in lacking.items():
         distance += np.maximum(short, 0) / shape.charge[name]
+        # A node with none of a resource is further off than any that has some.
+        distance += (nodes.resource(name).limit[rows] == 0) * len(lacking)
     row = nodes.by_name(rows[distance == distance.min()])
     place = rows.searchsorted(row)
     missing = {name: int(short[place]) for name, short in lacking.items() if short[place] > 0}

@@ -14,6 +14,9 @@ from dunnage_schemas.records import WorkloadRecord
 
 # A workload that must leave for one of these causes may take its destination above the watermark.
 URGENT = frozenset({"operator", "drain", "violation"})
+# A move for one of these causes holds only while its source is closed.
+EMPTYING = frozenset({"drain", "consolidation", "scale-down"})
+CANCELLED_BY_OPERATOR = "an operator cancelled it"
 
 
 def immobility(workload: WorkloadRecord) -> str | None:

@@ -2,10 +2,25 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from zlib import crc32
 
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Action
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One replica's part of work that `count` of them share."""
+
+    index: int = 0
+    count: int = 1
+
+    def owns(self, name: str) -> bool:
+        return self.count == 1 or crc32(name.encode()) % self.count == self.index
+
+
+ALONE = Share()
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Places waiting workloads, by priority and then age.
+"""Settles grants, and then places waiting workloads, by priority and then age.
 
 A workload is due when it is pending, or when it is unschedulable and a node now fits it. That follows from
 the state alone, so replicas agree on it. They share out new workloads of one priority; wherever order
@@ -10,13 +10,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
-from zlib import crc32
 
 import numpy as np
 
 from dunnage.engine.backlog import Turn
 from dunnage.engine.explain import decide
-from dunnage.engine.planners import Plan
+from dunnage.engine.planners import ALONE, Plan, Share
+from dunnage.engine.planners.grants import grant
 from dunnage.engine.rules.placements import placed_on
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
@@ -24,20 +24,6 @@ from dunnage_schemas.proposals import Park, Place
 from dunnage_schemas.records import Explanation, WorkloadRecord
 
 BATCH = 128
-
-
-@dataclass(frozen=True, slots=True)
-class Share:
-    """One replica's part of work that `count` of them share."""
-
-    index: int = 0
-    count: int = 1
-
-    def owns(self, name: str) -> bool:
-        return self.count == 1 or crc32(name.encode()) % self.count == self.index
-
-
-ALONE = Share()
 
 
 def try_placing(state: State, workload: WorkloadRecord, lean: float = 0) -> Place | Park:
@@ -50,10 +36,13 @@ def try_placing(state: State, workload: WorkloadRecord, lean: float = 0) -> Plac
     return Place(workload=workload.name, arrival=workload.arrival, node=node, explanation=explanation)
 
 
-def plan_all_placements(state: State) -> Plan:
-    """What would become of every waiting workload."""
+def plan_all_placements(state: State, now: datetime) -> Plan:
+    """Every grant that would be made, and then what would become of every waiting workload."""
+    plan = Plan()
     with state.speculation():
-        return Plan([try_placing(state, state.workloads[name]) for name in state.backlog.names()])
+        grant(state, plan, now)
+        plan.actions += [try_placing(state, state.workloads[name]) for name in state.backlog.names()]
+    return plan
 
 
 @dataclass(slots=True)
@@ -66,15 +55,20 @@ class _Misfit:
 
 
 class Scheduler:
-    """Bound to one state. What it remembers only spares it from trying parked shapes in vain."""
+    """What it remembers only spares it from trying parked shapes in vain."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self) -> None:
+        self._bind(State())
+
+    def _bind(self, state: State) -> None:
         self._state = state
         self._misfits: dict[Shape, _Misfit] = {}
         self._reasons_checked = -1
 
-    def plan(self, now: datetime, share: Share = ALONE, batch: int = BATCH) -> Plan:
-        state, plan = self._state, Plan()
+    def plan(self, state: State, now: datetime, share: Share = ALONE, batch: int = BATCH) -> Plan:
+        if state is not self._state:
+            self._bind(state)
+        plan = Plan()
         if state.undecidable:
             return plan
         retries = self._due_shapes()
@@ -87,8 +81,9 @@ class Scheduler:
                 fresh, *(_while_due(state.backlog.parked[s][:batch], s, retries) for s in retries)
             )
         else:
-            return plan
+            turns = ()
         with state.speculation():
+            grant(state, plan, now, share)
             for turn in turns:
                 workload = state.workloads[turn[-1]]
                 action = try_placing(state, workload, share.index / share.count)
@@ -96,7 +91,7 @@ class Scheduler:
                     retries.discard(shape_of(workload))
                     continue
                 plan.actions.append(action)
-                if len(plan.actions) == batch:
+                if len(plan.actions) >= batch:
                     break
         if not plan.actions and share.index == 0:
             plan.actions.extend(islice(self._outdated_reasons(), batch))

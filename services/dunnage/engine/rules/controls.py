@@ -43,16 +43,18 @@ def undrain(state: State, name: str, now: datetime) -> Facts:
 
 def close(state: State, proposal: Close) -> Facts:
     node = _known(state, proposal.node)
-    if node.drain or node.keep or state.status.paused:
-        raise Refused("the node is already closed or is to be kept, or the fleet is paused")
+    if state.status.paused:
+        raise Refused("the fleet is paused")
+    if node.drain or node.keep or state.accounts.of(node.name).incoming:
+        raise Refused("the node is already closed, is to be kept, or is a move's destination")
     yield _closed(node, proposal.drain)
 
 
-def reopen(state: State, proposal: Reopen, now: datetime) -> Facts:
+def reopen(state: State, proposal: Reopen) -> Facts:
     node = _known(state, proposal.node)
     if node.drain is None or node.drain.by != proposal.by or node.removing:
         raise Refused(f"the node is not held closed by the {proposal.by}")
-    yield reopened(node, proposal.reason, None if state.accounts.of(node.name).empty else now)
+    yield reopened(node, proposal.reason, None)
 
 
 def set_ratios(state: State, proposal: SetRatios) -> Facts:

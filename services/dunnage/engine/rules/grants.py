@@ -30,7 +30,7 @@ def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resource
             reserved[name] = held[name] = told.get(name, last.get(name, report.requests[name]))
         else:
             reserved[name], held[name] = last[name], max(unconfirmed[name], told.get(name, 0))
-            waiting = waiting or name in told or unconfirmed[name] > last[name] or not told
+            waiting = True
     return Resources(reserved), Resources(held) if waiting else None
 
 

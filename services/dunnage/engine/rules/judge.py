@@ -103,6 +103,8 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return fleet.change_policy(state, data)
         case Pool():
             return pools.observe(state, data, now)
+        case inbound.PoolConfirmation():
+            return pools.confirm(state, data, now)
         case inbound.PoolFailure():
             return pools.fail(state, data, now)
         case inbound.PoolRemoval():
@@ -150,7 +152,7 @@ def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Fact
         case proposals.Close():
             return controls.close(state, proposal)
         case proposals.Reopen():
-            return controls.reopen(state, proposal, now)
+            return controls.reopen(state, proposal)
         case proposals.Resize():
             return pools.resize(state, proposal, now)
         case proposals.SetNote():

@@ -9,7 +9,14 @@ from msgspec.structs import replace
 from dunnage.engine.amounts import charge
 from dunnage.engine.devices import assign
 from dunnage.engine.explain import decide
-from dunnage.engine.mobility import immobility, lifted, over_budget, unsuitability
+from dunnage.engine.mobility import (
+    CANCELLED_BY_OPERATOR,
+    EMPTYING,
+    immobility,
+    lifted,
+    over_budget,
+    unsuitability,
+)
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
@@ -40,7 +47,7 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
     held_back = None if proposal.cause == "operator" else over_budget(state, workload, to)
-    if obstacle := held_back or unsuitability(state, workload, to, proposal.cause):
+    if obstacle := held_back or _lapse(state, workload, to, proposal.cause):
         raise Refused(obstacle)
     devices = assign(state.nodes[to], state.accounts.of(to), charge(workload), {})
     revision = state.revision + 1
@@ -84,17 +91,16 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     yield from plan(state, proposal, now)
 
 
-def lapse(state: State, move: Move) -> str | None:
-    """Why a planned move no longer holds, if so."""
-    workload = state.workloads[move.workload]
+def _lapse(state: State, workload: WorkloadRecord, to: str, cause: str) -> str | None:
+    """Why a move that has not started does not hold, if so."""
     if state.status.paused:
         return "the fleet was paused"
     if not workload.migratable:
         return "the workload is no longer migratable"
-    source = state.nodes.get(move.source)
-    if move.cause in ("drain", "consolidation", "scale-down") and source and source.drain is None:
-        return f"{move.source} is no longer being emptied"
-    return unsuitability(state, workload, move.to, move.cause)
+    source = state.nodes.get(workload.node or "")
+    if cause in EMPTYING and source and source.drain is None:
+        return f"{source.name} is no longer being emptied"
+    return unsuitability(state, workload, to, cause)
 
 
 def start(state: State, move_id: str, now: datetime) -> Facts:
@@ -102,7 +108,7 @@ def start(state: State, move_id: str, now: datetime) -> Facts:
     move = state.moves.get(move_id)
     if move is None or move.state != "planned":
         return
-    if obstacle := state.undecidable or lapse(state, move):
+    if obstacle := state.undecidable or _lapse(state, state.workloads[move.workload], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         yield _started(move)
@@ -119,7 +125,7 @@ def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
         raise Refused("it has no move under way" if workload else "there is no such workload")
     if state.moves[workload.move].state == "running":
         raise Refused(f"its move {workload.move} has started, and only the platform can end it")
-    yield from end(state, state.moves[workload.move], "cancelled", "an operator cancelled it", now)
+    yield from end(state, state.moves[workload.move], "cancelled", CANCELLED_BY_OPERATOR, now)
 
 
 def follow(state: State, move: Move, report: Workload, now: datetime) -> Facts:
@@ -167,7 +173,9 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
 def review(state: State, now: datetime) -> Facts:
     """Cancel the planned moves that no longer hold, and raise the alarm on those that take too long."""
     for move in state.active_moves():
-        if move.state == "planned" and (obstacle := lapse(state, move)):
+        if move.state == "planned" and (
+            obstacle := _lapse(state, state.workloads[move.workload], move.to, move.cause)
+        ):
             yield from end(state, move, "cancelled", obstacle, now)
         elif not move.overrun and now - move.planned_at > state.policy.moves.overrun_after:
             yield MoveOverran(**_head(move), changes=Changes(moves={move.id: replace(move, overrun=True)}))

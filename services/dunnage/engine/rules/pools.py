@@ -10,7 +10,7 @@ from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fiel
 from dunnage.engine.sizing import is_usable, members, size_of, timers_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, PoolRemoved, PoolResized, PoolUpdated
-from dunnage_schemas.inbound import PoolFailure, PoolRemoval
+from dunnage_schemas.inbound import PoolConfirmation, PoolFailure, PoolRemoval
 from dunnage_schemas.model import Pool
 from dunnage_schemas.proposals import Resize
 from dunnage_schemas.records import Drain, NodeRecord, PoolRecord
@@ -22,18 +22,26 @@ def _updated(old: PoolRecord | None, record: PoolRecord) -> Facts:
 
 
 def observe(state: State, report: Pool, now: datetime) -> Facts:
-    """A reported size is adopted, unless it may predate a resize that the provider has not confirmed."""
     old = state.pools.get(report.name)
     if is_stale(state, "pool", report, old):
         return
     fields = reported_fields(report, old)
-    if old and report.size is None:
-        fields["size"] = old.size
+    fields["size"] = old.size if old else None
     record = replace(old, **fields) if old else PoolRecord(**fields)
-    if report.size is not None and record.target in (None, report.size):
-        missing = max(0, report.size - len(members(state, report.name)))
-        record = replace(record, target=None, launches=(record.launches + (now,) * missing)[:missing])
-    yield from _updated(old, record)
+    yield from _updated(old, record if report.size is None else _sized(state, record, report.size, now))
+
+
+def confirm(state: State, report: PoolConfirmation, now: datetime) -> Facts:
+    if old := state.pools.get(report.pool):
+        yield from _updated(old, _sized(state, old, report.size, now))
+
+
+def _sized(state: State, pool: PoolRecord, size: int, now: datetime) -> PoolRecord:
+    """A reported size is adopted, unless it may predate a resize that the provider has not confirmed."""
+    if pool.target not in (None, size):
+        return replace(pool, size=size)
+    missing = max(0, size - len(members(state, pool.name)))
+    return replace(pool, size=size, target=None, launches=(pool.launches + (now,) * missing)[:missing])
 
 
 def remove(state: State, removal: PoolRemoval, now: datetime) -> Facts:

@@ -22,10 +22,10 @@ PREFERENCES = tuple(
     WeightedStep(name=name, multiplier=multiplier)
     for name, multiplier in [
         ("spare-devices", 1.5),
-        ("watermark", 3),
+        ("pack-left", 3),
         ("soft-groups", 6),
         ("soft-taints", 12),
-        ("pack-left", 12),
+        ("watermark", 24),
         ("failures", 1000),
     ]
 )

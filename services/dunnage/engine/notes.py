@@ -1,0 +1,63 @@
+"""Turns a plan's obstacles, and the actions of a worker that only observes, into notes."""
+
+from collections.abc import Iterable, Mapping
+from typing import assert_never
+
+from dunnage.engine.state import State
+from dunnage_schemas import proposals
+from dunnage_schemas.proposals import Action, Note, SetNote
+
+
+def phrase(action: Action) -> tuple[str, str, str]:
+    """The kind and name of what an action concerns, and the action in words that can follow "would"."""
+    match action:
+        case proposals.Place():
+            return "workload", action.workload, f"place {action.workload} on {action.node}"
+        case proposals.Park():
+            return "workload", action.workload, f"find no node for {action.workload}"
+        case proposals.Grant():
+            return "workload", action.workload, f"grant {action.workload} {action.reserved}"
+        case proposals.PlanMove():
+            words = f"move {action.workload} from {action.source} to {action.to}: {action.reason}"
+            return "workload", action.workload, words
+        case proposals.StartMove():
+            return "move", action.id, f"start the move {action.id}"
+        case proposals.SetRatios():
+            ratios = ", ".join(f"{name} {ratio:g}" for name, ratio in action.ratios.items())
+            return "node", action.node, f"set the overcommit of {action.node} to {ratios or 'what it was'}"
+        case proposals.SetMarks():
+            marks = ", ".join(
+                f"{group}: {' '.join(filter(None, (mark.assignment, mark.pack_left)))}"
+                for group, mark in action.marks.items()
+            )
+            return "node", action.node, f"mark {action.node} ({marks or 'no marks'})"
+        case proposals.Close():
+            return "node", action.node, f"close {action.node}: {action.drain.reason}"
+        case proposals.Reopen():
+            return "node", action.node, f"reopen {action.node}: {action.reason}"
+        case proposals.Resize():
+            change = action.add - len(action.remove) - action.abandon
+            return "pool", action.pool, f"resize {action.pool} by {change:+}: {action.reason}"
+    assert_never(action)
+
+
+def note_changes(
+    state: State, worker: str, obstacles: Mapping[tuple[str, str], str], proposed: Iterable[Action]
+) -> list[SetNote]:
+    """The proposals that make a worker's notes be exactly these. A note stands while its words do."""
+    wanted = {
+        f"{worker}/obstacle/{about}/{name}": Note(worker=worker, about=about, name=name, text=text)
+        for (about, name), text in obstacles.items()
+    }
+    for action in proposed:
+        about, name, words = phrase(action)
+        key = f"{worker}/{action.__struct_config__.tag}/{about}/{name}"
+        while key in wanted:
+            key += "+"
+        wanted[key] = Note(worker=worker, about=about, name=name, text=f"would {words}", proposed=action)
+    cleared = [SetNote(key=key) for key in sorted(state.notes_by_worker.of(worker) - wanted.keys())]
+    return cleared + [
+        SetNote(key=key, note=note)
+        for key, note in wanted.items()
+        if key not in state.notes or state.notes[key].text != note.text
+    ]

@@ -1,0 +1,64 @@
+"""Chooses among the pools that could grow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dunnage.engine.amounts import charge, limits
+from dunnage_schemas.model import Template
+from dunnage_schemas.policy import Expander
+from dunnage_schemas.records import PoolRecord, WorkloadRecord
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """So many new nodes of a pool would take these workloads."""
+
+    pool: PoolRecord
+    template: Template
+    nodes: int
+    helped: list[WorkloadRecord]
+
+    def used(self) -> dict[str, int]:
+        return _total(self.helped)
+
+
+def _total(workloads: Sequence[WorkloadRecord]) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for workload in workloads:
+        for name, amount in charge(workload).items():
+            total[name] = total.get(name, 0) + amount
+    return total
+
+
+def _waste(option: Option) -> float:
+    """The mean share of the new nodes' resources that would lie idle."""
+    used = option.used()
+    idle = [
+        1 - used.get(name, 0) / (limit * option.nodes)
+        for name, limit in limits(option.template).items()
+        if limit
+    ]
+    return sum(idle) / max(len(idle), 1)
+
+
+def _price(option: Option, demand: dict[str, int]) -> float:
+    """The cost for each part of the demand that is met."""
+    met = sum(amount / demand[name] for name, amount in option.used().items() if amount)
+    return (option.pool.cost or 0) * option.nodes / (met or 1)
+
+
+def choose(options: list[Option], expanders: Sequence[Expander], waiting: Sequence[WorkloadRecord]) -> Option:
+    """Each expander keeps the options that it likes best. Price has a say only if all of them have a cost."""
+    demand = _total(waiting)
+    measures: dict[Expander, Callable[[Option], float]] = {
+        "priority": lambda option: -option.pool.priority,
+        "price": lambda option: _price(option, demand),
+        "least-waste": _waste,
+        "most-workloads": lambda option: -len(option.helped),
+        "most-pods": lambda option: -len(option.helped),
+    }
+    for expander in expanders:
+        if expander != "price" or all(option.pool.cost is not None for option in options):
+            scores = [round(measures[expander](option), 9) for option in options]
+            options = [option for option, score in zip(options, scores, strict=True) if score == min(scores)]
+    return min(options, key=lambda option: (option.nodes, option.pool.name))

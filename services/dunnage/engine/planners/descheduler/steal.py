@@ -1,0 +1,37 @@
+"""Moves workloads away from CPU steal."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from dunnage.engine.planners.descheduler.detector import Candidate, Detector
+from dunnage.engine.planners.mover import history, oldest_first, stealing
+from dunnage.engine.state import State
+from dunnage_schemas.model import Metric
+from dunnage_schemas.records import Move
+
+
+class HighSteal(Detector, frozen=True):
+    """A sample moves one workload at most, since it says nothing of how things are after that move."""
+
+    name = "steal"
+
+    def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
+        for sample in stealing(state, now):
+            reason = f"the CPU steal of {sample.workload or sample.node} is {sample.value:g}%"
+            if sample.workload:
+                workload = state.workloads.get(sample.workload)
+                if workload and workload.node and not _outdated(history(state, workload.name), sample, now):
+                    yield Candidate(workload, reason)
+            elif sample.node and not _outdated(
+                (m for m in state.moves.values() if m.source == sample.node), sample, now
+            ):
+                for workload in oldest_first(state, sample.node):
+                    if workload.migratable:
+                        yield Candidate(workload, reason)
+                        if state.workloads[workload.name].move:
+                            break
+
+
+def _outdated(moves: Iterable[Move], sample: Metric, now: datetime) -> bool:
+    effective = (move for move in moves if move.state not in ("failed", "cancelled"))
+    return any((move.finished_at or now) >= (sample.at or now) for move in effective)

@@ -1,0 +1,37 @@
+"""Grants: brings what a workload has reserved toward what it requests, as far as its node has room."""
+
+from datetime import datetime
+
+from dunnage.engine.amounts import charge, exact, limits, occupied
+from dunnage.engine.backlog import turn_of
+from dunnage.engine.planners import ALONE, Plan, Share
+from dunnage.engine.state import State
+from dunnage_schemas.proposals import Grant
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
+
+
+def grant(state: State, plan: Plan, now: datetime, share: Share = ALONE) -> None:
+    """Add grants to a plan, by priority and then age. Replicas share by node, so this order holds on each."""
+    for workload in sorted((state.workloads[name] for name in state.flagged.of("resizing")), key=turn_of):
+        node = state.nodes.get(workload.node or "")
+        if node and share.owns(node.name):
+            reserved = _grantable(state, workload, node)
+            if reserved != workload.reserved:
+                plan.attempt(state, Grant(workload=workload.name, reserved=reserved), now)
+
+
+def _grantable(state: State, workload: WorkloadRecord, node: NodeRecord) -> Resources:
+    assert workload.reserved is not None
+    account, offered, granted = state.accounts.of(node.name), limits(node), dict(workload.reserved)
+    for name, wish in workload.requests.items():
+        if wish != granted[name] and name not in node.devices:
+            free = max(0, offered.get(name, 0) - account.reserved.get(name, 0))
+            # What it is already charged for, such as a decrease that is unconfirmed, needs no room.
+            charged = charge(workload)[name] + free
+            room = (
+                max(int(charged * exact(workload.overcommit.get(name, 1))), occupied(workload)[name])
+                - granted[name]
+            )
+            granted[name] = min(wish, granted[name] + room // workload.step[name] * workload.step[name])
+    return Resources(granted)

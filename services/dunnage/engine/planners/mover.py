@@ -1,0 +1,190 @@
+"""Finds a workload a destination. Every planner that moves workloads does it through here."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+import numpy as np
+from msgspec.structs import replace
+
+from dunnage.engine.backlog import turn_of
+from dunnage.engine.columns import EVERY_ROW, Mask
+from dunnage.engine.explain import decide
+from dunnage.engine.mobility import (
+    CANCELLED_BY_OPERATOR,
+    URGENT,
+    immobility,
+    lifted,
+    over_budget,
+    overloaded_by,
+    unsuitability,
+)
+from dunnage.engine.pipeline import FIRST_FILTER, PASSED
+from dunnage.engine.planners import Plan
+from dunnage.engine.shape import shape_of
+from dunnage.engine.state import State
+from dunnage_schemas.model import Metric
+from dunnage_schemas.proposals import PlanMove
+from dunnage_schemas.records import Move, WorkloadRecord
+
+RESTLESS = "always-migrate"
+# A workload that has to leave is tried this often within a cool-down.
+_URGENT_TRIES = 3
+# Making room looks at this many nodes.
+_NODES_TO_CLEAR = 16
+
+
+def history(state: State, workload: str) -> list[Move]:
+    """A workload's moves, oldest first."""
+    moves = (state.moves[move_id] for move_id in state.moves_by_workload.of(workload))
+    return sorted(moves, key=lambda move: (len(move.id), move.id))
+
+
+def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
+    """The workloads on a node that are not leaving it."""
+    residents = (state.workloads[name] for name in state.accounts.of(node).residents)
+    return sorted(
+        (one for one in residents if not one.move and not one.migrating), key=lambda one: turn_of(one)[1:]
+    )
+
+
+def stealing(state: State, now: datetime) -> Iterator[Metric]:
+    """The fresh samples of CPU steal that are above the policy's limit, worst first."""
+    if steal := state.policy.steal:
+        samples = (one for _, one in sorted(state.metrics.items()) if one.name == steal.metric)
+        high = [
+            one for one in samples if one.value > steal.above and one.at and now - one.at <= steal.max_age
+        ]
+        yield from sorted(high, key=lambda one: -one.value)
+
+
+class Mover:
+    """Adds moves to a plan, and applies them to a state that is in a speculation."""
+
+    def __init__(self, state: State, plan: Plan, now: datetime) -> None:
+        self.state, self.plan, self.now = state, plan, now
+        self._contended = [one.node for one in stealing(state, now) if one.node and not one.workload]
+
+    def hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
+        """Why a workload is not to be moved now, wherever to."""
+        if self.state.status.paused:
+            return "the fleet is paused"
+        if (obstacle := immobility(workload)) or workload.name not in self.state.moves_by_workload:
+            return obstacle
+        past, cool_down = history(self.state, workload.name), self.state.policy.moves.cool_down
+        recent = [move for move in past if move.finished_at and self.now - move.finished_at < cool_down]
+        setbacks = [move for move in recent if move.state == "failed" or move.detail == CANCELLED_BY_OPERATOR]
+        if cause in URGENT or cause == RESTLESS:
+            if len(setbacks) >= _URGENT_TRIES:
+                return (
+                    f"its last {len(setbacks)} moves came to nothing: {setbacks[-1].detail or 'they failed'}"
+                )
+            return None
+        if setbacks or any(move.state == "succeeded" for move in recent):
+            return f"it is cooling down after the move {recent[-1].id}"
+        left: set[str] = set()
+        for move in past:
+            if move.state == "succeeded":
+                if move.to in left:
+                    return f"it has been moved in a cycle, back to {move.to}"
+                left.add(move.source)
+        return None
+
+    def destinations(self, workload: WorkloadRecord, cause: str) -> Mask:
+        """The rows that suit a lifted workload, filters aside. One that must leave takes what there is."""
+        nodes = self.state.columns
+        others = nodes.present & ~self.rows([workload.node])
+        past = history(self.state, workload.name)
+        shunned = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
+        if cause != RESTLESS:
+            shunned += [move.source for move in past if move.state == "succeeded"]
+        suited = others & ~self.rows([*shunned, *self._contended])
+        above = overloaded_by(self.state, workload, EVERY_ROW)
+        if above is not None:
+            suited &= ~above
+        if cause in URGENT and not (suited & self.state.pipeline.fitting(shape_of(workload))).any():
+            return others
+        return suited
+
+    def rows(self, names: Iterable[str | None]) -> Mask:
+        nodes = self.state.columns
+        mask = np.zeros(len(nodes), np.bool_)
+        mask[[nodes.row_of[name] for name in names if name in nodes.row_of]] = True
+        return mask
+
+    def proposal(
+        self, workload: WorkloadRecord, cause: str, reason: str, among: Mask | None = None
+    ) -> PlanMove | str:
+        """The best move for a workload, whatever the budget, or why there is none."""
+        assert workload.node is not None
+        with lifted(self.state, workload) as shape:
+            suited = self.destinations(workload, cause)
+            explanation = decide(
+                self.state.pipeline, workload.name, shape, among=suited if among is None else suited & among
+            )
+        if explanation.winner is None:
+            return f"it has no destination: {explanation.reason}"
+        return PlanMove(
+            workload=workload.name,
+            source=workload.node,
+            to=explanation.winner.node,
+            cause=cause,
+            reason=reason,
+            explanation=replace(explanation, reason=f"it was moved because {reason}; {explanation.reason}"),
+        )
+
+    def move(
+        self, workload: WorkloadRecord, cause: str, reason: str, among: Mask | None = None
+    ) -> str | None:
+        """Plan a move, or say what prevents it. Waiting for a turn in the budget does not count."""
+        if hindrance := self.hindrance(workload, cause):
+            return hindrance
+        busy = bool(self.state.active_moves())
+        if spent := over_budget(self.state, workload):
+            return None if busy else spent
+        proposal = self.proposal(workload, cause, reason, among)
+        if isinstance(proposal, str):
+            return proposal
+        if not self.plan.attempt(self.state, proposal, self.now):
+            return None if busy else over_budget(self.state, workload, proposal.to)
+        return None
+
+    def make_room(self, workload: WorkloadRecord, cause: str) -> bool:
+        """Move another workload off a node that would then suit this one, which follows in a later plan."""
+        state = self.state
+        if self.hindrance(workload, cause):
+            return False
+        for node in self._short_of_room(workload, cause):
+            for blocker in oldest_first(state, node):
+                if self.hindrance(blocker, "make-room"):
+                    continue
+                with lifted(state, blocker):
+                    if unsuitability(state, workload, node, cause):
+                        continue
+                reason = f"{workload.name} needs its room on {node}"
+                proposal = self.proposal(blocker, "make-room", reason, ~self.rows([workload.node]))
+                if isinstance(proposal, PlanMove) and self.plan.attempt(
+                    state, replace(proposal, makes_room_for=workload.name), self.now
+                ):
+                    return True
+        return False
+
+    def _short_of_room(self, workload: WorkloadRecord, cause: str) -> list[str]:
+        """Nodes that refuse a workload for nothing but their load, those with the most room first."""
+        state = self.state
+        with lifted(state, workload) as shape:
+            nodes, verdicts = state.columns, state.pipeline.rank(shape).verdicts
+            roomless = (verdicts == PASSED) | (verdicts == FIRST_FILTER + len(state.pipeline.filters) - 1)
+            left = [move.source for move in history(state, workload.name) if cause not in URGENT]
+            rows = np.flatnonzero(roomless & ~self.rows([workload.node, *left, *self._contended]))
+            use = nodes.use()[rows].tolist()
+            return [
+                name
+                for _, name in sorted(zip(use, map(nodes.name, rows.tolist()), strict=True))[:_NODES_TO_CLEAR]
+            ]
+
+    def _is_recent(self, move: Move) -> bool:
+        """Within two cool-downs, so that the first try after one goes elsewhere."""
+        return (
+            move.finished_at is not None
+            and self.now - move.finished_at < 2 * self.state.policy.moves.cool_down
+        )
