@@ -1,0 +1,72 @@
+"""What a worker is given: one fleet's changes to react to, and a way to propose."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from dunnage.engine.notes import note_changes
+from dunnage.engine.planners import Plan
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.lease import Lease
+from dunnage.runtime.settings import Mode
+from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
+from dunnage_schemas.proposals import Action, Proposal
+
+# Timers run out with no fact to say so.
+_RECHECK_SECONDS = 1.0
+# A paced worker rests this many times as long as it planned, and so leaves the core to the scheduler.
+_REST_FACTOR = 10
+_MIN_REST_SECONDS = 0.05
+
+
+class FleetContext:
+    def __init__(self, fleet: Fleet, worker: str) -> None:
+        self.fleet, self.worker = fleet, worker
+        self.mode: Mode = getattr(fleet.settings.modes, worker, "act")
+        self.mirror = fleet.mirror
+        # A worker that does not read the shared mirror puts its own test here.
+        self.ready: Callable[[], bool] = lambda: self.mirror.live
+        self._clock = asyncio.get_running_loop().time
+        self._began = self._planning = 0.0
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[None]:
+        """Wait to be the fleet's only working replica of this worker."""
+        lease = Lease(self.fleet.nats, self.fleet.name, self.worker)
+        await lease.acquire()
+        async with lease.held():
+            yield
+
+    async def changes(self, *, paced: bool = True) -> AsyncIterator[State]:
+        """The state after each run of facts, and every second without any, while it may be decided on."""
+        while True:
+            state = await self.mirror.until(lambda state: state.revision and not state.undecidable)
+            revision, self._began, self._planning = state.revision, self._clock(), 0.0
+            yield state
+            await asyncio.sleep(max(_MIN_REST_SECONDS, self._planning * _REST_FACTOR) if paced else 0)
+            await self._reach(revision + 1)
+
+    async def submit(self, plan: Plan, *, regardless: Sequence[Action] = ()) -> None:
+        """Carry out a plan or only report it, as the mode says. `regardless` is carried out in any mode."""
+        acting = self.mode == "act"
+        notes = note_changes(self.mirror.state, self.worker, plan.obstacles, () if acting else plan.actions)
+        await self.propose([*regardless, *(plan.actions if acting else ()), *notes])
+
+    async def propose(self, proposals: Sequence[Proposal]) -> None:
+        """Send proposals, and wait until the mirror shows what came of them."""
+        self._planning = self._clock() - self._began
+        PLANNING.labels(self.fleet.name, self.worker).observe(self._planning)
+        verdict = await self.fleet.ledger.propose(proposals) if proposals else None
+        if verdict is None:
+            return
+        PROPOSALS.labels(self.fleet.name, self.worker, "accepted").inc(len(proposals) - len(verdict.refused))
+        PROPOSALS.labels(self.fleet.name, self.worker, "refused").inc(len(verdict.refused))
+        if verdict.refused:
+            log.debug("proposals were refused", reasons=list(verdict.refused.values())[:5])
+        await self._reach(verdict.revision)
+
+    async def _reach(self, revision: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECHECK_SECONDS):
+                await self.mirror.until(lambda state: state.revision >= revision)

@@ -1,0 +1,126 @@
+"""A fleet's inbox: publishing to it, reading its events, and the dead letters that come of bad ones."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from difflib import get_close_matches
+from hashlib import sha256
+from typing import NamedTuple
+
+from msgspec import DecodeError
+from msgspec.structs import replace
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js import api
+
+from dunnage.engine.rules import Invalid
+from dunnage.runtime.log import cloud_event
+from dunnage.runtime.reader import Reader
+from dunnage.runtime.streams import BURST, Outgoing, publish_burst, stream_name
+from dunnage.runtime.tasks import now
+from dunnage_schemas import subjects
+from dunnage_schemas.base import Schema, with_zone
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.facts import DeadLetter
+from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
+
+
+class Parsed(NamedTuple):
+    data: Schema
+    # Stands for the event's source and id, if it has both.
+    receipt: str | None
+    time: datetime | None
+
+
+def parse_event(event_type: str, payload: bytes) -> Parsed:
+    """Read an event that was published as `event_type`. Raises `Invalid` with the cause."""
+    if event_type not in INBOUND:
+        near = get_close_matches(event_type, INBOUND, 1)
+        raise Invalid(
+            f"unknown event type {event_type!r:.100}" + (f"; did you mean {near[0]!r}?" if near else "")
+        )
+    if len(payload) > MAX_EVENT and event_type != "sync.finished":
+        raise Invalid(f"the event is too large: {len(payload)} bytes, and the limit is {MAX_EVENT}")
+    try:
+        event = decode(payload, InboundEvent)
+    except DecodeError as error:
+        raise Invalid(f"not a CloudEvent in JSON: {error}") from None
+    if event.type != event_type:
+        raise Invalid(f"the event's type is {event.type!r}, but its subject takes {event_type!r}")
+    # An empty policy is a valid one, so leaving it out by mistake would switch everything off.
+    absent = not event.data or (len(event.data) == len(b"null") and bytes(event.data) == b"null")
+    if absent and event_type == "policy.changed":
+        raise Invalid("the event has no data")
+    try:
+        data = decode(b"{}" if absent else event.data, INBOUND[event_type])
+    except DecodeError as error:
+        raise Invalid(f"bad data for {event_type}: {error}".replace("`$", "`$.data")) from None
+    receipt = sha256(encode((event.source, event.id))).hexdigest()[:32] if event.source and event.id else None
+    return Parsed(data, receipt, with_zone(event.time))
+
+
+class Inbox:
+    def __init__(self, nats: Client, fleet: str) -> None:
+        self._nats, self._jetstream, self._fleet = nats, nats.jetstream(), fleet
+        self._stream = stream_name("in", fleet)
+        self._prefix = subjects.inbox(fleet, "")
+
+    async def publish(self, events: Sequence[Schema]) -> list[int]:
+        """Store events in order, and return their sequences."""
+        return await self.forward([(TYPE_OF[type(data)], encode_event(data)) for data in events])
+
+    async def forward(self, events: Sequence[tuple[str, bytes]]) -> list[int]:
+        """Like `publish`, for events that are already encoded, each with its type."""
+        sequences = []
+        for first in range(0, len(events), BURST):
+            burst = ((self._prefix + kind, payload, None) for kind, payload in events[first : first + BURST])
+            sequences += [ack.seq for ack in await publish_burst(self._jetstream, burst)]
+        return sequences
+
+    def parse(self, message: Msg) -> Parsed:
+        return parse_event(message.subject.removeprefix(self._prefix), message.data)
+
+    def reader(self, after: int) -> Reader:
+        return Reader(self._nats, self._stream, after)
+
+    async def info(self) -> api.StreamInfo:
+        return await self._jetstream.stream_info(self._stream)
+
+    async def last_heard(self, info: api.StreamInfo) -> datetime | None:
+        """When the newest event came."""
+        if not info.state.messages:
+            return None
+        return (await self._jetstream.get_msg(self._stream, info.state.last_seq)).time
+
+    async def trim(self, judged: int) -> None:
+        """Drop the events before `judged`, whose outcome is logged."""
+        await self._jetstream.purge_stream(self._stream, seq=judged)
+
+    async def bury(self, rejected: Sequence[tuple[Msg, str]]) -> None:
+        """Publish dead letters. One that is sent again after a take-over is stored once."""
+        await publish_burst(
+            self._jetstream, [self._dead_letter(message, reason) for message, reason in rejected]
+        )
+
+    def _dead_letter(self, message: Msg, reason: str) -> Outgoing:
+        body, sequence = message.data, message.metadata.sequence.stream
+        letter_id = f"dead-{sequence}-{message.metadata.timestamp.timestamp()}"
+        letter = DeadLetter(reason=reason[:2000], subject=message.subject, sequence=sequence, size=len(body))
+        room = self._nats.max_payload - len(encode(letter)) - 1024
+        if len(body) <= room and (text := _as_text(body)) is not None and len(encode(text)) <= room:
+            letter = replace(letter, message=text)
+        else:
+            letter = replace(
+                letter, message_base64=body[: room * 3 // 4], truncated=len(body) > room * 3 // 4
+            )
+        return (
+            subjects.dead(self._fleet),
+            cloud_event(self._fleet, letter_id, letter, now()),
+            {"Nats-Msg-Id": letter_id},
+        )
+
+
+def _as_text(body: bytes) -> str | None:
+    try:
+        return body.decode()
+    except UnicodeDecodeError:
+        return None

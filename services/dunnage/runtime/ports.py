@@ -1,0 +1,53 @@
+"""What a platform implements. Workers know platforms through these interfaces alone.
+
+Every call may be repeated, by this or another replica, so each must be idempotent. A call returns the
+events that it can already report, such as a failure; the rest is seen by a watcher.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from dunnage_schemas.base import Schema
+from dunnage_schemas.records import Move, PoolRecord, WorkloadRecord
+
+Events = Sequence[Schema]
+
+
+class Watcher(Protocol):
+    def watch(self) -> AsyncIterator[Events]:
+        """Inbound events in batches: everything that exists, and then what changes.
+
+        A platform's own watcher puts the listing inside a sync. After an error it is called again.
+        """
+
+
+class Actuator(Protocol):
+    async def place(self, workload: WorkloadRecord) -> Events:
+        """Start a workload on its `node` and `devices`."""
+
+    async def grant(self, workload: WorkloadRecord) -> Events:
+        """Resize a workload to its `reserved`."""
+
+    async def move(self, move: Move, workload: WorkloadRecord) -> Events:
+        """Begin a move that has passed its last check."""
+
+
+class PoolProvider(Protocol):
+    async def resize(self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str]) -> Events:
+        """Remove exactly the nodes named, and bring the pool to `pool.target`.
+
+        `members` are its other nodes. A lower target only calls off launches: it never picks a node to go.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Platform:
+    """All absent for an `events` fleet, whose publisher is the platform."""
+
+    # With a watcher of its own, nothing is decided before the first sync.
+    watcher: Watcher | None = None
+    actuator: Actuator | None = None
+    pools: PoolProvider | None = None
+    # Further sources, such as a pool provider's or a metrics query's.
+    feeds: tuple[Watcher, ...] = ()

@@ -1,0 +1,98 @@
+"""Reads a stream in order from a given sequence.
+
+The reader keeps no position on the server: its consumer is private, unacknowledged and short-lived. It gives
+every message once and in order, or raises `Interrupted`, after which its owner opens another from where it
+stands. Requests for more are sent ahead, so a lone message is not held back to fill a batch.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from uuid import uuid4
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js import api
+
+from dunnage.runtime.tasks import OUTAGES, Interrupted, wait
+
+BATCH = 256
+# After this long without a message, the reader asks the server whether it has missed one.
+IDLE_SECONDS = 1.0
+
+
+class Reader:
+    def __init__(self, nats: Client, stream: str, after: int) -> None:
+        # The last sequence given out.
+        self.position = after
+        # Set while messages are waiting. An owner with other things to wait for may set it too.
+        self.arrived = asyncio.Event()
+        self._nats, self._stream = nats, stream
+        self._name, self._address = uuid4().hex, nats.new_inbox()
+        self._waiting: list[Msg] = []
+        self._asked = self._taken = 0
+        self._checked_at = asyncio.get_running_loop().time()
+        self._owed = 0
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator["Reader"]:
+        config = api.ConsumerConfig(
+            name=self._name,
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=self.position + 1,
+            ack_policy=api.AckPolicy.NONE,
+            inactive_threshold=30,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        await self._nats.jetstream().add_consumer(self._stream, config)
+        subscription = await self._nats.subscribe(self._address, cb=self._receive)
+        try:
+            await self._ask()
+            yield self
+        finally:
+            with suppress(*OUTAGES):
+                await subscription.unsubscribe()
+                await self._nats.publish(f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}")
+
+    async def take(self) -> list[Msg]:
+        """The next messages. The list is empty if none came for a while, or if the owner set `arrived`."""
+        await wait(self.arrived, IDLE_SECONDS)
+        batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
+        if not self._waiting:
+            self.arrived.clear()
+        clock = asyncio.get_running_loop().time()
+        if not batch:
+            if clock - self._checked_at >= IDLE_SECONDS:
+                await self._check()
+                self._checked_at = clock
+            return []
+        self._checked_at = clock
+        fresh = []
+        for message in batch:
+            self._taken += 1
+            if not message.reply or message.metadata.sequence.consumer != self._taken:
+                raise Interrupted(f"the reading of {self._stream} was broken off")
+            # The server starts early when asked for a sequence that it does not have yet.
+            if message.metadata.sequence.stream > self.position:
+                self.position = message.metadata.sequence.stream
+                fresh.append(message)
+        await self._ask()
+        return fresh
+
+    async def _receive(self, message: Msg) -> None:
+        self._waiting.append(message)
+        self.arrived.set()
+
+    async def _ask(self) -> None:
+        while self._asked - self._taken <= BATCH:
+            self._asked += BATCH
+            subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._name}"
+            await self._nats.publish(subject, b'{"batch":%d}' % BATCH, reply=self._address)
+
+    async def _check(self) -> None:
+        """Fail if the consumer is gone, has lost our requests, or had sent more at the last check."""
+        info = await self._nats.jetstream(timeout=2).consumer_info(self._stream, self._name)
+        if not self._waiting and (self._owed > self._taken or (info.num_pending and not info.num_waiting)):
+            raise Interrupted(f"messages of {self._stream} were lost on the way")
+        self._owed = info.delivered.consumer_seq if info.delivered else 0

@@ -1,0 +1,21 @@
+"""The autoscaler. When it does not act, it reopens the nodes that it was emptying."""
+
+from dunnage.engine.planners import Plan
+from dunnage.engine.planners.autoscaler import Autoscaler
+from dunnage.engine.planners.vacating import reopen_all
+from dunnage.runtime.application import Worker
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.tasks import now
+
+
+async def run(context: FleetContext) -> None:
+    async with context.lease():
+        autoscaler = Autoscaler(overcommitting=context.fleet.settings.modes.overcommit == "act")
+        async for state in context.changes():
+            plan = Plan() if context.mode == "off" else autoscaler.plan(state, now())
+            await context.submit(
+                plan, regardless=[] if context.mode == "act" else reopen_all(state, "autoscaler")
+            )
+
+
+WORKER = Worker(run)

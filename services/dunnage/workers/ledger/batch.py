@@ -1,0 +1,65 @@
+"""Judges events and proposals one by one, and gathers what is to be logged and answered."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from nats.aio.msg import Msg
+
+from dunnage.engine.rules import Facts, Invalid, Refused, judge
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.log import Entry
+from dunnage.runtime.telemetry import log
+from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
+from dunnage_schemas.proposals import Proposal
+
+
+class Batch:
+    def __init__(self, fleet: Fleet, state: State, now: datetime) -> None:
+        self.entries: list[Entry] = []
+        self.dead: list[tuple[Msg, str]] = []
+        # Why events were rejected or their requests refused, by inbox sequence.
+        self.refused_events: dict[int, str] = {}
+        self._fleet, self._state, self._now = fleet, state, now
+
+    def event(self, message: Msg) -> None:
+        state, sequence = self._state, message.metadata.sequence.stream
+
+        def observe() -> list[Fact]:
+            data, receipt, at = self._fleet.inbox.parse(message)
+            at = at or message.metadata.timestamp
+            facts = judge.observe(state, data, self._now, sequence=sequence, receipt=receipt, at=at)
+            if facts and isinstance(facts[-1], RequestRefused):
+                self.refused_events[sequence] = facts[-1].reason
+            return facts
+
+        if reason := self._whole_or_nothing(observe):
+            self.dead.append((message, reason))
+            self.refused_events[sequence] = reason
+            # Logging its position keeps the next ledger from rejecting it again.
+            state.inbox = sequence
+            self.rule(iter([RecordsKept()]))
+
+    def proposal(self, proposal: Proposal) -> str | None:
+        """Why it was refused, if it was."""
+        return self._whole_or_nothing(lambda: judge.accept(self._state, proposal, self._now))
+
+    def rule(self, facts: Facts) -> None:
+        if reason := self._whole_or_nothing(lambda: judge.settle(self._state, facts)):
+            log.error("the ledger could not keep up its own records", cause=reason)
+
+    def _whole_or_nothing(self, work: Callable[[], list[Fact]]) -> str | None:
+        try:
+            with self._state.speculation() as speculation:
+                entries = [self._fleet.log.entry(fact, self._now) for fact in work()]
+                for entry in entries:
+                    if len(entry.payload) > self._fleet.log.max_entry:
+                        raise Invalid(f"its fact is too large for the server: {len(entry.payload)} bytes")
+                speculation.commit()
+        except (Invalid, Refused) as refusal:
+            return str(refusal)
+        except Exception as error:  # noqa: BLE001 - one input must not stop the fleet, and it is kept as dead
+            log.exception("a rule failed")
+            return f"the ledger failed on it: {error!r}"
+        self.entries += entries
+        return None

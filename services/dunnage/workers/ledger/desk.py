@@ -1,0 +1,142 @@
+"""The leading ledger's loop: take what has come, judge it, log it, answer."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from msgspec import DecodeError
+from nats.aio.msg import Msg
+
+from dunnage.engine.rules import moves, upkeep
+from dunnage.engine.rules.fleet import Setup, configure
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.mirror import Mirror
+from dunnage.runtime.proposing import proposals_subject
+from dunnage.runtime.tasks import OUTAGES, now
+from dunnage.runtime.telemetry import DEAD_LETTERS, FACTS, log
+from dunnage.workers.ledger.batch import Batch
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.proposals import Request, Verdict
+
+_SWEEP_EVERY = timedelta(seconds=30)
+_TRIM_EVERY = 1000
+_REFUSALS_KEPT = 1000
+# Its sender has asked again, or given up, by then.
+_REQUEST_LIFE = timedelta(seconds=10)
+
+
+class Desk:
+    def __init__(self, fleet: Fleet, mirror: Mirror) -> None:
+        self.open = False
+        self._fleet, self._mirror = fleet, mirror
+        self._requests: list[tuple[Msg, Request, datetime]] = []
+        self._refused_events: dict[int, str] = {}
+        self._heard_at = self._swept_at = now()
+        self._trimmed = 0
+
+    async def serve(self) -> None:
+        fleet = self._fleet
+        backlog = await self._take_over()
+        async with fleet.inbox.reader(self._mirror.state.inbox).opened() as reader:
+
+            async def receive(message: Msg) -> None:
+                try:
+                    self._requests.append((message, decode(message.data, Request), now()))
+                except DecodeError as error:
+                    log.warning("ignoring a malformed proposal", cause=str(error))
+                reader.arrived.set()
+
+            subscription = await fleet.nats.subscribe(proposals_subject(fleet.name), cb=receive)
+            try:
+                self.open = True
+                while True:
+                    messages = await reader.take()
+                    # Time-outs wait for the backlog, which may hold what would prevent them.
+                    await self._round(messages, timed=not messages or reader.position >= backlog)
+                    await asyncio.sleep(0)
+            finally:
+                self.open, self._requests = False, []
+                with suppress(*OUTAGES):
+                    await subscription.unsubscribe()
+
+    async def _take_over(self) -> int:
+        """Catch up, log the settings, and return the last sequence of the inbox."""
+        fleet, settings = self._fleet, self._fleet.settings
+        state, inbox = await self._mirror.catch_up(), await fleet.inbox.info()
+        setup = Setup(
+            inbox=inbox.config.description or "",
+            watched=fleet.platform.watcher is not None,
+            stale_after=settings.stale_after,
+            policy=settings.policy,
+            pools=settings.pools,
+        )
+        with state.speculation() as speculation:
+            if state.status.inbox != setup.inbox or state.inbox > inbox.state.last_seq:
+                state.inbox = self._trimmed = 0
+                self._refused_events.clear()
+            batch = Batch(fleet, state, now())
+            batch.rule(configure(state, setup, now()))
+            await self._commit(batch)
+            speculation.commit()
+        self._heard_at = await fleet.inbox.last_heard(inbox) or now()
+        return inbox.state.last_seq
+
+    async def _round(self, messages: list[Msg], *, timed: bool) -> None:
+        state, moment = self._mirror.state, now()
+        batch = Batch(self._fleet, state, moment)
+        with state.speculation() as speculation:
+            for message in messages:
+                batch.event(message)
+                self._heard_at = message.metadata.timestamp
+            if timed:
+                batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
+            batch.rule(moves.review(state, moment))
+            answers = [
+                (
+                    message,
+                    request,
+                    {n: why for n, one in enumerate(request.proposals) if (why := batch.proposal(one))},
+                )
+                for message, request in self._due_requests(state.inbox, moment)
+            ]
+            if moment - self._swept_at > _SWEEP_EVERY:
+                self._swept_at = moment
+                batch.rule(upkeep.expire(state, moment))
+            if messages or answers or batch.entries:
+                await self._commit(batch)
+            speculation.commit()
+        for message, request, refused in answers:
+            events = {
+                one: why
+                for one, why in self._refused_events.items()
+                if request.since <= one <= request.through
+            }
+            if message.reply:
+                await message.respond(
+                    encode(Verdict(revision=state.revision, refused=refused, refused_events=events))
+                )
+        if messages and state.inbox - self._trimmed >= _TRIM_EVERY:
+            await self._fleet.inbox.trim(state.inbox)
+            self._trimmed = state.inbox
+
+    def _due_requests(self, judged: int, moment: datetime) -> list[tuple[Msg, Request]]:
+        live = [waiting for waiting in self._requests if moment - waiting[2] < _REQUEST_LIFE]
+        self._requests = [waiting for waiting in live if waiting[1].through > judged]
+        return [(message, request) for message, request, _ in live if request.through <= judged]
+
+    async def _commit(self, batch: Batch) -> None:
+        fleet = self._fleet
+        if batch.dead:
+            await fleet.inbox.bury(batch.dead)
+        self._refused_events |= {sequence: why[:500] for sequence, why in batch.refused_events.items()}
+        for sequence in list(self._refused_events)[:-_REFUSALS_KEPT]:
+            del self._refused_events[sequence]
+        self._mirror.tip = await fleet.log.append(self._mirror.tip, batch.entries)
+        for event_type, count in Counter(entry.type for entry in batch.entries).items():
+            FACTS.labels(fleet.name, event_type).inc(count)
+        DEAD_LETTERS.labels(fleet.name).inc(len(batch.dead))
+        if batch.dead:
+            log.warning(
+                "events went to the dead letters", count=len(batch.dead), first=batch.dead[0][1][:500]
+            )

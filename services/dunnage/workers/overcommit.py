@@ -1,0 +1,16 @@
+"""The overcommit setter."""
+
+from dunnage.engine.planners import Plan
+from dunnage.engine.planners.overcommit import plan_overcommit
+from dunnage.runtime.application import Worker
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.tasks import now
+
+
+async def run(context: FleetContext) -> None:
+    async with context.lease():
+        async for state in context.changes():
+            await context.submit(Plan() if context.mode == "off" else plan_overcommit(state, now()))
+
+
+WORKER = Worker(run)

@@ -1,0 +1,16 @@
+"""The pack-left balancer. When it does not act, it takes back the marks that it made before."""
+
+from dunnage.engine.planners import Plan
+from dunnage.engine.planners.packleft import plan_pack_left, withdraw_marks
+from dunnage.runtime.application import Worker
+from dunnage.runtime.context import FleetContext
+
+
+async def run(context: FleetContext) -> None:
+    async with context.lease():
+        async for state in context.changes():
+            plan = Plan() if context.mode == "off" else plan_pack_left(state)
+            await context.submit(plan, regardless=[] if context.mode == "act" else withdraw_marks(state))
+
+
+WORKER = Worker(run)

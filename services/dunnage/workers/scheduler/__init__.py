@@ -1,0 +1,29 @@
+"""The scheduler: places workloads and settles grants. Its replicas share one fleet's work."""
+
+from dunnage.engine.planners import Plan
+from dunnage.engine.planners.scheduler import Scheduler, plan_all_placements
+from dunnage.runtime.application import Worker
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.peers import Peers
+from dunnage.runtime.tasks import now
+from dunnage.workers.scheduler.requests import subscribe
+
+
+async def run(context: FleetContext) -> None:
+    await (_act(context) if context.mode == "act" else _observe(context))
+
+
+async def _act(context: FleetContext) -> None:
+    scheduler = Scheduler()
+    async with Peers(context.fleet.nats, context.fleet.name, context.worker).joined() as peers:
+        async for state in context.changes(paced=False):
+            await context.submit(scheduler.plan(state, now(), peers.share()))
+
+
+async def _observe(context: FleetContext) -> None:
+    async with context.lease():
+        async for state in context.changes():
+            await context.submit(Plan() if context.mode == "off" else plan_all_placements(state, now()))
+
+
+WORKER = Worker(run, subscribe)

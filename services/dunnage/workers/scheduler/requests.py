@@ -1,0 +1,90 @@
+"""Placement by request and reply.
+
+A request's event goes through the inbox like any other, so it is ordered with them and outlives this
+process. The reply is sent once the decision is logged.
+"""
+
+import asyncio
+from typing import Any
+from uuid import uuid4
+
+from faststream.nats import NatsBroker
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Invalid
+from dunnage.engine.rules.placements import decided
+from dunnage.engine.shape import shape_of
+from dunnage.engine.state import State
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.inbox import parse_event
+from dunnage.runtime.log import cloud_event
+from dunnage.runtime.tasks import OUTAGES, describe, now
+from dunnage.runtime.telemetry import log
+from dunnage_schemas import subjects
+from dunnage_schemas.facts import Error
+from dunnage_schemas.model import Workload
+from dunnage_schemas.records import Explanation
+
+_EVENT = "workload.observed"
+_AT_ONCE = 1024
+
+
+def subscribe(broker: NatsBroker, context: FleetContext) -> None:
+    async def undecoded(message: Any) -> Any:
+        return message.body
+
+    @broker.subscriber(
+        subjects.place(context.fleet.name), queue="scheduler", max_workers=_AT_ONCE, decoder=undecoded
+    )
+    async def place(payload: bytes) -> bytes:
+        try:
+            async with asyncio.timeout(context.fleet.settings.request_timeout.total_seconds()):
+                return await _answer(context, payload)
+        except Invalid as error:
+            return _error(context, str(error), retry=False)
+        except TimeoutError:
+            why = context.mirror.state.undecidable or "the ledger is away or the backlog is long"
+            return _error(context, f"no decision in time, though one may still come: {why}", retry=True)
+        except OUTAGES as error:
+            return _error(context, f"the request could not be stored: {describe(error)}", retry=True)
+        except Exception as error:  # noqa: BLE001 - logged, and the caller is owed a reply
+            log.exception("a placement request failed")
+            return _error(context, f"the scheduler failed: {error!r}", retry=True)
+
+
+def _error(context: FleetContext, reason: str, *, retry: bool) -> bytes:
+    return cloud_event(context.fleet.name, uuid4().hex, Error(reason=reason[:2000], retry=retry), now())
+
+
+async def _answer(context: FleetContext, payload: bytes) -> bytes:
+    fleet, workload = context.fleet, parse_event(_EVENT, payload).data
+    assert isinstance(workload, Workload)
+    await fleet.mirror.until(lambda _: True)
+    verdict = await fleet.ledger.judged(await fleet.inbox.forward([(_EVENT, payload)]))
+    for reason in verdict.refused_events.values():
+        raise Invalid(reason)
+    if context.mode != "act":
+        raise Invalid(f"the workload is recorded, but the scheduler's mode is {context.mode}")
+    state = await fleet.mirror.until(
+        lambda state: state.revision >= verdict.revision and _settled(state, workload.name)
+    )
+    record = state.workloads.get(workload.name)
+    if record is None:
+        raise Invalid("the workload has been removed, at a later version than this one")
+    explanation = state.explanations.get(record.name) or Explanation(
+        workload=record.name,
+        reason=f"it was seen on {record.node}",
+        pipeline="",
+        nodes=0,
+        revision=record.seen,
+    )
+    fact = replace(decided(record, explanation), revision=explanation.revision)
+    return cloud_event(fleet.name, str(fact.revision), fact, explanation.at or now())
+
+
+def _settled(state: State, name: str) -> bool:
+    """Whether the workload's record is an answer, and not about to be replaced by one."""
+    record = state.workloads.get(name)
+    if record is None or record.node is not None:
+        return True
+    return record.state == "unschedulable" and not state.pipeline.fitting(shape_of(record)).any()
