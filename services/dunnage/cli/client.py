@@ -1,0 +1,81 @@
+"""A command's connection to a running fleet."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import uvloop
+from nats.js.errors import NoStreamResponseError, NotFoundError
+
+from dunnage.cli.errors import Failure
+from dunnage.cli.settings import DEFAULT_NATS_URL, DEFAULT_REDIS_URL, read_settings
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet, visit
+from dunnage.runtime.log import NewerFormat
+from dunnage.runtime.tasks import OUTAGES, describe, first_cause
+from dunnage_schemas.base import Schema
+from dunnage_schemas.proposals import Verdict
+
+T = TypeVar("T")
+
+LEDGER_SECONDS = 20.0
+
+
+def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Awaitable[T]]) -> T:
+    settings = read_settings(config)
+    name = settings.choose(name)
+
+    async def connected() -> T:
+        async with visit(
+            name, settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL
+        ) as fleet:
+            return await work(fleet)
+
+    try:
+        return uvloop.run(connected())
+    except (ExceptionGroup, NewerFormat, *OUTAGES) as error:
+        cause = first_cause(error)
+        if isinstance(cause, NotFoundError | NoStreamResponseError):
+            raise Failure(f"NATS has no fleet {name!r}; `dunnage up` or `dunnage run` creates it") from None
+        if isinstance(cause, (*OUTAGES, NewerFormat)):
+            raise Failure(describe(cause)) from None
+        raise cause from None
+
+
+def current_state(config: Path | None, name: str | None) -> State:
+    """The snapshot, with whatever the log holds beyond it."""
+    return with_fleet(config, name, lambda fleet: fleet.mirror.catch_up())
+
+
+@asynccontextmanager
+async def within(seconds: float, otherwise: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield
+    except TimeoutError:
+        if limit.expired():
+            raise Failure(otherwise) from None
+        raise
+
+
+async def reach_ledger(fleet: Fleet, seconds: float) -> None:
+    """Called before publishing, so that nothing lies in the inbox to take effect by surprise."""
+    silence = f"no ledger answers for the fleet {fleet.name!r}, so nothing was sent"
+    async with within(seconds, f"{silence}; start `dunnage up` or `dunnage run`"):
+        await fleet.ledger.judged()
+
+
+async def logged(fleet: Fleet, sequences: Sequence[int], seconds: float) -> Verdict:
+    async with within(seconds, "the ledger stopped answering; what was sent takes effect when it is back"):
+        return await fleet.ledger.judged(sequences)
+
+
+async def request(fleet: Fleet, event: Schema, refused: str) -> State:
+    """Publish an event, and give the state once it is logged. A refusal is told after `refused`."""
+    await reach_ledger(fleet, LEDGER_SECONDS)
+    verdict = await logged(fleet, await fleet.inbox.publish([event]), LEDGER_SECONDS)
+    for reason in verdict.refused_events.values():
+        raise Failure(f"{refused}: {reason}")
+    return await fleet.mirror.catch_up()

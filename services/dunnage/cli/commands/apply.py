@@ -1,0 +1,114 @@
+"""`apply`: publishes a fleet file inside a sync, so that nothing is decided on half of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+from uuid import uuid4
+
+from typer import Option
+
+from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet, within
+from dunnage.cli.errors import Failure
+from dunnage.cli.inputs import given_fleet
+from dunnage.cli.options import (
+    Config,
+    FleetName,
+    FleetPath,
+    Format,
+    NodeTables,
+    Output,
+    Timeout,
+    WorkloadTables,
+)
+from dunnage.cli.terminal import counted, print_json, progress, say
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.tasks import alongside
+from dunnage_schemas.base import Schema
+from dunnage_schemas.inbound import SyncFinish, SyncStart
+from dunnage_schemas.quantities import Duration
+
+# The sync is renewed with each chunk, and lapses this long after the last if the command dies.
+_SYNC_LIFE = Duration(seconds=10)
+_CHUNK = 1000
+
+
+def apply(
+    file: FleetPath = None,
+    nodes: NodeTables = None,
+    workloads: WorkloadTables = None,
+    wait: Annotated[
+        bool, Option("--wait", help="Also wait until each workload is placed or unschedulable.")
+    ] = False,
+    timeout: Timeout = LEDGER_SECONDS,
+    output: Output = Format.table,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Publish nodes, workloads, pools and a policy to a running fleet. Removes nothing."""
+    given = given_fleet(file, nodes, workloads)
+    events = [*filter(None, [given.policy]), *given.nodes, *given.pools, *given.workloads, *given.metrics]
+    counts = {"nodes": len(given.nodes), "workloads": len(given.workloads), "pools": len(given.pools)}
+
+    async def work(fleet: Fleet) -> dict[str, int]:
+        await reach_ledger(fleet, timeout)
+        revision = await _publish(fleet, events, timeout)
+        decided = (
+            await _decided(fleet, [one.name for one in given.workloads], revision, timeout) if wait else {}
+        )
+        return {"revision": revision, **counts, **decided}
+
+    result = with_fleet(config, fleet, work)
+    if output == Format.json:
+        print_json(result)
+        return
+    parts = [counted(count, kind[:-1]) for kind, count in counts.items() if count] + ["a policy"] * bool(
+        given.policy
+    )
+    say(f"Applied {', '.join(parts) or 'an empty file'}; the log is at revision {result['revision']}.")
+    if wait:
+        say(f"{result['placed']:,} on a node, {result['unschedulable']:,} unschedulable.")
+
+
+async def _publish(fleet: Fleet, events: Sequence[Schema], timeout: float) -> int:
+    """One chunk is sent while the ledger judges the one before."""
+    sync = f"apply-{uuid4().hex}"
+    chunks: list[list[Schema]] = [
+        [SyncStart(id=sync, timeout=_SYNC_LIFE), *events[at : at + _CHUNK]]
+        for at in range(0, len(events), _CHUNK)
+    ]
+    chunks += [[SyncFinish(id=sync)], []]
+    refusals: list[str] = []
+    sent: list[int] = []
+    with progress("Applying", len(events)) as done:
+        for number, chunk in enumerate(chunks):
+            earlier, sent = sent, await fleet.inbox.publish(chunk)
+            verdict = await logged(fleet, earlier, timeout)
+            refusals += verdict.refused_events.values()
+            done(min(number * _CHUNK, len(events)))
+    if refusals:
+        raise Failure(
+            f"the ledger rejected {counted(len(refusals), 'event')} and applied the rest:", *refusals[:10]
+        )
+    return verdict.revision
+
+
+async def _decided(fleet: Fleet, names: Sequence[str], revision: int, timeout: float) -> dict[str, int]:
+    def pending(state: State) -> int:
+        return sum(turn[-1] in wanted for turn in state.backlog.pending)
+
+    def advanced(state: State) -> bool:
+        return state.revision >= revision and pending(state) < left
+
+    wanted, left = set(names), len(names) + 1
+    with progress("Placing", len(names)) as done:
+        async with alongside(fleet.mirror.follow()):
+            while left:
+                async with within(
+                    timeout, f"no workload was decided for {timeout:g} s; is a scheduler acting?"
+                ):
+                    state = await fleet.mirror.until(advanced)
+                left = pending(state)
+                done(len(names) - left)
+    placed = Counter(state.workloads[name].node is not None for name in names if name in state.workloads)
+    return {"placed": placed[True], "unschedulable": placed[False]}

@@ -1,0 +1,148 @@
+"""An operator's controls: `drain`, `undrain`, `move`, `cancel`, `pause` and `resume`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from dunnage.cli.client import request, with_fleet, within
+from dunnage.cli.errors import Failure
+from dunnage.cli.options import Config, FleetName, Timeout
+from dunnage.cli.terminal import counted, say
+from dunnage.engine.planners.descheduler import plan_drains
+from dunnage.engine.planners.mover import history
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.tasks import alongside, now
+from dunnage_schemas.inbound import (
+    CancelRequest,
+    DrainRequest,
+    MoveRequest,
+    PauseRequest,
+    ResumeRequest,
+    UndrainRequest,
+)
+
+_WAIT_SECONDS = 3600.0
+
+
+def drain(
+    node: str,
+    wait: Annotated[
+        bool, Option("--wait", help="Wait until it is empty; exit 1 if something cannot move.")
+    ] = False,
+    timeout: Timeout = _WAIT_SECONDS,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Close a node until `undrain`, and move its workloads away. Works in any mode."""
+
+    async def work(fleet: Fleet) -> None:
+        state = await request(fleet, DrainRequest(node=node), f"cannot drain {node}")
+        say(f"{node} is closed, with {counted(len(state.accounts.of(node).residents), 'workload')} on it.")
+        if wait:
+            async with (
+                within(timeout, f"{node} is not empty after {timeout:g} s"),
+                alongside(fleet.mirror.follow()),
+            ):
+                await _until_empty(fleet, node, state.revision)
+
+    with_fleet(config, fleet, work)
+
+
+async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
+    told: dict[str, str] = {
+        move.id: move.state for move in fleet.mirror.state.moves.values() if move.finished_at
+    }
+
+    def advanced(state: State) -> bool:
+        return state.revision >= revision and not state.undecidable
+
+    while True:
+        state = await fleet.mirror.until(advanced)
+        revision, account = state.revision + 1, state.accounts.of(node)
+        for move in state.moves.values():
+            if move.source == node and told.get(move.id) != move.state:
+                told[move.id] = move.state
+                say(f"{move.workload} to {move.to}: {move.state} ({len(account.residents)} left)")
+        if account.empty:
+            say(f"{node} is empty.")
+            return
+        if node not in state.nodes or state.nodes[node].drain is None:
+            raise Failure(f"{node} is no longer being drained")
+        if stuck := _stuck(state, node):
+            raise Failure(
+                f"{counted(len(stuck), 'workload')} cannot leave {node}, which stays closed:", *stuck
+            )
+
+
+def _stuck(state: State, node: str) -> list[str]:
+    """Why each workload that is left cannot move, once that holds for all of them."""
+    account = state.accounts.of(node)
+    if account.incoming or any(move.makes_room_for in account.residents for move in state.active_moves()):
+        return []
+    plan = plan_drains(state, now())
+    reasons = [plan.obstacles.get(("workload", name)) for name in sorted(account.residents)]
+    return [reason for reason in reasons if reason] if all(reasons) else []
+
+
+def undrain(node: str, config: Config = None, fleet: FleetName = None) -> None:
+    """Open a drained node again. Its moves that have not started are cancelled."""
+    with_fleet(
+        config, fleet, lambda fleet: request(fleet, UndrainRequest(node=node), f"cannot undrain {node}")
+    )
+    say(f"{node} is no longer drained.")
+
+
+def move(
+    workload: str,
+    to: Annotated[
+        str | None, Option(help="The destination; by default the best node.", metavar="NODE")
+    ] = None,
+    wait: Annotated[bool, Option("--wait", help="Wait for its end; exit 1 unless it succeeds.")] = False,
+    timeout: Timeout = _WAIT_SECONDS,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Move one workload. Works in any mode."""
+
+    async def work(fleet: Fleet) -> None:
+        state = await request(fleet, MoveRequest(workload=workload, to=to), f"cannot move {workload}")
+        if not (moves := history(state, workload)):
+            raise Failure(f"{workload} was removed")
+        planned = moves[-1]
+        say(f"Move {planned.id} takes {workload} from {planned.source} to {planned.to}.")
+        if wait:
+            async with (
+                within(timeout, f"the move has not ended after {timeout:g} s"),
+                alongside(fleet.mirror.follow()),
+            ):
+                state = await fleet.mirror.until(
+                    lambda state: state.moves.get(planned.id) not in state.active_moves()
+                )
+            ended = state.moves.get(planned.id)
+            if ended is None or ended.state != "succeeded":
+                raise Failure(
+                    f"the move ended as {ended.state}: {ended.detail}" if ended else f"{workload} was removed"
+                )
+            say("It succeeded.")
+
+    with_fleet(config, fleet, work)
+
+
+def cancel(workload: str, config: Config = None, fleet: FleetName = None) -> None:
+    """Cancel a workload's move, if it has not started."""
+    refused = f"cannot cancel the move of {workload}"
+    with_fleet(config, fleet, lambda fleet: request(fleet, CancelRequest(workload=workload), refused))
+    say(f"The move of {workload} is cancelled.")
+
+
+def pause(config: Config = None, fleet: FleetName = None) -> None:
+    """Cancel planned moves, and start nothing disruptive until `resume`. Placement goes on."""
+    state = with_fleet(config, fleet, lambda fleet: request(fleet, PauseRequest(), "cannot pause"))
+    say(f"The fleet is paused, with {counted(len(state.active_moves()), 'move')} still running.")
+
+
+def resume(config: Config = None, fleet: FleetName = None) -> None:
+    """End a pause."""
+    with_fleet(config, fleet, lambda fleet: request(fleet, ResumeRequest(), "cannot resume"))
+    say("The fleet is no longer paused.")

@@ -1,0 +1,65 @@
+"""`plan`: what every worker would do to a fleet file, with no servers."""
+
+from collections.abc import Iterable, Sequence
+
+from dunnage.cli.inputs import given_fleet
+from dunnage.cli.options import FleetPath, Format, NodeTables, Output, WorkloadTables
+from dunnage.cli.tables import devices_text
+from dunnage.cli.terminal import counted, print_json, print_table, progress, say, warn
+from dunnage.engine.plan import Outcome, plan_fleet
+from dunnage.runtime.tasks import now
+
+
+def plan(
+    file: FleetPath = None,
+    nodes: NodeTables = None,
+    workloads: WorkloadTables = None,
+    output: Output = Format.table,
+) -> None:
+    """Show what every worker would do to a fleet. Needs no servers."""
+    fleet = given_fleet(file, nodes, workloads)
+    known = {None, *(node.name for node in fleet.nodes)}
+    if strays := [workload for workload in fleet.workloads if workload.node not in known]:
+        first = f"{strays[0].name} on {strays[0].node}"
+        warn(f"{counted(len(strays), 'workload')} on nodes that are not listed, such as {first}")
+    with progress("Placing", sum(workload.node is None for workload in fleet.workloads)) as done:
+        outcome = plan_fleet(fleet, now(), done)
+    if output == Format.json:
+        print_json(outcome)
+    else:
+        _print(outcome)
+
+
+def _print(outcome: Outcome) -> None:
+    def section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        if listed := list(rows):
+            say(title)
+            print_table(header, listed)
+            say()
+
+    ratios = (
+        (one.node, " ".join(f"{name}:{ratio:g}" for name, ratio in one.ratios.items()))
+        for one in outcome.overcommit
+    )
+    section("Overcommit", ["node", "ratios"], ratios)
+    section("Grants", ["workload", "reserved"], ((one.workload, one.reserved) for one in outcome.grants))
+    placements = ((one.workload, one.node, devices_text(one.devices)) for one in outcome.placements)
+    section("Placements", ["workload", "node", "devices"], placements)
+    section(
+        "Unschedulable", ["workload", "reason"], ((one.workload, one.reason) for one in outcome.unschedulable)
+    )
+    moves = ((one.workload, one.source, one.to, one.reason) for one in outcome.moves)
+    section("Moves", ["workload", "from", "to", "reason"], moves)
+    section(
+        "Pools",
+        ["pool", "add", "remove"],
+        ((one.pool, one.add, " ".join(one.remove)) for one in outcome.scale),
+    )
+    section("Pack-left", ["node", "state"], ((one.node, one.state) for one in outcome.pack_left))
+    section("Obstacles", ["note"], ([note] for note in outcome.notes))
+    added, removed = sum(one.add for one in outcome.scale), sum(len(one.remove) for one in outcome.scale)
+    say(
+        f"{len(outcome.placements):,} placed, {len(outcome.unschedulable):,} unschedulable, "
+        f"{counted(len(outcome.grants), 'grant')}, {counted(len(outcome.moves), 'move')}, "
+        f"{counted(added, 'node')} added and {removed:,} removed."
+    )

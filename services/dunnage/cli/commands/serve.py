@@ -1,0 +1,171 @@
+"""`run`, `up` and `demo`: the commands that run workers."""
+
+import asyncio
+import logging
+import shlex
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from importlib.resources import as_file, files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import uvloop
+from msgspec.structs import replace
+from typer import Argument, Option
+
+from dunnage.cli import wiring
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.narration import narrate
+from dunnage.cli.options import Config, FleetName
+from dunnage.cli.servers import LocalServers, ServerError, local_servers, port_is_free
+from dunnage.cli.settings import (
+    DEFAULT_FLEET,
+    DEFAULT_NATS_URL,
+    DEFAULT_REDIS_URL,
+    Settings,
+    host_and_port,
+    read_settings,
+)
+from dunnage.cli.terminal import say
+from dunnage.runtime.application import Application
+from dunnage.runtime.tasks import alongside, first_cause, wait
+from dunnage.runtime.telemetry import configure_logging, log
+
+_POLL_SECONDS = 0.05
+
+
+def run(
+    workers: Annotated[
+        list[str], Argument(help=f"all, or some of: {', '.join(wiring.WORKERS)}.", metavar="WORKER...")
+    ],
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Run workers against your own NATS and Redis."""
+    settings = read_settings(config)
+    application = wiring.application(settings, settings.served(fleet), wiring.named_workers(workers))
+    configure_logging(logging.INFO)
+
+    async def ready(address: str) -> None:
+        log.info("ready", workers=workers, fleets=list(application.fleets), http=address)
+
+    _serve(application, settings, ready)
+
+
+def up(
+    data: Annotated[Path, Option(help="The folder that keeps the servers' data.", metavar="DIR")] = Path(
+        "dunnage-data"
+    ),
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Run private NATS and Redis servers and every worker, with the data kept in a folder."""
+    settings = read_settings(config)
+    fleets = settings.served(fleet)
+    configure_logging(logging.INFO)
+    with _private_servers(settings, data) as (settings, servers):
+
+        async def ready(address: str) -> None:
+            _announce(settings, address, f"Dunnage is up, with its data in {data}.")
+            await _watch(servers)
+
+        _serve(wiring.application(settings, fleets, wiring.WORKERS), settings, ready)
+
+
+def demo(
+    duration: Annotated[float | None, Option(min=0, max=1e7, help="Stop after so many seconds.")] = None,
+) -> None:
+    """Run private servers, every worker and a busy simulated fleet, and tell what happens."""
+    with as_file(files("dunnage.cli") / "demo.yaml") as path:
+        settings = read_settings(path)
+    configure_logging(logging.WARNING)
+    with (
+        TemporaryDirectory(prefix="dunnage-demo-") as data,
+        _private_servers(settings, Path(data)) as (settings, servers),
+    ):
+        application = wiring.application(settings, settings.fleets, wiring.WORKERS)
+
+        async def ready(address: str) -> None:
+            _announce(settings, address, "The demo is running.")
+            async with alongside(_watch(servers)):
+                await narrate(application.fleets[DEFAULT_FLEET])
+
+        _serve(application, settings, ready, duration)
+
+
+def _serve(
+    application: Application,
+    settings: Settings,
+    ready: Callable[[str], Awaitable[None]],
+    duration: float | None = None,
+) -> None:
+    """Work until a signal comes. `ready` is called, with the HTTP address, once every worker is."""
+
+    async def when_ready(address: str) -> None:
+        while await application.unready():
+            await asyncio.sleep(_POLL_SECONDS)
+        await ready(address)
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        with wiring.listen(settings) as listener:
+            host, port, *_ = listener.getsockname()
+            async with alongside(application.serve(listener)), alongside(when_ready(f"{host}:{port}")):
+                await (stop.wait() if duration is None else wait(stop, duration))
+
+    try:
+        uvloop.run(main())
+    except ExceptionGroup as group:
+        raise first_cause(group) from None
+
+
+@contextmanager
+def _private_servers(settings: Settings, data: Path) -> Iterator[tuple[Settings, LocalServers]]:
+    """Servers at the settings' addresses, so that other commands find them by the same settings."""
+    ports = _port(settings.nats_url, DEFAULT_NATS_URL), _port(settings.redis_url, DEFAULT_REDIS_URL)
+    # Until the workers take signals over, this lets a request to stop unwind the stack.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with local_servers(data, *ports) as servers:
+            yield (
+                replace(
+                    settings, nats_url=servers.nats.url, redis_url=servers.redis.url + _database(settings)
+                ),
+                servers,
+            )
+    except ServerError as error:
+        raise Failure(*str(error).splitlines()) from None
+
+
+def _database(settings: Settings) -> str:
+    return urlsplit(settings.redis_url or "").path
+
+
+def _port(url: str | None, default: str) -> int | None:
+    """None asks for any free port."""
+    host, port = host_and_port(url or default)
+    port = port or host_and_port(default)[1]
+    if host not in ("127.0.0.1", "localhost"):
+        raise BadInput(f"private servers listen on 127.0.0.1, not {host}; for others use `dunnage run`")
+    return port if url or (port and port_is_free(port)) else None
+
+
+def _announce(settings: Settings, address: str, headline: str) -> None:
+    say(f"{headline} Ctrl-C stops it.")
+    say(f"Health and metrics: http://{address}/readyz and /metrics")
+    say("Try `dunnage get nodes` in another terminal, with:")
+    say(
+        f"  export DUNNAGE_NATS_URL={settings.nats_url} DUNNAGE_REDIS_URL={shlex.quote(settings.redis_url or '')}"
+    )
+    say()
+
+
+async def _watch(servers: LocalServers) -> None:
+    while servers.nats.running and servers.redis.running:
+        await asyncio.sleep(1)
+    raise Failure(f"{(servers.redis if servers.nats.running else servers.nats).name} has stopped by itself")

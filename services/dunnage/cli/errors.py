@@ -1,0 +1,9 @@
+"""How a command ends badly."""
+
+
+class BadInput(Exception):
+    """The command line, a setting or a file is wrong. Exit status 2."""
+
+
+class Failure(Exception):
+    """The input was fine, but the command could not do what it was asked. Exit status 1."""

@@ -1,0 +1,27 @@
+"""The options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+
+
+Config = Annotated[Path | None, Option("--config", "-c", help="A settings file.", metavar="FILE")]
+FleetName = Annotated[
+    str | None, Option("--fleet", help="The fleet, where there are several.", metavar="NAME")
+]
+Output = Annotated[Format, Option("--output", "-o", help="A table for people, or JSON for programs.")]
+Timeout = Annotated[float, Option(min=0.1, max=1e7, help="How long to wait, in seconds.")]
+FleetPath = Annotated[
+    Path | None, Argument(help="A fleet file, YAML or JSON; - for standard input.", metavar="FILE")
+]
+NodeTables = Annotated[list[Path] | None, Option("--nodes", help="A CSV file of nodes.", metavar="CSV")]
+WorkloadTables = Annotated[
+    list[Path] | None, Option("--workloads", help="A CSV file of workloads.", metavar="CSV")
+]

@@ -1,0 +1,112 @@
+"""The settings file, and the environment variables that override it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from dunnage.cli.errors import BadInput
+from dunnage.cli.terminal import warn
+from dunnage.engine.steps.catalog import policy_faults
+from dunnage.files.documents import read_document
+from dunnage.files.errors import suggest
+from dunnage.platforms.simulated.settings import SimulatedSettings
+from dunnage.runtime.settings import FleetSettings
+from dunnage_schemas.base import Schema
+from dunnage_schemas.subjects import check_fleet_name
+
+DEFAULT_FLEET = "default"
+DEFAULT_NATS_URL = "nats://127.0.0.1:4222"
+DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
+DEFAULT_HTTP = "127.0.0.1:8480"
+
+# Each address's field, key, variable, schemes and example.
+_ADDRESSES = (
+    ("nats_url", "natsUrl", "DUNNAGE_NATS_URL", ("nats", "tls"), DEFAULT_NATS_URL),
+    ("redis_url", "redisUrl", "DUNNAGE_REDIS_URL", ("redis", "rediss"), DEFAULT_REDIS_URL),
+    ("http", "http", "DUNNAGE_HTTP", ("",), DEFAULT_HTTP),
+)
+
+
+class FleetEntry(FleetSettings, frozen=True, kw_only=True):
+    platform: Literal["events", "simulated"] = "events"
+    # Who resizes the pools. With none, it is the platform.
+    pool_providers: tuple[Literal["events", "simulated"], ...] = ()
+    simulated: SimulatedSettings = SimulatedSettings()
+
+    def __post_init__(self) -> None:
+        if len(self.pool_providers) > 1:
+            raise ValueError("poolProviders: give one of events and simulated, since each takes every pool")
+
+
+class Settings(Schema, frozen=True, kw_only=True):
+    # None stands for the default, which gives way if its port is taken.
+    nats_url: str | None = None
+    redis_url: str | None = None
+    http: str | None = None
+    # With none, there is one `events` fleet, named `default`.
+    fleets: dict[str, FleetEntry] = {}
+
+    def served(self, only: str | None) -> dict[str, FleetEntry]:
+        """The fleets that a process works for."""
+        if only is None:
+            return self.fleets or {DEFAULT_FLEET: FleetEntry()}
+        return {self.choose(only): self.fleets.get(only, FleetEntry())}
+
+    def choose(self, fleet: str | None) -> str:
+        """The fleet that a command is about."""
+        if fleet is None:
+            if len(self.fleets) > 1:
+                raise BadInput(f"there are several fleets; choose one with --fleet: {', '.join(self.fleets)}")
+            return next(iter(self.fleets), DEFAULT_FLEET)
+        if self.fleets and fleet not in self.fleets:
+            raise BadInput(f"the settings have no fleet {fleet!r}{suggest(fleet, self.fleets)}")
+        try:
+            check_fleet_name(fleet)
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+        return fleet
+
+
+def read_settings(path: Path | None) -> Settings:
+    settings = read_document(path, Settings, warn=warn, check=_faults) if path else Settings()
+    for field, _, variable, schemes, example in _ADDRESSES:
+        if value := os.environ.get(variable):
+            if not _is_address(value, schemes):
+                raise BadInput(f"{variable} is not an address like {example}")
+            settings = replace(settings, **{field: value})
+    return settings
+
+
+def host_and_port(address: str) -> tuple[str, int | None]:
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    return parts.hostname or "", parts.port
+
+
+def _is_address(value: str, schemes: tuple[str, ...]) -> bool:
+    try:
+        host, port = host_and_port(value)
+    except ValueError:
+        return False
+    scheme = value.rpartition("://")[0]
+    return scheme in schemes and bool(host) and (port is not None or bool(scheme))
+
+
+def _faults(settings: Settings) -> Iterator[tuple[str, str]]:
+    for field, key, _, schemes, example in _ADDRESSES:
+        if (value := getattr(settings, field)) is not None and not _is_address(value, schemes):
+            yield key, f"this is not an address like {example}"
+    for name, fleet in settings.fleets.items():
+        try:
+            check_fleet_name(name)
+        except ValueError as error:
+            yield f"fleets.{name}", str(error)
+        for path, cause in policy_faults(fleet.policy) if fleet.policy else ():
+            yield f"fleets.{name}.policy.{path}", cause
+        names = [pool.name for pool in fleet.pools]
+        for number, pool in enumerate(names):
+            if pool in names[:number]:
+                yield f"fleets.{name}.pools[{number}]", f"there is already a pool named {pool!r}"

@@ -1,0 +1,58 @@
+"""Output for people and for programs. Results go to standard output, all else to standard error."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from dunnage_schemas.codec import encode
+
+
+def plain(text: object) -> str:
+    """Users' text with its control characters spelled out, so that it cannot act on the terminal."""
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    print(plain(text), flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"warning: {plain(text)}", file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(msgspec.json.format(encode(value)) + b"\n")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut or wrapped, less those that are empty throughout."""
+    cells = [[plain(cell) if cell is not None else "" for cell in row] for row in rows]
+    shown = [place for place in range(len(header)) if any(row[place] for row in cells)]
+    lines = [[row[place] or "-" for place in shown] for row in ([name.upper() for name in header], *cells)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and nothing elsewhere. The function that it gives takes the count done so far."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda done: bar.update(task, completed=done)

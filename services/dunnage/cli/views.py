@@ -1,0 +1,114 @@
+"""What `get -o json` and `export` show of the records: the reported fields, and what was decided."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from dunnage.engine.amounts import limits, occupied, watermarks
+from dunnage.engine.plan import strictest
+from dunnage.engine.sizing import members, size_of
+from dunnage.engine.state import State
+from dunnage_schemas.base import Schema, as_reported
+from dunnage_schemas.codec import to_builtins
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.model import Node, Pool, Workload
+from dunnage_schemas.proposals import Note, PlanMove
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
+
+View = dict[str, Any]
+
+
+def _view(record: NodeRecord | WorkloadRecord | PoolRecord, kind: type[Schema], **more: object) -> View:
+    given = {key: value for key, value in more.items() if value is not None}
+    return {"name": record.name, **to_builtins(as_reported(record, kind)), **given}
+
+
+def node_view(state: State, node: NodeRecord) -> View:
+    account, offered = state.accounts.of(node.name), limits(node)
+    nothing = dict.fromkeys(offered, 0)
+    return _view(
+        node,
+        Node,
+        devices=node.devices,
+        labels=node.labels,
+        traits=node.traits,
+        taints=node.taints,
+        overcommit=node.overcommit,
+        ready=node.ready,
+        cordoned=node.cordoned or node.drain is not None,
+        limit=Resources(offered),
+        reserved=Resources(nothing | account.reserved),
+        migrating=Resources(nothing | account.migrating),
+        watermark=Resources(watermarks(node, state.policy.watermark)) or None,
+        overBudget=bool(state.over_budget(node)),
+        workloads=len(account.residents),
+        drain=node.drain,
+        packLeft=strictest(node.marks),
+        marks=node.marks or None,
+    )
+
+
+def workload_view(state: State, workload: WorkloadRecord) -> View:
+    reason, obstacle = workload.reason, state.notes.get(f"autoscaler/obstacle/workload/{workload.name}")
+    return _view(
+        workload,
+        Workload,
+        state=workload.state,
+        reason=f"{reason}; {obstacle.text}" if reason and obstacle else reason,
+        devices=workload.devices,
+        reserved=workload.reserved or (occupied(workload) if workload.node else None),
+        held=workload.held,
+        priority=workload.priority,
+        migratable=workload.migratable,
+        migrating=workload.migrating or workload.move is not None,
+        move=workload.move,
+    )
+
+
+def pool_view(state: State, pool: PoolRecord) -> View:
+    return _view(
+        pool,
+        Pool,
+        min=pool.min,
+        size=len(members(state, pool.name)),
+        target=size_of(state, pool),
+        backOffUntil=pool.back_off_until,
+        error=pool.error,
+    )
+
+
+def move_views(state: State) -> list[View]:
+    """Real moves, oldest first, and then those that a worker would make in `act` mode."""
+    moves: list[Move] = sorted(state.moves.values(), key=lambda move: (len(move.id), move.id))
+    views: list[View] = [to_builtins(replace(move, explanation=None)) | {"proposed": False} for move in moves]
+    for key, note in sorted(state.notes.items()):
+        if isinstance(move := note.proposed, PlanMove):
+            where = {"id": key, "workload": move.workload, "from": move.source, "to": move.to}
+            views.append(
+                where | {"state": "proposed", "reason": move.reason, "cause": move.cause, "proposed": True}
+            )
+    return views
+
+
+def note_view(note: Note) -> View:
+    view: View = to_builtins(replace(note, proposed=None))
+    return view | {"proposed": note.proposed is not None}
+
+
+def exported(state: State) -> FleetFile:
+    """The fleet as a file. A closed node is cordoned in it, and a workload with a move is migrating."""
+    nodes = (node for _, node in sorted(state.nodes.items()) if not node.removing)
+    workloads = sorted(state.workloads.values(), key=lambda workload: workload.arrival)
+    return FleetFile(
+        nodes=tuple(
+            replace(as_reported(one, Node), cordoned=one.cordoned or one.drain is not None) for one in nodes
+        ),
+        workloads=tuple(
+            replace(as_reported(one, Workload), migrating=one.migrating or one.move is not None)
+            for one in workloads
+        ),
+        pools=tuple(replace(as_reported(pool, Pool), size=None) for _, pool in sorted(state.pools.items())),
+        metrics=tuple(metric for _, metric in sorted(state.metrics.items())),
+        policy=state.policy if state.tables["policy"] else None,
+    )

@@ -1,0 +1,77 @@
+"""The one place where workers, platforms and settings are put together."""
+
+import socket
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from nats.aio.client import Client
+
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.settings import (
+    DEFAULT_HTTP,
+    DEFAULT_NATS_URL,
+    DEFAULT_REDIS_URL,
+    FleetEntry,
+    Settings,
+    host_and_port,
+)
+from dunnage.files.errors import suggest
+from dunnage.platforms.simulated.adapter import Simulated
+from dunnage.runtime.application import Application, FleetWiring, Worker
+from dunnage.runtime.ports import Platform, Watcher
+from dunnage.workers import (
+    actuator,
+    autoscaler,
+    descheduler,
+    ledger,
+    overcommit,
+    packleft,
+    scheduler,
+    watcher,
+)
+
+WORKERS: dict[str, Worker] = {
+    module.__name__.rpartition(".")[2]: module.WORKER
+    for module in (ledger, watcher, scheduler, descheduler, overcommit, packleft, autoscaler, actuator)
+}
+
+
+def named_workers(names: Iterable[str]) -> dict[str, Worker]:
+    chosen: dict[str, Worker] = {}
+    for name in names:
+        if name != "all" and name not in WORKERS:
+            hint = suggest(name, WORKERS) or f"; there are: all, {', '.join(WORKERS)}"
+            raise BadInput(f"there is no worker {name!r}{hint}")
+        chosen |= WORKERS if name == "all" else {name: WORKERS[name]}
+    return chosen
+
+
+def application(
+    settings: Settings, fleets: Mapping[str, FleetEntry], workers: Mapping[str, Worker]
+) -> Application:
+    wirings = {name: FleetWiring(entry, partial(_platform, name, entry)) for name, entry in fleets.items()}
+    return Application(
+        settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL, wirings, workers
+    )
+
+
+def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
+    provider = next(iter(entry.pool_providers), entry.platform)
+    simulated = Simulated(nats, fleet, entry.simulated, pools_only=entry.platform != "simulated")
+    pools = simulated if provider == "simulated" else None
+    feeds: list[Watcher] = []
+    if entry.platform == "simulated":
+        return Platform(watcher=simulated, actuator=simulated, pools=pools, feeds=tuple(feeds))
+    return Platform(pools=pools, feeds=(*feeds, pools) if pools else tuple(feeds))
+
+
+def listen(settings: Settings) -> socket.socket:
+    """The HTTP socket. If the default address is taken, as by another replica, any port serves."""
+    host, port = host_and_port(settings.http or DEFAULT_HTTP)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        if settings.http:
+            raise Failure(f"cannot listen on {settings.http}: {error.strerror or error}") from None
+        return socket.create_server((host, 0))
