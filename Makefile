@@ -6,7 +6,7 @@ ARGS ?=
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint schemas setup clean environment dev-environment servers
+.PHONY: help demo test lint schemas setup clean environment dev-environment servers test-servers
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -15,7 +15,7 @@ help: ## List these targets
 demo: environment servers ## Run a busy simulated fleet on private servers (options in ARGS="...")
 	@$(RUN) .venv/bin/dunnage demo $(ARGS)
 
-test: dev-environment servers ## Run the tests (pytest's options in ARGS="...")
+test: dev-environment test-servers ## Run the tests (pytest's options in ARGS="...")
 	@$(RUN) pytest -n 2 $(ARGS)
 
 lint: dev-environment ## Check style, types, import layers and the generated schemas
@@ -28,7 +28,7 @@ lint: dev-environment ## Check style, types, import layers and the generated sch
 schemas: environment ## Regenerate the JSON Schema and AsyncAPI files
 	@$(RUN) python -m dunnage_schemas.generate
 
-setup: dev-environment servers ## Install everything and run nothing
+setup: dev-environment test-servers ## Install everything and run nothing
 
 clean: ## Remove what was installed, and the caches; dunnage-data stays
 	rm -rf .venv .servers dist .hypothesis .*_cache
@@ -42,3 +42,6 @@ dev-environment:
 
 servers:
 	@infra/setup/servers.sh
+
+test-servers:
+	@infra/setup/servers.sh --tests

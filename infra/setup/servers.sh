@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
+# Usage: servers.sh [--tests]
 # Provides nats-server and redis-server where the machine has none: Debian's packages unpacked
-# into .servers, or Homebrew's on macOS.
+# into .servers, or Homebrew's on macOS. The tests also need prometheus.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -45,7 +46,7 @@ provide() {
     elif command -v brew >/dev/null; then
         brew install "$formula"
     else
-        echo "$1 is missing. Put it on PATH; on macOS, get Homebrew and run: brew install nats-server redis" >&2
+        echo "$1 is missing. Put it on PATH; on macOS, get Homebrew and run: brew install $formula" >&2
         exit 1
     fi
 }
@@ -53,3 +54,6 @@ provide() {
 works nats-server || provide nats-server nats-server
 # Debian's redis-server is a link to a program in redis-tools.
 works redis-server || works valkey-server || provide redis redis-server redis-tools
+if [ "${1:-}" = --tests ]; then
+    works prometheus || provide prometheus prometheus
+fi

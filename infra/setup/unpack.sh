@@ -27,7 +27,8 @@ download() {
     local plan libraries
     plan=$(apt_get --simulate --no-install-recommends install "${packages[@]}") || return
     # "Inst NAME (NEW ...)" is a package that is absent; an upgrade reads "Inst NAME [OLD] (NEW ...)".
-    libraries=$(awk '$1 == "Inst" && $2 ~ /^lib/ && $3 ~ /^\(/ { print $2 }' <<<"$plan")
+    # The libjs packages serve only web pages.
+    libraries=$(awk '$1 == "Inst" && $2 ~ /^lib/ && $2 !~ /^libjs-/ && $3 ~ /^\(/ { print $2 }' <<<"$plan")
     # shellcheck disable=SC2086  # one word for each library
     (cd "$work/debs" && rm -f ./*.deb && apt_get download "${packages[@]}" $libraries)
 }

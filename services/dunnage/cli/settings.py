@@ -13,6 +13,7 @@ from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
+from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.settings import FleetSettings
 from dunnage_schemas.base import Schema
@@ -36,6 +37,8 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
     # Who resizes the pools. With none, it is the platform.
     pool_providers: tuple[Literal["events", "simulated"], ...] = ()
     simulated: SimulatedSettings = SimulatedSettings()
+    # Metrics to poll, whatever the platform.
+    prometheus: PrometheusSettings | None = None
 
     def __post_init__(self) -> None:
         if len(self.pool_providers) > 1:

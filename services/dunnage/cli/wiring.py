@@ -16,6 +16,7 @@ from dunnage.cli.settings import (
     host_and_port,
 )
 from dunnage.files.errors import suggest
+from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
 from dunnage.runtime.application import Application, FleetWiring, Worker
 from dunnage.runtime.ports import Platform, Watcher
@@ -59,10 +60,20 @@ def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
     provider = next(iter(entry.pool_providers), entry.platform)
     simulated = Simulated(nats, fleet, entry.simulated, pools_only=entry.platform != "simulated")
     pools = simulated if provider == "simulated" else None
-    feeds: list[Watcher] = []
+    feeds = _metric_feeds(entry.prometheus)
     if entry.platform == "simulated":
-        return Platform(watcher=simulated, actuator=simulated, pools=pools, feeds=tuple(feeds))
-    return Platform(pools=pools, feeds=(*feeds, pools) if pools else tuple(feeds))
+        return Platform(watcher=simulated, actuator=simulated, pools=pools, feeds=feeds)
+    # A pool provider that is not the platform reports its own nodes.
+    return Platform(pools=pools, feeds=(*feeds, pools) if pools else feeds)
+
+
+def _metric_feeds(settings: PrometheusSettings | None) -> tuple[Watcher, ...]:
+    if settings is None:
+        return ()
+    # Imported here, so that only a fleet that polls loads httpx.
+    from dunnage.platforms.prometheus.watcher import QueryWatcher
+
+    return tuple(QueryWatcher(settings, query) for query in settings.queries)
 
 
 def listen(settings: Settings) -> socket.socket:

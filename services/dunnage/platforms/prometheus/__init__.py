@@ -1,0 +1,1 @@
+"""A feed of metrics from Prometheus queries, for a fleet of any platform."""

@@ -1,0 +1,77 @@
+"""Where a fleet's Prometheus is, and what to ask it."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from msgspec import Meta
+
+from dunnage_schemas.base import Name, Schema
+from dunnage_schemas.quantities import Duration
+
+Filled = Annotated[str, Meta(min_length=1)]
+
+
+class Query(Schema, frozen=True, kw_only=True):
+    query: Filled
+    metric: Name = "cpu_steal_pct"
+    # The series labels that say what a value is about.
+    workload_label: Name | None = None
+    node_label: Name | None = None
+    project_label: Name | None = None
+    # Prometheus cannot tell the age of a computed value. Either a second query gives the Unix time of each
+    # object's data, or the data is taken to be as old as it can be.
+    sampled_at: Filled | None = None
+    lookback: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if not self.labels:
+            raise ValueError("give workloadLabel, nodeLabel or projectLabel, to say what a series is about")
+        if self.sampled_at is not None and self.lookback is not None:
+            raise ValueError("give sampledAt or lookback, not both")
+        if self.lookback is not None and not self.lookback:
+            raise ValueError("lookback must be more than 0")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The series label for each field of a metric that is to be filled."""
+        fields = {"workload": self.workload_label, "node": self.node_label, "project": self.project_label}
+        return {field: label for field, label in fields.items() if label}
+
+
+class PrometheusSettings(Schema, frozen=True, kw_only=True):
+    # Its user, path and parameters may be secret, so messages show `origin`.
+    url: str
+    queries: Annotated[tuple[Query, ...], Meta(min_length=1)]
+    interval: Duration = Duration(seconds=30)
+    timeout: Duration = Duration(seconds=10)
+    token_file: Filled | None = None
+    ca_file: Filled | None = None
+
+    def __post_init__(self) -> None:
+        if not _is_url(self.url):
+            raise ValueError(
+                "url is not an address like http://prometheus:9090; percent-encode a password in it"
+            )
+        parts = urlsplit(self.url)
+        if self.token_file and "@" in parts.netloc:
+            raise ValueError("give tokenFile or a user in the url, not both")
+        if self.ca_file and parts.scheme != "https":
+            raise ValueError("caFile needs an https url")
+        if not (self.interval and self.timeout):
+            raise ValueError("interval and timeout must be more than 0")
+
+    @property
+    def origin(self) -> str:
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+
+
+def _is_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        reachable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    # A `/`, `?` or `#` in a password ends the host early, and part of the secret would pass for the host.
+    whole = "@" not in parts.path + parts.query + parts.fragment
+    return reachable and whole and url.isprintable() and " " not in url
