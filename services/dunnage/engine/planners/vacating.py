@@ -14,14 +14,12 @@ from dunnage.engine.amounts import charge, limits
 from dunnage.engine.columns import EVERY_ROW, Mask
 from dunnage.engine.planners.headroom import unseated
 from dunnage.engine.planners.mover import Mover, oldest_first
+from dunnage.engine.planners.prospects import promising
 from dunnage.engine.rules.seating import reseated
-from dunnage.engine.shape import Shape
 from dunnage.engine.sizing import timers_of
 from dunnage.engine.state import State
-from dunnage.engine.steps.filters import Capacity
 from dunnage.engine.steps.weighers import pack_penalty
 from dunnage_schemas.proposals import Action, Close, PlanMove, Reopen
-from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import Drain, Drainer, NodeRecord, WorkloadRecord
 
 SAVERS: tuple[Drainer, ...] = ("descheduler", "autoscaler")
@@ -57,8 +55,6 @@ class Vacating:
 
     def __init__(self, mover: Mover, by: Drainer, cause: str) -> None:
         self._mover, self._state, self._by, self._cause = mover, mover.state, by, cause
-        # For each charge, up to two rows that have room for it.
-        self._takers: dict[Resources, list[int]] = {}
         self._unseated: int | None = None
 
     def go_on(self) -> Iterator[NodeRecord]:
@@ -81,9 +77,12 @@ class Vacating:
 
         None is begun while another has moves left to plan, whose room it might take.
         """
-        state, blocked = self._state, self._blocked()
-        for node in [] if blocked else least_needed_first(state, names):
-            if not (self._may_have_room(node) and self.may_go(node)):
+        state = self._state
+        if self._blocked():
+            return
+        takers = state.columns.open & self._worth_filling(pooled=True)
+        for node in least_needed_first(state, promising(state, self._little_used(names), takers)):
+            if state.accounts.of(node.name).incoming or not self.may_go(node):
                 continue
             moves = self._rehearse(node)
             drain = Drain(by=self._by, reason="its workloads fit on other nodes")
@@ -122,7 +121,6 @@ class Vacating:
 
     def forget(self) -> None:
         """Call after changing the state."""
-        self._takers.clear()
         self._unseated = None
 
     def _attempt(self, action: Action) -> bool:
@@ -142,24 +140,14 @@ class Vacating:
             return True
         return any(oldest_first(state, node.name) for by in SAVERS for node in held_closed(state, by))
 
-    def _may_have_room(self, node: NodeRecord) -> bool:
-        """A quick test that spares most hopeless rehearsals."""
-        state, nodes = self._state, self._state.columns
-        account, row = state.accounts.of(node.name), nodes.row_of[node.name]
-        if account.incoming or account.migrating:
-            return False
-        for name in account.residents:
-            workload = state.workloads[name]
-            if not workload.migratable:
-                return False
-            charged = charge(workload)
-            if charged not in self._takers:
-                fits = Capacity().passes(nodes, Shape(charged), EVERY_ROW)
-                takers = nodes.open & self._worth_filling(pooled=True)
-                self._takers[charged] = np.flatnonzero(takers if fits is None else takers & fits)[:2].tolist()
-            if self._takers[charged] in ([], [row]):
-                return False
-        return True
+    def _little_used(self, names: Iterable[str]) -> set[str]:
+        """Where `useBelow` is stated, no worker empties a pool's node that is used that much."""
+        state, nodes, left = self._state, self._state.columns, set(names)
+        for pool in state.pools.values():
+            if any(one and one.use_below is not None for one in (pool.scaling, state.policy.autoscaler)):
+                little = np.flatnonzero(nodes.present & (nodes.use() < timers_of(state, pool).use_below))
+                left -= state.nodes_by_pool.of(pool.name).difference(map(nodes.name, little.tolist()))
+        return left
 
     def _worth_filling(self, *, pooled: bool) -> Mask:
         """A pool's node may unload onto any node in use or outside the pools; another only onto its like."""

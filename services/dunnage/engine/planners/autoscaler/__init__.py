@@ -29,7 +29,7 @@ class Autoscaler:
         plan = Plan()
         with state.speculation():
             give_up_launches(state, plan, now)
-            if state.pools:
+            if Growth.is_called_for(state):
                 Growth(state, now, overcommitting=self._overcommitting).add_to(plan)
             self._shrink(state, plan, now)
         return plan

@@ -22,6 +22,8 @@ from dunnage_schemas.proposals import Resize
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
 
+_NODES_AT_ONCE = 64
+
 
 def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
     """Restore the size of a pool whose launches failed or are overdue, which also makes it back off."""
@@ -52,6 +54,13 @@ class Growth:
         self._offers: list[Template] = [node for node in state.nodes.values() if not node.removing]
         self._offers += [pool.template for pool in self._pools for _ in pool.launches]
 
+    @staticmethod
+    def is_called_for(state: State) -> bool:
+        """Whether anything waits, or a pool may be below its minimum."""
+        if state.backlog.pending or state.backlog.parked or state.policy.headroom:
+            return bool(state.pools)
+        return any(pool.min and size_of(state, pool) < pool.min for pool in state.pools.values())
+
     def add_to(self, plan: Plan) -> None:
         state, reasons = self._state, {}
         for pool in self._pools:
@@ -78,7 +87,8 @@ class Growth:
         # A node that is only being emptied to save cost is reopened for whatever needs it.
         for node in (node for by in SAVERS for node in held_closed(state, by)):
             state.put("nodes", node.name, replace(node, drain=None))
-        for action in plan_overcommit(state, self._now).actions if self._overcommitting else ():
+        overcommitting = self._overcommitting and state.policy.overcommit
+        for action in plan_overcommit(state, self._now).actions if overcommitting else ():
             attempt(state, action, self._now)
         left = seat(state, needy)
         coming = {pool.name: self._coming(pool) for pool in self._pools} if left else {}
@@ -136,23 +146,28 @@ class Growth:
         """First fit, in the scheduler's order: what it does as the nodes come up one by one."""
         state, helped, used = self._state, [], 0
         names = [self._imagine(pool)]
-        misfits: set[Shape] = set()
+        # The nodes only fill up, so each shape's search goes on from where it last ended.
+        places: dict[Shape, int | None] = {}
         for workload in needy:
             shape = shape_of(workload)
-            if shape in misfits:
+            if (place := places.get(shape, 0)) is not None:
+                place = places[shape] = self._first_fit(shape, names, place)
+            if place is None:
                 continue
-            row_of = state.columns.row_of
-            fits = state.pipeline.fitting(shape, np.array([row_of[name] for name in names]))
-            if not fits.any():
-                misfits.add(shape)
-                continue
-            place = int(fits.argmax())
             state.put("workloads", workload.name, placed_on(state, workload, names[place]))
             helped.append(workload)
             used = max(used, place + 1)
             if used == len(names) < most:
                 names.append(self._imagine(pool))
         return Option(pool, state.nodes[names[0]], used, helped)
+
+    def _first_fit(self, shape: Shape, names: list[str], start: int) -> int | None:
+        row_of = self._state.columns.row_of
+        for first in range(start, len(names), _NODES_AT_ONCE):
+            rows = np.array([row_of[name] for name in names[first : first + _NODES_AT_ONCE]])
+            if (fits := self._state.pipeline.fitting(shape, rows)).any():
+                return first + int(fits.argmax())
+        return None
 
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
