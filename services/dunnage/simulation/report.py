@@ -1,0 +1,108 @@
+"""A comparison as one HTML page that needs nothing else: no script, font or image."""
+
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
+
+from dunnage.simulation.charts import Line, chart
+from dunnage.simulation.results import Comparison, Result, Series
+from dunnage.simulation.summary import caveats, conditions, rows
+
+_COLOURS = 6
+_STYLE = """
+:root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #57606a; --rule: #d8dee4 }
+.p0 { color: #0067b1 } .p1 { color: #c45500 } .p2 { color: #00805c }
+.p3 { color: #a8468a } .p4 { color: #8a6d00 } .p5 { color: #6546c4 }
+@media (prefers-color-scheme: dark) {
+  :root { --page: #14181d; --ink: #e6edf3; --soft: #9da7b1; --rule: #30363d }
+  .p0 { color: #56b4e9 } .p1 { color: #ffa04d } .p2 { color: #3fd0a0 }
+  .p3 { color: #ec93ca } .p4 { color: #e5d352 } .p5 { color: #b4a0ff }
+}
+body { margin: 2rem auto; padding: 0 1rem; max-width: 70rem; background: var(--page); color: var(--ink);
+  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; margin: 0 } p { color: var(--soft); max-width: 50rem }
+.figures { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .2rem 0 .2rem 2.5rem; border-bottom: 1px solid var(--rule); text-align: right }
+th:first-child { padding-left: 0; text-align: left; font-weight: normal }
+.key { position: sticky; top: 0; display: flex; flex-wrap: wrap; gap: 0 1.5rem; margin: 1.5rem 0 .5rem;
+  padding: .5rem 0; background: var(--page) }
+.key span::before { content: ""; display: inline-block; width: 1.6rem; margin-right: .4rem;
+  vertical-align: middle; border-top: 3px solid }
+.key .bound::before { border-top: 2px dashed } .key .again::before { border-top-style: dotted }
+.charts { display: grid; gap: 1.5rem;
+  grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)) }
+figure { margin: 0 } figcaption { font-weight: 600 } svg text { fill: var(--soft); font-size: 12px }
+.grid { stroke: var(--rule) }
+polyline { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round }
+polyline.bound { stroke-width: 1.2; stroke-dasharray: 5 3 } polyline.again { stroke-dasharray: 2 2 }
+"""
+_NOTES = (
+    "The lower bound is the fewest nodes whose summed room covers the summed demand at each moment. "
+    "A workload leaves at its end even if it waited, so a policy that serves less than all of the time can "
+    "come in under the bound. Each point is the mean of one slice of the run, or for waiting its peak."
+)
+
+
+def html_report(comparison: Comparison) -> str:
+    title = escape(f"Simulation of {comparison.trace}")
+    bounds = _bounds(comparison.policies)
+    key = (*_lines(comparison.policies, lambda series: series.nodes), *bounds)
+    parts = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; """
+        """style-src 'unsafe-inline'">""",
+        f"<title>{title}</title><style>{_STYLE}</style></head><body>",
+        f"<h1>{title}</h1><p>{escape(conditions(comparison))}</p>",
+        '<div class="figures"><table>',
+        *_table(comparison),
+        "</table></div>",
+        *(f"<p>{escape(caveat)}</p>" for caveat in caveats(comparison)),
+        '<div class="key">',
+        *(f'<span class="{line.style}">{escape(line.label)}</span>' for line in key),
+        '</div><div class="charts">',
+        *_charts(comparison, bounds),
+        f"</div><p>{_NOTES}</p></body></html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _style(place: int) -> str:
+    return f"p{place % _COLOURS}{' again' if place >= _COLOURS else ''}"
+
+
+def _table(comparison: Comparison) -> Iterator[str]:
+    (_, *names), *body = rows(comparison)
+    heads = (f'<th scope="col" class="{_style(at)}">{escape(name)}</th>' for at, name in enumerate(names))
+    yield f"<tr><th></th>{''.join(heads)}</tr>"
+    for measure, *figures in body:
+        cells = "".join(f"<td>{escape(figure)}</td>" for figure in figures)
+        yield f'<tr><th scope="row">{escape(measure)}</th>{cells}</tr>'
+
+
+def _lines(results: Sequence[Result], pick: Callable[[Series], list[float] | None]) -> list[Line]:
+    return [
+        Line(result.policy, values, _style(place))
+        for place, result in enumerate(results)
+        if (values := pick(result.series))
+    ]
+
+
+def _bounds(results: Sequence[Result]) -> list[Line]:
+    """The policies share one bound, unless their overcommit differs."""
+    lines = _lines(results, lambda series: series.bound)
+    if all(line.values == lines[0].values for line in lines):
+        return [Line("lower bound", lines[0].values, "bound")]
+    return [Line(f"lower bound of {line.label}", line.values, f"{line.style} bound") for line in lines]
+
+
+def _charts(comparison: Comparison, bounds: list[Line]) -> Iterator[str]:
+    results, until = comparison.policies, comparison.timing.until
+
+    def use_of(resource: str) -> list[Line]:
+        return _lines(results, lambda series: series.use.get(resource))
+
+    yield chart("Nodes", _lines(results, lambda series: series.nodes) + bounds, until)
+    yield chart("Waiting workloads", _lines(results, lambda series: series.waiting), until)
+    yield chart("Moves so far", _lines(results, lambda series: series.moves), until)
+    for resource in sorted({resource for result in results for resource in result.use}):
+        yield chart(f"Use of {resource}", use_of(resource), until, shares=True)

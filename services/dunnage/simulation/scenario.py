@@ -1,0 +1,45 @@
+"""What is simulated: a fleet, the workloads that come and go, and how long things take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dunnage.files.traces import Stay
+from dunnage_schemas.fleetfile import FleetFile
+
+
+class Timing(Struct, frozen=True, kw_only=True, rename="camel"):
+    """In seconds."""
+
+    # When the run ends.
+    until: float
+    boot_time: float = 120
+    move_time: float = 60
+    # Between passes of every planner but the scheduler.
+    interval: float = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    # Its workloads and policy are not read.
+    fleet: FleetFile
+    # By start, with none after the end of the run.
+    stays: Sequence[Stay]
+    timing: Timing
+
+
+def last_moment(trace: Sequence[Stay]) -> float:
+    return max((stay.end or stay.start for stay in trace), default=0.0)
+
+
+def scenario_of(fleet: FleetFile, trace: Sequence[Stay], timing: Timing) -> Scenario:
+    """The fleet's own workloads stay throughout. Only what is there at the start can be on a given node."""
+    nodes = {node.name for node in fleet.nodes}
+    stays = []
+    for workload, start, end in (*(Stay(workload, 0.0, None) for workload in fleet.workloads), *trace):
+        if start <= timing.until:
+            node = workload.node if start == 0 and workload.node in nodes else None
+            stays.append(Stay(replace(workload, node=node, migrating=False), start, end))
+    return Scenario(fleet, sorted(stays, key=lambda stay: stay.start), timing)
