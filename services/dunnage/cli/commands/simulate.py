@@ -1,0 +1,157 @@
+"""`simulate`: a trace through the planners on a virtual clock, with no servers."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.inputs import given_fleet
+from dunnage.cli.options import Format, NodeTables, Output
+from dunnage.cli.terminal import counted, plain, print_json, print_table, progress, say, warn
+from dunnage.engine.steps.catalog import PIPELINES, policy_faults
+from dunnage.files.documents import read_document
+from dunnage.files.errors import BadFile
+from dunnage.files.traces import Stay, read_trace
+from dunnage.simulation.report import html_report
+from dunnage.simulation.results import Comparison, Result
+from dunnage.simulation.run import simulate as run_policy
+from dunnage.simulation.scenario import Scenario, Timing, last_moment, scenario_of
+from dunnage.simulation.summary import caveats, conditions, duration, rows
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.quantities import Duration
+
+_MAX_SECONDS = 3650 * 86400
+_MAX_PASSES = 10_000_000
+
+
+def simulate(
+    trace: Annotated[Path, Argument(help="A CSV file of workloads with start and end.", metavar="TRACE")],
+    fleet_file: Annotated[
+        Path | None, Option(help="The nodes, pools and default policy.", metavar="FILE")
+    ] = None,
+    nodes: NodeTables = None,
+    policy: Annotated[
+        list[str] | None,
+        Option(help=f"A policy file, or one of {', '.join(PIPELINES)}. Repeat to compare.", metavar="FILE"),
+    ] = None,
+    boot_time: Annotated[str, Option(help="How long a new node takes.", metavar="TIME")] = "2m",
+    move_time: Annotated[str, Option(help="How long a move takes.", metavar="TIME")] = "1m",
+    interval: Annotated[
+        str, Option(help="Between passes of every planner but the scheduler.", metavar="TIME")
+    ] = "1m",
+    until: Annotated[
+        str | None, Option(help="When to stop. By default, at the trace's last time.", metavar="TIME")
+    ] = None,
+    html: Annotated[Path | None, Option(help="Also write a report with charts.", metavar="FILE")] = None,
+    output: Output = Format.table,
+) -> None:
+    """Run a trace through the engine on a virtual clock, and compare policies. Needs no servers."""
+    if not (fleet_file or nodes):
+        raise BadInput("give the pools or nodes to run on, with --fleet-file or --nodes")
+    fleet = given_fleet(fleet_file, nodes, None)
+    if not (fleet.nodes or fleet.pools):
+        raise BadInput("the fleet has no nodes and no pools, so nothing could run")
+    policies = _policies(policy or [], fleet.policy or Policy())
+    if html:
+        _check_report_path(html, [trace, fleet_file, *(nodes or ()), *map(Path, policy or ())])
+    stays = _stays(trace, fleet)
+    timing = Timing(
+        until=last_moment(stays) if until is None else _seconds("--until", until, positive=True),
+        boot_time=_seconds("--boot-time", boot_time),
+        move_time=_seconds("--move-time", move_time),
+        interval=_seconds("--interval", interval, positive=True),
+    )
+    _check_length(trace, timing)
+    scenario = scenario_of(fleet, stays, timing)
+    results = [_run(scenario, name, one) for name, one in policies.items()]
+    comparison = Comparison(plain(trace.name), len(scenario.stays), timing, results)
+    if output == Format.json:
+        print_json(comparison)
+    else:
+        print_comparison(comparison)
+    if html:
+        try:
+            html.write_text(html_report(comparison), encoding="utf-8")
+        except OSError as error:
+            raise Failure(f"the report cannot be written to {html}: {error.strerror}") from None
+
+
+def print_comparison(comparison: Comparison) -> None:
+    header, *body = rows(comparison)
+    say(conditions(comparison))
+    say()
+    print_table(header, body)
+    for caveat in caveats(comparison):
+        say()
+        say(caveat)
+
+
+def _run(scenario: Scenario, name: str, policy: Policy) -> Result:
+    # The bar reads square brackets as markup.
+    label = name.replace("[", "(").replace("]", ")")
+    with progress(f"Simulating {label}, in minutes", int(scenario.timing.until // 60)) as done:
+        return run_policy(scenario, name, policy, lambda seconds, _: done(int(seconds // 60)))
+
+
+def _policies(given: list[str], default: Policy) -> dict[str, Policy]:
+    """A built-in pipeline's name stands for a policy that has that pipeline and nothing else."""
+    policies: dict[str, Policy] = {}
+    for word in given:
+        path = Path(word)
+        if (name := plain(path.stem)) in policies:
+            raise BadInput(f"two policies are named {name!r}; a policy is named after its file")
+        if word in PIPELINES:
+            policies[name] = Policy(pipeline=word)
+        elif path.name == word != "-" and not path.suffix and not path.exists():
+            raise BadInput(f"--policy {word}: this is neither a file nor one of {', '.join(PIPELINES)}")
+        else:
+            policies[name] = read_document(path, Policy, warn=warn, check=policy_faults)
+    return policies or {default.pipeline: default}
+
+
+def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
+    stays = read_trace(trace, warn=warn)
+    if not stays:
+        raise BadFile(trace, "", "there are no workloads in it")
+    if shared := {one.name for one in fleet.workloads} & {stay.workload.name for stay in stays}:
+        raise BadFile(trace, "", f"the fleet file also has a workload named {min(shared)!r}")
+    known = {None, *(node.name for node in fleet.nodes)}
+    strays = [one for one in fleet.workloads if one.node not in known]
+    strays += [one for one, start, _ in stays if one.node not in known or (one.node and start)]
+    if strays:
+        warn(
+            f"ignoring the node of {counted(len(strays), 'workload')}, such as {strays[0].name}: "
+            "it counts only at the start, and only if the fleet lists it"
+        )
+    return stays
+
+
+def _seconds(flag: str, written: str, *, positive: bool = False) -> float:
+    try:
+        seconds = Duration.parse(written).total_seconds()
+    except ValueError as error:
+        raise BadInput(f"{flag}: {error}") from None
+    if positive and not seconds:
+        raise BadInput(f"{flag} must be more than 0")
+    return seconds
+
+
+def _check_length(trace: Path, timing: Timing) -> None:
+    if timing.until < 0.001:
+        raise BadFile(trace, "", "it has no start or end after 0; add some, or give --until")
+    if timing.until > _MAX_SECONDS:
+        raise BadFile(trace, "", "it lasts over ten years; times are seconds from the start of the trace")
+    if timing.until / timing.interval > _MAX_PASSES:
+        raise BadInput(
+            f"{duration(timing.until)} is over {_MAX_PASSES:,} intervals; raise --interval or lower --until"
+        )
+
+
+def _check_report_path(html: Path, inputs: list[Path | None]) -> None:
+    """Before the run, which may be long."""
+    if html.is_dir() or not html.parent.is_dir():
+        raise BadInput(f"--html {html}: give the name of a file in a folder that exists")
+    if html.exists() and any(path and path.exists() and html.samefile(path) for path in inputs):
+        raise BadInput(f"--html {html}: the report would overwrite an input")
