@@ -1,13 +1,14 @@
 """A command's connection to a running fleet."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import uvloop
-from nats.js.errors import NoStreamResponseError, NotFoundError
+from nats.js.errors import NotFoundError
 
 from dunnage.cli.errors import Failure
 from dunnage.cli.settings import DEFAULT_NATS_URL, DEFAULT_REDIS_URL, read_settings
@@ -15,6 +16,7 @@ from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet, visit
 from dunnage.runtime.log import NewerFormat
 from dunnage.runtime.tasks import OUTAGES, describe, first_cause
+from dunnage.runtime.telemetry import configure_logging
 from dunnage_schemas.base import Schema
 from dunnage_schemas.proposals import Verdict
 
@@ -24,6 +26,7 @@ LEDGER_SECONDS = 20.0
 
 
 def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Awaitable[T]]) -> T:
+    configure_logging(logging.WARNING)
     settings = read_settings(config)
     name = settings.choose(name)
 
@@ -37,7 +40,7 @@ def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Aw
         return uvloop.run(connected())
     except (ExceptionGroup, NewerFormat, *OUTAGES) as error:
         cause = first_cause(error)
-        if isinstance(cause, NotFoundError | NoStreamResponseError):
+        if isinstance(cause, NotFoundError):
             raise Failure(f"NATS has no fleet {name!r}; `dunnage up` or `dunnage run` creates it") from None
         if isinstance(cause, (*OUTAGES, NewerFormat)):
             raise Failure(describe(cause)) from None

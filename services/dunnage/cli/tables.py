@@ -1,11 +1,10 @@
 """The tables of `dunnage get`, drawn from the same views as its JSON."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 
 from dunnage.cli.terminal import print_table
 from dunnage.cli.views import View
-from dunnage.runtime.tasks import now
 from dunnage_schemas.quantities import WHOLE, Resources, counts_bytes
 
 Columns = Mapping[str, Callable[[View], object]]
@@ -40,7 +39,8 @@ def _status(node: View) -> str:
 
 def _back_off(pool: View) -> str | None:
     until: datetime | None = pool.get("backOffUntil")
-    return f"{(until - now()).total_seconds():.0f}s more" if until and until > now() else None
+    left = (until - datetime.now(UTC)).total_seconds() if until else 0
+    return f"{left:.0f}s more" if left > 0 else None
 
 
 def _fields(*names: str) -> Columns:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dunnage.engine.amounts import limits, occupied, watermarks
+from dunnage.engine.mobility import in_order
 from dunnage.engine.plan import strictest
 from dunnage.engine.sizing import members, size_of
 from dunnage.engine.state import State
@@ -14,7 +15,7 @@ from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
 
 View = dict[str, Any]
 
@@ -80,7 +81,7 @@ def pool_view(state: State, pool: PoolRecord) -> View:
 
 def move_views(state: State) -> list[View]:
     """Real moves, oldest first, and then those that a worker would make in `act` mode."""
-    moves: list[Move] = sorted(state.moves.values(), key=lambda move: (len(move.id), move.id))
+    moves = in_order(state.moves.values())
     views: list[View] = [to_builtins(replace(move, explanation=None)) | {"proposed": False} for move in moves]
     for key, note in sorted(state.notes.items()):
         if isinstance(move := note.proposed, PlanMove):

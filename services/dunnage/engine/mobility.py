@@ -1,6 +1,6 @@
 """Whether a workload may move, and where to. The ledger and the planners ask the same questions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,13 +10,22 @@ from dunnage.engine.columns import Mask, Rows
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage.engine.steps.weighers import above_watermark
-from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.records import Move, WorkloadRecord
 
 # A workload that must leave for one of these causes may take its destination above the watermark.
 URGENT = frozenset({"operator", "drain", "violation"})
 # A move for one of these causes holds only while its source is closed.
 EMPTYING = frozenset({"drain", "consolidation", "scale-down"})
 CANCELLED_BY_OPERATOR = "an operator cancelled it"
+
+
+def in_order(moves: Iterable[Move]) -> list[Move]:
+    """Oldest first. An id holds the revision that planned the move."""
+    return sorted(moves, key=lambda move: (len(move.id), move.id))
+
+
+def history(state: State, workload: str) -> list[Move]:
+    return in_order(state.moves[move_id] for move_id in state.moves_by_workload.of(workload))
 
 
 def immobility(workload: WorkloadRecord) -> str | None:

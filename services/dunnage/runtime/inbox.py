@@ -70,14 +70,18 @@ class Inbox:
 
     async def forward(self, events: Sequence[tuple[str, bytes]]) -> list[int]:
         """Like `publish`, for events that are already encoded, each with its type."""
-        sequences = []
+        sequences: list[int] = []
         for first in range(0, len(events), BURST):
-            burst = ((self._prefix + kind, payload, None) for kind, payload in events[first : first + BURST])
-            sequences += [ack.seq for ack in await publish_burst(self._jetstream, burst)]
+            burst = [(self._prefix + kind, payload, None) for kind, payload in events[first : first + BURST]]
+            sequences += await publish_burst(self._nats, burst)
         return sequences
 
     def parse(self, message: Msg) -> Parsed:
         return parse_event(message.subject.removeprefix(self._prefix), message.data)
+
+    def is_sign_of_life(self, message: Msg) -> bool:
+        """Whether the platform is heard in it. Metrics, policies and requests come from elsewhere."""
+        return message.subject.removeprefix(self._prefix).startswith(("node.", "workload.", "sync."))
 
     def reader(self, after: int) -> Reader:
         return Reader(self._nats, self._stream, after)
@@ -85,21 +89,13 @@ class Inbox:
     async def info(self) -> api.StreamInfo:
         return await self._jetstream.stream_info(self._stream)
 
-    async def last_heard(self, info: api.StreamInfo) -> datetime | None:
-        """When the newest event came."""
-        if not info.state.messages:
-            return None
-        return (await self._jetstream.get_msg(self._stream, info.state.last_seq)).time
-
     async def trim(self, judged: int) -> None:
         """Drop the events before `judged`, whose outcome is logged."""
         await self._jetstream.purge_stream(self._stream, seq=judged)
 
     async def bury(self, rejected: Sequence[tuple[Msg, str]]) -> None:
         """Publish dead letters. One that is sent again after a take-over is stored once."""
-        await publish_burst(
-            self._jetstream, [self._dead_letter(message, reason) for message, reason in rejected]
-        )
+        await publish_burst(self._nats, [self._dead_letter(message, reason) for message, reason in rejected])
 
     def _dead_letter(self, message: Msg, reason: str) -> Outgoing:
         body, sequence = message.data, message.metadata.sequence.stream

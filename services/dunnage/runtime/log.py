@@ -95,7 +95,7 @@ class Log:
                 headers = {_ID: tip.id, _FORMAT: str(FORMAT), **fence}
                 burst.append((subjects.log(self.fleet, entry.type), entry.payload, headers))
                 fence = {"Nats-Expected-Last-Msg-Id": tip.id}
-            if (await publish_burst(self._jetstream, burst))[-1].seq != tip.revision:
+            if (await publish_burst(self._nats, burst))[-1] != tip.revision:
                 raise Interrupted("the log did not store a burst where it belongs")
         return tip
 

@@ -1,13 +1,19 @@
 """A fleet's streams, and acknowledged publishing in bursts."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import suppress
 from uuid import uuid4
 
+from msgspec import Struct
+from nats.aio.client import Client
+from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from nats.js.errors import BadRequestError, NotFoundError
 
+from dunnage.runtime.tasks import OUTAGES, Interrupted
 from dunnage_schemas import subjects
+from dunnage_schemas.codec import decode
 
 ACK_SECONDS = 5
 BURST = 256
@@ -60,15 +66,42 @@ async def ensure_stream(jetstream: JetStreamContext, config: api.StreamConfig) -
                 raise
 
 
-async def publish_burst(jetstream: JetStreamContext, messages: Iterable[Outgoing]) -> list[api.PubAck]:
-    """Send without waiting in between, then wait for every acknowledgement or raise the first error."""
-    futures: list[asyncio.Future[api.PubAck]] = []
+class _Refusal(Struct):
+    description: str = ""
+
+
+class _Ack(Struct):
+    seq: int = 0
+    error: _Refusal | None = None
+
+
+async def publish_burst(nats: Client, messages: Sequence[Outgoing]) -> list[int]:
+    """Send without waiting in between, and return the stored sequences. Raises `Interrupted` at any refusal.
+
+    nats-py's `publish_async` is not used, because a refusal never reaches its future.
+    """
+    if not messages:
+        return []
+    address, sequences = nats.new_inbox(), []
+    outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+
+    async def acknowledged(reply: Msg) -> None:
+        ack = decode(reply.data, _Ack) if reply.data else _Ack(error=_Refusal("no stream takes its subject"))
+        sequences.append(ack.seq)
+        if (ack.error or len(sequences) == len(messages)) and not outcome.done():
+            outcome.set_result(ack.error.description if ack.error else None)
+
+    subscription = await nats.subscribe(address, cb=acknowledged)
     try:
         async with asyncio.timeout(ACK_SECONDS):
             for subject, payload, headers in messages:
-                futures.append(await jetstream.publish_async(subject, payload, headers=headers))
-            return [await future for future in futures]
+                await nats.publish(subject, payload, reply=address, headers=headers)
+            refusal = await outcome
+    except TimeoutError:
+        raise Interrupted(f"NATS did not acknowledge a message within {ACK_SECONDS} s") from None
     finally:
-        for future in futures:
-            if not future.cancel() and not future.cancelled():
-                future.exception()
+        with suppress(*OUTAGES):
+            await subscription.unsubscribe()
+    if refusal is not None:
+        raise Interrupted(f"NATS refused a message: {refusal}")
+    return sorted(sequences)

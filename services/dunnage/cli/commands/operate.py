@@ -8,8 +8,8 @@ from dunnage.cli.client import request, with_fleet, within
 from dunnage.cli.errors import Failure
 from dunnage.cli.options import Config, FleetName, Timeout
 from dunnage.cli.terminal import counted, say
+from dunnage.engine.mobility import history
 from dunnage.engine.planners.descheduler import plan_drains
-from dunnage.engine.planners.mover import history
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.tasks import alongside, now

@@ -1,13 +1,13 @@
 """`plan`: what every worker would do to a fleet file, with no servers."""
 
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 from dunnage.cli.inputs import given_fleet
 from dunnage.cli.options import FleetPath, Format, NodeTables, Output, WorkloadTables
 from dunnage.cli.tables import devices_text
 from dunnage.cli.terminal import counted, print_json, print_table, progress, say, warn
 from dunnage.engine.plan import Outcome, plan_fleet
-from dunnage.runtime.tasks import now
 
 
 def plan(
@@ -23,7 +23,7 @@ def plan(
         first = f"{strays[0].name} on {strays[0].node}"
         warn(f"{counted(len(strays), 'workload')} on nodes that are not listed, such as {first}")
     with progress("Placing", sum(workload.node is None for workload in fleet.workloads)) as done:
-        outcome = plan_fleet(fleet, now(), done)
+        outcome = plan_fleet(fleet, datetime.now(UTC), done)
     if output == Format.json:
         print_json(outcome)
     else:

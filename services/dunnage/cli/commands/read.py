@@ -13,7 +13,7 @@ from dunnage.cli.options import Config, FleetName, Format, Output
 from dunnage.cli.tables import devices_text, print_views
 from dunnage.cli.terminal import print_json, print_table, say
 from dunnage.engine.explain import decide
-from dunnage.engine.planners.mover import history
+from dunnage.engine.mobility import history
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage.files.errors import suggest

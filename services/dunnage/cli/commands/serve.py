@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shlex
 import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -159,9 +158,7 @@ def _announce(settings: Settings, address: str, headline: str) -> None:
     say(f"{headline} Ctrl-C stops it.")
     say(f"Health and metrics: http://{address}/readyz and /metrics")
     say("Try `dunnage get nodes` in another terminal, with:")
-    say(
-        f"  export DUNNAGE_NATS_URL={settings.nats_url} DUNNAGE_REDIS_URL={shlex.quote(settings.redis_url or '')}"
-    )
+    say(f"  export DUNNAGE_NATS_URL={settings.nats_url} DUNNAGE_REDIS_URL={settings.redis_url}")
     say()
 
 

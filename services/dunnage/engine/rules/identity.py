@@ -4,16 +4,21 @@ Versions are compared only where both sides have one; a report without one is as
 inbox. A different uid under the same name is a different object.
 """
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Protocol
 
 from msgspec.structs import asdict
 
+from dunnage.engine.rules import Facts
 from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.records import Tombstone
 
 _REMEMBERED_UIDS = 16
+# Keys are bounded in length, so this many always fit in one fact.
+_KEYS_PER_FACT = 50
 
 
 class Identity(Protocol):
@@ -62,6 +67,14 @@ def bury(state: State, kind: str, now: datetime, *gone: Identity) -> dict[str, T
     if versions == earlier or not (uid or known):
         return {}
     return {key: Tombstone(versions=dict(list(versions.items())[-_REMEMBERED_UIDS:]), at=now)}
+
+
+def forget(table: str, keys: Iterable[str]) -> Facts:
+    """Delete any number of records."""
+    keys = sorted(keys)
+    for first in range(0, len(keys), _KEYS_PER_FACT):
+        deleted: dict[str, Any] = {table: dict.fromkeys(keys[first : first + _KEYS_PER_FACT])}
+        yield RecordsKept(changes=Changes(**deleted))
 
 
 def reported_fields(report: Node | Workload | Pool, record: Identity | None) -> dict[str, Any]:

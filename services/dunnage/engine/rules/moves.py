@@ -12,6 +12,7 @@ from dunnage.engine.explain import decide
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
     EMPTYING,
+    history,
     immobility,
     lifted,
     over_budget,
@@ -25,6 +26,9 @@ from dunnage_schemas.inbound import CancelRequest, MoveFinish, MoveRequest
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Move, Outcome, WorkloadRecord
+
+# For each workload.
+MOVES_KEPT = 50
 
 
 def _head(move: Move) -> dict[str, Any]:
@@ -65,7 +69,10 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
     )
     record = replace(workload, move=move.id, target=to, target_devices=devices)
-    changes = Changes(moves={move.id: move}, workloads={workload.name: record})
+    forgotten: dict[str, Move | None] = {
+        one.id: None for one in history(state, workload.name)[: 1 - MOVES_KEPT]
+    }
+    changes = Changes(moves=forgotten | {move.id: move}, workloads={workload.name: record})
     yield MovePlanned(**_head(move), devices=devices, changes=changes)
 
 

@@ -5,7 +5,15 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, moves, placements, pools
-from dunnage.engine.rules.identity import Identity, are_namesakes, bury, is_stale, removes, reported_fields
+from dunnage.engine.rules.identity import (
+    Identity,
+    are_namesakes,
+    bury,
+    forget,
+    is_stale,
+    removes,
+    reported_fields,
+)
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, RecordsKept, WorkloadUpdated
@@ -60,9 +68,9 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
             yield from moves.end(state, move, "cancelled", f"the node {name} was removed", now)
     for resident in sorted(state.accounts.of(name).residents & state.flagged.of("placed")):
         yield placements.released(state.workloads[resident], f"the node {name} was removed")
+    yield from forget("metrics", state.metrics_by_owner.of(("node", name)))
     changes = Changes(
         nodes={name: None},
-        metrics=dict.fromkeys(sorted(state.metrics_by_owner.of(("node", name)))),
         tombstones=bury(state, "node", now, old, removal),
     )
     yield NodeRemoved(node=name, changes=changes)

@@ -2,22 +2,19 @@
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import Any
 
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts
 from dunnage.engine.rules.fleet import restate
+from dunnage.engine.rules.identity import forget
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, RecordsKept
 
 # An event with a source and an id is applied once within this window.
 RECEIPT_LIFE = timedelta(minutes=10)
 TOMBSTONE_LIFE = timedelta(hours=1)
 METRIC_LIFE = timedelta(hours=1)
 MOVE_LIFE = timedelta(hours=24)
-# Keys are bounded in length, so this many always fit in one fact.
-_KEYS_PER_FACT = 50
 
 
 def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
@@ -41,7 +38,4 @@ def expire(state: State, now: datetime) -> Facts:
         "moves": (MOVE_LIFE, ((key, one.finished_at) for key, one in state.moves.items())),
     }
     for table, (life, times) in aging.items():
-        old = sorted(key for key, at in times if at is not None and now - at > life)
-        for first in range(0, len(old), _KEYS_PER_FACT):
-            deleted: dict[str, Any] = {table: dict.fromkeys(old[first : first + _KEYS_PER_FACT])}
-            yield RecordsKept(changes=Changes(**deleted))
+        yield from forget(table, (key for key, at in times if at is not None and now - at > life))

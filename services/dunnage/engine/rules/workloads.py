@@ -5,7 +5,15 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, grants, moves
-from dunnage.engine.rules.identity import Identity, are_namesakes, bury, is_stale, removes, reported_fields
+from dunnage.engine.rules.identity import (
+    Identity,
+    are_namesakes,
+    bury,
+    forget,
+    is_stale,
+    removes,
+    reported_fields,
+)
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
@@ -64,11 +72,11 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
         return
     if old.move:
         yield from moves.end(state, state.moves[old.move], "cancelled", "the workload was removed", now)
+    yield from forget("metrics", state.metrics_by_owner.of(("workload", name)))
     changes = Changes(
         workloads={name: None},
         explanations={name: None} if name in state.explanations else {},
         moves=dict.fromkeys(sorted(state.moves_by_workload.of(name))),
-        metrics=dict.fromkeys(sorted(state.metrics_by_owner.of(("workload", name)))),
         tombstones=bury(state, "workload", now, old, removal),
     )
     yield WorkloadRemoved(workload=name, changes=changes)

@@ -13,8 +13,6 @@ from msgspec import Struct
 from dunnage.engine.columns import Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape
 
-__all__ = ["Columns", "Filter", "Mask", "Rows", "Scores", "Shape", "Weigher"]
-
 
 class Named(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     """Something that a policy names, with its parameters as fields."""

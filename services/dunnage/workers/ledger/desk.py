@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from msgspec import DecodeError
 from nats.aio.msg import Msg
@@ -20,6 +20,7 @@ from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.proposals import Request, Verdict
 
 _SWEEP_EVERY = timedelta(seconds=30)
+_NEVER = datetime.min.replace(tzinfo=UTC)
 _TRIM_EVERY = 1000
 _REFUSALS_KEPT = 1000
 # Its sender has asked again, or given up, by then.
@@ -79,7 +80,7 @@ class Desk:
             batch.rule(configure(state, setup, now()))
             await self._commit(batch)
             speculation.commit()
-        self._heard_at = await fleet.inbox.last_heard(inbox) or now()
+        self._heard_at = _NEVER if state.status.stale else now()
         return inbox.state.last_seq
 
     async def _round(self, messages: list[Msg], *, timed: bool) -> None:
@@ -88,7 +89,8 @@ class Desk:
         with state.speculation() as speculation:
             for message in messages:
                 batch.event(message)
-                self._heard_at = message.metadata.timestamp
+                if self._fleet.inbox.is_sign_of_life(message):
+                    self._heard_at = message.metadata.timestamp
             if timed:
                 batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
             batch.rule(moves.review(state, moment))
@@ -127,8 +129,7 @@ class Desk:
 
     async def _commit(self, batch: Batch) -> None:
         fleet = self._fleet
-        if batch.dead:
-            await fleet.inbox.bury(batch.dead)
+        await fleet.inbox.bury(batch.dead)
         self._refused_events |= {sequence: why[:500] for sequence, why in batch.refused_events.items()}
         for sequence in list(self._refused_events)[:-_REFUSALS_KEPT]:
             del self._refused_events[sequence]
