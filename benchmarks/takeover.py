@@ -1,0 +1,36 @@
+"""Kills the leading ledger again and again, and times a placement request that is sent just afterwards."""
+
+import asyncio
+import json
+import statistics
+import time
+
+import nats
+from deployment import Deployment, deployment
+
+ROUNDS = 10
+
+
+async def pauses(deployed: Deployment) -> list[float]:
+    leader = deployed.start("ledger")
+    deployed.start("scheduler")
+    connection, measured = await nats.connect(deployed.nats_url), []
+    node = {"type": "node.observed", "data": {"name": "n", "capacity": {"cpu": ROUNDS}}}
+    await connection.jetstream().publish("dunnage.in.default.node.observed", json.dumps(node).encode())
+    for number in range(ROUNDS):
+        standby = await asyncio.to_thread(deployed.start, "ledger")
+        request = {"type": "workload.observed", "data": {"name": f"w{number}", "requests": {"cpu": 1}}}
+        leader.kill()
+        began = time.monotonic()
+        reply = await connection.request("dunnage.rpc.default.place", json.dumps(request).encode(), 30)
+        measured.append(time.monotonic() - began)
+        assert json.loads(reply.data)["type"] == "workload.placed", reply.data
+        leader = standby
+    await connection.close()
+    return measured
+
+
+if __name__ == "__main__":
+    with deployment() as deployed:
+        seconds = asyncio.run(pauses(deployed))
+    print(f"{ROUNDS} kills: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")

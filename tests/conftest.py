@@ -1,0 +1,27 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from dunnage.cli.servers import local_servers  # noqa: E402
+from tests.support.live import deployment  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """Real servers that the tests of one process share. Each test has a fleet of its own on them."""
+    with local_servers(tmp_path_factory.mktemp("servers")) as started:
+        yield started
+
+
+@pytest.fixture
+async def live(servers, tmp_path):
+    async with deployment(servers, tmp_path) as deployed:
+        yield deployed
+
+
+@pytest.fixture
+async def fragile(tmp_path):
+    """Like `live`, on servers that the test may stop or wipe."""
+    with local_servers(tmp_path / "servers") as own:
+        async with deployment(own, tmp_path) as deployed:
+            yield deployed

@@ -1,0 +1,159 @@
+"""The fence, the snapshot and mirrors, on real servers."""
+
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dunnage.runtime.log import Entry, NewerFormat, Tip
+from dunnage.runtime.mirror import Mirror
+from dunnage.runtime.tasks import Interrupted, alongside
+from dunnage.workers import ledger
+from tests.support import audit
+from tests.support.fleets import nodes, workload
+from tests.support.live import ALL_ACTING, deployment, eventually
+from tests.support.strategies import any_event, any_fleet, seeded
+
+
+def entries(count):
+    return [Entry("records.kept", b'{"data": {}}')] * count
+
+
+@pytest.mark.parametrize("logged", [0, 3])
+async def test_a_writer_that_is_behind_the_log_appends_nothing(live, logged):
+    log = live.fleet.log
+    stale = await log.append(Tip(), entries(logged))
+    tip = await log.append(stale, entries(1))
+    with pytest.raises(Interrupted, match="wrong last sequence"):
+        await log.append(stale, entries(5))
+    with pytest.raises(Interrupted, match="another ledger"):
+        await log.append(stale, [])
+    assert await log.last_revision() == tip.revision == logged + 1
+
+
+async def test_of_two_writers_at_once_only_a_prefix_of_one_burst_is_logged(live):
+    log = live.fleet.log
+    outcomes = await asyncio.gather(
+        *(log.append(Tip(), entries(600)) for _ in range(2)), return_exceptions=True
+    )
+    (tip,) = [outcome for outcome in outcomes if isinstance(outcome, Tip)]
+    assert (tip.revision, await log.last_revision(), await log.holds(tip)) == (600, 600, True)
+
+
+async def test_a_full_log_refuses_the_rest_of_a_burst_and_the_ledger_resumes_without_a_repeat(live):
+    config = (await live.jetstream.stream_info(f"dunnage-log-{live.name}")).config
+    await live.jetstream.update_stream(config.evolve(max_msgs=20))
+    sequences = await live.fleet.inbox.publish([workload(f"w{number}") for number in range(50)])
+    await live.start("ledger")
+    await live.until(lambda state: state.revision == 20)
+    await live.jetstream.update_stream(config)
+    await live.judged(sequences)
+    assert [fact.workload for fact in await live.facts("workload.updated")] == [
+        f"w{number}" for number in range(50)
+    ]
+
+
+async def test_a_later_format_is_refused(live):
+    await live.jetstream.publish(f"dunnage.log.{live.name}.x", b"{}", headers={"Dunnage-Format": "2"})
+    with pytest.raises(NewerFormat, match="format 2"):
+        await live.state()
+
+
+@pytest.mark.parametrize("damage", ["emptied", "rolled back", "of another log"])
+async def test_a_snapshot_that_is_not_the_log_s_is_written_anew_while_the_fleet_is_idle(live, damage):
+    await live.start("ledger")
+    await live.publish(nodes(3))
+    await live.assert_redis_equals_the_log()
+    earlier = {key: await live.redis.dump(key) for key in await live.redis.keys(f"*{{{live.name}}}*")}
+    await live.publish(workload("w"))
+    await live.assert_redis_equals_the_log()
+    async with live.redis.pipeline() as change:
+        change.delete(*await live.redis.keys(f"*{{{live.name}}}*"))
+        for key, dump in earlier.items() if damage != "emptied" else ():
+            change.restore(key, 0, dump)
+        if damage == "of another log":
+            change.hset(live.fleet.snapshot.key("head"), "id", "other").hdel(
+                live.fleet.snapshot.key("nodes"), "n1"
+            )
+        await change.execute()
+    assert (await Mirror(live.fleet.log, live.fleet.snapshot).catch_up()).nodes.keys() == {"n1", "n2", "n3"}
+    await live.assert_redis_equals_the_log()
+
+
+async def test_a_mirror_starts_from_the_snapshot_and_needs_no_earlier_fact(live):
+    await live.start("ledger")
+    verdict = await live.publish(nodes(20))
+    await live.assert_redis_equals_the_log()
+    await live.jetstream.purge_stream(f"dunnage-log-{live.name}", seq=verdict.revision)
+    await live.publish(workload("w"))
+    state = await Mirror(live.fleet.log, live.fleet.snapshot).catch_up()
+    assert (len(state.nodes), len(state.workloads)) == (20, 1)
+
+
+async def test_a_new_inbox_is_read_from_its_start(live):
+    await live.start("ledger")
+    await live.publish(nodes(5))
+    await live.jetstream.delete_stream(f"dunnage-in-{live.name}")
+
+    async def recreated():
+        return f"dunnage-in-{live.name}" in [info.config.name for info in await live.jetstream.streams_info()]
+
+    await eventually(recreated)
+    await live.fleet.inbox.publish([workload(f"w{number}") for number in range(9)])
+    await live.until(lambda state: len(state.workloads) == 9)
+
+
+async def test_judged_events_are_trimmed_from_the_inbox(live):
+    await live.start("ledger")
+    await live.publish(nodes(1) * 3000)
+
+    async def trimmed():
+        return (await live.fleet.inbox.info()).state.messages <= 1000
+
+    await eventually(trimmed)
+    await live.publish(workload("w"))
+    assert "w" in (await live.state()).workloads
+
+
+@seeded(12)
+@given(any_fleet(), st.lists(any_event, min_size=10, max_size=40), st.floats(0, 1))
+def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_ledger(
+    servers, tmp_path_factory, start, events, when
+):
+    cut, desks = int(len(events) * when), []
+
+    class RecordedDesk(ledger.Desk):
+        def __init__(self, fleet, mirror):
+            super().__init__(fleet, mirror)
+            desks.append(mirror)
+
+    async def run():
+        async with deployment(servers, tmp_path_factory.mktemp("mirror")) as live:
+            live.configure(modes=ALL_ACTING)
+            stop_deciding = await live.start(
+                "scheduler", "descheduler", "overcommit", "packleft", "autoscaler"
+            )
+            await live.start("ledger")
+            await live.publish(start)
+            await eventually(lambda: live.redis.exists(live.fleet.snapshot.key("head")))
+            await live.fleet.inbox.publish(events[:cut])
+            mirror = Mirror(live.fleet.log, live.fleet.snapshot)
+            async with alongside(mirror.follow()):
+                for event in events[cut:]:
+                    await live.publish(event)
+                await stop_deciding()
+                await live.publish(nodes(1))
+                (own,) = desks
+                await eventually(
+                    lambda: mirror.tip == own.tip and mirror.state.revision == own.state.revision
+                )
+                assert mirror.state.tables == own.state.tables
+                assert mirror.state.accounts == own.state.accounts
+            audit.assert_counters_equal_a_recount(mirror.state)
+            audit.assert_no_double_booking(await live.facts())
+            await live.assert_redis_equals_the_log()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger, "Desk", RecordedDesk)
+        asyncio.run(run())

@@ -1,0 +1,168 @@
+"""Short ways to write nodes, workloads and pools, and a fleet that runs without servers."""
+
+from datetime import UTC, datetime, timedelta
+
+from msgspec.structs import asdict, replace
+
+from dunnage.engine.planners.autoscaler import Autoscaler
+from dunnage.engine.planners.descheduler import plan_drains, plan_moves
+from dunnage.engine.planners.overcommit import plan_overcommit
+from dunnage.engine.planners.packleft import plan_pack_left
+from dunnage.engine.planners.scheduler import Scheduler
+from dunnage.engine.rules import judge, moves, upkeep
+from dunnage.engine.sizing import size_of
+from dunnage.engine.state import State
+from dunnage_schemas.base import as_reported
+from dunnage_schemas.codec import convert
+from dunnage_schemas.inbound import MoveFinish, NodeRemoval, PoolConfirmation
+from dunnage_schemas.model import Node, Pool, Workload
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.proposals import PlanMove
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+GI = 2**30
+
+
+def _amounts(**amounts):
+    return {name: amount for name, amount in amounts.items() if amount is not None}
+
+
+def node(name, cpu=10, memory=None, gpu=None, **fields):
+    capacity = _amounts(cpu=cpu, memory=memory)
+    return convert({"name": name, "capacity": capacity, "devices": _amounts(gpu=gpu), **fields}, Node)
+
+
+def nodes(count, **fields):
+    return [node(f"n{number + 1}", **fields) for number in range(count)]
+
+
+def workload(name, cpu=1, memory=None, gpu=None, on=None, **fields):
+    requests = _amounts(cpu=cpu, memory=memory, gpu=gpu)
+    return convert({"name": name, "requests": requests, "node": on, **fields}, Workload)
+
+
+def vm(name, cpu, on, **fields):
+    return workload(name, cpu, on=on, migratable=True, **fields)
+
+
+def pool(name="general", cpu=10, template=None, **fields):
+    return convert(
+        {"name": name, "max": 10, "template": template or {"capacity": {"cpu": cpu}}, **fields}, Pool
+    )
+
+
+def policy(**fields):
+    return convert(fields, Policy)
+
+
+def anti(name="g", most=1):
+    return {"name": name, "policy": "anti-affinity", "maxPerNode": most}
+
+
+def flat(things):
+    return [one for thing in things for one in (flat(thing) if isinstance(thing, list) else [thing])]
+
+
+def moved(plan):
+    return [(one.workload, one.source, one.to) for one in plan.actions if isinstance(one, PlanMove)]
+
+
+class Fleet:
+    """A state, its log, a clock, every planner, and a platform that does as it is told."""
+
+    def __init__(self, *events):
+        self.state, self.now, self.facts = State(), START, []
+        self.scheduler, self.autoscaler = Scheduler(), Autoscaler(overcommitting=True)
+        self._booted = 0
+        self.see(*events)
+
+    def see(self, *events, **envelope):
+        """Judge events as the ledger does, and return the types of their facts."""
+        before = len(self.facts)
+        for event in flat(events):
+            self.facts += judge.observe(self.state, event, self.now, **envelope)
+        self.facts += judge.settle(self.state, moves.review(self.state, self.now))
+        return [fact.TYPE for fact in self.facts[before:]]
+
+    def accept(self, *proposals):
+        for proposal in flat(proposals):
+            self.facts += judge.accept(self.state, proposal, self.now)
+
+    def carry_out(self, plan):
+        self.accept(plan.actions)
+        self.see()
+        return plan
+
+    def wait(self, **duration):
+        self.now += timedelta(**duration)
+        self.facts += judge.settle(self.state, upkeep.watch_clock(self.state, START, self.now))
+        self.facts += judge.settle(self.state, upkeep.expire(self.state, self.now))
+        return self.see()
+
+    def schedule(self):
+        actions = []
+        while planned := self.carry_out(self.scheduler.plan(self.state, self.now)).actions:
+            actions += planned
+        return actions
+
+    def deschedule(self):
+        return self.carry_out(plan_moves(self.state, self.now))
+
+    def drain(self):
+        return self.carry_out(plan_drains(self.state, self.now))
+
+    def scale(self):
+        return self.carry_out(self.autoscaler.plan(self.state, self.now))
+
+    def overcommit(self):
+        return self.carry_out(plan_overcommit(self.state, self.now))
+
+    def pack_left(self):
+        return self.carry_out(plan_pack_left(self.state))
+
+    def confirm(self):
+        """Report each placement and grant as done."""
+        for name in sorted(self.state.flagged.of("placed") | self.state.flagged.of("granted")):
+            self.see(as_reported(self.state.workloads[name], Workload))
+
+    def finish_moves(self, outcome="succeeded"):
+        for move in self.state.active_moves():
+            self.see(MoveFinish(id=move.id, outcome=outcome))
+
+    def provide(self, **fields):
+        """Bring up the nodes that pools were asked for, and take away those that they were told to remove."""
+        self.see([NodeRemoval(name=name) for name, one in sorted(self.state.nodes.items()) if one.removing])
+        for name, record in sorted(self.state.pools.items()):
+            for _ in record.launches:
+                self._booted += 1
+                self.see(
+                    replace(
+                        Node(**asdict(record.template), name=f"{name}-{self._booted}", pool=name), **fields
+                    )
+                )
+            self.see(PoolConfirmation(pool=name, size=self.size(name)))
+
+    def cycle(self, minutes=1):
+        """Let every worker act once and the platform finish everything. Returns the actions."""
+        actions = self.overcommit().actions + self.schedule()
+        self.confirm()
+        for step in (self.drain, self.deschedule, self.scale, self.pack_left):
+            actions += step().actions
+        self.finish_moves()
+        self.provide()
+        self.wait(minutes=minutes)
+        return actions
+
+    def where(self, name=None):
+        placed = {name: one.node for name, one in self.state.workloads.items()}
+        return placed if name is None else placed[name]
+
+    def reserved(self, name, resource="cpu"):
+        """In cores, devices or Gi."""
+        return self.state.accounts.of(name).reserved.get(resource, 0) / (GI if resource == "memory" else 1000)
+
+    def size(self, name="general"):
+        return size_of(self.state, self.state.pools[name])
+
+    def logged(self, event_type):
+        return [fact for fact in self.facts if event_type == fact.TYPE]

@@ -1,0 +1,98 @@
+"""The pipeline as the manual describes it, in plain loops with no caches and no NumPy."""
+
+from collections import Counter
+from fractions import Fraction
+from math import ceil, floor
+
+from tests.support.audit import broken_constraints, charged, limit, recount, tenants, untolerated
+
+
+def rank(state, workload):
+    """How many nodes each filter removes, and the score of each node that is left."""
+    everyone = list(state.workloads.values())
+    removed, scores = Counter(), {}
+    for node in state.nodes.values():
+        if refusal := _refusal(workload, node, everyone):
+            removed[refusal] += 1
+        else:
+            scores[node.name] = _score(state, workload, node, everyone)
+    return removed, scores
+
+
+def _staying(everyone, node):
+    return [
+        one
+        for one in everyone
+        if (one.target == node or (one.node == node and not one.target and not one.migrating))
+    ]
+
+
+def _fellows(workload, others):
+    return [one for one in others if one.group and workload.group and one.group.name == workload.group.name]
+
+
+def _refusal(workload, node, everyone):
+    for broken in broken_constraints(workload, node, [one for one, _ in tenants(everyone, node.name)]):
+        return broken
+    started = any(one.node for one in _fellows(workload, everyone))
+    if (
+        started
+        and workload.group.policy == "affinity"
+        and not _fellows(workload, _staying(everyone, node.name))
+    ):
+        return "groups"
+    reserved, devices = recount(everyone, node.name)
+    for resource, amount in charged(workload).items():
+        if amount and reserved[resource] + amount > limit(node, resource):
+            return "capacity"
+        if amount and resource in node.devices:
+            roomy = [
+                n for n in range(node.devices[resource]) if devices[resource, n] + min(amount, 1000) <= 1000
+            ]
+            if len(roomy) < ceil(amount / 1000):
+                return "capacity"
+    return None
+
+
+def _score(state, workload, node, everyone):
+    wants = {resource: amount for resource, amount in charged(workload).items() if amount}
+    reserved, devices = recount(everyone, node.name)
+
+    def use(resource):
+        return (reserved[resource] + wants.get(resource, 0)) / max(limit(node, resource), 1)
+
+    def peak(resource):
+        curve = 0.5 + 0.5 * use(resource) / 0.8 if use(resource) < 0.8 else max(0, (1 - use(resource)) / 0.2)
+        return curve * limit(node, resource) / largest[resource]
+
+    def above_watermark(resource):
+        load = 0
+        for one in _staying(everyone, node.name):
+            wish = ceil(one.requests.get(resource, 0) / Fraction(str(one.overcommit.get(resource, 1))))
+            load += max(charged(one).get(resource, 0), wish)
+        return load + wants[resource] > floor(limit(node, resource) * Fraction(str(state.policy.watermark)))
+
+    largest = {name: max(limit(one, name) for one in state.nodes.values()) for name in ("cpu", "memory")}
+    mean = sum(map(use, wants)) / len(wants) if wants else None
+    score = {
+        "pack": mean or 0,
+        "spread": 0 if mean is None else 1 - mean,
+        "peak": min(peak(name) for name in largest if largest[name]),
+    }[state.policy.pipeline]
+    if any(
+        devices[name, n] < 1000
+        for name, count in node.devices.items()
+        if name not in wants
+        for n in range(count)
+    ):
+        score -= 1.5
+    score -= max(({"Avoid": 3, "Deny": 75}.get(mark.pack_left, 0) for mark in node.marks.values()), default=0)
+    if workload.group:
+        sign = {"soft-affinity": 6, "soft-anti-affinity": -6}.get(workload.group.policy, 0)
+        score += sign * len(_fellows(workload, _staying(everyone, node.name)))
+    score -= 12 * len(untolerated(workload, node))
+    if state.policy.watermark is not None and any(
+        above_watermark(name) for name in wants if name in node.capacity
+    ):
+        score -= 24
+    return score
