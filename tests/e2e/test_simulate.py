@@ -19,7 +19,6 @@ USUAL = ("trace.csv", "--fleet-file", "fleet.yaml")
 def simulate(tmp_path, monkeypatch, capsys):
     """Runs the command among the usual files, and gives its exit status, output and errors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("dunnage.cli.main.configure_logging", lambda _: None)
     Path("fleet.yaml").write_text(FLEET)
     Path("trace.csv").write_text(TRACE)
 

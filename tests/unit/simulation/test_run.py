@@ -2,6 +2,7 @@ from collections import Counter
 from random import Random
 from typing import Any
 
+from dunnage.engine.planners.prospects import Room
 from dunnage.engine.state import State
 from dunnage.files.traces import Stay
 from dunnage.simulation.results import Result
@@ -198,3 +199,15 @@ def test_no_policy_that_serves_everything_beats_the_bound():
     result = run(fleet, trace, {"consolidate": True}, boot_time=0, until=2 * HOUR)
     assert result.served == 1
     assert all(had >= least for had, least in zip(result.series.nodes, result.series.bound, strict=True))
+
+
+def test_counting_the_room_before_rehearsing_changes_no_decision(monkeypatch):
+    def anything(room, node):
+        account = room._state.accounts.of(node)
+        return not account.incoming and not account.migrating
+
+    counted = run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR)
+    monkeypatch.setattr(Room, "has_some_for", anything)
+    monkeypatch.setattr(Room, "has_enough_for", anything)
+    assert counted.moves > 10
+    assert run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR) == counted

@@ -20,13 +20,9 @@ _PLENTY = 2**20
 _BY_NODE_RECORD = (Selectors(), Traits(), Taints())
 
 
-def promising(state: State, names: Iterable[str], takers: Mask) -> list[str]:
-    """The nodes whose workloads can all move and, shape by shape, have room on the other `takers`."""
-    room = _Room(state, takers)
-    return [name for name in names if room.has_some_for(name) and room.has_enough_for(name)]
+class Room:
+    """The room on the `takers`. It holds until the state changes."""
 
-
-class _Room:
     def __init__(self, state: State, takers: Mask) -> None:
         self._state, self._nodes, self._takers = state, state.columns, takers
         self._free = {name: one.limit - one.reserved for name, one in self._nodes.resources.items()}
@@ -36,6 +32,7 @@ class _Room:
         self._slots: dict[Shape, tuple[Ints, int]] = {}
 
     def has_some_for(self, node: str) -> bool:
+        """The quicker test: a node's workloads can all move, and each has room somewhere."""
         account, workloads = self._state.accounts.of(node), self._state.workloads
         if account.incoming or account.migrating:
             return False
@@ -46,6 +43,9 @@ class _Room:
         return True
 
     def has_enough_for(self, node: str) -> bool:
+        """Whether the other nodes have as many slots for each shape as this one needs."""
+        if not self.has_some_for(node):
+            return False
         state, row = self._state, self._nodes.row_of[node]
         shapes = Counter(shape_of(state.workloads[name]) for name in state.accounts.of(node).residents)
         taken = []
@@ -58,7 +58,12 @@ class _Room:
             return True
         # Unlike shapes may count on the same room. No row takes more of them than of their smallest part.
         together = np.minimum(sum(taken), self._slots_for(_smallest(shapes))[0])
-        return bool(together.sum() - together[row] >= shapes.total())
+        together[row] = 0
+        rows = together.nonzero()[0]
+        return bool(together[rows].sum() >= shapes.total()) and all(
+            sum(self._free[name][rows].tolist()) >= amount
+            for name, amount in state.accounts.of(node).reserved.items()
+        )
 
     def _rows_for(self, charged: Resources) -> Ints:
         rows = self._rows.get(charged)

@@ -14,7 +14,7 @@ from dunnage.engine.amounts import charge, limits
 from dunnage.engine.columns import EVERY_ROW, Mask
 from dunnage.engine.planners.headroom import unseated
 from dunnage.engine.planners.mover import Mover, oldest_first
-from dunnage.engine.planners.prospects import promising
+from dunnage.engine.planners.prospects import Room
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.sizing import timers_of
 from dunnage.engine.state import State
@@ -80,9 +80,9 @@ class Vacating:
         state = self._state
         if self._blocked():
             return
-        takers = state.columns.open & self._worth_filling(pooled=True)
-        for node in least_needed_first(state, promising(state, self._little_used(names), takers)):
-            if state.accounts.of(node.name).incoming or not self.may_go(node):
+        room = self._room()
+        for node in least_needed_first(state, filter(room.has_some_for, self._little_used(names))):
+            if not (room.has_enough_for(node.name) and self.may_go(node)):
                 continue
             moves = self._rehearse(node)
             drain = Drain(by=self._by, reason="its workloads fit on other nodes")
@@ -90,6 +90,7 @@ class Vacating:
                 self._carry_out(moves)
                 if self._blocked():
                     return
+                room = self._room()
 
     def may_go(self, node: NodeRecord) -> bool:
         """Whether a node is ours to give up, and its pool can do without one more."""
@@ -139,6 +140,9 @@ class Vacating:
         if not budget.per_node or len(state.active_moves()) >= budget.per_fleet:
             return True
         return any(oldest_first(state, node.name) for by in SAVERS for node in held_closed(state, by))
+
+    def _room(self) -> Room:
+        return Room(self._state, self._state.columns.open & self._worth_filling(pooled=True))
 
     def _little_used(self, names: Iterable[str]) -> set[str]:
         """Where `useBelow` is stated, no worker empties a pool's node that is used that much."""
