@@ -1,4 +1,4 @@
-"""Puts Alibaba's openb trace through `dunnage apply` and real servers, and recounts the result from its CSV."""
+"""Puts Alibaba's openb trace through `dunnage apply` and real servers, and recounts from its own CSV."""
 
 import argparse
 import csv

@@ -15,7 +15,7 @@ from dunnage.cli.settings import DEFAULT_NATS_URL, DEFAULT_REDIS_URL, read_setti
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet, visit
 from dunnage.runtime.log import NewerFormat
-from dunnage.runtime.tasks import OUTAGES, describe, first_cause
+from dunnage.runtime.tasks import OUTAGES, describe
 from dunnage.runtime.telemetry import configure_logging
 from dunnage_schemas.base import Schema
 from dunnage_schemas.proposals import Verdict
@@ -38,13 +38,10 @@ def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Aw
 
     try:
         return uvloop.run(connected())
-    except (ExceptionGroup, NewerFormat, *OUTAGES) as error:
-        cause = first_cause(error)
-        if isinstance(cause, NotFoundError):
-            raise Failure(f"NATS has no fleet {name!r}; `dunnage up` or `dunnage run` creates it") from None
-        if isinstance(cause, (*OUTAGES, NewerFormat)):
-            raise Failure(describe(cause)) from None
-        raise cause from None
+    except NotFoundError:
+        raise Failure(f"NATS has no fleet {name!r}; `dunnage up` or `dunnage run` creates it") from None
+    except (NewerFormat, *OUTAGES) as error:
+        raise Failure(describe(error)) from None
 
 
 def current_state(config: Path | None, name: str | None) -> State:

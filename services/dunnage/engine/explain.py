@@ -30,7 +30,7 @@ def decide(
     miss = _nearest_miss(pipeline, shape, ranking, counts)
     nodes = len(pipeline.nodes.row_of)
     if winner:
-        reason = f"{winner.node} scored highest of the {passed} of {nodes} nodes that fit"
+        reason = f"{passed} of {nodes} nodes fit, and {winner.node} scored highest"
     else:
         reason = _refusal(pipeline, shape, ranking, counts, miss)
     return Explanation(

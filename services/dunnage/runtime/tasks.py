@@ -19,15 +19,11 @@ class Interrupted(Exception):
 # What a server's absence or trouble looks like.
 OUTAGES = (Interrupted, nats.errors.Error, redis.exceptions.RedisError, OSError, TimeoutError)
 _MAX_PAUSE = 2.0
+_CANCEL_AGAIN_SECONDS = 0.5
 
 
 def now() -> datetime:
     return datetime.now(UTC)
-
-
-def first_cause(error: BaseException) -> BaseException:
-    """The error itself, out of the groups that tasks wrap it in."""
-    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def describe(error: BaseException) -> str:
@@ -51,9 +47,8 @@ async def persist(what: str, work: Callable[[], Awaitable[object]]) -> None:
             await work()
             return
         except Exception as error:  # noqa: BLE001 - logged, and one fault must not end other fleets' work
-            cause = first_cause(error)
-            if isinstance(cause, OUTAGES):
-                log.warning(f"{what} was interrupted and will start again", cause=describe(cause))
+            if isinstance(error, OUTAGES):
+                log.warning(f"{what} was interrupted and will start again", cause=describe(error))
             else:
                 log.exception(f"{what} failed and will start again")
         pause = 0.05 if clock() - began > 2 * _MAX_PAUSE else min(pause * 2 + 0.05, _MAX_PAUSE)
@@ -62,18 +57,50 @@ async def persist(what: str, work: Callable[[], Awaitable[object]]) -> None:
 
 @asynccontextmanager
 async def alongside(*works: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """Run tasks for as long as the block does. If one fails, the block is cancelled."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(work) for work in works]
-        try:
-            yield
-        finally:
-            await end(*tasks)
+    """Run tasks for as long as the block does. If one fails, the block is cancelled and its error raised.
+
+    This is a task group that cancels until it takes, since nats-py can swallow a cancellation.
+    """
+    block, tasks = asyncio.current_task(), [asyncio.create_task(work) for work in works]
+    assert block is not None
+    cancels, earlier = 0, block.cancelling()
+
+    def failure() -> BaseException | None:
+        return next(
+            filter(None, [task.exception() for task in tasks if task.done() and not task.cancelled()]), None
+        )
+
+    async def supervise() -> None:
+        nonlocal cancels
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        while failure():
+            cancels += block.cancel()
+            await asyncio.sleep(_CANCEL_AGAIN_SECONDS)
+
+    supervisor = asyncio.create_task(supervise())
+    try:
+        yield
+    except asyncio.CancelledError:
+        if not cancels or block.cancelling() > earlier + cancels:
+            raise
+    finally:
+        for _ in range(cancels):
+            block.uncancel()
+        await end(supervisor, *tasks)
+        error = failure()
+    if cancels and error:
+        raise error
 
 
 async def end(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel until it takes, because a library's `wait_for` can swallow one cancellation."""
+    """Cancel tasks until they have ended, also if the caller is cancelled meanwhile."""
+    interruption = None
     while running := [task for task in tasks if not task.done()]:
         for task in running:
             task.cancel()
-        await asyncio.wait(running, timeout=1)
+        try:
+            await asyncio.wait(running, timeout=_CANCEL_AGAIN_SECONDS)
+        except asyncio.CancelledError as cancelled:
+            interruption = cancelled
+    if interruption:
+        raise interruption

@@ -1,7 +1,8 @@
 """The actuator: has the platform carry out what the log says.
 
 It works from the state and not from single facts, so whatever is unfinished after a restart is picked up.
-Replicas share the work by name. Calls run in parallel, and one that bears no fruit is repeated.
+Replicas share the work by name. Calls about different names run in parallel and those about one name in turn.
+A call that bears no fruit is repeated.
 """
 
 import asyncio
@@ -9,12 +10,15 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from dunnage.engine.sizing import members
+from msgspec.structs import replace
+
+from dunnage.engine.sizing import members, size_of
 from dunnage.engine.state import State
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.ports import Events, Platform
+from dunnage.runtime.tasks import end
 from dunnage.runtime.telemetry import log
 from dunnage_schemas.proposals import StartMove
 
@@ -47,9 +51,10 @@ def duties(state: State, platform: Platform) -> Iterator[Duty]:
         for pool in state.pools.values():
             staying = [node.name for node in members(state, pool.name)]
             leaving = tuple(sorted(state.nodes_by_pool.of(pool.name) - set(staying)))
-            if pool.target is not None:
-                key = ("resize", pool.name, pool.target, pool.grew_at, leaving)
-                yield Duty(pool.name, key, partial(provider.resize, pool, staying, leaving))
+            if pool.target is not None or leaving:
+                asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)
+                key = ("resize", pool.name, asked.target, pool.grew_at, leaving)
+                yield Duty(pool.name, key, partial(provider.resize, asked, staying, leaving))
 
 
 async def run(context: FleetContext) -> None:
@@ -57,6 +62,7 @@ async def run(context: FleetContext) -> None:
     if fleet.platform.actuator is None and fleet.platform.pools is None:
         return
     next_try: dict[Hashable, float] = {}
+    calls: dict[str, asyncio.Task[None]] = {}
     slots = asyncio.Semaphore(_AT_ONCE)
 
     async def perform(duty: Duty) -> None:
@@ -68,20 +74,22 @@ async def run(context: FleetContext) -> None:
             log.warning("the platform did not take a call", about=duty.name, cause=repr(error))
             next_try[duty.key] = clock() + _RETRY_SECONDS
 
-    async with Peers(fleet.nats, fleet.name, context.worker).joined() as peers, asyncio.TaskGroup() as calls:
-        async for state in context.changes(paced=False):
-            share = peers.share()
-            mine = {duty.key: duty for duty in duties(state, fleet.platform) if share.owns(duty.name)}
-            for key in next_try.keys() - mine.keys():
-                del next_try[key]
-            for key, duty in mine.items():
-                if next_try.get(key, 0) <= clock():
-                    next_try[key] = float("inf")
-                    calls.create_task(perform(duty))
-            planned = sorted(state.moves_by_state.of("planned")) if fleet.platform.actuator else []
-            await context.propose(
-                [StartMove(id=one) for one in planned if share.owns(state.moves[one].workload)]
-            )
+    async with Peers(fleet.nats, fleet.name, context.worker).joined() as peers:
+        try:
+            async for state in context.changes(paced=False):
+                share = peers.share()
+                mine = {duty.key: duty for duty in duties(state, fleet.platform) if share.owns(duty.name)}
+                next_try = {key: at for key, at in next_try.items() if key in mine}
+                calls = {name: call for name, call in calls.items() if not call.done()}
+                for key, duty in mine.items():
+                    if duty.name not in calls and next_try.get(key, 0) <= clock():
+                        calls[duty.name] = asyncio.create_task(perform(duty))
+                planned = sorted(state.moves_by_state.of("planned")) if fleet.platform.actuator else []
+                await context.propose(
+                    [StartMove(id=one) for one in planned if share.owns(state.moves[one].workload)]
+                )
+        finally:
+            await end(*calls.values())
 
 
 WORKER = Worker(run)

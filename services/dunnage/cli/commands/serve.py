@@ -30,7 +30,7 @@ from dunnage.cli.settings import (
 )
 from dunnage.cli.terminal import say
 from dunnage.runtime.application import Application
-from dunnage.runtime.tasks import alongside, first_cause, wait
+from dunnage.runtime.tasks import alongside, wait
 from dunnage.runtime.telemetry import configure_logging, log
 
 _POLL_SECONDS = 0.05
@@ -117,10 +117,7 @@ def _serve(
             async with alongside(application.serve(listener)), alongside(when_ready(f"{host}:{port}")):
                 await (stop.wait() if duration is None else wait(stop, duration))
 
-    try:
-        uvloop.run(main())
-    except ExceptionGroup as group:
-        raise first_cause(group) from None
+    uvloop.run(main())
 
 
 @contextmanager
