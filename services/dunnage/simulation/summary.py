@@ -49,6 +49,7 @@ def _figures(result: Result) -> dict[str, str]:
         "wait, p95": duration(waiting.p95),
         "wait, max": duration(waiting.max),
         "never ran": f"{waiting.never_ran:,}",
-        "time served": f"{result.served:.2%}",
+        # Only a run in which nothing waited reads as 100%.
+        "time served": f"{result.served if result.served == 1 else min(result.served, 0.9999):.2%}",
         **{f"use of {name}": f"{share:.1%}" for name, share in result.use.items()},
     }

@@ -65,7 +65,7 @@ def simulate(
     )
     _check_length(trace, timing)
     scenario = scenario_of(fleet, stays, timing)
-    results = [_run(scenario, name, one) for name, one in policies.items()]
+    results = [run_with_progress(scenario, name, one) for name, one in policies.items()]
     comparison = Comparison(plain(trace.name), len(scenario.stays), timing, results)
     if output == Format.json:
         print_json(comparison)
@@ -88,7 +88,7 @@ def print_comparison(comparison: Comparison) -> None:
         say(caveat)
 
 
-def _run(scenario: Scenario, name: str, policy: Policy) -> Result:
+def run_with_progress(scenario: Scenario, name: str, policy: Policy) -> Result:
     # The bar reads square brackets as markup.
     label = name.replace("[", "(").replace("]", ")")
     with progress(f"Simulating {label}, in minutes", int(scenario.timing.until // 60)) as done:

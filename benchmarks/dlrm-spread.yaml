@@ -1,0 +1,2 @@
+pipeline: spread
+autoscaler: {unneededFor: 5m, delayAfterGrowth: 0s}
