@@ -81,6 +81,8 @@ class _AboutNode(Fact, frozen=True, kw_only=True):
 
 class _AboutWorkload(Fact, frozen=True, kw_only=True):
     workload: str
+    # On the facts that a platform carries out, if the workload has one.
+    uid: str | None = None
 
 
 class _AboutPool(Fact, frozen=True, kw_only=True):

@@ -50,11 +50,15 @@ class SyncFinish(Schema, frozen=True, kw_only=True):
 
 
 class PlacementFailure(Schema, frozen=True, kw_only=True):
-    """The platform could not start a placed workload. With `node`, a late report spares a newer placement."""
+    """The platform could not start a placed workload.
+
+    With the `revision` of the `workload.placed` fact, or its `node`, a repeat spares a newer placement.
+    """
 
     workload: Name
     reason: Text = "no reason given"
     node: Name | None = None
+    revision: Integer | None = None
 
 
 class PoolConfirmation(Schema, frozen=True, kw_only=True):
@@ -65,10 +69,11 @@ class PoolConfirmation(Schema, frozen=True, kw_only=True):
 
 
 class PoolFailure(Schema, frozen=True, kw_only=True):
-    """The provider could not carry out a resize."""
+    """The provider could not remove these `nodes`. Without them, it is the pool's launches that failed."""
 
     pool: Name
     reason: Text = "no reason given"
+    nodes: tuple[Name, ...] = ()
 
 
 class MoveRequest(Schema, frozen=True, kw_only=True):

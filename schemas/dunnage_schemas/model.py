@@ -18,7 +18,7 @@ from dunnage_schemas.base import (
     Share,
     with_zone,
 )
-from dunnage_schemas.quantities import NOTHING, Duration, Resources
+from dunnage_schemas.quantities import MAX_AMOUNT, NOTHING, Duration, Resources
 
 PoolSize = Annotated[int, Meta(ge=0, le=10_000)]
 Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
@@ -111,6 +111,12 @@ class Workload(Schema, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.created_at:
             force_setattr(self, "created_at", with_zone(self.created_at))
+        for resource, ratio in self.overcommit.items():
+            if (
+                max(self.requests.get(resource, 0), (self.reserved or NOTHING).get(resource, 0))
+                > MAX_AMOUNT * ratio
+            ):
+                raise ValueError(f"{resource} is too large once it is divided by its overcommit")
         for resource, amount in self.step.items():
             if not amount:
                 raise ValueError(f"the step for {resource} must be more than 0")

@@ -1,5 +1,7 @@
 """What workers ask of the ledger, and its answer."""
 
+from typing import Generic, TypeVar
+
 from dunnage_schemas.base import Schema
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import Drain, Drainer, Explanation, Mark
@@ -99,15 +101,17 @@ class SetNote(_Tagged, frozen=True, kw_only=True, tag="note"):
 
 
 Proposal = Action | SetNote
+# A proposal or, so that the ledger can refuse one that it cannot read, its JSON.
+P = TypeVar("P")
 
 
-class Request(Schema, frozen=True, kw_only=True):
+class Request(Schema, Generic[P], frozen=True, kw_only=True):
     """Proposals to judge in order, once the inbox is judged up to the sequence `through`.
 
     The answer also tells what was refused among the inbox sequences `since` to `through`.
     """
 
-    proposals: tuple[Proposal, ...] = ()
+    proposals: tuple[P, ...] = ()
     since: int = 0
     through: int = 0
 

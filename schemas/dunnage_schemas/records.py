@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import field
 
 from dunnage_schemas.base import Devices, Schema
-from dunnage_schemas.model import Effect, Node, Pool, Workload
+from dunnage_schemas.model import Effect, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 PackState = Literal["Use", "Avoid", "Deny"]
@@ -73,6 +73,8 @@ class PoolRecord(Pool, frozen=True, kw_only=True):
     # The provider has said that those launches will not come.
     launches_failed: bool = False
     grew_at: datetime | None = None
+    # What its newest node had of the template, if that was not all.
+    delivered: Template | None = None
     # Failures since a node last joined.
     failures: int = 0
     back_off_until: datetime | None = None

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from dunnage_schemas.inbound import MoveStart
+from dunnage_schemas.inbound import DrainRequest, MoveStart
 from tests.support.fleets import node, nodes, vm, workload
 from tests.support.live import ALL_ACTING, EXAMPLES, all_decided
 
@@ -137,3 +137,14 @@ async def test_the_platform_example_carries_out_a_grant_a_move_and_a_resize_and_
         ("steady", 1, None),
     ]
     assert await live.dead_letters() == []
+
+
+async def test_an_export_keeps_a_drained_node_and_all_that_a_workload_may_hold(live):
+    await live.start("ledger", "scheduler")
+    await live.publish(
+        nodes(1), workload("w", 2, on="n1", reserved={"cpu": 8}, step={"cpu": 1}), DrainRequest(node="n1")
+    )
+    await live.until(lambda state: state.workloads["w"].held)
+    exported = json.loads((await live.cli("export", "-o", "json")).stdout)
+    assert exported["workloads"][0]["reserved"] == {"cpu": 8}
+    assert exported["nodes"] == [{"name": "n1", "capacity": {"cpu": 10}, "cordoned": True, "keep": True}]

@@ -211,3 +211,17 @@ async def test_a_silent_fleet_goes_stale_whatever_metrics_come_and_is_fresh_agai
     await eventually(stale_despite_metrics)
     await live.publish(nodes(1))
     assert "the fleet is fresh" in [fact.reason for fact in await live.facts("status.changed")]
+
+
+async def test_repeating_a_request_for_a_workload_that_now_runs_gives_its_node_and_frees_nothing(live):
+    await live.start("ledger", "scheduler")
+    await live.publish(nodes(1), workload("w", 8, on="n1"), workload("rival", 8, priority=1))
+    assert (await live.place(workload("w", 8)))["data"]["node"] == "n1"
+    assert (await live.state()).workloads["rival"].node is None
+
+
+async def test_null_stands_for_an_absent_field(live):
+    await live.start("ledger")
+    data = {"name": "n", "capacity": {"cpu": 1}, "labels": None, "taints": [{"key": "k", "value": None}]}
+    await live.judged([await live.send("node.observed", event("node.observed", data))])
+    assert (await live.state()).nodes["n"].taints[0].key == "k"

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.runtime.log import Entry, NewerFormat, Tip
 from dunnage.runtime.mirror import Mirror
-from dunnage.runtime.tasks import Interrupted, alongside
+from dunnage.runtime.tasks import Interrupted, alongside, now
 from dunnage.workers import ledger
+from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support import audit
 from tests.support.fleets import nodes, workload
 from tests.support.live import ALL_ACTING, deployment, eventually
@@ -60,7 +62,7 @@ async def test_a_later_format_is_refused(live):
         await live.state()
 
 
-@pytest.mark.parametrize("damage", ["emptied", "rolled back", "of another log"])
+@pytest.mark.parametrize("damage", ["emptied", "rolled back", "of another log", "short of one hash"])
 async def test_a_snapshot_that_is_not_the_log_s_is_written_anew_while_the_fleet_is_idle(live, damage):
     await live.start("ledger")
     await live.publish(nodes(3))
@@ -69,8 +71,9 @@ async def test_a_snapshot_that_is_not_the_log_s_is_written_anew_while_the_fleet_
     await live.publish(workload("w"))
     await live.assert_redis_equals_the_log()
     async with live.redis.pipeline() as change:
-        change.delete(*await live.redis.keys(f"*{{{live.name}}}*"))
-        for key, dump in earlier.items() if damage != "emptied" else ():
+        lost = "nodes" if damage == "short of one hash" else "*"
+        change.delete(*await live.redis.keys(live.fleet.snapshot.key(lost)))
+        for key, dump in earlier.items() if damage in ("rolled back", "of another log") else ():
             change.restore(key, 0, dump)
         if damage == "of another log":
             change.hset(live.fleet.snapshot.key("head"), "id", "other").hdel(
@@ -157,3 +160,35 @@ def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ledger, "Desk", RecordedDesk)
         asyncio.run(run())
+
+
+async def test_a_stranger_s_message_in_the_log_leaves_the_snapshot_s_inbox_position_alone(live):
+    stop = await live.start("ledger")
+    await live.publish(nodes(3))
+    await live.assert_redis_equals_the_log()
+    await stop()
+    junk = await live.jetstream.publish(f"dunnage.log.{live.name}.x", b"junk")
+    await live.start("ledger")
+
+    async def stored():
+        state, tip = await live.fleet.snapshot.load()
+        return tip.revision >= junk.seq and state
+
+    assert (await eventually(stored)).inbox == 3
+
+
+async def test_a_sync_is_not_finished_if_part_of_its_listing_was_refused(live):
+    config = (await live.fleet.inbox.info()).config
+    await live.jetstream.update_stream(config.evolve(max_msg_size=300))
+    with pytest.raises(Interrupted, match="refused"):
+        await live.fleet.inbox.publish([SyncStart(), workload("w" * 400), SyncFinish()])
+    assert (await live.fleet.inbox.info()).state.messages == 1
+
+
+async def test_a_proposal_that_cannot_be_read_is_refused_alone(live):
+    await live.start("ledger")
+    await live.publish(nodes(1), workload("w"))
+    verdict = await live.fleet.ledger.propose(
+        [{"kind": "levitate"}, *Scheduler().plan(await live.state(), now()).actions]
+    )
+    assert (list(verdict.refused), (await live.state()).workloads["w"].node) == ([0], "n1")

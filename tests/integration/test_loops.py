@@ -2,6 +2,7 @@
 
 import pytest
 
+from dunnage.runtime.peers import Peers
 from dunnage_schemas.inbound import DrainRequest, MoveFinish, PauseRequest, ResumeRequest, WorkloadRemoval
 from tests.support import audit
 from tests.support.fleets import node, nodes, policy, pool, vm, workload
@@ -132,3 +133,10 @@ async def test_a_move_s_end_that_arrives_while_no_ledger_runs_is_not_lost(live, 
     await live.start("ledger")
     await live.judged(sequences)
     assert list((await live.state()).accounts) == ["n2" if outcome == "succeeded" else "n1"]
+
+
+async def test_a_replica_that_cannot_follow_the_log_leaves_its_share_to_the_others(live):
+    await live.start("ledger", "scheduler")
+    async with Peers(live.nats, live.name, "scheduler", able=lambda: False).joined():
+        await live.publish(nodes(3), [workload(f"w{number}") for number in range(20)])
+        assert not (await live.until(all_decided(20))).backlog.parked

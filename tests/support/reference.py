@@ -91,8 +91,11 @@ def _score(state, workload, node, everyone):
         sign = {"soft-affinity": 6, "soft-anti-affinity": -6}.get(workload.group.policy, 0)
         score += sign * len(_fellows(workload, _staying(everyone, node.name)))
     score -= 12 * len(untolerated(workload, node))
-    if state.policy.watermark is not None and any(
-        above_watermark(name) for name in wants if name in node.capacity
+    movable = workload.migratable or any(one.migratable for one, _ in tenants(everyone, node.name))
+    if (
+        movable
+        and state.policy.watermark is not None
+        and any(above_watermark(name) for name in wants if name in node.capacity)
     ):
         score -= 24
     return score

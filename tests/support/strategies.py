@@ -120,7 +120,9 @@ any_event = st.one_of(
         st.builds(inbound.CancelRequest, workload=workload_names),
         st.builds(inbound.DrainRequest, node=node_names),
         st.builds(inbound.UndrainRequest, node=node_names),
-        st.builds(inbound.SyncFinish, workloads=st.frozensets(workload_names, min_size=5)),
+        st.builds(
+            inbound.SyncFinish, workloads=st.frozensets(workload_names, min_size=5), version=st.just(2)
+        ),
         st.builds(inbound.PoolFailure, pool=one_of(["p", "q"])),
         any_policy,
         any_pool,

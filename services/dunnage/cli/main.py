@@ -36,7 +36,9 @@ def _before(
     context: Context,
     config: Config = None,
     fleet: FleetName = None,
-    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")] = False,
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """An event-driven placement control plane for fleets of VMs and pods."""
     given = {name: value for name, value in {"config": config, "fleet": fleet}.items() if value is not None}
@@ -45,7 +47,7 @@ def _before(
 
 
 def _app(arguments: Sequence[str]) -> Typer:
-    """Imports only the command that is asked for, if that is plain, since the servers' clients load slowly."""
+    """Imports only the command that is asked for, since the servers' clients load slowly."""
     app = Typer(
         callback=_before,
         no_args_is_help=True,

@@ -97,18 +97,24 @@ def note_view(note: Note) -> View:
     return view | {"proposed": note.proposed is not None}
 
 
+def _exported_node(node: NodeRecord) -> Node:
+    drained = node.drain is not None and node.drain.by == "operator"
+    return replace(as_reported(node, Node), cordoned=node.cordoned or drained, keep=node.keep or drained)
+
+
+def _exported_workload(workload: WorkloadRecord) -> Workload:
+    migrating = workload.migrating or workload.move is not None
+    return replace(
+        as_reported(workload, Workload), migrating=migrating, reserved=workload.held or workload.reserved
+    )
+
+
 def exported(state: State) -> FleetFile:
-    """The fleet as a file. A closed node is cordoned in it, and a workload with a move is migrating."""
-    nodes = (node for _, node in sorted(state.nodes.items()) if not node.removing)
+    """The fleet as a file, in which a workload has `reserved` all that it may hold."""
     workloads = sorted(state.workloads.values(), key=lambda workload: workload.arrival)
     return FleetFile(
-        nodes=tuple(
-            replace(as_reported(one, Node), cordoned=one.cordoned or one.drain is not None) for one in nodes
-        ),
-        workloads=tuple(
-            replace(as_reported(one, Workload), migrating=one.migrating or one.move is not None)
-            for one in workloads
-        ),
+        nodes=tuple(_exported_node(node) for _, node in sorted(state.nodes.items()) if not node.removing),
+        workloads=tuple(map(_exported_workload, workloads)),
         pools=tuple(replace(as_reported(pool, Pool), size=None) for _, pool in sorted(state.pools.items())),
         metrics=tuple(metric for _, metric in sorted(state.metrics.items())),
         policy=state.policy if state.tables["policy"] else None,

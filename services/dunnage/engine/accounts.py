@@ -49,6 +49,8 @@ class Account:
     # The workloads whose `node` this is, and those whose move ends here.
     residents: set[str] = field(default_factory=set)
     incoming: set[str] = field(default_factory=set)
+    # How many of both are migratable.
+    movable: int = 0
     # The charges of both. It exceeds the node's limit only through overload that was observed.
     reserved: dict[str, int] = field(default_factory=dict)
     # The part of `reserved` that is leaving.
@@ -75,6 +77,7 @@ class Account:
     def enter(self, workload: WorkloadRecord, sign: int, *, incoming: bool) -> None:
         names = self.incoming if incoming else self.residents
         (names.add if sign > 0 else names.remove)(workload.name)
+        self.movable += sign * workload.migratable
         charged = charge(workload)
         _count_all(self.reserved, charged, sign)
         leaving = not incoming and (workload.migrating or workload.target is not None)

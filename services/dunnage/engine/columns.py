@@ -5,7 +5,7 @@ nothing for its columns. Rows are reused, so a row's number means nothing: ties 
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,6 +107,11 @@ class Columns:
         assert node is not None
         return node.name
 
+    def named(self, names: Iterable[str | None]) -> Mask:
+        mask = np.zeros(len(self), np.bool_)
+        mask[[self.row_of[name] for name in names if name in self.row_of]] = True
+        return mask
+
     def of_nodes(self, key: Hashable, value: Callable[[NodeRecord], int], rows: Rows) -> NDArray[np.int8]:
         """A count from 0 to 127 for each node record, cached under `key` until that record changes."""
         column = self._cached.pop(key, None)
@@ -154,8 +159,9 @@ class Columns:
         self.present: Mask = np.zeros(size, np.bool_)
         # Ready, and neither cordoned nor drained.
         self.open: Mask = np.zeros(size, np.bool_)
-        # How many workloads are charged there.
+        # How many workloads are charged there, and how many of those are migratable.
         self.population: Ints = np.zeros(size, np.int64)
+        self.movable: Ints = np.zeros(size, np.int64)
         self.changed: Ints = np.full(size, self.clock + 1, np.int64)
         self.resources: dict[str, Resource] = {}
         # The resources that some node has had as devices.
@@ -190,7 +196,7 @@ class Columns:
                 column.watermark[row] = CEILING
         self.nodes[row] = None
         self.present[row] = self.open[row] = False
-        self.population[row] = 0
+        self.population[row] = self.movable[row] = 0
         self.changed[row] = self.clock
         for cached in self._cached.values():
             cached[row] = _UNKNOWN
@@ -206,6 +212,7 @@ class Columns:
         account = self.accounts.of(node.name)
         self.changed[row] = self.clock
         self.population[row] = len(account.residents) + len(account.incoming)
+        self.movable[row] = account.movable
         for name in (*node.capacity, *node.devices):
             column = self.resources[name]
             column.reserved[row] = min(account.reserved.get(name, 0), CEILING)

@@ -1,38 +1,42 @@
 """A decision with its reasons: the winner's scores, what each filter removed, and the nearest miss."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
 from dunnage.engine.columns import Mask, Scores
 from dunnage.engine.pipeline import FIRST_FILTER, PASSED, Pipeline, Ranking
 from dunnage.engine.shape import Shape
 from dunnage.engine.steps.filters import Capacity, shortfalls
-from dunnage_schemas.quantities import Resources
+from dunnage_schemas.quantities import MAX_AMOUNT, Resources
 from dunnage_schemas.records import Explanation, Filtered, Miss, Ranked
 
 _MAX_REASON = 1000
 
 
 def decide(
-    pipeline: Pipeline, workload: str, shape: Shape, *, lean: float = 0, among: Mask | None = None
+    pipeline: Pipeline, workload: str, shape: Shape, *, lean: float = 0, shunned: Mapping[str, Mask] = {}
 ) -> Explanation:
-    """Choose the best node, of the rows in `among` if given, and say why."""
+    """Choose the best node and say why. A move's `shunned` rows are under words that follow a count."""
     ranking = pipeline.rank(shape)
     counts = np.bincount(ranking.verdicts, minlength=FIRST_FILTER + len(pipeline.filters)).tolist()
     removed = zip(pipeline.filters, counts[FIRST_FILTER:], strict=True)
     filtered = [Filtered(filter=step.name, removed=count) for step, count in removed if count]
     totals, passed = ranking.totals.copy(), counts[PASSED]
-    if among is not None:
-        totals[~among] = -np.inf
-        if unsuited := passed - int(np.isfinite(totals).sum()):
-            filtered.append(Filtered(filter="destination", removed=unsuited))
-            passed -= unsuited
+    unsuited = []
+    for words, rows in shunned.items():
+        if count := int(np.isfinite(totals[rows]).sum()):
+            totals[rows], passed = -np.inf, passed - count
+            unsuited.append(f"{count} {words}")
+    if unsuited:
+        filtered.append(Filtered(filter="destination", removed=counts[PASSED] - passed))
     winner = _take_best(pipeline, ranking, totals, lean)
     miss = _nearest_miss(pipeline, shape, ranking, counts)
     nodes = len(pipeline.nodes.row_of)
     if winner:
         reason = f"{passed} of {nodes} nodes fit, and {winner.node} scored highest"
     else:
-        reason = _refusal(pipeline, shape, ranking, counts, miss)
+        reason = _refusal(nodes, [*_causes(pipeline, shape, ranking, counts), *unsuited], miss)
     return Explanation(
         workload=workload,
         reason=reason,
@@ -72,21 +76,22 @@ def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: li
         distance += (nodes.resource(name).limit[rows] == 0) * len(lacking)
     row = nodes.by_name(rows[distance == distance.min()])
     place = rows.searchsorted(row)
-    missing = {name: int(short[place]) for name, short in lacking.items() if short[place] > 0}
+    missing = {
+        name: min(int(short[place]), MAX_AMOUNT) for name, short in lacking.items() if short[place] > 0
+    }
     return Miss(node=nodes.name(row), filter=step.name, short=Resources(missing))
 
 
-def _refusal(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int], miss: Miss | None) -> str:
-    nodes = pipeline.nodes
-    if not nodes.row_of:
-        return "the fleet has no nodes"
-    causes = []
+def _causes(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int]) -> Iterator[str]:
     for verdict, step in enumerate(pipeline.filters, FIRST_FILTER):
         if counts[verdict]:
-            for text, hit in step.causes(nodes, shape, np.flatnonzero(ranking.verdicts == verdict)):
+            for text, hit in step.causes(pipeline.nodes, shape, np.flatnonzero(ranking.verdicts == verdict)):
                 if count := counts[verdict] if hit is None else int(hit.sum()):
-                    causes.append(f"{count} {text}")
-    if counts[PASSED]:
-        causes.append(f"{counts[PASSED]} unsuited as a destination")
-    reason = f"0 of {len(nodes.row_of)} nodes fit: {', '.join(causes)}"[:_MAX_REASON]
+                    yield f"{count} {text}"
+
+
+def _refusal(nodes: int, causes: list[str], miss: Miss | None) -> str:
+    if not nodes:
+        return "the fleet has no nodes"
+    reason = f"0 of {nodes} nodes fit: {', '.join(causes)}"[:_MAX_REASON]
     return f"{reason}; the nearest, {miss.node}, lacks {miss.short}" if miss and miss.short else reason

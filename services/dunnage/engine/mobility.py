@@ -16,6 +16,7 @@ from dunnage_schemas.records import Move, WorkloadRecord
 URGENT = frozenset({"operator", "drain", "violation"})
 # A move for one of these causes holds only while its source is closed.
 EMPTYING = frozenset({"drain", "consolidation", "scale-down"})
+SOURCE = "where it is now"
 CANCELLED_BY_OPERATOR = "an operator cancelled it"
 
 
@@ -68,16 +69,12 @@ def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | 
     return above_watermark(state.columns, Shape(wished), rows)
 
 
-def unsuitability(state: State, workload: WorkloadRecord, to: str, cause: str) -> str | None:
-    """Why a node cannot be a workload's destination, if it cannot."""
+def unsuitability(state: State, workload: WorkloadRecord, to: str, *, soft: bool) -> str | None:
+    """Why a node cannot be a workload's destination, if it cannot. With `soft`, its watermark counts."""
     if to == workload.node:
         return f"it is already on {to}"
     with lifted(state, workload) as shape:
         if refusal := state.pipeline.refusal(shape, to):
             return refusal
-        above = overloaded_by(state, workload, np.array([state.columns.row_of[to]]))
-    return (
-        f"{to} would be above its watermark"
-        if cause not in URGENT and above is not None and above[0]
-        else None
-    )
+        above = overloaded_by(state, workload, np.array([state.columns.row_of[to]])) if soft else None
+    return None if above is None or not above[0] else f"{to} would be above its watermark"

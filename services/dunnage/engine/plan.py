@@ -170,10 +170,8 @@ def _place(state: State, outcome: Outcome, progress: Callable[[int], None]) -> N
 
 def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str, str], str]:
     """Run the descheduler to rest, then the autoscaler, until neither acts. Returns what is in their way."""
-    autoscaler, scale = (
-        Autoscaler(overcommitting=True),
-        {name: Scale(name, 0, []) for name in sorted(state.pools)},
-    )
+    autoscaler = Autoscaler(overcommitting=True)
+    scale = {name: Scale(name, 0, []) for name in sorted(state.pools)}
     while True:
         plan = moving = plan_moves(state, now)
         if not plan.actions:
@@ -188,8 +186,7 @@ def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str,
             elif isinstance(action, Resize):
                 scale[action.pool].add += action.add
                 scale[action.pool].remove += action.remove
-        if moves := state.active_moves():
-            for move in moves:
-                observe(state, MoveFinish(id=move.id, outcome="succeeded"), now)
-            _settle_grants(state, now)
-            seat(state, waiting(state))
+        for move in state.active_moves():
+            observe(state, MoveFinish(id=move.id, outcome="succeeded"), now)
+        _settle_grants(state, now)
+        seat(state, waiting(state))

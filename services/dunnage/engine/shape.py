@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     forbidden_traits: tuple[str, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     group: Group | None = None
+    migratable: bool = False
     failed_on: tuple[str, ...] = ()
 
 
@@ -34,6 +35,7 @@ def shape_of(workload: WorkloadRecord) -> Shape:
         workload.forbidden_traits,
         workload.tolerations,
         workload.group,
+        workload.migratable,
         workload.failed_on,
     )
 

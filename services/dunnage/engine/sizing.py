@@ -1,10 +1,14 @@
 """A pool's size and timers. The ledger and the autoscaler count the same way."""
 
 from dataclasses import dataclass, fields
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
+from dunnage.engine.amounts import limits
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
+from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import NodeRecord, PoolRecord
 
 
@@ -30,6 +34,11 @@ def timers_of(state: State, pool: PoolRecord) -> Timers:
     return Timers(**given)
 
 
+def has_settled(state: State, pool: PoolRecord, now: datetime) -> bool:
+    """Whether enough time has passed since it grew for it to shrink."""
+    return pool.grew_at is None or now - pool.grew_at >= timers_of(state, pool).delay_after_growth
+
+
 def members(state: State, pool: str) -> list[NodeRecord]:
     """A pool's registered nodes, less those that it has been told to remove."""
     return [node for name in sorted(state.nodes_by_pool.of(pool)) if not (node := state.nodes[name]).removing]
@@ -41,10 +50,28 @@ def size_of(state: State, pool: PoolRecord) -> int:
 
 
 def is_usable(node: NodeRecord, template: Template) -> bool:
-    """Whether a new node has finished starting: open, with no start-up taint, and with its devices."""
+    """Whether a new node has finished starting: open, with no start-up taint, and with every resource."""
     return (
         node.ready
         and not node.cordoned
         and all(taint in template.taints or taint.effect == "PreferNoSchedule" for taint in node.taints)
-        and all(node.devices.get(name) or node.capacity.get(name) for name in template.devices)
+        and all(limits(node).get(name) for name, amount in limits(template).items() if amount)
     )
+
+
+def delivered(node: NodeRecord, template: Template) -> Template | None:
+    """What a new node has of its template, if that is not all. More is then not expected of the next."""
+    offered = Resources({name: count * WHOLE for name, count in node.devices.items()} | dict(node.capacity))
+    real = replace(
+        template,
+        capacity=Resources(
+            {name: min(amount, offered.get(name, 0)) for name, amount in template.capacity.items()}
+        ),
+        devices={name: min(count, offered.get(name, 0) // WHOLE) for name, count in template.devices.items()},
+        labels={key: value for key, value in template.labels.items() if node.labels.get(key) == value},
+        traits=tuple(trait for trait in template.traits if trait in node.traits),
+        overcommit={
+            name: min(ratio, node.overcommit.get(name, 1)) for name, ratio in template.overcommit.items()
+        },
+    )
+    return None if real == template else real

@@ -9,6 +9,7 @@ from dunnage.engine.planners import Plan
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
+from dunnage.runtime.peers import Peers
 from dunnage.runtime.settings import Mode
 from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
 from dunnage_schemas.proposals import Action, Proposal
@@ -37,6 +38,15 @@ class FleetContext:
         await lease.acquire()
         async with lease.held():
             yield
+
+    @asynccontextmanager
+    async def peers(self) -> AsyncIterator[Peers]:
+        """Share the fleet's work with the other replicas of this worker."""
+        await self.mirror.until(lambda _: True)
+        async with Peers(
+            self.fleet.nats, self.fleet.name, self.worker, lambda: self.mirror.live
+        ).joined() as peers:
+            yield peers
 
     async def changes(self, *, paced: bool = True) -> AsyncIterator[State]:
         """The state after each run of facts, and every second without any, while it may be decided on."""

@@ -1,12 +1,13 @@
 """A fleet's inbox: publishing to it, reading its events, and the dead letters that come of bad ones."""
 
+import json
 from collections.abc import Sequence
 from datetime import datetime
 from difflib import get_close_matches
 from hashlib import sha256
 from typing import NamedTuple
 
-from msgspec import DecodeError
+from msgspec import DecodeError, Raw, ValidationError
 from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -19,9 +20,11 @@ from dunnage.runtime.streams import BURST, Outgoing, publish_burst, stream_name
 from dunnage.runtime.tasks import now
 from dunnage_schemas import subjects
 from dunnage_schemas.base import Schema, with_zone
-from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.codec import convert, decode, encode
 from dunnage_schemas.facts import DeadLetter
 from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
+
+_ASKING = "Dunnage-Asking"
 
 
 class Parsed(NamedTuple):
@@ -51,11 +54,26 @@ def parse_event(event_type: str, payload: bytes) -> Parsed:
     if absent and event_type == "policy.changed":
         raise Invalid("the event has no data")
     try:
-        data = decode(b"{}" if absent else event.data, INBOUND[event_type])
+        data = _lenient(b"{}" if absent else event.data, INBOUND[event_type])
     except DecodeError as error:
         raise Invalid(f"bad data for {event_type}: {error}".replace("`$", "`$.data")) from None
     receipt = sha256(encode((event.source, event.id))).hexdigest()[:32] if event.source and event.id else None
     return Parsed(data, receipt, with_zone(event.time))
+
+
+def _lenient(data: bytes | Raw, kind: type[Schema]) -> Schema:
+    """Null stands for an absent field, as Go writes an empty map or list."""
+    try:
+        return decode(data, kind)
+    except ValidationError as error:
+        if "got `null`" not in str(error):
+            raise
+    return convert(
+        json.loads(
+            bytes(data), object_hook=lambda fields: {k: v for k, v in fields.items() if v is not None}
+        ),
+        kind,
+    )
 
 
 class Inbox:
@@ -64,17 +82,27 @@ class Inbox:
         self._stream = stream_name("in", fleet)
         self._prefix = subjects.inbox(fleet, "")
 
-    async def publish(self, events: Sequence[Schema]) -> list[int]:
-        """Store events in order, and return their sequences."""
-        return await self.forward([(TYPE_OF[type(data)], encode_event(data)) for data in events])
+    async def publish(self, events: Sequence[Schema], *, asking: bool = False) -> list[int]:
+        """Store events in order, and return their sequences. `asking` is for all but a platform's reports."""
+        return await self.forward(
+            [(TYPE_OF[type(data)], encode_event(data)) for data in events], asking=asking
+        )
 
-    async def forward(self, events: Sequence[tuple[str, bytes]]) -> list[int]:
+    async def forward(self, events: Sequence[tuple[str, bytes]], *, asking: bool) -> list[int]:
         """Like `publish`, for events that are already encoded, each with its type."""
         sequences: list[int] = []
-        for first in range(0, len(events), BURST):
-            burst = [(self._prefix + kind, payload, None) for kind, payload in events[first : first + BURST]]
-            sequences += await publish_burst(self._nats, burst)
-        return sequences
+        burst: list[Outgoing] = []
+        for kind, payload in events:
+            # A sync must not be finished unless all of its listing was stored.
+            if len(burst) == BURST or kind == "sync.finished":
+                sequences += await publish_burst(self._nats, burst)
+                burst = []
+            burst.append((self._prefix + kind, payload, {_ASKING: "true"} if asking else None))
+        return sequences + await publish_burst(self._nats, burst)
+
+    @staticmethod
+    def is_asking(message: Msg) -> bool:
+        return _ASKING in (message.headers or {})
 
     def parse(self, message: Msg) -> Parsed:
         return parse_event(message.subject.removeprefix(self._prefix), message.data)

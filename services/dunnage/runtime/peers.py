@@ -5,7 +5,7 @@ repeat or delay some work, which the ledger's checks make harmless.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from uuid import uuid4
 
@@ -20,7 +20,9 @@ _SILENCE_SECONDS = 3.5
 
 
 class Peers:
-    def __init__(self, nats: Client, fleet: str, worker: str) -> None:
+    def __init__(self, nats: Client, fleet: str, worker: str, able: Callable[[], bool]) -> None:
+        """While it is not `able` to work, a replica is silent, so that its share passes to the others."""
+        self._able = able
         self._nats, self._subject = nats, f"dunnage.peers.{fleet}.{worker}"
         self._me = uuid4().hex.encode()
         self._heard: dict[bytes, float] = {}
@@ -43,7 +45,7 @@ class Peers:
 
     async def _beat(self) -> None:
         while True:
-            await self._nats.publish(self._subject, b"+" + self._me)
+            await self._announce()
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def _hear(self, message: Msg) -> None:
@@ -54,4 +56,8 @@ class Peers:
             stranger = peer not in self._heard
             self._heard[peer] = self._clock()
             if stranger:
-                await self._nats.publish(self._subject, b"+" + self._me)
+                await self._announce()
+
+    async def _announce(self) -> None:
+        if self._able():
+            await self._nats.publish(self._subject, b"+" + self._me)

@@ -1,11 +1,13 @@
 """The fleet's state in Redis: a hash for each table, and a head that says which revision they reflect.
 
 The ledger keeps it by folding the log into it, so it is always exactly some prefix of the log. Each write is
-guarded by the head, and records pass through as opaque bytes.
+guarded by the head, and records pass through as opaque bytes. The head also holds each hash's size, under
+its key, so that one which Redis has evicted is missed.
 """
 
 import asyncio
-from typing import Any, cast, get_args, get_type_hints
+from collections.abc import Iterable
+from typing import get_args, get_type_hints
 
 from msgspec import DecodeError, Raw, Struct
 from redis.asyncio import Redis
@@ -25,12 +27,15 @@ _GATHER_SECONDS = 0.01
 _WRITE = """
 local head = redis.call('HMGET', KEYS[1], 'revision', 'id')
 if (head[1] or '0') ~= ARGV[1] or (head[2] or '') ~= ARGV[2] then return 0 end
-for key = 2, #KEYS do redis.call('HLEN', KEYS[key]) end
+for key = 2, #KEYS do
+  if redis.call('HLEN', KEYS[key]) ~= tonumber(redis.call('HGET', KEYS[1], KEYS[key]) or 0) then return 0 end
+end
 for at = 7, #ARGV, 3 do
   local key = KEYS[tonumber(ARGV[at])]
   if ARGV[at + 2] == '' then redis.call('HDEL', key, ARGV[at + 1])
   else redis.call('HSET', key, ARGV[at + 1], ARGV[at + 2]) end
 end
+for key = 2, #KEYS do redis.call('HSET', KEYS[1], KEYS[key], redis.call('HLEN', KEYS[key])) end
 redis.call('HSET', KEYS[1], 'revision', ARGV[3], 'id', ARGV[4], 'inbox', ARGV[5], 'format', ARGV[6])
 return 1
 """
@@ -70,8 +75,8 @@ class Snapshot:
                 transaction.hgetall(self.key(table))
             head, *tables = await transaction.execute()
         state, tip = State(), _tip(head)
-        if tip.revision == 0:
-            return state, tip
+        if tip.revision == 0 or not self._is_whole(head, map(len, tables)):
+            return state, Tip()
         try:
             for table, records in zip(TABLES, tables, strict=True):
                 for key, record in records.items():
@@ -83,14 +88,11 @@ class Snapshot:
         return state, tip
 
     async def keep(self, source: Log) -> None:
-        """Follow the log from the head, for ever. Raises `Interrupted` if the head changes under it."""
-        tip = await self._head()
+        """Follow the log from the head, for ever. Raises `Interrupted` if the snapshot changes under it."""
+        tip, inbox = await self._head()
         if tip.revision == 0 or not await source.holds(tip):
-            if tip.revision:
-                log.warning("the snapshot is of another log, and is written anew", revision=tip.revision)
             await self._redis.unlink(*map(self.key, ("head", *TABLES)))
-            tip = Tip()
-        inbox = 0
+            tip, inbox = Tip(), 0
         async with source.reader(tip).opened() as reader:
             while True:
                 messages, before = await reader.take(), tip
@@ -99,22 +101,30 @@ class Snapshot:
                     tip, event = step(tip, message)
                     if event is not None:
                         inbox = _gather(event, records)
-                if not (
-                    await self._advance(before, tip, inbox, records)
-                    if messages
-                    else await self._head() == tip
-                ):
+                if not await self._advance(before, tip, inbox, records):
                     raise Interrupted("the snapshot was emptied, rolled back or written by another ledger")
                 if not reader.arrived.is_set():
                     await asyncio.sleep(_GATHER_SECONDS)
 
-    async def _head(self) -> Tip:
-        return _tip(await cast(Any, self._redis.hgetall(self.key("head"))))
+    async def _head(self) -> tuple[Tip, int]:
+        """Its tip and inbox position, or the log's start if part of the snapshot is missing."""
+        async with self._redis.pipeline(transaction=True) as transaction:
+            transaction.hgetall(self.key("head"))
+            for table in TABLES:
+                transaction.hlen(self.key(table))
+            head, *sizes = await transaction.execute()
+        tip = _tip(head)
+        return (tip, int(head.get(b"inbox", 0))) if self._is_whole(head, sizes) else (Tip(), 0)
+
+    def _is_whole(self, head: dict[bytes, bytes], sizes: Iterable[int]) -> bool:
+        return [int(head.get(self.key(table).encode(), 0)) for table in TABLES] == list(sizes)
 
     async def _advance(
         self, before: Tip, after: Tip, inbox: int, records: dict[tuple[str, str], bytes]
     ) -> bool:
-        places = {table: place for place, table in enumerate({table for table, _ in records}, 2)}
+        if after == before:
+            return (await self._head())[0] == before
+        places = {table: place for place, table in enumerate({*TABLES, *(table for table, _ in records)}, 2)}
         arguments: list[int | str | bytes] = [*before, *after, inbox, FORMAT]
         for (table, key), record in records.items():
             arguments += places[table], key, record

@@ -16,7 +16,6 @@ from dunnage.engine.sizing import members, size_of
 from dunnage.engine.state import State
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
-from dunnage.runtime.peers import Peers
 from dunnage.runtime.ports import Events, Platform
 from dunnage.runtime.tasks import end
 from dunnage.runtime.telemetry import log
@@ -50,7 +49,8 @@ def duties(state: State, platform: Platform) -> Iterator[Duty]:
     if provider := platform.pools:
         for pool in state.pools.values():
             staying = [node.name for node in members(state, pool.name)]
-            leaving = tuple(sorted(state.nodes_by_pool.of(pool.name) - set(staying)))
+            # A node that has gained a workload since its removal was logged waits until it is empty again.
+            leaving = tuple(sorted(state.nodes_by_pool.of(pool.name).difference(staying, state.accounts)))
             if pool.target is not None or leaving:
                 asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)
                 key = ("resize", pool.name, asked.target, pool.grew_at, leaving)
@@ -63,18 +63,17 @@ async def run(context: FleetContext) -> None:
         return
     next_try: dict[Hashable, float] = {}
     calls: dict[str, asyncio.Task[None]] = {}
-    slots = asyncio.Semaphore(_AT_ONCE)
 
     async def perform(duty: Duty) -> None:
         try:
-            async with slots, asyncio.timeout(_CALL_SECONDS):
+            async with asyncio.timeout(_CALL_SECONDS):
                 await fleet.inbox.publish(await duty.call())
             next_try[duty.key] = clock() + _REPEAT_SECONDS
         except Exception as error:  # noqa: BLE001 - logged and tried again, without holding up the others
             log.warning("the platform did not take a call", about=duty.name, cause=repr(error))
             next_try[duty.key] = clock() + _RETRY_SECONDS
 
-    async with Peers(fleet.nats, fleet.name, context.worker).joined() as peers:
+    async with context.peers() as peers:
         try:
             async for state in context.changes(paced=False):
                 share = peers.share()
@@ -82,7 +81,7 @@ async def run(context: FleetContext) -> None:
                 next_try = {key: at for key, at in next_try.items() if key in mine}
                 calls = {name: call for name, call in calls.items() if not call.done()}
                 for key, duty in mine.items():
-                    if duty.name not in calls and next_try.get(key, 0) <= clock():
+                    if len(calls) < _AT_ONCE and duty.name not in calls and next_try.get(key, 0) <= clock():
                         calls[duty.name] = asyncio.create_task(perform(duty))
                 planned = sorted(state.moves_by_state.of("planned")) if fleet.platform.actuator else []
                 await context.propose(

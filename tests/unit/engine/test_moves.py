@@ -12,6 +12,7 @@ from dunnage_schemas.inbound import (
     NodeRemoval,
     PauseRequest,
     ResumeRequest,
+    SyncStart,
     UndrainRequest,
     WorkloadRemoval,
 )
@@ -65,7 +66,8 @@ def test_a_workload_too_big_for_any_watermark_stays_put_and_the_reason_is_report
     assert [action for _ in range(100) for action in fleet.cycle()] == []
     obstacles = fleet.deschedule().obstacles
     assert "n1 is above its watermark for cpu, but it has no destination" in obstacles["workload", "big"]
-    assert "nothing on it can move" in obstacles["node", "n1"]
+    assert "1 where it is now, 2 that it would take above the watermark" in obstacles["workload", "big"]
+    assert "no move was found" in obstacles["node", "n1"]
 
 
 def test_ten_candidates_and_one_free_slot_give_one_move_which_observing_only_notes():
@@ -367,3 +369,38 @@ def test_a_pause_starts_no_move_but_still_places_until_resume():
     assert "paused" in refusal(fleet, MoveRequest(workload="a"))
     fleet.see(ResumeRequest())
     assert moved(fleet.deschedule()) == [("a", "n1", "n2")]
+
+
+def test_neither_the_watermark_nor_a_sync_cancels_a_move_that_still_fits():
+    fleet = Fleet(policy(watermark=0.8), nodes(2), vm("a", 5, "n1"), workload("fixed", 4, on="n1"))
+    fleet.deschedule()
+    (move,) = fleet.state.moves
+    fleet.see(workload("late", 4, on="n2"), SyncStart(), MoveStart(id=move))
+    assert fleet.state.moves[move].state == "running"
+
+
+def test_a_report_at_the_version_from_before_a_move_does_not_undo_it():
+    fleet = Fleet(nodes(2), vm("a", 4, "n1", version=3), MoveRequest(workload="a"))
+    fleet.finish_moves()
+    assert (fleet.see(vm("a", 4, "n1", version=3)), charges(fleet)) == ([], (0, 4))
+
+
+def test_a_drain_does_not_plan_again_what_an_operator_has_just_cancelled():
+    fleet = Fleet(nodes(2), vm("a", 4, "n1"), MoveRequest(workload="a"), CancelRequest(workload="a"))
+    fleet.see(DrainRequest(node="n1"))
+    assert moved(fleet.drain()) == [("a", "n1", "n2")]
+    fleet.see(CancelRequest(workload="a"))
+    assert "an operator cancelled its move" in fleet.drain().obstacles["workload", "a"]
+
+
+def test_a_budget_of_zero_closes_no_node():
+    load = [vm("a", 1, "n1", group=anti()), workload("b", 5, on="n2")]
+    assert Fleet(policy(consolidate=True, moves={"perGroup": 0}), nodes(2), load).deschedule().actions == []
+
+
+def test_consolidation_prefers_a_destination_that_it_will_not_empty_in_turn():
+    load = [vm("a", 1, "n1"), vm("b", 4, "n2"), workload("fixed", 3, on="n3")]
+    assert moved(Fleet(policy(consolidate=True), nodes(3), load).deschedule()) == [
+        ("a", "n1", "n3"),
+        ("b", "n2", "n3"),
+    ]

@@ -111,7 +111,7 @@ def test_tombstones_expire():
 
 
 def test_only_an_event_s_last_fact_carries_its_inbox_position():
-    fleet = Fleet(workload("a"), workload("b"))
+    fleet = Fleet(workload("a"), workload("b"), SyncStart())
     fleet.state.inbox = 6
     facts = judge.observe(fleet.state, SyncFinish(workloads=frozenset()), fleet.now, sequence=7)
     assert [fact.inbox for fact in facts] == [6, 6, 7]
@@ -177,3 +177,22 @@ def test_a_restart_keeps_an_applied_policy_unless_the_settings_changed():
     assert configured(fleet, policy=policy(watermark=0.5), pools=(pool(max=3),)) == []
     configured(fleet, policy=policy(watermark=0.7), pools=(pool(max=3),))
     assert (fleet.state.policy.watermark, fleet.state.pools["general"].max) == (0.7, 4)
+
+
+def test_renewing_a_sync_spares_what_was_seen_since_it_began():
+    fleet = Fleet(SyncStart(), workload("meanwhile"), SyncStart(), SyncFinish(workloads=frozenset()))
+    assert fleet.where().keys() == {"meanwhile"}
+
+
+def test_a_repeated_end_of_a_sync_sweeps_nothing_new():
+    finish = SyncFinish(workloads=frozenset())
+    assert Fleet(SyncStart(), finish, workload("later"), finish).where().keys() == {"later"}
+
+
+def test_asking_again_for_a_running_workload_does_not_unseat_it():
+    assert Fleet(nodes(1), workload("w", on="n1")).see(workload("w"), asking=True) == []
+
+
+def test_who_asks_with_a_stale_version_is_told():
+    fleet = Fleet(WorkloadRemoval(name="w", version=5))
+    assert fleet.see(workload("w", version=5), asking=True) == ["request.refused"]

@@ -1,8 +1,11 @@
 import pytest
+from msgspec import ValidationError
 
 from dunnage.engine.planners import Share
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid, Refused
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.facts import Fact
 from dunnage_schemas.inbound import NodeRemoval, PlacementFailure, WorkloadRemoval
 from dunnage_schemas.records import Filtered
 from tests.support.fleets import GI, Fleet, anti, node, nodes, policy, workload
@@ -205,9 +208,46 @@ def test_a_soft_taint_is_the_last_choice():
     assert scheduled(soft, node("b"), workload("x", 6), workload("y", 6)).where() == {"x": "b", "y": "a"}
 
 
-def test_the_watermark_is_preferred_but_does_not_limit_placement():
-    fleet = scheduled(policy(watermark=0.5), nodes(2), [workload(name, 4) for name in "abcd"])
-    assert fleet.where() == {"a": "n1", "b": "n2", "c": "n1", "d": "n2"}
+@pytest.mark.parametrize(("migratable", "places"), [(True, "n1 n2 n1 n2"), (False, "n1 n1 n2 n2")])
+def test_the_watermark_never_limits_placement_and_is_heeded_only_to_spare_a_move(migratable, places):
+    fleet = scheduled(
+        policy(watermark=0.5), nodes(2), [workload(name, 4, migratable=migratable) for name in "abcd"]
+    )
+    assert list(fleet.where().values()) == places.split()
+
+
+@pytest.mark.parametrize(
+    ("change", "node_after"),
+    [
+        ({"cpu": 4}, "n1"),
+        ({"cpu": 5}, "n2"),
+        ({"cpu": 50}, None),
+        ({"traits": ["T"]}, "n2"),
+        ({"gpu": 0.9}, "n2"),
+    ],
+)
+def test_a_placement_is_checked_again_if_the_workload_changes_before_it_starts(change, node_after):
+    running = workload("r", 6, gpu=0.5, on="n1")
+    fleet = scheduled(node("n1", gpu=1), node("n2", gpu=1, traits=["T"]), running, workload("w", gpu=0.5))
+    fleet.see(workload("w", **{"gpu": 0.5} | change))
+    fleet.schedule()
+    assert fleet.where("w") == node_after
+    assert not fleet.state.over_budget(fleet.state.nodes["n1"])
+
+
+def test_a_repeated_failure_that_names_its_revision_spares_the_next_placement():
+    fleet = scheduled(nodes(1), workload("w"))
+    failure = PlacementFailure(workload="w", revision=fleet.state.revision)
+    fleet.see(failure)
+    fleet.schedule()
+    assert (fleet.see(failure), fleet.where("w")) == ([], "n1")
+
+
+def test_no_amount_is_too_large_to_explain():
+    with pytest.raises(ValidationError, match="too large once it is divided"):
+        workload("w", memory="10Pi", overcommit={"memory": 0.001})
+    fleet = scheduled(node("n", memory=1), workload("hog", memory=2**60, on="n"), workload("w", memory=2**60))
+    assert decode(encode(fleet.facts[-1]), Fact).explanation.nearest_miss.short == {"memory": 2**60}
 
 
 def test_freed_room_goes_by_priority_and_then_age():

@@ -1,7 +1,15 @@
 import pytest
 
 from dunnage.engine.rules import Refused
-from dunnage_schemas.inbound import DrainRequest, PauseRequest, PoolConfirmation, PoolFailure, WorkloadRemoval
+from dunnage_schemas.inbound import (
+    DrainRequest,
+    PauseRequest,
+    PoolConfirmation,
+    PoolFailure,
+    PoolRemoval,
+    UndrainRequest,
+    WorkloadRemoval,
+)
 from dunnage_schemas.proposals import Resize
 from tests.support import audit
 from tests.support.fleets import Fleet, anti, moved, node, nodes, policy, pool, vm, workload
@@ -299,7 +307,12 @@ def test_headroom_is_slots_that_really_fit_and_not_a_sum():
 
 def test_frozen_demand_for_a_thousand_cycles_only_lowers_cost_and_comes_to_rest():
     load = [vm(f"w{n}", 1 + n % 4, f"n{n % 9 + 1}") for n in range(18)]
-    fleet = Fleet(policy(consolidate=True, watermark=0.9, packLeft={}), pool(cost=1), members(9), load)
+    fleet = Fleet(
+        policy(consolidate=True, watermark=0.9, packLeft={}, autoscaler={"useBelow": 1}),
+        pool(cost=1),
+        members(9),
+        load,
+    )
     busy = [cycle for cycle in range(1000) if fleet.cycle(minutes=5)]
     targets = [9, *(fact.target for fact in fleet.logged("pool.resized"))]
     assert targets == sorted(set(targets), reverse=True)
@@ -321,3 +334,45 @@ def test_after_a_spike_the_node_count_returns_to_baseline():
         fleet.cycle()
         sizes.append(fleet.size())
     assert (sizes[19], max(sizes) >= 11, set(sizes[60:])) == (2, True, {2})
+
+
+@pytest.mark.parametrize(("real", "wants"), [({"cpu": 9.5}, {"cpu": 10}), ({}, {"selector": {"zone": "a"}})])
+def test_a_pool_whose_nodes_fall_short_of_its_template_is_not_grown_again_in_vain(real, wants):
+    general = pool(template={"capacity": {"cpu": 10}, "labels": {"zone": "a"}})
+    fleet = Fleet(general, workload("w", **wants))
+    fleet.scale()
+    fleet.see(node("n1", pool="general", **real), general)
+    for _ in range(20):
+        fleet.cycle(minutes=30)
+    assert [fact.target for fact in fleet.logged("pool.resized")] == [1, 0]
+    assert "its newest node, which has less than the template" in fleet.scale().obstacles["workload", "w"]
+    fleet.see(pool(template={"capacity": {"cpu": 12}, "labels": {"zone": "a"}}))
+    assert resizes(fleet) == [("general", 1)]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [PoolFailure(pool="general", nodes=("n1",)), PoolRemoval(name="general"), UndrainRequest(node="n1")],
+)
+def test_a_removal_can_be_called_off_even_while_the_pool_grows(event):
+    fleet = after_the_timers(Fleet(pool(), members(1)))
+    fleet.scale()
+    fleet.see(workload("w"))
+    assert resizes(fleet) == [("general", 1)]
+    fleet.see(event)
+    assert (fleet.state.nodes["n1"].drain, resizes(fleet)) == (None, [])
+
+
+def test_neither_worker_empties_a_pool_s_node_that_is_half_used():
+    fleet = Fleet(policy(consolidate=True), pool(), members(2), vm("a", 5, "n1"), vm("b", 5, "n2"))
+    assert [action for _ in range(3) for action in fleet.cycle(minutes=20)] == []
+
+
+def test_the_order_of_headroom_entries_does_not_matter():
+    slots = [{"count": 2, "requests": {"cpu": 3}}, {"requests": {"cpu": 4}}]
+    for headroom in (slots, slots[::-1]):
+        fleet = Fleet(
+            policy(headroom=headroom), pool(), node("a", 6, pool="general"), node("b", 4, pool="general")
+        )
+        assert resizes(after_the_timers(fleet)) == []
+    assert fleet.logged("pool.resized") == []

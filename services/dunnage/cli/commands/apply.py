@@ -20,7 +20,8 @@ from dunnage.cli.options import (
     Timeout,
     WorkloadTables,
 )
-from dunnage.cli.terminal import counted, print_json, progress, say
+from dunnage.cli.terminal import counted, print_json, progress, say, warn
+from dunnage.engine.rules.identity import STALE
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.tasks import alongside
@@ -29,7 +30,7 @@ from dunnage_schemas.inbound import SyncFinish, SyncStart
 from dunnage_schemas.quantities import Duration
 
 # The sync is renewed with each chunk, and lapses this long after the last if the command dies.
-_SYNC_LIFE = Duration(seconds=10)
+_SYNC_LIFE = Duration(seconds=8)
 _CHUNK = 1000
 
 
@@ -82,11 +83,13 @@ async def _publish(fleet: Fleet, events: Sequence[Schema], timeout: float) -> in
     sent: list[int] = []
     with progress("Applying", len(events)) as done:
         for number, chunk in enumerate(chunks):
-            earlier, sent = sent, await fleet.inbox.publish(chunk)
+            earlier, sent = sent, await fleet.inbox.publish(chunk, asking=True)
             verdict = await logged(fleet, earlier, timeout)
             refusals += verdict.refused_events.values()
             done(min(number * _CHUNK, len(events)))
-    if refusals:
+    if stale := [reason for reason in refusals if reason.startswith(STALE)]:
+        warn(f"left out {counted(len(stale), 'object')}; for the first, {stale[0]}")
+    if refusals := [reason for reason in refusals if not reason.startswith(STALE)]:
         raise Failure(
             f"the ledger rejected {counted(len(refusals), 'event')} and applied the rest:", *refusals[:10]
         )

@@ -13,6 +13,10 @@ IMAGINED = "\0"
 
 
 def slots(state: State, now: datetime) -> list[WorkloadRecord]:
+    """Largest first, so that the order of the policy's entries does not matter."""
+    entries = sorted(
+        enumerate(state.policy.headroom), key=lambda entry: list(entry[1].requests.items()), reverse=True
+    )
     return [
         WorkloadRecord(
             name=f"{IMAGINED}{entry}/{number}",
@@ -24,7 +28,7 @@ def slots(state: State, now: datetime) -> list[WorkloadRecord]:
             arrival=0,
             arrived_at=now,
         )
-        for entry, headroom in enumerate(state.policy.headroom)
+        for entry, headroom in entries
         for number in range(headroom.count)
     ]
 

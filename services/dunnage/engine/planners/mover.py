@@ -1,6 +1,6 @@
 """Finds a workload a destination. Every planner that moves workloads does it through here."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 import numpy as np
@@ -11,7 +11,9 @@ from dunnage.engine.columns import EVERY_ROW, Mask
 from dunnage.engine.explain import decide
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
+    SOURCE,
     URGENT,
+    history,
     immobility,
     lifted,
     over_budget,
@@ -26,17 +28,13 @@ from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Move, WorkloadRecord
 
+Shunned = Mapping[str, Mask]
+
 RESTLESS = "always-migrate"
 # A workload that has to leave is tried this often within a cool-down.
 _URGENT_TRIES = 3
 # Making room looks at this many nodes.
 _NODES_TO_CLEAR = 16
-
-
-def history(state: State, workload: str) -> list[Move]:
-    """A workload's moves, oldest first."""
-    moves = (state.moves[move_id] for move_id in state.moves_by_workload.of(workload))
-    return sorted(moves, key=lambda move: (len(move.id), move.id))
 
 
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
@@ -66,13 +64,20 @@ class Mover:
 
     def hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
         """Why a workload is not to be moved now, wherever to."""
+        budget = self.state.policy.moves
         if self.state.status.paused:
             return "the fleet is paused"
+        if not (budget.per_fleet and budget.per_node and (budget.per_group or not workload.group)):
+            return "the disruption budget allows no moves"
         if (obstacle := immobility(workload)) or workload.name not in self.state.moves_by_workload:
             return obstacle
-        past, cool_down = history(self.state, workload.name), self.state.policy.moves.cool_down
-        recent = [move for move in past if move.finished_at and self.now - move.finished_at < cool_down]
+        past = history(self.state, workload.name)
+        recent = [
+            move for move in past if move.finished_at and self.now - move.finished_at < budget.cool_down
+        ]
         setbacks = [move for move in recent if move.state == "failed" or move.detail == CANCELLED_BY_OPERATOR]
+        if setbacks and (setbacks[-1].cause, setbacks[-1].detail) == (cause, CANCELLED_BY_OPERATOR):
+            return f"an operator cancelled its move {setbacks[-1].id}"
         if cause in URGENT or cause == RESTLESS:
             if len(setbacks) >= _URGENT_TRIES:
                 return (
@@ -89,38 +94,42 @@ class Mover:
                 left.add(move.source)
         return None
 
-    def destinations(self, workload: WorkloadRecord, cause: str) -> Mask:
-        """The rows that suit a lifted workload, filters aside. One that must leave takes what there is."""
-        nodes = self.state.columns
-        others = nodes.present & ~self.rows([workload.node])
-        past = history(self.state, workload.name)
-        shunned = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
-        if cause != RESTLESS:
-            shunned += [move.source for move in past if move.state == "succeeded"]
-        suited = others & ~self.rows([*shunned, *self._contended])
+    def _shunned(self, workload: WorkloadRecord, cause: str, also: Shunned) -> Shunned:
+        """Where a lifted workload is not to go, filters aside. One that must leave takes what there is."""
+        nodes, past = self.state.columns, history(self.state, workload.name)
+        barred = {SOURCE: nodes.named([workload.node]), **also}
         above = overloaded_by(self.state, workload, EVERY_ROW)
-        if above is not None:
-            suited &= ~above
-        if cause in URGENT and not (suited & self.state.pipeline.fitting(shape_of(workload))).any():
-            return others
-        return suited
+        left = [move.source for move in past if move.state == "succeeded" and cause != RESTLESS]
+        failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
+        shunned = barred | {
+            "that it would take above the watermark": nodes.named(()) if above is None else above,
+            "with high CPU steal": nodes.named(self._contended),
+            "that it has left before": nodes.named(left),
+            "that a move has just failed to reach": nodes.named(failed),
+        }
+        return barred if cause in URGENT and not self._has_choice(workload, shunned) else shunned
 
-    def rows(self, names: Iterable[str | None]) -> Mask:
-        nodes = self.state.columns
-        mask = np.zeros(len(nodes), np.bool_)
-        mask[[nodes.row_of[name] for name in names if name in nodes.row_of]] = True
-        return mask
+    def _has_choice(self, workload: WorkloadRecord, shunned: Shunned) -> bool:
+        fitting = self.state.pipeline.fitting(shape_of(workload))
+        return bool((fitting & ~np.logical_or.reduce(list(shunned.values()))).any())
 
     def proposal(
-        self, workload: WorkloadRecord, cause: str, reason: str, among: Mask | None = None
+        self,
+        workload: WorkloadRecord,
+        cause: str,
+        reason: str,
+        shunned: Shunned,
+        rather: Mask | None = None,
     ) -> PlanMove | str:
-        """The best move for a workload, whatever the budget, or why there is none."""
+        """The best move, to one of `rather` if possible and whatever the budget, or why there is none."""
         assert workload.node is not None
         with lifted(self.state, workload) as shape:
-            suited = self.destinations(workload, cause)
-            explanation = decide(
-                self.state.pipeline, workload.name, shape, among=suited if among is None else suited & among
-            )
+            shunned = self._shunned(workload, cause, shunned)
+            if rather is not None and self._has_choice(
+                workload, narrower := {**shunned, "passed over": ~rather}
+            ):
+                shunned = narrower
+            explanation = decide(self.state.pipeline, workload.name, shape, shunned=shunned)
         if explanation.winner is None:
             return f"it has no destination: {explanation.reason}"
         return PlanMove(
@@ -132,20 +141,17 @@ class Mover:
             explanation=replace(explanation, reason=f"it was moved because {reason}; {explanation.reason}"),
         )
 
-    def move(
-        self, workload: WorkloadRecord, cause: str, reason: str, among: Mask | None = None
-    ) -> str | None:
+    def move(self, workload: WorkloadRecord, cause: str, reason: str, to: str | None = None) -> str | None:
         """Plan a move, or say what prevents it. Waiting for a turn in the budget does not count."""
         if hindrance := self.hindrance(workload, cause):
             return hindrance
-        busy = bool(self.state.active_moves())
-        if spent := over_budget(self.state, workload):
-            return None if busy else spent
-        proposal = self.proposal(workload, cause, reason, among)
+        if over_budget(self.state, workload):
+            return None
+        elsewhere = {"that would not help": ~self.state.columns.named([to])} if to else {}
+        proposal = self.proposal(workload, cause, reason, elsewhere)
         if isinstance(proposal, str):
             return proposal
-        if not self.plan.attempt(self.state, proposal, self.now):
-            return None if busy else over_budget(self.state, workload, proposal.to)
+        self.plan.attempt(self.state, proposal, self.now)
         return None
 
     def make_room(self, workload: WorkloadRecord, cause: str) -> bool:
@@ -158,10 +164,11 @@ class Mover:
                 if self.hindrance(blocker, "make-room"):
                     continue
                 with lifted(state, blocker):
-                    if unsuitability(state, workload, node, cause):
+                    if unsuitability(state, workload, node, soft=cause not in URGENT):
                         continue
                 reason = f"{workload.name} needs its room on {node}"
-                proposal = self.proposal(blocker, "make-room", reason, ~self.rows([workload.node]))
+                crowded = {"that is to be relieved": state.columns.named([workload.node])}
+                proposal = self.proposal(blocker, "make-room", reason, crowded)
                 if isinstance(proposal, PlanMove) and self.plan.attempt(
                     state, replace(proposal, makes_room_for=workload.name), self.now
                 ):
@@ -175,7 +182,7 @@ class Mover:
             nodes, verdicts = state.columns, state.pipeline.rank(shape).verdicts
             roomless = (verdicts == PASSED) | (verdicts == FIRST_FILTER + len(state.pipeline.filters) - 1)
             left = [move.source for move in history(state, workload.name) if cause not in URGENT]
-            rows = np.flatnonzero(roomless & ~self.rows([workload.node, *left, *self._contended]))
+            rows = np.flatnonzero(roomless & ~nodes.named([workload.node, *left, *self._contended]))
             use = nodes.use()[rows].tolist()
             return [
                 name

@@ -34,6 +34,6 @@ def plan_overcommit(state: State, now: datetime) -> Plan:
                 if over:
                     plan.obstacles["node", name] = (
                         f"{name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "
-                        "nothing is evicted, and it takes no more"
+                        "that alone evicts nothing, and it takes no more"
                     )
     return plan

@@ -16,7 +16,7 @@ from dunnage.engine.planners.headroom import unseated
 from dunnage.engine.planners.mover import Mover, oldest_first
 from dunnage.engine.planners.prospects import Room
 from dunnage.engine.rules.seating import reseated
-from dunnage.engine.sizing import timers_of
+from dunnage.engine.sizing import has_settled, timers_of
 from dunnage.engine.state import State
 from dunnage.engine.steps.weighers import pack_penalty
 from dunnage_schemas.proposals import Action, Close, PlanMove, Reopen
@@ -137,7 +137,7 @@ class Vacating:
 
     def _blocked(self) -> bool:
         state, budget = self._state, self._state.policy.moves
-        if not budget.per_node or len(state.active_moves()) >= budget.per_fleet:
+        if len(state.active_moves()) >= budget.per_fleet:
             return True
         return any(oldest_first(state, node.name) for by in SAVERS for node in held_closed(state, by))
 
@@ -145,12 +145,12 @@ class Vacating:
         return Room(self._state, self._state.columns.open & self._worth_filling(pooled=True))
 
     def _little_used(self, names: Iterable[str]) -> set[str]:
-        """Where `useBelow` is stated, no worker empties a pool's node that is used that much."""
+        """A pool's node is emptied only below `useBelow`, and not just after the pool has grown."""
         state, nodes, left = self._state, self._state.columns, set(names)
         for pool in state.pools.values():
-            if any(one and one.use_below is not None for one in (pool.scaling, state.policy.autoscaler)):
-                little = np.flatnonzero(nodes.present & (nodes.use() < timers_of(state, pool).use_below))
-                left -= state.nodes_by_pool.of(pool.name).difference(map(nodes.name, little.tolist()))
+            little = nodes.present & (nodes.use() < timers_of(state, pool).use_below)
+            rows = np.flatnonzero(little).tolist() if has_settled(state, pool, self._mover.now) else []
+            left -= state.nodes_by_pool.of(pool.name).difference(map(nodes.name, rows))
         return left
 
     def _worth_filling(self, *, pooled: bool) -> Mask:
@@ -175,8 +175,13 @@ class Vacating:
         with state.speculation():
             state.put("nodes", node.name, replace(node, drain=Drain(by=self._by, reason="")))
             for workload in residents:
-                among = self._worth_filling(pooled=node.pool in state.pools)
-                move = mover.proposal(workload, self._cause, f"{node.name} is being emptied", among)
+                idle = {"not worth filling": ~self._worth_filling(pooled=node.pool in state.pools)}
+                # A node that cannot be emptied will not pass the workload on again.
+                anchored = state.columns.population > state.columns.movable
+                reason = f"{node.name} is being emptied"
+                move = mover.proposal(
+                    workload, self._cause, reason, idle, anchored if anchored.any() else None
+                )
                 if isinstance(move, str):
                     return f"{workload.name} cannot leave: {move}"
                 moves.append(move)

@@ -35,8 +35,6 @@ def drain(state: State, name: str) -> Facts:
 
 def undrain(state: State, name: str, now: datetime) -> Facts:
     node = _known(state, name)
-    if node.removing:
-        raise Refused("its pool is already removing it")
     if node.drain:
         yield reopened(node, "an operator undrained it", None if node.drain.by == "operator" else now)
 

@@ -71,7 +71,9 @@ def change_policy(state: State, policy: Policy) -> Facts:
 
 
 def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
-    syncs = state.status.syncs | {start.id: Sync(revision=state.revision + 1, deadline=now + start.timeout)}
+    renewed = state.status.syncs.get(start.id)
+    sync = Sync(revision=renewed.revision if renewed else state.revision + 1, deadline=now + start.timeout)
+    syncs = state.status.syncs | {start.id: sync}
     yield from restate(state, replace(state.status, syncs=syncs), "a sync started")
 
 
@@ -100,7 +102,7 @@ def _unlisted(
         if version is not None and record.version is not None:
             if record.version <= version:
                 yield Removal(name=name, version=version)
-        elif sync is None or record.seen < sync.revision:
+        elif sync and record.seen < sync.revision:
             yield Removal(name=name)
 
 

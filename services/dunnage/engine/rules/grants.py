@@ -59,5 +59,9 @@ def grant(state: State, proposal: Grant) -> Facts:
     if proposal.reserved != workload.reserved:
         changes = Changes(workloads={workload.name: record})
         yield WorkloadGranted(
-            workload=workload.name, node=node.name, reserved=proposal.reserved, changes=changes
+            workload=workload.name,
+            uid=workload.uid,
+            node=node.name,
+            reserved=proposal.reserved,
+            changes=changes,
         )

@@ -16,6 +16,7 @@ from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.records import Tombstone
 
+STALE = "a later version is stored, or was removed"
 _REMEMBERED_UIDS = 16
 # Keys are bounded in length, so this many always fit in one fact.
 _KEYS_PER_FACT = 50

@@ -22,6 +22,7 @@ from dunnage.engine.rules import (
     pools,
     workloads,
 )
+from dunnage.engine.rules.identity import STALE, is_stale
 from dunnage.engine.state import State
 from dunnage_schemas import inbound, proposals
 from dunnage_schemas.base import Schema
@@ -47,13 +48,19 @@ def observe(
     sequence: int | None = None,
     receipt: str | None = None,
     at: datetime | None = None,
+    asking: bool = False,
 ) -> list[Fact]:
     """Judge an inbound event, which happened `at` and has the inbox `sequence`. Raises `Invalid`.
 
-    An event whose `receipt` is still kept is a repeat.
+    An event whose `receipt` is still kept is a repeat. With `asking`, it comes from `apply` or a placement
+    request and not from the platform, and its sender is told if it is dropped as stale.
     """
     repeated = receipt in state.receipts
-    facts = [] if repeated else settle(state, _observed(state, data, at or now, now))
+    facts = (
+        []
+        if repeated
+        else settle(state, _asked(state, data, now) if asking else _observed(state, data, at or now, now))
+    )
     if receipt is not None and not repeated:
         facts = facts or settle(state, [RecordsKept()])
         facts[-1] = replace(facts[-1], changes=replace(facts[-1].changes, receipts={receipt: now}))
@@ -79,6 +86,17 @@ def attempt(state: State, proposal: proposals.Proposal, now: datetime) -> bool:
     except Refused:
         return False
     return True
+
+
+def _asked(state: State, data: Schema, now: datetime) -> Facts:
+    if isinstance(data, Node | Workload):
+        kind, records = ("node", state.nodes) if isinstance(data, Node) else ("workload", state.workloads)
+        if is_stale(state, kind, data, records.get(data.name)):
+            reason = f"{STALE}: {data.name}"
+            return iter([RequestRefused(request=inbound.TYPE_OF[type(data)], name=data.name, reason=reason)])
+    if isinstance(data, Workload):
+        return workloads.observe(state, data, now, asking=True)
+    return _observed(state, data, now, now)
 
 
 def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:

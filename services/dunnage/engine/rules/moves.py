@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.amounts import charge
@@ -12,6 +11,8 @@ from dunnage.engine.explain import decide
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
     EMPTYING,
+    SOURCE,
+    URGENT,
     history,
     immobility,
     lifted,
@@ -51,7 +52,9 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
     held_back = None if proposal.cause == "operator" else over_budget(state, workload, to)
-    if obstacle := held_back or _lapse(state, workload, to, proposal.cause):
+    if obstacle := held_back or _lapse(
+        state, workload, to, proposal.cause, soft=proposal.cause not in URGENT
+    ):
         raise Refused(obstacle)
     devices = assign(state.nodes[to], state.accounts.of(to), charge(workload), {})
     revision = state.revision + 1
@@ -73,7 +76,7 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         one.id: None for one in history(state, workload.name)[: 1 - MOVES_KEPT]
     }
     changes = Changes(moves=forgotten | {move.id: move}, workloads={workload.name: record})
-    yield MovePlanned(**_head(move), devices=devices, changes=changes)
+    yield MovePlanned(**_head(move), uid=workload.uid, devices=devices, changes=changes)
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
@@ -82,8 +85,8 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     to, explanation = asked.to, None
     if to is None:
         with lifted(state, workload) as shape:
-            others = np.arange(len(state.columns)) != state.columns.row_of.get(workload.node, -1)
-            explanation = decide(state.pipeline, workload.name, shape, among=others)
+            source = {SOURCE: state.columns.named([workload.node])}
+            explanation = decide(state.pipeline, workload.name, shape, shunned=source)
         if explanation.winner is None:
             raise Refused(f"it has no destination: {explanation.reason}")
         to = explanation.winner.node
@@ -98,8 +101,11 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     yield from plan(state, proposal, now)
 
 
-def _lapse(state: State, workload: WorkloadRecord, to: str, cause: str) -> str | None:
-    """Why a move that has not started does not hold, if so."""
+def _lapse(state: State, workload: WorkloadRecord, to: str, cause: str, *, soft: bool = False) -> str | None:
+    """Why a move that has not started does not hold, if so.
+
+    The watermark counts only with `soft`. It is no reason to cancel, since the platform may have begun.
+    """
     if state.status.paused:
         return "the fleet was paused"
     if not workload.migratable:
@@ -107,7 +113,7 @@ def _lapse(state: State, workload: WorkloadRecord, to: str, cause: str) -> str |
     source = state.nodes.get(workload.node or "")
     if cause in EMPTYING and source and source.drain is None:
         return f"{source.name} is no longer being emptied"
-    return unsuitability(state, workload, to, cause)
+    return unsuitability(state, workload, to, soft=soft)
 
 
 def start(state: State, move_id: str, now: datetime) -> Facts:
@@ -115,7 +121,7 @@ def start(state: State, move_id: str, now: datetime) -> Facts:
     move = state.moves.get(move_id)
     if move is None or move.state != "planned":
         return
-    if obstacle := state.undecidable or _lapse(state, state.workloads[move.workload], move.to, move.cause):
+    if obstacle := _lapse(state, state.workloads[move.workload], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         yield _started(move)
@@ -166,9 +172,8 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
     ended = replace(move, state=outcome, detail=detail, finished_at=now, explanation=None)
     arrived = outcome == "succeeded"
     if arrived:
-        record = reseated(
-            state, replace(record, node=move.to, devices=workload.target_devices or move.devices)
-        )
+        devices = workload.target_devices or move.devices
+        record = reseated(state, replace(record, state="running", node=move.to, devices=devices))
     changes = Changes(
         moves={move.id: ended},
         workloads={workload.name: record},

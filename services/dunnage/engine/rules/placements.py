@@ -67,6 +67,7 @@ def decided(record: WorkloadRecord, explanation: Explanation) -> WorkloadPlaced 
         )
     return WorkloadPlaced(
         workload=record.name,
+        uid=record.uid,
         node=record.node,
         devices=record.devices,
         reason=explanation.reason,
@@ -77,7 +78,10 @@ def decided(record: WorkloadRecord, explanation: Explanation) -> WorkloadPlaced 
 
 def fail(state: State, failure: PlacementFailure, now: datetime) -> Facts:
     workload = state.workloads.get(failure.workload)
-    if workload and workload.state == "placed" and workload.node and failure.node in (None, workload.node):
+    if workload is None or workload.state != "placed" or workload.node is None:
+        return
+    revision = state.explanations[workload.name].revision
+    if failure.node in (None, workload.node) and failure.revision in (None, revision):
         failed_on = (*workload.failed_on, workload.node)[-len(_BACK_OFF) :]
         wait = timedelta(seconds=_BACK_OFF[len(failed_on) - 1])
         workload = replace(workload, failed_on=failed_on, not_before=now + wait if wait else None)

@@ -1,5 +1,6 @@
 """Pools: their settings, their resizes, and the nodes that come of them."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.controls import reopened
 from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fields
-from dunnage.engine.sizing import is_usable, members, size_of, timers_of
+from dunnage.engine.sizing import delivered, is_usable, members, size_of, timers_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, PoolRemoved, PoolResized, PoolUpdated
 from dunnage_schemas.inbound import PoolConfirmation, PoolFailure, PoolRemoval
@@ -27,6 +28,7 @@ def observe(state: State, report: Pool, now: datetime) -> Facts:
         return
     fields = reported_fields(report, old)
     fields["size"] = old.size if old else None
+    fields["delivered"] = old.delivered if old and old.template == report.template else None
     record = replace(old, **fields) if old else PoolRecord(**fields)
     yield from _updated(old, record if report.size is None else _sized(state, record, report.size, now))
 
@@ -47,6 +49,7 @@ def _sized(state: State, pool: PoolRecord, size: int, now: datetime) -> PoolReco
 def remove(state: State, removal: PoolRemoval, now: datetime) -> Facts:
     old = state.pools.get(removal.name)
     if old and removes(removal, old):
+        yield from _keep(state, state.nodes_by_pool.of(old.name), "its pool was removed", now)
         changes = Changes(pools={old.name: None}, tombstones=bury(state, "pool", now, old, removal))
         yield PoolRemoved(pool=old.name, changes=changes)
 
@@ -66,6 +69,7 @@ def register(
             record = replace(record, target=None, launches_failed=False)
     if node.joining_since and is_usable(node, pool.template):
         node = replace(node, joining_since=None)
+        record = replace(record, delivered=delivered(node, pool.template))
         if not record.launches_failed:
             record = replace(record, failures=0)
     return node, {} if record == pool else {pool.name: record}
@@ -76,13 +80,18 @@ def fail(state: State, failure: PoolFailure, now: datetime) -> Facts:
     old = state.pools.get(failure.pool)
     if old is None:
         return
-    if not old.launches:
-        for name in sorted(state.nodes_by_pool.of(old.name)):
-            if state.nodes[name].removing:
-                yield reopened(state.nodes[name], f"its removal failed: {failure.reason}", now)
-    yield from _updated(
-        old, replace(old, target=None, launches_failed=bool(old.launches), error=failure.reason)
-    )
+    pooled = state.nodes_by_pool.of(old.name)
+    named = pooled & set(failure.nodes) if failure.nodes or old.launches else pooled
+    yield from _keep(state, named, f"its removal failed: {failure.reason}", now)
+    lost = old.launches_failed or bool(old.launches and not failure.nodes)
+    yield from _updated(old, replace(old, target=None, launches_failed=lost, error=failure.reason))
+
+
+def _keep(state: State, names: Iterable[str], reason: str, now: datetime) -> Facts:
+    """Call off the removal of those nodes that were to go."""
+    for name in sorted(names):
+        if state.nodes[name].removing:
+            yield reopened(state.nodes[name], reason, now)
 
 
 def resize(state: State, proposal: Resize, now: datetime) -> Facts:

@@ -4,7 +4,8 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, grants, moves
+from dunnage.engine.mobility import lifted
+from dunnage.engine.rules import Facts, grants, moves, placements
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -22,7 +23,8 @@ from dunnage_schemas.model import Workload
 from dunnage_schemas.records import WorkloadRecord
 
 
-def observe(state: State, report: Workload, now: datetime) -> Facts:
+def observe(state: State, report: Workload, now: datetime, *, asking: bool = False) -> Facts:
+    """With `asking`, the report is a user's wish: having no node does not say that it has stopped."""
     old = state.workloads.get(report.name)
     if is_stale(state, "workload", report, old):
         return
@@ -30,8 +32,14 @@ def observe(state: State, report: Workload, now: datetime) -> Facts:
         if report.created_at and old.created_at and report.created_at < old.created_at:
             return
         yield from remove(state, old, now)
-    elif old and old.move:
-        yield from moves.follow(state, state.moves[old.move], report, now)
+    elif old and old.state == "running":
+        # A report at the stored version predates whatever move has ended since.
+        if (asking and not report.node) or (report.version is not None and report.version == old.version):
+            report = replace(report, node=old.node, devices=old.devices, migrating=old.migrating)
+        if old.move:
+            yield from moves.follow(state, state.moves[old.move], report, now)
+    elif old and old.state == "placed" and not report.node and (misfit := _misfit(state, old, report, now)):
+        yield placements.released(old, f"it changed before it started, and {misfit}")
     old = state.workloads.get(report.name)
     record = reseated(state, _updated(old, report, now, state.revision + 1))
     if record != old:
@@ -60,6 +68,19 @@ def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisi
     if old.state != "running" and shape_of(record) == shape_of(old):
         return record
     return replace(record, state="pending", reason=None)
+
+
+def _misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
+    """Why a placement that nothing runs on yet does not hold for the workload as it is now, if so."""
+    assert placed.node is not None
+    before, after = shape_of(placed), shape_of(_updated(placed, report, now, 0))
+    if before == after:
+        return None
+    node = state.nodes[placed.node]
+    if any(before.charge.get(name, 0) != after.charge.get(name, 0) for name in node.devices):
+        return "it needs other devices"
+    with lifted(state, placed):
+        return state.pipeline.refusal(after, node.name)
 
 
 def remove(state: State, removal: Identity, now: datetime) -> Facts:

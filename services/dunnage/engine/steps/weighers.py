@@ -98,13 +98,13 @@ def above_watermark(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
 
 
 class Watermark(Weigher, frozen=True):
-    """-1 where placing would call for a move."""
+    """-1 where placing would call for a move: above the watermark, with something there that can move."""
 
     name = "watermark"
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         above = above_watermark(nodes, shape, rows)
-        return None if above is None else above * -1.0
+        return None if above is None else (above & (shape.migratable | (nodes.movable[rows] > 0))) * -1.0
 
 
 class SoftGroups(Weigher, frozen=True):

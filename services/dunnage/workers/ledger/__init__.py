@@ -19,9 +19,7 @@ from dunnage.workers.ledger.desk import Desk
 
 async def run(context: FleetContext) -> None:
     fleet = context.fleet
-    if context.mirror is fleet.mirror:
-        context.mirror = Mirror(fleet.log, fleet.snapshot)
-    mirror, lease = context.mirror, Lease(fleet.nats, fleet.name, context.worker)
+    mirror, lease = Mirror(fleet.log, fleet.snapshot), Lease(fleet.nats, fleet.name, context.worker)
     desk = Desk(fleet, mirror)
     context.ready = lambda: mirror.live or desk.open
 

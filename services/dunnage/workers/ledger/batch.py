@@ -1,8 +1,11 @@
 """Judges events and proposals one by one, and gathers what is to be logged and answered."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import partial
+from typing import cast
 
+from msgspec import Raw
 from nats.aio.msg import Msg
 
 from dunnage.engine.rules import Facts, Invalid, Refused, judge
@@ -10,6 +13,7 @@ from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.log import Entry
 from dunnage.runtime.telemetry import log
+from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
 from dunnage_schemas.proposals import Proposal
 
@@ -27,8 +31,10 @@ class Batch:
 
         def observe() -> list[Fact]:
             data, receipt, at = self._fleet.inbox.parse(message)
-            at = at or message.metadata.timestamp
-            facts = judge.observe(state, data, self._now, sequence=sequence, receipt=receipt, at=at)
+            at, asking = at or message.metadata.timestamp, self._fleet.inbox.is_asking(message)
+            facts = judge.observe(
+                state, data, self._now, sequence=sequence, receipt=receipt, at=at, asking=asking
+            )
             if facts and isinstance(facts[-1], RequestRefused):
                 self.refused_events[sequence] = facts[-1].reason
             return facts
@@ -40,9 +46,13 @@ class Batch:
             state.inbox = sequence
             self.rule(iter([RecordsKept()]))
 
-    def proposal(self, proposal: Proposal) -> str | None:
-        """Why it was refused, if it was."""
-        return self._whole_or_nothing(lambda: judge.accept(self._state, proposal, self._now))
+    def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:
+        """Why those that were refused were, by their place."""
+        reasons = (self._whole_or_nothing(partial(self._accept, proposal)) for proposal in proposals)
+        return {place: reason for place, reason in enumerate(reasons) if reason}
+
+    def _accept(self, proposal: Raw) -> list[Fact]:
+        return judge.accept(self._state, decode(proposal, cast(type[Proposal], Proposal)), self._now)
 
     def rule(self, facts: Facts) -> None:
         if reason := self._whole_or_nothing(lambda: judge.settle(self._state, facts)):

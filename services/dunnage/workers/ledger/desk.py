@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from msgspec import DecodeError
+from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
 from dunnage.engine.rules import moves, upkeep
@@ -31,7 +31,7 @@ class Desk:
     def __init__(self, fleet: Fleet, mirror: Mirror) -> None:
         self.open = False
         self._fleet, self._mirror = fleet, mirror
-        self._requests: list[tuple[Msg, Request, datetime]] = []
+        self._requests: list[tuple[Msg, Request[Raw], datetime]] = []
         self._refused_events: dict[int, str] = {}
         self._heard_at = self._swept_at = now()
         self._trimmed = 0
@@ -43,7 +43,7 @@ class Desk:
 
             async def receive(message: Msg) -> None:
                 try:
-                    self._requests.append((message, decode(message.data, Request), now()))
+                    self._requests.append((message, decode(message.data, Request[Raw]), now()))
                 except DecodeError as error:
                     log.warning("ignoring a malformed proposal", cause=str(error))
                 reader.arrived.set()
@@ -94,38 +94,30 @@ class Desk:
             if timed:
                 batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
             batch.rule(moves.review(state, moment))
-            answers = [
-                (
-                    message,
-                    request,
-                    {n: why for n, one in enumerate(request.proposals) if (why := batch.proposal(one))},
-                )
-                for message, request in self._due_requests(state.inbox, moment)
-            ]
-            if moment - self._swept_at > _SWEEP_EVERY:
+            due = self._due_requests(state.inbox, moment)
+            refusals = [batch.proposals(request.proposals) for _, request in due]
+            if sweeping := moment - self._swept_at > _SWEEP_EVERY:
                 self._swept_at = moment
                 batch.rule(upkeep.expire(state, moment))
-            if messages or answers or batch.entries:
+            if messages or due or sweeping or batch.entries:
                 await self._commit(batch)
             speculation.commit()
-        for message, request, refused in answers:
-            events = {
-                one: why
-                for one, why in self._refused_events.items()
-                if request.since <= one <= request.through
-            }
-            if message.reply:
-                await message.respond(
-                    encode(Verdict(revision=state.revision, refused=refused, refused_events=events))
-                )
-        if messages and state.inbox - self._trimmed >= _TRIM_EVERY:
+        for (message, request), refused in zip(due, refusals, strict=True):
+            asked = range(request.since, request.through + 1)
+            events = {sequence: why for sequence, why in self._refused_events.items() if sequence in asked}
+            await message.respond(
+                encode(Verdict(revision=state.revision, refused=refused, refused_events=events))
+            )
+        if (messages or sweeping) and state.inbox - self._trimmed > (1 if sweeping else _TRIM_EVERY):
             await self._fleet.inbox.trim(state.inbox)
             self._trimmed = state.inbox
 
-    def _due_requests(self, judged: int, moment: datetime) -> list[tuple[Msg, Request]]:
+    def _due_requests(self, judged: int, moment: datetime) -> list[tuple[Msg, Request[Raw]]]:
         live = [waiting for waiting in self._requests if moment - waiting[2] < _REQUEST_LIFE]
         self._requests = [waiting for waiting in live if waiting[1].through > judged]
-        return [(message, request) for message, request, _ in live if request.through <= judged]
+        return [
+            (message, request) for message, request, _ in live if message.reply and request.through <= judged
+        ]
 
     async def _commit(self, batch: Batch) -> None:
         fleet = self._fleet

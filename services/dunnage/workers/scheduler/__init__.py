@@ -4,7 +4,6 @@ from dunnage.engine.planners import Plan
 from dunnage.engine.planners.scheduler import Scheduler, plan_all_placements
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
-from dunnage.runtime.peers import Peers
 from dunnage.runtime.tasks import now
 from dunnage.workers.scheduler.requests import subscribe
 
@@ -15,7 +14,7 @@ async def run(context: FleetContext) -> None:
 
 async def _act(context: FleetContext) -> None:
     scheduler = Scheduler()
-    async with Peers(context.fleet.nats, context.fleet.name, context.worker).joined() as peers:
+    async with context.peers() as peers:
         async for state in context.changes(paced=False):
             await context.submit(scheduler.plan(state, now(), peers.share()))
 

@@ -12,6 +12,7 @@ from faststream.nats import NatsBroker
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Invalid
+from dunnage.engine.rules.identity import STALE
 from dunnage.engine.rules.placements import decided
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
@@ -60,9 +61,10 @@ async def _answer(context: FleetContext, payload: bytes) -> bytes:
     fleet, workload = context.fleet, parse_event(_EVENT, payload).data
     assert isinstance(workload, Workload)
     await fleet.mirror.until(lambda _: True)
-    verdict = await fleet.ledger.judged(await fleet.inbox.forward([(_EVENT, payload)]))
+    verdict = await fleet.ledger.judged(await fleet.inbox.forward([(_EVENT, payload)], asking=True))
     for reason in verdict.refused_events.values():
-        raise Invalid(reason)
+        if not reason.startswith(STALE):
+            raise Invalid(reason)
     if context.mode != "act":
         raise Invalid(f"the workload is recorded, but the scheduler's mode is {context.mode}")
     state = await fleet.mirror.until(
@@ -70,7 +72,7 @@ async def _answer(context: FleetContext, payload: bytes) -> bytes:
     )
     record = state.workloads.get(workload.name)
     if record is None:
-        raise Invalid("the workload has been removed, at a later version than this one")
+        raise Invalid("the workload was removed, or its event was dropped as stale or for a repeated id")
     explanation = state.explanations.get(record.name) or Explanation(
         workload=record.name,
         reason=f"it was seen on {record.node}",

@@ -10,7 +10,7 @@ from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler.growth import Growth, give_up_launches
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.vacating import Vacating, least_needed_first
-from dunnage.engine.sizing import size_of, timers_of
+from dunnage.engine.sizing import has_settled, size_of, timers_of
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Resize
 from dunnage_schemas.records import Drain
@@ -66,7 +66,7 @@ class Autoscaler:
         use = nodes.use()
         for pool in state.pools.values():
             timers = timers_of(state, pool)
-            settled = pool.grew_at is None or now - pool.grew_at >= timers.delay_after_growth
+            settled = has_settled(state, pool, now)
             unneeded = nodes.population == 0
             if state.policy.consolidate:
                 unneeded |= use < timers.use_below

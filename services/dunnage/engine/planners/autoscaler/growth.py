@@ -171,7 +171,7 @@ class Growth:
 
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
-        node = NodeRecord(**asdict(pool.template), name=f"{IMAGINED}{self._imagined}")
+        node = NodeRecord(**asdict(pool.delivered or pool.template), name=f"{IMAGINED}{self._imagined}")
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)
@@ -198,7 +198,8 @@ class Growth:
 
     def _obstacle(self, pool: PoolRecord, shape: Shape, empty: str) -> str:
         refusal = self._state.pipeline.refusal(shape, empty)
-        return refusal.replace(empty, "a new node", 1) if refusal else self._allowance(pool)[1]
+        what = "its newest node, which has less than the template," if pool.delivered else "a new node"
+        return refusal.replace(empty, what, 1) if refusal else self._allowance(pool)[1]
 
 
 def _offered(template: Template, resource: str) -> int:

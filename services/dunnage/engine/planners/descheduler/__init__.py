@@ -50,7 +50,7 @@ def plan_moves(state: State, now: datetime, drains: Plan | None = None) -> Plan:
         for node in [] if state.active_moves() else hot_nodes(state):
             above = " and ".join(excess(state, node))
             plan.obstacles["node", node] = (
-                f"{node} is above its watermark for {above}, and nothing on it can move"
+                f"{node} is above its watermark for {above}, and no move was found to relieve it"
             )
         vacating = Vacating(mover, "descheduler", "consolidation")
         for empty in vacating.go_on():
@@ -74,7 +74,7 @@ def _relieve(mover: Mover, detectors: list[Detector]) -> None:
             workload = state.workloads[candidate.name]
             if workload.move or workload.migrating:
                 continue
-            if obstacle := mover.move(workload, detector.name, reason, mover.rows([to]) if to else None):
+            if obstacle := mover.move(workload, detector.name, reason, to):
                 plan.obstacles["workload", workload.name] = (
                     f"{workload.name} should move because {reason}, but {obstacle}"
                 )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from dunnage.engine.mobility import history
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
-from dunnage.engine.planners.mover import RESTLESS, history
+from dunnage.engine.planners.mover import RESTLESS
 from dunnage.engine.state import State
 
 _REST = timedelta(seconds=1)
