@@ -96,11 +96,18 @@ class Columns:
         return self.resources.get(name, self._absent)
 
     def use(self) -> Scores:
-        """The share that is reserved of each row's most used resource."""
-        use = np.zeros(len(self))
-        for column in self.resources.values():
+        """The largest share that is reserved of a row's CPU, memory and devices.
+
+        Other resources count only on a node that has none of these: a full network card does not make a
+        node well used.
+        """
+        main, other, has_main = np.zeros(len(self)), np.zeros(len(self)), np.zeros(len(self), np.bool_)
+        for name, column in self.resources.items():
+            use = other
+            if name in ("cpu", "memory") or name in self.device_resources:
+                use, has_main = main, has_main | (column.limit > 0)
             np.maximum(use, column.reserved / np.maximum(column.limit, 1), out=use)
-        return use
+        return np.where(has_main, main, other)
 
     def name(self, row: int) -> str:
         node = self.nodes[row]

@@ -376,3 +376,13 @@ def test_the_order_of_headroom_entries_does_not_matter():
         )
         assert resizes(after_the_timers(fleet)) == []
     assert fleet.logged("pool.resized") == []
+
+
+@pytest.mark.parametrize(("full", "moves"), [("cards", 1), ("memory", 0)])
+def test_only_cpu_memory_and_devices_make_a_node_well_used(full, moves):
+    machines = nodes(2, pool="general", capacity={"cpu": 10, full: 100})
+    load = [
+        workload("a", on="n1", requests={"cpu": 1, full: 100}, migratable=True),
+        workload("b", 6, on="n2"),
+    ]
+    assert len(moved(Fleet(policy(consolidate=True), pool(), machines, load).deschedule())) == moves
