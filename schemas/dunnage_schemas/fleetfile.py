@@ -13,3 +13,7 @@ class FleetFile(Schema, frozen=True, kw_only=True):
     pools: tuple[Pool, ...] = ()
     metrics: tuple[Metric, ...] = ()
     policy: Policy | None = None
+
+    def reports(self) -> list[Schema]:
+        """Its contents as inbound events, each kind after those that it refers to."""
+        return [*filter(None, [self.policy]), *self.nodes, *self.pools, *self.workloads, *self.metrics]

@@ -95,13 +95,7 @@ def strictest(marks: dict[str, Mark]) -> PackState | None:
 def load(fleet: FleetFile, now: datetime) -> State:
     """The state that applying a fleet file to an empty fleet gives."""
     state = State()
-    for report in (
-        *filter(None, [fleet.policy]),
-        *fleet.nodes,
-        *fleet.pools,
-        *fleet.workloads,
-        *fleet.metrics,
-    ):
+    for report in fleet.reports():
         observe(state, report, now)
     return state
 

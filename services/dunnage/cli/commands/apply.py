@@ -48,12 +48,11 @@ def apply(
 ) -> None:
     """Publish nodes, workloads, pools and a policy to a running fleet. Removes nothing."""
     given = given_fleet(file, nodes, workloads)
-    events = [*filter(None, [given.policy]), *given.nodes, *given.pools, *given.workloads, *given.metrics]
     counts = {"nodes": len(given.nodes), "workloads": len(given.workloads), "pools": len(given.pools)}
 
     async def work(fleet: Fleet) -> dict[str, int]:
         await reach_ledger(fleet, timeout)
-        revision = await _publish(fleet, events, timeout)
+        revision = await _publish(fleet, given.reports(), timeout)
         decided = (
             await _decided(fleet, [one.name for one in given.workloads], revision, timeout) if wait else {}
         )

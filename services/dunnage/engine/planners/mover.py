@@ -48,11 +48,15 @@ def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
 def stealing(state: State, now: datetime) -> Iterator[Metric]:
     """The fresh samples of CPU steal that are above the policy's limit, worst first."""
     if steal := state.policy.steal:
-        samples = (one for _, one in sorted(state.metrics.items()) if one.name == steal.metric)
         high = [
-            one for one in samples if one.value > steal.above and one.at and now - one.at <= steal.max_age
+            (-one.value, key)
+            for key, one in state.metrics.items()
+            if one.name == steal.metric
+            and one.value > steal.above
+            and one.at
+            and now - one.at <= steal.max_age
         ]
-        yield from sorted(high, key=lambda one: -one.value)
+        yield from (state.metrics[key] for _, key in sorted(high))
 
 
 class Mover:

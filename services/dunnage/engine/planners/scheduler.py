@@ -12,6 +12,7 @@ from datetime import datetime
 from itertools import islice
 
 import numpy as np
+from msgspec.structs import replace
 
 from dunnage.engine.backlog import Turn
 from dunnage.engine.explain import decide
@@ -65,20 +66,20 @@ class Scheduler:
         self._misfits: dict[Shape, _Misfit] = {}
         self._reasons_checked = -1
 
-    def plan(self, state: State, now: datetime, share: Share = ALONE, batch: int = BATCH) -> Plan:
+    def plan(self, state: State, now: datetime, share: Share = ALONE) -> Plan:
         if state is not self._state:
             self._bind(state)
         plan = Plan()
         if state.undecidable:
             return plan
         retries = self._due_shapes()
-        fresh = list(islice(self._ready(now), batch * share.count))
+        fresh = list(islice(self._ready(now), BATCH * share.count))
         one_priority = not fresh or fresh[0][0] == fresh[-1][0]
         if one_priority and not retries:
             turns: Iterable[Turn] = [turn for turn in fresh if share.owns(turn[-1])]
         elif share.index == 0:
             turns = heapq.merge(
-                fresh, *(_while_due(state.backlog.parked[s][:batch], s, retries) for s in retries)
+                fresh, *(_while_due(state.backlog.parked[s][:BATCH], s, retries) for s in retries)
             )
         else:
             turns = ()
@@ -91,10 +92,10 @@ class Scheduler:
                     retries.discard(shape_of(workload))
                     continue
                 plan.actions.append(action)
-                if len(plan.actions) >= batch:
+                if len(plan.actions) >= BATCH:
                     break
         if not plan.actions and share.index == 0:
-            plan.actions.extend(islice(self._outdated_reasons(), batch))
+            plan.actions.extend(islice(self._outdated_reasons(), BATCH))
         return plan
 
     def _ready(self, now: datetime) -> Iterator[Turn]:
@@ -127,12 +128,13 @@ class Scheduler:
             return
         outdated = False
         for shape, turns in state.backlog.parked.items():
-            current = _stoppers(decide(state.pipeline, "", shape))
+            explanation = decide(state.pipeline, "", shape)
+            current = _stoppers(explanation)
             for *_, arrival, name in turns:
                 if name not in state.explanations or _stoppers(state.explanations[name]) != current:
                     outdated = True
                     yield Park(
-                        workload=name, arrival=arrival, explanation=decide(state.pipeline, name, shape)
+                        workload=name, arrival=arrival, explanation=replace(explanation, workload=name)
                     )
         if not outdated:
             self._reasons_checked = state.refits

@@ -147,8 +147,9 @@ class Vacating:
     def _little_used(self, names: Iterable[str]) -> set[str]:
         """A pool's node is emptied only below `useBelow`, and not just after the pool has grown."""
         state, nodes, left = self._state, self._state.columns, set(names)
+        use = nodes.use()
         for pool in state.pools.values():
-            little = nodes.present & (nodes.use() < timers_of(state, pool).use_below)
+            little = nodes.present & (use < timers_of(state, pool).use_below)
             rows = np.flatnonzero(little).tolist() if has_settled(state, pool, self._mover.now) else []
             left -= state.nodes_by_pool.of(pool.name).difference(map(nodes.name, rows))
         return left

@@ -70,6 +70,12 @@ def bury(state: State, kind: str, now: datetime, *gone: Identity) -> dict[str, T
     return {key: Tombstone(versions=dict(list(versions.items())[-_REMEMBERED_UIDS:]), at=now)}
 
 
+def bury_only(state: State, kind: str, now: datetime, removal: Identity) -> Facts:
+    """For a removal that matches no record: what it removes may still arrive late."""
+    if tombstones := bury(state, kind, now, removal):
+        yield RecordsKept(changes=Changes(tombstones=tombstones))
+
+
 def forget(table: str, keys: Iterable[str]) -> Facts:
     """Delete any number of records."""
     keys = sorted(keys)

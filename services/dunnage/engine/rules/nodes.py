@@ -9,6 +9,7 @@ from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
     bury,
+    bury_only,
     forget,
     is_stale,
     removes,
@@ -16,7 +17,7 @@ from dunnage.engine.rules.identity import (
 )
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, RecordsKept, WorkloadUpdated
+from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, WorkloadUpdated
 from dunnage_schemas.model import Node
 from dunnage_schemas.records import NodeRecord
 
@@ -60,8 +61,7 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     name = removal.name
     old = state.nodes.get(name)
     if old is None or not removes(removal, old):
-        if tombstones := bury(state, "node", now, removal):
-            yield RecordsKept(changes=Changes(tombstones=tombstones))
+        yield from bury_only(state, "node", now, removal)
         return
     for move in state.active_moves():
         if move.state == "planned" and name in (move.source, move.to):

@@ -10,6 +10,7 @@ from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
     bury,
+    bury_only,
     forget,
     is_stale,
     removes,
@@ -18,7 +19,7 @@ from dunnage.engine.rules.identity import (
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, RecordsKept, WorkloadRemoved, WorkloadUpdated
+from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
 from dunnage_schemas.model import Workload
 from dunnage_schemas.records import WorkloadRecord
 
@@ -88,8 +89,7 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     name = removal.name
     old = state.workloads.get(name)
     if old is None or not removes(removal, old):
-        if tombstones := bury(state, "workload", now, removal):
-            yield RecordsKept(changes=Changes(tombstones=tombstones))
+        yield from bury_only(state, "workload", now, removal)
         return
     if old.move:
         yield from moves.end(state, state.moves[old.move], "cancelled", "the workload was removed", now)
