@@ -6,14 +6,13 @@ from typing import ClassVar, Generic, TypeVar
 from msgspec import field
 
 from dunnage_schemas.base import Devices, Schema
-from dunnage_schemas.model import Metric
+from dunnage_schemas.model import Mark, Metric
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import (
     Drainer,
     Explanation,
-    Mark,
     Move,
     NodeRecord,
     Outcome,
@@ -25,7 +24,7 @@ from dunnage_schemas.records import (
 
 # The format of everything stored: facts and the snapshot.
 FORMAT = 1
-# The key of the single record in the `status` and `policy` tables.
+# The key of the `status` table's single record, and of the fleet's own policy. Other policies extend it.
 CURRENT = "current"
 
 T = TypeVar("T")
@@ -193,6 +192,13 @@ class MoveStarted(_AboutMove, frozen=True, kw_only=True):
     """The move passed its last check, and only the platform can end it now."""
 
     TYPE = "move.started"
+
+
+class MoveAdvanced(_AboutMove, frozen=True, kw_only=True):
+    """The moved workload is gone and its room waits, or its `successor` has taken that room over."""
+
+    TYPE = "move.advanced"
+    successor: str | None = None
 
 
 class MoveFinished(_AboutMove, frozen=True, kw_only=True):

@@ -7,11 +7,11 @@ from msgspec import Raw
 from dunnage_schemas.base import Integer, Name, Schema, Text
 from dunnage_schemas.codec import encode
 from dunnage_schemas.model import Metric, Node, Pool, PoolSize, Workload
-from dunnage_schemas.policy import Policy
+from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.records import Outcome
 
-# In bytes. A `sync.finished`, which may list every name, is bounded only by the server.
+# In bytes. A `sync.listed` or `sync.finished`, which lists names, is bounded only by the server.
 MAX_EVENT = 256 * 1024
 
 
@@ -40,13 +40,26 @@ class SyncStart(Schema, frozen=True, kw_only=True):
     timeout: Duration = Duration(minutes=5)
 
 
-class SyncFinish(Schema, frozen=True, kw_only=True):
-    """Ends a sync. Where it lists the live names of a kind, older objects of that kind are removed."""
+class Listing(Schema, frozen=True, kw_only=True):
+    """Where it lists the live names of a kind, older objects of that kind are removed."""
 
     id: Text = ""
     nodes: frozenset[str] | None = None
     workloads: frozenset[str] | None = None
     version: Integer | None = None
+    # What the versions are counted by, such as one cluster. When it changes, old versions protect nothing.
+    origin: Text | None = None
+
+
+class SyncListing(Listing, frozen=True, kw_only=True):
+    """Part of an open sync's listing: the live names from `start` up to, but not including, `stop`."""
+
+    start: str = ""
+    stop: str | None = None
+
+
+class SyncFinish(Listing, frozen=True, kw_only=True):
+    """Ends a sync. Where it lists the live names of a kind, older objects of that kind are removed."""
 
 
 class PlacementFailure(Schema, frozen=True, kw_only=True):
@@ -129,9 +142,11 @@ INBOUND: dict[str, type[Schema]] = {
     "workload.observed": Workload,
     "workload.removed": WorkloadRemoval,
     "sync.started": SyncStart,
+    "sync.listed": SyncListing,
     "sync.finished": SyncFinish,
     "metric.observed": Metric,
     "policy.changed": Policy,
+    "policy.extended": PolicyExtension,
     "pool.observed": Pool,
     "pool.sized": PoolConfirmation,
     "pool.failed": PoolFailure,

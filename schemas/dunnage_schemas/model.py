@@ -16,12 +16,15 @@ from dunnage_schemas.base import (
     Ratio,
     Schema,
     Share,
+    Text,
     with_zone,
 )
+from dunnage_schemas.constraints import NodeRule, PeerRule, Port, Spread
 from dunnage_schemas.quantities import MAX_AMOUNT, NOTHING, Duration, Resources
 
 PoolSize = Annotated[int, Meta(ge=0, le=10_000)]
 Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+PackState = Literal["Use", "Avoid", "Deny"]
 # For each label, its one allowed value or a list of them.
 Selector = dict[str, str | tuple[str, ...]]
 
@@ -55,6 +58,21 @@ class Group(Schema, frozen=True, kw_only=True):
     max_per_node: Positive = 1
 
 
+class Mark(Schema, frozen=True, kw_only=True):
+    """A node's place in one assignment group."""
+
+    assignment: str | None = None
+    taint_effect: Effect | None = None
+    pack_left: PackState | None = None
+
+
+class Showing(Schema, frozen=True, kw_only=True):
+    """What a platform has written on a node for Dunnage: its marks, and that it is closed."""
+
+    marks: dict[str, Mark] = {}
+    closed: bool = False
+
+
 class Template(Schema, frozen=True, kw_only=True):
     """What a node offers."""
 
@@ -83,6 +101,13 @@ class Node(Template, frozen=True, kw_only=True):
     cordoned: bool = False
     pool: Name | None = None
     keep: bool = False
+    # What could not be read about it or its workloads. Its load is then unknown, so it takes nothing new.
+    fault: Text | None = None
+    shows: Showing = Showing()
+    # What tells a pool provider which of its machines this is.
+    provider_id: Text | None = None
+    addresses: tuple[Text, ...] = ()
+    annotations: dict[str, str] = {}
 
 
 class Workload(Schema, frozen=True, kw_only=True):
@@ -107,6 +132,28 @@ class Workload(Schema, frozen=True, kw_only=True):
     always_migrate: bool = False
     priority: Integer = 0
     created_at: datetime | None = None
+    project: Name | None = None
+    labels: dict[str, str] = {}
+    project_labels: dict[str, str] = {}
+    node_affinity: tuple[NodeRule, ...] = ()
+    peer_affinity: tuple[PeerRule, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    ports: tuple[Port, ...] = ()
+    tolerates_cordon: bool = False
+    # A hard constraint that cannot be expressed here. While it is set, the workload is not placed or moved.
+    blocked: Text | None = None
+    # Why it is not migratable.
+    pinned: Text | None = None
+    # Another scheduler places and resizes it.
+    foreign: bool = False
+    # It belongs to its node: it is never moved, and a node with only such workloads is empty.
+    daemon: bool = False
+    # It only holds room, so it does not count toward the watermark.
+    ballast: bool = False
+    # It is shutting down, and holds its room until it is removed.
+    ending: bool = False
+    # The platform moves it by starting another workload of this lineage, which takes the reserved room.
+    lineage: Name | None = None
 
     def __post_init__(self) -> None:
         if self.created_at:

@@ -61,6 +61,8 @@ class MoveLimits(Schema, frozen=True, kw_only=True):
     per_group: Count = 1
     cool_down: Duration = Duration(minutes=10)
     overrun_after: Duration = Duration(minutes=30)
+    # How long a move waits for the platform to allow it, and then for a removed workload's successor.
+    patience: Duration = Duration(minutes=2)
 
 
 class OvercommitRule(Schema, frozen=True, kw_only=True):
@@ -148,6 +150,17 @@ class Policy(Schema, frozen=True, kw_only=True):
     assignment_groups: tuple[AssignmentGroup, ...] = ()
     headroom: tuple[Headroom, ...] = ()
     autoscaler: Autoscaling = Autoscaling()
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))
+
+
+class PolicyExtension(Schema, frozen=True, kw_only=True):
+    """All that one source adds to the policy. Its entries win over the policy's own of the same name."""
+
+    source: Name
+    assignment_groups: tuple[AssignmentGroup, ...] = ()
+    pipelines: dict[Name, PipelineSpec] = {}
 
     def __post_init__(self) -> None:
         _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))

@@ -3,8 +3,9 @@
 from typing import Generic, TypeVar
 
 from dunnage_schemas.base import Schema
+from dunnage_schemas.model import Mark
 from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import Drain, Drainer, Explanation, Mark
+from dunnage_schemas.records import Drain, Drainer, Explanation
 
 
 class _Tagged(Schema, frozen=True, kw_only=True, tag_field="kind"):

@@ -6,20 +6,11 @@ from typing import Literal
 from msgspec import field
 
 from dunnage_schemas.base import Devices, Schema
-from dunnage_schemas.model import Effect, Node, Pool, Template, Workload
+from dunnage_schemas.model import Mark, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
-PackState = Literal["Use", "Avoid", "Deny"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Drainer = Literal["operator", "descheduler", "autoscaler"]
-
-
-class Mark(Schema, frozen=True, kw_only=True):
-    """A node's place in one assignment group."""
-
-    assignment: str | None = None
-    taint_effect: Effect | None = None
-    pack_left: PackState | None = None
 
 
 class Drain(Schema, frozen=True, kw_only=True):
@@ -46,7 +37,8 @@ class NodeRecord(Node, frozen=True, kw_only=True):
 
 class WorkloadRecord(Workload, frozen=True, kw_only=True):
     # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there) or `running`.
-    state: Literal["pending", "unschedulable", "placed", "running"]
+    # A `departed` one was removed in the course of a move, and stays only until its successor comes.
+    state: Literal["pending", "unschedulable", "placed", "running", "departed"]
     # The revision and time at which it was first seen. The revision tells it from an earlier namesake.
     arrival: int
     arrived_at: datetime
@@ -60,6 +52,7 @@ class WorkloadRecord(Workload, frozen=True, kw_only=True):
     failed_on: tuple[str, ...] = ()
     not_before: datetime | None = None
     # Set exactly while a move is planned or running. It is then charged on `target` too.
+    # A successor takes both over, and keeps `target` only until it is decided.
     move: str | None = None
     target: str | None = None
     target_devices: Devices = {}
@@ -140,6 +133,16 @@ class Move(Schema, frozen=True, kw_only=True):
     finished_at: datetime | None = None
     # Why it failed or was cancelled.
     detail: str | None = None
+    # The workload that replaces the moved one, and when the latter was removed, if that came first.
+    successor: str | None = None
+    left_at: datetime | None = None
+    # The workload whose history this is part of, if that has passed to a later one.
+    heir: str | None = None
+
+    @property
+    def holder(self) -> str:
+        """The name of the record that an unfinished move is held by, and that a finished one goes with."""
+        return self.heir or self.workload
 
 
 class Sync(Schema, frozen=True, kw_only=True):
@@ -162,6 +165,8 @@ class Status(Schema, frozen=True, kw_only=True):
     paused: bool = False
     # Digests of the policy and pools last taken from the settings, so that a restart undoes no `apply`.
     seeds: dict[str, str] = {}
+    # What the platform's last listing said that its versions are counted by.
+    origin: str | None = None
 
 
 class Tombstone(Schema, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from dunnage.engine.planners.descheduler import plan_drains, plan_moves
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.engine.rules import judge, moves, upkeep
+from dunnage.engine.rules import judge, upkeep
 from dunnage.engine.sizing import size_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
@@ -81,7 +81,7 @@ class Fleet:
         before = len(self.facts)
         for event in flat(events):
             self.facts += judge.observe(self.state, event, self.now, **envelope)
-        self.facts += judge.settle(self.state, moves.review(self.state, self.now))
+        self.facts += judge.settle(self.state, upkeep.review_moves(self.state, self.now))
         return [fact.TYPE for fact in self.facts[before:]]
 
     def accept(self, *proposals):

@@ -12,7 +12,7 @@ from dunnage.engine.state import State
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.fleetfile import FleetFile
-from dunnage_schemas.model import Node, Pool, Workload
+from dunnage_schemas.model import Node, Pool, Showing, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
@@ -43,7 +43,7 @@ def node_view(state: State, node: NodeRecord) -> View:
         migrating=Resources(nothing | account.migrating),
         watermark=Resources(watermarks(node, state.policy.watermark)) or None,
         overBudget=bool(state.over_budget(node)),
-        workloads=len(account.residents),
+        workloads=len(account.residents) + len(account.daemons),
         drain=node.drain,
         packLeft=strictest(node.marks),
         marks=node.marks or None,
@@ -65,6 +65,11 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
         migrating=workload.migrating or workload.move is not None,
         move=workload.move,
     )
+
+
+def listed_workloads(state: State) -> list[WorkloadRecord]:
+    """By name, less those that are gone and only hold a move's room."""
+    return [workload for _, workload in sorted(state.workloads.items()) if workload.state != "departed"]
 
 
 def pool_view(state: State, pool: PoolRecord) -> View:
@@ -99,7 +104,8 @@ def note_view(note: Note) -> View:
 
 def _exported_node(node: NodeRecord) -> Node:
     drained = node.drain is not None and node.drain.by == "operator"
-    return replace(as_reported(node, Node), cordoned=node.cordoned or drained, keep=node.keep or drained)
+    cordoned, keep = node.cordoned or drained, node.keep or drained
+    return replace(as_reported(node, Node), cordoned=cordoned, keep=keep, shows=Showing())
 
 
 def _exported_workload(workload: WorkloadRecord) -> Workload:
@@ -111,7 +117,7 @@ def _exported_workload(workload: WorkloadRecord) -> Workload:
 
 def exported(state: State) -> FleetFile:
     """The fleet as a file, in which a workload has `reserved` all that it may hold."""
-    workloads = sorted(state.workloads.values(), key=lambda workload: workload.arrival)
+    workloads = sorted(listed_workloads(state), key=lambda workload: workload.arrival)
     return FleetFile(
         nodes=tuple(_exported_node(node) for _, node in sorted(state.nodes.items()) if not node.removing),
         workloads=tuple(map(_exported_workload, workloads)),

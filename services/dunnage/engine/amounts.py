@@ -66,6 +66,11 @@ def unmet(workload: WorkloadRecord) -> Resources:
     return Resources({name: wish - charged[name] for name, wish in wished.items() if wish > charged[name]})
 
 
+def is_leaving(workload: WorkloadRecord) -> bool:
+    """Whether its node will have its room back."""
+    return workload.migrating or workload.ending or workload.target is not None
+
+
 def largest(*amounts: Resources) -> Resources:
     """The largest amount of each resource."""
     return Resources({name: max(each.get(name, 0) for each in amounts) for one in amounts for name in one})

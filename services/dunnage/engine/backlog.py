@@ -17,22 +17,29 @@ def turn_of(workload: WorkloadRecord) -> Turn:
 
 class Backlog:
     def __init__(self) -> None:
-        # Each list is sorted, and none in `parked` is empty.
+        # Each list is sorted, and none in `parked` is empty. The `foreign` wait for another scheduler.
         self.pending: list[Turn] = []
         self.parked: dict[Shape, list[Turn]] = {}
+        self.foreign: list[Turn] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.pending or self.parked or self.foreign)
 
     def add(self, workload: WorkloadRecord) -> None:
-        pending = workload.state == "pending"
-        insort(self.pending if pending else self.parked.setdefault(shape_of(workload), []), turn_of(workload))
+        insort(self._queue(workload), turn_of(workload))
 
     def remove(self, workload: WorkloadRecord) -> None:
-        shape = None if workload.state == "pending" else shape_of(workload)
-        turns = self.pending if shape is None else self.parked[shape]
+        turns = self._queue(workload)
         del turns[bisect_left(turns, turn_of(workload))]
-        if shape is not None and not turns:
-            del self.parked[shape]
+        if not turns and workload.state != "pending":
+            self.parked.pop(shape_of(workload), None)
 
     def names(self) -> list[str]:
         """Every waiting workload, first served first."""
-        turns = [turn for turns in (self.pending, *self.parked.values()) for turn in turns]
+        turns = [turn for turns in (self.pending, self.foreign, *self.parked.values()) for turn in turns]
         return [turn[-1] for turn in sorted(turns)]
+
+    def _queue(self, workload: WorkloadRecord) -> list[Turn]:
+        if workload.state == "pending":
+            return self.foreign if workload.foreign else self.pending
+        return self.parked.setdefault(shape_of(workload), [])

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dunnage.engine.accounts import Account, Accounts
 from dunnage.engine.amounts import limits, watermarks
+from dunnage.engine.shape import topology_of
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord
@@ -29,6 +30,8 @@ EVERY_ROW = slice(None)
 CEILING = 2**61
 _MAX_CACHED = 512
 _UNKNOWN = -1
+# The domain of the rows that lack a label.
+NO_DOMAIN = 0
 
 
 @dataclass(slots=True)
@@ -62,6 +65,8 @@ class Columns:
         self.row_of: dict[str, int] = {}
         # Counts refreshes that found a change. `changed` holds its value at each row's last one.
         self.clock = 0
+        # Counts changes to the rows' node records.
+        self.layout = 0
         self._source = nodes
         self._stale: set[str] = set()
         self._allocate(0)
@@ -109,6 +114,12 @@ class Columns:
             np.maximum(use, column.reserved / np.maximum(column.limit, 1), out=use)
         return np.where(has_main, main, other)
 
+    def fullness(self) -> Scores:
+        """The larger of the shares that are reserved of a row's CPU and memory."""
+        both = self.resource("cpu"), self.resource("memory")
+        fullness: Scores = np.maximum(*(one.reserved / np.maximum(one.limit, 1) for one in both))
+        return fullness
+
     def name(self, row: int) -> str:
         node = self.nodes[row]
         assert node is not None
@@ -139,6 +150,25 @@ class Columns:
         """A test of each node record, cached like `of_nodes`."""
         return self.of_nodes(key, test, rows).view(np.bool_)
 
+    def domains(self, key: str) -> Ints:
+        """A small number for each row, the same where nodes have the same value for a label."""
+        column, numbers = self._domains.get(key) or (None, {})
+        if column is None or len(numbers) > 2 * len(self):
+            if len(self._domains) >= _MAX_CACHED:
+                self._domains.clear()
+            column, numbers = self._domains[key] = np.full(len(self), _UNKNOWN, np.int64), {}
+        for row in np.flatnonzero(column == _UNKNOWN).tolist():
+            node = self.nodes[row]
+            value = topology_of(node).get(key) if node else None
+            column[row] = NO_DOMAIN if value is None else numbers.setdefault(value, len(numbers) + 1)
+        return column
+
+    def of_counts(self, counts: Mapping[str, int]) -> Ints:
+        """Counts by node name, as a column."""
+        column = np.zeros(len(self) + 1, np.int64)
+        column[[self.row_of.get(name, -1) for name in counts]] = list(counts.values())
+        return column[:-1]
+
     def of_group(self, group: str, value: Callable[[Account], int], rows: Rows) -> Ints:
         """A value of the account of each node that has members of a group, and zero for the others."""
         holders = self.accounts.group_nodes.of(group)
@@ -164,9 +194,9 @@ class Columns:
     def _allocate(self, size: int) -> None:
         self.nodes, self.row_of = [None] * size, {}
         self.present: Mask = np.zeros(size, np.bool_)
-        # Ready, and neither cordoned nor drained.
+        # Ready, with no fault, and neither cordoned nor drained.
         self.open: Mask = np.zeros(size, np.bool_)
-        # How many workloads are charged there, and how many of those are migratable.
+        # How many workloads but daemons are charged there, and how many of those are migratable.
         self.population: Ints = np.zeros(size, np.int64)
         self.movable: Ints = np.zeros(size, np.int64)
         self.changed: Ints = np.full(size, self.clock + 1, np.int64)
@@ -177,6 +207,7 @@ class Columns:
         self._numbers = np.arange(size)
         self._spare = list(range(size - 1, -1, -1))
         self._cached: dict[Hashable, NDArray[np.int8]] = {}
+        self._domains: dict[str, tuple[Ints, dict[str, int]]] = {}
         # `_order` gives each row's place in `_names`, which is sorted and lacks only the `_unordered`.
         self._order: Ints = np.zeros(size, np.int64)
         self._names: list[str] = []
@@ -207,6 +238,9 @@ class Columns:
         self.changed[row] = self.clock
         for cached in self._cached.values():
             cached[row] = _UNKNOWN
+        for domains, _ in self._domains.values():
+            domains[row] = _UNKNOWN
+        self.layout += 1
 
     def _write(self, node: NodeRecord) -> None:
         row = self.row_of.get(node.name)
@@ -232,7 +266,7 @@ class Columns:
     def _write_offer(self, row: int, node: NodeRecord) -> None:
         self.nodes[row] = node
         self.present[row] = True
-        self.open[row] = node.ready and not node.cordoned and node.drain is None
+        self.open[row] = node.ready and not (node.cordoned or node.drain or node.fault)
         for name, limit in limits(node).items():
             if name not in self.resources:
                 self.resources[name] = Resource.blank(len(self))

@@ -35,6 +35,8 @@ def decide(
     nodes = len(pipeline.nodes.row_of)
     if winner:
         reason = f"{passed} of {nodes} nodes fit, and {winner.node} scored highest"
+    elif shape.blocked:
+        reason, miss = shape.blocked, None
     else:
         reason = _refusal(nodes, [*_causes(pipeline, shape, ranking, counts), *unsuited], miss)
     return Explanation(

@@ -10,6 +10,7 @@ from dunnage.engine.columns import Mask, Rows
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage.engine.steps.weighers import above_watermark
+from dunnage_schemas.quantities import NOTHING
 from dunnage_schemas.records import Move, WorkloadRecord
 
 # A workload that must leave for one of these causes may take its destination above the watermark.
@@ -21,8 +22,13 @@ CANCELLED_BY_OPERATOR = "an operator cancelled it"
 
 
 def in_order(moves: Iterable[Move]) -> list[Move]:
-    """Oldest first. An id holds the revision that planned the move."""
-    return sorted(moves, key=lambda move: (len(move.id), move.id))
+    """Oldest first."""
+    return sorted(moves, key=planned_in)
+
+
+def planned_in(move: Move) -> int:
+    """The revision that planned a move."""
+    return int(move.id[1:])
 
 
 def history(state: State, workload: str) -> list[Move]:
@@ -35,7 +41,15 @@ def immobility(workload: WorkloadRecord) -> str | None:
         return "it has not been seen running on a node"
     if workload.move or workload.migrating:
         return "it is already moving"
-    return None if workload.migratable else "it is not migratable"
+    return "it is shutting down" if workload.ending else fixture(workload)
+
+
+def fixture(workload: WorkloadRecord) -> str | None:
+    """Why a workload is not of a kind that moves, if it is not."""
+    if workload.migratable and not (workload.blocked or workload.daemon):
+        return None
+    why = workload.blocked or ("it belongs to its node" if workload.daemon else workload.pinned)
+    return f"it is not migratable: {why}" if why else "it is not migratable"
 
 
 def over_budget(state: State, workload: WorkloadRecord, to: str | None = None) -> str | None:
@@ -47,7 +61,7 @@ def over_budget(state: State, workload: WorkloadRecord, to: str | None = None) -
         if sum(node in (move.source, move.to) for move in active) >= budget.per_node:
             return f"the budget of {budget.per_node} moves at once on {node} is used"
     if group := workload.group:
-        groups = (state.workloads[move.workload].group for move in active)
+        groups = (state.workloads[move.holder].group for move in active)
         if sum(other is not None and other.name == group.name for other in groups) >= budget.per_group:
             return f"the budget of {budget.per_group} moves at once in the group {group.name} is used"
     return None
@@ -63,7 +77,7 @@ def lifted(state: State, workload: WorkloadRecord) -> Iterator[Shape]:
 
 def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | None:
     """The rows that the workload, at the size that it wishes, would take above their watermark."""
-    wished = charge(workload)
+    wished = NOTHING if workload.ballast else charge(workload)
     if workload.step:
         wished = largest(wished, discounted(workload, workload.requests))
     return above_watermark(state.columns, Shape(wished), rows)
@@ -78,3 +92,37 @@ def unsuitability(state: State, workload: WorkloadRecord, to: str, *, soft: bool
             return refusal
         above = overloaded_by(state, workload, np.array([state.columns.row_of[to]])) if soft else None
     return None if above is None or not above[0] else f"{to} would be above its watermark"
+
+
+def lapse(state: State, workload: WorkloadRecord, to: str, cause: str, *, soft: bool = False) -> str | None:
+    """Why a move that has disturbed nothing yet does not hold, if so.
+
+    The watermark counts only with `soft`. It is no reason to cancel, since the platform may have begun.
+    """
+    if state.status.paused:
+        return "the fleet was paused"
+    if fixture(workload):
+        return "the workload is no longer migratable"
+    source = state.nodes.get(workload.node or "")
+    if cause in EMPTYING and source and source.drain is None:
+        return f"{source.name} is no longer being emptied"
+    return unsuitability(state, workload, to, soft=soft)
+
+
+def fits_reservation(state: State, workload: WorkloadRecord) -> bool:
+    """Whether a waiting successor can have the room that a move reserved for it."""
+    if workload.target is None:
+        return False
+    with lifted(state, workload) as shape:
+        return state.pipeline.refusal(shape, workload.target) is None
+
+
+def awaits_predecessor(state: State, workload: WorkloadRecord) -> bool:
+    """Whether all that keeps a successor from its room is the workload that is shutting down for it."""
+    if workload.target is None or workload.move is None:
+        return False
+    predecessor = state.workloads.get(state.moves[workload.move].workload)
+    if predecessor is None or not predecessor.ending or fits_reservation(state, workload):
+        return False
+    with lifted(state, predecessor):
+        return fits_reservation(state, workload)

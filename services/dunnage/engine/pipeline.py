@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape
-from dunnage.engine.steps import Filter, filters
-from dunnage.engine.steps.catalog import FILTERS, PREFERENCES, WEIGHERS, pipeline_spec
+from dunnage.engine.steps import Filter
+from dunnage.engine.steps.catalog import CONSTRAINTS, FILTERS, PREFERENCES, WEIGHERS, pipeline_spec
 
 # A row's verdict is PASSED, SPARE, or FIRST_FILTER plus the place of the first filter that refused it.
 PASSED, SPARE, FIRST_FILTER = 0, 1, 2
@@ -36,7 +36,7 @@ class Pipeline:
         spec = pipeline_spec(nodes.policy)
         named = {step.name for step in spec.weighers}
         steps = (*spec.weighers, *(step for step in PREFERENCES if step.name not in named))
-        *first, capacity = filters.BUILT_IN
+        *first, capacity = CONSTRAINTS
         self.name = nodes.policy.pipeline
         self.nodes = nodes
         self.filters: tuple[Filter, ...] = (*first, *map(FILTERS.build, spec.filters), capacity)

@@ -23,11 +23,10 @@ from dunnage.engine.state import State
 from dunnage_schemas.base import Devices
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import MoveFinish
-from dunnage_schemas.model import Scaling
+from dunnage_schemas.model import Mark, PackState, Scaling
 from dunnage_schemas.policy import MoveLimits, Policy
 from dunnage_schemas.proposals import PlanMove, Resize, SetRatios
 from dunnage_schemas.quantities import Duration, Resources
-from dunnage_schemas.records import Mark, PackState
 
 _UNLIMITED = 1_000_000
 _NO_WAIT: dict[str, Any] = {"unneeded_for": Duration(), "delay_after_growth": Duration()}
@@ -150,8 +149,8 @@ def _settle_grants(state: State, now: datetime) -> dict[str, Resources]:
 
 
 def _place(state: State, outcome: Outcome, progress: Callable[[int], None]) -> None:
-
-    for workload in sorted(waiting(state), key=lambda workload: (-workload.priority, workload.arrival)):
+    ours = (workload for workload in waiting(state) if not workload.foreign)
+    for workload in sorted(ours, key=lambda workload: (-workload.priority, workload.arrival)):
         decision = try_placing(state, workload)
         record = state.workloads[workload.name]
         if record.node:

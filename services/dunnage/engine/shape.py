@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from dunnage.engine.amounts import charge
+from dunnage.engine.matching import Tags, meets, tags_of
+from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, NodeRule, PeerRule, Port, Spread
 from dunnage_schemas.model import Group, Selector, Taint, Toleration
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
@@ -25,6 +27,13 @@ class Shape(NamedTuple):
     group: Group | None = None
     migratable: bool = False
     failed_on: tuple[str, ...] = ()
+    tags: Tags = Tags()
+    node_affinity: tuple[NodeRule, ...] = ()
+    peer_affinity: tuple[PeerRule, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    ports: tuple[Port, ...] = ()
+    tolerates_cordon: bool = False
+    blocked: str | None = None
 
 
 def shape_of(workload: WorkloadRecord) -> Shape:
@@ -37,6 +46,13 @@ def shape_of(workload: WorkloadRecord) -> Shape:
         workload.group,
         workload.migratable,
         workload.failed_on,
+        tags_of(workload),
+        workload.node_affinity,
+        workload.peer_affinity,
+        workload.spread,
+        workload.ports,
+        workload.tolerates_cordon,
+        workload.blocked,
     )
 
 
@@ -57,6 +73,16 @@ def labels_of(node: NodeRecord) -> Mapping[str, str]:
     return node.labels | assigned if assigned else node.labels
 
 
+def topology_of(node: NodeRecord) -> Mapping[str, str]:
+    """Its labels, and the keys that every node has."""
+    return {**labels_of(node), NAME_KEY: node.name, FLEET_KEY: ""}
+
+
+def satisfies(rule: NodeRule, node: NodeRecord) -> bool:
+    labels = topology_of(node)
+    return any(meets(term, labels) for term in rule.any_of)
+
+
 def taints_of(node: NodeRecord) -> Iterable[Taint]:
     yield from node.taints
     for group, mark in node.marks.items():
@@ -65,10 +91,10 @@ def taints_of(node: NodeRecord) -> Iterable[Taint]:
 
 
 def untolerated(tolerations: tuple[Toleration, ...], node: NodeRecord) -> list[Taint]:
-    return [taint for taint in taints_of(node) if not any(_tolerates(one, taint) for one in tolerations)]
+    return [taint for taint in taints_of(node) if not any(tolerates(one, taint) for one in tolerations)]
 
 
-def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+def tolerates(toleration: Toleration, taint: Taint) -> bool:
     return (
         toleration.effect in (None, taint.effect)
         and toleration.key in ("", taint.key)

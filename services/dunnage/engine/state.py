@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
-from dunnage.engine.accounts import Accounts, Index
-from dunnage.engine.amounts import charge, limits
+from dunnage.engine.accounts import Accounts
+from dunnage.engine.amounts import charge, is_leaving, limits
 from dunnage.engine.backlog import Backlog
 from dunnage.engine.columns import Columns
+from dunnage.engine.indexes import Index
+from dunnage.engine.matching import tags_of
 from dunnage.engine.pipeline import Pipeline
 from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
 from dunnage_schemas.model import Metric
@@ -66,11 +68,12 @@ class State:
         self.tombstones: dict[str, Tombstone] = self.tables["tombstones"]
         self.receipts: dict[str, datetime] = self.tables["receipts"]
 
-        self.accounts = Accounts()
+        self.accounts = Accounts(self.workloads)
         self.backlog = Backlog()
         # Workloads that are `placed`, `resizing` (wish differs from grant), `granted` (unconfirmed) or
         # `restless` (always to be moved).
         self.flagged = Index[str]()
+        self.workloads_by_lineage = Index[str]()
         self.nodes_by_pool = Index[str]()
         self.nodes_by_drainer = Index[str]()
         self.moves_by_state = Index[str]()
@@ -87,7 +90,6 @@ class State:
             "moves": self._index_move,
             "metrics": self._index_metric,
             "notes": lambda key, note, present: self.notes_by_worker.file(note.worker, key, present),
-            "policy": self._index_policy,
         }
 
     @property
@@ -97,6 +99,7 @@ class State:
 
     @property
     def policy(self) -> Policy:
+        """The fleet's own policy, with what other sources add to it."""
         return self._columns.policy
 
     @property
@@ -186,6 +189,9 @@ class State:
             records[key] = record
             if index:
                 index(key, record, True)
+        if table == "policy":
+            self._pipeline = None
+            self._columns.follow(_merged(records))
         return old
 
     def _index_node(self, name: str, node: NodeRecord, present: bool) -> None:
@@ -194,16 +200,19 @@ class State:
         self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
 
     def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
-        if workload.node is None:
-            (self.backlog.add if present else self.backlog.remove)(workload)
-            return
+        self.workloads_by_lineage.file(workload.lineage, name, present)
+        self.accounts.neighbours.enter(workload, 1 if present else -1)
         for node in (workload.node, workload.target):
             if node is not None:
                 self.accounts.enter(workload, node, 1 if present else -1)
                 self._columns.touch(node)
+        if workload.node is None:
+            if workload.state != "departed":
+                (self.backlog.add if present else self.backlog.remove)(workload)
+            return
         if workload.state == "placed":
             self.flagged.file("placed", name, present)
-        if workload.reserved is not None and workload.reserved != workload.requests:
+        if workload.reserved is not None and workload.reserved != workload.requests and not workload.foreign:
             self.flagged.file("resizing", name, present)
         if workload.held is not None:
             self.flagged.file("granted", name, present)
@@ -212,7 +221,7 @@ class State:
 
     def _index_move(self, move_id: str, move: Move, present: bool) -> None:
         self.moves_by_state.file(move.state, move_id, present)
-        self.moves_by_workload.file(move.workload, move_id, present)
+        self.moves_by_workload.file(move.holder, move_id, present)
 
     def _index_metric(self, key: str, metric: Metric, present: bool) -> None:
         if metric.workload:
@@ -220,18 +229,23 @@ class State:
         elif metric.node:
             self.metrics_by_owner.file(("node", metric.node), key, present)
 
-    def _index_policy(self, _: str, policy: Policy, present: bool) -> None:
-        self._pipeline = None
-        self._columns.follow(policy if present else _NO_POLICY)
+
+def _merged(policies: dict[str, Policy]) -> Policy:
+    policy = policies.get(CURRENT, _NO_POLICY)
+    for key in sorted(policies.keys() - {CURRENT}):
+        groups = {one.name: one for one in (*policy.assignment_groups, *policies[key].assignment_groups)}
+        pipelines = policy.pipelines | policies[key].pipelines
+        policy = replace(policy, assignment_groups=tuple(groups.values()), pipelines=pipelines)
+    return policy
 
 
 def _eases(old: WorkloadRecord | None, new: WorkloadRecord | None) -> bool:
-    """Whether a change to one workload could let another be placed."""
-    if old is None or old.node is None:
-        return bool(new and new.node and new.group and new.group.policy == "affinity")
-    return (
-        new is None
-        or (new.node, new.target, new.devices, new.group) != (old.node, old.target, old.devices, old.group)
-        or new.migrating != old.migrating
-        or charge(new) != charge(old)
-    )
+    """Whether a change to one workload could let another be placed. An arrival may, by affinity or spread."""
+    if old is None or not (old.node or old.target):
+        return bool(new and (new.node or new.target))
+    return new is None or _footprint(new) != _footprint(old)
+
+
+def _footprint(workload: WorkloadRecord) -> tuple[object, ...]:
+    where = workload.node, workload.target, workload.devices, workload.ports, is_leaving(workload)
+    return where, charge(workload), workload.group, workload.peer_affinity, tags_of(workload)

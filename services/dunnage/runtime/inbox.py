@@ -25,6 +25,7 @@ from dunnage_schemas.facts import DeadLetter
 from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
 
 _ASKING = "Dunnage-Asking"
+_LISTINGS = ("sync.listed", "sync.finished")
 
 
 class Parsed(NamedTuple):
@@ -41,7 +42,7 @@ def parse_event(event_type: str, payload: bytes) -> Parsed:
         raise Invalid(
             f"unknown event type {event_type!r:.100}" + (f"; did you mean {near[0]!r}?" if near else "")
         )
-    if len(payload) > MAX_EVENT and event_type != "sync.finished":
+    if len(payload) > MAX_EVENT and event_type not in _LISTINGS:
         raise Invalid(f"the event is too large: {len(payload)} bytes, and the limit is {MAX_EVENT}")
     try:
         event = decode(payload, InboundEvent)
@@ -94,7 +95,7 @@ class Inbox:
         burst: list[Outgoing] = []
         for kind, payload in events:
             # A sync must not be finished unless all of its listing was stored.
-            if len(burst) == BURST or kind == "sync.finished":
+            if len(burst) == BURST or kind in _LISTINGS:
                 sequences += await publish_burst(self._nats, burst)
                 burst = []
             burst.append((self._prefix + kind, payload, {_ASKING: "true"} if asking else None))

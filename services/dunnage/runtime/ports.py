@@ -6,12 +6,16 @@ events that it can already report, such as a failure; the rest is seen by a watc
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dunnage_schemas.base import Schema
-from dunnage_schemas.records import Move, PoolRecord, WorkloadRecord
+from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
 
 Events = Sequence[Schema]
+
+
+class NotYet(Exception):
+    """The platform has done nothing, but may allow the call later. A move is put off only so long."""
 
 
 class Watcher(Protocol):
@@ -33,6 +37,32 @@ class Actuator(Protocol):
         """Begin a move that has passed its last check."""
 
 
+class Marker(Protocol):
+    """For a platform whose own users and controllers look at its objects."""
+
+    async def mark(self, node: NodeRecord) -> Events:
+        """Make a node show its `marks`, and whether it has a `drain`. The watcher reports that as `shows`."""
+
+    async def explain(self, workload: WorkloadRecord) -> Events:
+        """Show the `reason` why a workload fits nowhere."""
+
+
+class ObjectKind(NamedTuple):
+    group: str
+    version: str
+    plural: str
+
+
+class Objects(Protocol):
+    """Documents that live in another system, such as a cluster's custom objects that have no namespace."""
+
+    def follow(self, kind: ObjectKind) -> AsyncIterator[list[dict[str, Any]]]:
+        """All of a kind, at first and after each change. It rides out outages."""
+
+    async def patch(self, kind: ObjectKind, name: str, changes: dict[str, Any]) -> None:
+        """Apply a JSON merge patch. Raises `Interrupted` with the cause."""
+
+
 class PoolProvider(Protocol):
     async def resize(self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str]) -> Events:
         """Remove exactly the nodes named, and bring the pool to `pool.target`.
@@ -48,6 +78,7 @@ class Platform:
     # With a watcher of its own, nothing is decided before the first sync.
     watcher: Watcher | None = None
     actuator: Actuator | None = None
+    marker: Marker | None = None
     pools: PoolProvider | None = None
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from dunnage.engine.rules import Refused, judge, moves, upkeep
+from dunnage.engine.rules import Refused, judge, upkeep
 from dunnage.engine.state import State
 from dunnage.simulation.clock import Clock
 from dunnage_schemas.base import Schema
@@ -31,7 +31,7 @@ class Ledger:
         self._log(facts)
 
     def review_moves(self) -> None:
-        self._log(judge.settle(self.state, moves.review(self.state, self._clock.now)))
+        self._log(judge.settle(self.state, upkeep.review_moves(self.state, self._clock.now)))
 
     def expire(self) -> None:
         self._log(judge.settle(self.state, upkeep.expire(self.state, self._clock.now)))

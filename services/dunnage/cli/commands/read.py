@@ -50,7 +50,7 @@ def _views(state: State, kind: Kind) -> list[views.View]:
         case Kind.nodes:
             return [views.node_view(state, node) for _, node in sorted(state.nodes.items())]
         case Kind.workloads:
-            return [views.workload_view(state, workload) for _, workload in sorted(state.workloads.items())]
+            return [views.workload_view(state, workload) for workload in views.listed_workloads(state)]
         case Kind.pools:
             return [views.pool_view(state, pool) for _, pool in sorted(state.pools.items())]
         case Kind.moves:

@@ -26,7 +26,7 @@ def _grantable(state: State, workload: WorkloadRecord, node: NodeRecord) -> Reso
     account, offered, granted = state.accounts.of(node.name), limits(node), dict(workload.reserved)
     for name, wish in workload.requests.items():
         if wish != granted[name] and name not in node.devices:
-            free = max(0, offered.get(name, 0) - account.reserved.get(name, 0))
+            free = 0 if node.fault else max(0, offered.get(name, 0) - account.reserved.get(name, 0))
             # What it is already charged for, such as a decrease that is unconfirmed, needs no room.
             charged = charge(workload)[name] + free
             room = (

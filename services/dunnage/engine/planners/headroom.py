@@ -48,7 +48,8 @@ def seat(state: State, workloads: Iterable[WorkloadRecord]) -> list[WorkloadReco
 
 
 def waiting(state: State) -> list[WorkloadRecord]:
-    return [state.workloads[name] for name in state.backlog.names()]
+    """The workloads that need room. A successor has its own."""
+    return [one for name in state.backlog.names() if (one := state.workloads[name]).target is None]
 
 
 def unseated(state: State, now: datetime) -> int:

@@ -6,6 +6,7 @@ from datetime import datetime
 import numpy as np
 from msgspec.structs import replace
 
+from dunnage.engine.amounts import is_leaving
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.columns import EVERY_ROW, Mask
 from dunnage.engine.explain import decide
@@ -40,9 +41,8 @@ _NODES_TO_CLEAR = 16
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
     """The workloads on a node that are not leaving it."""
     residents = (state.workloads[name] for name in state.accounts.of(node).residents)
-    return sorted(
-        (one for one in residents if not one.move and not one.migrating), key=lambda one: turn_of(one)[1:]
-    )
+    staying = (one for one in residents if not one.move and not is_leaving(one))
+    return sorted(staying, key=lambda one: turn_of(one)[1:])
 
 
 def stealing(state: State, now: datetime) -> Iterator[Metric]:

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from dunnage.engine.amounts import exact, scaled
 from dunnage.engine.planners import Plan
+from dunnage.engine.planners.headroom import waiting
 from dunnage.engine.shape import selects, shape_of, terms_of
 from dunnage.engine.state import State
+from dunnage_schemas.model import Mark, PackState
 from dunnage_schemas.policy import FLEET_GROUP, Assignment, AssignmentGroup, PackLeft
 from dunnage_schemas.proposals import Action, SetMarks
-from dunnage_schemas.records import Mark, NodeRecord, PackState
+from dunnage_schemas.records import NodeRecord
 
 Marks = dict[str, dict[str, Mark]]
 
@@ -75,8 +77,7 @@ def _assign(
 
 def _states(state: State, members: Sequence[NodeRecord], rule: PackLeft) -> dict[str, PackState]:
     nodes = state.columns
-    cpu, memory = nodes.resource("cpu"), nodes.resource("memory")
-    fullness = np.maximum(*(one.reserved / np.maximum(one.limit, 1) for one in (cpu, memory))).tolist()
+    fullness = nodes.fullness().tolist()
     rows = ((nodes.row_of[node.name], node.name) for node in members)
     ranked = sorted(((fullness[row], name) for row, name in rows if nodes.open[row]), reverse=True)
     full = float(exact(rule.full_percent) / 100)
@@ -94,7 +95,7 @@ def _open_for_waiting(state: State, marks: Marks) -> None:
     denied = np.zeros(len(nodes), np.bool_)
     for name, marked in marks.items():
         denied[nodes.row_of[name]] = any(mark.pack_left == "Deny" for mark in marked.values())
-    for shape in dict.fromkeys(shape_of(state.workloads[name]) for name in state.backlog.names()):
+    for shape in dict.fromkeys(map(shape_of, waiting(state))):
         fits = state.pipeline.fitting(shape)
         if fits.any() and denied[fits].all():
             row = nodes.by_name(np.flatnonzero(fits))

@@ -12,12 +12,12 @@ from dunnage.engine.amounts import charge
 from dunnage.engine.columns import Ints, Mask
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
-from dunnage.engine.steps.filters import Selectors, Taints, Traits
+from dunnage.engine.steps.filters import NodeAffinity, Selectors, Taints, Traits
 from dunnage_schemas.quantities import Resources
 
 # More workloads than any node holds.
 _PLENTY = 2**20
-_BY_NODE_RECORD = (Selectors(), Traits(), Taints())
+_BY_NODE_RECORD = (Selectors(), NodeAffinity(), Traits(), Taints())
 
 
 class Room:
@@ -60,9 +60,11 @@ class Room:
         together = np.minimum(sum(taken), self._slots_for(_smallest(shapes))[0])
         together[row] = 0
         rows = together.nonzero()[0]
+        needed: Counter[str] = Counter()
+        for shape, count in shapes.items():
+            needed.update({name: amount * count for name, amount in shape.charge.items() if amount})
         return bool(together[rows].sum() >= shapes.total()) and all(
-            sum(self._free[name][rows].tolist()) >= amount
-            for name, amount in state.accounts.of(node).reserved.items()
+            sum(self._free[name][rows].tolist()) >= amount for name, amount in needed.items()
         )
 
     def _rows_for(self, charged: Resources) -> Ints:

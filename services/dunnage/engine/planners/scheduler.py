@@ -16,9 +16,10 @@ from msgspec.structs import replace
 
 from dunnage.engine.backlog import Turn
 from dunnage.engine.explain import decide
+from dunnage.engine.mobility import awaits_predecessor, fits_reservation
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
-from dunnage.engine.rules.placements import placed_on
+from dunnage.engine.rules.placements import aside, placed_on
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Park, Place
@@ -29,11 +30,19 @@ BATCH = 128
 
 def try_placing(state: State, workload: WorkloadRecord, lean: float = 0) -> Place | Park:
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
-    explanation = decide(state.pipeline, workload.name, shape_of(workload), lean=lean)
-    if explanation.winner is None:
-        return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
-    node = explanation.winner.node
-    state.put("workloads", workload.name, placed_on(state, workload, node))
+    reserved = fits_reservation(state, workload)
+    with aside(state, workload) as shape:
+        elsewhere = {"not reserved for it": ~state.columns.named([workload.target])} if reserved else {}
+        explanation = decide(state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere)
+        if explanation.winner is None:
+            return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
+        node = explanation.winner.node
+        record = placed_on(state, workload, node)
+    if reserved and workload.move:
+        move = state.moves[workload.move]
+        reason = f"it replaces {move.workload}, which was moved to {node} because {move.reason}"
+        explanation = replace(explanation, reason=reason)
+    state.put("workloads", workload.name, record)
     return Place(workload=workload.name, arrival=workload.arrival, node=node, explanation=explanation)
 
 
@@ -42,7 +51,8 @@ def plan_all_placements(state: State, now: datetime) -> Plan:
     plan = Plan()
     with state.speculation():
         grant(state, plan, now)
-        plan.actions += [try_placing(state, state.workloads[name]) for name in state.backlog.names()]
+        waiting = [state.workloads[name] for name in state.backlog.names()]
+        plan.actions += [try_placing(state, workload) for workload in waiting if not workload.foreign]
     return plan
 
 
@@ -99,9 +109,10 @@ class Scheduler:
         return plan
 
     def _ready(self, now: datetime) -> Iterator[Turn]:
-        for turn in self._state.backlog.pending:
-            not_before = self._state.workloads[turn[-1]].not_before
-            if not_before is None or not_before <= now:
+        state = self._state
+        for turn in state.backlog.pending:
+            workload = state.workloads[turn[-1]]
+            if (workload.not_before or now) <= now and not awaits_predecessor(state, workload):
                 yield turn
 
     def _due_shapes(self) -> set[Shape]:

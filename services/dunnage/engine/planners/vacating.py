@@ -95,7 +95,7 @@ class Vacating:
     def may_go(self, node: NodeRecord) -> bool:
         """Whether a node is ours to give up, and its pool can do without one more."""
         state, pool = self._state, self._state.pools.get(node.pool or "")
-        if node.keep or node.drain or state.status.paused:
+        if node.keep or node.drain or node.fault or state.status.paused:
             return False
         if node.spared_at and self._mover.now - node.spared_at < state.policy.moves.cool_down:
             return False
@@ -112,7 +112,7 @@ class Vacating:
         staying = (
             name
             for name in others
-            if not state.nodes[name].drain and (not occupied or name in state.accounts)
+            if not state.nodes[name].drain and not (occupied and state.accounts.of(name).empty)
         )
         return sum(1 for _ in islice(staying, pool.min)) >= pool.min
 

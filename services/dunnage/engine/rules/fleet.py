@@ -20,9 +20,9 @@ from dunnage_schemas.facts import (
     PolicyChanged,
     StatusChanged,
 )
-from dunnage_schemas.inbound import Removal, SyncFinish, SyncStart
+from dunnage_schemas.inbound import Listing, Removal, SyncFinish, SyncListing, SyncStart
 from dunnage_schemas.model import Metric, Pool
-from dunnage_schemas.policy import Policy
+from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.proposals import SetNote
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.records import NodeRecord, Status, Sync, WorkloadRecord
@@ -64,10 +64,23 @@ def configure(state: State, setup: Setup, now: datetime) -> Facts:
 
 
 def change_policy(state: State, policy: Policy) -> Facts:
-    for path, cause in policy_faults(policy):
-        raise Invalid(f"{path}: {cause}")
-    if policy != state.policy:
-        yield PolicyChanged(changes=Changes(policy={CURRENT: policy}))
+    """The pipeline that it names may be one that an extension brings."""
+    yield from _set_policy(state, CURRENT, policy)
+
+
+def extend_policy(state: State, extension: PolicyExtension) -> Facts:
+    part = Policy(assignment_groups=extension.assignment_groups, pipelines=extension.pipelines)
+    yield from _set_policy(state, f"from/{extension.source}", part)
+
+
+def _set_policy(state: State, key: str, policy: Policy) -> Facts:
+    if policy == state.tables["policy"].get(key, Policy()):
+        return
+    with state.speculation():
+        state.put("policy", key, policy)
+        for path, cause in policy_faults(state.policy):
+            raise Invalid(f"{path}: {cause}")
+    yield PolicyChanged(changes=Changes(policy={key: policy}))
 
 
 def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
@@ -78,26 +91,33 @@ def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
 
 
 def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
-    """Sweep what the listing lacks. Only the platform's own sync, which has no id, makes a fleet synced."""
+    """Only the platform's own sync, which has no id, makes a fleet synced."""
+    yield from sweep(state, finish, now)
     status = state.status
-    sync = status.syncs.get(finish.id)
-    for removal in _unlisted(state.workloads, finish.workloads, finish.version, sync):
-        yield from workloads.remove(state, removal, now)
-    for removal in _unlisted(state.nodes, finish.nodes, finish.version, sync):
-        yield from nodes.remove(state, removal, now)
     syncs = {name: other for name, other in status.syncs.items() if name != finish.id}
-    yield from restate(
-        state, replace(status, syncs=syncs, synced=status.synced or not finish.id), "a sync finished"
-    )
+    synced, origin = status.synced or not finish.id, finish.origin or status.origin
+    yield from restate(state, replace(status, syncs=syncs, synced=synced, origin=origin), "a sync finished")
+
+
+def sweep(state: State, listing: Listing, now: datetime) -> Facts:
+    """Remove what a listing lacks."""
+    for removal in _unlisted(state, state.workloads, listing, listing.workloads):
+        yield from workloads.remove(state, removal, now)
+    for removal in _unlisted(state, state.nodes, listing, listing.nodes):
+        yield from nodes.remove(state, removal, now)
 
 
 def _unlisted(
+    state: State,
     records: Mapping[str, NodeRecord | WorkloadRecord],
+    listing: Listing,
     live: frozenset[str] | None,
-    version: int | None,
-    sync: Sync | None,
 ) -> Iterable[Removal]:
-    for name in sorted(records.keys() - live) if live is not None else ():
+    start, stop = (listing.start, listing.stop) if isinstance(listing, SyncListing) else ("", None)
+    sync = state.status.syncs.get(listing.id)
+    version = listing.version if listing.origin in (None, state.status.origin) else None
+    names = records.keys() - live if live is not None else ()
+    for name in sorted(name for name in names if start <= name and (stop is None or name < stop)):
         record = records[name]
         if version is not None and record.version is not None:
             if record.version <= version:

@@ -38,8 +38,10 @@ def grant(state: State, proposal: Grant) -> Facts:
     workload = state.workloads.get(proposal.workload)
     if workload is None or workload.reserved is None or workload.node not in state.nodes:
         raise Refused("the workload is not on a known node, or has no step")
-    if workload.migrating or workload.move:
-        raise Refused("the workload is moving")
+    if workload.migrating or workload.move or workload.ending:
+        raise Refused("the workload is moving or shutting down")
+    if workload.foreign:
+        raise Refused("another scheduler resizes the workload")
     if proposal.reserved.keys() != workload.reserved.keys():
         raise Refused("the workload's requests have changed")
     node = state.nodes[workload.node]
@@ -52,9 +54,8 @@ def grant(state: State, proposal: Grant) -> Facts:
     )
     account, offered, before = state.accounts.of(node.name), limits(node), charge(workload)
     for name, amount in charge(record).items():
-        if amount > before[name] and account.reserved.get(name, 0) + amount - before[name] > offered.get(
-            name, 0
-        ):
+        free = 0 if node.fault else max(0, offered.get(name, 0) - account.reserved.get(name, 0))
+        if amount - before[name] > free:
             raise Refused(f"{node.name} is short of {name}")
     if proposal.reserved != workload.reserved:
         changes = Changes(workloads={workload.name: record})

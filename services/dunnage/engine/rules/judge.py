@@ -28,7 +28,7 @@ from dunnage_schemas import inbound, proposals
 from dunnage_schemas.base import Schema
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
 from dunnage_schemas.model import Metric, Node, Pool, Workload
-from dunnage_schemas.policy import Policy
+from dunnage_schemas.policy import Policy, PolicyExtension
 
 
 def settle(state: State, facts: Iterable[Fact]) -> list[Fact]:
@@ -117,6 +117,10 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return fleet.start_sync(state, data, now)
         case inbound.SyncFinish():
             return fleet.finish_sync(state, data, now)
+        case inbound.SyncListing():
+            return fleet.sweep(state, data, now)
+        case PolicyExtension():
+            return fleet.extend_policy(state, data)
         case Policy():
             return fleet.change_policy(state, data)
         case Pool():

@@ -10,19 +10,18 @@ from dunnage.engine.devices import assign
 from dunnage.engine.explain import decide
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
-    EMPTYING,
     SOURCE,
     URGENT,
     history,
     immobility,
+    lapse,
     lifted,
     over_budget,
-    unsuitability,
 )
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, MoveFinished, MoveOverran, MovePlanned, MoveStarted
+from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MoveStarted
 from dunnage_schemas.inbound import CancelRequest, MoveFinish, MoveRequest
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import PlanMove
@@ -32,7 +31,7 @@ from dunnage_schemas.records import Move, Outcome, WorkloadRecord
 MOVES_KEPT = 50
 
 
-def _head(move: Move) -> dict[str, Any]:
+def head(move: Move) -> dict[str, Any]:
     return {name: getattr(move, name) for name in ("id", "workload", "source", "to", "state", "reason")}
 
 
@@ -52,9 +51,7 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
     held_back = None if proposal.cause == "operator" else over_budget(state, workload, to)
-    if obstacle := held_back or _lapse(
-        state, workload, to, proposal.cause, soft=proposal.cause not in URGENT
-    ):
+    if obstacle := held_back or lapse(state, workload, to, proposal.cause, soft=proposal.cause not in URGENT):
         raise Refused(obstacle)
     devices = assign(state.nodes[to], state.accounts.of(to), charge(workload), {})
     revision = state.revision + 1
@@ -76,7 +73,7 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         one.id: None for one in history(state, workload.name)[: 1 - MOVES_KEPT]
     }
     changes = Changes(moves=forgotten | {move.id: move}, workloads={workload.name: record})
-    yield MovePlanned(**_head(move), uid=workload.uid, devices=devices, changes=changes)
+    yield MovePlanned(**head(move), uid=workload.uid, devices=devices, changes=changes)
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
@@ -101,27 +98,12 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     yield from plan(state, proposal, now)
 
 
-def _lapse(state: State, workload: WorkloadRecord, to: str, cause: str, *, soft: bool = False) -> str | None:
-    """Why a move that has not started does not hold, if so.
-
-    The watermark counts only with `soft`. It is no reason to cancel, since the platform may have begun.
-    """
-    if state.status.paused:
-        return "the fleet was paused"
-    if not workload.migratable:
-        return "the workload is no longer migratable"
-    source = state.nodes.get(workload.node or "")
-    if cause in EMPTYING and source and source.drain is None:
-        return f"{source.name} is no longer being emptied"
-    return unsuitability(state, workload, to, soft=soft)
-
-
 def start(state: State, move_id: str, now: datetime) -> Facts:
     """Check a planned move once more, and start or cancel it."""
     move = state.moves.get(move_id)
     if move is None or move.state != "planned":
         return
-    if obstacle := _lapse(state, state.workloads[move.workload], move.to, move.cause):
+    if obstacle := lapse(state, state.workloads[move.workload], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         yield _started(move)
@@ -129,7 +111,7 @@ def start(state: State, move_id: str, now: datetime) -> Facts:
 
 def _started(move: Move) -> MoveStarted:
     move = replace(move, state="running")
-    return MoveStarted(**_head(move), changes=Changes(moves={move.id: move}))
+    return MoveStarted(**head(move), changes=Changes(moves={move.id: move}))
 
 
 def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
@@ -143,6 +125,8 @@ def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
 
 def follow(state: State, move: Move, report: Workload, now: datetime) -> Facts:
     """Draw the conclusion from where a moving workload is seen."""
+    if move.successor:
+        return
     if report.node == move.to:
         yield from end(state, move, "succeeded", None, now)
     elif report.node != move.source:
@@ -156,10 +140,12 @@ def finish(state: State, report: MoveFinish, now: datetime) -> Facts:
     move = state.moves.get(report.id)
     if move is None:
         return
-    workload = state.workloads[move.workload]
+    workload = state.workloads[move.holder]
     if move.finished_at is None:
         yield from end(state, move, report.outcome, report.reason, now)
     elif (move.state, report.outcome, workload.node) == ("cancelled", "succeeded", move.source):
+        if move.heir:
+            return
         # The platform had begun before it heard of the cancellation, and it knows where the workload is.
         if workload.move:
             yield from end(state, state.moves[workload.move], "cancelled", f"{move.id} took place", now)
@@ -167,27 +153,27 @@ def finish(state: State, report: MoveFinish, now: datetime) -> Facts:
 
 
 def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: datetime) -> Facts:
-    workload = state.workloads[move.workload]
-    record = replace(workload, move=None, target=None, target_devices={}, migrating=False)
+    workload = state.workloads[move.holder]
+    record = replace(workload, move=None, target=None, target_devices={})
     ended = replace(move, state=outcome, detail=detail, finished_at=now, explanation=None)
-    arrived = outcome == "succeeded"
-    if arrived:
+    changes = Changes(moves={move.id: ended}, workloads={workload.name: record})
+    if workload.state == "departed":
+        gone: dict[str, Move | None] = dict.fromkeys(sorted(state.moves_by_workload.of(workload.name)))
+        changes = Changes(moves=gone, workloads={workload.name: None})
+    elif move.successor:
+        if outcome != "succeeded" and move.workload in state.workloads:
+            changes.moves.update(bequeathed(state, ended, move.workload))
+    elif outcome == "succeeded":
         devices = workload.target_devices or move.devices
-        record = reseated(state, replace(record, state="running", node=move.to, devices=devices))
-    changes = Changes(
-        moves={move.id: ended},
-        workloads={workload.name: record},
-        explanations={workload.name: move.explanation} if arrived else {},
-    )
-    yield MoveFinished(**_head(ended), outcome=outcome, detail=detail, changes=changes)
+        record = replace(record, state="running", node=move.to, devices=devices, migrating=False)
+        changes.workloads[workload.name] = reseated(state, record)
+        changes = replace(changes, explanations={workload.name: move.explanation})
+    else:
+        changes.workloads[workload.name] = replace(record, migrating=False)
+    yield MoveFinished(**head(ended), outcome=outcome, detail=detail, changes=changes)
 
 
-def review(state: State, now: datetime) -> Facts:
-    """Cancel the planned moves that no longer hold, and raise the alarm on those that take too long."""
-    for move in state.active_moves():
-        if move.state == "planned" and (
-            obstacle := _lapse(state, state.workloads[move.workload], move.to, move.cause)
-        ):
-            yield from end(state, move, "cancelled", obstacle, now)
-        elif not move.overrun and now - move.planned_at > state.policy.moves.overrun_after:
-            yield MoveOverran(**_head(move), changes=Changes(moves={move.id: replace(move, overrun=True)}))
+def bequeathed(state: State, move: Move, heir: str) -> dict[str, Move | None]:
+    """A move, and the rest of its holder's history, as another workload's."""
+    past = {one.id: one for one in history(state, move.holder)} | {move.id: move}
+    return {key: replace(one, heir=None if heir == one.workload else heir) for key, one in past.items()}

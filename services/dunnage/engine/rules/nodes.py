@@ -40,7 +40,10 @@ def observe(state: State, report: Node, now: datetime) -> Facts:
 def _updated(old: NodeRecord | None, report: Node) -> NodeRecord:
     fields = reported_fields(report, old)
     if old is None:
-        return NodeRecord(**fields)
+        return NodeRecord(**fields, marks=report.shows.marks)
+    # Marks that the platform had before Dunnage knew of them are its starting point.
+    found = {group: mark for group, mark in report.shows.marks.items() if group not in old.shows.marks}
+    fields["marks"] = found | old.marks
     # A report that is silent about a ratio which Dunnage has set leaves it in force.
     before = {name: ratio for name, ratio in old.overcommit_before.items() if name not in report.devices}
     fields["overcommit"] = {name: old.overcommit[name] for name in before} | report.overcommit
@@ -49,8 +52,7 @@ def _updated(old: NodeRecord | None, report: Node) -> NodeRecord:
 
 def _reseat(state: State, node: Node) -> Facts:
     """Give devices to the workloads that were seen on a node before its devices were."""
-    account = state.accounts.of(node.name)
-    for name in sorted(account.residents | account.incoming):
+    for name in sorted(state.accounts.of(node.name).names):
         record = reseated(state, state.workloads[name], node)
         if record != state.workloads[name]:
             yield WorkloadUpdated(workload=name, changes=Changes(workloads={name: record}))
@@ -66,7 +68,7 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     for move in state.active_moves():
         if move.state == "planned" and name in (move.source, move.to):
             yield from moves.end(state, move, "cancelled", f"the node {name} was removed", now)
-    for resident in sorted(state.accounts.of(name).residents & state.flagged.of("placed")):
+    for resident in sorted(state.accounts.of(name).names & state.flagged.of("placed")):
         yield placements.released(state.workloads[resident], f"the node {name} was removed")
     yield from forget("metrics", state.metrics_by_owner.of(("node", name)))
     changes = Changes(

@@ -1,13 +1,15 @@
 """Giving a workload a node, finding that it has none, and taking back a placement that failed."""
 
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from dunnage.engine.amounts import charge, occupied
 from dunnage.engine.devices import assign
+from dunnage.engine.mobility import awaits_predecessor, fits_reservation, lifted
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.shape import shape_of
+from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadPlaced, WorkloadReleased, WorkloadUnschedulable
 from dunnage_schemas.inbound import PlacementFailure
@@ -22,7 +24,7 @@ def placed_on(state: State, workload: WorkloadRecord, node: str) -> WorkloadReco
     """A waiting workload's record once it is placed."""
     record = state.nodes[node]
     return replace(
-        workload,
+        _unreserved(workload),
         state="placed",
         node=node,
         devices=assign(record, state.accounts.of(node), charge(workload), {}) if record.devices else {},
@@ -32,28 +34,45 @@ def placed_on(state: State, workload: WorkloadRecord, node: str) -> WorkloadReco
     )
 
 
+def _unreserved(workload: WorkloadRecord) -> WorkloadRecord:
+    return replace(workload, target=None, target_devices={}) if workload.target else workload
+
+
+def aside(state: State, workload: WorkloadRecord) -> AbstractContextManager[Shape]:
+    """A waiting workload's shape, with any room that is reserved for it free meanwhile."""
+    return lifted(state, workload) if workload.target else nullcontext(shape_of(workload))
+
+
 def _waiting(state: State, proposal: Place | Park) -> WorkloadRecord:
     workload = state.workloads.get(proposal.workload)
-    if workload is None or workload.arrival != proposal.arrival:
+    if workload is None or workload.arrival != proposal.arrival or workload.state == "departed":
         raise Refused("the workload is gone")
     if workload.node is not None:
         raise Refused(f"the workload is already on {workload.node}")
+    if workload.foreign:
+        raise Refused("another scheduler places the workload")
+    elsewhere = isinstance(proposal, Park) or proposal.node != workload.target
+    if elsewhere and (fits_reservation(state, workload) or awaits_predecessor(state, workload)):
+        raise Refused(f"room is reserved for the workload on {workload.target}")
     return workload
 
 
 def place(state: State, proposal: Place, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
-    if refusal := state.pipeline.refusal(shape_of(workload), proposal.node):
-        raise Refused(refusal)
-    record = placed_on(state, workload, proposal.node)
+    with aside(state, workload) as shape:
+        if refusal := state.pipeline.refusal(shape, proposal.node):
+            raise Refused(refusal)
+        record = placed_on(state, workload, proposal.node)
     yield decided(record, replace(proposal.explanation, revision=state.revision + 1, at=now))
 
 
 def park(state: State, proposal: Park, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
-    if state.pipeline.fitting(shape_of(workload)).any():
-        raise Refused("the workload fits now")
-    record = replace(workload, state="unschedulable", reason=proposal.explanation.reason, not_before=None)
+    with aside(state, workload) as shape:
+        if state.pipeline.fitting(shape).any():
+            raise Refused("the workload fits now")
+    reason = proposal.explanation.reason
+    record = replace(_unreserved(workload), state="unschedulable", reason=reason, not_before=None)
     if record != workload:
         yield decided(record, replace(proposal.explanation, revision=state.revision + 1, at=now))
 

@@ -129,6 +129,8 @@ def _removable(state: State, pool: PoolRecord, name: str) -> NodeRecord:
         raise Refused("the fleet is paused")
     if node is None or node.pool != pool.name or node.removing or not state.accounts.of(name).empty:
         raise Refused(f"{name} is not an empty member of the pool")
+    if node.fault:
+        raise Refused(f"it is not known what runs on {name}")
     if node.keep or (node.drain and node.drain.by == "operator"):
         raise Refused(f"an operator keeps {name}")
     return node

@@ -12,7 +12,7 @@ from dunnage_schemas.records import WorkloadRecord
 
 def reseated(state: State, workload: WorkloadRecord, changing: Node | None = None) -> WorkloadRecord:
     """The record with the devices that it needs. `changing` stands in for the stored node of its name."""
-    if workload.node is None:
+    if workload.node is None and workload.target is None:
         return workload
 
     def seats(name: str, held: Devices) -> Devices:
@@ -23,6 +23,6 @@ def reseated(state: State, workload: WorkloadRecord, changing: Node | None = Non
             state.put("workloads", workload.name, None)
             return assign(node, state.accounts.of(name), charge(workload), held)
 
-    devices = seats(workload.node, workload.devices)
+    devices = seats(workload.node, workload.devices) if workload.node else {}
     target_devices = seats(workload.target, workload.target_devices) if workload.target else {}
     return replace(workload, devices=devices, target_devices=target_devices)

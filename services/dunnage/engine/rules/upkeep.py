@@ -1,14 +1,16 @@
-"""What the passing of time does: syncs are given up, a silent fleet goes stale, and old records expire."""
+"""What the passing of time does: syncs are given up, a fleet goes stale, moves lapse, and records expire."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts
+from dunnage.engine.mobility import lapse
+from dunnage.engine.rules import Facts, moves, succession
 from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.identity import forget
 from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, MoveOverran
 
 # An event with a source and an id is applied once within this window.
 RECEIPT_LIFE = timedelta(minutes=10)
@@ -28,6 +30,19 @@ def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
         yield from restate(
             state, replace(status, stale=stale), "the fleet went stale" if stale else "the fleet is fresh"
         )
+
+
+def review_moves(state: State, now: datetime) -> Facts:
+    """Cancel the planned moves that no longer hold, follow successors, and raise the alarm on slow moves."""
+    for move in state.active_moves():
+        if move.state == "running":
+            yield from succession.advance(state, move.id, now)
+        elif obstacle := lapse(state, state.workloads[move.workload], move.to, move.cause):
+            yield from moves.end(state, move, "cancelled", obstacle, now)
+    for move in state.active_moves():
+        if not move.overrun and now - move.planned_at > state.policy.moves.overrun_after:
+            changes = Changes(moves={move.id: replace(move, overrun=True)})
+            yield MoveOverran(**moves.head(move), changes=changes)
 
 
 def expire(state: State, now: datetime) -> Facts:

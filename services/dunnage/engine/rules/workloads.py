@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.mobility import lifted
-from dunnage.engine.rules import Facts, grants, moves, placements
+from dunnage.engine.rules import Facts, grants, moves, placements, succession
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -33,6 +33,9 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
         if report.created_at and old.created_at and report.created_at < old.created_at:
             return
         yield from remove(state, old, now)
+        old = state.workloads.get(report.name)
+    if old and old.state == "departed":
+        yield from _succeed(state, old, report, now)
     elif old and old.state == "running":
         # A report at the stored version predates whatever move has ended since.
         if (asking and not report.node) or (report.version is not None and report.version == old.version):
@@ -42,6 +45,8 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
     elif old and old.state == "placed" and not report.node and (misfit := _misfit(state, old, report, now)):
         yield placements.released(old, f"it changed before it started, and {misfit}")
     old = state.workloads.get(report.name)
+    if old and old.state == "departed":
+        return
     record = reseated(state, _updated(old, report, now, state.revision + 1))
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
@@ -50,6 +55,20 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
             explanations={report.name: None} if outdated else {},
         )
         yield WorkloadUpdated(workload=report.name, changes=changes)
+
+
+def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: datetime) -> Facts:
+    """Make way for a report under the name of a departed workload, unless it is a late one of that."""
+    assert departed.move is not None
+    move = state.moves[departed.move]
+    if report.uid is not None and report.uid == departed.uid:
+        return
+    if report.lineage == departed.lineage:
+        yield succession.hand_over(
+            state, move, reseated(state, _updated(None, report, now, state.revision + 1))
+        )
+    else:
+        yield from moves.end(state, move, "failed", "something else took the workload's name", now)
 
 
 def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revision: int) -> WorkloadRecord:
@@ -62,11 +81,13 @@ def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisi
         )
     if report.node:
         fields["devices"] = report.devices or (old.devices if old.node == report.node else {})
+        if old.node is None:
+            fields |= {"target": None, "target_devices": {}}
         return replace(old, **fields, state="running", reason=None, failed_on=(), not_before=None)
     if old.state == "placed":
         return replace(old, **fields | {"node": old.node, "devices": old.devices})
     record = replace(old, **fields | {"devices": {}})
-    if old.state != "running" and shape_of(record) == shape_of(old):
+    if old.state != "running" and shape_of(record) == shape_of(old) and not record.foreign:
         return record
     return replace(record, state="pending", reason=None)
 
@@ -85,19 +106,23 @@ def _misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetim
 
 
 def remove(state: State, removal: Identity, now: datetime) -> Facts:
-    """Forget a workload, with its explanation, moves and metrics."""
+    """Forget a workload, with its explanation, moves and metrics. Room that awaits its successor stays."""
     name = removal.name
     old = state.workloads.get(name)
-    if old is None or not removes(removal, old):
+    if old is None or old.state == "departed" or not removes(removal, old):
         yield from bury_only(state, "workload", now, removal)
         return
-    if old.move:
-        yield from moves.end(state, state.moves[old.move], "cancelled", "the workload was removed", now)
+    move = state.moves[old.move] if old.move else None
+    awaited = move and move.state == "running" and old.lineage and not move.successor
+    if move and move.successor:
+        yield from moves.end(state, move, "failed", f"its successor {name} was removed", now)
+    elif move and not awaited:
+        yield from moves.end(state, move, "cancelled", "the workload was removed", now)
     yield from forget("metrics", state.metrics_by_owner.of(("workload", name)))
     changes = Changes(
-        workloads={name: None},
+        workloads={name: replace(old, state="departed", node=None, devices={}) if awaited else None},
         explanations={name: None} if name in state.explanations else {},
-        moves=dict.fromkeys(sorted(state.moves_by_workload.of(name))),
+        moves={} if awaited else dict.fromkeys(sorted(state.moves_by_workload.of(name))),
         tombstones=bury(state, "workload", now, old, removal),
     )
     yield WorkloadRemoved(workload=name, changes=changes)

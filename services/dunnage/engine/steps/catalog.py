@@ -6,12 +6,26 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from dunnage.engine.steps import Filter, Named, Weigher, weighers
+from dunnage.engine.steps import Filter, Named, Weigher, filters, topology, weighers
 from dunnage_schemas.codec import convert
 from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
 
 S = TypeVar("S", bound=Named)
 
+# Every pipeline runs these. Capacity is last, so that the nearest miss is a node that lacks nothing but room.
+CONSTRAINTS: tuple[Filter, ...] = (
+    filters.Blocked(),
+    filters.Readiness(),
+    filters.Selectors(),
+    filters.NodeAffinity(),
+    filters.Traits(),
+    filters.Taints(),
+    filters.Groups(),
+    filters.Ports(),
+    topology.PeerAffinity(),
+    topology.TopologySpread(),
+    filters.Capacity(),
+)
 PIPELINES = {
     "pack": PipelineSpec(weighers=(WeightedStep(name="fullness"),)),
     "spread": PipelineSpec(weighers=(WeightedStep(name="emptiness"),)),
@@ -24,6 +38,9 @@ PREFERENCES = tuple(
         ("spare-devices", 1.5),
         ("pack-left", 3),
         ("soft-groups", 6),
+        ("soft-peer-affinity", 6),
+        ("soft-spread", 6),
+        ("soft-node-affinity", 9),
         ("soft-taints", 12),
         ("watermark", 24),
         ("failures", 1000),
@@ -70,7 +87,7 @@ class Catalog(Generic[S]):
 
 
 FILTERS = Catalog[Filter]("filter")
-WEIGHERS = Catalog[Weigher]("weigher", weighers.BUILT_IN)
+WEIGHERS = Catalog[Weigher]("weigher", (*weighers.BUILT_IN, topology.SoftPeerAffinity, topology.SoftSpread))
 DETECTORS = Catalog[Named]("detector")
 
 

@@ -1,4 +1,4 @@
-"""The hard constraints. Every pipeline runs all of them."""
+"""The hard constraints that concern one node at a time."""
 
 from collections.abc import Hashable, Iterable
 
@@ -7,8 +7,9 @@ import numpy as np
 from dunnage.engine.accounts import Account
 from dunnage.engine.columns import Columns, Ints, Mask, Rows
 from dunnage.engine.devices import devices_needed
-from dunnage.engine.shape import Shape, Terms, labels_of, selects, untolerated
+from dunnage.engine.shape import Shape, Terms, labels_of, satisfies, selects, untolerated
 from dunnage.engine.steps import Filter
+from dunnage_schemas.constraints import NodeRule, Port
 from dunnage_schemas.model import Group, Taint
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord
@@ -16,31 +17,73 @@ from dunnage_schemas.records import NodeRecord
 Causes = Iterable[tuple[str, Mask | None]]
 
 
+class Blocked(Filter, frozen=True):
+    name = "blocked"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        return None if shape.blocked is None else ~nodes.present[rows]
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        return [(f"ruled out, since {shape.blocked}", None)]
+
+
 class Readiness(Filter, frozen=True):
     name = "readiness"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
+        if shape.tolerates_cordon:
+            return nodes.where("running", lambda node: node.ready and not (node.drain or node.fault), rows)
         return nodes.open[rows]
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         yield "not ready", nodes.where("unready", lambda node: not node.ready, rows)
         yield "cordoned", nodes.where("cordoned", lambda node: node.cordoned, rows)
         yield "being drained", nodes.where("drained", lambda node: node.drain is not None, rows)
+        yield "with something that could not be read", nodes.where("faulty", lambda n: bool(n.fault), rows)
 
 
 class Selectors(Filter, frozen=True):
     name = "selectors"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        return _selected(nodes, shape.selector, rows) if shape.selector else None
+        return selected(nodes, shape.selector, rows) if shape.selector else None
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         for key, allowed in shape.selector:
-            yield f"without the label {key}={'|'.join(allowed)}", ~_selected(nodes, ((key, allowed),), rows)
+            yield f"without the label {key}={'|'.join(allowed)}", ~selected(nodes, ((key, allowed),), rows)
 
 
-def _selected(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
+def selected(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
     return nodes.where(("selector", terms), lambda node: selects(terms, labels_of(node)), rows)
+
+
+class NodeAffinity(Filter, frozen=True):
+    name = "node-affinity"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        return every(satisfying(nodes, rule, rows) for rule in shape.node_affinity if not rule.weight)
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        outside: dict[str | None, Mask] = {}
+        for rule in shape.node_affinity:
+            if not rule.weight:
+                outside[rule.imposed_by] = outside.get(rule.imposed_by, False) | ~satisfying(
+                    nodes, rule, rows
+                )
+        for source, hit in outside.items():
+            yield f"out of reach of {source}" if source else "outside its node affinity", hit
+
+
+def satisfying(nodes: Columns, rule: NodeRule, rows: Rows) -> Mask:
+    return nodes.where(("rule", rule.any_of), lambda node: satisfies(rule, node), rows)
+
+
+def every(masks: Iterable[Mask]) -> Mask | None:
+    """The rows that are in all of the masks. With no masks it is None, which means all."""
+    common: Mask | None = None
+    for mask in masks:
+        common = mask if common is None else common & mask
+    return common
 
 
 class Traits(Filter, frozen=True):
@@ -70,18 +113,18 @@ class Taints(Filter, frozen=True):
     name = "taints"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
-        return nodes.where(("taints", shape.tolerations), lambda node: not _barring(shape, node), rows)
+        return nodes.where(("taints", shape.tolerations), lambda node: not barring(shape, node), rows)
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         records = (nodes.nodes[row] for row in np.arange(len(nodes))[rows].tolist())
-        keys = np.array([_barring(shape, node)[0].key for node in records if node], object)
+        keys = np.array([barring(shape, node)[0].key for node in records if node], object)
         distinct = sorted(set(keys))
         if len(distinct) > 3:
             return [("with taints that are not tolerated", None)]
         return [(f"with the taint {key}", keys == key) for key in distinct]
 
 
-def _barring(shape: Shape, node: NodeRecord) -> list[Taint]:
+def barring(shape: Shape, node: NodeRecord) -> list[Taint]:
     return [taint for taint in untolerated(shape.tolerations, node) if taint.effect != "PreferNoSchedule"]
 
 
@@ -122,14 +165,28 @@ def _admits(account: Account, group: Group) -> int:
     return account.staying.get(group.name, 0)
 
 
+class Ports(Filter, frozen=True):
+    name = "ports"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        return every(~_taken(nodes, port, rows) for port in shape.ports)
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for port in shape.ports:
+            yield f"with the port {port.number}/{port.protocol} taken", _taken(nodes, port, rows)
+
+
+def _taken(nodes: Columns, port: Port, rows: Rows) -> Mask:
+    users = nodes.accounts.neighbours.ports.get((port.number, port.protocol), {})
+    clashing = (node for node, address in users if not address or port.address in ("", address))
+    return nodes.named(clashing)[rows]
+
+
 class Capacity(Filter, frozen=True):
     name = "capacity"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        fits: Mask | None = None
-        for short in shortfalls(nodes, shape, rows).values():
-            fits = short <= 0 if fits is None else fits & (short <= 0)
-        return fits
+        return every(short <= 0 for short in shortfalls(nodes, shape, rows).values())
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         for name, short in shortfalls(nodes, shape, rows).items():
@@ -154,7 +211,3 @@ def shortfalls(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
             short = np.where(column.devices[rows] > 0, np.maximum(short, on_devices), short)
         lacking[name] = short
     return lacking
-
-
-# Capacity is last, so that the nearest miss is a node that lacks nothing but room.
-BUILT_IN: tuple[Filter, ...] = (Readiness(), Selectors(), Traits(), Taints(), Groups(), Capacity())

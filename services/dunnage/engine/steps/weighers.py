@@ -9,6 +9,7 @@ from msgspec import Meta
 from dunnage.engine.columns import Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape, untolerated
 from dunnage.engine.steps import Weigher
+from dunnage.engine.steps.filters import satisfying
 from dunnage_schemas.base import Share
 from dunnage_schemas.records import NodeRecord
 
@@ -120,6 +121,18 @@ class SoftGroups(Weigher, frozen=True):
         return members * (1.0 if group.policy == "soft-affinity" else -1.0)
 
 
+class SoftNodeAffinity(Weigher, frozen=True):
+    """The share, by weight, of the workload's preferred node rules that the node satisfies."""
+
+    name = "soft-node-affinity"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if not (total := sum(rule.weight for rule in shape.node_affinity)):
+            return None
+        parts = [satisfying(nodes, rule, rows) * (rule.weight / total) for rule in shape.node_affinity]
+        return sum(parts[1:], parts[0])
+
+
 class SoftTaints(Weigher, frozen=True):
     """-1 for each PreferNoSchedule taint that is not tolerated."""
 
@@ -169,6 +182,7 @@ BUILT_IN: tuple[type[Weigher], ...] = (
     SpareDevices,
     Watermark,
     SoftGroups,
+    SoftNodeAffinity,
     SoftTaints,
     PackLeft,
     Failures,

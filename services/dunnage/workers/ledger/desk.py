@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
-from dunnage.engine.rules import moves, upkeep
+from dunnage.engine.rules import upkeep
 from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.mirror import Mirror
@@ -93,7 +93,7 @@ class Desk:
                     self._heard_at = message.metadata.timestamp
             if timed:
                 batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
-            batch.rule(moves.review(state, moment))
+            batch.rule(upkeep.review_moves(state, moment))
             due = self._due_requests(state.inbox, moment)
             refusals = [batch.proposals(request.proposals) for _, request in due]
             if sweeping := moment - self._swept_at > _SWEEP_EVERY:

@@ -65,6 +65,8 @@ async def _answer(context: FleetContext, payload: bytes) -> bytes:
     for reason in verdict.refused_events.values():
         if not reason.startswith(STALE):
             raise Invalid(reason)
+    if workload.foreign:
+        raise Invalid("the workload is recorded, but it is foreign: another scheduler places it")
     if context.mode != "act":
         raise Invalid(f"the workload is recorded, but the scheduler's mode is {context.mode}")
     state = await fleet.mirror.until(

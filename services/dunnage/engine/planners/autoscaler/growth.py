@@ -50,6 +50,8 @@ class Growth:
         self._sizes = {pool.name: size_of(state, pool) for pool in self._pools}
         self._added: Counter[str] = Counter()
         self._imagined = 0
+        # A label that holds some node's own name is expected to hold each new node's.
+        self._naming = {key for n in state.nodes.values() for key, one in n.labels.items() if one == n.name}
         # What counts toward the fleet's limits: real nodes, and launches.
         self._offers: list[Template] = [node for node in state.nodes.values() if not node.removing]
         self._offers += [pool.template for pool in self._pools for _ in pool.launches]
@@ -57,7 +59,7 @@ class Growth:
     @staticmethod
     def is_called_for(state: State) -> bool:
         """Whether anything waits, or a pool may be below its minimum."""
-        if state.backlog.pending or state.backlog.parked or state.policy.headroom:
+        if state.backlog or state.policy.headroom:
             return bool(state.pools)
         return any(pool.min and size_of(state, pool) < pool.min for pool in state.pools.values())
 
@@ -172,6 +174,7 @@ class Growth:
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
         node = NodeRecord(**asdict(pool.delivered or pool.template), name=f"{IMAGINED}{self._imagined}")
+        node = replace(node, labels=node.labels | dict.fromkeys(self._naming, node.name))
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import oldest_first
-from dunnage.engine.shape import labels_of, selects, terms_of, untolerated
+from dunnage.engine.shape import labels_of, satisfies, selects, terms_of, untolerated
 from dunnage.engine.state import State
 from dunnage.engine.steps.filters import member_limit
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
@@ -28,6 +28,8 @@ class Violations(Detector, frozen=True):
 def _mismatch(workload: WorkloadRecord, node: NodeRecord) -> str | None:
     if workload.selector and not selects(terms_of(workload.selector), labels_of(node)):
         return f"{node.name} does not match its selector"
+    if not all(satisfies(rule, node) for rule in workload.node_affinity if not rule.weight):
+        return f"{node.name} is outside its node affinity"
     if any(one not in node.traits for one in workload.traits) or any(
         one in node.traits for one in workload.forbidden_traits
     ):

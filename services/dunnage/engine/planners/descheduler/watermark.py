@@ -38,5 +38,9 @@ class AboveWatermark(Detector, frozen=True):
         for node in hot_nodes(state):
             for workload in oldest_first(state, node):
                 above = excess(state, node)
-                if workload.migratable and any(workload.requests.get(name) for name in above):
+                if (
+                    workload.migratable
+                    and not workload.ballast
+                    and any(workload.requests.get(name) for name in above)
+                ):
                     yield Candidate(workload, f"{node} is above its watermark for {' and '.join(above)}")

@@ -1,0 +1,31 @@
+"""Containers for indexes. Neither keeps an empty entry, so an undone change leaves no trace."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+_NO_NAMES: frozenset[str] = frozenset()
+
+
+class Index(dict[K, set[str]], Generic[K]):
+    """Names by key. A key with no names is absent, and reads as empty."""
+
+    def of(self, key: K) -> set[str] | frozenset[str]:
+        return self.get(key, _NO_NAMES)
+
+    def file(self, key: K | None, name: str, present: bool) -> None:
+        if key is None:
+            return
+        if present:
+            self.setdefault(key, set()).add(name)
+        elif key in self:
+            self[key].discard(name)
+            if not self[key]:
+                del self[key]
+
+
+def count(counts: dict[K, int], key: K, change: int) -> None:
+    if total := counts.get(key, 0) + change:
+        counts[key] = total
+    else:
+        counts.pop(key, None)

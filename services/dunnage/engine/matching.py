@@ -1,0 +1,82 @@
+"""How requirements match labels, and how a rule finds its peers."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+from dunnage_schemas.constraints import Peers, Requirement
+from dunnage_schemas.model import Workload
+
+T = TypeVar("T")
+Pairs = tuple[tuple[str, str], ...]
+_INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
+
+
+class Tags(NamedTuple):
+    """All that other workloads' rules can see of a workload."""
+
+    project: str | None = None
+    labels: Pairs = ()
+    project_labels: Pairs = ()
+
+
+_NO_TAGS = Tags()
+
+
+def tags_of(workload: Workload) -> Tags:
+    if not (workload.project or workload.labels or workload.project_labels):
+        return _NO_TAGS
+    labels, project_labels = sorted(workload.labels.items()), sorted(workload.project_labels.items())
+    return Tags(workload.project, tuple(labels), tuple(project_labels))
+
+
+def meets(requirements: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
+    return all(_meets(one, labels.get(one.key)) for one in requirements)
+
+
+def _meets(requirement: Requirement, value: str | None) -> bool:
+    match requirement.operator:
+        case "In":
+            return value in requirement.values
+        case "NotIn":
+            return value not in requirement.values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+    bound = requirement.values[0]
+    if value is None or not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(bound)):
+        return False
+    return int(value) > int(bound) if requirement.operator == "Gt" else int(value) < int(bound)
+
+
+def is_among(peers: Peers, tags: Tags) -> bool:
+    in_scope = (
+        (peers.projects is None and peers.project_labels is None)
+        or tags.project in (peers.projects or ())
+        or (peers.project_labels is not None and meets(peers.project_labels, dict(tags.project_labels)))
+    )
+    return in_scope and meets(peers.labels, dict(tags.labels))
+
+
+class PeersIndex(Generic[T]):
+    """Things that concern some peers, filed under a label that all of those must have."""
+
+    def __init__(self) -> None:
+        self._filed: dict[tuple[str, str] | None, dict[T, Peers]] = {}
+
+    def file(self, thing: T, peers: Peers, present: bool) -> None:
+        anchor = next((one for one in peers.labels if one.operator == "In"), None)
+        for key in {(anchor.key, value) for value in anchor.values} if anchor else [None]:
+            if present:
+                self._filed.setdefault(key, {})[thing] = peers
+            else:
+                del self._filed[key][thing]
+                if not self._filed[key]:
+                    del self._filed[key]
+
+    def concerning(self, tags: Tags) -> Iterator[T]:
+        for key in (None, *tags.labels) if self._filed else ():
+            for thing, peers in self._filed.get(key, {}).items():
+                if is_among(peers, tags):
+                    yield thing

@@ -1,0 +1,37 @@
+"""The events with which a watcher ends a listing of any size, and shows that it is alive."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from dunnage_schemas.inbound import SyncFinish, SyncListing
+
+# Ends a sync that nobody started, so it changes nothing, but it keeps a quiet fleet from going stale.
+HEARTBEAT = SyncFinish(id="heartbeat")
+
+# Even with every character escaped, a part fits in NATS's default limit of 1 MiB.
+_PART_CHARACTERS = 150_000
+
+
+def sweep_events(
+    kind: Literal["nodes", "workloads"],
+    names: Iterable[str],
+    version: int | None = None,
+    origin: str | None = None,
+) -> Iterator[SyncListing]:
+    """To be published inside the platform's own sync: these are all the live names of a kind."""
+
+    def part(start: str, stop: str | None, listed: list[str]) -> SyncListing:
+        nodes, workloads = (frozenset(listed), None) if kind == "nodes" else (None, frozenset(listed))
+        return SyncListing(
+            nodes=nodes, workloads=workloads, start=start, stop=stop, version=version, origin=origin
+        )
+
+    start, size = "", 0
+    listed: list[str] = []
+    for name in sorted(names):
+        if size > _PART_CHARACTERS:
+            yield part(start, name, listed)
+            start, size, listed = name, 0, []
+        listed.append(name)
+        size += len(name) + 1
+    yield part(start, None, listed)

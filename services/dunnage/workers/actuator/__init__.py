@@ -1,0 +1,43 @@
+"""The actuator: has the platform carry out what the log says.
+
+It works from the state and not from single facts, so whatever is unfinished after a restart is picked up.
+Replicas share the work by name. What only informs, such as a node's marks, goes at a pace of its own, and so
+never holds up a placement.
+"""
+
+from collections.abc import Callable, Iterator
+
+from dunnage.engine.state import State
+from dunnage.runtime.application import Worker
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.peers import Peers
+from dunnage.runtime.ports import Platform
+from dunnage.runtime.tasks import alongside
+from dunnage.workers.actuator.calls import Duty, calling
+from dunnage.workers.actuator.duties import notices, orders
+from dunnage_schemas.proposals import StartMove
+
+
+async def run(context: FleetContext) -> None:
+    platform = context.fleet.platform
+    if platform.actuator or platform.pools or platform.marker:
+        informing = FleetContext(context.fleet, context.worker)
+        async with context.peers() as peers, alongside(_work(informing, peers, notices, urgent=False)):
+            await _work(context, peers, orders, urgent=True)
+
+
+async def _work(
+    context: FleetContext, peers: Peers, duties: Callable[[State, Platform], Iterator[Duty]], *, urgent: bool
+) -> None:
+    platform = context.fleet.platform
+    async with calling(context.fleet) as calls:
+        async for state in context.changes(paced=not urgent):
+            share = peers.share()
+            calls.want(duty for duty in duties(state, platform) if share.owns(duty.name))
+            planned = sorted(state.moves_by_state.of("planned")) if urgent and platform.actuator else []
+            await context.propose(
+                [StartMove(id=one) for one in planned if share.owns(state.moves[one].workload)]
+            )
+
+
+WORKER = Worker(run)

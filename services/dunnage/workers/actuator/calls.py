@@ -1,0 +1,86 @@
+"""Makes the calls that are due.
+
+Calls about different names run in parallel and those about one name in turn. A call that bears no fruit is
+repeated. None starts once the state has moved on from the one that called for it.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from contextlib import asynccontextmanager
+from math import inf
+from typing import NamedTuple
+
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.ports import Events, NotYet
+from dunnage.runtime.tasks import end
+from dunnage.runtime.telemetry import log
+
+_AT_ONCE = 32
+_CALL_SECONDS = 30.0
+_REPEAT_SECONDS = 30.0
+_RETRY_SECONDS = 2.0
+
+
+class Duty(NamedTuple):
+    name: str
+    # Changes whenever the call would ask for something else.
+    key: Hashable
+    call: Callable[[], Awaitable[Events]]
+    # Given why the platform put the call off, the events that end the duty instead, if it is time for that.
+    give_up: Callable[[str], Events] = lambda _: ()
+    # Nothing in the state shows that it was done, so one success is enough.
+    once: bool = False
+
+
+class Calls:
+    def __init__(self, fleet: Fleet) -> None:
+        self.running: dict[str, asyncio.Task[None]] = {}
+        self._fleet, self._clock = fleet, asyncio.get_running_loop().time
+        self._queue: deque[Duty] = deque()
+        self._revision = -1
+        self._next_try: dict[Hashable, float] = {}
+        self._put_off: dict[Hashable, str] = {}
+
+    def want(self, duties: Iterable[Duty]) -> None:
+        """These are all the duties of the mirror's present state."""
+        self._queue, self._revision = deque(duties), self._fleet.mirror.state.revision
+        keys = {duty.key for duty in self._queue}
+        self._next_try = {key: at for key, at in self._next_try.items() if key in keys}
+        self._put_off = {key: why for key, why in self._put_off.items() if key in keys}
+        self._start_more()
+
+    def _start_more(self) -> None:
+        mirror = self._fleet.mirror
+        while self._queue and len(self.running) < _AT_ONCE and mirror.state.revision == self._revision:
+            duty = self._queue.popleft()
+            if duty.name not in self.running and self._next_try.get(duty.key, 0) <= self._clock():
+                ending = duty.give_up(self._put_off[duty.key]) if duty.key in self._put_off else ()
+                self.running[duty.name] = asyncio.create_task(self._perform(duty, ending))
+
+    async def _perform(self, duty: Duty, ending: Events) -> None:
+        wait = _RETRY_SECONDS
+        try:
+            async with asyncio.timeout(_CALL_SECONDS):
+                await self._fleet.inbox.publish(ending or await duty.call())
+            self._put_off.pop(duty.key, None)
+            wait = inf if duty.once else _REPEAT_SECONDS
+        except NotYet as refusal:
+            self._put_off[duty.key] = str(refusal)
+        except Exception as error:  # noqa: BLE001 - logged and tried again, without holding up the others
+            log.warning("the platform did not take a call", about=duty.name, cause=repr(error))
+            # It may have taken effect, so it is no longer safe to give up.
+            self._put_off.pop(duty.key, None)
+        self._next_try[duty.key] = self._clock() + wait
+        del self.running[duty.name]
+        self._start_more()
+
+
+@asynccontextmanager
+async def calling(fleet: Fleet) -> AsyncIterator[Calls]:
+    calls = Calls(fleet)
+    try:
+        yield calls
+    finally:
+        calls.want(())
+        await end(*calls.running.values())

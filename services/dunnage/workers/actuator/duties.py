@@ -1,0 +1,92 @@
+"""The calls to the platform that a state asks for."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from dunnage.engine.backlog import turn_of
+from dunnage.engine.mobility import lapse
+from dunnage.engine.sizing import members, size_of
+from dunnage.engine.state import State
+from dunnage.runtime.ports import Actuator, Events, NotYet, Platform, PoolProvider
+from dunnage.runtime.tasks import now
+from dunnage.workers.actuator.calls import Duty
+from dunnage_schemas.inbound import MoveFinish
+from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
+
+
+def orders(state: State, platform: Platform) -> Iterator[Duty]:
+    """Whatever starts, resizes or moves a workload, or resizes a pool."""
+    if platform.actuator:
+        yield from _moves(state, platform.actuator, marking=platform.marker is not None)
+        yield from _placements(state, platform.actuator)
+    if platform.pools:
+        yield from _resizes(state, platform.pools)
+
+
+def notices(state: State, platform: Platform) -> Iterator[Duty]:
+    """What the platform is to show on nodes, and on the workloads that fit nowhere."""
+    if marker := platform.marker:
+        for node in state.nodes.values():
+            if node.marks != node.shows.marks or not _closure_is_shown(node):
+                key = ("mark", node.name, node.version, node.drain is None, *sorted(node.marks.items()))
+                yield Duty(node.name, key, partial(marker.mark, node))
+        for turns in state.backlog.parked.values():
+            for *_, arrival, name in turns:
+                workload = state.workloads[name]
+                yield Duty(
+                    name, (arrival, name, workload.reason), partial(marker.explain, workload), once=True
+                )
+
+
+def _closure_is_shown(node: NodeRecord) -> bool:
+    return node.shows.closed or node.cordoned if node.drain else not node.shows.closed
+
+
+def _placements(state: State, actuator: Actuator) -> Iterator[Duty]:
+    for name in state.flagged.of("granted") - state.flagged.of("placed"):
+        workload = state.workloads[name]
+        key = ("grant", workload.arrival, workload.reserved, workload.requests)
+        yield Duty(name, key, partial(actuator.grant, workload))
+    for workload in sorted((state.workloads[name] for name in state.flagged.of("placed")), key=turn_of):
+        revision = state.explanations[workload.name].revision
+        yield Duty(workload.name, ("place", revision), partial(actuator.place, workload))
+
+
+def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]:
+    for move in (state.moves[move_id] for move_id in state.moves_by_state.of("running")):
+        workload = state.workloads[move.holder]
+        leaving = workload.ending or workload.migrating or workload.state == "departed"
+        if move.successor or (workload.lineage and leaving):
+            continue
+        # Another scheduler would put the successor back on a node that does not show that it is closed.
+        source = state.nodes.get(move.source)
+        early = marking and source is not None and source.drain is not None and not _closure_is_shown(source)
+        call = partial(_await_closure, move) if early else partial(actuator.move, move, workload)
+        yield Duty(move.workload, (move.id, early), call, partial(_give_up, state, move, workload))
+
+
+async def _await_closure(move: Move) -> Events:
+    raise NotYet(f"the platform has not closed {move.source}")
+
+
+def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str) -> Events:
+    """A move that the platform has put off has disturbed nothing, so it can still end."""
+    if obstacle := lapse(state, workload, move.to, move.cause):
+        return [MoveFinish(id=move.id, outcome="cancelled", reason=obstacle)]
+    if now() - move.planned_at > state.policy.moves.patience:
+        return [MoveFinish(id=move.id, outcome="failed", reason=refusal[:1000])]
+    return ()
+
+
+def _resizes(state: State, provider: PoolProvider) -> Iterator[Duty]:
+    for pool in state.pools.values():
+        staying = [node.name for node in members(state, pool.name)]
+        removing = state.nodes_by_pool.of(pool.name).difference(staying)
+        # A node that has gained a workload since its removal was logged waits until it is empty again.
+        leaving = tuple(sorted(name for name in removing if state.accounts.of(name).empty))
+        if pool.target is not None or leaving:
+            asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)
+            key = ("resize", pool.name, asked.target, pool.grew_at, leaving)
+            yield Duty(pool.name, key, partial(provider.resize, asked, staying, leaving))
