@@ -1,0 +1,1 @@
+"""OpenStack: Nova and Placement, and the external scheduler call that Cortex defined."""
