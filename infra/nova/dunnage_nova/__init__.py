@@ -1,0 +1,1 @@
+"""Lets stock Nova ask Dunnage where a server should go."""
