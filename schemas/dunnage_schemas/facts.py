@@ -194,6 +194,12 @@ class MoveStarted(_AboutMove, frozen=True, kw_only=True):
     TYPE = "move.started"
 
 
+class MovePrepared(_AboutMove, frozen=True, kw_only=True):
+    """The move still holds, and the platform's bookmark for it is stored."""
+
+    TYPE = "move.prepared"
+
+
 class MoveAdvanced(_AboutMove, frozen=True, kw_only=True):
     """The moved workload is gone and its room waits, or its `successor` has taken that room over."""
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Raw
 
-from dunnage_schemas.base import Integer, Name, Schema, Text
+from dunnage_schemas.base import Integer, Name, Ratio, Schema, Text
 from dunnage_schemas.codec import encode
 from dunnage_schemas.model import Metric, Node, Pool, PoolSize, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
@@ -89,6 +89,14 @@ class PoolFailure(Schema, frozen=True, kw_only=True):
     nodes: tuple[Name, ...] = ()
 
 
+class RatiosApplied(Schema, frozen=True, kw_only=True):
+    """The platform has these of a node's ratios now. Those under `changed` had to be written."""
+
+    node: Name
+    ratios: dict[Name, Ratio]
+    changed: tuple[Name, ...] = ()
+
+
 class MoveRequest(Schema, frozen=True, kw_only=True):
     """Move a workload, to the best node unless `to` names one."""
 
@@ -100,6 +108,13 @@ class MoveStart(Schema, frozen=True, kw_only=True):
     """The platform is about to start a planned move. The log answers `move.started` or `move.finished`."""
 
     id: Name
+
+
+class MovePreparation(Schema, frozen=True, kw_only=True):
+    """The platform has not begun a running move. It will once the move holds this `bookmark`."""
+
+    id: Name
+    bookmark: Text
 
 
 class MoveFinish(Schema, frozen=True, kw_only=True):
@@ -152,8 +167,10 @@ INBOUND: dict[str, type[Schema]] = {
     "pool.failed": PoolFailure,
     "pool.removed": PoolRemoval,
     "placement.failed": PlacementFailure,
+    "overcommit.applied": RatiosApplied,
     "move.requested": MoveRequest,
     "move.started": MoveStart,
+    "move.prepared": MovePreparation,
     "move.finished": MoveFinish,
     "cancel.requested": CancelRequest,
     "drain.requested": DrainRequest,

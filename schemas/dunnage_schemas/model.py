@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import force_setattr
 
 from dunnage_schemas.base import (
@@ -108,6 +108,15 @@ class Node(Template, frozen=True, kw_only=True):
     provider_id: Text | None = None
     addresses: tuple[Text, ...] = ()
     annotations: dict[str, str] = {}
+    # Set where the platform holds the ratios: those that Dunnage may write, which count once reported.
+    writable_ratios: tuple[Name, ...] | None = None
+
+
+class PastMove(Schema, frozen=True, kw_only=True):
+    """A move that the platform has carried out, whoever asked for it."""
+
+    source: Name = field(name="from")
+    to: Name
 
 
 class Workload(Schema, frozen=True, kw_only=True):
@@ -154,6 +163,12 @@ class Workload(Schema, frozen=True, kw_only=True):
     ending: bool = False
     # The platform moves it by starting another workload of this lineage, which takes the reserved room.
     lineage: Name | None = None
+    # Why the platform says that it is broken. A move that ends so has failed, wherever it ends.
+    fault: Text | None = None
+    # Its recent moves as the platform remembers them, oldest first.
+    past_moves: tuple[PastMove, ...] = ()
+    # What the platform knows of it that decides nothing, for people to read.
+    details: dict[str, str | tuple[str, ...] | dict[str, str]] = {}
 
     def __post_init__(self) -> None:
         if self.created_at:

@@ -20,11 +20,22 @@ class Drain(Schema, frozen=True, kw_only=True):
     reason: str
 
 
+class RatioWrites(Schema, frozen=True, kw_only=True):
+    """How often in a row the platform had to be given one ratio, and when last."""
+
+    ratio: float
+    count: int
+    at: datetime
+
+
 class NodeRecord(Node, frozen=True, kw_only=True):
     # The revision of the last observation that changed it.
     seen: int = 0
     # For exactly the resources whose ratio Dunnage sets: the ratio from before its first write.
     overcommit_before: dict[str, float] = {}
+    # Only with `writable_ratios`: what is yet to be written to the platform, and what has been.
+    overcommit_due: dict[str, float] = {}
+    overcommit_writes: dict[str, RatioWrites] = {}
     marks: dict[str, Mark] = {}
     drain: Drain | None = None
     # Its pool has been told to remove it. Such a node always has a drain.
@@ -138,6 +149,8 @@ class Move(Schema, frozen=True, kw_only=True):
     left_at: datetime | None = None
     # The workload whose history this is part of, if that has passed to a later one.
     heir: str | None = None
+    # What the platform had logged, before it began, so as to tell this move from earlier ones.
+    bookmark: str | None = None
 
     @property
     def holder(self) -> str:

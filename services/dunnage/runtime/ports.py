@@ -18,6 +18,10 @@ class NotYet(Exception):
     """The platform has done nothing, but may allow the call later. A move is put off only so long."""
 
 
+class Underway(Exception):
+    """The platform is at work on the call, and is to be asked again soon how that went."""
+
+
 class Watcher(Protocol):
     def watch(self) -> AsyncIterator[Events]:
         """Inbound events in batches: everything that exists, and then what changes.
@@ -45,6 +49,13 @@ class Marker(Protocol):
 
     async def explain(self, workload: WorkloadRecord) -> Events:
         """Show the `reason` why a workload fits nowhere."""
+
+
+class RatioWriter(Protocol):
+    """For a platform that holds the overcommit ratios, and so reports nodes with `writable_ratios`."""
+
+    async def write(self, node: NodeRecord) -> Events:
+        """Give a node its `overcommit_due`, and report `overcommit.applied`."""
 
 
 class ObjectKind(NamedTuple):
@@ -79,6 +90,7 @@ class Platform:
     watcher: Watcher | None = None
     actuator: Actuator | None = None
     marker: Marker | None = None
+    ratios: RatioWriter | None = None
     pools: PoolProvider | None = None
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()

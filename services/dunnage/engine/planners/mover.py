@@ -73,7 +73,8 @@ class Mover:
             return "the fleet is paused"
         if not (budget.per_fleet and budget.per_node and (budget.per_group or not workload.group)):
             return "the disruption budget allows no moves"
-        if (obstacle := immobility(workload)) or workload.name not in self.state.moves_by_workload:
+        has_moved = workload.past_moves or workload.name in self.state.moves_by_workload
+        if (obstacle := immobility(workload)) or not has_moved:
             return obstacle
         past = history(self.state, workload.name)
         recent = [
@@ -90,9 +91,10 @@ class Mover:
             return None
         if setbacks or any(move.state == "succeeded" for move in recent):
             return f"it is cooling down after the move {recent[-1].id}"
-        left: set[str] = set()
-        for move in past:
-            if move.state == "succeeded":
+        # The platform's history overlaps Dunnage's own, so each is read by itself.
+        for route in ([move for move in past if move.state == "succeeded"], workload.past_moves):
+            left: set[str] = set()
+            for move in route:
                 if move.to in left:
                     return f"it has been moved in a cycle, back to {move.to}"
                 left.add(move.source)
@@ -103,7 +105,7 @@ class Mover:
         nodes, past = self.state.columns, history(self.state, workload.name)
         barred = {SOURCE: nodes.named([workload.node]), **also}
         above = overloaded_by(self.state, workload, EVERY_ROW)
-        left = [move.source for move in past if move.state == "succeeded" and cause != RESTLESS]
+        left = [] if cause == RESTLESS else self._left(workload)
         failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
         shunned = barred | {
             "that it would take above the watermark": nodes.named(()) if above is None else above,
@@ -112,6 +114,10 @@ class Mover:
             "that a move has just failed to reach": nodes.named(failed),
         }
         return barred if cause in URGENT and not self._has_choice(workload, shunned) else shunned
+
+    def _left(self, workload: WorkloadRecord) -> list[str]:
+        own = [move.source for move in history(self.state, workload.name) if move.state == "succeeded"]
+        return own + [move.source for move in workload.past_moves]
 
     def _has_choice(self, workload: WorkloadRecord, shunned: Shunned) -> bool:
         fitting = self.state.pipeline.fitting(shape_of(workload))
@@ -185,7 +191,7 @@ class Mover:
         with lifted(state, workload) as shape:
             nodes, verdicts = state.columns, state.pipeline.rank(shape).verdicts
             roomless = (verdicts == PASSED) | (verdicts == FIRST_FILTER + len(state.pipeline.filters) - 1)
-            left = [move.source for move in history(state, workload.name) if cause not in URGENT]
+            left = [] if cause in URGENT else self._left(workload)
             rows = np.flatnonzero(roomless & ~nodes.named([workload.node, *left, *self._contended]))
             use = nodes.use()[rows].tolist()
             return [

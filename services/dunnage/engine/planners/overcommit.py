@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dunnage.engine.planners import Plan
+from dunnage.engine.rules.ratios import MOST_WRITES, TRUCE, is_same, to_write, writes_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
 from dunnage_schemas.policy import OvercommitRule
 from dunnage_schemas.proposals import SetRatios
+from dunnage_schemas.records import NodeRecord
 
 
 def mapped_ratios(node: Template, rules: Iterable[OvercommitRule]) -> dict[str, float]:
@@ -18,13 +20,31 @@ def mapped_ratios(node: Template, rules: Iterable[OvercommitRule]) -> dict[str, 
     return {name: ratio for name, ratio in ratios.items() if name not in node.devices}
 
 
+def _contested(node: NodeRecord, ratios: dict[str, float], now: datetime) -> str:
+    return "; ".join(
+        f"the {name} ratio of {node.name} was set to {ratio:g} {MOST_WRITES} times, and something else, such "
+        f"as the node's own configuration, keeps changing it to {node.overcommit.get(name, 1):g}; it is left "
+        f"alone until {node.overcommit_writes[name].at + TRUCE:%Y-%m-%d %H:%M} UTC"
+        for name, ratio in ratios.items()
+        if writes_of(node, name, ratio, now) >= MOST_WRITES and not is_same(node.overcommit.get(name), ratio)
+    )
+
+
 def plan_overcommit(state: State, now: datetime) -> Plan:
     """A ratio below what is in use evicts nothing: the node is reported, and takes no more."""
     plan = Plan()
     with state.speculation():
         for name, node in sorted(state.nodes.items()):
             ratios = mapped_ratios(node, state.policy.overcommit)
-            differs = any(node.overcommit.get(resource, 1) != ratio for resource, ratio in ratios.items())
+            if node.writable_ratios is None:
+                differs = any(node.overcommit.get(resource, 1) != ratio for resource, ratio in ratios.items())
+            else:
+                # One that cannot be written just now stays Dunnage's, so that it is restored in the end.
+                writable = {*node.writable_ratios, *node.overcommit_before}
+                ratios = {resource: ratio for resource, ratio in ratios.items() if resource in writable}
+                differs = to_write(node, ratios, now) != node.overcommit_due
+                if contested := _contested(node, ratios, now):
+                    plan.obstacles["ratio", name] = contested
             if differs or node.overcommit_before.keys() - ratios.keys():
                 plan.attempt(state, SetRatios(node=name, ratios=ratios), now)
             if node.overcommit or ratios:

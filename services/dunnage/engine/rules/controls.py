@@ -1,4 +1,4 @@
-"""What Dunnage itself sets on a node: drains, overcommit ratios and pack-left marks."""
+"""What Dunnage itself sets on a node: drains and pack-left marks."""
 
 from datetime import datetime
 
@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeOvercommitted, NodeReopened
-from dunnage_schemas.proposals import Close, Reopen, SetMarks, SetRatios
+from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeReopened
+from dunnage_schemas.proposals import Close, Reopen, SetMarks
 from dunnage_schemas.records import Drain, NodeRecord
 
 
@@ -53,19 +53,6 @@ def reopen(state: State, proposal: Reopen) -> Facts:
     if node.drain is None or node.drain.by != proposal.by or node.removing:
         raise Refused(f"the node is not held closed by the {proposal.by}")
     yield reopened(node, proposal.reason, None)
-
-
-def set_ratios(state: State, proposal: SetRatios) -> Facts:
-    node = _known(state, proposal.node)
-    if proposal.ratios.keys() & node.devices.keys():
-        raise Refused("devices cannot be overcommitted")
-    before = {
-        name: node.overcommit_before.get(name, node.overcommit.get(name, 1.0)) for name in proposal.ratios
-    }
-    written = node.overcommit_before | proposal.ratios
-    record = replace(node, overcommit=node.overcommit | written, overcommit_before=before)
-    if record != node:
-        yield NodeOvercommitted(node=node.name, ratios=written, changes=Changes(nodes={node.name: record}))
 
 
 def set_marks(state: State, proposal: SetMarks) -> Facts:

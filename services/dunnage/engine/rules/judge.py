@@ -20,6 +20,7 @@ from dunnage.engine.rules import (
     nodes,
     placements,
     pools,
+    ratios,
     workloads,
 )
 from dunnage.engine.rules.identity import STALE, is_stale
@@ -133,6 +134,10 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return pools.remove(state, data, now)
         case inbound.MoveStart():
             return moves.start(state, data.id, now)
+        case inbound.RatiosApplied():
+            return ratios.applied(state, data, now)
+        case inbound.MovePreparation():
+            return moves.prepare(state, data, now)
         case inbound.MoveFinish():
             return moves.finish(state, data, now)
         case inbound.MoveRequest():
@@ -168,7 +173,7 @@ def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Fact
         case proposals.StartMove():
             return moves.start(state, proposal.id, now)
         case proposals.SetRatios():
-            return controls.set_ratios(state, proposal)
+            return ratios.set_ratios(state, proposal, now)
         case proposals.SetMarks():
             return controls.set_marks(state, proposal)
         case proposals.Close():

@@ -21,8 +21,8 @@ from dunnage.engine.mobility import (
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MoveStarted
-from dunnage_schemas.inbound import CancelRequest, MoveFinish, MoveRequest
+from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MovePrepared, MoveStarted
+from dunnage_schemas.inbound import CancelRequest, MoveFinish, MovePreparation, MoveRequest
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Move, Outcome, WorkloadRecord
@@ -114,6 +114,18 @@ def _started(move: Move) -> MoveStarted:
     return MoveStarted(**head(move), changes=Changes(moves={move.id: move}))
 
 
+def prepare(state: State, report: MovePreparation, now: datetime) -> Facts:
+    """Store a move's first bookmark. Until it has one it has disturbed nothing, so it can still lapse."""
+    move = state.moves.get(report.id)
+    if move is None or move.state != "running" or move.bookmark is not None:
+        return
+    if obstacle := lapse(state, state.workloads[move.holder], move.to, move.cause):
+        yield from end(state, move, "cancelled", obstacle, now)
+    else:
+        move = replace(move, bookmark=report.bookmark)
+        yield MovePrepared(**head(move), changes=Changes(moves={move.id: move}))
+
+
 def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
     workload = state.workloads.get(asked.workload)
     if workload is None or workload.move is None:
@@ -128,7 +140,7 @@ def follow(state: State, move: Move, report: Workload, now: datetime) -> Facts:
     if move.successor:
         return
     if report.node == move.to:
-        yield from end(state, move, "succeeded", None, now)
+        yield from end(state, move, "failed" if report.fault else "succeeded", report.fault, now)
     elif report.node != move.source:
         outcome: Outcome = "cancelled" if move.state == "planned" else "failed"
         yield from end(state, move, outcome, f"the workload was seen on {report.node or 'no node'}", now)

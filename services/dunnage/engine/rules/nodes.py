@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, moves, placements, pools
+from dunnage.engine.rules import Facts, moves, placements, pools, ratios
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -46,8 +46,8 @@ def _updated(old: NodeRecord | None, report: Node) -> NodeRecord:
     fields["marks"] = found | old.marks
     # A report that is silent about a ratio which Dunnage has set leaves it in force.
     before = {name: ratio for name, ratio in old.overcommit_before.items() if name not in report.devices}
-    fields["overcommit"] = {name: old.overcommit[name] for name in before} | report.overcommit
-    return replace(old, **fields, overcommit_before=before)
+    fields["overcommit"] = {name: old.overcommit.get(name, 1.0) for name in before} | report.overcommit
+    return replace(old, **fields, overcommit_before=before, overcommit_due=ratios.still_due(old, report))
 
 
 def _reseat(state: State, node: Node) -> Facts:

@@ -12,7 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.ports import Events, NotYet
+from dunnage.runtime.ports import Events, NotYet, Underway
 from dunnage.runtime.tasks import end
 from dunnage.runtime.telemetry import log
 
@@ -67,6 +67,8 @@ class Calls:
             wait = inf if duty.once else _REPEAT_SECONDS
         except NotYet as refusal:
             self._put_off[duty.key] = str(refusal)
+        except Underway:
+            self._put_off.pop(duty.key, None)
         except Exception as error:  # noqa: BLE001 - logged and tried again, without holding up the others
             log.warning("the platform did not take a call", about=duty.name, cause=repr(error))
             # It may have taken effect, so it is no longer safe to give up.

@@ -26,7 +26,13 @@ def orders(state: State, platform: Platform) -> Iterator[Duty]:
 
 
 def notices(state: State, platform: Platform) -> Iterator[Duty]:
-    """What the platform is to show on nodes, and on the workloads that fit nowhere."""
+    """What the platform is to write on nodes, and to show on the workloads that fit nowhere."""
+    if writer := platform.ratios:
+        for node in state.nodes.values():
+            if node.overcommit_due:
+                # After a write that was undone, the same ratio is due again.
+                asked = ("ratios", node.name, node.seen, *node.overcommit_due.items())
+                yield Duty(node.name, asked, partial(writer.write, node))
     if marker := platform.marker:
         for node in state.nodes.values():
             if node.marks != node.shows.marks or not _closure_is_shown(node):
@@ -64,7 +70,8 @@ def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]
         source = state.nodes.get(move.source)
         early = marking and source is not None and source.drain is not None and not _closure_is_shown(source)
         call = partial(_await_closure, move) if early else partial(actuator.move, move, workload)
-        yield Duty(move.workload, (move.id, early), call, partial(_give_up, state, move, workload))
+        key = (move.id, early, move.bookmark)
+        yield Duty(move.workload, key, call, partial(_give_up, state, move, workload))
 
 
 async def _await_closure(move: Move) -> Events:
