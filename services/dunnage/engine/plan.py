@@ -106,9 +106,9 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
     for action in ratios.actions:
         assert isinstance(action, SetRatios)
         accept(state, action, now)
-        if (node := state.nodes[action.node]).overcommit_due:
-            written = replace(node, overcommit=node.overcommit | node.overcommit_due, overcommit_due={})
-            state.put("nodes", node.name, written)
+        if (held := state.nodes[action.node]).overcommit_due:
+            written = replace(held, overcommit=held.overcommit | held.overcommit_due, overcommit_due={})
+            state.put("nodes", held.name, written)
         outcome.overcommit.append(NewRatios(action.node, action.ratios))
     outcome.grants = [NewGrant(*granted) for granted in _settle_grants(state, now).items()]
     _place(state, outcome, progress)
