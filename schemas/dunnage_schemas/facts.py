@@ -173,6 +173,30 @@ class WorkloadReleased(_AboutWorkload, frozen=True, kw_only=True):
     reason: str
 
 
+class HoldTaken(_AboutWorkload, frozen=True, kw_only=True):
+    """Another scheduler was advised to take this node, and room is kept there. Nothing is to be done."""
+
+    TYPE = "hold.taken"
+    node: str
+    until: datetime
+
+
+class HoldReleased(_AboutWorkload, frozen=True, kw_only=True):
+    """Room that was kept for a workload is free again."""
+
+    TYPE = "hold.released"
+    node: str
+    reason: str
+
+
+class OfferAnswered(_AboutWorkload, frozen=True, kw_only=True):
+    """Another scheduler got an answer that holds nothing or, where `proposed` is true, would have got it."""
+
+    TYPE = "offer.answered"
+    proposed: bool
+    decision: Explanation
+
+
 class WorkloadGranted(_AboutWorkload, frozen=True, kw_only=True):
     """The platform is to resize the workload to `reserved`, and then report that amount."""
 

@@ -101,6 +101,8 @@ class Node(Template, frozen=True, kw_only=True):
     cordoned: bool = False
     pool: Name | None = None
     keep: bool = False
+    # The most of a resource that any one workload may have here.
+    max_request: Resources = NOTHING
     # What could not be read about it or its workloads. Its load is then unknown, so it takes nothing new.
     fault: Text | None = None
     shows: Showing = Showing()
@@ -149,6 +151,8 @@ class Workload(Schema, frozen=True, kw_only=True):
     spread: tuple[Spread, ...] = ()
     ports: tuple[Port, ...] = ()
     tolerates_cordon: bool = False
+    # The filters of this pipeline apply to it too, if the policy has one of that name.
+    pipeline: Name | None = None
     # A hard constraint that cannot be expressed here. While it is set, the workload is not placed or moved.
     blocked: Text | None = None
     # Why it is not migratable.

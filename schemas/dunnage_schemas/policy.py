@@ -26,7 +26,9 @@ class Step(Schema, frozen=True, kw_only=True):
     """A filter or detector by name, with its parameters."""
 
     name: Name
-    params: dict[str, bool | int | Number | str | tuple[str, ...]] = {}
+    params: dict[str, bool | int | Number | str | tuple[str, ...] | dict[str, Number]] = {}
+    # What explanations call it, if not its name.
+    alias: Name | None = None
 
 
 class WeightedStep(Step, frozen=True, kw_only=True):
@@ -40,9 +42,14 @@ class PipelineSpec(Schema, frozen=True, kw_only=True):
 
     filters: tuple[Step, ...] = ()
     weighers: tuple[WeightedStep, ...] = ()
+    # Each of these weighers counts as the tanh of its score, times its multiplier.
+    squash: bool = False
+    # When another scheduler offers nodes: rank all nodes instead, and judge room as if they were empty.
+    all_nodes: bool = False
+    assume_empty: bool = False
 
     def __post_init__(self) -> None:
-        _refuse_repeats("weighers", (weigher.name for weigher in self.weighers))
+        _refuse_repeats("weighers", (weigher.alias or weigher.name for weigher in self.weighers))
 
 
 class Steal(Schema, frozen=True, kw_only=True):
@@ -161,6 +168,8 @@ class PolicyExtension(Schema, frozen=True, kw_only=True):
     source: Name
     assignment_groups: tuple[AssignmentGroup, ...] = ()
     pipelines: dict[Name, PipelineSpec] = {}
+    # It counts only where the policy has no `steal` of its own.
+    steal: Steal | None = None
 
     def __post_init__(self) -> None:
         _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))

@@ -3,8 +3,8 @@
 from typing import Generic, TypeVar
 
 from dunnage_schemas.base import Schema
-from dunnage_schemas.model import Mark
-from dunnage_schemas.quantities import Resources
+from dunnage_schemas.model import Mark, Workload
+from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Drain, Drainer, Explanation
 
 
@@ -101,7 +101,32 @@ class SetNote(_Tagged, frozen=True, kw_only=True, tag="note"):
     note: Note | None = None
 
 
-Proposal = Action | SetNote
+class Claim(Schema, frozen=True, kw_only=True):
+    """A workload that another scheduler is about to place."""
+
+    workload: Workload
+    # Members of its group, also if they were reported without one.
+    fellows: tuple[str, ...] = ()
+    # The node that it leaves without being stopped.
+    source: str | None = None
+
+
+class TakeHold(_Tagged, frozen=True, kw_only=True, tag="hold"):
+    claim: Claim
+    node: str
+    duration: Duration
+    explanation: Explanation
+
+
+class Advise(_Tagged, frozen=True, kw_only=True, tag="advise"):
+    """Log an answer that holds nothing and, with `release`, give up the workload's hold."""
+
+    explanation: Explanation
+    release: bool = False
+    proposed: bool = False
+
+
+Proposal = Action | SetNote | TakeHold | Advise
 # A proposal or, so that the ledger can refuse one that it cannot read, its JSON.
 P = TypeVar("P")
 

@@ -46,10 +46,22 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     spared_at: datetime | None = None
 
 
+class Hold(Schema, frozen=True, kw_only=True):
+    """Room that is kept because another scheduler was advised to take it."""
+
+    until: datetime
+    # The workload that it is for, if that has a record of its own, and its node and requests at the time.
+    beside: str | None = None
+    source: str | None = None
+    requests: Resources = NOTHING
+
+
 class WorkloadRecord(Workload, frozen=True, kw_only=True):
     # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there) or `running`.
     # A `departed` one was removed in the course of a move, and stays only until its successor comes.
-    state: Literal["pending", "unschedulable", "placed", "running", "departed"]
+    # An `expected` one has a `node` too, and is the only kind with a `hold`.
+    state: Literal["pending", "unschedulable", "placed", "running", "departed", "expected"]
+    hold: Hold | None = None
     # The revision and time at which it was first seen. The revision tells it from an earlier namesake.
     arrival: int
     arrived_at: datetime

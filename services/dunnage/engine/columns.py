@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from dunnage.engine.accounts import Account, Accounts
 from dunnage.engine.amounts import limits, watermarks
 from dunnage.engine.shape import topology_of
+from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord
@@ -48,11 +49,13 @@ class Resource:
     devices: Ints
     unused: Ints
     widest: Ints
+    # The most that one workload may have: CEILING where there is no such limit.
+    max_request: Ints
 
     @classmethod
     def blank(cls, size: int) -> "Resource":
-        blank = cls(*(np.zeros(size, np.int64) for _ in range(7)))
-        blank.watermark[:] = CEILING
+        blank = cls(*(np.zeros(size, np.int64) for _ in range(8)))
+        blank.watermark[:] = blank.max_request[:] = CEILING
         return blank
 
 
@@ -67,6 +70,8 @@ class Columns:
         self.clock = 0
         # Counts changes to the rows' node records.
         self.layout = 0
+        # The values of nodes' metrics, by metric and project and then by node.
+        self.metrics: dict[tuple[str, str | None], dict[str, float]] = {}
         self._source = nodes
         self._stale: set[str] = set()
         self._allocate(0)
@@ -77,6 +82,16 @@ class Columns:
 
     def touch(self, node: str) -> None:
         self._stale.add(node)
+
+    def measure(self, node: str, metric: Metric, present: bool) -> None:
+        values = self.metrics.setdefault((metric.name, metric.project), {})
+        if present:
+            values[node] = metric.value
+        else:
+            values.pop(node, None)
+            if not values:
+                del self.metrics[metric.name, metric.project]
+        self.touch(node)
 
     def follow(self, policy: Policy) -> None:
         reset = policy.watermark != self.policy.watermark
@@ -203,6 +218,8 @@ class Columns:
         self.resources: dict[str, Resource] = {}
         # The resources that some node has had as devices.
         self.device_resources: set[str] = set()
+        # Those for which some node has had a `max_request`.
+        self.capped_resources: set[str] = set()
         self._absent = Resource.blank(size)
         self._numbers = np.arange(size)
         self._spare = list(range(size - 1, -1, -1))
@@ -231,7 +248,7 @@ class Columns:
                 column = self.resources[name]
                 column.limit[row] = column.reserved[row] = column.load[row] = 0
                 column.devices[row] = column.unused[row] = column.widest[row] = 0
-                column.watermark[row] = CEILING
+                column.watermark[row] = column.max_request[row] = CEILING
         self.nodes[row] = None
         self.present[row] = self.open[row] = False
         self.population[row] = self.movable[row] = 0
@@ -271,6 +288,9 @@ class Columns:
             if name not in self.resources:
                 self.resources[name] = Resource.blank(len(self))
             self.resources[name].limit[row] = min(limit, CEILING)
+            if name in node.max_request:
+                self.resources[name].max_request[row] = node.max_request[name]
+                self.capped_resources.add(name)
         for name, watermark in watermarks(node, self.policy.watermark).items():
             self.resources[name].watermark[row] = min(watermark, CEILING)
         for name, count in node.devices.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from dunnage.engine.columns import Mask, Scores
-from dunnage.engine.pipeline import FIRST_FILTER, PASSED, Pipeline, Ranking
+from dunnage.engine.pipeline import FIRST_FILTER, PASSED, SPARE, Pipeline, Ranking
 from dunnage.engine.shape import Shape
 from dunnage.engine.steps.filters import Capacity, shortfalls
 from dunnage_schemas.quantities import MAX_AMOUNT, Resources
@@ -18,7 +18,17 @@ def decide(
     pipeline: Pipeline, workload: str, shape: Shape, *, lean: float = 0, shunned: Mapping[str, Mask] = {}
 ) -> Explanation:
     """Choose the best node and say why. A move's `shunned` rows are under words that follow a count."""
-    ranking = pipeline.rank(shape)
+    return explained(pipeline, workload, shape, pipeline.rank(shape), lean, shunned)
+
+
+def explained(
+    pipeline: Pipeline,
+    workload: str,
+    shape: Shape,
+    ranking: Ranking,
+    lean: float = 0,
+    shunned: Mapping[str, Mask] = {},
+) -> Explanation:
     counts = np.bincount(ranking.verdicts, minlength=FIRST_FILTER + len(pipeline.filters)).tolist()
     removed = zip(pipeline.filters, counts[FIRST_FILTER:], strict=True)
     filtered = [Filtered(filter=step.name, removed=count) for step, count in removed if count]
@@ -32,7 +42,7 @@ def decide(
         filtered.append(Filtered(filter="destination", removed=counts[PASSED] - passed))
     winner = _take_best(pipeline, ranking, totals, lean)
     miss = _nearest_miss(pipeline, shape, ranking, counts)
-    nodes = len(pipeline.nodes.row_of)
+    nodes = len(ranking.verdicts) - counts[SPARE]
     if winner:
         reason = f"{passed} of {nodes} nodes fit, and {winner.node} scored highest"
     elif shape.blocked:
@@ -55,10 +65,13 @@ def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, lean: float
     row = pipeline.best(totals, lean)
     if row is None:
         return None
-    parts = {name: round(float(part[row]), 6) for name, part in sorted(ranking.parts.items()) if part[row]}
-    best = Ranked(node=pipeline.nodes.name(row), score=round(float(totals[row]), 6), scores=parts)
     totals[row] = -np.inf
-    return best
+    return standing(pipeline, ranking, row)
+
+
+def standing(pipeline: Pipeline, ranking: Ranking, row: int) -> Ranked:
+    parts = {name: round(float(part[row]), 6) for name, part in sorted(ranking.parts.items()) if part[row]}
+    return Ranked(node=pipeline.nodes.name(row), score=round(float(ranking.totals[row]), 6), scores=parts)
 
 
 def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int]) -> Miss | None:

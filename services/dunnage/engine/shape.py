@@ -34,6 +34,11 @@ class Shape(NamedTuple):
     ports: tuple[Port, ...] = ()
     tolerates_cordon: bool = False
     blocked: str | None = None
+    pipeline: str | None = None
+    # The node that it runs on. Only a workload that names a pipeline has this, since it splits the caches.
+    source: str | None = None
+    # Its room is judged as if nothing else were on a node.
+    alone: bool = False
 
 
 def shape_of(workload: WorkloadRecord) -> Shape:
@@ -53,6 +58,8 @@ def shape_of(workload: WorkloadRecord) -> Shape:
         workload.ports,
         workload.tolerates_cordon,
         workload.blocked,
+        workload.pipeline,
+        workload.node if workload.pipeline and workload.state == "running" else None,
     )
 
 

@@ -70,8 +70,8 @@ class State:
 
         self.accounts = Accounts(self.workloads)
         self.backlog = Backlog()
-        # Workloads that are `placed`, `resizing` (wish differs from grant), `granted` (unconfirmed) or
-        # `restless` (always to be moved).
+        # Workloads that are `placed`, `expected`, `resizing` (wish differs from grant), `granted`
+        # (unconfirmed) or `restless` (always to be moved).
         self.flagged = Index[str]()
         self.workloads_by_lineage = Index[str]()
         self.nodes_by_pool = Index[str]()
@@ -82,7 +82,7 @@ class State:
         self.notes_by_worker = Index[str]()
 
         self._columns = Columns(self.nodes, self.accounts)
-        self._pipeline: Pipeline | None = None
+        self._pipelines: dict[str | None, Pipeline] = {}
         self._undo: list[tuple[str, str, Any]] | None = None
         self._indexers: dict[str, Callable[[str, Any, bool], None]] = {
             "nodes": self._index_node,
@@ -110,9 +110,13 @@ class State:
     @property
     def pipeline(self) -> Pipeline:
         """The policy's pipeline, over this state's nodes."""
-        if self._pipeline is None:
-            self._pipeline = Pipeline(self._columns)
-        return self._pipeline
+        return self.pipeline_named(None)
+
+    def pipeline_named(self, name: str | None) -> Pipeline:
+        """Any pipeline that the policy can name. Raises `UnknownStep`."""
+        if name not in self._pipelines:
+            self._pipelines[name] = Pipeline(self._columns, name)
+        return self._pipelines[name]
 
     @property
     def undecidable(self) -> str | None:
@@ -190,7 +194,7 @@ class State:
             if index:
                 index(key, record, True)
         if table == "policy":
-            self._pipeline = None
+            self._pipelines = {}
             self._columns.follow(_merged(records))
         return old
 
@@ -210,8 +214,8 @@ class State:
             if workload.state != "departed":
                 (self.backlog.add if present else self.backlog.remove)(workload)
             return
-        if workload.state == "placed":
-            self.flagged.file("placed", name, present)
+        if workload.state in ("placed", "expected"):
+            self.flagged.file(workload.state, name, present)
         if workload.reserved is not None and workload.reserved != workload.requests and not workload.foreign:
             self.flagged.file("resizing", name, present)
         if workload.held is not None:
@@ -228,6 +232,7 @@ class State:
             self.metrics_by_owner.file(("workload", metric.workload), key, present)
         elif metric.node:
             self.metrics_by_owner.file(("node", metric.node), key, present)
+            self._columns.measure(metric.node, metric, present)
 
 
 def _merged(policies: dict[str, Policy]) -> Policy:
@@ -235,7 +240,8 @@ def _merged(policies: dict[str, Policy]) -> Policy:
     for key in sorted(policies.keys() - {CURRENT}):
         groups = {one.name: one for one in (*policy.assignment_groups, *policies[key].assignment_groups)}
         pipelines = policy.pipelines | policies[key].pipelines
-        policy = replace(policy, assignment_groups=tuple(groups.values()), pipelines=pipelines)
+        steal = policy.steal or policies[key].steal
+        policy = replace(policy, assignment_groups=tuple(groups.values()), pipelines=pipelines, steal=steal)
     return policy
 
 

@@ -69,7 +69,9 @@ def change_policy(state: State, policy: Policy) -> Facts:
 
 
 def extend_policy(state: State, extension: PolicyExtension) -> Facts:
-    part = Policy(assignment_groups=extension.assignment_groups, pipelines=extension.pipelines)
+    part = Policy(
+        assignment_groups=extension.assignment_groups, pipelines=extension.pipelines, steal=extension.steal
+    )
     yield from _set_policy(state, f"from/{extension.source}", part)
 
 
@@ -102,7 +104,9 @@ def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
 def sweep(state: State, listing: Listing, now: datetime) -> Facts:
     """Remove what a listing lacks."""
     for removal in _unlisted(state, state.workloads, listing, listing.workloads):
-        yield from workloads.remove(state, removal, now)
+        # No platform lists a workload that it has yet to start. Its hold ends by itself.
+        if removal.name not in state.flagged.of("expected"):
+            yield from workloads.remove(state, removal, now)
     for removal in _unlisted(state, state.nodes, listing, listing.nodes):
         yield from nodes.remove(state, removal, now)
 

@@ -16,6 +16,7 @@ from dunnage.engine.rules import (
     controls,
     fleet,
     grants,
+    holds,
     moves,
     nodes,
     placements,
@@ -182,6 +183,10 @@ def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Fact
             return controls.reopen(state, proposal)
         case proposals.Resize():
             return pools.resize(state, proposal, now)
+        case proposals.TakeHold():
+            return holds.take(state, proposal, now)
+        case proposals.Advise():
+            return holds.advise(state, proposal, now)
         case proposals.SetNote():
             return fleet.set_note(state, proposal)
     assert_never(proposal)

@@ -109,6 +109,6 @@ def fail(state: State, failure: PlacementFailure, now: datetime) -> Facts:
 
 def released(workload: WorkloadRecord, reason: str) -> WorkloadReleased:
     assert workload.node is not None
-    record = replace(workload, state="pending", node=None, devices={}, held=None, reason=reason)
+    record = replace(workload, state="pending", node=None, devices={}, held=None, hold=None, reason=reason)
     changes = Changes(workloads={workload.name: record}, explanations={workload.name: None})
     return WorkloadReleased(workload=workload.name, node=workload.node, reason=reason, changes=changes)

@@ -17,6 +17,8 @@ RECEIPT_LIFE = timedelta(minutes=10)
 TOMBSTONE_LIFE = timedelta(hours=1)
 METRIC_LIFE = timedelta(hours=1)
 MOVE_LIFE = timedelta(hours=24)
+# Of the explanation of an answer that no workload's record goes with.
+ANSWER_LIFE = timedelta(hours=24)
 
 
 def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
@@ -46,11 +48,13 @@ def review_moves(state: State, now: datetime) -> Facts:
 
 
 def expire(state: State, now: datetime) -> Facts:
+    answers = state.explanations.keys() - state.workloads.keys()
     aging: dict[str, tuple[timedelta, Iterable[tuple[str, datetime | None]]]] = {
         "receipts": (RECEIPT_LIFE, state.receipts.items()),
         "tombstones": (TOMBSTONE_LIFE, ((key, one.at) for key, one in state.tombstones.items())),
         "metrics": (METRIC_LIFE, ((key, one.at) for key, one in state.metrics.items())),
         "moves": (MOVE_LIFE, ((key, one.finished_at) for key, one in state.moves.items())),
+        "explanations": (ANSWER_LIFE, ((key, state.explanations[key].at) for key in answers)),
     }
     for table, (life, times) in aging.items():
         yield from forget(table, (key for key, at in times if at is not None and now - at > life))

@@ -23,6 +23,9 @@ from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
 from dunnage_schemas.model import Workload
 from dunnage_schemas.records import WorkloadRecord
 
+# The states of a workload that has a node on which it has not been seen.
+_UNSEEN = ("placed", "expected")
+
 
 def observe(state: State, report: Workload, now: datetime, *, asking: bool = False) -> Facts:
     """With `asking`, the report is a user's wish: having no node does not say that it has stopped."""
@@ -42,7 +45,7 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
             report = replace(report, node=old.node, devices=old.devices, migrating=old.migrating)
         if old.move:
             yield from moves.follow(state, state.moves[old.move], report, now)
-    elif old and old.state == "placed" and not report.node and (misfit := _misfit(state, old, report, now)):
+    elif old and old.state in _UNSEEN and not report.node and (misfit := _misfit(state, old, report, now)):
         yield placements.released(old, f"it changed before it started, and {misfit}")
     old = state.workloads.get(report.name)
     if old and old.state == "departed":
@@ -83,8 +86,8 @@ def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisi
         fields["devices"] = report.devices or (old.devices if old.node == report.node else {})
         if old.node is None:
             fields |= {"target": None, "target_devices": {}}
-        return replace(old, **fields, state="running", reason=None, failed_on=(), not_before=None)
-    if old.state == "placed":
+        return replace(old, **fields, state="running", hold=None, reason=None, failed_on=(), not_before=None)
+    if old.state in _UNSEEN:
         return replace(old, **fields | {"node": old.node, "devices": old.devices})
     record = replace(old, **fields | {"devices": {}})
     if old.state != "running" and shape_of(record) == shape_of(old) and not record.foreign:
@@ -98,7 +101,9 @@ def _misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetim
     before, after = shape_of(placed), shape_of(_updated(placed, report, now, 0))
     if before == after:
         return None
-    node = state.nodes[placed.node]
+    node = state.nodes.get(placed.node)
+    if node is None:
+        return f"there is no node {placed.node}"
     if any(before.charge.get(name, 0) != after.charge.get(name, 0) for name in node.devices):
         return "it needs other devices"
     with lifted(state, placed):

@@ -35,9 +35,16 @@ class Filter(Named, frozen=True):
         """Why these rows failed: words to follow a count of nodes, and the rows meant (None for all)."""
         return [(f"refused by {self.name}", None)]
 
+    def trusts(self, stranger: str) -> bool:
+        """Whether a node that another scheduler offers, and of which only the name is known, may pass."""
+        return True
+
 
 class Weigher(Named, frozen=True):
     """A preference. Higher is better, and a range of about one sits well beside the built-in ones."""
+
+    # Its scores compare the nodes that passed the filters, so `rows` are always exactly those.
+    relative: ClassVar[bool] = False
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         """A score for each of the rows. None means zero for all."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from typing import Generic, TypeVar
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from dunnage.engine.steps import Filter, Named, Weigher, filters, topology, weighers
+from dunnage.engine.steps import Filter, Named, Weigher, filters, optional, scales, topology, weighers
 from dunnage_schemas.codec import convert
 from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
 
@@ -24,6 +25,7 @@ CONSTRAINTS: tuple[Filter, ...] = (
     filters.Ports(),
     topology.PeerAffinity(),
     topology.TopologySpread(),
+    filters.MaxRequest(),
     filters.Capacity(),
 )
 PIPELINES = {
@@ -61,6 +63,13 @@ def _unknown(what: str, name: str, known: Iterable[str]) -> UnknownStep:
     )
 
 
+@lru_cache(maxsize=1024)
+def _renamed(kind: Any, alias: str | None) -> Any:
+    if alias is None:
+        return kind
+    return msgspec.defstruct(kind.__name__, [], bases=(kind,), namespace={"name": alias}, frozen=True)
+
+
 class Catalog(Generic[S]):
     def __init__(self, what: str, kinds: Iterable[type[S]] = ()) -> None:
         self.what = what
@@ -73,8 +82,9 @@ class Catalog(Generic[S]):
     def build(self, step: Step) -> S:
         if step.name not in self._kinds:
             raise _unknown(self.what, step.name, self._kinds)
+        kind: type[S] = _renamed(self._kinds[step.name], step.alias)
         try:
-            return convert(step.params, self._kinds[step.name])
+            return convert(step.params, kind)
         except msgspec.ValidationError as error:
             raise UnknownStep(f"bad params for the {self.what} {step.name}: {error}") from None
 
@@ -86,16 +96,26 @@ class Catalog(Generic[S]):
                 yield f"{path}[{number}]", str(error)
 
 
-FILTERS = Catalog[Filter]("filter")
-WEIGHERS = Catalog[Weigher]("weigher", (*weighers.BUILT_IN, topology.SoftPeerAffinity, topology.SoftSpread))
+FILTERS = Catalog[Filter]("filter", optional.BUILT_IN)
+WEIGHERS = Catalog[Weigher](
+    "weigher",
+    (
+        *weighers.BUILT_IN,
+        topology.SoftPeerAffinity,
+        topology.SoftSpread,
+        scales.Smallness,
+        scales.MetricScale,
+    ),
+)
 DETECTORS = Catalog[Named]("detector")
 
 
-def pipeline_spec(policy: Policy) -> PipelineSpec:
-    known = PIPELINES | policy.pipelines
-    if policy.pipeline not in known:
-        raise _unknown("pipeline", policy.pipeline, known)
-    return known[policy.pipeline]
+def pipeline_spec(policy: Policy, name: str | None = None) -> PipelineSpec:
+    """The policy's own pipeline, unless another is named."""
+    known, name = PIPELINES | policy.pipelines, name or policy.pipeline
+    if name not in known:
+        raise _unknown("pipeline", name, known)
+    return known[name]
 
 
 def policy_faults(policy: Policy) -> Iterator[tuple[str, str]]:

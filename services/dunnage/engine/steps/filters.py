@@ -182,6 +182,21 @@ def _taken(nodes: Columns, port: Port, rows: Rows) -> Mask:
     return nodes.named(clashing)[rows]
 
 
+class MaxRequest(Filter, frozen=True):
+    name = "max-request"
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        capped = (name for name in nodes.capped_resources if name in shape.charge)
+        return every(nodes.resource(name).max_request[rows] >= shape.charge[name] for name in capped)
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for name, amount in shape.charge.items():
+            yield (
+                f"too small for so much {name} in one piece",
+                nodes.resource(name).max_request[rows] < amount,
+            )
+
+
 class Capacity(Filter, frozen=True):
     name = "capacity"
 
@@ -202,8 +217,8 @@ def shortfalls(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
         if not amount:
             continue
         column = nodes.resource(name)
-        short = column.reserved[rows] - column.limit[rows] + amount
-        if name in nodes.device_resources:
+        short = (0 if shape.alone else column.reserved[rows]) - column.limit[rows] + amount
+        if name in nodes.device_resources and not shape.alone:
             if amount < WHOLE:
                 on_devices = amount - column.widest[rows]
             else:

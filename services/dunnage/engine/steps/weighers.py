@@ -13,7 +13,19 @@ from dunnage.engine.steps.filters import satisfying
 from dunnage_schemas.base import Share
 from dunnage_schemas.records import NodeRecord
 
+Weights = dict[str, Annotated[float, Meta(ge=0, le=1e18)]]
+
 _PACK_PENALTY = {None: 0, "Use": 0, "Avoid": 1, "Deny": 25}
+
+
+def weighted_mean(terms: list[tuple[Scores, Scores]]) -> Scores | None:
+    """Of scores and their weights, row by row. It is zero where no term has any weight."""
+    if not terms:
+        return None
+    scores, weights = np.array(terms).swapaxes(0, 1)
+    total = weights.sum(0)
+    mean: Scores = (scores * weights).sum(0) / np.where(total > 0, total, 1)
+    return mean
 
 
 def _use_after(nodes: Columns, shape: Shape, resource: str, rows: Rows) -> Scores:
@@ -28,12 +40,20 @@ def _mean_use(nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
 
 
 class Fullness(Weigher, frozen=True):
-    """The mean use, after placing, of the resources that the workload asks for."""
+    """The mean use, after placing, of the resources that the workload asks for, or of those in `weights`."""
 
     name = "fullness"
+    weights: Weights = {}
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
-        return _mean_use(nodes, shape, rows)
+        if not self.weights:
+            return _mean_use(nodes, shape, rows)
+        return weighted_mean(
+            [
+                (_use_after(nodes, shape, name, rows), weight * (nodes.resource(name).limit[rows] > 0))
+                for name, weight in self.weights.items()
+            ]
+        )
 
 
 class Emptiness(Weigher, frozen=True):

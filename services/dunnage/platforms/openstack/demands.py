@@ -61,6 +61,7 @@ def server_workload(
         forbidden_traits=tuple(sorted(_traits(specs, "forbidden"))),
         node_affinity=image_rules(image_properties),
         group=group,
+        pipeline=inferred_pipeline(specs),
     )
 
 

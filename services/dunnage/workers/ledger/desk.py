@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
-from dunnage.engine.rules import upkeep
+from dunnage.engine.rules import holds, upkeep
 from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.mirror import Mirror
@@ -94,6 +94,7 @@ class Desk:
             if timed:
                 batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
             batch.rule(upkeep.review_moves(state, moment))
+            batch.rule(holds.review(state, moment))
             due = self._due_requests(state.inbox, moment)
             refusals = [batch.proposals(request.proposals) for _, request in due]
             if sweeping := moment - self._swept_at > _SWEEP_EVERY:

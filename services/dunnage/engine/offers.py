@@ -1,0 +1,135 @@
+"""Ranks the nodes that another scheduler offers for a workload, which that scheduler then places itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from hashlib import sha256
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from dunnage.engine.explain import explained, standing
+from dunnage.engine.matching import meets
+from dunnage.engine.pipeline import PASSED, Pipeline, Ranking
+from dunnage.engine.rules.holds import considered
+from dunnage.engine.shape import Shape
+from dunnage.engine.state import State
+from dunnage_schemas.constraints import NAME_KEY
+from dunnage_schemas.proposals import Advise, Claim, TakeHold
+from dunnage_schemas.quantities import Duration
+from dunnage_schemas.records import Explanation, Ranked
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offer:
+    claim: Claim
+    # What the other scheduler is about to do, such as `a resize`.
+    purpose: str
+    # Its own weight for each node that it offers, in its order.
+    weights: Mapping[str, float]
+    # Whether the answer must stay among those nodes, also where the pipeline ranks them all.
+    limited: bool = True
+    # The most nodes to answer with, or 0 for all.
+    most: int = 0
+    # So many of the best come in an order that `seed` decides.
+    shuffled: int = 0
+    seed: str = ""
+    # Where the workload is charged already. That node comes first if it fits, and needs no hold.
+    charged_on: str | None = None
+    # The workload stays where it is and takes no more room, so only its node affinity is checked.
+    in_place: bool = False
+    # Judge room as if the nodes were empty.
+    assume_empty: bool = False
+    # For how long to hold the first node, if at all, and whether to log an answer that holds nothing.
+    hold_for: Duration | None = None
+    logged: bool = True
+
+
+class Answer(NamedTuple):
+    # Best first.
+    nodes: list[str]
+    # What the ledger must accept before the answer may be given.
+    proposal: TakeHold | Advise | None
+
+
+def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) -> Answer:
+    """Unless `acting`, the answer is the offer as it came, and what would have been chosen is only logged."""
+    pipeline = state.pipeline_named(offer.claim.workload.pipeline)
+    assume_empty = offer.assume_empty or pipeline.spec.assume_empty
+    with considered(state, offer.claim, now) as shape:
+        order, explanation = _ranked(pipeline, offer, shape._replace(alone=assume_empty))
+    if not acting:
+        reason = f"the scheduler only observes, and would have answered: {explanation.reason}"
+        advice = Advise(explanation=replace(explanation, reason=reason), proposed=True)
+        return Answer(list(offer.weights), advice if offer.logged else None)
+    duration = None if assume_empty or offer.in_place else offer.hold_for
+    if duration and order and order[0] in state.nodes and order[0] != offer.charged_on:
+        hold = TakeHold(claim=offer.claim, node=order[0], duration=duration, explanation=explanation)
+        return Answer(order, hold)
+    advice = Advise(explanation=explanation, release=bool(duration))
+    return Answer(order, advice if offer.logged or advice.release else None)
+
+
+def _ranked(pipeline: Pipeline, offer: Offer, shape: Shape) -> tuple[list[str], Explanation]:
+    nodes = pipeline.nodes
+    nodes.refresh()
+    gathered = pipeline.spec.all_nodes and not offer.in_place
+    weights = dict.fromkeys([*offer.weights, *sorted(nodes.row_of)], 0.0) if gathered else offer.weights
+    ranking = pipeline.rank_among(shape, nodes.named(weights), in_place=offer.in_place)
+    if gathered and offer.limited:
+        ranking.leave_out(~nodes.named(offer.weights))
+    fitting = _in_order(pipeline, ranking, weights)
+    strangers = [name for name in weights if name not in nodes.row_of]
+    trusted = [name for name in strangers if _trusted(pipeline, shape, name, offer.in_place)]
+    why = f"{fitting[0]} scored highest" if fitting else ""
+    if offer.charged_on and offer.charged_on in fitting:
+        fitting.sort(key=lambda name: name != offer.charged_on)
+        why = f"it has its room on {offer.charged_on} already"
+    elif (best := min(offer.shuffled, offer.most or len(fitting), len(fitting))) > 1:
+        fitting[:best] = sorted(
+            fitting[:best], key=lambda name: sha256(f"{offer.seed}/{name}".encode()).digest()
+        )
+        why = f"{fitting[0]} was drawn from the best {best}"
+    order = [*fitting, *sorted(trusted, key=lambda name: -offer.weights[name])][: offer.most or None]
+
+    explanation = explained(pipeline, offer.claim.workload.name, shape, ranking)
+    reason = f"{len(fitting)} of {explanation.nodes} nodes fit, and {why}" if fitting else explanation.reason
+    if not explanation.nodes:
+        reason = "no known node was offered"
+    if trusted:
+        reason += f"; {len(trusted)} unknown nodes come last"
+    if len(trusted) < len(strangers):
+        reason += f"; {len(strangers) - len(trusted)} unknown nodes are left out"
+    top: list[Ranked | None] = [standing(pipeline, ranking, nodes.row_of[name]) for name in fitting[:2]]
+    winner, runner_up, *_ = *top, None, None
+    return order, replace(
+        explanation, reason=f"for {offer.purpose}, {reason}", winner=winner, runner_up=runner_up
+    )
+
+
+def _in_order(pipeline: Pipeline, ranking: Ranking, weights: Mapping[str, float]) -> list[str]:
+    """The nodes that passed, best first. This adds the incoming weights to the ranking.
+
+    They count as their tanh, which cannot tell 50 from 60, so the weights themselves break ties. That also
+    keeps their order where the pipeline has no weighers.
+    """
+    row_of = pipeline.nodes.row_of
+    names = [name for name in weights if name in row_of and ranking.verdicts[row_of[name]] == PASSED]
+    if any(step.multiplier for step in pipeline.spec.weighers):
+        names.sort()
+        incoming = ranking.parts["incoming"] = np.zeros(len(ranking.totals))
+        incoming[[row_of[name] for name in names]] = np.tanh([weights[name] for name in names])
+        ranking.totals = (ranking.totals + incoming).round(9)
+    totals = ranking.totals.tolist()
+    return sorted(names, key=lambda name: (-totals[row_of[name]], -weights[name]))
+
+
+def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool) -> bool:
+    """Whether a node that is known only by its name may be offered back."""
+    by_name = (
+        any(meets([one for one in term if one.key == NAME_KEY], {NAME_KEY: stranger}) for term in rule.any_of)
+        for rule in shape.node_affinity
+        if not rule.weight
+    )
+    return all(by_name) and (in_place or all(step.trusts(stranger) for step in pipeline.filters))
