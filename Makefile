@@ -6,17 +6,21 @@ ARGS ?=
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint schemas setup clean environment dev-environment servers test-servers
+.PHONY: help demo test e2e-kubernetes lint schemas setup clean
+.PHONY: environment dev-environment servers test-servers kubernetes-servers
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 demo: environment servers ## Run a busy simulated fleet on private servers (options in ARGS="...")
 	@$(RUN) .venv/bin/dunnage demo $(ARGS)
 
 test: dev-environment test-servers ## Run the tests (pytest's options in ARGS="...")
 	@$(RUN) pytest -n 2 $(ARGS)
+
+e2e-kubernetes: dev-environment servers kubernetes-servers ## Test against a real Kubernetes control plane (needs micromamba)
+	@$(RUN) pytest -n 2 -o testpaths=tests/kubernetes $(ARGS)
 
 lint: dev-environment ## Check style, types, import layers and the generated schemas
 	@$(RUN) ruff check .
@@ -28,7 +32,7 @@ lint: dev-environment ## Check style, types, import layers and the generated sch
 schemas: environment ## Regenerate the JSON Schema and AsyncAPI files
 	@$(RUN) python -m dunnage_schemas.generate
 
-setup: dev-environment test-servers ## Install everything and run nothing
+setup: dev-environment test-servers ## Install what the demo and `make test` need, and run nothing
 
 clean: ## Remove what was installed, and the caches; dunnage-data stays
 	rm -rf .venv .servers dist .hypothesis .*_cache
@@ -45,3 +49,6 @@ servers:
 
 test-servers:
 	@infra/setup/servers.sh --tests
+
+kubernetes-servers:
+	@infra/setup/conda.sh kubernetes etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-client=1.34.3
