@@ -1,10 +1,12 @@
 """The events that platforms, operators and other systems publish to a fleet's inbox."""
 
 from datetime import datetime
+from typing import Annotated
 
-from msgspec import Raw
+from msgspec import Meta, Raw
+from msgspec.structs import force_setattr
 
-from dunnage_schemas.base import Integer, Name, Ratio, Schema, Text
+from dunnage_schemas.base import Integer, Name, Ratio, Schema, Text, with_zone
 from dunnage_schemas.codec import encode
 from dunnage_schemas.model import Metric, Node, Pool, PoolSize, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
@@ -13,6 +15,8 @@ from dunnage_schemas.records import Outcome
 
 # In bytes. A `sync.listed` or `sync.finished`, which lists names, is bounded only by the server.
 MAX_EVENT = 256 * 1024
+# A survey names at most so many machines. Any others count as launches until their turn comes.
+MAX_UNJOINED = 256
 
 
 class Removal(Schema, frozen=True, kw_only=True):
@@ -89,6 +93,52 @@ class PoolFailure(Schema, frozen=True, kw_only=True):
     nodes: tuple[Name, ...] = ()
 
 
+class PoolSurvey(Schema, frozen=True, kw_only=True):
+    """What a provider that knows its machines has read of a pool, starting at the log's `revision`."""
+
+    pool: Name
+    revision: Integer = 0
+    # With `settings` go what its template rests on, and why an unjoined machine might have a node after all.
+    settings: Pool | None = None
+    basis: Text | None = None
+    doubt: Text | None = None
+    # With `size` go its machines that have no node, oldest first.
+    size: PoolSize | None = None
+    unjoined: Annotated[tuple[Name, ...], Meta(max_length=MAX_UNJOINED)] = ()
+    # The provider has done what it can about the last resize, so `size` stands whatever the target was.
+    settles: bool = False
+    # Why the launches that have no machine will get none.
+    failure: Text | None = None
+
+    def __post_init__(self) -> None:
+        if self.settings and self.settings.name != self.pool:
+            raise ValueError("its settings are those of another pool")
+
+
+class PoolDelay(Schema, frozen=True, kw_only=True):
+    """The provider has trouble with a pool, which is not grown `until` then. What was asked still stands."""
+
+    pool: Name
+    reason: Text
+    until: datetime | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "until", with_zone(self.until))
+
+
+class NodeMatch(Schema, frozen=True, kw_only=True):
+    """A pool provider has found that a node is this `machine`, and is in this `pool` or in none."""
+
+    node: Name
+    uid: Name | None = None
+    machine: Name | None = None
+    pool: Name | None = None
+
+    def __post_init__(self) -> None:
+        if self.pool and not self.machine:
+            raise ValueError("a node in a pool needs its machine")
+
+
 class RatiosApplied(Schema, frozen=True, kw_only=True):
     """The platform has these of a node's ratios now. Those under `changed` had to be written."""
 
@@ -154,6 +204,7 @@ class ResumeRequest(Schema, frozen=True, kw_only=True):
 INBOUND: dict[str, type[Schema]] = {
     "node.observed": Node,
     "node.removed": NodeRemoval,
+    "node.matched": NodeMatch,
     "workload.observed": Workload,
     "workload.removed": WorkloadRemoval,
     "sync.started": SyncStart,
@@ -164,6 +215,8 @@ INBOUND: dict[str, type[Schema]] = {
     "policy.extended": PolicyExtension,
     "pool.observed": Pool,
     "pool.sized": PoolConfirmation,
+    "pool.surveyed": PoolSurvey,
+    "pool.delayed": PoolDelay,
     "pool.failed": PoolFailure,
     "pool.removed": PoolRemoval,
     "placement.failed": PlacementFailure,

@@ -27,6 +27,8 @@ Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
 PackState = Literal["Use", "Avoid", "Deny"]
 # For each label, its one allowed value or a list of them.
 Selector = dict[str, str | tuple[str, ...]]
+# As the value of a label in a pool's template, it stands for each node's own name.
+OWN_NAME = "@name"
 
 
 class Taint(Schema, frozen=True, kw_only=True, omit_defaults=False):
@@ -197,6 +199,9 @@ class Scaling(Schema, frozen=True, kw_only=True):
     provision_timeout: Duration | None = None
     back_off: Duration | None = None
     max_back_off: Duration | None = None
+    # Machines that never joined are kept when they are more than both this many and this share of the pool.
+    many_missing: Count | None = None
+    many_missing_share: Share | None = None
 
 
 class Pool(Schema, frozen=True, kw_only=True):
@@ -210,6 +215,11 @@ class Pool(Schema, frozen=True, kw_only=True):
     priority: Integer = 0
     size: PoolSize | None = None
     scaling: Scaling | None = None
+    # The provider's names for its kind of machine and of GPU, for people to read.
+    shape: Text | None = None
+    gpu_type: Text | None = None
+    # Why it cannot be resized for now.
+    fault: Text | None = None
     uid: Name | None = None
     version: Integer | None = None
 

@@ -78,6 +78,8 @@ class Resize(_Tagged, frozen=True, kw_only=True, tag="resize"):
     add: int = 0
     remove: tuple[str, ...] = ()
     abandon: int = 0
+    # Machines that never joined, to be given up too.
+    machines: tuple[str, ...] = ()
 
 
 Action = Place | Park | Grant | PlanMove | StartMove | SetRatios | SetMarks | Close | Reopen | Resize

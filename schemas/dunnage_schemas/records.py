@@ -38,6 +38,8 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     overcommit_writes: dict[str, RatioWrites] = {}
     marks: dict[str, Mark] = {}
     drain: Drain | None = None
+    # Which of a pool provider's machines it is. Once that is known, only the provider changes its `pool`.
+    machine: str | None = None
     # Its pool has been told to remove it. Such a node always has a drain.
     removing: bool = False
     # When it was asked for, until it first becomes usable.
@@ -95,6 +97,17 @@ class PoolRecord(Pool, frozen=True, kw_only=True):
     failures: int = 0
     back_off_until: datetime | None = None
     error: str | None = None
+    # The revision that last set `target` or adopted a size. What was read before it is out of date.
+    sized: int = 0
+    # The rest is for a pool whose provider sends surveys.
+    surveyed: bool = False
+    # The highest size that the provider can be at without someone else's doing.
+    peak: int = 0
+    # Machines with no node, and since when. They are not among `launches`, and only the first are awaited.
+    unjoined: dict[str, datetime] = {}
+    given_up: dict[str, datetime] = {}
+    basis: str | None = None
+    doubt: str | None = None
 
 
 class Filtered(Schema, frozen=True, kw_only=True):

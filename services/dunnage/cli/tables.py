@@ -82,7 +82,9 @@ _COLUMNS: dict[str, Columns] = {
         **_fields("reason", "detail"),
     },
     "pools": {
-        **_fields("name", "size", "target", "min", "max", "cost"),
+        **_fields("name", "shape"),
+        "gpu type": lambda pool: pool.get("gpuType"),
+        **_fields("size", "target", "min", "max", "cost"),
         "template": lambda pool: Resources.parse(
             pool["template"]["capacity"] | pool["template"].get("devices", {})
         ),

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from dunnage.engine.amounts import limits, occupied, watermarks
 from dunnage.engine.mobility import in_order
 from dunnage.engine.plan import strictest
-from dunnage.engine.sizing import members, size_of
+from dunnage.engine.sizing import members, size_of, standstill
 from dunnage.engine.state import State
+from dunnage.runtime.tasks import now
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.fleetfile import FleetFile
@@ -45,6 +46,7 @@ def node_view(state: State, node: NodeRecord) -> View:
         overBudget=bool(state.over_budget(node)),
         workloads=len(account.residents) + len(account.daemons),
         drain=node.drain,
+        machine=node.machine,
         packLeft=strictest(node.marks),
         marks=node.marks or None,
     )
@@ -80,7 +82,8 @@ def pool_view(state: State, pool: PoolRecord) -> View:
         size=len(members(state, pool.name)),
         target=size_of(state, pool),
         backOffUntil=pool.back_off_until,
-        error=pool.error,
+        unjoined=sorted(pool.unjoined) or None,
+        error=standstill(state, pool, now()) or pool.error,
     )
 
 

@@ -36,7 +36,7 @@ def phrase(action: Action) -> tuple[str, str, str]:
         case proposals.Reopen():
             return "node", action.node, f"reopen {action.node}: {action.reason}"
         case proposals.Resize():
-            change = action.add - len(action.remove) - action.abandon
+            change = action.add - len(action.remove) - action.abandon - len(action.machines)
             return "pool", action.pool, f"resize {action.pool} by {change:+}: {action.reason}"
     assert_never(action)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.amounts import limits
 from dunnage.engine.state import State
-from dunnage_schemas.model import Template
+from dunnage_schemas.model import OWN_NAME, Template
 from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import NodeRecord, PoolRecord
 
@@ -22,6 +22,8 @@ class Timers:
     provision_timeout: timedelta = timedelta(minutes=15)
     back_off: timedelta = timedelta(minutes=5)
     max_back_off: timedelta = timedelta(minutes=30)
+    many_missing: int = 3
+    many_missing_share: float = 0.45
 
 
 def timers_of(state: State, pool: PoolRecord) -> Timers:
@@ -44,9 +46,45 @@ def members(state: State, pool: str) -> list[NodeRecord]:
     return [node for name in sorted(state.nodes_by_pool.of(pool)) if not (node := state.nodes[name]).removing]
 
 
+def leaving(state: State, pool: str) -> list[str]:
+    """The nodes to be removed now. One that has gained a workload meanwhile waits until it is empty again."""
+    names = state.nodes_by_pool.of(pool)
+    return sorted(name for name in names if state.nodes[name].removing and state.accounts.of(name).empty)
+
+
 def size_of(state: State, pool: PoolRecord) -> int:
     """The size that the provider should be at: members, and launches that have not registered."""
-    return len(members(state, pool.name)) + len(pool.launches)
+    return len(members(state, pool.name)) + len(pool.launches) + len(pool.unjoined)
+
+
+def _overdue(state: State, pool: PoolRecord, now: datetime) -> list[str]:
+    timeout = timers_of(state, pool).provision_timeout
+    return sorted(machine for machine, since in pool.unjoined.items() if now - since > timeout)
+
+
+def standstill(state: State, pool: PoolRecord, now: datetime) -> str | None:
+    """Why a pool neither grows nor gives up machines: it has a fault, or they may well have nodes."""
+    if pool.fault or not _overdue(state, pool, now):
+        return pool.fault
+    timers, missing, joined = (
+        timers_of(state, pool),
+        len(pool.unjoined),
+        len(state.nodes_by_pool.of(pool.name)),
+    )
+    if pool.doubt:
+        doubt = pool.doubt
+    elif missing > timers.many_missing and missing > timers.many_missing_share * (missing + joined):
+        doubt = "with so many missing the fault is more likely in how they join or are matched"
+    elif not joined and pool.grew_at is None:
+        doubt = "Dunnage did not ask for them, and the pool may belong to another fleet"
+    else:
+        return None
+    return f"{missing} of its {missing + joined} machines did not join, and are kept: {doubt}"
+
+
+def lost_machines(state: State, pool: PoolRecord, now: datetime) -> list[str]:
+    """Those that have had their time to join, and are to be given up now."""
+    return [] if state.status.paused or standstill(state, pool, now) else _overdue(state, pool, now)
 
 
 def is_usable(node: NodeRecord, template: Template) -> bool:
@@ -68,7 +106,11 @@ def delivered(node: NodeRecord, template: Template) -> Template | None:
             {name: min(amount, offered.get(name, 0)) for name, amount in template.capacity.items()}
         ),
         devices={name: min(count, offered.get(name, 0) // WHOLE) for name, count in template.devices.items()},
-        labels={key: value for key, value in template.labels.items() if node.labels.get(key) == value},
+        labels={
+            key: value
+            for key, value in template.labels.items()
+            if key in node.labels and value in (node.labels[key], OWN_NAME)
+        },
         traits=tuple(trait for trait in template.traits if trait in node.traits),
         overcommit={
             name: min(ratio, node.overcommit.get(name, 1)) for name, ratio in template.overcommit.items()

@@ -32,7 +32,10 @@ class Worker:
     # Declares the worker's FastStream subscribers.
     subscribe: Callable[[NatsBroker, FleetContext], None] | None = None
     # Whether it reads the process's shared mirror.
-    mirrored: bool = True
+    mirrored: bool | Callable[[Platform], object] = True
+
+    def mirrors(self, platform: Platform) -> bool:
+        return bool(self.mirrored(platform) if callable(self.mirrored) else self.mirrored)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +77,7 @@ class Application:
         jobs = []
         for name, wiring in self._wirings.items():
             fleet = self.fleets[name] = Fleet(name, nats, self._redis, wiring.settings, wiring.platform(nats))
-            if any(worker.mirrored for worker in self._workers.values()):
+            if any(worker.mirrors(fleet.platform) for worker in self._workers.values()):
                 jobs.append(partial(self._keep, fleet, "mirror", fleet.mirror.follow))
             for worker_name, worker in self._workers.items():
                 context = FleetContext(fleet, worker_name)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from dunnage.engine.state import State
 from dunnage_schemas.base import Schema
 from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
 
@@ -74,8 +75,25 @@ class Objects(Protocol):
         """Apply a JSON merge patch. Raises `Interrupted` with the cause."""
 
 
+class FleetLink(Protocol):
+    """For a part of a platform that has to know what the other parts have reported."""
+
+    async def read(self) -> State:
+        """The state at the log's end, once it may be decided on. It holds still until the next await."""
+
+    async def report(self, events: Events) -> None:
+        """Publish events, and wait until what came of them is logged."""
+
+
+class Surveyor(Protocol):
+    async def survey(self, link: FleetLink) -> None:
+        """Keep reporting a provider's pools, and which nodes are in them. After an error it starts again."""
+
+
 class PoolProvider(Protocol):
-    async def resize(self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str]) -> Events:
+    async def resize(
+        self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
+    ) -> Events:
         """Remove exactly the nodes named, and bring the pool to `pool.target`.
 
         `members` are its other nodes. A lower target only calls off launches: it never picks a node to go.
@@ -92,5 +110,6 @@ class Platform:
     marker: Marker | None = None
     ratios: RatioWriter | None = None
     pools: PoolProvider | None = None
+    surveyor: Surveyor | None = None
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()

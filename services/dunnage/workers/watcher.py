@@ -5,6 +5,7 @@ from functools import partial
 
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.link import Link
 from dunnage.runtime.ports import Watcher
 from dunnage.runtime.tasks import alongside, persist
 
@@ -17,9 +18,12 @@ async def run(context: FleetContext) -> None:
         async for events in watcher.watch():
             await context.fleet.inbox.publish(events)
 
-    if watchers := [watcher for watcher in (platform.watcher, *platform.feeds) if watcher]:
-        async with context.lease(), alongside(*(persist("a watch", partial(relay, one)) for one in watchers)):
+    watches = [partial(relay, watcher) for watcher in (platform.watcher, *platform.feeds) if watcher]
+    if platform.surveyor:
+        watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
+    if watches:
+        async with context.lease(), alongside(*(persist("a watch", one) for one in watches)):
             await asyncio.Event().wait()
 
 
-WORKER = Worker(run, mirrored=False)
+WORKER = Worker(run, mirrored=lambda platform: platform.surveyor)

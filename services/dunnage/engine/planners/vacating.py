@@ -101,6 +101,8 @@ class Vacating:
             return False
         if pool is None:
             return True
+        if pool.fault:
+            return False
         if (
             node.joining_since
             and self._mover.now - node.joining_since < timers_of(state, pool).provision_timeout

@@ -22,6 +22,7 @@ from dunnage.engine.rules import (
     placements,
     pools,
     ratios,
+    surveys,
     workloads,
 )
 from dunnage.engine.rules.identity import STALE, is_stale
@@ -129,6 +130,12 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return pools.observe(state, data, now)
         case inbound.PoolConfirmation():
             return pools.confirm(state, data, now)
+        case inbound.PoolSurvey():
+            return surveys.survey(state, data, now)
+        case inbound.PoolDelay():
+            return surveys.delay(state, data)
+        case inbound.NodeMatch():
+            return surveys.match(state, data)
         case inbound.PoolFailure():
             return pools.fail(state, data, now)
         case inbound.PoolRemoval():

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, moves, placements, pools, ratios
+from dunnage.engine.rules import Facts, moves, placements, pools, ratios, surveys
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -31,7 +31,8 @@ def observe(state: State, report: Node, now: datetime) -> Facts:
         old = None
     if report.devices and (old is None or old.devices != report.devices):
         yield from _reseat(state, report)
-    record, changed_pools = pools.register(state, old, _updated(old, report))
+    record = surveys.as_matched(state, old, _updated(old, report))
+    record, changed_pools = pools.register(state, old, record)
     if record != old:
         changes = Changes(nodes={report.name: replace(record, seen=state.revision + 1)}, pools=changed_pools)
         yield NodeUpdated(node=report.name, changes=changes)

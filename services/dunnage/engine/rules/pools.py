@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.controls import reopened
 from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fields
-from dunnage.engine.sizing import delivered, is_usable, members, size_of, timers_of
+from dunnage.engine.sizing import delivered, is_usable, lost_machines, members, size_of, timers_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, PoolRemoved, PoolResized, PoolUpdated
 from dunnage_schemas.inbound import PoolConfirmation, PoolFailure, PoolRemoval
@@ -17,7 +17,7 @@ from dunnage_schemas.proposals import Resize
 from dunnage_schemas.records import Drain, NodeRecord, PoolRecord
 
 
-def _updated(old: PoolRecord | None, record: PoolRecord) -> Facts:
+def updated(old: PoolRecord | None, record: PoolRecord) -> Facts:
     if record != old:
         yield PoolUpdated(pool=record.name, changes=Changes(pools={record.name: record}))
 
@@ -26,23 +26,28 @@ def observe(state: State, report: Pool, now: datetime) -> Facts:
     old = state.pools.get(report.name)
     if is_stale(state, "pool", report, old):
         return
+    record = configured(old, report)
+    yield from updated(old, record if report.size is None else _sized(state, record, report.size, now))
+
+
+def configured(old: PoolRecord | None, report: Pool) -> PoolRecord:
+    """The record with all that a report says, but for its size."""
     fields = reported_fields(report, old)
     fields["size"] = old.size if old else None
     fields["delivered"] = old.delivered if old and old.template == report.template else None
-    record = replace(old, **fields) if old else PoolRecord(**fields)
-    yield from _updated(old, record if report.size is None else _sized(state, record, report.size, now))
+    return replace(old, **fields) if old else PoolRecord(**fields)
 
 
 def confirm(state: State, report: PoolConfirmation, now: datetime) -> Facts:
     if old := state.pools.get(report.pool):
-        yield from _updated(old, _sized(state, old, report.size, now))
+        yield from updated(old, _sized(state, old, report.size, now))
 
 
 def _sized(state: State, pool: PoolRecord, size: int, now: datetime) -> PoolRecord:
     """A reported size is adopted, unless it may predate a resize that the provider has not confirmed."""
     if pool.target not in (None, size):
         return replace(pool, size=size)
-    missing = max(0, size - len(members(state, pool.name)))
+    missing = max(0, size - len(members(state, pool.name)) - len(pool.unjoined))
     return replace(pool, size=size, target=None, launches=(pool.launches + (now,) * missing)[:missing])
 
 
@@ -57,22 +62,28 @@ def remove(state: State, removal: PoolRemoval, now: datetime) -> Facts:
 def register(
     state: State, old: NodeRecord | None, node: NodeRecord
 ) -> tuple[NodeRecord, dict[str, PoolRecord | None]]:
-    """Count a new member against its pool's oldest launch. It is joining until it is first usable."""
+    """Count a new member against its pool's oldest launch."""
     pool = state.pools.get(node.pool or "")
+    if pool and pool.launches and (old is None or old.pool != node.pool):
+        node = replace(node, joining_since=pool.launches[0])
+        pool = replace(pool, launches=pool.launches[1:])
+        if not pool.launches:
+            pool = replace(pool, target=None, launches_failed=False)
+    return started(state, node, pool)
+
+
+def started(
+    state: State, node: NodeRecord, pool: PoolRecord | None
+) -> tuple[NodeRecord, dict[str, PoolRecord | None]]:
+    """A node is joining until it is first usable. Its pool is returned if that is not as it is stored."""
     if pool is None:
         return replace(node, joining_since=None), {}
-    record = pool
-    if pool.launches and (old is None or old.pool != node.pool):
-        node = replace(node, joining_since=pool.launches[0])
-        record = replace(pool, launches=pool.launches[1:])
-        if not record.launches:
-            record = replace(record, target=None, launches_failed=False)
     if node.joining_since and is_usable(node, pool.template):
         node = replace(node, joining_since=None)
-        record = replace(record, delivered=delivered(node, pool.template))
-        if not record.launches_failed:
-            record = replace(record, failures=0)
-    return node, {} if record == pool else {pool.name: record}
+        pool = replace(pool, delivered=delivered(node, pool.template))
+        if not pool.launches_failed:
+            pool = replace(pool, failures=0)
+    return node, {} if pool == state.pools[pool.name] else {pool.name: pool}
 
 
 def fail(state: State, failure: PoolFailure, now: datetime) -> Facts:
@@ -84,7 +95,7 @@ def fail(state: State, failure: PoolFailure, now: datetime) -> Facts:
     named = pooled & set(failure.nodes) if failure.nodes or old.launches else pooled
     yield from _keep(state, named, f"its removal failed: {failure.reason}", now)
     lost = old.launches_failed or bool(old.launches and not failure.nodes)
-    yield from _updated(old, replace(old, target=None, launches_failed=lost, error=failure.reason))
+    yield from updated(old, replace(old, target=None, launches_failed=lost, error=failure.reason))
 
 
 def _keep(state: State, names: Iterable[str], reason: str, now: datetime) -> Facts:
@@ -98,15 +109,29 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
     pool = state.pools.get(proposal.pool)
     if pool is None or size_of(state, pool) != proposal.size or proposal.abandon > len(pool.launches):
         raise Refused("the pool is gone or its size has changed")
-    target = proposal.size + proposal.add - len(proposal.remove) - proposal.abandon
+    if pool.fault and (proposal.add or proposal.remove):
+        raise Refused(pool.fault)
+    if proposal.machines and not set(proposal.machines) <= set(lost_machines(state, pool, now)):
+        raise Refused("a machine has joined, or is to be kept")
+    lost = {machine: pool.unjoined[machine] for machine in proposal.machines}
+    target = proposal.size + proposal.add - len(proposal.remove) - proposal.abandon - len(lost)
     if (proposal.add and target > pool.max) or (proposal.remove and target < pool.min):
         raise Refused(f"a size of {target} is outside {pool.min} to {pool.max}")
     drain = Drain(by="autoscaler", reason=proposal.reason)
     leaving = [replace(_removable(state, pool, name), drain=drain, removing=True) for name in proposal.remove]
-    record = replace(pool, target=target, launches=pool.launches[proposal.abandon :] + (now,) * proposal.add)
+    launches = pool.launches[proposal.abandon :] + (now,) * proposal.add
+    record = replace(pool, target=target, launches=launches, sized=state.revision + 1)
+    if pool.surveyed:
+        lingering = len(state.nodes_by_pool.of(pool.name)) - len(members(state, pool.name))
+        record = replace(
+            record,
+            peak=max(pool.peak, target + lingering),
+            unjoined={machine: at for machine, at in pool.unjoined.items() if machine not in lost},
+            given_up=pool.given_up | lost,
+        )
     if proposal.add:
         record = replace(record, grew_at=now, error=None)
-    if proposal.abandon:
+    if proposal.abandon or lost:
         timers = timers_of(state, pool)
         wait = min(timers.back_off * 2 ** min(pool.failures, 10), timers.max_back_off)
         error = pool.error if pool.launches_failed else proposal.reason

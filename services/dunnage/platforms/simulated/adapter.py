@@ -13,7 +13,7 @@ from dunnage.platforms.simulated.demand import TICK_SECONDS, fixed_nodes
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.platforms.simulated.world import World, fails
 from dunnage.runtime.lease import open_bucket
-from dunnage.runtime.ports import Events
+from dunnage.runtime.ports import Events, FleetLink
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import (
@@ -93,7 +93,9 @@ class Simulated:
         )
         return []
 
-    async def resize(self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str]) -> Events:
+    async def resize(
+        self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
+    ) -> Events:
         ready_at = time.time() + self._settings.boot_time.total_seconds()
         await self._change(lambda world: world.resize_pool(pool, pool.target or 0, members, remove, ready_at))
         return [

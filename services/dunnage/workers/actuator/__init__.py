@@ -6,10 +6,12 @@ never holds up a placement.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from dunnage.engine.state import State
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.link import Link
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.tasks import alongside
@@ -23,7 +25,7 @@ async def run(context: FleetContext) -> None:
     if platform.actuator or platform.pools or platform.marker:
         informing = FleetContext(context.fleet, context.worker)
         async with context.peers() as peers, alongside(_work(informing, peers, notices, urgent=False)):
-            await _work(context, peers, orders, urgent=True)
+            await _work(context, peers, partial(orders, link=Link(context.fleet)), urgent=True)
 
 
 async def _work(

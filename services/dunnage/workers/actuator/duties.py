@@ -7,22 +7,22 @@ from msgspec.structs import replace
 
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.mobility import lapse
-from dunnage.engine.sizing import members, size_of
+from dunnage.engine.sizing import leaving, members, size_of
 from dunnage.engine.state import State
-from dunnage.runtime.ports import Actuator, Events, NotYet, Platform, PoolProvider
+from dunnage.runtime.ports import Actuator, Events, FleetLink, NotYet, Platform, PoolProvider
 from dunnage.runtime.tasks import now
 from dunnage.workers.actuator.calls import Duty
 from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
 
 
-def orders(state: State, platform: Platform) -> Iterator[Duty]:
+def orders(state: State, platform: Platform, link: FleetLink) -> Iterator[Duty]:
     """Whatever starts, resizes or moves a workload, or resizes a pool."""
     if platform.actuator:
         yield from _moves(state, platform.actuator, marking=platform.marker is not None)
         yield from _placements(state, platform.actuator)
     if platform.pools:
-        yield from _resizes(state, platform.pools)
+        yield from _resizes(state, platform.pools, link)
 
 
 def notices(state: State, platform: Platform) -> Iterator[Duty]:
@@ -63,8 +63,8 @@ def _placements(state: State, actuator: Actuator) -> Iterator[Duty]:
 def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]:
     for move in (state.moves[move_id] for move_id in state.moves_by_state.of("running")):
         workload = state.workloads[move.holder]
-        leaving = workload.ending or workload.migrating or workload.state == "departed"
-        if move.successor or (workload.lineage and leaving):
+        going = workload.ending or workload.migrating or workload.state == "departed"
+        if move.successor or (workload.lineage and going):
             continue
         # Another scheduler would put the successor back on a node that does not show that it is closed.
         source = state.nodes.get(move.source)
@@ -87,13 +87,11 @@ def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str) -
     return ()
 
 
-def _resizes(state: State, provider: PoolProvider) -> Iterator[Duty]:
+def _resizes(state: State, provider: PoolProvider, link: FleetLink) -> Iterator[Duty]:
     for pool in state.pools.values():
-        staying = [node.name for node in members(state, pool.name)]
-        removing = state.nodes_by_pool.of(pool.name).difference(staying)
-        # A node that has gained a workload since its removal was logged waits until it is empty again.
-        leaving = tuple(sorted(name for name in removing if state.accounts.of(name).empty))
-        if pool.target is not None or leaving:
+        remove = tuple(leaving(state, pool.name))
+        if pool.target is not None or remove:
+            staying = [node.name for node in members(state, pool.name)]
             asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)
-            key = ("resize", pool.name, asked.target, pool.grew_at, leaving)
-            yield Duty(pool.name, key, partial(provider.resize, asked, staying, leaving))
+            key = ("resize", pool.name, asked.target, pool.sized, remove)
+            yield Duty(pool.name, key, partial(provider.resize, asked, staying, remove, link))

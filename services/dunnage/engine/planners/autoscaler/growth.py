@@ -15,9 +15,9 @@ from dunnage.engine.planners.vacating import SAVERS, held_closed
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.rules.placements import placed_on
 from dunnage.engine.shape import Shape, shape_of
-from dunnage.engine.sizing import members, size_of, timers_of
+from dunnage.engine.sizing import lost_machines, members, size_of, standstill, timers_of
 from dunnage.engine.state import State
-from dunnage_schemas.model import Template
+from dunnage_schemas.model import OWN_NAME, Template
 from dunnage_schemas.proposals import Resize
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
@@ -30,14 +30,16 @@ def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
     for name, pool in sorted(state.pools.items()):
         timeout = timers_of(state, pool).provision_timeout
         lost = sum(pool.launches_failed or now - asked > timeout for asked in pool.launches)
-        if lost:
+        machines = tuple(lost_machines(state, pool, now))
+        if lost or machines:
             reason = (
                 f"launching failed: {pool.error}"
                 if pool.launches_failed
                 else "new nodes did not register in time"
             )
+            size = size_of(state, pool)
             plan.attempt(
-                state, Resize(pool=name, size=size_of(state, pool), abandon=lost, reason=reason), now
+                state, Resize(pool=name, size=size, abandon=lost, machines=machines, reason=reason), now
             )
 
 
@@ -54,7 +56,7 @@ class Growth:
         self._naming = {key for n in state.nodes.values() for key, one in n.labels.items() if one == n.name}
         # What counts toward the fleet's limits: real nodes, and launches.
         self._offers: list[Template] = [node for node in state.nodes.values() if not node.removing]
-        self._offers += [pool.template for pool in self._pools for _ in pool.launches]
+        self._offers += [pool.template for pool in self._pools for _ in (*pool.launches, *pool.unjoined)]
 
     @staticmethod
     def is_called_for(state: State) -> bool:
@@ -101,7 +103,7 @@ class Growth:
 
     def _coming(self, pool: PoolRecord) -> int:
         timeout = timers_of(self._state, pool).provision_timeout
-        since = (node.joining_since for node in members(self._state, pool.name))
+        since = (*pool.unjoined.values(), *(node.joining_since for node in members(self._state, pool.name)))
         joining = sum(asked is not None and self._now - asked <= timeout for asked in since)
         return len(pool.launches) + joining + self._added[pool.name]
 
@@ -111,6 +113,8 @@ class Growth:
 
     def _allowance(self, pool: PoolRecord) -> tuple[int, str]:
         """How many more nodes a pool may have, and what sets that bound."""
+        if hindrance := standstill(self._state, pool, self._now):
+            return 0, hindrance
         if pool.back_off_until and self._now < pool.back_off_until:
             return 0, f"it is backing off ({pool.error})"
         rules = self._state.policy.autoscaler
@@ -174,7 +178,8 @@ class Growth:
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
         node = NodeRecord(**asdict(pool.delivered or pool.template), name=f"{IMAGINED}{self._imagined}")
-        node = replace(node, labels=node.labels | dict.fromkeys(self._naming, node.name))
+        naming = self._naming | {key for key, value in node.labels.items() if value == OWN_NAME}
+        node = replace(node, labels=node.labels | dict.fromkeys(naming, node.name))
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)

@@ -1,0 +1,106 @@
+"""Pools whose provider knows each of its machines, and says which node is which.
+
+There, a node's own word on its pool counts for nothing, and a launch that has become a machine is waited for
+by name.
+"""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, pools
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, NodeUpdated
+from dunnage_schemas.inbound import NodeMatch, PoolDelay, PoolSurvey
+from dunnage_schemas.records import NodeRecord, PoolRecord
+
+
+def as_matched(state: State, old: NodeRecord | None, node: NodeRecord) -> NodeRecord:
+    """A newly observed node, in the pool that the provider has found it in."""
+    if old and old.machine:
+        if old.provider_id in (None, node.provider_id) or node.provider_id is None:
+            return replace(node, pool=old.pool)
+        # Another machine has taken the name.
+        drain = None if node.removing else node.drain
+        return replace(node, machine=None, pool=None, drain=drain, removing=False)
+    claimed = state.pools.get(node.pool or "")
+    return replace(node, pool=None) if claimed and claimed.surveyed else node
+
+
+def match(state: State, report: NodeMatch) -> Facts:
+    """A node that leaves its pool while it is being removed stays closed, until the platform removes it."""
+    old = state.nodes.get(report.node)
+    if old is None or report.uid not in (None, old.uid) or (old.removing and old.pool is None):
+        return
+    node, pool = replace(old, machine=report.machine, pool=report.pool), state.pools.get(report.pool or "")
+    if pool and old.pool != node.pool:
+        if since := (pool.unjoined | pool.given_up).get(report.machine or ""):
+            unjoined, given_up = (
+                {machine: at for machine, at in machines.items() if machine != report.machine}
+                for machines in (pool.unjoined, pool.given_up)
+            )
+            pool = replace(pool, unjoined=unjoined, given_up=given_up)
+        elif pool.launches:
+            since, pool = pool.launches[0], _awaiting(pool, pool.launches[1:])
+        node = replace(node, joining_since=since)
+    yield from _joined(state, node, pool)
+
+
+def _joined(state: State, node: NodeRecord, pool: PoolRecord | None) -> Facts:
+    node, changed = pools.started(state, node, pool)
+    if node != state.nodes[node.name]:
+        yield NodeUpdated(node=node.name, changes=Changes(nodes={node.name: node}, pools=changed))
+
+
+def survey(state: State, report: PoolSurvey, now: datetime) -> Facts:
+    old, record = state.pools.get(report.pool), surveyed(state, report, now)
+    if record is None:
+        return
+    yield from pools.updated(old, record)
+    if old and old.template != record.template:
+        for name in sorted(state.nodes_by_pool.of(record.name)):
+            yield from _joined(state, state.nodes[name], state.pools[record.name])
+
+
+def surveyed(state: State, report: PoolSurvey, now: datetime) -> PoolRecord | None:
+    """The pool's record as a survey would leave it."""
+    pool = state.pools.get(report.pool)
+    if report.settings:
+        pool = pools.configured(pool, report.settings)
+        pool = replace(pool, surveyed=True, basis=report.basis, doubt=report.doubt)
+    if pool is None or report.revision < pool.sized:
+        return pool
+    if report.size is not None:
+        joined = {state.nodes[name].machine for name in state.nodes_by_pool.of(pool.name)}
+        unjoined = [machine for machine in report.unjoined if machine not in joined]
+        if pool.target is None or report.settles:
+            pool = _adopted(state, pool, report.size, unjoined, now)
+        else:
+            new = [one for one in unjoined if one not in pool.unjoined and one not in pool.given_up]
+            arrived = dict.fromkeys(new[: len(pool.launches)], now)
+            pool = _awaiting(replace(pool, unjoined=pool.unjoined | arrived), pool.launches[len(arrived) :])
+    if report.failure and pool.launches:
+        pool = replace(pool, launches_failed=True, error=report.failure)
+    return pool
+
+
+def _adopted(state: State, pool: PoolRecord, size: int, machines: list[str], now: datetime) -> PoolRecord:
+    """A machine that was given up and is still there gets its time again."""
+    unjoined = {machine: pool.unjoined.get(machine, now) for machine in machines}
+    lacking = max(0, size - len(state.nodes_by_pool.of(pool.name)) - len(unjoined))
+    launches = pool.launches[max(0, len(pool.launches) - lacking) :]
+    sized = pool.sized if (pool.size, pool.target) == (size, None) else state.revision + 1
+    pool = replace(pool, size=size, peak=size, target=None, sized=sized, unjoined=unjoined, given_up={})
+    return _awaiting(pool, launches + (now,) * (lacking - len(launches)))
+
+
+def _awaiting(pool: PoolRecord, launches: tuple[datetime, ...]) -> PoolRecord:
+    return replace(pool, launches=launches, launches_failed=pool.launches_failed and bool(launches))
+
+
+def delay(state: State, report: PoolDelay) -> Facts:
+    if old := state.pools.get(report.pool):
+        until = max(filter(None, (old.back_off_until, report.until)), default=None)
+        # Why launches failed is kept until they are given up.
+        error = old.error if old.launches_failed else report.reason
+        yield from pools.updated(old, replace(old, back_off_until=until, error=error))

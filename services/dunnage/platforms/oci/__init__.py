@@ -1,0 +1,8 @@
+"""Oracle Cloud instance pools as a fleet's pools.
+
+The surveyor runs in the watcher and only reads. The resizer runs in the actuator. They share nothing but the
+log and the cloud, so either can be killed at any moment. Only `sdk` imports the SDK.
+"""
+
+# The node annotations that say which instance a node is.
+ANNOTATION_PREFIX = "oci.oraclecloud.com/"

@@ -1,0 +1,139 @@
+"""The SDK for asyncio.
+
+Each client has a thread of its own, which also loads the SDK and signs in. So its calls go in order, even
+after one was given up, and one that hangs holds up neither the event loop nor another pool.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, TypeVar
+
+from dunnage.platforms.oci.cloud import Busy, Denied, Hardware, Instance, InstancePool, Reading, Trouble, Work
+from dunnage.platforms.oci.settings import OciSettings
+from dunnage.runtime.tasks import now
+from dunnage.runtime.telemetry import log
+
+if TYPE_CHECKING:
+    from dunnage.platforms.oci.credentials import Credentials
+    from dunnage.platforms.oci.sdk import Api
+
+T = TypeVar("T")
+
+_LONGEST_RETRY_AFTER = 900
+
+
+class Account:
+    """Signs in once for all clients, when the first of them needs it."""
+
+    def __init__(self, settings: OciSettings) -> None:
+        self.settings = settings
+        self._credentials: Credentials | None = None
+        self._turn = threading.Lock()
+
+    def connect(self) -> "Api":
+        with self._turn:
+            from dunnage.platforms.oci.credentials import sign_in
+            from dunnage.platforms.oci.sdk import Api
+
+            self._credentials = self._credentials or sign_in(self.settings)
+            return Api(self.settings, self._credentials)
+
+
+class Client:
+    """The calls about one `subject`, and their back-off."""
+
+    def __init__(self, account: Account, subject: str) -> None:
+        self._account, self._settings, self._subject = account, account.settings, subject
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="oci")
+        self._api: Api | None = None
+        self._failures = 0
+        self._told: str | None = None
+        self.retry_at: datetime | None = None
+
+    @property
+    def backing_off(self) -> bool:
+        return self.retry_at is not None and now() < self.retry_at
+
+    def failed(self, trouble: Trouble) -> str:
+        """Back off for twice as long as the last time. Returns the message, which is logged once."""
+        doubled = self._settings.poll_seconds * 2 ** min(self._failures, 20)
+        asked = min(_LONGEST_RETRY_AFTER, trouble.retry_after)
+        self._failures += 1
+        self.retry_at = now() + timedelta(seconds=max(min(doubled, self._settings.refresh_seconds), asked))
+        message = f"{self._subject}: {trouble}"
+        if message != self._told:
+            log.warning(message)
+        self._told = message
+        return message
+
+    def succeeded(self) -> None:
+        if self._told:
+            log.info(f"{self._subject} answers again")
+        self._failures, self._told, self.retry_at = 0, None, None
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def call(self, work: Callable[["Api"], T]) -> T:
+        def connected() -> T:
+            self._api = self._api or self._account.connect()
+            return work(self._api)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, connected)
+
+
+class PoolClient(Client):
+    def __init__(self, account: Account, pool_id: str) -> None:
+        super().__init__(account, f"instance pool {pool_id}")
+        self.id = pool_id
+        # An instance configuration never changes.
+        self._hardware: dict[str, Hardware] = {}
+        # By instance: when its addresses were looked up, and what they were.
+        self._addresses: dict[str, tuple[datetime, frozenset[str]]] = {}
+        self._blind = False
+
+    async def read(self) -> Reading:
+        """The etag is read first, so a write that it guards knows of everything that was read after it."""
+        pool = await self.call(lambda api: api.pool(self.id))
+        if pool.state in ("TERMINATING", "TERMINATED", "STOPPING", "STOPPED"):
+            raise Denied(f"it is {pool.state}")
+        reading = Reading(pool, await self.call(lambda api: api.instances(pool)), Work())
+        if pool.state == "RUNNING" and (pool.running or 0) > len(reading.present):
+            raise Busy(f"it has {pool.running} running instances, but lists only {len(reading.present)}")
+        present = {one.id for one in reading.present}
+        self._addresses = {key: found for key, found in self._addresses.items() if key in present}
+        if pool.state == "RUNNING" and len(present) == pool.size:
+            return reading
+        return replace(reading, work=await self._work(pool))
+
+    async def hardware(self, pool: InstancePool) -> Hardware:
+        if pool.configuration not in self._hardware:
+            self._hardware = {pool.configuration: await self.call(lambda api: api.hardware(pool))}
+        return self._hardware[pool.configuration]
+
+    @property
+    def addresses(self) -> dict[str, frozenset[str]]:
+        return {key: found for key, (_, found) in self._addresses.items()}
+
+    async def look_up(self, instances: Iterable[Instance], *, anew: bool = False) -> None:
+        """Fill in `addresses`. What was found is good until the next refresh."""
+        for instance in instances:
+            at, found = self._addresses.get(instance.id, (now(), frozenset()))
+            if anew or not found or (now() - at).total_seconds() > self._settings.refresh_seconds:
+                self._addresses[instance.id] = now(), await self._addresses_of(instance)
+
+    async def _addresses_of(self, instance: Instance) -> frozenset[str]:
+        return await self.call(lambda api: api.addresses(instance))
+
+    async def _work(self, pool: InstancePool) -> Work | None:
+        try:
+            return await self.call(lambda api: api.work(pool))
+        except Denied as refusal:
+            if not self._blind:
+                log.warning(f"{self._subject}: failed launches will be noticed late: {refusal}")
+            self._blind = True
+            return None

@@ -1,0 +1,66 @@
+"""Signing in. Instance principals and workload identity call other hosts, so neither is ever a fallback."""
+
+import configparser
+from dataclasses import dataclass, field
+from typing import Any
+
+import oci
+
+from dunnage.platforms.oci.cloud import Busy, Denied
+from dunnage.platforms.oci.settings import OciSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    config: dict[str, Any] = field(repr=False)
+    signer: Any
+    # For messages: where they came from, and whom a policy would name.
+    source: str
+    subject: str
+
+
+def sign_in(settings: OciSettings) -> Credentials:
+    if settings.auth in (None, "configFile"):
+        return _from_file(settings)
+    workload = settings.auth == "workloadIdentity"
+    source = "the workload identity" if workload else "the instance principal"
+    try:
+        if workload:
+            signer = oci.auth.signers.get_oke_workload_identity_resource_principal_signer()
+        else:
+            signer = oci.auth.signers.InstancePrincipalsSecurityTokenSigner()
+    except Exception as error:  # noqa: BLE001 - the SDK raises many kinds, whose text may hold a token
+        raise Busy(f"cannot sign in with {source} ({type(error).__name__})") from None
+    if not (region := settings.region or signer.region):
+        raise Denied(f"{source} names no region; set OCI_REGION")
+    return Credentials(
+        {"region": region}, signer, source, "any-user" if workload else "dynamic-group <group>"
+    )
+
+
+def _from_file(settings: OciSettings) -> Credentials:
+    path = settings.config_file or oci.config.DEFAULT_LOCATION
+    source = f"the profile {settings.profile} of {path}"
+    faults = oci.exceptions
+    try:
+        # Logged requests would show their signatures.
+        config = oci.config.from_file(path, settings.profile) | {"log_requests": False}
+        config |= {"region": settings.region} if settings.region else {}
+        config["pass_phrase"] = config.get("pass_phrase") or None
+        oci.config.validate_config(config)
+        return Credentials(config, oci.signer.Signer.from_config(config), source, "group <group>")
+    except faults.ConfigFileNotFound:
+        cause = "there is no such file; set oci.configFile, or choose another oci.auth"
+    except faults.ProfileNotFound:
+        cause = "there is no such profile"
+    except faults.InvalidConfig as error:
+        wrong = error.errors if isinstance(error.errors, dict) else {"authentication_type": "not supported"}
+        cause = ", ".join(f"{key} is {fault}" for key, fault in sorted(wrong.items()))
+    except (faults.InvalidKeyFilePath, OSError):
+        cause = "its key_file cannot be read"
+    except faults.InvalidPrivateKey:
+        cause = "its key_file is no private key in PEM, or its pass_phrase is wrong"
+    # Their own texts quote the file, which may hold a pass phrase.
+    except (configparser.Error, ValueError, TypeError, KeyError):
+        cause = "it is not an OCI configuration file with an API key"
+    raise Denied(f"cannot sign in with {source}: {cause}")

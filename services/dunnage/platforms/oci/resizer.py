@@ -1,0 +1,135 @@
+"""Carries out resizes, one write to the cloud for each call.
+
+Every call reads the pool, and then the log to its end, before it writes. Only a back-off is remembered.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+from msgspec import structs
+
+from dunnage.engine.state import State
+from dunnage.platforms.oci.client import Account, PoolClient
+from dunnage.platforms.oci.cloud import Busy, Denied, Instance, Reading, Trouble
+from dunnage.platforms.oci.matching import Roster
+from dunnage.platforms.oci.settings import kind_of
+from dunnage.platforms.oci.steps import Detach, Keep, SetSize, Settle, Wait, next_step
+from dunnage.platforms.oci.surveys import counted
+from dunnage.runtime.ports import Events, FleetLink, NotYet, Underway
+from dunnage.runtime.tasks import now
+from dunnage.runtime.telemetry import log
+from dunnage_schemas.inbound import PoolDelay, PoolFailure, PoolSurvey
+from dunnage_schemas.records import PoolRecord
+
+_NOT_OURS = "it is not among the instance pools in the actuator's settings"
+
+
+class OciResizer:
+    def __init__(self, account: Account) -> None:
+        self._account, self._settings = account, account.settings
+        self._clients: dict[str, PoolClient] = {}
+
+    async def resize(
+        self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
+    ) -> Events:
+        listed = self._settings.discover or any(one.id == pool.uid for one in self._settings.pools)
+        if not (pool.uid and kind_of(pool.uid) == "instancepool" and listed):
+            return [PoolFailure(pool=pool.name, reason=f"pool {pool.name}: {_NOT_OURS}", nodes=tuple(remove))]
+        if pool.uid not in self._clients:
+            self._clients[pool.uid] = PoolClient(self._account, pool.uid)
+        client = self._clients[pool.uid]
+        if client.backing_off:
+            raise NotYet(f"it backs off until {client.retry_at}")
+        revision = (await link.read()).revision
+        try:
+            events = await self._advance(client, pool, revision, link)
+        except Trouble as trouble:
+            message = client.failed(trouble)
+            refused = [PoolSurvey(pool=pool.name, revision=revision, failure=message)]
+            delay = PoolDelay(pool=pool.name, reason=message, until=client.retry_at)
+            await link.report([*refused, delay] if isinstance(trouble, Denied) else [delay])
+            raise Underway from None
+        client.succeeded()
+        if events is None:
+            raise Underway
+        return events
+
+    async def _advance(
+        self, client: PoolClient, asked: PoolRecord, revision: int, link: FleetLink
+    ) -> Events | None:
+        """None while there is more to do."""
+        name, reading = asked.name, await client.read()
+        terms = self._settings.terms_of(client.id, reading.pool.compartment, reading.pool.tags)
+        if terms is None:
+            raise Denied(_NOT_OURS)
+        roster = self._roster(await link.read())
+        await client.look_up(roster.to_look_up(reading))
+        given_up = [one for one in reading.members if one.id in asked.given_up]
+        await client.look_up(given_up if roster.has_addresses else (), anew=True)
+        roster = self._roster(await link.read())
+        await link.report(roster.corrections(name, roster.match(reading, client.addresses)))
+
+        state = await link.read()
+        record, roster = state.pools.get(name), self._roster(state)
+        if record is None or (record.uid, record.sized) != (asked.uid, asked.sized):
+            return None
+        matched = roster.match(reading, client.addresses)
+        strays = _strays(record, given_up, roster, client, matched)
+        settled = structs.replace(counted(name, revision, reading, matched), settles=True)
+        match next_step(state, record, terms, reading, matched, strays):
+            case SetSize(size, token):
+                await client.call(lambda api: api.set_size(reading.pool, size, token))
+                log.info("set the size of an instance pool", pool=client.id, was=reading.pool.size, size=size)
+                return [structs.replace(settled, size=size - reading.stopped)]
+            case Detach() as step:
+                if (refusal := await _detach(client, reading, step)) is None:
+                    return None
+                if step.node:
+                    return [PoolFailure(pool=name, reason=refusal, nodes=(step.node,))]
+                return [self._pause(name, refusal), settled]
+            case Keep(nodes, reason):
+                return [PoolFailure(pool=name, reason=f"instance pool {client.id}: {reason}", nodes=nodes)]
+            case Wait(None):
+                return None
+            case Wait(reason):
+                raise Busy(reason)
+            case Settle(reason):
+                return (
+                    [self._pause(name, f"instance pool {client.id}: {reason}"), settled]
+                    if reason
+                    else [settled]
+                )
+
+    def _roster(self, state: State) -> Roster:
+        return Roster(state, use_non_member_annotation=bool(self._settings.use_non_member_annotation))
+
+    def _pause(self, pool: str, reason: str) -> PoolDelay:
+        """Time for the next survey, before the autoscaler asks for the same again."""
+        return PoolDelay(
+            pool=pool, reason=reason, until=now() + timedelta(seconds=self._settings.poll_seconds)
+        )
+
+
+def _strays(
+    record: PoolRecord, given_up: list[Instance], roster: Roster, client: PoolClient, matched: dict[str, str]
+) -> list[str]:
+    if roster.doubt(client.id, matched):
+        return []
+    return [
+        one.id for one in given_up if one.id in record.given_up and not roster.may_be(one, client.addresses)
+    ]
+
+
+async def _detach(client: PoolClient, reading: Reading, step: Detach) -> str | None:
+    """Why it cannot be done, if so. An instance that has just left is refused like one that is forbidden."""
+    try:
+        await client.call(lambda api: api.detach(reading.pool, step.instance, step.token))
+    except Denied as refusal:
+        again = replace(reading, instances=await client.call(lambda api: api.instances(reading.pool)))
+        if any(one.id == step.instance.id for one in again.present):
+            log.warning(message := f"instance pool {client.id}: {refusal}")
+            return message
+    else:
+        log.info("detaching an instance", pool=client.id, instance=step.instance.id, node=step.node)
+    return None

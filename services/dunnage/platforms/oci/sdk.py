@@ -1,0 +1,220 @@
+"""The calls to the SDK. They block, raise only `Trouble`, and never retry by themselves."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+import oci
+from circuitbreaker import CircuitBreakerError
+from oci.circuit_breaker import CircuitBreakerStrategy
+from oci.core import ComputeClient, ComputeManagementClient, VirtualNetworkClient, models
+from oci.work_requests import WorkRequestClient
+
+from dunnage.platforms.oci.cloud import Busy, Denied, Hardware, Instance, InstancePool, Trouble, Work
+from dunnage.platforms.oci.credentials import Credentials
+from dunnage.platforms.oci.settings import OciSettings
+from dunnage.platforms.oci.shapes import hardware_of, launch_details
+
+_TIMEOUTS = (5, 20)
+_BREAKER_SECONDS = 30
+_PAGE = 100
+_LAUNCH = "LaunchInstancesInPool"
+_UNDER_WAY = ("ACCEPTED", "IN_PROGRESS", "CANCELING")
+_HOPELESS = ("outofcapacity", "outofhostcapacity", "quotaexceeded", "limitexceeded")
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
+_TO_LAUNCH = (
+    "manage instance-pools",
+    "manage instance-family",
+    "read instance-configurations",
+    "use subnets",
+    "use vnics",
+    "manage volume-family",
+)
+
+
+class Api:
+    """Clients with circuit breakers of their own, so that one `Api` in trouble holds up no other."""
+
+    def __init__(self, settings: OciSettings, credentials: Credentials) -> None:
+        def client(kind: Any) -> Any:
+            return kind(
+                credentials.config,
+                signer=credentials.signer,
+                service_endpoint=settings.endpoint and settings.endpoint.rstrip("/"),
+                timeout=_TIMEOUTS,
+                retry_strategy=oci.retry.NoneRetryStrategy(),
+                circuit_breaker_strategy=CircuitBreakerStrategy(
+                    recovery_timeout=min(_BREAKER_SECONDS, settings.refresh_seconds)
+                ),
+            )
+
+        self._credentials, self._compartment = credentials, settings.compartment_id
+        self._pools, self._compute = client(ComputeManagementClient), client(ComputeClient)
+        self._network, self._requests = client(VirtualNetworkClient), client(WorkRequestClient)
+
+    def pools(self, compartment: str) -> list[InstancePool]:
+        self._compartment = compartment
+        with self._trying("list the instance pools", "inspect instance-pools"):
+            return [_pool(one, ()) for one in _every(self._pools.list_instance_pools, compartment)]
+
+    def pool(self, pool_id: str) -> InstancePool:
+        with self._trying("read it", "manage instance-pools"):
+            response = self._pools.get_instance_pool(pool_id)
+            domains = tuple(one.availability_domain for one in response.data.placement_configurations or ())
+            self._compartment = response.data.compartment_id
+            return replace(_pool(response.data, domains), etag=response.headers.get("etag"))
+
+    def instances(self, pool: InstancePool) -> tuple[Instance, ...]:
+        with self._trying("list its instances", "manage instance-pools"):
+            found = {
+                one.id: Instance(
+                    one.id,
+                    one.compartment_id or pool.compartment,
+                    (one.state or "").upper(),
+                    one.instance_configuration_id,
+                    one.time_created or _LONG_AGO,
+                )
+                for one in _every(self._pools.list_instance_pool_instances, pool.compartment, pool.id)
+                if one.id
+            }
+        return tuple(sorted(found.values(), key=lambda one: (one.created_at, one.id)))
+
+    def hardware(self, pool: InstancePool) -> Hardware:
+        with self._trying("read its instance configuration", "read instance-configurations"):
+            configuration = self._pools.get_instance_configuration(pool.configuration).data
+        launch = launch_details(configuration)
+        with self._trying("list the shapes", "inspect instance-family"):
+            shapes = _every(self._compute.list_shapes, pool.compartment)
+        return hardware_of(launch, next((one for one in shapes if one.shape == launch.shape), None))
+
+    def addresses(self, instance: Instance) -> frozenset[str]:
+        with self._trying("list its instances' VNICs", "inspect instance-family"):
+            listed = _every(
+                self._compute.list_vnic_attachments, instance.compartment, instance_id=instance.id
+            )
+        attached = [one.vnic_id for one in listed if one.lifecycle_state == "ATTACHED" and one.vnic_id]
+        with self._trying("read its instances' VNICs", "read virtual-network-family"):
+            vnics = [self._network.get_vnic(vnic_id).data for vnic_id in attached]
+        found = (
+            ip for vnic in vnics for ip in (vnic.private_ip, vnic.public_ip, *(vnic.ipv6_addresses or ()))
+        )
+        return frozenset(filter(None, found))
+
+    def work(self, pool: InstancePool) -> Work:
+        with self._trying("read its work requests", "inspect work-requests"):
+            listed = _every(self._requests.list_work_requests, pool.compartment, resource_id=pool.id)
+            listed.sort(key=lambda one: one.time_accepted or _LONG_AGO)
+            busy = any(one.operation_type != _LAUNCH and one.status in _UNDER_WAY for one in listed)
+            launch = next((one for one in reversed(listed) if one.operation_type == _LAUNCH), None)
+            if launch is None or launch.status == "SUCCEEDED":
+                return Work(otherwise_busy=busy)
+            errors = self._errors(launch.id)
+        launching = launch.status in _UNDER_WAY
+        failure = next((text for text in errors if _is_hopeless(text)), None)
+        # A pool that is still scaling may try again after any other error.
+        if failure is None and not launching and pool.state != "SCALING":
+            failure = next(iter(errors), f"the launch ended as {launch.status}")
+        return Work(launching, busy, failure, None if launching else launch.time_finished or _LONG_AGO)
+
+    def set_size(self, pool: InstancePool, size: int, token: str) -> None:
+        """Only if the pool is still as it was read."""
+        if not pool.etag:
+            raise Busy("its size was not set, because it was read without an etag")
+        with self._trying(f"set its size to {size}", *_TO_LAUNCH):
+            details = models.UpdateInstancePoolDetails(size=size)
+            self._pools.update_instance_pool(pool.id, details, if_match=pool.etag, opc_retry_token=token)
+
+    def detach(self, pool: InstancePool, instance: Instance, token: str) -> None:
+        """Terminate an instance and lower the size with it. A repeat finds out whether that has failed."""
+        details = models.DetachInstancePoolInstanceDetails(
+            instance_id=instance.id, is_decrement_size=True, is_auto_terminate=True
+        )
+        with self._trying(f"detach {instance.id}", "manage instance-pools", "manage instance-family"):
+            response = self._pools.detach_instance_pool_instance(pool.id, details, opc_retry_token=token)
+        errors = None
+        with suppress(Denied), self._trying("read its work requests", "inspect work-requests"):
+            request = response.headers.get("opc-work-request-id")
+            if request and self._requests.get_work_request(request).data.status in ("FAILED", "CANCELED"):
+                errors = self._errors(request)
+        if errors is not None:
+            raise Denied(f"detaching {instance.id} failed: {next(iter(errors), 'no reason given')}")
+
+    def _errors(self, request: str) -> list[str]:
+        errors = _every(self._requests.list_work_request_errors, request, sort_order="DESC")
+        return [f"{one.code}: {one.message}"[:500] for one in errors]
+
+    @contextmanager
+    def _trying(self, what: str, *rights: str) -> Iterator[None]:
+        try:
+            yield
+        except oci.exceptions.ServiceError as error:
+            raise self._refusal(what, rights, error) from None
+        except CircuitBreakerError:
+            raise Busy(f"cannot {what}: the circuit breaker is open after many failed calls") from None
+        except OSError as error:
+            raise Busy(f"cannot {what}: no answer from OCI ({_root(error)})") from None
+        except (ValueError, TypeError, AttributeError) as error:
+            raise Busy(f"cannot {what}: the answer could not be read ({type(error).__name__})") from None
+
+    def _refusal(self, what: str, rights: tuple[str, ...], error: Any) -> Trouble:
+        said = f"cannot {what} ({error.status} {error.code or 'with no code'})"
+        if error.status in (408, 409, 412, 429) or error.status >= 500:
+            busy = Busy(f"{said}: {error.message!s:.300}")
+            with suppress(ValueError):
+                busy.retry_after = float(error.headers.get("retry-after", 0))
+            return busy
+        if error.status == 401:
+            return Denied(f"{said}: OCI does not accept {self._credentials.source}, or this clock is wrong")
+        if error.status in (403, 404):
+            place = (
+                f"compartment id {self._compartment}"
+                if self._compartment
+                else "compartment <its compartment>"
+            )
+            policy = "; ".join(f"Allow {self._credentials.subject} to {right} in {place}" for right in rights)
+            return Denied(
+                f"{said}: either the OCID or the region is wrong, or this policy is needed: {policy}"
+            )
+        return Denied(f"{said}: {error.message!s:.300}")
+
+
+def _every(call: Callable[..., Any], *arguments: str, **options: str) -> list[Any]:
+    """Every page. The SDK's own paging wraps each call in minutes of retries."""
+    response = call(*arguments, limit=_PAGE, **options)
+    items = list(response.data)
+    while response.has_next_page:
+        response = call(*arguments, limit=_PAGE, page=response.next_page, **options)
+        items += response.data
+    return items
+
+
+def _pool(model: Any, domains: tuple[str, ...]) -> InstancePool:
+    defined = {
+        f"{namespace}.{key}": str(value)
+        for namespace, tags in (model.defined_tags or {}).items()
+        for key, value in tags.items()
+    }
+    return InstancePool(
+        id=model.id,
+        compartment=model.compartment_id,
+        state=model.lifecycle_state.upper(),
+        size=int(model.size),
+        running=model.current_size,
+        configuration=model.instance_configuration_id,
+        domains=domains,
+        tags=(model.freeform_tags or {}) | defined,
+    )
+
+
+def _is_hopeless(error: str) -> bool:
+    folded = error.lower().replace(" ", "")
+    return any(word in folded for word in _HOPELESS)
+
+
+def _root(error: BaseException) -> str:
+    """The kind of the first failure. Its text holds object addresses, and so would differ each time."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return type(error).__name__

@@ -1,0 +1,119 @@
+"""The next thing to do to a pool. It follows from the cloud and the log alone, so a repeat does no harm."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+
+from dunnage.engine.sizing import leaving, size_of
+from dunnage.engine.state import State
+from dunnage.platforms.oci.cloud import Instance, Reading
+from dunnage.platforms.oci.settings import Terms
+from dunnage_schemas.records import PoolRecord
+
+
+@dataclass(frozen=True, slots=True)
+class Detach:
+    instance: Instance
+    token: str
+    # None for an instance that never joined.
+    node: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SetSize:
+    size: int
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """These nodes cannot be removed."""
+
+    nodes: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    # None while the pool is only finishing what it was asked.
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Settle:
+    """Nothing more is to be done, and the size stands as it is. With a `reason` it is not what was asked."""
+
+    reason: str | None = None
+
+
+Step = Detach | SetSize | Keep | Wait | Settle
+
+
+def next_step(
+    state: State,
+    record: PoolRecord,
+    terms: Terms,
+    reading: Reading,
+    matched: Mapping[str, str],
+    strays: Collection[str],
+) -> Step:
+    """`strays` are the instances that were given up and that no node could be."""
+    pool, members = reading.pool, {one.id: one for one in reading.members}
+    if pool.state not in ("RUNNING", "SCALING"):
+        return Wait(f"it is {pool.state}")
+    # The size and the listing do not change together while a detach is under way.
+    if reading.work and reading.work.otherwise_busy:
+        return Wait()
+    if going := [name for name in leaving(state, record.name) if name in matched]:
+        if max(reading.size, len(members)) <= record.min:
+            return Keep(tuple(going), f"it is at its minimum of {record.min}")
+        node, machine = state.nodes[going[0]], matched[going[0]]
+        return Detach(members[machine], _token(pool.id, machine, node.spared_at), node.name)
+    for machine in sorted(strays):
+        return Detach(members[machine], _token(pool.id, machine, record.given_up[machine]))
+
+    # A node that has gained a workload since it was to go still has its instance.
+    lingering = sum(state.nodes[name].removing for name in state.nodes_by_pool.of(record.name))
+    wanted = (size_of(state, record) if record.target is None else record.target) + lingering
+    if wanted == reading.size:
+        return Settle()
+    step = _grow(record, terms, reading, wanted) if wanted > reading.size else _lower(record, reading, wanted)
+    if isinstance(step, int):
+        return SetSize(step, _token(pool.id, pool.etag, step, record.sized, record.grew_at))
+    return step
+
+
+def _grow(record: PoolRecord, terms: Terms, reading: Reading, wanted: int) -> Step | int:
+    if reading.pool.state == "SCALING":
+        return Wait("it is SCALING, and can grow only after that")
+    if wanted - reading.size > len(record.launches):
+        return Settle(f"someone else lowered its size to {reading.pool.size}, which is adopted")
+    size = min(wanted + reading.stopped, terms.max)
+    return size if size > reading.pool.size else Settle(f"it is at its maximum of {terms.max}")
+
+
+def _lower(record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
+    """OCI picks which instances go, so the size is lowered only by those that are known not to come."""
+    pool, work = reading.pool, reading.work
+    if reading.size > record.peak:
+        return Settle(f"someone else raised its size to {pool.size}, which is adopted")
+    if not reading.unfulfilled:
+        return Settle()
+    if any(one.state == "TERMINATING" for one in reading.instances):
+        return Wait("it cannot shrink while an instance is terminating")
+    if work is None:
+        certain = pool.state == "RUNNING" and pool.running is not None
+    else:
+        certain = work.failure is not None or (work.launching and not reading.present and not pool.running)
+    if certain:
+        return max(wanted + reading.stopped, len(reading.present), pool.running or 0)
+    if pool.state == "SCALING":
+        return Wait("it is SCALING, and a lower size now might end any of its instances")
+    return Settle(
+        f"it lists {reading.unfulfilled} instances too few with no failed launch, so its size stays"
+    )
+
+
+def _token(*parts: object) -> str:
+    """The same for every repeat of one request, by any process."""
+    return sha256(" ".join(map(str, parts)).encode()).hexdigest()

@@ -1,0 +1,104 @@
+"""From a reading of a pool to what the ledger is told about it."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from dunnage.engine.sizing import leaving, timers_of
+from dunnage.engine.state import State
+from dunnage.platforms.oci.cloud import Hardware, Reading
+from dunnage.platforms.oci.settings import ListedPool, Terms
+from dunnage.platforms.oci.templates import estimate, is_typical, learn
+from dunnage_schemas.codec import encode
+from dunnage_schemas.inbound import MAX_UNJOINED, PoolSurvey
+from dunnage_schemas.model import Pool, Template
+from dunnage_schemas.quantities import NOTHING
+from dunnage_schemas.records import PoolRecord
+
+
+def name_of(pool_id: str, terms: Terms) -> str:
+    """A display name is neither unique nor lasting, so it does not serve."""
+    return (terms.name if isinstance(terms, ListedPool) else None) or pool_id
+
+
+def counted(name: str, revision: int, reading: Reading, matched: Mapping[str, str]) -> PoolSurvey:
+    joined = set(matched.values())
+    unjoined = [one.id for one in reading.members if one.id not in joined]
+    return PoolSurvey(
+        pool=name, revision=revision, size=reading.size, unjoined=tuple(unjoined[:MAX_UNJOINED])
+    )
+
+
+def described(
+    state: State,
+    survey: PoolSurvey,
+    terms: Terms,
+    reading: Reading,
+    hardware: Hardware,
+    matched: Mapping[str, str],
+    now: datetime,
+) -> PoolSurvey:
+    """A count, with the pool's settings and what became of its launches."""
+    record, expected = state.pools.get(survey.pool), estimate(reading.pool, hardware, terms)
+    basis = sha256(encode((reading.pool.configuration, expected))).hexdigest()[:16]
+    # What was learnt outlasts the nodes, until the pool is to launch something else.
+    template = record.template if record and record.basis == basis else expected
+    alike = {one.id for one in reading.members if one.configuration in (None, reading.pool.configuration)}
+    timeout = timers_of(state, record).provision_timeout if record else None
+    typical = [
+        node
+        for node in (state.nodes[name] for name, machine in matched.items() if machine in alike)
+        if is_typical(
+            node,
+            template,
+            had_its_time=not (node.joining_since and timeout) or now - node.joining_since > timeout,
+        )
+    ]
+    most = max(0, terms.max - reading.stopped)
+    pool = replace(
+        _pool(reading.pool.id, terms, learn(state, typical) if typical else template),
+        min=min(terms.min, most),
+        max=most,
+        shape=hardware.shape,
+        gpu_type=hardware.gpu_type,
+    )
+    return replace(survey, settings=pool, basis=basis, failure=_failure(record, reading))
+
+
+def faulty(state: State, pool_id: str, terms: Terms, fault: str) -> PoolSurvey:
+    """For a pool that cannot be read. It is shown all the same, so that its operator finds the cause."""
+    pool = replace(_pool(pool_id, terms, Template(capacity=NOTHING)), fault=fault)
+    if record := state.pools.get(pool.name):
+        pool = replace(pool, template=record.template, shape=record.shape, gpu_type=record.gpu_type)
+    return PoolSurvey(pool=pool.name, settings=pool, basis=record.basis if record else None)
+
+
+def is_changing(state: State, record: PoolRecord) -> bool:
+    return record.target is not None or bool(
+        record.launches or record.unjoined or leaving(state, record.name)
+    )
+
+
+def _pool(pool_id: str, terms: Terms, template: Template) -> Pool:
+    return Pool(
+        name=name_of(pool_id, terms),
+        uid=pool_id,
+        template=template,
+        min=terms.min,
+        max=terms.max,
+        cost=terms.cost,
+        priority=terms.priority,
+        scaling=terms.scaling,
+    )
+
+
+def _failure(record: PoolRecord | None, reading: Reading) -> str | None:
+    """A launch that had ended before the pool was last grown says nothing about this attempt."""
+    work, grew_at = reading.work, record.grew_at if record else None
+    if work is None or work.failure is None or not reading.unfulfilled:
+        return None
+    if grew_at and work.failed_at and work.failed_at < grew_at:
+        return None
+    return f"instance pool {reading.pool.id}: {work.failure}"

@@ -1,0 +1,106 @@
+"""What a pool's next node will offer: estimated from its shape, or better, learnt from its nodes."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from dunnage.engine.amounts import charge
+from dunnage.engine.state import State
+from dunnage.platforms.oci.cloud import Hardware, InstancePool
+from dunnage.platforms.oci.settings import Terms
+from dunnage_schemas.model import OWN_NAME, Taint, Template
+from dunnage_schemas.quantities import WHOLE, Resources
+from dunnage_schemas.records import NodeRecord
+
+GPU = "nvidia.com/gpu"
+
+_PODS = 110
+# Room for kube-proxy and the storage driver.
+_SYSTEM_PODS, _SYSTEM_CPU = 2, 100
+_HOSTNAME = "kubernetes.io/hostname"
+_OWN_LABELS = frozenset((_HOSTNAME, "hostname", "displayName", "internal_addr", "instance-id_suffix"))
+# Taints that tell what a node is going through, and not what kind it is.
+_PASSING = re.compile(
+    r"node\.(kubernetes|cloudprovider\.kubernetes|cilium)\.io/|\w+ClusterAutoscaler$"
+    r"|(startup|status|ignore)-taint\.cluster-autoscaler\.kubernetes\.io/"
+)
+
+
+def estimate(pool: InstancePool, hardware: Hardware, terms: Terms) -> Template:
+    capacity = {
+        "cpu": max(0, round(hardware.vcpus * WHOLE) - _SYSTEM_CPU),
+        "memory": round(hardware.memory_gib * 2**30),
+        "pods": (_PODS - _SYSTEM_PODS) * WHOLE,
+    } | ({GPU: hardware.gpus * WHOLE} if hardware.gpus else {})
+    architecture = "arm64" if re.search(r"\.A[0-9]+\.", hardware.shape) else "amd64"
+    # An availability domain starts with a prefix that differs for each tenancy.
+    zone = pool.domains[0].rpartition(":")[2] if pool.domains else ""
+    region = pool.id.split(".")[3]
+    labels = {
+        key: value
+        for value, *keys in (
+            (OWN_NAME, _HOSTNAME),
+            ("linux", "kubernetes.io/os", "beta.kubernetes.io/os"),
+            (architecture, "kubernetes.io/arch", "beta.kubernetes.io/arch"),
+            (hardware.shape, "node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type"),
+            (zone, "topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
+            (region, "topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"),
+        )
+        for key in keys
+        if value
+    }
+    tainted = hardware.gpus and all(taint.key != GPU for taint in terms.taints)
+    return Template(
+        capacity=Resources(capacity | dict(terms.capacity)),
+        labels=labels | terms.labels,
+        taints=(*terms.taints, Taint(key=GPU)) if tainted else terms.taints,
+    )
+
+
+def is_typical(node: NodeRecord, expected: Template, *, had_its_time: bool) -> bool:
+    """Whether a node shows what the next will be. One that is starting may have a taint that will go."""
+    hard = [taint for taint in node.taints if taint.effect != "PreferNoSchedule"]
+    if (
+        not node.ready
+        or node.cordoned
+        or node.drain
+        or node.fault
+        or any(_PASSING.match(t.key) for t in hard)
+    ):
+        return False
+    # A GPU shows only once its driver runs, and a pool must not be thought to have none.
+    if expected.capacity.get(GPU) and not (node.capacity.get(GPU) or node.devices):
+        return False
+    plain = all(taint in expected.taints for taint in hard)
+    equipped = all(node.capacity.get(name) for name in expected.capacity.keys() - {"pods", GPU})
+    return had_its_time or (plain and equipped)
+
+
+def learn(state: State, nodes: Sequence[NodeRecord]) -> Template:
+    """The first node, less its daemons, and less the labels and taints that are not common to all."""
+    first, load = nodes[0], Counter[str]()
+    for node in nodes:
+        daemons = Counter[str]()
+        for name in state.accounts.of(node.name).daemons:
+            daemons.update(charge(state.workloads[name]))
+        # On a node that has just joined they have not all started.
+        load |= daemons
+    personal = {first.name, *first.addresses}
+    return Template(
+        capacity=Resources({name: max(0, amount - load[name]) for name, amount in first.capacity.items()}),
+        devices=first.devices,
+        labels={
+            key: OWN_NAME if key in _OWN_LABELS or value in personal else value
+            for key, value in first.labels.items()
+            if all(key in node.labels for node in nodes)
+        },
+        traits=first.traits,
+        taints=tuple(
+            taint
+            for taint in first.taints
+            if not _PASSING.match(taint.key) and all(taint in node.taints for node in nodes)
+        ),
+        overcommit={
+            name: ratio for name, ratio in (first.overcommit | first.overcommit_before).items() if ratio != 1
+        },
+    )

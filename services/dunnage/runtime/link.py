@@ -1,0 +1,20 @@
+"""A platform's way to read its fleet, and to see what came of its own reports."""
+
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.ports import Events
+
+
+class Link:
+    """The `FleetLink` of a process whose shared mirror follows the log."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    async def read(self) -> State:
+        end = max(1, await self._fleet.log.last_revision())
+        return await self._fleet.mirror.until(lambda state: state.revision >= end and not state.undecidable)
+
+    async def report(self, events: Events) -> None:
+        if events:
+            await self._fleet.ledger.judged(await self._fleet.inbox.publish(events))
