@@ -46,9 +46,12 @@ def decode(payload: bytes | msgspec.Raw, kind: type[T]) -> T:
         raise msgspec.DecodeError("JSON is nested too deeply") from None
 
 
-def convert(value: object, kind: type[T]) -> T:
-    """Read plain dicts and lists as `kind`. Raises `msgspec.ValidationError` with the cause."""
-    return msgspec.convert(value, kind, dec_hook=_read)
+def convert(value: object, kind: type[T], *, strict: bool = True) -> T:
+    """Read plain dicts and lists as `kind`. Raises `msgspec.ValidationError` with the cause.
+
+    Without `strict`, text may stand for a number or a boolean.
+    """
+    return msgspec.convert(value, kind, dec_hook=_read, strict=strict)
 
 
 def to_builtins(value: object) -> Any:

@@ -139,6 +139,8 @@ class Autoscaling(Scaling, frozen=True, kw_only=True):
     expanders: tuple[Expander, ...] = ("priority", "price", "least-waste")
     max_nodes: Positive | None = None
     max_resources: Resources = NOTHING
+    # What a new node offers of the resources that its pool's template does not name.
+    template_defaults: Resources = NOTHING
 
 
 class Policy(Schema, frozen=True, kw_only=True):
@@ -168,8 +170,9 @@ class PolicyExtension(Schema, frozen=True, kw_only=True):
     source: Name
     assignment_groups: tuple[AssignmentGroup, ...] = ()
     pipelines: dict[Name, PipelineSpec] = {}
-    # It counts only where the policy has no `steal` of its own.
+    # These count only where the policy says nothing itself.
     steal: Steal | None = None
+    template_defaults: Resources = NOTHING
 
     def __post_init__(self) -> None:
         _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))

@@ -3,18 +3,50 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dunnage.cli.errors import BadInput
+from dunnage.cli.kubernetes import read_cluster
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
+from dunnage.files.documents import read_document
 from dunnage.files.fleet import read_fleet
+from dunnage.platforms.kubernetes.dump import Dump, fleet_of
+from dunnage.platforms.kubernetes.settings import Access
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import MAX_EVENT, encode_event
+from dunnage_schemas.policy import Policy
 
 
 def given_fleet(file: Path | None, nodes: list[Path] | None, workloads: list[Path] | None) -> FleetFile:
     if not (file or nodes or workloads):
         raise BadInput("give a fleet file, or CSV files with --nodes and --workloads")
     return read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults)
+
+
+def fleet_to_plan(
+    file: Path | None,
+    nodes: list[Path] | None,
+    workloads: list[Path] | None,
+    policy: Path | None,
+    cluster: Access | None,
+) -> FleetFile:
+    """The file may hold Kubernetes objects too. What it says in our terms is added to a cluster's own."""
+    if not (file or nodes or workloads or cluster):
+        raise BadInput(
+            "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, "
+            "or CSV files with --nodes and --workloads"
+        )
+    dump = Dump()
+    fleet = read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim)
+    if policy:
+        fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=policy_faults))
+    if not (cluster or dump.claimed):
+        return fleet
+    objects = read_cluster(cluster) if cluster else {}
+    for kind, given in dump.objects.items():
+        objects[kind] = [*objects.get(kind, ()), *given.values()]
+    return fleet_of(objects, fleet, warn)
 
 
 def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:

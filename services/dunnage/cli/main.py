@@ -23,6 +23,7 @@ _COMMANDS = {
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),
     "plan": ("Without servers", ("plan",)),
     "simulate": ("Without servers", ("simulate",)),
+    "release": ("Without servers", ("release",)),
 }
 
 

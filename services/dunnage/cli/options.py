@@ -25,3 +25,8 @@ NodeTables = Annotated[list[Path] | None, Option("--nodes", help="A CSV file of 
 WorkloadTables = Annotated[
     list[Path] | None, Option("--workloads", help="A CSV file of workloads.", metavar="CSV")
 ]
+Kubeconfig = Annotated[str | None, Option(help="The kubeconfig of a Kubernetes cluster.", metavar="FILE")]
+KubeContext = Annotated[
+    str | None,
+    Option("--context", help="A context of the kubeconfig, if not the current one.", metavar="NAME"),
+]

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from dunnage.cli.errors import BadInput
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
+from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.settings import FleetSettings
 from dunnage_schemas.base import Schema
+from dunnage_schemas.quantities import Duration
 from dunnage_schemas.subjects import check_fleet_name
 
 DEFAULT_FLEET = "default"
@@ -33,14 +35,18 @@ _ADDRESSES = (
 
 
 class FleetEntry(FleetSettings, frozen=True, kw_only=True):
-    platform: Literal["events", "simulated"] = "events"
+    platform: Literal["events", "simulated", "kubernetes"] = "events"
     # Who resizes the pools. With none, it is the platform.
     pool_providers: tuple[Literal["events", "simulated"], ...] = ()
     simulated: SimulatedSettings = SimulatedSettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
     # Metrics to poll, whatever the platform.
     prometheus: PrometheusSettings | None = None
 
     def __post_init__(self) -> None:
+        if self.platform == "kubernetes" and self.stale_after is None:
+            # Its watcher sends heartbeats, so silence means that it is gone.
+            force_setattr(self, "stale_after", Duration(minutes=1))
         if len(self.pool_providers) > 1:
             raise ValueError("poolProviders: give one of events and simulated, since each takes every pool")
 

@@ -2,10 +2,12 @@
 
 import socket
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from nats.aio.client import Client
 
+from dunnage.cli import kubernetes
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -64,7 +66,8 @@ def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
     if entry.platform == "simulated":
         return Platform(watcher=simulated, actuator=simulated, pools=pools, feeds=feeds)
     # A pool provider that is not the platform reports its own nodes.
-    return Platform(pools=pools, feeds=(*feeds, pools) if pools else feeds)
+    own = kubernetes.platform(entry, entry.kubernetes) if entry.platform == "kubernetes" else Platform()
+    return replace(own, pools=pools, feeds=(*feeds, pools) if pools else feeds)
 
 
 def _metric_feeds(settings: PrometheusSettings | None) -> tuple[Watcher, ...]:

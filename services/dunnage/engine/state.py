@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 from dunnage.engine.accounts import Accounts
 from dunnage.engine.amounts import charge, is_leaving, limits
@@ -19,6 +19,7 @@ from dunnage.engine.columns import Columns
 from dunnage.engine.indexes import Index
 from dunnage.engine.matching import tags_of
 from dunnage.engine.pipeline import Pipeline
+from dunnage.engine.policies import in_force
 from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
 from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import Policy
@@ -35,7 +36,6 @@ from dunnage_schemas.records import (
 )
 
 _NO_STATUS = Status()
-_NO_POLICY = Policy()
 
 
 @dataclass(slots=True)
@@ -195,7 +195,7 @@ class State:
                 index(key, record, True)
         if table == "policy":
             self._pipelines = {}
-            self._columns.follow(_merged(records))
+            self._columns.follow(in_force(records))
         return old
 
     def _index_node(self, name: str, node: NodeRecord, present: bool) -> None:
@@ -233,16 +233,6 @@ class State:
         elif metric.node:
             self.metrics_by_owner.file(("node", metric.node), key, present)
             self._columns.measure(metric.node, metric, present)
-
-
-def _merged(policies: dict[str, Policy]) -> Policy:
-    policy = policies.get(CURRENT, _NO_POLICY)
-    for key in sorted(policies.keys() - {CURRENT}):
-        groups = {one.name: one for one in (*policy.assignment_groups, *policies[key].assignment_groups)}
-        pipelines = policy.pipelines | policies[key].pipelines
-        steal = policy.steal or policies[key].steal
-        policy = replace(policy, assignment_groups=tuple(groups.values()), pipelines=pipelines, steal=steal)
-    return policy
 
 
 def _eases(old: WorkloadRecord | None, new: WorkloadRecord | None) -> bool:

@@ -16,6 +16,8 @@ from dunnage_schemas.fleetfile import FleetFile
 
 __all__ = ["read_fleet", "write_fleet"]
 
+Claim = Callable[[Document], bool]
+
 _NAMED = ("nodes", "workloads", "pools")
 _LISTS = (*_NAMED, "metrics")
 
@@ -42,14 +44,15 @@ def read_fleet(
     *,
     warn: Warn,
     check: Callable[[FleetFile], Iterable[tuple[str, str]]] | None = None,
+    claim: Claim = lambda _: False,
 ) -> FleetFile:
     """Join the documents of a fleet file and then the CSV files, keeping their order.
 
     `check` is as for `read_document`. Its paths count through the joined lists, and a fault is reported
-    in the file that the object came from.
+    in the file that the object came from. A document that `claim` takes is left to the caller.
     """
     with collector_paused():
-        parts = _read_documents(file, warn) if file else []
+        parts = _read_documents(file, warn, claim) if file else []
         for path in nodes:
             hosts = read_nodes(path, warn)
             parts.append(_Part(path, FleetFile(nodes=tuple(row.value for row in hosts)), hosts))
@@ -64,11 +67,11 @@ def read_fleet(
     return fleet
 
 
-def _read_documents(path: Path, warn: Warn) -> list[_Part]:
+def _read_documents(path: Path, warn: Warn, claim: Claim) -> list[_Part]:
     if path.suffix.lower() in (".csv", ".tsv"):
         raise BadFile(path, "", "a fleet file is YAML or JSON; give a CSV file with --nodes or --workloads")
     amounts = AmountReader()
-    documents = parse_documents(path, warn)
+    documents = [document for document in parse_documents(path, warn) if not claim(document)]
     return [_Part(path, build(document, FleetFile, amounts, warn), document) for document in documents]
 
 

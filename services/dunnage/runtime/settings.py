@@ -1,13 +1,15 @@
 """The settings that every fleet has, whatever its platform."""
 
+import re
 from typing import Literal
 
-from dunnage_schemas.base import Schema
+from dunnage_schemas.base import Name, Schema
 from dunnage_schemas.model import Pool
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import Duration
 
 Mode = Literal["off", "observe", "act"]
+_GAUGE_LABELS = ("fleet", "node", "resource", "field", "group", "assignment", "state")
 
 
 class Modes(Schema, frozen=True, kw_only=True):
@@ -20,6 +22,19 @@ class Modes(Schema, frozen=True, kw_only=True):
     autoscaler: Mode = "observe"
 
 
+class NodeMetrics(Schema, frozen=True, kw_only=True):
+    # For each label that the gauges get, the node label that gives its value.
+    labels: dict[str, Name] = {}
+
+    def __post_init__(self) -> None:
+        for label in self.labels:
+            if label in _GAUGE_LABELS or not re.fullmatch(r"(?!__)[A-Za-z_][A-Za-z0-9_]*", label):
+                raise ValueError(
+                    f"{label!r} cannot name a metric's label; use letters, digits and _, "
+                    f"and none of {', '.join(_GAUGE_LABELS)}"
+                )
+
+
 class FleetSettings(Schema, frozen=True, kw_only=True):
     # Both are logged when they differ from what the settings last gave.
     policy: Policy | None = None
@@ -28,3 +43,5 @@ class FleetSettings(Schema, frozen=True, kw_only=True):
     stale_after: Duration | None = None
     # How long a placement request waits for its decision.
     request_timeout: Duration = Duration(seconds=10)
+    # Gauges for each node, which a large fleet may not want.
+    node_metrics: NodeMetrics | None = None

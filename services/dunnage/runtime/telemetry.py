@@ -1,4 +1,4 @@
-"""Logs and Prometheus metrics. No label holds the name of a node or workload."""
+"""Logs and Prometheus metrics. Here no label holds the name of a node or workload."""
 
 import logging
 import sys

@@ -1,16 +1,21 @@
-"""The pack-left balancer. When it does not act, it takes back the marks that it made before."""
+"""The pack-left balancer. When it does not act, it takes back the marks that it made before.
+
+It looks at every node and has one working replica, so it also exports the nodes' gauges.
+"""
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.packleft import plan_pack_left, withdraw_marks
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.gauges import exporting
 
 
 async def run(context: FleetContext) -> None:
     async with context.lease():
-        async for state in context.changes():
-            plan = Plan() if context.mode == "off" else plan_pack_left(state)
-            await context.submit(plan, regardless=[] if context.mode == "act" else withdraw_marks(state))
+        with exporting(context.fleet):
+            async for state in context.changes():
+                plan = Plan() if context.mode == "off" else plan_pack_left(state)
+                await context.submit(plan, regardless=[] if context.mode == "act" else withdraw_marks(state))
 
 
 WORKER = Worker(run)

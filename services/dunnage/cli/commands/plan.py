@@ -1,23 +1,34 @@
-"""`plan`: what every worker would do to a fleet file, with no servers."""
+"""`plan`: what every worker would do to a fleet, with no servers."""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
 
-from dunnage.cli.inputs import given_fleet
-from dunnage.cli.options import FleetPath, Format, NodeTables, Output, WorkloadTables
+from typer import Option
+
+from dunnage.cli.inputs import fleet_to_plan
+from dunnage.cli.options import FleetPath, Format, Kubeconfig, KubeContext, NodeTables, Output, WorkloadTables
 from dunnage.cli.tables import devices_text
 from dunnage.cli.terminal import counted, print_json, print_table, progress, say, warn
 from dunnage.engine.plan import Outcome, plan_fleet
+from dunnage.platforms.kubernetes.settings import Access
 
 
 def plan(
     file: FleetPath = None,
     nodes: NodeTables = None,
     workloads: WorkloadTables = None,
+    policy: Annotated[
+        Path | None, Option(help="A policy file, in place of the fleet's own.", metavar="FILE")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
     output: Output = Format.table,
 ) -> None:
-    """Show what every worker would do to a fleet. Needs no servers."""
-    fleet = given_fleet(file, nodes, workloads)
+    """Show what every worker would do to a fleet file, kubectl's output or a cluster. Changes nothing."""
+    cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
+    fleet = fleet_to_plan(file, nodes, workloads, policy, cluster)
     known = {None, *(node.name for node in fleet.nodes)}
     if strays := [workload for workload in fleet.workloads if workload.node not in known]:
         first = f"{strays[0].name} on {strays[0].node}"

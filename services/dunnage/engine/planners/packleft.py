@@ -1,7 +1,7 @@
 """Shares nodes among assignments, and steers new workloads to the fullest of them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -47,20 +47,24 @@ def withdraw_marks(state: State) -> list[Action]:
     return [SetMarks(node=name, marks={}) for name, node in sorted(state.nodes.items()) if node.marks]
 
 
+def is_targeted(group: AssignmentGroup, labels: Mapping[str, str]) -> bool:
+    excepted = group.except_labels and selects(terms_of(group.except_labels), labels)
+    return selects(terms_of(group.target_labels), labels) and not excepted
+
+
+def desired(assignment: Assignment, targeted: int) -> int:
+    """How many of a group's nodes an assignment asks for."""
+    return max(1, assignment.num_desired, scaled(targeted, assignment.percent_desired) // 100)
+
+
 def _assign(
     group: AssignmentGroup, nodes: Sequence[NodeRecord]
 ) -> Iterator[tuple[Assignment, list[NodeRecord]]]:
     """Earlier assignments are filled first, and each keeps the nodes that it has where it can."""
-    wanted, unwanted = terms_of(group.target_labels), terms_of(group.except_labels)
-    free = {
-        node.name: node
-        for node in nodes
-        if selects(wanted, node.labels) and not (unwanted and selects(unwanted, node.labels))
-    }
+    free = {node.name: node for node in nodes if is_targeted(group, node.labels)}
     quotas, left = [], len(free)
     for assignment in group.assignments:
-        share = scaled(len(free), assignment.percent_desired) // 100
-        quotas.append(min(left, max(1, assignment.num_desired, share)))
+        quotas.append(min(left, desired(assignment, len(free))))
         left -= quotas[-1]
     holders: dict[str | None, list[str]] = defaultdict(list)
     for node in free.values():

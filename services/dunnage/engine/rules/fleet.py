@@ -7,6 +7,7 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
+from dunnage.engine.policies import as_policy
 from dunnage.engine.rules import Facts, Invalid, nodes, pools, workloads
 from dunnage.engine.state import State
 from dunnage.engine.steps.catalog import policy_faults
@@ -69,10 +70,7 @@ def change_policy(state: State, policy: Policy) -> Facts:
 
 
 def extend_policy(state: State, extension: PolicyExtension) -> Facts:
-    part = Policy(
-        assignment_groups=extension.assignment_groups, pipelines=extension.pipelines, steal=extension.steal
-    )
-    yield from _set_policy(state, f"from/{extension.source}", part)
+    yield from _set_policy(state, f"from/{extension.source}", as_policy(extension))
 
 
 def _set_policy(state: State, key: str, policy: Policy) -> Facts:

@@ -1,0 +1,96 @@
+"""The Kubernetes platform, put together for the workers and for the commands that need no servers.
+
+Its SDK is imported only on the way to a cluster.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeVar
+
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.terminal import warn
+from dunnage.platforms.kubernetes.dump import Objects
+from dunnage.platforms.kubernetes.kinds import MIGRATIONS, NODES, PODS, WATCHED
+from dunnage.platforms.kubernetes.picture import Stance
+from dunnage.platforms.kubernetes.settings import Access, KubernetesSettings
+
+if TYPE_CHECKING:
+    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.runtime.ports import Platform
+    from dunnage.runtime.settings import FleetSettings
+
+T = TypeVar("T")
+_BEAT_SECONDS = 15.0
+
+
+def require_sdk() -> None:
+    if find_spec("kubernetes") is None:
+        raise Failure("Kubernetes needs the extra `kubernetes`: pip install 'dunnage[kubernetes]'")
+
+
+def platform(
+    fleet: "FleetSettings", settings: KubernetesSettings, annotated: tuple[str, ...] = ()
+) -> "Platform":
+    """The watcher reports the node annotations that start with one of `annotated`."""
+    require_sdk()
+    from dunnage.platforms.kubernetes.actuator import ClusterActuator
+    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.marker import ClusterMarker
+    from dunnage.platforms.kubernetes.watcher import ClusterWatcher
+    from dunnage.runtime.ports import Platform
+
+    api, modes = Api(settings), fleet.modes
+    stance = Stance(
+        settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
+    )
+    beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
+    marker = ClusterMarker(api, settings.scheduler_name)
+    return Platform(
+        watcher=ClusterWatcher(api, stance, beat),
+        actuator=ClusterActuator(api, marker),
+        marker=marker,
+        closers=(api.close,),
+    )
+
+
+def visit(access: Access, work: Callable[["Api"], Awaitable[T]]) -> T:
+    """Connect for one command."""
+    require_sdk()
+    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.credentials import BadCredentials
+    from dunnage.runtime.tasks import Interrupted
+
+    async def connected() -> T:
+        api = Api(access)
+        try:
+            return await work(api)
+        finally:
+            await api.close()
+
+    try:
+        return asyncio.run(connected())
+    except BadCredentials as error:
+        raise BadInput(str(error)) from None
+    except Interrupted as error:
+        raise Failure(str(error)) from None
+
+
+def read_cluster(access: Access) -> Objects:
+    """Only nodes and pods have to be readable."""
+
+    async def read(api: "Api") -> Objects:
+        from dunnage.platforms.kubernetes.api import ApiError
+        from dunnage.platforms.kubernetes.informer import listing
+
+        objects: Objects = {}
+        for kind in (kind for kind in WATCHED if kind is not MIGRATIONS):
+            try:
+                objects[kind] = (await listing(api, kind, kind.decode)).objects
+            except ApiError as error:
+                if error.status != 403 or kind in (NODES, PODS):
+                    raise
+                warn(f"{kind.plural} may not be listed, so the plan is made without them")
+        return objects
+
+    return visit(access, read)

@@ -1,0 +1,96 @@
+"""Binds, evicts and migrates pods, each by its uid.
+
+An answer that leaves open whether a call took effect is raised, so the room stays reserved and the call is
+repeated. Only a refusal that the pod itself bears out is reported as a failure.
+"""
+
+from dunnage.platforms.kubernetes.api import Api, ApiError
+from dunnage.platforms.kubernetes.approvals import approve
+from dunnage.platforms.kubernetes.kinds import MIGRATIONS, PODS
+from dunnage.platforms.kubernetes.marker import ClusterMarker, pod_of
+from dunnage.platforms.kubernetes.translate import neon
+from dunnage.platforms.kubernetes.wire import Pod
+from dunnage.runtime.ports import Events, NotYet
+from dunnage_schemas.inbound import MoveFinish, PlacementFailure
+from dunnage_schemas.records import Move, WorkloadRecord
+
+
+class ClusterActuator:
+    def __init__(self, api: Api, marker: ClusterMarker) -> None:
+        self._api, self._marker = api, marker
+
+    async def place(self, workload: WorkloadRecord) -> Events:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": workload.name.rpartition("/")[2], "uid": workload.uid},
+            "target": {"kind": "Node", "name": workload.node},
+        }
+        try:
+            await self._api.call("POST", PODS.path(workload.name, "binding"), binding)
+        except ApiError as error:
+            if error.is_passing:
+                raise
+            pod = await pod_of(self._api, workload)
+            if pod and pod.spec.node_name:
+                return []
+            if pod:
+                await self._marker.tell(
+                    workload, "FailedScheduling", f"Binding to {workload.node} failed: {error}"
+                )
+            return [PlacementFailure(workload=workload.name, node=workload.node, reason=str(error))]
+        await self._marker.tell(
+            workload, "Scheduled", f"Successfully assigned {workload.name} to {workload.node}"
+        )
+        return []
+
+    async def grant(self, workload: WorkloadRecord) -> Events:
+        """Only a VM has a step, and its lineage is its VirtualMachine."""
+        if workload.lineage:
+            await approve(self._api, workload.lineage, workload)
+        return []
+
+    async def move(self, move: Move, workload: WorkloadRecord) -> Events:
+        if workload.lineage is None:
+            return [MoveFinish(id=move.id, outcome="failed", reason="it is not a pod of the cluster")]
+        if (pod := await self._undisturbed(workload)) is None:
+            return []
+        try:
+            machine = neon.machine_of(pod)
+            await (self._migrate(pod, machine, move) if machine else self._evict(pod))
+        except ApiError as error:
+            if error.status == 429:
+                raise NotYet(str(error)) from None
+            if error.is_passing:
+                raise
+            if await self._undisturbed(workload):
+                return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
+        else:
+            await self._marker.tell(
+                workload, "Moving", f"Moving from {move.source} to {move.to}: {move.reason}"
+            )
+        return []
+
+    async def _undisturbed(self, workload: WorkloadRecord) -> Pod | None:
+        pod = await pod_of(self._api, workload)
+        return None if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) else pod
+
+    async def _evict(self, pod: Pod) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.metadata.name},
+            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
+        }
+        await self._api.call("POST", PODS.path(pod.key, "eviction"), eviction)
+
+    async def _migrate(self, pod: Pod, machine: str, move: Move) -> None:
+        migration, namespace = neon.migration_for(pod, machine, move.id), f"{pod.metadata.namespace}/"
+        try:
+            await self._api.call("POST", MIGRATIONS.path(namespace), migration)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+            there = await self._api.get(MIGRATIONS, namespace + migration["metadata"]["name"])
+            if there is None or neon.move_of(there) != move.id:
+                raise NotYet(f"an earlier migration of {pod.key} is still there") from None

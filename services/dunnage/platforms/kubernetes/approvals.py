@@ -1,0 +1,41 @@
+"""Grants, written as approvals on a VirtualMachine. NeonVM copies them to the pod, which confirms them."""
+
+from collections.abc import Mapping
+
+from dunnage.platforms.kubernetes.api import OPERATIONS, Api
+from dunnage.platforms.kubernetes.kinds import MACHINES
+from dunnage.platforms.kubernetes.translate import neon
+from dunnage.platforms.kubernetes.wire import Pod
+from dunnage.runtime.ports import NotYet
+from dunnage_schemas.records import WorkloadRecord
+
+
+async def approve(api: Api, machine: str, workload: WorkloadRecord) -> None:
+    """Approve a grant only while the VM asks for what it was decided on."""
+    found = await api.get(MACHINES, machine)
+    if found is None or workload.reserved is None:
+        return
+    asked = {neon.REQUESTED: workload.requests, neon.UNIT: workload.step}
+    if not all(_is_size(neon.size_in(found, key), size) for key, size in asked.items()):
+        raise NotYet(f"the VirtualMachine {machine} has changed its request")
+    tests = [{"op": "test", "path": _pointer(key), "value": found.metadata.annotations[key]} for key in asked]
+    approval = {"op": "add", "path": _pointer(neon.APPROVED), "value": neon.written(workload.reserved)}
+    await api.patch(MACHINES.path(machine), [*tests, approval], OPERATIONS)
+
+
+async def approve_first(api: Api, pod: Pod) -> None:
+    """Approve the size that a VM has, which it is charged for, unless something is approved by now."""
+    machine = neon.machine_of(pod) or ""
+    found = await api.get(MACHINES, machine)
+    if found and neon.APPROVED not in found.metadata.annotations:
+        approval = {neon.APPROVED: neon.written(neon.guest_size(pod))}
+        metadata = {"resourceVersion": found.metadata.resource_version, "annotations": approval}
+        await api.patch(MACHINES.path(machine), {"metadata": metadata})
+
+
+def _is_size(size: Mapping[str, int] | None, expected: Mapping[str, int]) -> bool:
+    return size is not None and all(size[name] == expected.get(name) for name in neon.SCALED)
+
+
+def _pointer(annotation: str) -> str:
+    return "/metadata/annotations/" + annotation.replace("/", "~1")

@@ -1,0 +1,85 @@
+"""A cluster at one moment as a fleet, from what `kubectl get` prints or from objects that were listed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from dunnage.engine.policies import as_policy, extended
+from dunnage.files.errors import BadFile, Route, Warn
+from dunnage.files.syntax import Document
+from dunnage.platforms.kubernetes.kinds import CLAIMS, WATCHED, Kind
+from dunnage.platforms.kubernetes.picture import Picture, Stance
+from dunnage.platforms.kubernetes.wire import Object
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.policy import Policy, PolicyExtension
+
+Objects = dict[Kind[Any], list[Object]]
+
+_BY_NAME = {kind.name: kind for kind in WATCHED}
+_NAMESPACED = ("Pod", "PersistentVolumeClaim", "PodDisruptionBudget", "VirtualMachineMigration")
+_encoder = msgspec.json.Encoder(enc_hook=str)
+
+
+class Dump:
+    """Lists and single objects, in any number of documents. Kinds that have no bearing are skipped."""
+
+    def __init__(self) -> None:
+        self.claimed = False
+        self.objects: dict[Kind[Any], dict[str, Object]] = {}
+
+    def claim(self, document: Document) -> bool:
+        """Read a document if it is Kubernetes'."""
+        if not (isinstance(document.tree, dict) and document.tree.keys() & {"kind", "apiVersion"}):
+            return False
+        self.claimed = True
+        for route, name, tree in _items(document, (), document.tree, ""):
+            if (kind := _BY_NAME.get(name)) is None or tree.get("apiVersion", kind.api) != kind.api:
+                continue
+            one, found = kind.decode(_encoder.encode(tree)), self.objects.setdefault(kind, {})
+            if name in _NAMESPACED and not one.metadata.namespace:
+                one = replace(one, metadata=replace(one.metadata, namespace="default"))
+            if not one.metadata.name or len(one.key) > 512:
+                raise BadFile(document.path, document.place(route), f"this {name} has no usable name")
+            if found.setdefault(one.key, one) is not one:
+                raise BadFile(
+                    document.path, document.place(route), f"there is already a {name} named {one.key}"
+                )
+        return True
+
+
+def _items(document: Document, route: Route, tree: Any, implied: str) -> Iterator[tuple[Route, str, Any]]:
+    """The items of a list such as a PodList do not repeat their kind."""
+    kind = tree.get("kind") or implied if isinstance(tree, dict) else None
+    if not kind or not isinstance(kind, str):
+        raise BadFile(document.path, document.place(route), "this is not a Kubernetes object: it has no kind")
+    if not kind.endswith("List"):
+        yield route, kind, tree
+        return
+    if not isinstance(items := tree.get("items") or [], list):
+        raise BadFile(document.path, document.place((*route, "items")), "expected a list")
+    for number, item in enumerate(items):
+        yield from _items(document, (*route, "items", number), item, kind.removesuffix("List"))
+
+
+def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
+    """As if Dunnage scheduled every pod and looked after every group. `added` gives the policy and pools."""
+    picture, policy = Picture(Stance(sole_scheduler=True, marking=True), warn), added.policy or Policy()
+    for kind, listed in objects.items():
+        picture.store.replace(kind, listed)
+    for event in picture.events():
+        if isinstance(event, PolicyExtension):
+            policy = extended(policy, as_policy(event))
+    if not (picture.nodes or added.nodes):
+        warn("there are no nodes; `kubectl get nodes,pods -A -o json` prints nodes and pods")
+    if not picture.store.knows(CLAIMS) and any(
+        "not in the input" in (w.blocked or "") for w in picture.workloads.values()
+    ):
+        warn("pods with volume claims are neither placed nor moved; add pvc,pv,csinodes to `kubectl get`")
+    # `plan` serves those of one priority in this order, and the scheduler serves them oldest first.
+    workloads = sorted(
+        picture.workloads.values(), key=lambda w: w.created_at.timestamp() if w.created_at else 0
+    )
+    nodes = (*picture.nodes.values(), *added.nodes)
+    return replace(added, nodes=nodes, workloads=(*workloads, *added.workloads), policy=policy)

@@ -1,0 +1,94 @@
+"""The writes that follow from the cluster alone, and need no decision.
+
+These are a group's finalizers and status, a VM's first approval, and deleting migrations that have ended.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from dunnage.platforms.kubernetes.api import Api, ApiError
+from dunnage.platforms.kubernetes.approvals import approve_first
+from dunnage.platforms.kubernetes.kinds import GROUPS, MIGRATIONS
+from dunnage.platforms.kubernetes.picture import Picture
+from dunnage.platforms.kubernetes.translate import groups, neon
+from dunnage.platforms.kubernetes.wire import Custom
+from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.telemetry import log
+from dunnage_schemas.codec import encode
+
+# Its key changes whenever the call would ask for something else.
+Chore = tuple[Hashable, Callable[[], Awaitable[object]]]
+_RETRY_SECONDS = 2.0
+
+
+class Housekeeper:
+    def __init__(self, api: Api, picture: Picture) -> None:
+        self._api, self._picture = api, picture
+        self._for_groups: list[Chore] = []
+        self._wanted: dict[Hashable, Callable[[], Awaitable[object]]] = {}
+        self._done: set[Hashable] = set()
+        self._due = asyncio.Event()
+
+    def look(self, *, groups: bool) -> None:
+        """Call when all of the picture is published. `groups` says whether nodes or groups have changed."""
+        if groups:
+            self._for_groups = list(self._group_chores())
+        self._wanted = dict([*self._for_groups, *self._machine_chores()])
+        self._done.intersection_update(self._wanted)
+        if len(self._done) < len(self._wanted):
+            self._due.set()
+
+    async def run(self) -> None:
+        while await self._due.wait():
+            self._due.clear()
+            failed = False
+            for key in [key for key in self._wanted if key not in self._done]:
+                try:
+                    if key in self._wanted:
+                        await self._wanted[key]()
+                        self._done.add(key)
+                except Interrupted as error:
+                    failed = True
+                    # A conflict only says that the object has changed, which the watch is about to tell.
+                    if not (isinstance(error, ApiError) and error.status == 409):
+                        log.warning("the cluster did not take a change", cause=str(error))
+            if failed:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._due.wait(), _RETRY_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS / 10)
+                self._due.set()
+
+    def _group_chores(self) -> Iterator[Chore]:
+        picture = self._picture
+        for name, source in picture.store.of(GROUPS).items():
+            group, nodes = picture.groups.get(name), picture.nodes.values()
+            patches = {}
+            if picture.stance.marking and not source.metadata.deletion_timestamp:
+                patches[""] = groups.custody_patch(source, group) if group else None
+                status = groups.status_of(group, picture.faults.get((GROUPS, name)), nodes)
+                shown = source.status if isinstance(source, Custom) else {}
+                if any(shown.get(field) != value for field, value in status.items()):
+                    patches["status"] = {"status": status}
+            elif picture.stance.marking or groups.is_managed(source):
+                cleared = not any(name in node.shows.marks for node in nodes)
+                patches[""] = groups.custody_patch(source, None) if cleared else None
+            for below, patch in patches.items():
+                if patch:
+                    key = (source.metadata.uid, source.metadata.resource_version, encode(patch))
+                    yield key, partial(self._api.patch, GROUPS.path(name, below), patch)
+
+    def _machine_chores(self) -> Iterator[Chore]:
+        picture = self._picture
+        for pod in picture.unapproved.values() if picture.stance.scheduling else ():
+            yield pod.metadata.uid, partial(approve_first, self._api, pod)
+        for migration in picture.store.of(MIGRATIONS).values():
+            # While Dunnage only observes, those of Neon's own scheduler are left to that.
+            ours = picture.stance.scheduling or neon.move_of(migration)
+            if ours and isinstance(migration, Custom) and neon.is_spent(migration):
+                options = {"preconditions": {"uid": migration.metadata.uid}}
+                yield (
+                    migration.metadata.uid,
+                    partial(self._api.call, "DELETE", MIGRATIONS.path(migration.key), options),
+                )

@@ -1,0 +1,41 @@
+"""Takes everything of Dunnage's off a cluster, with no help from its servers."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from dunnage.platforms.kubernetes.api import Api
+from dunnage.platforms.kubernetes.informer import listing
+from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, Kind
+from dunnage.platforms.kubernetes.rewriting import rewrite
+from dunnage.platforms.kubernetes.translate import groups, marks
+from dunnage.platforms.kubernetes.wire import Node, Object, Unreadable
+from dunnage.runtime.tasks import Interrupted
+
+
+async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterator[tuple[str, str | None]]:
+    """Each object that is released, or why it is not. Groups come last, once every node is clear."""
+    managed = [one for one in (await listing(api, GROUPS, GROUPS.decode)).objects if groups.is_managed(one)]
+    names = {one.key for one in managed}
+
+    def clear(node: Node) -> dict[str, Any] | None:
+        patch = marks.patch_for(node, marks.our_groups(node, names), {}, closed=False)
+        if patch and keep_labels:
+            labels = patch["metadata"]["labels"]
+            patch["metadata"]["labels"] = {key: None for key in labels if key.startswith(marks.PACK_PREFIX)}
+        return patch
+
+    async def change(kind: Kind[Any], one: Object, patch_for: Any) -> tuple[str, str | None]:
+        try:
+            if not dry_run:
+                await rewrite(api, kind, one.key, patch_for)
+        except Interrupted as error:
+            return f"{kind.name} {one.key}", str(error)
+        return f"{kind.name} {one.key}", None
+
+    cleared = True
+    for node in (await listing(api, NODES, NODES.decode)).objects:
+        if isinstance(node, Unreadable) or clear(node):
+            yield (outcome := await change(NODES, node, clear))
+            cleared = cleared and outcome[1] is None
+    for group in managed if cleared else ():
+        yield await change(GROUPS, group, lambda found: groups.custody_patch(found, None))

@@ -1,0 +1,19 @@
+"""Which cluster a fleet is, and which of its pods are ours."""
+
+from dunnage_schemas.base import Name, Schema
+
+
+class Access(Schema, frozen=True, kw_only=True):
+    """With no `kubeconfig`: $KUBECONFIG, then a pod's own service account, then ~/.kube/config."""
+
+    kubeconfig: Name | None = None
+    context: Name | None = None
+    service_account_dir: Name = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+class KubernetesSettings(Access, frozen=True, kw_only=True):
+    scheduler_name: Name = "dunnage"
+    # Their pods count for fit, but not toward the watermark.
+    ignored_namespaces: tuple[Name, ...] = ()
+    # The node label that names a node's pool.
+    pool_label: Name = "dunnage/pool"

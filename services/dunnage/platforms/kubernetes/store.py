@@ -1,0 +1,120 @@
+"""A cluster's objects, and which translations rest on which of them.
+
+Whatever a translation asks through `Surroundings` is noted, so that a change to a claim, a namespace or a
+budget has just the pods that read it translated again.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from dunnage.engine.indexes import Index
+from dunnage.platforms.kubernetes.kinds import BUDGETS, NODES, PODS, Kind
+from dunnage.platforms.kubernetes.translate import eviction, neon
+from dunnage.platforms.kubernetes.translate.pods import takes_room
+from dunnage.platforms.kubernetes.translate.volumes import attach_limits
+from dunnage.platforms.kubernetes.wire import Budget, CsiNode, Object, Pod, Unreadable
+
+W = TypeVar("W", bound=Object)
+# A kind's plural and an object's key, or else one of the headings below and a key under it.
+Topic = tuple[str, str]
+
+_CLOSED_BUDGETS, _TARGETS, _LIMITS = "closed budgets", "migration targets", "attach limits"
+
+
+class Store:
+    def __init__(self) -> None:
+        # For each kind, the keys to translate again, in the order in which they changed.
+        self.dirty: dict[Kind[Any], dict[str, None]] = {PODS: {}, NODES: {}}
+        self._objects: dict[Kind[Any], dict[str, Any]] = {}
+        self._members = Index[Topic]()
+        self._drivers = Index[str]()
+        self._readers: dict[Kind[Any], Index[Topic]] = {PODS: Index(), NODES: Index()}
+        self._read: dict[Topic, set[Topic]] = {}
+        self._reading: set[Topic] = set()
+
+    def of(self, kind: Kind[W]) -> dict[str, W | Unreadable]:
+        return self._objects.get(kind, {})
+
+    def replace(self, kind: Kind[W], objects: Iterable[W | Unreadable]) -> None:
+        listed = {one.key: one for one in objects}
+        for key in self._objects.setdefault(kind, {}).keys() - listed.keys():
+            self.put(kind, key, None)
+        for key, one in listed.items():
+            self.put(kind, key, one)
+
+    def put(self, kind: Kind[W], key: str, new: W | Unreadable | None) -> None:
+        objects = self._objects.setdefault(kind, {})
+        old = objects.pop(key, None)
+        if new is not None:
+            objects[key] = new
+        if new == old:
+            return
+        before, after = set(_headings(old)), set(_headings(new))
+        for topic in before ^ after:
+            self._file(topic, key, topic in after)
+        self._touch((kind.plural, key))
+        self.dirty.setdefault(kind, {})[key] = None
+
+    @contextmanager
+    def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
+        """What is asked within the block is what this object's translation now rests on."""
+        self._reading = set()
+        try:
+            yield
+        finally:
+            before = self._read.pop((kind.plural, key), set())
+            for topic in before ^ self._reading:
+                self._readers[kind].file(topic, key, topic in self._reading)
+            if self._reading:
+                self._read[kind.plural, key], self._reading = self._reading, set()
+
+    def find(self, kind: Kind[W], key: str) -> W | None:
+        self._reading.add((kind.plural, key))
+        found = self.of(kind).get(key)
+        if isinstance(found, Unreadable):
+            raise ValueError(f"the {kind.name} {key} cannot be read: {found.cause}")
+        return found
+
+    def knows(self, kind: Kind[Object]) -> bool:
+        return kind in self._objects
+
+    def closed_budgets(self, namespace: str) -> Iterable[Budget]:
+        keys = self._under((_CLOSED_BUDGETS, namespace))
+        return [budget for key in sorted(keys) if (budget := self.find(BUDGETS, key))]
+
+    def has_migration_target(self, machine: str) -> bool:
+        return bool(self._under((_TARGETS, machine)))
+
+    def limited_drivers(self) -> Iterable[str]:
+        self._reading.add((_LIMITS, ""))
+        return self._drivers.keys()
+
+    def _under(self, topic: Topic) -> Iterable[str]:
+        self._reading.add(topic)
+        return self._members.of(topic)
+
+    def _file(self, topic: Topic, key: str, present: bool) -> None:
+        heading, name = topic
+        if heading != _LIMITS:
+            self._members.file(topic, key, present)
+            self._touch(topic)
+            return
+        drivers = len(self._drivers)
+        self._drivers.file(name, key, present)
+        if len(self._drivers) != drivers:
+            self._touch((_LIMITS, ""))
+
+    def _touch(self, topic: Topic) -> None:
+        for kind, readers in self._readers.items():
+            self.dirty[kind].update(dict.fromkeys(sorted(readers.of(topic))))
+
+
+def _headings(one: Object | None) -> Iterator[Topic]:
+    if isinstance(one, Pod):
+        if neon.is_migration_target(one) and takes_room(one) and (machine := neon.machine_of(one)):
+            yield _TARGETS, machine
+    elif isinstance(one, Budget) and eviction.is_closed(one):
+        yield _CLOSED_BUDGETS, one.metadata.namespace
+    elif isinstance(one, CsiNode):
+        yield from ((_LIMITS, driver) for driver in attach_limits(one))

@@ -1,0 +1,1 @@
+"""Kubernetes objects in Dunnage's terms. A function raises `ValueError` for what it cannot express."""

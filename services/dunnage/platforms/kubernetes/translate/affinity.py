@@ -1,0 +1,106 @@
+"""Selectors, affinity, topology spread and tolerations."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from dunnage.engine.shape import ASSIGNMENT_KEY
+from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
+from dunnage.platforms.kubernetes.wire import Expression, LabelSelector, NodeTerm, Pod, PodTerm
+from dunnage_schemas.constraints import NAME_KEY, NodeRule, PeerRule, Peers, Requirement, Spread
+from dunnage_schemas.model import Toleration
+
+# Every namespace has this label, with its name.
+NAMESPACE_LABEL = "kubernetes.io/metadata.name"
+_NOBODY = Peers(projects=())
+_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
+
+
+def _requirement(expression: Expression) -> Requirement:
+    if expression.operator not in _OPERATORS:
+        raise ValueError(f"the operator {expression.operator!r} is not known")
+    return Requirement(key=expression.key, operator=cast(Any, expression.operator), values=expression.values)
+
+
+def requirements(selector: LabelSelector) -> tuple[Requirement, ...]:
+    labels = (Requirement(key=key, values=(value,)) for key, value in sorted(selector.match_labels.items()))
+    return *labels, *map(_requirement, selector.match_expressions)
+
+
+def any_of(terms: Iterable[NodeTerm]) -> tuple[tuple[Requirement, ...], ...]:
+    """An empty term matches no node. The only field that a term can test is the node's name."""
+    translated = (
+        tuple(
+            map(
+                _requirement,
+                (*term.match_expressions, *(replace(f, key=NAME_KEY) for f in term.match_fields)),
+            )
+        )
+        for term in terms
+    )
+    return tuple(term for term in translated if term)
+
+
+def node_rules(pod: Pod) -> Iterator[NodeRule]:
+    affinity = pod.spec.affinity.node_affinity
+    if affinity.required is not None:
+        yield NodeRule(any_of=any_of(affinity.required.node_selector_terms))
+    for term in affinity.preferred:
+        if term.weight:
+            yield NodeRule(any_of=any_of([term.preference]), weight=term.weight)
+
+
+def peer_rules(pod: Pod, *, namespaces_known: bool) -> Iterator[PeerRule]:
+    """Where namespaces' labels are not known, anti-affinity that selects by them applies to all."""
+    affinity = pod.spec.affinity
+    for terms, apart in ((affinity.pod_affinity, False), (affinity.pod_anti_affinity, True)):
+        preferred = ((one.pod_affinity_term, one.weight) for one in terms.preferred if one.weight)
+        for term, weight in (*((term, 0) for term in terms.required), *preferred):
+            peers = _peers(term, pod.metadata.namespace)
+            if apart and not namespaces_known and peers.project_labels:
+                by_name = tuple(one for one in peers.project_labels if one.key == NAMESPACE_LABEL)
+                peers = replace(peers, project_labels=by_name)
+            yield PeerRule(peers=peers, topology_key=term.topology_key, apart=apart, weight=weight)
+
+
+def _peers(term: PodTerm, namespace: str) -> Peers:
+    if term.label_selector is None:
+        return _NOBODY
+    labels = requirements(term.label_selector)
+    if term.namespace_selector is None:
+        return Peers(labels=labels, projects=term.namespaces or (namespace,))
+    return Peers(
+        labels=labels, projects=term.namespaces, project_labels=requirements(term.namespace_selector)
+    )
+
+
+def spread_rules(pod: Pod) -> Iterator[Spread]:
+    """Here a selector that is empty counts no pod, unlike anywhere else."""
+    own = pod.metadata.labels
+    for one in pod.spec.topology_spread_constraints:
+        labels: tuple[Requirement, ...] = ()
+        if one.label_selector is not None:
+            shared = (Requirement(key=key, values=(own[key],)) for key in one.match_label_keys if key in own)
+            labels = tuple(dict.fromkeys((*requirements(one.label_selector), *shared)))
+        yield Spread(
+            peers=Peers(labels=labels, projects=(pod.metadata.namespace,)) if labels else _NOBODY,
+            topology_key=one.topology_key,
+            max_skew=one.max_skew,
+            min_domains=one.min_domains,
+            soft=one.when_unsatisfiable == "ScheduleAnyway",
+            selected_only=one.node_affinity_policy == "Honor",
+            tolerated_only=one.node_taints_policy == "Honor",
+        )
+
+
+def tolerations(pod: Pod) -> Iterator[Toleration]:
+    """One with an operator that is not known tolerates nothing."""
+    for one in pod.spec.tolerations:
+        if one.operator in ("", "Equal", "Exists"):
+            operator, effect = cast(Any, one.operator or "Equal"), cast(Any, one.effect or None)
+            toleration = Toleration(key=one.key, operator=operator, value=one.value, effect=effect)
+            yield toleration
+            # The engine gives a node its assignment's taint, under its own key, before that is written.
+            if one.key.startswith(ASSIGNMENT_PREFIX):
+                yield replace(toleration, key=ASSIGNMENT_KEY + one.key.removeprefix(ASSIGNMENT_PREFIX))

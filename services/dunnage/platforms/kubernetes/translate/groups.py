@@ -1,0 +1,79 @@
+"""kube-valet's NodeAssignmentGroup objects: their rules, their finalizers and their status."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from dunnage.engine.planners.packleft import desired, is_targeted
+from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
+from dunnage.platforms.kubernetes.wire import Custom, Object
+from dunnage_schemas.codec import convert
+from dunnage_schemas.model import Node
+from dunnage_schemas.policy import AssignmentGroup
+
+_FINALIZER = "nag.finalizer.kube-valet.io"
+_PACK_FINALIZER = "packleft.nag.finalizer.kube-valet.io"
+# Says that Dunnage, and not kube-valet, looks after a group.
+_MANAGED = "dunnage/managed"
+_PROTECTED = {"nags.kube-valet.io/protected": "true"}
+_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+
+
+def group_of(source: Custom) -> AssignmentGroup:
+    spec = source.spec
+    fields = {
+        "name": source.key,
+        "targetLabels": spec.get("targetLabels") or {},
+        "exceptLabels": _PROTECTED,
+        "assignments": [_assignment(one) for one in spec.get("assignments") or ()],
+        "defaultAssignment": _assignment(one) if (one := spec.get("defaultAssignment")) else None,
+    }
+    group = convert(fields, AssignmentGroup, strict=False)
+    for named in filter(None, (group, *group.assignments, group.default_assignment)):
+        if not _LABEL_VALUE.fullmatch(named.name):
+            raise ValueError(f"the name {named.name!r} cannot be part of a label")
+    return group
+
+
+def _assignment(given: Any) -> Any:
+    """kube-valet takes an empty text for the default."""
+    return {key: value for key, value in given.items() if value not in ("", None)}
+
+
+def is_managed(source: Object) -> bool:
+    return _MANAGED in source.metadata.annotations
+
+
+def custody_patch(source: Object, group: AssignmentGroup | None) -> dict[str, Any] | None:
+    """The patch that takes charge of a group or, without `group`, gives it up. None if that is so already."""
+    metadata = source.metadata
+    finalizers = [one for one in metadata.finalizers if one not in (_FINALIZER, _PACK_FINALIZER)]
+    if group:
+        every = filter(None, (*group.assignments, group.default_assignment))
+        finalizers += [_FINALIZER, *([_PACK_FINALIZER] if any(one.scheduling_mode for one in every) else [])]
+    if set(finalizers) == set(metadata.finalizers) and is_managed(source) == bool(group):
+        return None
+    return {
+        "metadata": {
+            "resourceVersion": metadata.resource_version,
+            "finalizers": finalizers,
+            "annotations": {_MANAGED: "true" if group else None},
+        }
+    }
+
+
+def status_of(group: AssignmentGroup | None, fault: str | None, nodes: Iterable[Node]) -> dict[str, Any]:
+    """By the labels that the nodes really have. A null field is to be absent."""
+    if group is None:
+        return {"state": "Error", "message": fault}
+    matched = [node for node in nodes if is_targeted(group, node.labels)]
+    assigned = Counter(node.labels.get(ASSIGNMENT_PREFIX + group.name) for node in matched)
+    short = [one.name for one in group.assignments if assigned[one.name] < desired(one, len(matched))]
+    every = filter(None, (*group.assignments, group.default_assignment))
+    return {
+        "numMatched": len(matched),
+        "state": "Error" if fault else "NotSatisfied" if short else "Satisfied",
+        "message": fault or (f"too few nodes for {', '.join(short)}" if short else None),
+        "assignments": [{"name": one.name, "numAssigned": assigned[one.name]} for one in every],
+    }

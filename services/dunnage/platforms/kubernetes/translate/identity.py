@@ -1,0 +1,18 @@
+"""An object's name, uid and version."""
+
+from typing import Any
+
+from dunnage.platforms.kubernetes.wire import Object
+
+
+def version_of(resource_version: str) -> int | None:
+    """Those of one kind are integers that only grow."""
+    return int(resource_version) if resource_version.isdecimal() and len(resource_version) < 19 else None
+
+
+def identity(one: Object) -> dict[str, Any]:
+    return {
+        "name": one.key,
+        "uid": one.metadata.uid or None,
+        "version": version_of(one.metadata.resource_version),
+    }

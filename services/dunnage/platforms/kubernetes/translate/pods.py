@@ -1,0 +1,91 @@
+"""A pod as a workload."""
+
+from collections.abc import Iterator
+
+from dunnage.engine.shape import tolerates
+from dunnage.platforms.kubernetes.kinds import NAMESPACES
+from dunnage.platforms.kubernetes.translate import affinity, eviction, neon
+from dunnage.platforms.kubernetes.translate.identity import identity
+from dunnage.platforms.kubernetes.translate.marks import CORDON_TAINT
+from dunnage.platforms.kubernetes.translate.requests import ports_of, requests_of
+from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
+from dunnage.platforms.kubernetes.translate.volumes import storage_of
+from dunnage.platforms.kubernetes.wire import Pod, Unreadable
+from dunnage_schemas.model import Taint, Workload
+from dunnage_schemas.quantities import NOTHING, Resources
+
+
+def takes_room(pod: Pod | Unreadable) -> bool:
+    """A finished pod is free. One that is terminating is not, unless it never had a node."""
+    if isinstance(pod, Unreadable):
+        return True
+    finished = pod.status.phase in ("Succeeded", "Failed")
+    return not finished and bool(pod.spec.node_name or not pod.metadata.deletion_timestamp)
+
+
+def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool) -> Workload:
+    metadata, spec = pod.metadata, pod.spec
+    storage, tolerations = storage_of(pod, around), tuple(affinity.tolerations(pod))
+    namespace = around.find(NAMESPACES, metadata.namespace)
+    peer_rules = affinity.peer_rules(pod, namespaces_known=around.knows(NAMESPACES))
+    daemon = eviction.is_daemon(pod)
+    pinned = None if daemon else eviction.pin_of(pod, around)
+    workload = Workload(
+        **identity(pod),
+        requests=Resources(requests_of(pod) + storage.attached),
+        node=spec.node_name or None,
+        selector=dict(spec.node_selector),
+        tolerations=tolerations,
+        migratable=not (daemon or pinned),
+        priority=spec.priority,
+        created_at=metadata.creation_timestamp,
+        project=metadata.namespace,
+        labels=metadata.labels | storage.labels,
+        project_labels=(namespace.metadata.labels if namespace else {})
+        | {affinity.NAMESPACE_LABEL: metadata.namespace},
+        node_affinity=(*affinity.node_rules(pod), *storage.node_rules),
+        peer_affinity=(*peer_rules, *storage.peer_rules),
+        spread=tuple(affinity.spread_rules(pod)),
+        ports=ports_of(pod),
+        tolerates_cordon=any(tolerates(one, Taint(key=CORDON_TAINT)) for one in tolerations),
+        blocked="; ".join((*_unmodelled(pod), *storage.obstacles))[:1000] or None,
+        pinned=pinned,
+        foreign=foreign,
+        daemon=daemon,
+        ballast=ballast,
+        ending=metadata.deletion_timestamp is not None,
+        lineage=None if daemon else eviction.lineage_of(pod),
+    )
+    machine = neon.machine_of(pod)
+    return neon.as_runner(workload, pod, machine, around) if machine else workload
+
+
+def _unmodelled(pod: Pod) -> Iterator[str]:
+    spec = pod.spec
+    if spec.scheduling_gates:
+        yield f"it waits for its scheduling gates: {', '.join(gate.name for gate in spec.scheduling_gates)}"
+    if spec.resource_claims:
+        names = ", ".join(claim.name for claim in spec.resource_claims)
+        yield f"it has resource claims ({names}), which Dunnage does not model"
+    if spec.workload_ref or spec.scheduling_group:
+        yield "it is part of a scheduling group, which Dunnage does not model"
+
+
+def node_name(pod: Pod | Unreadable) -> str:
+    return pod.node_name if isinstance(pod, Unreadable) else pod.spec.node_name
+
+
+def scheduler_name(pod: Pod | Unreadable) -> str:
+    return pod.scheduler_name if isinstance(pod, Unreadable) else pod.spec.scheduler_name
+
+
+def unread_workload(pod: Pod | Unreadable, cause: str, *, foreign: bool) -> Workload:
+    """Stands for a pod that cannot be translated. It is never placed or moved."""
+    return Workload(
+        **identity(pod),
+        requests=NOTHING,
+        node=node_name(pod) or None,
+        project=pod.metadata.namespace or None,
+        blocked=f"it could not be read: {cause}",
+        foreign=foreign,
+    )

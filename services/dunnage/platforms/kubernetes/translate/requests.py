@@ -1,0 +1,71 @@
+"""What a pod takes of its node, by Kubernetes' own rule."""
+
+from collections import Counter
+
+from dunnage.platforms.kubernetes.wire import (
+    Amounts,
+    Container,
+    ContainerStatus,
+    Pod,
+    PodStatus,
+    Requirements,
+)
+from dunnage_schemas.constraints import Port
+from dunnage_schemas.quantities import WHOLE, Resources
+
+# Each pod takes one of its node's allocatable pods.
+POD_COUNT = "pods"
+
+
+def amounts(written: Amounts) -> Counter[str]:
+    return Counter(Resources.parse(written))
+
+
+def requests_of(pod: Pod) -> Counter[str]:
+    """The peak of its life: all containers and sidecars, or an init container and earlier sidecars."""
+    spec, status = pod.spec, pod.status
+    refused = any((one.type, one.reason) == ("PodResizePending", "Infeasible") for one in status.conditions)
+    statuses = {one.name: one for one in (*status.container_statuses, *status.init_container_statuses)}
+
+    def of(container: Container) -> Counter[str]:
+        return _resized(_asked(container.resources), statuses.get(container.name), refused)
+
+    sidecars, starting = Counter[str](), Counter[str]()
+    for container in spec.init_containers:
+        if _is_sidecar(container):
+            sidecars += of(container)
+        else:
+            starting |= sidecars + _asked(container.resources)
+    total = sum(map(of, spec.containers), sidecars) | starting
+    if own := spec.resources.requests:
+        whole = _resized(amounts(own), status, refused)
+        for name in own:
+            total[name] = whole[name]
+    return total + amounts(spec.overhead) + Counter({POD_COUNT: WHOLE})
+
+
+def _asked(resources: Requirements) -> Counter[str]:
+    """A limit stands for a missing request, as the API server would have it."""
+    return amounts(resources.limits | resources.requests)
+
+
+def _resized(asked: Counter[str], status: ContainerStatus | PodStatus | None, refused: bool) -> Counter[str]:
+    """During a resize it holds the larger of old and new, unless the node has refused the new for good."""
+    if status is None or not status.resources.requests:
+        return asked
+    held = amounts(status.resources.requests) | amounts(status.allocated_resources)
+    return held if refused else held | asked
+
+
+def _is_sidecar(container: Container) -> bool:
+    return container.restart_policy == "Always"
+
+
+def ports_of(pod: Pod) -> tuple[Port, ...]:
+    containers = (*filter(_is_sidecar, pod.spec.init_containers), *pod.spec.containers)
+    return tuple(
+        Port(number=port.host_port, protocol=port.protocol, address=port.host_ip.removeprefix("0.0.0.0"))
+        for container in containers
+        for port in container.ports
+        if port.host_port > 0
+    )

@@ -1,0 +1,118 @@
+"""What a pod's volumes ask of its node."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from dunnage.platforms.kubernetes.kinds import CLAIMS, VOLUMES
+from dunnage.platforms.kubernetes.translate.affinity import any_of
+from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
+from dunnage.platforms.kubernetes.wire import Claim, CsiNode, Pod, Volume, VolumeAffinity
+from dunnage_schemas.constraints import FLEET_KEY, NodeRule, PeerRule, Peers, Requirement
+from dunnage_schemas.quantities import WHOLE
+
+# The resource that counts a node's attached volumes, with the driver's name after it.
+ATTACHED = "volumes/"
+
+# The disks that Kubernetes once attached itself, and the drivers that do so now.
+_DRIVERS = {
+    "awsElasticBlockStore": "ebs.csi.aws.com",
+    "azureDisk": "disk.csi.azure.com",
+    "azureFile": "file.csi.azure.com",
+    "cinder": "cinder.csi.openstack.org",
+    "gcePersistentDisk": "pd.csi.storage.gke.io",
+    "portworxVolume": "pxd.portworx.com",
+    "vsphereVolume": "csi.vsphere.vmware.com",
+}
+# Named in a pod itself, these have rules about who else may mount them.
+_INLINE_DISKS = frozenset({*_DRIVERS, "iscsi", "rbd"})
+# Each label that places a volume, and the newer one that a node may have instead.
+_PLACES = {
+    f"{prefix}/{scope}": f"topology.kubernetes.io/{scope}"
+    for prefix in ("failure-domain.beta.kubernetes.io", "topology.kubernetes.io")
+    for scope in ("zone", "region")
+}
+
+
+@dataclass(slots=True)
+class Storage:
+    node_rules: list[NodeRule] = field(default_factory=list)
+    attached: Counter[str] = field(default_factory=Counter)
+    # A claim that only one pod may use is a label of each pod that names it, and a rule against that label.
+    labels: dict[str, str] = field(default_factory=dict)
+    peer_rules: list[PeerRule] = field(default_factory=list)
+    obstacles: list[str] = field(default_factory=list)
+
+
+def storage_of(pod: Pod, around: Surroundings) -> Storage:
+    storage, claims = Storage(), {}
+    for volume in pod.spec.volumes:
+        if source := volume.get("persistentVolumeClaim"):
+            claims[source.get("claimName", "")] = False
+        elif "ephemeral" in volume:
+            claims[f"{pod.metadata.name}-{volume.get('name')}"] = True
+        elif kinds := _INLINE_DISKS.intersection(volume):
+            storage.obstacles.append(
+                f"Dunnage does not model its inline {min(kinds)} volume {volume.get('name')}"
+            )
+    for name, own in claims.items():
+        claim = around.find(CLAIMS, f"{pod.metadata.namespace}/{name}")
+        found = claim and claim.spec.volume_name and around.find(VOLUMES, claim.spec.volume_name)
+        if obstacle := _obstacle(pod, name, claim, own, around):
+            storage.obstacles.append(obstacle)
+        elif not found:
+            storage.obstacles.append(f"the volume of its claim {name} was not found")
+        if claim and "ReadWriteOncePod" in claim.spec.access_modes:
+            storage.labels[label := f"claim:{name}"] = ""
+            users = Peers(labels=(Requirement(key=label, values=("",)),), projects=(pod.metadata.namespace,))
+            storage.peer_rules.append(PeerRule(peers=users, topology_key=FLEET_KEY, apart=True))
+        if found:
+            storage.node_rules += _reach(found)
+            if (driver := _driver(found.spec)) and driver in around.limited_drivers():
+                storage.attached[ATTACHED + driver] += WHOLE
+    return storage
+
+
+def _obstacle(pod: Pod, name: str, claim: Claim | None, own: bool, around: Surroundings) -> str | None:
+    if claim is None:
+        return f"its volume claim {name} was not {'found' if around.knows(CLAIMS) else 'in the input'}"
+    if claim.metadata.deletion_timestamp:
+        return f"its volume claim {name} is being deleted"
+    if own and all(owner.uid != pod.metadata.uid for owner in claim.metadata.owner_references):
+        return f"the volume claim {name} was not made for it"
+    if claim.status.phase == "Lost":
+        return f"its volume claim {name} has lost its volume"
+    completed = (
+        claim.status.phase == "Bound" or "pv.kubernetes.io/bind-completed" in claim.metadata.annotations
+    )
+    if not (claim.spec.volume_name and completed):
+        return f"its volume claim {name} is unbound, and Dunnage does not bind or provision volumes"
+    return None
+
+
+def _reach(volume: Volume) -> Iterator[NodeRule]:
+    source = f"the volume {volume.key}"
+    if required := msgspec.convert(volume.spec.get("nodeAffinity") or {}, VolumeAffinity).required:
+        yield NodeRule(any_of=any_of(required.node_selector_terms), imposed_by=source)
+    for key, newer in _PLACES.items():
+        places = tuple(place.strip() for place in volume.metadata.labels.get(key, "").split("__"))
+        if all(places):
+            # A node that has none of these labels is taken to be in a cluster with a single zone.
+            nowhere = tuple(Requirement(key=one, operator="DoesNotExist") for one in _PLACES)
+            renamed = Requirement(key=key, operator="DoesNotExist"), Requirement(key=newer, values=places)
+            yield NodeRule(
+                any_of=((Requirement(key=key, values=places),), renamed, nowhere), imposed_by=source
+            )
+
+
+def _driver(spec: dict[str, Any]) -> str | None:
+    named: str | None = (spec.get("csi") or {}).get("driver")
+    return named or next((driver for kind, driver in _DRIVERS.items() if kind in spec), None)
+
+
+def attach_limits(node: CsiNode | None) -> dict[str, int]:
+    drivers = (node.spec.drivers if node else None) or ()
+    return {one.name: one.allocatable.count for one in drivers if one.allocatable.count is not None}

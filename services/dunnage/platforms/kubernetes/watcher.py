@@ -1,0 +1,111 @@
+"""The watcher: one informer for each kind, merged into one ordered stream of events.
+
+Ordered: the changes of each kind. Kinds are independent, so a pod that is seen before its claim is blocked
+until that comes. Decisions pause, in a sync, whenever a kind that they rest on is not being followed.
+In parallel: the housekeeping, which looks at the cluster only as far as it has been published.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from dunnage.platforms.kubernetes.api import Api
+from dunnage.platforms.kubernetes.housekeeping import Housekeeper
+from dunnage.platforms.kubernetes.informer import Changed, Listed, Lost, follow
+from dunnage.platforms.kubernetes.kinds import GROUPS, NAMESPACES, NODES, PODS, WATCHED, Kind
+from dunnage.platforms.kubernetes.picture import Picture, Stance
+from dunnage.platforms.kubernetes.translate.identity import version_of
+from dunnage.runtime.listing import HEARTBEAT, sweep_events
+from dunnage.runtime.ports import Events
+from dunnage.runtime.tasks import end
+from dunnage.runtime.telemetry import log
+from dunnage_schemas.base import Schema
+from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart
+from dunnage_schemas.model import Node
+
+Update = Listed[Any] | Changed[Any] | Lost
+_QUEUED = 64
+
+
+class ClusterWatcher:
+    def __init__(self, api: Api, stance: Stance, beat_seconds: float) -> None:
+        self._api, self._stance, self._beat_seconds = api, stance, beat_seconds
+
+    async def watch(self) -> AsyncIterator[Events]:
+        queue: asyncio.Queue[tuple[Kind[Any], Update] | Exception | None] = asyncio.Queue(_QUEUED)
+
+        async def relay(kind: Kind[Any]) -> None:
+            try:
+                async for update in follow(self._api, kind, kind.decode):
+                    await queue.put((kind, update))
+            except Exception as error:  # noqa: BLE001 - raised by the reader of the queue
+                await queue.put(error)
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(self._beat_seconds)
+                await queue.put(None)
+
+        progress = _Progress(Picture(self._stance, log.warning))
+        keeper = Housekeeper(self._api, progress.picture)
+        yield [SyncStart()]
+        tasks = [asyncio.create_task(work) for work in (*map(relay, WATCHED), beat(), keeper.run())]
+        try:
+            while True:
+                items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+                for item in filter(None, items):
+                    if isinstance(item, Exception):
+                        raise item
+                    progress.take(*item)
+                if events := progress.events(beat=None in items):
+                    yield events
+                if not progress.syncing:
+                    regrouped = any(isinstance(one, Node | NodeRemoval | SyncFinish) for one in events)
+                    keeper.look(
+                        groups=regrouped or any(isinstance(i, tuple) and i[0] is GROUPS for i in items)
+                    )
+        finally:
+            await end(*tasks)
+
+
+class _Progress:
+    """How far the picture has got, and the syncs that follow from that."""
+
+    def __init__(self, picture: Picture) -> None:
+        self.picture, self.syncing = picture, True
+        self._unlisted = set(WATCHED)
+        self._lost: set[Kind[Any]] = set()
+        self._swept = False
+
+    def take(self, kind: Kind[Any], update: Update) -> None:
+        if isinstance(update, Lost):
+            if not kind.optional:
+                self._lost.add(kind)
+            elif update.forbidden:
+                self._unlisted.discard(kind)
+            return
+        self._lost.discard(kind)
+        self.picture.versions[kind] = version_of(update.version)
+        if isinstance(update, Listed):
+            self._unlisted.discard(kind)
+            self.picture.store.replace(kind, update.objects)
+        else:
+            for one, exists in update.changes:
+                self.picture.store.put(kind, one.key, one if exists else None)
+
+    def events(self, *, beat: bool) -> list[Schema]:
+        if self._unlisted or self._lost:
+            opening, self.syncing = beat or not self.syncing, True
+            return [SyncStart()] if opening else []
+        events = self.picture.events()
+        if not self.syncing:
+            return [*events, HEARTBEAT] if beat else events
+        # The sync may have timed out meanwhile, and the sweep needs it open.
+        events = [SyncStart(), *events]
+        system = self.picture.store.of(NAMESPACES).get("kube-system")
+        origin = system.metadata.uid if system else None
+        if not self._swept:
+            events += sweep_events("workloads", self.picture.workloads, self.picture.versions[PODS], origin)
+            events += sweep_events("nodes", self.picture.nodes, self.picture.versions[NODES], origin)
+        self.syncing, self._swept = False, True
+        return [*events, SyncFinish(origin=origin)]

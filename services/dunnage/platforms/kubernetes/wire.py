@@ -1,0 +1,282 @@
+"""The parts of Kubernetes' objects that Dunnage reads. Every other field is skipped while decoding."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct, field
+
+Quantity = str | int | float
+Amounts = dict[str, Quantity]
+
+
+class Wire(Struct, frozen=True, kw_only=True, rename="camel", gc=False):
+    pass
+
+
+class Owner(Wire, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Metadata(Wire, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+    finalizers: tuple[str, ...] = ()
+
+
+class Object(Wire, frozen=True):
+    metadata: Metadata = Metadata()
+
+    @property
+    def key(self) -> str:
+        """`namespace/name`, or just the name of an object that has no namespace."""
+        return f"{self.metadata.namespace}/{self.metadata.name}".removeprefix("/")
+
+
+class Unreadable(Object, frozen=True):
+    """Stands for an object that could not be decoded."""
+
+    cause: str = ""
+    node_name: str = ""
+    scheduler_name: str = ""
+
+
+class Condition(Wire, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Expression(Wire, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class LabelSelector(Wire, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Expression, ...] = ()
+
+
+class NodeTerm(Wire, frozen=True):
+    match_expressions: tuple[Expression, ...] = ()
+    match_fields: tuple[Expression, ...] = ()
+
+
+class NodeSelector(Wire, frozen=True):
+    node_selector_terms: tuple[NodeTerm, ...] = ()
+
+
+class PreferredNodeTerm(Wire, frozen=True):
+    weight: int
+    preference: NodeTerm = NodeTerm()
+
+
+class NodeAffinity(Wire, frozen=True):
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredNodeTerm, ...] = field(
+        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class PodTerm(Wire, frozen=True):
+    topology_key: str
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+
+
+class PreferredPodTerm(Wire, frozen=True):
+    weight: int
+    pod_affinity_term: PodTerm
+
+
+class PodAffinity(Wire, frozen=True):
+    required: tuple[PodTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredPodTerm, ...] = field(
+        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class Affinity(Wire, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class SpreadConstraint(Wire, frozen=True):
+    max_skew: int
+    topology_key: str
+    when_unsatisfiable: str
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: int = 1
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+
+class Toleration(Wire, frozen=True):
+    key: str = ""
+    operator: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class Requirements(Wire, frozen=True):
+    requests: Amounts = {}
+    limits: Amounts = {}
+
+
+class ContainerPort(Wire, frozen=True):
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class Container(Wire, frozen=True):
+    name: str = ""
+    resources: Requirements = Requirements()
+    ports: tuple[ContainerPort, ...] = ()
+    restart_policy: str = ""
+
+
+class Gate(Wire, frozen=True):
+    name: str = ""
+
+
+class PodSpec(Wire, frozen=True):
+    node_name: str = ""
+    scheduler_name: str = "default-scheduler"
+    priority: int = 0
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: Requirements = Requirements()
+    overhead: Amounts = {}
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
+    scheduling_gates: tuple[Gate, ...] = ()
+    resource_claims: tuple[Gate, ...] = ()
+    # Both name a group of pods that is to be scheduled as one.
+    workload_ref: Any = None
+    scheduling_group: Any = None
+    # Each has a `name`, and one more key that says what kind of volume it is.
+    volumes: tuple[dict[str, Any], ...] = ()
+
+
+class ContainerStatus(Wire, frozen=True):
+    name: str = ""
+    resources: Requirements = Requirements()
+    allocated_resources: Amounts = {}
+
+
+class PodStatus(Wire, frozen=True):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    resources: Requirements = Requirements()
+    allocated_resources: Amounts = {}
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+
+class NodeSpec(Wire, frozen=True):
+    unschedulable: bool = False
+    provider_id: str = field(default="", name="providerID")
+    # Kept whole, since others' taints are written back.
+    taints: tuple[dict[str, str | None], ...] = ()
+
+
+class Address(Wire, frozen=True):
+    type: str = ""
+    address: str = ""
+
+
+class NodeStatus(Wire, frozen=True):
+    capacity: Amounts = {}
+    allocatable: Amounts = {}
+    conditions: tuple[Condition, ...] = ()
+    addresses: tuple[Address, ...] = ()
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+class ClaimSpec(Wire, frozen=True):
+    volume_name: str = ""
+    access_modes: tuple[str, ...] = ()
+
+
+class Phase(Wire, frozen=True):
+    phase: str = ""
+
+
+class Claim(Object, frozen=True):
+    spec: ClaimSpec = ClaimSpec()
+    status: Phase = Phase()
+
+
+class VolumeAffinity(Wire, frozen=True):
+    required: NodeSelector | None = None
+
+
+class Volume(Object, frozen=True):
+    # As with a pod's volume, one key says what kind it is.
+    spec: dict[str, Any] = {}
+
+
+class AttachLimit(Wire, frozen=True):
+    count: int | None = None
+
+
+class Driver(Wire, frozen=True):
+    name: str
+    allocatable: AttachLimit = AttachLimit()
+
+
+class CsiNodeSpec(Wire, frozen=True):
+    drivers: tuple[Driver, ...] | None = None
+
+
+class CsiNode(Object, frozen=True):
+    spec: CsiNodeSpec = CsiNodeSpec()
+
+
+class BudgetSpec(Wire, frozen=True):
+    selector: LabelSelector | None = None
+
+
+class BudgetStatus(Wire, frozen=True):
+    disruptions_allowed: int = 0
+    current_healthy: int = 0
+    expected_pods: int = 0
+
+
+class Budget(Object, frozen=True):
+    spec: BudgetSpec = BudgetSpec()
+    status: BudgetStatus = BudgetStatus()
+
+
+class Custom(Object, frozen=True):
+    """A custom object. Its schema is not ours to trust, so the rest is checked when it is used."""
+
+    spec: dict[str, Any] = {}
+    status: dict[str, Any] = {}
