@@ -6,8 +6,8 @@ ARGS ?=
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test e2e-kubernetes lint schemas setup clean
-.PHONY: environment dev-environment servers test-servers kubernetes-servers
+.PHONY: help demo test e2e-kubernetes e2e-openstack lint schemas setup clean
+.PHONY: environment dev-environment servers test-servers kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -21,6 +21,9 @@ test: dev-environment test-servers ## Run the tests (pytest's options in ARGS=".
 
 e2e-kubernetes: dev-environment servers kubernetes-servers ## Test against a real Kubernetes control plane (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/kubernetes $(ARGS)
+
+e2e-openstack: dev-environment servers kubernetes-servers openstack-servers ## Test against a real Keystone, Placement and Nova (needs micromamba)
+	@$(RUN) pytest -o testpaths=tests/openstack -o timeout=600 $(ARGS)
 
 lint: dev-environment ## Check style, types, import layers and the generated schemas
 	@$(RUN) ruff check .
@@ -52,3 +55,6 @@ test-servers:
 
 kubernetes-servers:
 	@infra/setup/conda.sh kubernetes etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-client=1.34.3
+
+openstack-servers: dev-environment
+	@infra/setup/openstack.sh

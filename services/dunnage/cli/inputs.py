@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from dunnage.cli.errors import BadInput
 from dunnage.cli.kubernetes import read_cluster
+from dunnage.cli.openstack import with_cloud
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
@@ -30,17 +31,22 @@ def fleet_to_plan(
     workloads: list[Path] | None,
     policy: Path | None,
     cluster: Access | None,
+    cloud: str | None,
 ) -> FleetFile:
     """The file may hold Kubernetes objects too. What it says in our terms is added to a cluster's own."""
-    if not (file or nodes or workloads or cluster):
+    if not (file or nodes or workloads or cluster or cloud):
         raise BadInput(
-            "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, "
+            "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, --cloud, "
             "or CSV files with --nodes and --workloads"
         )
     dump = Dump()
     fleet = read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim)
     if policy:
         fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=policy_faults))
+    if cloud and (cluster or dump.claimed):
+        raise BadInput("a plan is for one fleet: give --cloud or a Kubernetes cluster, not both")
+    if cloud:
+        return with_cloud(fleet, cloud)
     if not (cluster or dump.claimed):
         return fleet
     objects = read_cluster(cluster) if cluster else {}

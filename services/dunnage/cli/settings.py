@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import force_setattr, replace
 
 from dunnage.cli.errors import BadInput
+from dunnage.cli.openstack import CloudEntry
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
@@ -35,11 +36,12 @@ _ADDRESSES = (
 
 
 class FleetEntry(FleetSettings, frozen=True, kw_only=True):
-    platform: Literal["events", "simulated", "kubernetes"] = "events"
+    platform: Literal["events", "simulated", "kubernetes", "openstack"] = "events"
     # Who resizes the pools. With none, it is the platform.
     pool_providers: tuple[Literal["events", "simulated"], ...] = ()
     simulated: SimulatedSettings = SimulatedSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+    openstack: CloudEntry = CloudEntry()
     # Metrics to poll, whatever the platform.
     prometheus: PrometheusSettings | None = None
 
@@ -47,6 +49,9 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
         if self.platform == "kubernetes" and self.stale_after is None:
             # Its watcher sends heartbeats, so silence means that it is gone.
             force_setattr(self, "stale_after", Duration(minutes=1))
+        if self.platform == "openstack" and self.stale_after is None:
+            rounds = 6 * self.openstack.interval.total_seconds()
+            force_setattr(self, "stale_after", Duration(seconds=max(120, rounds)))
         if len(self.pool_providers) > 1:
             raise ValueError("poolProviders: give one of events and simulated, since each takes every pool")
 

@@ -1,5 +1,6 @@
 """The tables of `dunnage get`, drawn from the same views as its JSON."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -95,6 +96,22 @@ _COLUMNS: dict[str, Columns] = {
 }
 
 
-def print_views(kind: str, views: Sequence[View]) -> None:
+def _detail_columns(workloads: Sequence[View]) -> Columns:
+    def detail(key: str) -> Callable[[View], object]:
+        def cell(workload: View) -> object:
+            value = workload.get("details", {}).get(key)
+            if isinstance(value, dict):
+                value = [f"{name}={text}" for name, text in value.items()]
+            return " ".join(value) if isinstance(value, list | tuple) else value
+
+        return cell
+
+    keys = dict.fromkeys(key for workload in workloads for key in workload.get("details", ()))
+    titles = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): key for key in keys}
+    return {title: detail(key) for title, key in titles.items() if title not in _COLUMNS["workloads"]}
+
+
+def print_views(kind: str, views: Sequence[View], *, detailed: bool = False) -> None:
     columns = _node_columns(views) if kind == "nodes" else _COLUMNS[kind]
+    columns = {**columns, **_detail_columns(views)} if detailed else columns
     print_table(list(columns), ([cell(view) for cell in columns.values()] for view in views))

@@ -37,6 +37,7 @@ def node_view(state: State, node: NodeRecord) -> View:
         traits=node.traits,
         taints=node.taints,
         overcommit=node.overcommit,
+        overcommitDue=node.overcommit_due or None,
         ready=node.ready,
         cordoned=node.cordoned or node.drain is not None,
         limit=Resources(offered),

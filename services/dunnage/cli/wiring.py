@@ -7,7 +7,7 @@ from functools import partial
 
 from nats.aio.client import Client
 
-from dunnage.cli import kubernetes
+from dunnage.cli import kubernetes, openstack
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -67,6 +67,7 @@ def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
         return Platform(watcher=simulated, actuator=simulated, pools=pools, feeds=feeds)
     # A pool provider that is not the platform reports its own nodes.
     own = kubernetes.platform(entry, entry.kubernetes) if entry.platform == "kubernetes" else Platform()
+    own = openstack.platform(entry.openstack) if entry.platform == "openstack" else own
     return replace(own, pools=pools, feeds=(*feeds, pools) if pools else feeds)
 
 

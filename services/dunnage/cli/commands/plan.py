@@ -24,11 +24,14 @@ def plan(
     ] = None,
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
+    cloud: Annotated[
+        str | None, Option(help="Read this OpenStack cloud of clouds.yaml; envvars for OS_*.", metavar="NAME")
+    ] = None,
     output: Output = Format.table,
 ) -> None:
-    """Show what every worker would do to a fleet file, kubectl's output or a cluster. Changes nothing."""
+    """Show what every worker would do to a fleet file, a kubectl dump, a cluster or a cloud. Only reads."""
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
-    fleet = fleet_to_plan(file, nodes, workloads, policy, cluster)
+    fleet = fleet_to_plan(file, nodes, workloads, policy, cluster, cloud)
     known = {None, *(node.name for node in fleet.nodes)}
     if strays := [workload for workload in fleet.workloads if workload.node not in known]:
         first = f"{strays[0].name} on {strays[0].node}"

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from dunnage.cli import views
 from dunnage.cli.client import current_state
-from dunnage.cli.errors import Failure
+from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName, Format, Output
 from dunnage.cli.tables import devices_text, print_views
 from dunnage.cli.terminal import print_json, print_table, say
@@ -31,26 +31,32 @@ class Kind(StrEnum):
 
 def get(
     kind: Annotated[Kind, Argument(help="Notes are workers' obstacles, and what `observe` mode would do.")],
+    project: Annotated[
+        str | None, Option(help="Only the workloads of this project or namespace, in detail.", metavar="ID")
+    ] = None,
     output: Output = Format.table,
     config: Config = None,
     fleet: FleetName = None,
 ) -> None:
     """List a fleet's nodes, workloads, moves, pools or notes."""
-    listed = _views(current_state(config, fleet), kind)
+    if project is not None and kind != Kind.workloads:
+        raise BadInput(f"--project is for workloads, not {kind}")
+    listed = _views(current_state(config, fleet), kind, project)
     if output == Format.json:
         print_json(listed)
     elif listed:
-        print_views(kind, listed)
+        print_views(kind, listed, detailed=project is not None)
     else:
-        say(f"There are no {kind}.")
+        say(f"There are no {kind}{'' if project is None else f' in the project {project}'}.")
 
 
-def _views(state: State, kind: Kind) -> list[views.View]:
+def _views(state: State, kind: Kind, project: str | None) -> list[views.View]:
     match kind:
         case Kind.nodes:
             return [views.node_view(state, node) for _, node in sorted(state.nodes.items())]
         case Kind.workloads:
-            return [views.workload_view(state, workload) for workload in views.listed_workloads(state)]
+            listed = (one for one in views.listed_workloads(state) if project in (None, one.project))
+            return [views.workload_view(state, workload) for workload in listed]
         case Kind.pools:
             return [views.pool_view(state, pool) for _, pool in sorted(state.pools.items())]
         case Kind.moves:

@@ -1,0 +1,21 @@
+"""A cloud as a platform."""
+
+from collections.abc import Mapping
+
+from dunnage.platforms.openstack.cloud import Cloud
+from dunnage.platforms.openstack.migration import LiveMigrator
+from dunnage.platforms.openstack.ratios import ObjectRatios, PlacementRatios
+from dunnage.platforms.openstack.settings import OpenStackSettings
+from dunnage.platforms.openstack.watcher import CloudWatcher
+from dunnage.runtime.ports import Objects, Platform
+
+
+def cloud_platform(settings: OpenStackSettings, clusters: Mapping[str, Objects]) -> Platform:
+    """`clusters` hold the cloud's `Hypervisor` objects. Nothing is contacted until a worker needs it."""
+    # The watcher has a connection of its own, so that a resync never holds up a migration.
+    cloud = Cloud(settings)
+    return Platform(
+        watcher=CloudWatcher(settings, clusters),
+        actuator=LiveMigrator(cloud),
+        ratios=PlacementRatios(cloud) if settings.overcommit_in == "placement" else ObjectRatios(clusters),
+    )

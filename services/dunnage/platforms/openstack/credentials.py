@@ -1,0 +1,114 @@
+"""Logging in with openstacksdk, from files that may be replaced while Dunnage runs. Every call blocks."""
+
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from openstack.config import OpenStackConfig
+from openstack.config.cloud_region import CloudRegion
+from openstack.connection import Connection
+
+from dunnage.platforms.openstack.errors import BadCredentials
+from dunnage.platforms.openstack.settings import OpenStackSettings
+from dunnage.runtime.tasks import describe
+
+# The keys of Cortex's Secret that are not the variable's name in camel case.
+_ALIASES = {"url": "auth_url", "availability": "interface"}
+_NOT_AUTH = ("auth_type", "interface", "region_name")
+_AUTH = frozenset(
+    {"auth_url", "username", "user_id", "password", "project_name", "project_id"}
+    | {f"{owner}_domain_{field}" for owner in ("user", "project") for field in ("name", "id")}
+    | {f"application_credential_{field}" for field in ("id", "name", "secret")}
+)
+
+
+class Login:
+    """One connection, and what the files that it was made from looked like then."""
+
+    def __init__(self, settings: OpenStackSettings) -> None:
+        self._files = [settings.secret_folder] if settings.secret_folder else []
+        try:
+            self._files += _secret_files(settings)
+            self._stamps = list(map(_stamp, self._files))
+            self.connection = Connection(config=self._region(settings))
+        except yaml.YAMLError as error:
+            # Its own text may quote a secret.
+            mark = getattr(error, "problem_mark", None)
+            where = f"{mark.name}, line {mark.line + 1}," if mark else "a clouds.yaml"
+            raise BadCredentials(f"cannot log in to OpenStack: {where} is not valid YAML") from None
+        except Exception as error:  # noqa: BLE001 - the SDK answers a bad file with errors of any type
+            raise BadCredentials(f"cannot log in to OpenStack: {describe(error)}") from None
+
+    @property
+    def outdated(self) -> bool:
+        return list(map(_stamp, self._files)) != self._stamps
+
+    def _watch(self, *files: str | None) -> None:
+        for file in filter(None, files):
+            self._files.append(file)
+            self._stamps.append(_stamp(file))
+
+    def _region(self, settings: OpenStackSettings) -> CloudRegion:
+        loader = _loader(settings)
+        self._watch(loader.config_filename, loader.secure_config_filename)
+        given = {
+            "region_name": settings.region,
+            "interface": settings.interface,
+            "cacert": settings.ca_file,
+            "cert": settings.cert_file,
+            "key": settings.key_file,
+            "api_timeout": settings.timeout.total_seconds(),
+        }
+        options: dict[str, Any] = _secret(settings) | {name: value for name, value in given.items() if value}
+        if settings.cloud is None and loader.default_cloud is None:
+            raise ValueError(f"name one of the clouds: {', '.join(loader.get_cloud_names())}")
+        found = loader.get_one(settings.cloud, validate=False, **options).config
+        auth = found.get("auth") or {}
+        if found.get("auth_type") == "password":
+            if "application_credential_secret" in auth | found:
+                options["auth_type"] = "v3applicationcredential"
+            elif "auth_url" not in auth | found:
+                raise ValueError("there is no auth_url; name a cloud of clouds.yaml, or set OS_AUTH_URL")
+        for file in filter(None, map(found.get, ("cacert", "cert", "key"))):
+            self._watch(path := str(Path(file).expanduser()))
+            Path(path).stat()
+        return loader.get_one(settings.cloud, **options)
+
+
+def _loader(settings: OpenStackSettings) -> OpenStackConfig:
+    if settings.secret_folder:
+        return OpenStackConfig(load_yaml_config=False, load_envvars=False, app_name="dunnage")
+    if settings.clouds_file is None:
+        return OpenStackConfig(app_name="dunnage")
+    # The SDK passes over a file that it cannot open, and would go on to some other cloud.
+    (clouds := Path(settings.clouds_file)).open().close()
+    secure = str(clouds.with_name("secure.yaml"))
+    return OpenStackConfig([str(clouds)], secure_files=[secure], load_envvars=False, app_name="dunnage")
+
+
+def _secret_files(settings: OpenStackSettings) -> Iterator[str]:
+    for path in sorted(Path(settings.secret_folder).iterdir()) if settings.secret_folder else ():
+        if path.is_file() and not path.name.startswith("."):
+            yield str(path)
+
+
+def _secret(settings: OpenStackSettings) -> dict[str, Any]:
+    """A file is named like `OS_PROJECT_NAME`, `project_name` or `projectName`."""
+    auth = {}
+    for path in map(Path, _secret_files(settings)):
+        name = path.name.removeprefix("OS_").lower() if path.name.isupper() else path.name
+        name = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)
+        if value := path.read_bytes().decode(errors="replace").rstrip("\r\n"):
+            auth[_ALIASES.get(name, name)] = value
+    options: dict[str, Any] = {name: auth.pop(name) for name in _NOT_AUTH if name in auth}
+    known = {name: value for name, value in auth.items() if name in _AUTH}
+    return options | {"auth": known} if known else options
+
+
+def _stamp(file: str) -> Hashable:
+    try:
+        found = Path(file).stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns, found.st_size

@@ -1,0 +1,156 @@
+"""A server as a workload."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from dunnage.platforms.openstack import demands, keys
+from dunnage.platforms.openstack.fences import Fences, move_rules
+from dunnage.platforms.openstack.payloads import Image, Migration, Server, ServerGroup, Unread
+from dunnage_schemas.model import Group, PastMove, Workload
+from dunnage_schemas.quantities import Resources
+
+LIVE_MIGRATING = "migrating"
+_LEAVING = (LIVE_MIGRATING, "resize_prep", "resize_migrating", "resize_migrated")
+# How live migrations, cold ones and evacuations end well.
+_ARRIVED = ("completed", "finished", "confirming", "confirmed", "done")
+_MOVES_KEPT = 50
+# Extra specs that give a server something which does not travel with it.
+_FIXED = ("pci_passthrough:alias", "accel:device_profile")
+OPT_OUT = "dunnage:migratable"
+# Nova allows far less by default. The bound keeps any server inside one event.
+_DETAIL_CHARACTERS = 16_000
+
+
+class Situation(NamedTuple):
+    """All that a server's workload is made from."""
+
+    server: Server | Unread
+    # By resource class: what Placement has for it on its host.
+    allocation: Mapping[str, int]
+    group: ServerGroup | Unread | None
+    migrations: Mapping[str, Migration] | None
+    image: Mapping[str, Any] | None
+    domain: str | None
+    # None where its host is not a node.
+    host_labels: Mapping[str, str] | None
+    fences: Fences
+
+
+def workload_of(situation: Situation, *, older: bool = False) -> Workload:
+    """For a server that has a host. With `older`, it may be moved to an older hypervisor."""
+    server, labels = situation.server, situation.host_labels or {}
+    assert server.id is not None
+    if isinstance(server, Unread):
+        return Workload(
+            name=server.id,
+            node=server.host,
+            requests=keys.resources_of(situation.allocation),
+            group=_group(situation.group),
+            blocked=f"Nova's record of it cannot be read: {server.cause}",
+        )
+    flavor, image = server.flavor, server.image if isinstance(server.image, Image) else None
+    specs = flavor.extra_specs or {}
+    properties = {**(situation.image or {}), **(image.properties if image else {})}
+    workload = demands.server_workload(
+        server.id,
+        demands.Flavor(flavor.vcpus, flavor.ram, flavor.disk, flavor.ephemeral, flavor.swap or 0, specs),
+        project=server.tenant_id,
+        domain=situation.domain,
+        # Even one that is not pinned stays, since its volumes and networks may not reach another zone.
+        zone=server.pinned_availability_zone or labels.get(keys.ZONE),
+        image_properties=properties,
+        volume_backed=image is None,
+        group=_group(situation.group),
+    )
+    pinned = why_pinned(server) or (None if situation.host_labels is not None else "its host is not a node")
+    workload = replace(
+        workload,
+        node=server.host,
+        requests=_requests(workload.requests, situation.allocation),
+        created_at=server.created,
+        migratable=pinned is None,
+        migrating=server.task in _LEAVING,
+        ending=server.task == "deleting",
+        pinned=pinned,
+        blocked=_blocked(server, situation.group),
+        fault=fault_of(server),
+        past_moves=_past_moves((situation.migrations or {}).values()),
+        details=_details(server, properties),
+    )
+    rules = move_rules(situation.fences, workload, specs, labels, older=older)
+    return replace(workload, node_affinity=(*workload.node_affinity, *rules))
+
+
+def why_pinned(server: Server) -> str | None:
+    """Why a server is not to be live-migrated, if so. That it is being so already is no reason."""
+    specs = server.flavor.extra_specs or {}
+    if server.task not in (None, LIVE_MIGRATING):
+        return f"Nova is busy with it ({server.task:.100})"
+    if server.status not in ("ACTIVE", "MIGRATING"):
+        return f"its status is {server.status:.100}"
+    if server.locked:
+        return "it is locked"
+    if choice := specs.get(OPT_OUT, "").lower():
+        return None if choice == "true" else f"its flavor's {OPT_OUT} is not true"
+    return next((f"its flavor has {key}" for key in _FIXED if key in specs), None)
+
+
+def fault_of(server: Server) -> str | None:
+    if server.status != "ERROR":
+        return None
+    return f"its status is ERROR: {server.fault.message:.300}" if server.fault else "its status is ERROR"
+
+
+def _requests(asked: Resources, allocation: Mapping[str, int]) -> Resources:
+    """Placement knows of ports and devices too, but not here of a disk that a sharing provider holds."""
+    if not allocation:
+        return asked
+    disk = {"disk": asked["disk"]} if "disk" in asked else {}
+    return Resources(disk | dict(keys.resources_of(allocation).items()))
+
+
+def _group(group: ServerGroup | Unread | None) -> Group | None:
+    return (
+        demands.server_group(group.id, group.policy, group.rules) if isinstance(group, ServerGroup) else None
+    )
+
+
+def _blocked(server: Server, group: ServerGroup | Unread | None) -> str | None:
+    if server.flavor.extra_specs is None:
+        return "Nova's policy hides its flavor's extra specs from Dunnage"
+    if isinstance(group, Unread):
+        return f"its server group cannot be read: {group.cause}"
+    if group and group.policy and _group(group) is None:
+        return f"its server group has the unknown policy {group.policy:.100}"
+    return None
+
+
+def _past_moves(migrations: Iterable[Migration]) -> tuple[PastMove, ...]:
+    moves = [
+        PastMove(source=one.source_compute, to=one.dest_compute)
+        for one in sorted(migrations, key=lambda one: (one.created_at, one.id))
+        if one.status in _ARRIVED and one.source_compute and one.dest_compute
+        if one.source_compute != one.dest_compute
+    ]
+    return tuple(moves[-_MOVES_KEPT:])
+
+
+def _details(server: Server, image: Mapping[str, Any]) -> dict[str, Any]:
+    room, metadata = _DETAIL_CHARACTERS, {}
+    for key, value in sorted(server.metadata.items()):
+        if (room := room - len(key) - len(value or "") - 8) >= 0:
+            metadata[key] = value or ""
+    system = image.get("vmware_ostype") or image.get("os_type") or image.get("os_distro")
+    details = {
+        "displayName": server.name,
+        "status": server.status,
+        "flavor": server.flavor.original_name,
+        "zone": server.zone,
+        "hypervisor": server.hypervisor,
+        "osType": system and str(system)[:255],
+        "tags": tuple(sorted(server.tags)),
+        "metadata": metadata,
+    }
+    return {key: value for key, value in details.items() if value}

@@ -1,0 +1,84 @@
+"""Checks, by reading alone, that a cloud lets Dunnage in and shows it all that it needs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any, cast
+
+from dunnage.platforms.openstack import nova, placement
+from dunnage.platforms.openstack.cloud import Cloud
+from dunnage.platforms.openstack.errors import CloudError
+from dunnage.platforms.openstack.hypervisors import HYPERVISORS
+from dunnage.platforms.openstack.notifications import subscription
+from dunnage.platforms.openstack.payloads import Server, Unread, read_each
+from dunnage.platforms.openstack.settings import Broker, OpenStackSettings
+from dunnage.runtime.ports import Objects
+
+Finding = tuple[bool, str]
+
+
+async def verify(settings: OpenStackSettings, clusters: Mapping[str, Objects] = {}) -> list[Finding]:
+    """Whether each check passed, with a line about it. If the login fails, that is the only one."""
+    cloud = Cloud(settings)
+    if not (login := await _finding(partial(_login, cloud)))[0]:
+        return [login]
+    checks: list[Callable[[], Awaitable[str]]] = [
+        partial(one, cloud) for one in (_hosts, _servers, _placement)
+    ]
+    checks += [partial(_broker, broker) for broker in settings.notifications]
+    checks += [
+        partial(_cluster, name, one, settings.timeout.total_seconds()) for name, one in clusters.items()
+    ]
+    return [login, *await asyncio.gather(*map(_finding, checks))]
+
+
+async def _finding(check: Callable[[], Awaitable[str]]) -> Finding:
+    try:
+        return True, await check()
+    except CloudError as error:
+        return False, str(error)
+
+
+async def _login(cloud: Cloud) -> str:
+    access = await cloud.access()
+    roles = ", ".join(sorted(access.role_names or ())) or "none"
+    return f"Keystone accepts {access.username} in the project {access.project_name}, with the roles {roles}"
+
+
+async def _hosts(cloud: Cloud) -> str:
+    services, aggregates = await nova.services(cloud), await nova.aggregates(cloud)
+    await cloud.get("compute", "/os-hypervisors", nova.Page, {"limit": 1})
+    if silent := [one.host for one in services if isinstance(one, Unread) or one.status == "UNKNOWN"]:
+        raise CloudError(f"Nova cannot tell the state of {len(silent)} hosts, such as {silent[0]}")
+    version = ".".join(map(str, await cloud.version("compute")))
+    return f"Nova lists {len(services)} hosts and {len(aggregates)} aggregates, at microversion {version}"
+
+
+async def _servers(cloud: Cloud) -> str:
+    page = await cloud.get("compute", "/servers/detail", nova.Page, {"all_tenants": 1, "limit": 1})
+    await cloud.get("compute", "/os-migrations", nova.Page, {"limit": 1})
+    await cloud.get("compute", "/os-server-groups", nova.Page, {"all_projects": "true", "limit": 1})
+    for server in read_each(page.get("servers", ()), Server):
+        if isinstance(server, Unread):
+            raise CloudError(f"Nova's record of a server cannot be read: {server.cause}")
+        if server.flavor.extra_specs is None:
+            raise CloudError("Nova's policy hides flavors' extra specs from Dunnage, so nothing can be moved")
+    return "Nova shows the servers, server groups and migrations of all projects"
+
+
+async def _placement(cloud: Cloud) -> str:
+    return f"Placement lists {len(await placement.heads(cloud))} resource providers"
+
+
+async def _broker(broker: Broker) -> str:
+    async with subscription(broker):
+        return f"RabbitMQ lets Dunnage receive {broker.topic} from the exchange {broker.exchange}"
+
+
+async def _cluster(name: str, cluster: Objects, seconds: float) -> str:
+    try:
+        async with asyncio.timeout(seconds), aclosing(cast(Any, cluster.follow(HYPERVISORS))) as listings:
+            return f"the cluster {name} has {len(await anext(listings))} Hypervisor objects"
+    except TimeoutError:
+        raise CloudError(f"the cluster {name} did not list its Hypervisor objects") from None

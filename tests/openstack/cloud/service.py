@@ -1,0 +1,101 @@
+"""Runs one OpenStack program, in the environment that they are installed in.
+
+Usage: service.py wsgi MODULE PORT, or service.py PROGRAM ARGUMENT...
+The programs are the real ones. What is changed for them is all in this file: they cannot leave loopback,
+they can share SQLite files, and the hypervisor is a fake that a test can hold up or make fail.
+"""
+
+import os
+import socketserver
+import sqlite3
+import sys
+import time
+from importlib import import_module, metadata
+from pathlib import Path
+from wsgiref.simple_server import WSGIServer, make_server
+
+from oslo_utils import netutils
+
+LOOPBACK = (None, "127.0.0.1", "::1", "localhost")
+
+
+def stay_on_loopback(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.bind") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
+        host = arguments[0]
+    else:
+        return
+    if host not in LOOPBACK:
+        raise OSError(f"the test cloud stays on loopback, and {host!r} is not there")
+
+
+class Cursor(sqlite3.Cursor):
+    def execute(self, statement, *values):
+        # A transaction that begins as a reader fails at once, instead of waiting, when it comes to write.
+        return super().execute("BEGIN IMMEDIATE" if statement == "BEGIN" else statement, *values)
+
+
+class Database(sqlite3.Connection):
+    def cursor(self):
+        return super().cursor(Cursor)
+
+
+def connect(*arguments, connect=sqlite3.connect, **options):
+    database = connect(*arguments, **options | {"factory": Database, "timeout": 100})
+    database.execute("PRAGMA journal_mode = WAL")
+    database.execute("PRAGMA synchronous = OFF")
+    return database
+
+
+def add_hypervisor():
+    from nova.virt import fake
+
+    class Hypervisor(fake.FakeDriverWithoutFakeNodes):
+        vcpus, memory_mb, local_gb = 16, 32768, 500
+
+        def live_migration(self, context, instance, dest, done, undo, block=False, migrate_data=None):
+            script = Path(os.environ["MIGRATION_SCRIPTS"])
+            while (script / f"stall-{instance.uuid}").exists():
+                time.sleep(0.05)
+            if (script / f"roll-back-{instance.uuid}").exists():
+                undo(context, instance, dest, migrate_data)
+            else:
+                done(context, instance, dest, block, migrate_data)
+                self.instances.pop(instance.uuid, None)
+
+        def post_live_migration_at_destination(self, context, instance, *_, **__):
+            self.spawn(context, instance, None, None, None, None)
+
+    fake.Hypervisor = Hypervisor
+
+
+class Threaded(socketserver.ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+    request_queue_size = 128
+
+
+def main(program, *arguments):
+    if program == "wsgi":
+        del sys.argv[1:]
+        server = make_server(
+            "127.0.0.1", int(arguments[1]), import_module(arguments[0]).application, Threaded
+        )
+        print("Serving", flush=True)
+        server.serve_forever()
+    sys.argv[:] = [program, *arguments]
+    (entry,) = metadata.entry_points(group="console_scripts", name=program)
+    run = entry.load()
+    if program == "nova-compute":
+        add_hypervisor()
+    sys.exit(run())
+
+
+# Outside `main`, since a service's workers may be fresh processes that import this file.
+sys.addaudithook(stay_on_loopback)
+# These find the machine's address by opening a socket toward the outside.
+netutils.get_my_ipv4, netutils.get_my_ipv6 = lambda: "127.0.0.1", lambda: "::1"
+sqlite3.connect = sqlite3.dbapi2.connect = connect
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
