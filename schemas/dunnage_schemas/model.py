@@ -72,7 +72,8 @@ class Showing(Schema, frozen=True, kw_only=True):
     """What a platform has written on a node for Dunnage: its marks, and that it is closed."""
 
     marks: dict[str, Mark] = {}
-    closed: bool = False
+    # None where what is written contradicts itself.
+    closed: bool | None = False
 
 
 class Template(Schema, frozen=True, kw_only=True):

@@ -98,6 +98,9 @@ class Application:
             with suppress(*OUTAGES):
                 await nats.close()
             await self._redis.aclose()
+            for fleet in self.fleets.values():
+                for close in fleet.platform.closers:
+                    await close()
 
     async def unready(self) -> str | None:
         if self._nats is None or not self._nats.is_connected:

@@ -4,7 +4,7 @@ Every call may be repeated, by this or another replica, so each must be idempote
 events that it can already report, such as a failure; the rest is seen by a watcher.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -113,3 +113,5 @@ class Platform:
     surveyor: Surveyor | None = None
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()
+    # Called when the process stops working for the fleet, to end its connections.
+    closers: tuple[Callable[[], Awaitable[None]], ...] = ()

@@ -47,7 +47,7 @@ def notices(state: State, platform: Platform) -> Iterator[Duty]:
 
 
 def _closure_is_shown(node: NodeRecord) -> bool:
-    return node.shows.closed or node.cordoned if node.drain else not node.shows.closed
+    return bool(node.shows.closed or node.cordoned) if node.drain else node.shows.closed is False
 
 
 def _placements(state: State, actuator: Actuator) -> Iterator[Duty]:

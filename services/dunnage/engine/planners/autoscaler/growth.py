@@ -19,7 +19,7 @@ from dunnage.engine.sizing import lost_machines, members, size_of, standstill, t
 from dunnage.engine.state import State
 from dunnage_schemas.model import OWN_NAME, Template
 from dunnage_schemas.proposals import Resize
-from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
 
 _NODES_AT_ONCE = 64
@@ -179,7 +179,11 @@ class Growth:
         self._imagined += 1
         node = NodeRecord(**asdict(pool.delivered or pool.template), name=f"{IMAGINED}{self._imagined}")
         naming = self._naming | {key for key, value in node.labels.items() if value == OWN_NAME}
-        node = replace(node, labels=node.labels | dict.fromkeys(naming, node.name))
+        defaults = self._state.policy.autoscaler.template_defaults.items()
+        capacity = Resources(
+            {**{name: n for name, n in defaults if name not in node.devices}, **node.capacity}
+        )
+        node = replace(node, capacity=capacity, labels=node.labels | dict.fromkeys(naming, node.name))
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)
