@@ -24,3 +24,17 @@ async def second_cluster(tmp_path):
     with control_plane(tmp_path / "kubernetes") as own:
         async with cluster_on(own) as emptied:
             yield emptied
+
+
+@pytest.fixture
+async def dunnage(cluster, live):
+    """Starts workers for the cluster under the shipped RBAC, and returns a function that stops them."""
+
+    async def start(*workers, kubernetes=None, **entry):
+        access = {"kubeconfig": await cluster.kubeconfig()} | (kubernetes or {})
+        live.configure(platform="kubernetes", kubernetes=access, **entry)
+        stop = await live.start(*workers)
+        await live.until(lambda state: state.revision and not state.undecidable)
+        return stop
+
+    return start
