@@ -126,9 +126,9 @@ class Live:
         await eventually(ready)
         return lambda: end(task)
 
-    def spawn(self, *arguments):
+    def spawn(self, *arguments, port=None):
         """Start a command as a process of its own."""
-        port = free_port()
+        port = port or free_port()
         output = self.folder / f"{port}.log"
         with output.open("w") as sink:
             command = [*DUNNAGE, *map(str, arguments), "-c", str(self.settings)]
