@@ -1,206 +1,236 @@
 """What a cloud's administrator does, in plain HTTP, so that none of it rests on the code under test."""
 
+import asyncio
 import json
-import time
-from functools import cached_property
+from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import httpx
 
-from tests.openstack.cloud.configuration import HOSTS, PASSWORD, REGION
+from tests.openstack.cloud.configuration import CPU_RATIO, HOSTS, REGION, admin_auth
 from tests.openstack.cloud.standin import PLAIN
 
+# A flavor's id: one CPU and 512 MB.
+SMALL = "small"
 
-def until(test, seconds=120):
-    """The first true value of `test`."""
-    deadline = time.monotonic() + seconds
-    while not (value := test()):
-        assert time.monotonic() < deadline, "the cloud did not get there in time"
-        time.sleep(0.2)
+
+async def until(test, seconds=120):
+    """The first true value of the asynchronous `test`, which is asked at a pace that a cloud can bear."""
+    async with asyncio.timeout(seconds):
+        while not (value := await test()):
+            await asyncio.sleep(0.2)
     return value
 
 
 class Cloud:
-    def __init__(self, folder):
+    def __init__(self, folder, http):
         self.folder, self.ports = folder, json.loads((folder / "ports.json").read_text())
-        self.auth = {
-            "auth_url": f"{self.url('keystone')}/v3",
-            "username": "admin",
-            "password": PASSWORD,
-            "project_name": "admin",
-            "user_domain_id": "default",
-            "project_domain_id": "default",
-        }
-        self._http = httpx.Client(timeout=120, trust_env=False)
+        self.auth, self._http = admin_auth(self.url("keystone")), http
+        self.token = self.user = self.project = None
 
     def url(self, service):
         return f"http://127.0.0.1:{self.ports[service]}"
 
-    def login(self, project="admin"):
+    async def login(self, project="admin", user="admin"):
         """The token, and what Keystone says of it."""
         domain = {"domain": {"id": "default"}}
-        identity = {
-            "methods": ["password"],
-            "password": {"user": {"name": "admin", "password": PASSWORD, **domain}},
-        }
-        request = {"auth": {"identity": identity, "scope": {"project": {"name": project, **domain}}}}
-        answer = self._http.post(f"{self.auth['auth_url']}/auth/tokens", json=request).raise_for_status()
-        return answer.headers["X-Subject-Token"], answer.json()["token"]
+        who = {"user": {"name": user, "password": self.auth["password"], **domain}}
+        scope = {"project": {"name": project, **domain}}
+        request = {"auth": {"identity": {"methods": ["password"], "password": who}, "scope": scope}}
+        answer = await self._http.post(f"{self.auth['auth_url']}/auth/tokens", json=request)
+        return answer.raise_for_status().headers["X-Subject-Token"], answer.json()["token"]
 
-    @cached_property
-    def admin(self):
-        return self.login()
-
-    def _call(self, method, url, body, version="", token=None):
-        headers = {"X-Auth-Token": token or self.admin[0], "Accept": "application/json"}
+    async def _call(self, method, url, body, version="", token=None):
+        headers = {"X-Auth-Token": token or self.token, "Accept": "application/json"}
         headers |= {"OpenStack-API-Version": version} if version else {}
-        answer = self._http.request(method, url, json=body, headers=headers)
+        answer = await self._http.request(method, url, json=body, headers=headers)
         assert answer.is_success, f"{method} {url}: {answer.status_code} {answer.text}"
         return answer.json() if answer.content else None
 
-    def identity(self, method, path, body=None):
-        return self._call(method, self.auth["auth_url"] + path, body)
+    async def identity(self, method, path, body=None, token=None):
+        return await self._call(method, self.auth["auth_url"] + path, body, token=token)
 
-    def compute(self, method, path, body=None, token=None):
-        return self._call(method, f"{self.url('nova')}/v2.1{path}", body, "compute 2.100", token)
+    async def compute(self, method, path, body=None, token=None):
+        return await self._call(method, f"{self.url('nova')}/v2.1{path}", body, "compute 2.100", token)
 
-    def placement(self, method, path, body=None):
-        return self._call(method, self.url("placement") + path, body, "placement 1.39")
+    async def placement(self, method, path, body=None):
+        return await self._call(method, self.url("placement") + path, body, "placement 1.39")
 
-    def register_endpoints(self):
+    async def register_endpoints(self):
         urls = {
             "compute": f"{self.url('nova')}/v2.1",
             "placement": self.url("placement"),
             "image": self.url("standin"),
         }
         for kind, url in urls.items():
-            service = self.identity("POST", "/services", {"service": {"type": kind, "name": kind}})["service"]
+            made = await self.identity("POST", "/services", {"service": {"type": kind, "name": kind}})
             for interface in ("public", "internal"):
-                endpoint = {
-                    "service_id": service["id"],
-                    "interface": interface,
-                    "url": url,
-                    "region_id": REGION,
-                }
-                self.identity("POST", "/endpoints", {"endpoint": endpoint})
+                endpoint = {"service_id": made["service"]["id"], "url": url, "region_id": REGION}
+                await self.identity("POST", "/endpoints", {"endpoint": endpoint | {"interface": interface}})
         # Nova calls Placement as this user.
-        self.grant("service", self.admin[1]["user"]["id"], self.admin[1]["project"]["id"])
-        del self.admin
+        await self.grant("service", self.user, self.project)
 
-    def grant(self, role, user, project):
-        (found,) = self.identity("GET", f"/roles?name={role}")["roles"]
-        self.identity("PUT", f"/projects/{project}/users/{user}/roles/{found['id']}")
+    async def grant(self, role, user, project):
+        (found,) = (await self.identity("GET", f"/roles?name={role}"))["roles"]
+        await self.identity("PUT", f"/projects/{project}/users/{user}/roles/{found['id']}")
 
-    def new_project(self):
+    async def new_project(self):
         """Its id, and a token for it."""
-        project = self.identity("POST", "/projects", {"project": {"name": uuid4().hex}})["project"]
-        self.grant("admin", self.admin[1]["user"]["id"], project["id"])
-        return project["id"], self.login(project["name"])[0]
+        project = (await self.identity("POST", "/projects", {"project": {"name": uuid4().hex}}))["project"]
+        await self.grant("admin", self.user, project["id"])
+        return project["id"], (await self.login(project["name"]))[0]
 
-    def flavor(self, vcpus=1, ram=512, specs=None):
-        flavor = {"name": f"f-{uuid4().hex[:8]}", "vcpus": vcpus, "ram": ram, "disk": 1}
-        made = self.compute("POST", "/flavors", {"flavor": flavor})["flavor"]["id"]
+    async def new_user(self, role="admin"):
+        """One with the administrator's project and password."""
+        asked = {"user": {"name": uuid4().hex, "password": self.auth["password"]}}
+        user = (await self.identity("POST", "/users", asked))["user"]
+        await self.grant(role, user["id"], self.project)
+        return user
+
+    async def flavor(self, vcpus=1, ram=512, specs=None, **fields):
+        flavor = {"name": f"f-{uuid4().hex[:8]}", "vcpus": vcpus, "ram": ram, "disk": 1} | fields
+        made = (await self.compute("POST", "/flavors", {"flavor": flavor}))["flavor"]["id"]
         if specs:
-            self.compute("POST", f"/flavors/{made}/os-extra_specs", {"extra_specs": specs})
+            await self.compute("POST", f"/flavors/{made}/os-extra_specs", {"extra_specs": specs})
         return made
 
-    def group(self, policy):
-        group = {"server_group": {"name": policy, "policy": policy}}
-        return self.compute("POST", "/os-server-groups", group)["server_group"]["id"]
+    async def group(self, policy, token=None, **fields):
+        group = {"server_group": {"name": policy, "policy": policy} | fields}
+        return (await self.compute("POST", "/os-server-groups", group, token))["server_group"]["id"]
 
-    def aggregate(self, *hosts, **metadata):
-        made = self.compute("POST", "/os-aggregates", {"aggregate": {"name": uuid4().hex}})["aggregate"]["id"]
-        self.compute("POST", f"/os-aggregates/{made}/action", {"set_metadata": {"metadata": metadata}})
+    async def aggregate(self, *hosts, **metadata):
+        made = await self.compute("POST", "/os-aggregates", {"aggregate": {"name": uuid4().hex}})
+        path = f"/os-aggregates/{made['aggregate']['id']}/action"
+        await self.compute("POST", path, {"set_metadata": {"metadata": metadata}})
         for host in hosts:
-            self.compute("POST", f"/os-aggregates/{made}/action", {"add_host": {"host": host}})
+            await self.compute("POST", path, {"add_host": {"host": host}})
+        return made["aggregate"]
 
-    def request_boot(self, flavor=None, group=None, token=None, **fields):
-        server = {"name": "vm", "flavorRef": flavor or self.flavor(), "imageRef": PLAIN, "networks": "none"}
+    async def request_boot(self, flavor=SMALL, group=None, token=None, **fields):
+        """The server's id, at once. With `host`, Nova's scheduler is offered only that one."""
+        server = {"name": "vm", "flavorRef": flavor, "imageRef": PLAIN, "networks": "none"}
         hints = {"os:scheduler_hints": {"group": group}} if group else {}
-        return self.compute("POST", "/servers", {"server": server | fields, **hints}, token)["server"]["id"]
+        made = await self.compute("POST", "/servers", {"server": server | fields, **hints}, token)
+        return made["server"]["id"]
 
-    def server(self, server):
-        return self.compute("GET", f"/servers/{server}")["server"]
+    async def boot(self, *arguments, **fields):
+        """The server's id, once it is active."""
+        server = await self.request_boot(*arguments, **fields)
+        await self.host_of(server)
+        return server
 
-    def settled(self, server):
+    async def server(self, server):
+        return (await self.compute("GET", f"/servers/{server}"))["server"]
+
+    async def act(self, server, action, body=None):
+        await self.compute("POST", f"/servers/{server}/action", {action: body})
+
+    async def settled(self, server):
         """The server, once Nova has nothing more to do to it."""
 
-        def idle():
-            shown = self.server(server)
+        async def idle():
+            shown = await self.server(server)
             return shown if shown["status"] != "BUILD" and not shown["OS-EXT-STS:task_state"] else None
 
-        return until(idle)
+        return await until(idle)
 
-    def host_of(self, server):
-        shown = self.settled(server)
+    async def host_of(self, server):
+        shown = await self.settled(server)
         assert shown["status"] == "ACTIVE", shown.get("fault") or shown["status"]
         return shown["OS-EXT-SRV-ATTR:host"]
 
-    def boot(self, *arguments, **fields):
-        server = self.request_boot(*arguments, **fields)
-        self.host_of(server)
-        return server
-
-    def migrations(self, server):
+    async def migrations(self, server):
         """Newest first."""
-        return self.compute("GET", f"/os-migrations?instance_uuid={server}")["migrations"]
+        return (await self.compute("GET", f"/os-migrations?instance_uuid={server}"))["migrations"]
 
-    def migrate(self, server, host):
-        request = {"os-migrateLive": {"host": host, "block_migration": "auto"}}
-        self.compute("POST", f"/servers/{server}/action", request)
-        assert self.host_of(server) == host
-        until(lambda: self.migrations(server)[0]["status"] == "completed")
+    async def migration_is(self, server, status):
+        async def reached():
+            return [one for one in (await self.migrations(server))[:1] if one["status"] == status]
 
-    def script(self, what, server):
-        """While this file exists, the hypervisor will `stall` or `roll-back` the server's migration."""
-        return self.folder / f"{what}-{server}"
+        return (await until(reached))[0]
 
-    def provider(self, host):
-        (found,) = self.placement("GET", f"/resource_providers?name={host}")["resource_providers"]
+    async def migrate(self, server, host):
+        await self.act(server, "os-migrateLive", {"host": host, "block_migration": "auto"})
+        assert await self.host_of(server) == host
+        await self.migration_is(server, "completed")
+
+    def script(self, what, whom):
+        """While this file exists, the cloud will `stall` or `roll-back` a server's move, or `cut-off` `cell`."""
+        return self.folder / f"{what}-{whom}"
+
+    def fail(self, pattern=""):
+        """Answer 500 to the calls of Dunnage's that match, as `calls` shows them. With no pattern, to none."""
+        (self.folder / "failing").write_text(pattern)
+
+    def calls(self):
+        """Dunnage's in this test, such as `nova GET /v2.1/os-services?binary=nova-compute 200`."""
+        return (self.folder / "calls").read_text().splitlines()
+
+    def writes(self):
+        return [one for one in self.calls() if " GET " not in one and "/auth/tokens" not in one]
+
+    async def provider(self, host):
+        (found,) = (await self.placement("GET", f"/resource_providers?name={host}"))["resource_providers"]
         return f"/resource_providers/{found['uuid']}"
 
-    def inventories(self, host):
-        return self.placement("GET", f"{self.provider(host)}/inventories")["inventories"]
+    async def inventories(self, host):
+        return (await self.placement("GET", f"{await self.provider(host)}/inventories"))["inventories"]
 
-    def change_inventory(self, host, resource_class, **fields):
-        path = f"{self.provider(host)}/inventories/{resource_class}"
-        self.placement("PUT", path, self.placement("GET", path) | fields)
+    async def change_inventory(self, host, resource_class, **fields):
+        path = f"{await self.provider(host)}/inventories/{resource_class}"
+        if (held := await self.placement("GET", path)) | fields != held:
+            await self.placement("PUT", path, held | fields)
 
-    def set_custom_traits(self, host, *traits):
+    async def set_custom_traits(self, host, *traits):
         for trait in traits:
-            self.placement("PUT", f"/traits/{trait}")
-        held = self.placement("GET", path := f"{self.provider(host)}/traits")
-        kept = [trait for trait in held["traits"] if not trait.startswith("CUSTOM_")]
-        self.placement("PUT", path, held | {"traits": [*kept, *traits]})
+            await self.placement("PUT", f"/traits/{trait}")
+        held = await self.placement("GET", path := f"{await self.provider(host)}/traits")
+        wanted = [*(trait for trait in held["traits"] if not trait.startswith("CUSTOM_")), *traits]
+        if wanted != held["traits"]:
+            await self.placement("PUT", path, held | {"traits": wanted})
 
-    def set_service(self, host, **fields):
-        (service,) = self.compute("GET", f"/os-services?binary=nova-compute&host={host}")["services"]
-        self.compute("PUT", f"/os-services/{service['id']}", fields)
+    async def set_service(self, host, **fields):
+        (service,) = (await self.compute("GET", f"/os-services?binary=nova-compute&host={host}"))["services"]
+        await self.compute("PUT", f"/os-services/{service['id']}", fields)
 
-    def clear(self):
+    async def clear(self):
         """Undo what a test has done."""
 
-        def emptied():
-            servers = self.compute("GET", "/servers/detail?all_tenants=1")["servers"]
+        async def emptied():
+            servers = (await self.compute("GET", "/servers/detail?all_tenants=1"))["servers"]
             for server in servers:
-                if server["OS-EXT-STS:task_state"] != "deleting":
+                if server["OS-EXT-STS:task_state"] not in ("deleting", "migrating"):
                     # It may be gone by now, so the answer does not matter.
                     url = f"{self.url('nova')}/v2.1/servers/{server['id']}"
-                    self._http.delete(url, headers={"X-Auth-Token": self.admin[0]})
+                    await self._http.delete(url, headers={"X-Auth-Token": self.token})
             return not servers
 
-        for script in self.folder.glob("stall-*"):
+        self.fail()
+        for script in [*self.folder.glob("stall-*"), *self.folder.glob("cut-off-*")]:
             script.unlink()
-        until(emptied)
-        for aggregate in self.compute("GET", "/os-aggregates")["aggregates"]:
-            for host in aggregate["hosts"]:
-                self.compute(
-                    "POST", f"/os-aggregates/{aggregate['id']}/action", {"remove_host": {"host": host}}
-                )
-            self.compute("DELETE", f"/os-aggregates/{aggregate['id']}")
-        for service in self.compute("GET", "/os-services?binary=nova-compute")["services"]:
+        for service in (await self.compute("GET", "/os-services?binary=nova-compute"))["services"]:
             if (service["status"], service["state"]) != ("enabled", "up"):
-                self.set_service(service["host"], status="enabled", forced_down=False)
+                await self.set_service(service["host"], status="enabled", forced_down=False)
+        await until(emptied)
+        for aggregate in (await self.compute("GET", "/os-aggregates"))["aggregates"]:
+            path = f"/os-aggregates/{aggregate['id']}"
+            for host in aggregate["hosts"]:
+                await self.compute("POST", f"{path}/action", {"remove_host": {"host": host}})
+            await self.compute("DELETE", path)
+        while groups := (await self.compute("GET", "/os-server-groups?all_projects=true"))["server_groups"]:
+            for group in groups:
+                await self.compute("DELETE", f"/os-server-groups/{group['id']}")
         for host in HOSTS:
-            self.set_custom_traits(host)
-            self.change_inventory(host, "VCPU", allocation_ratio=2.0, max_unit=16)
+            await self.set_custom_traits(host)
+            await self.change_inventory(host, "VCPU", allocation_ratio=CPU_RATIO, max_unit=16)
+        (self.folder / "calls").write_text("")
+
+
+@asynccontextmanager
+async def administered(folder):
+    """The cloud that runs in a folder."""
+    async with httpx.AsyncClient(timeout=120, trust_env=False) as http:
+        cloud = Cloud(folder, http)
+        cloud.token, about = await cloud.login()
+        cloud.user, cloud.project = about["user"]["id"], about["project"]["id"]
+        yield cloud

@@ -6,7 +6,9 @@ from pathlib import Path
 PASSWORD = "test-cloud-password"
 TOKEN = "test-cloud-token"
 REGION = "RegionOne"
+# Each has 16 CPUs of which 2 are reserved, and 32 GB of which 1 is.
 HOSTS = ("c1", "c2", "c3")
+CPU_RATIO = 2.0
 # Its nova.conf fixes the memory ratio, and it puts that back within seconds.
 STUBBORN = "c3"
 INSTALLED = Path(__file__).parents[3] / ".servers"
@@ -24,6 +26,17 @@ timeout = 30
 """
 
 
+def admin_auth(keystone):
+    return {
+        "auth_url": f"{keystone}/v3",
+        "username": "admin",
+        "password": PASSWORD,
+        "project_name": "admin",
+        "user_domain_id": "default",
+        "project_domain_id": "default",
+    }
+
+
 def _write(path, sections):
     parser = configparser.ConfigParser(interpolation=None)
     parser.read_dict(sections)
@@ -33,17 +46,9 @@ def _write(path, sections):
 
 def write_configuration(folder, ports):
     urls = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
-    admin = {
-        "auth_type": "password",
-        "auth_url": f"{urls['keystone']}/v3",
-        "username": "admin",
-        "password": PASSWORD,
-        "project_name": "admin",
-        "user_domain_id": "default",
-        "project_domain_id": "default",
-        "region_name": REGION,
-    }
-    tokens = admin | {"www_authenticate_uri": admin["auth_url"], "interface": "public"}
+    admin = admin_auth(urls["keystone"]) | {"auth_type": "password", "region_name": REGION}
+    # A token that is revoked stops working within seconds.
+    tokens = admin | {"www_authenticate_uri": admin["auth_url"], "interface": "public", "token_cache_time": 5}
 
     def database(name):
         return {"connection": f"sqlite:///{folder}/{name}.db"}
@@ -73,7 +78,7 @@ def write_configuration(folder, ports):
                 "compute_driver": "fake.Hypervisor",
                 "reserved_host_cpus": 2,
                 "reserved_host_memory_mb": 1024,
-                "initial_cpu_allocation_ratio": 2.0,
+                "initial_cpu_allocation_ratio": CPU_RATIO,
                 "service_down_time": 300,
             },
             # Small, so that every listing of servers or migrations takes several pages.

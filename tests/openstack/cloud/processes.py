@@ -1,5 +1,6 @@
 """Starts a real Keystone, Placement and Nova on loopback. They end with the process that started them."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dunnage.cli.servers import Server, free_port
-from tests.openstack.cloud.client import Cloud, until
+from tests.openstack.cloud.client import SMALL, administered, until
 from tests.openstack.cloud.configuration import HOSTS, INSTALLED, PASSWORD, REGION, write_configuration
 
 _SERVICE = [str(INSTALLED / "openstack/bin/python"), str(Path(__file__).with_name("service.py"))]
@@ -20,6 +21,7 @@ class _Launcher:
         self.folder, self.stack, ports = folder, stack, set()
         while len(ports) < len(_PORTS):
             ports.add(free_port())
+        self.servers = {}
         self.ports = dict(zip(_PORTS, ports, strict=True))
         variables = {
             "PATH": f"{INSTALLED}/rabbitmq/bin:{os.environ['PATH']}",
@@ -30,7 +32,7 @@ class _Launcher:
             "OS_NOVA_CONFIG_DIR": folder,
             "OS_NOVA_CONFIG_FILES": f"{INSTALLED}/openstack/etc/nova/api-paste.ini;nova.conf",
             "OS_NOVA_DISABLE_EVENTLET_PATCHING": "true",
-            "MIGRATION_SCRIPTS": folder,
+            "TEST_CLOUD": folder,
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": self.ports["epmd"],
             "ERL_INETRC": folder / "inetrc",
@@ -48,12 +50,14 @@ class _Launcher:
     def start(self, name, ready, *command):
         command = [*self.environment, *map(str, command)]
         port = self.ports.get(name) or free_port()
-        server = Server(name, port, command=command, folder=self.folder / name, ready=ready)
+        server = self.servers[name] = Server(
+            name, port, command=command, folder=self.folder / name, ready=ready
+        )
         self.stack.callback(server.kill)
         server.start()
 
     def serve(self, name, module):
-        self.start(name, "Serving", *_SERVICE, "wsgi", module, self.ports[name])
+        self.start(name, "Serving", *_SERVICE, "wsgi", name, module, self.ports[name])
 
     def manage(self, project, *arguments):
         options = ["--config-file", f"{self.folder}/{project}.conf"]
@@ -104,27 +108,37 @@ def _together(*jobs):
             started.result()
 
 
+async def _register(folder):
+    async with administered(folder) as cloud:
+        await cloud.register_endpoints()
+
+
+async def _furnish(folder):
+    async def hosts_have_room():
+        listed = await cloud.placement("GET", "/resource_providers?resources=VCPU:1")
+        return len(listed["resource_providers"]) == len(HOSTS)
+
+    async with administered(folder) as cloud:
+        await cloud.flavor(id=SMALL, name=SMALL)
+        await until(hosts_have_room)
+
+
 @contextmanager
 def running_cloud(folder):
+    """Its processes, by name."""
     assert Path(_SERVICE[0]).exists(), "OpenStack is not installed: run `make e2e-openstack`"
     with ExitStack() as stack:
         launch = _Launcher(folder, stack)
         write_configuration(folder, launch.ports)
         (folder / "ports.json").write_text(json.dumps(launch.ports))
         _together([launch.cells], [launch.keystone], [launch.placement], [launch.rabbitmq])
-        cloud = Cloud(folder)
-        cloud.register_endpoints()
+        asyncio.run(_register(folder))
         _together(
             [launch.serve, "nova", "nova.wsgi.osapi_compute"],
             [launch.nova, "conductor", "conductor"],
             [launch.nova, "scheduler", "scheduler", "scheduler"],
         )
         _together(*([launch.nova, "compute", host, host] for host in HOSTS))
-        until(
-            lambda: (
-                len(cloud.placement("GET", "/resource_providers?resources=VCPU:1")["resource_providers"])
-                == len(HOSTS)
-            )
-        )
+        asyncio.run(_furnish(folder))
         launch.manage("nova", "cell_v2", "discover_hosts")
-        yield cloud
+        yield launch.servers

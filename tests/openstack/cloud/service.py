@@ -1,11 +1,13 @@
 """Runs one OpenStack program, in the environment that they are installed in.
 
-Usage: service.py wsgi MODULE PORT, or service.py PROGRAM ARGUMENT...
+Usage: service.py wsgi NAME MODULE PORT, or service.py PROGRAM ARGUMENT...
 The programs are the real ones. What is changed for them is all in this file: they cannot leave loopback,
-they can share SQLite files, and the hypervisor is a fake that a test can hold up or make fail.
+they can share SQLite files, Dunnage's calls are noted and can be made to fail, the cell can be cut off from
+the API, and the hypervisor is a fake that a test can hold up or make fail.
 """
 
 import os
+import re
 import socketserver
 import sqlite3
 import sys
@@ -16,6 +18,8 @@ from wsgiref.simple_server import WSGIServer, make_server
 
 from oslo_utils import netutils
 
+FOLDER = Path(os.environ["TEST_CLOUD"])
+SERVES_NOVA = sys.argv[1:3] == ["wsgi", "nova"]
 LOOPBACK = (None, "127.0.0.1", "::1", "localhost")
 
 
@@ -37,7 +41,12 @@ class Cursor(sqlite3.Cursor):
 
 
 class Database(sqlite3.Connection):
+    # Whether this is the cell's, in the API's process.
+    remote = False
+
     def cursor(self):
+        if self.remote and (FOLDER / "cut-off-cell").exists():
+            raise sqlite3.OperationalError("the cell is cut off")
         return super().cursor(Cursor)
 
 
@@ -45,6 +54,7 @@ def connect(*arguments, connect=sqlite3.connect, **options):
     database = connect(*arguments, **options | {"factory": Database, "timeout": 100})
     database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = OFF")
+    database.remote = SERVES_NOVA and str(arguments[0]).endswith("cell1.db")
     return database
 
 
@@ -55,10 +65,9 @@ def add_hypervisor():
         vcpus, memory_mb, local_gb = 16, 32768, 500
 
         def live_migration(self, context, instance, dest, done, undo, block=False, migrate_data=None):
-            script = Path(os.environ["MIGRATION_SCRIPTS"])
-            while (script / f"stall-{instance.uuid}").exists():
+            while (FOLDER / f"stall-{instance.uuid}").exists():
                 time.sleep(0.05)
-            if (script / f"roll-back-{instance.uuid}").exists():
+            if (FOLDER / f"roll-back-{instance.uuid}").exists():
                 undo(context, instance, dest, migrate_data)
             else:
                 done(context, instance, dest, block, migrate_data)
@@ -75,14 +84,36 @@ class Threaded(socketserver.ThreadingMixIn, WSGIServer):
     request_queue_size = 128
 
 
+def watched(name, application):
+    def serve(environment, respond):
+        if not environment.get("HTTP_USER_AGENT", "").startswith("dunnage"):
+            return application(environment, respond)
+        target = "?".join(filter(None, (environment["PATH_INFO"], environment["QUERY_STRING"])))
+        call = f"{name} {environment['REQUEST_METHOD']} {target}"
+
+        def note(status, *rest):
+            with (FOLDER / "calls").open("a") as calls:
+                calls.write(f"{call} {status[:3]}\n")
+            return respond(status, *rest)
+
+        if (pattern := (FOLDER / "failing").read_text()) and re.search(pattern, call):
+            note("500 Internal Server Error", [])
+            return [b""]
+        return application(environment, note)
+
+    return serve
+
+
+def serve_wsgi(name, module, port):
+    del sys.argv[1:]
+    server = make_server("127.0.0.1", int(port), watched(name, import_module(module).application), Threaded)
+    print("Serving", flush=True)
+    server.serve_forever()
+
+
 def main(program, *arguments):
     if program == "wsgi":
-        del sys.argv[1:]
-        server = make_server(
-            "127.0.0.1", int(arguments[1]), import_module(arguments[0]).application, Threaded
-        )
-        print("Serving", flush=True)
-        server.serve_forever()
+        serve_wsgi(*arguments)
     sys.argv[:] = [program, *arguments]
     (entry,) = metadata.entry_points(group="console_scripts", name=program)
     run = entry.load()
