@@ -101,8 +101,9 @@ class PoolRecord(Pool, frozen=True, kw_only=True):
     sized: int = 0
     # The rest is for a pool whose provider sends surveys.
     surveyed: bool = False
-    # The highest size that the provider can be at without someone else's doing.
-    peak: int = 0
+    # Launches asked for and given up since its size last stood. Any further difference is someone else's.
+    added: int = 0
+    abandoned: int = 0
     # Machines with no node, and since when. They are not among `launches`, and only the first are awaited.
     unjoined: dict[str, datetime] = {}
     given_up: dict[str, datetime] = {}

@@ -15,6 +15,7 @@ from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
+from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.settings import FleetSettings
@@ -38,10 +39,11 @@ _ADDRESSES = (
 class FleetEntry(FleetSettings, frozen=True, kw_only=True):
     platform: Literal["events", "simulated", "kubernetes", "openstack"] = "events"
     # Who resizes the pools. With none, it is the platform.
-    pool_providers: tuple[Literal["events", "simulated"], ...] = ()
+    pool_providers: tuple[Literal["events", "simulated", "oci"], ...] = ()
     simulated: SimulatedSettings = SimulatedSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
     openstack: CloudEntry = CloudEntry()
+    oci: OciSettings | None = None
     # Metrics to poll, whatever the platform.
     prometheus: PrometheusSettings | None = None
 
@@ -53,7 +55,13 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
             rounds = 6 * self.openstack.interval.total_seconds()
             force_setattr(self, "stale_after", Duration(seconds=max(120, rounds)))
         if len(self.pool_providers) > 1:
-            raise ValueError("poolProviders: give one of events and simulated, since each takes every pool")
+            raise ValueError(
+                "poolProviders: give one of events, simulated and oci, since each takes every pool"
+            )
+        if "oci" in self.pool_providers and self.platform not in ("events", "kubernetes"):
+            raise ValueError(f"OCI instances cannot join a fleet whose platform is {self.platform}")
+        if "oci" in self.pool_providers and self.pools:
+            raise ValueError("OCI resizes every pool of this fleet, so list them under oci.pools, not pools")
 
 
 class Settings(Schema, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from functools import partial
 
 from nats.aio.client import Client
 
-from dunnage.cli import kubernetes, openstack
+from dunnage.cli import kubernetes, oci, openstack
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -18,6 +18,7 @@ from dunnage.cli.settings import (
     host_and_port,
 )
 from dunnage.files.errors import suggest
+from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
 from dunnage.runtime.application import Application, FleetWiring, Worker
@@ -66,9 +67,12 @@ def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
     if entry.platform == "simulated":
         return Platform(watcher=simulated, actuator=simulated, pools=pools, feeds=feeds)
     # A pool provider that is not the platform reports its own nodes.
-    own = kubernetes.platform(entry, entry.kubernetes) if entry.platform == "kubernetes" else Platform()
+    own = Platform()
+    if entry.platform == "kubernetes":
+        own = kubernetes.platform(entry, entry.kubernetes, (ANNOTATION_PREFIX,) if provider == "oci" else ())
     own = openstack.platform(entry.openstack) if entry.platform == "openstack" else own
-    return replace(own, pools=pools, feeds=(*feeds, pools) if pools else feeds)
+    own = replace(own, pools=pools, feeds=(*feeds, pools) if pools else feeds)
+    return oci.with_pools(own, entry.oci) if provider == "oci" and entry.oci else own
 
 
 def _metric_feeds(settings: PrometheusSettings | None) -> tuple[Watcher, ...]:

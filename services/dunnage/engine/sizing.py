@@ -57,6 +57,12 @@ def size_of(state: State, pool: PoolRecord) -> int:
     return len(members(state, pool.name)) + len(pool.launches) + len(pool.unjoined)
 
 
+def wanted_size(state: State, pool: PoolRecord) -> int | None:
+    """The size of an unconfirmed resize, for as long as the nodes that are to go are still there."""
+    lingering = len(state.nodes_by_pool.of(pool.name)) - len(members(state, pool.name))
+    return None if pool.target is None else pool.target + lingering
+
+
 def _overdue(state: State, pool: PoolRecord, now: datetime) -> list[str]:
     timeout = timers_of(state, pool).provision_timeout
     return sorted(machine for machine, since in pool.unjoined.items() if now - since > timeout)
@@ -64,19 +70,21 @@ def _overdue(state: State, pool: PoolRecord, now: datetime) -> list[str]:
 
 def standstill(state: State, pool: PoolRecord, now: datetime) -> str | None:
     """Why a pool neither grows nor gives up machines: it has a fault, or they may well have nodes."""
-    if pool.fault or not _overdue(state, pool, now):
+    if pool.fault or not pool.unjoined:
         return pool.fault
-    timers, missing, joined = (
-        timers_of(state, pool),
-        len(pool.unjoined),
-        len(state.nodes_by_pool.of(pool.name)),
-    )
+    missing, joined = len(pool.unjoined), len(state.nodes_by_pool.of(pool.name))
+    if not joined and pool.grew_at is None:
+        return (
+            f"Dunnage asked for none of its {missing} machines and none is a node here, "
+            "so it is left alone: it may belong to another fleet"
+        )
+    if not _overdue(state, pool, now):
+        return None
+    timers = timers_of(state, pool)
     if pool.doubt:
         doubt = pool.doubt
     elif missing > timers.many_missing and missing > timers.many_missing_share * (missing + joined):
         doubt = "with so many missing the fault is more likely in how they join or are matched"
-    elif not joined and pool.grew_at is None:
-        doubt = "Dunnage did not ask for them, and the pool may belong to another fleet"
     else:
         return None
     return f"{missing} of its {missing + joined} machines did not join, and are kept: {doubt}"

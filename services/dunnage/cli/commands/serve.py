@@ -15,7 +15,7 @@ import uvloop
 from msgspec.structs import replace
 from typer import Argument, Option
 
-from dunnage.cli import wiring
+from dunnage.cli import oci, wiring
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.narration import narrate
 from dunnage.cli.options import Config, FleetName
@@ -42,10 +42,17 @@ def run(
     ],
     config: Config = None,
     fleet: FleetName = None,
+    nodes: oci.Nodes = None,
+    discoveries: oci.Discoveries = None,
+    cloud_config: oci.CloudConfig = None,
 ) -> None:
     """Run workers against your own NATS and Redis."""
     settings = read_settings(config)
-    application = wiring.application(settings, settings.served(fleet), wiring.named_workers(workers))
+    fleets, chosen = settings.served(fleet), wiring.named_workers(workers)
+    # No other worker calls a pool provider.
+    if chosen.keys() & {"watcher", "actuator"}:
+        fleets = oci.with_flags(fleets, nodes, discoveries, cloud_config)
+    application = wiring.application(settings, fleets, chosen)
     configure_logging(logging.INFO)
 
     async def ready(address: str) -> None:
@@ -60,10 +67,13 @@ def up(
     ),
     config: Config = None,
     fleet: FleetName = None,
+    nodes: oci.Nodes = None,
+    discoveries: oci.Discoveries = None,
+    cloud_config: oci.CloudConfig = None,
 ) -> None:
     """Run private NATS and Redis servers and every worker, with the data kept in a folder."""
     settings = read_settings(config)
-    fleets = settings.served(fleet)
+    fleets = oci.with_flags(settings.served(fleet), nodes, discoveries, cloud_config)
     configure_logging(logging.INFO)
     with _private_servers(settings, data) as (settings, servers):
 

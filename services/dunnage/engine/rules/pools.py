@@ -122,10 +122,10 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
     launches = pool.launches[proposal.abandon :] + (now,) * proposal.add
     record = replace(pool, target=target, launches=launches, sized=state.revision + 1)
     if pool.surveyed:
-        lingering = len(state.nodes_by_pool.of(pool.name)) - len(members(state, pool.name))
         record = replace(
             record,
-            peak=max(pool.peak, target + lingering),
+            added=pool.added + proposal.add,
+            abandoned=pool.abandoned + proposal.abandon,
             unjoined={machine: at for machine, at in pool.unjoined.items() if machine not in lost},
             given_up=pool.given_up | lost,
         )

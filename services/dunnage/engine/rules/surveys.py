@@ -9,6 +9,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, pools
+from dunnage.engine.sizing import wanted_size
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeUpdated
 from dunnage_schemas.inbound import NodeMatch, PoolDelay, PoolSurvey
@@ -28,9 +29,9 @@ def as_matched(state: State, old: NodeRecord | None, node: NodeRecord) -> NodeRe
 
 
 def match(state: State, report: NodeMatch) -> Facts:
-    """A node that leaves its pool while it is being removed stays closed, until the platform removes it."""
+    """A node that leaves its pool while it is being removed stays closed, and is removed if it comes back."""
     old = state.nodes.get(report.node)
-    if old is None or report.uid not in (None, old.uid) or (old.removing and old.pool is None):
+    if old is None or report.uid not in (None, old.uid):
         return
     node, pool = replace(old, machine=report.machine, pool=report.pool), state.pools.get(report.pool or "")
     if pool and old.pool != node.pool:
@@ -40,7 +41,7 @@ def match(state: State, report: NodeMatch) -> Facts:
                 for machines in (pool.unjoined, pool.given_up)
             )
             pool = replace(pool, unjoined=unjoined, given_up=given_up)
-        elif pool.launches:
+        elif pool.launches and not (old.removing and pool.target is not None):
             since, pool = pool.launches[0], _awaiting(pool, pool.launches[1:])
         node = replace(node, joining_since=since)
     yield from _joined(state, node, pool)
@@ -73,7 +74,8 @@ def surveyed(state: State, report: PoolSurvey, now: datetime) -> PoolRecord | No
     if report.size is not None:
         joined = {state.nodes[name].machine for name in state.nodes_by_pool.of(pool.name)}
         unjoined = [machine for machine in report.unjoined if machine not in joined]
-        if pool.target is None or report.settles:
+        reached = report.size == wanted_size(state, pool) and not pool.given_up
+        if pool.target is None or report.settles or reached:
             pool = _adopted(state, pool, report.size, unjoined, now)
         else:
             new = [one for one in unjoined if one not in pool.unjoined and one not in pool.given_up]
@@ -90,7 +92,9 @@ def _adopted(state: State, pool: PoolRecord, size: int, machines: list[str], now
     lacking = max(0, size - len(state.nodes_by_pool.of(pool.name)) - len(unjoined))
     launches = pool.launches[max(0, len(pool.launches) - lacking) :]
     sized = pool.sized if (pool.size, pool.target) == (size, None) else state.revision + 1
-    pool = replace(pool, size=size, peak=size, target=None, sized=sized, unjoined=unjoined, given_up={})
+    pool = replace(
+        pool, size=size, target=None, sized=sized, added=0, abandoned=0, unjoined=unjoined, given_up={}
+    )
     return _awaiting(pool, launches + (now,) * (lacking - len(launches)))
 
 

@@ -12,7 +12,17 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, TypeVar
 
-from dunnage.platforms.oci.cloud import Busy, Denied, Hardware, Instance, InstancePool, Reading, Trouble, Work
+from dunnage.platforms.oci.cloud import (
+    Busy,
+    Denied,
+    Hardware,
+    Instance,
+    InstancePool,
+    Reading,
+    Trouble,
+    Unauthenticated,
+    Work,
+)
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.runtime.tasks import now
 from dunnage.runtime.telemetry import log
@@ -29,8 +39,8 @@ _LONGEST_RETRY_AFTER = 900
 class Account:
     """Signs in once for all clients, when the first of them needs it."""
 
-    def __init__(self, settings: OciSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: OciSettings, clock: Callable[[], datetime] = now) -> None:
+        self.settings, self.now = settings, clock
         self._credentials: Credentials | None = None
         self._turn = threading.Lock()
 
@@ -39,8 +49,12 @@ class Account:
             from dunnage.platforms.oci.credentials import sign_in
             from dunnage.platforms.oci.sdk import Api
 
-            self._credentials = self._credentials or sign_in(self.settings)
-            return Api(self.settings, self._credentials)
+            self._credentials = credentials = self._credentials or sign_in(self.settings)
+            return Api(self.settings, credentials)
+
+    def sign_out(self) -> None:
+        """So that a key which has been replaced is read again."""
+        self._credentials = None
 
 
 class Client:
@@ -48,6 +62,7 @@ class Client:
 
     def __init__(self, account: Account, subject: str) -> None:
         self._account, self._settings, self._subject = account, account.settings, subject
+        self._now = account.now
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="oci")
         self._api: Api | None = None
         self._failures = 0
@@ -56,14 +71,16 @@ class Client:
 
     @property
     def backing_off(self) -> bool:
-        return self.retry_at is not None and now() < self.retry_at
+        return self.retry_at is not None and self._now() < self.retry_at
 
     def failed(self, trouble: Trouble) -> str:
         """Back off for twice as long as the last time. Returns the message, which is logged once."""
         doubled = self._settings.poll_seconds * 2 ** min(self._failures, 20)
         asked = min(_LONGEST_RETRY_AFTER, trouble.retry_after)
         self._failures += 1
-        self.retry_at = now() + timedelta(seconds=max(min(doubled, self._settings.refresh_seconds), asked))
+        self.retry_at = self._now() + timedelta(
+            seconds=max(min(doubled, self._settings.refresh_seconds), asked)
+        )
         message = f"{self._subject}: {trouble}"
         if message != self._told:
             log.warning(message)
@@ -81,7 +98,12 @@ class Client:
     async def call(self, work: Callable[["Api"], T]) -> T:
         def connected() -> T:
             self._api = self._api or self._account.connect()
-            return work(self._api)
+            try:
+                return work(self._api)
+            except Unauthenticated:
+                self._api = None
+                self._account.sign_out()
+                raise
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, connected)
 
@@ -110,6 +132,10 @@ class PoolClient(Client):
             return reading
         return replace(reading, work=await self._work(pool))
 
+    async def present(self, reading: Reading) -> list[Instance]:
+        """Its instances, listed again."""
+        return replace(reading, instances=await self.call(lambda api: api.instances(reading.pool))).present
+
     async def hardware(self, pool: InstancePool) -> Hardware:
         if pool.configuration not in self._hardware:
             self._hardware = {pool.configuration: await self.call(lambda api: api.hardware(pool))}
@@ -122,9 +148,9 @@ class PoolClient(Client):
     async def look_up(self, instances: Iterable[Instance], *, anew: bool = False) -> None:
         """Fill in `addresses`. What was found is good until the next refresh."""
         for instance in instances:
-            at, found = self._addresses.get(instance.id, (now(), frozenset()))
-            if anew or not found or (now() - at).total_seconds() > self._settings.refresh_seconds:
-                self._addresses[instance.id] = now(), await self._addresses_of(instance)
+            at, found = self._addresses.get(instance.id, (self._now(), frozenset()))
+            if anew or not found or (self._now() - at).total_seconds() > self._settings.refresh_seconds:
+                self._addresses[instance.id] = self._now(), await self._addresses_of(instance)
 
     async def _addresses_of(self, instance: Instance) -> frozenset[str]:
         return await self.call(lambda api: api.addresses(instance))

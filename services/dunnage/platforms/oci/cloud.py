@@ -1,4 +1,4 @@
-"""What is read from the cloud, as plain values, and the two ways in which a call fails."""
+"""What is read from the cloud, as plain values, and the ways in which a call fails."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,6 +17,10 @@ class Busy(Trouble):
 
 class Denied(Trouble):
     """It was not carried out, and will not be until someone changes a setting or a policy."""
+
+
+class Unauthenticated(Denied):
+    """The credentials were not accepted."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,20 +7,31 @@ from typing import Any
 import oci
 
 from dunnage.platforms.oci.cloud import Busy, Denied
-from dunnage.platforms.oci.settings import OciSettings
+from dunnage.platforms.oci.settings import Auth, OciSettings
+
+# The policy that gives a right in a place. Without its condition, the last would give it to everyone.
+STATEMENTS: dict[Auth, str] = {
+    "configFile": "Allow group <group> to {} in {}",
+    "instancePrincipal": "Allow dynamic-group <group> to {} in {}",
+    "workloadIdentity": (
+        "Allow any-user to {} in {} where all {{request.principal.type='workload', "
+        "request.principal.cluster_id='<cluster>', request.principal.namespace='<namespace>', "
+        "request.principal.service_account='<account>'}}"
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
     config: dict[str, Any] = field(repr=False)
     signer: Any
-    # For messages: where they came from, and whom a policy would name.
+    # For messages: where they came from, and one of `STATEMENTS`.
     source: str
-    subject: str
+    statement: str
 
 
 def sign_in(settings: OciSettings) -> Credentials:
-    if settings.auth in (None, "configFile"):
+    if settings.auth is None or settings.auth == "configFile":
         return _from_file(settings)
     workload = settings.auth == "workloadIdentity"
     source = "the workload identity" if workload else "the instance principal"
@@ -33,9 +44,7 @@ def sign_in(settings: OciSettings) -> Credentials:
         raise Busy(f"cannot sign in with {source} ({type(error).__name__})") from None
     if not (region := settings.region or signer.region):
         raise Denied(f"{source} names no region; set OCI_REGION")
-    return Credentials(
-        {"region": region}, signer, source, "any-user" if workload else "dynamic-group <group>"
-    )
+    return Credentials({"region": region}, signer, source, STATEMENTS[settings.auth])
 
 
 def _from_file(settings: OciSettings) -> Credentials:
@@ -48,7 +57,7 @@ def _from_file(settings: OciSettings) -> Credentials:
         config |= {"region": settings.region} if settings.region else {}
         config["pass_phrase"] = config.get("pass_phrase") or None
         oci.config.validate_config(config)
-        return Credentials(config, oci.signer.Signer.from_config(config), source, "group <group>")
+        return Credentials(config, oci.signer.Signer.from_config(config), source, STATEMENTS["configFile"])
     except faults.ConfigFileNotFound:
         cause = "there is no such file; set oci.configFile, or choose another oci.auth"
     except faults.ProfileNotFound:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dunnage.engine.state import State
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.oci.cloud import Instance, Reading
-from dunnage.platforms.oci.settings import kind_of
+from dunnage.platforms.oci.settings import OciSettings, kind_of
 from dunnage_schemas.inbound import NodeMatch
 from dunnage_schemas.records import NodeRecord
 
@@ -37,6 +37,9 @@ class Roster:
 
     def __init__(self, state: State, *, use_non_member_annotation: bool) -> None:
         self._state = state
+        self.outsiders = frozenset(
+            name for name, node in state.nodes.items() if node.pool is None and not node.removing
+        )
         self._by_id: dict[str, list[str]] = defaultdict(list)
         # These three hold only nodes with no instance id. `_homes` has the pool that each may be in:
         # an OCID, "" for any, or None.
@@ -107,7 +110,6 @@ class Roster:
             NodeMatch(node=name, uid=node.uid, machine=machine, pool=pool)
             for name, machine in sorted(matched.items())
             if ((node := nodes[name]).pool, node.machine) != (pool, machine)
-            and (node.pool or not node.removing)
         ]
 
     def _is_found(self, instance: Instance) -> bool:
@@ -116,3 +118,16 @@ class Roster:
     def _liveliness(self, name: str) -> tuple[bool, bool, bool, str]:
         node = self._state.nodes[name]
         return node.ready, not self._state.accounts.of(name).empty, node.pool is not None, name
+
+
+class Rosters:
+    """Makes a roster anew only when a node has changed."""
+
+    def __init__(self, settings: OciSettings) -> None:
+        self._annotated = bool(settings.use_non_member_annotation)
+        self._last: tuple[State, int, Roster] | None = None
+
+    def of(self, state: State) -> Roster:
+        if self._last is None or self._last[0] is not state or self._last[1] != state.refits:
+            self._last = state, state.refits, Roster(state, use_non_member_annotation=self._annotated)
+        return self._last[2]

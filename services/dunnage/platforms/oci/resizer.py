@@ -4,20 +4,17 @@ Every call reads the pool, and then the log to its end, before it writes. Only a
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 
 from msgspec import structs
 
-from dunnage.engine.state import State
 from dunnage.platforms.oci.client import Account, PoolClient
 from dunnage.platforms.oci.cloud import Busy, Denied, Instance, Reading, Trouble
-from dunnage.platforms.oci.matching import Roster
+from dunnage.platforms.oci.matching import Roster, Rosters
 from dunnage.platforms.oci.settings import kind_of
 from dunnage.platforms.oci.steps import Detach, Keep, SetSize, Settle, Wait, next_step
 from dunnage.platforms.oci.surveys import counted
 from dunnage.runtime.ports import Events, FleetLink, NotYet, Underway
-from dunnage.runtime.tasks import now
 from dunnage.runtime.telemetry import log
 from dunnage_schemas.inbound import PoolDelay, PoolFailure, PoolSurvey
 from dunnage_schemas.records import PoolRecord
@@ -29,6 +26,7 @@ class OciResizer:
     def __init__(self, account: Account) -> None:
         self._account, self._settings = account, account.settings
         self._clients: dict[str, PoolClient] = {}
+        self._rosters = Rosters(self._settings)
 
     async def resize(
         self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
@@ -43,7 +41,7 @@ class OciResizer:
             raise NotYet(f"it backs off until {client.retry_at}")
         revision = (await link.read()).revision
         try:
-            events = await self._advance(client, pool, revision, link)
+            events = await self._advance(client, pool, remove, revision, link)
         except Trouble as trouble:
             message = client.failed(trouble)
             refused = [PoolSurvey(pool=pool.name, revision=revision, failure=message)]
@@ -56,29 +54,32 @@ class OciResizer:
         return events
 
     async def _advance(
-        self, client: PoolClient, asked: PoolRecord, revision: int, link: FleetLink
+        self, client: PoolClient, asked: PoolRecord, remove: Sequence[str], revision: int, link: FleetLink
     ) -> Events | None:
         """None while there is more to do."""
         name, reading = asked.name, await client.read()
         terms = self._settings.terms_of(client.id, reading.pool.compartment, reading.pool.tags)
         if terms is None:
             raise Denied(_NOT_OURS)
-        roster = self._roster(await link.read())
+        roster = self._rosters.of(await link.read())
         await client.look_up(roster.to_look_up(reading))
         given_up = [one for one in reading.members if one.id in asked.given_up]
         await client.look_up(given_up if roster.has_addresses else (), anew=True)
-        roster = self._roster(await link.read())
+        roster = self._rosters.of(await link.read())
         await link.report(roster.corrections(name, roster.match(reading, client.addresses)))
 
         state = await link.read()
-        record, roster = state.pools.get(name), self._roster(state)
+        record, roster = state.pools.get(name), self._rosters.of(state)
         if record is None or (record.uid, record.sized) != (asked.uid, asked.sized):
             return None
         matched = roster.match(reading, client.addresses)
         strays = _strays(record, given_up, roster, client, matched)
         settled = structs.replace(counted(name, revision, reading, matched), settles=True)
-        match next_step(state, record, terms, reading, matched, strays):
+        match next_step(state, record, terms, reading, matched, remove, strays):
             case SetSize(size, token):
+                # The etag does not cover instances, and one that has come since would push out another.
+                if size < reading.pool.size and await client.present(reading) != reading.present:
+                    return None
                 await client.call(lambda api: api.set_size(reading.pool, size, token))
                 log.info("set the size of an instance pool", pool=client.id, was=reading.pool.size, size=size)
                 return [structs.replace(settled, size=size - reading.stopped)]
@@ -101,13 +102,12 @@ class OciResizer:
                     else [settled]
                 )
 
-    def _roster(self, state: State) -> Roster:
-        return Roster(state, use_non_member_annotation=bool(self._settings.use_non_member_annotation))
-
     def _pause(self, pool: str, reason: str) -> PoolDelay:
         """Time for the next survey, before the autoscaler asks for the same again."""
         return PoolDelay(
-            pool=pool, reason=reason, until=now() + timedelta(seconds=self._settings.poll_seconds)
+            pool=pool,
+            reason=reason,
+            until=self._account.now() + timedelta(seconds=self._settings.poll_seconds),
         )
 
 
@@ -126,8 +126,7 @@ async def _detach(client: PoolClient, reading: Reading, step: Detach) -> str | N
     try:
         await client.call(lambda api: api.detach(reading.pool, step.instance, step.token))
     except Denied as refusal:
-        again = replace(reading, instances=await client.call(lambda api: api.instances(reading.pool)))
-        if any(one.id == step.instance.id for one in again.present):
+        if any(one.id == step.instance.id for one in await client.present(reading)):
             log.warning(message := f"instance pool {client.id}: {refusal}")
             return message
     else:

@@ -12,7 +12,16 @@ from oci.circuit_breaker import CircuitBreakerStrategy
 from oci.core import ComputeClient, ComputeManagementClient, VirtualNetworkClient, models
 from oci.work_requests import WorkRequestClient
 
-from dunnage.platforms.oci.cloud import Busy, Denied, Hardware, Instance, InstancePool, Trouble, Work
+from dunnage.platforms.oci.cloud import (
+    Busy,
+    Denied,
+    Hardware,
+    Instance,
+    InstancePool,
+    Trouble,
+    Unauthenticated,
+    Work,
+)
 from dunnage.platforms.oci.credentials import Credentials
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.shapes import hardware_of, launch_details
@@ -166,14 +175,16 @@ class Api:
                 busy.retry_after = float(error.headers.get("retry-after", 0))
             return busy
         if error.status == 401:
-            return Denied(f"{said}: OCI does not accept {self._credentials.source}, or this clock is wrong")
+            return Unauthenticated(
+                f"{said}: OCI does not accept {self._credentials.source}, or this clock is wrong"
+            )
         if error.status in (403, 404):
             place = (
                 f"compartment id {self._compartment}"
                 if self._compartment
                 else "compartment <its compartment>"
             )
-            policy = "; ".join(f"Allow {self._credentials.subject} to {right} in {place}" for right in rights)
+            policy = "; ".join(self._credentials.statement.format(right, place) for right in rights)
             return Denied(
                 f"{said}: either the OCID or the region is wrong, or this policy is needed: {policy}"
             )

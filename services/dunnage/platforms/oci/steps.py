@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 
-from dunnage.engine.sizing import leaving, size_of
+from dunnage.engine.sizing import leaving, wanted_size
 from dunnage.engine.state import State
 from dunnage.platforms.oci.cloud import Instance, Reading
 from dunnage.platforms.oci.settings import Terms
@@ -55,16 +55,17 @@ def next_step(
     terms: Terms,
     reading: Reading,
     matched: Mapping[str, str],
+    remove: Collection[str],
     strays: Collection[str],
 ) -> Step:
-    """`strays` are the instances that were given up and that no node could be."""
+    """`remove` are the nodes that may go. `strays` were given up, and no node could be one of them."""
     pool, members = reading.pool, {one.id: one for one in reading.members}
     if pool.state not in ("RUNNING", "SCALING"):
         return Wait(f"it is {pool.state}")
     # The size and the listing do not change together while a detach is under way.
     if reading.work and reading.work.otherwise_busy:
         return Wait()
-    if going := [name for name in leaving(state, record.name) if name in matched]:
+    if going := [name for name in leaving(state, record.name) if name in matched and name in remove]:
         if max(reading.size, len(members)) <= record.min:
             return Keep(tuple(going), f"it is at its minimum of {record.min}")
         node, machine = state.nodes[going[0]], matched[going[0]]
@@ -72,10 +73,8 @@ def next_step(
     for machine in sorted(strays):
         return Detach(members[machine], _token(pool.id, machine, record.given_up[machine]))
 
-    # A node that has gained a workload since it was to go still has its instance.
-    lingering = sum(state.nodes[name].removing for name in state.nodes_by_pool.of(record.name))
-    wanted = (size_of(state, record) if record.target is None else record.target) + lingering
-    if wanted == reading.size:
+    wanted = wanted_size(state, record)
+    if wanted is None or wanted == reading.size:
         return Settle()
     step = _grow(record, terms, reading, wanted) if wanted > reading.size else _lower(record, reading, wanted)
     if isinstance(step, int):
@@ -84,10 +83,10 @@ def next_step(
 
 
 def _grow(record: PoolRecord, terms: Terms, reading: Reading, wanted: int) -> Step | int:
+    if wanted - reading.size > min(record.added, len(record.launches)):
+        return Settle(f"someone else lowered its size to {reading.pool.size}, which is adopted")
     if reading.pool.state == "SCALING":
         return Wait("it is SCALING, and can grow only after that")
-    if wanted - reading.size > len(record.launches):
-        return Settle(f"someone else lowered its size to {reading.pool.size}, which is adopted")
     size = min(wanted + reading.stopped, terms.max)
     return size if size > reading.pool.size else Settle(f"it is at its maximum of {terms.max}")
 
@@ -95,18 +94,19 @@ def _grow(record: PoolRecord, terms: Terms, reading: Reading, wanted: int) -> St
 def _lower(record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
     """OCI picks which instances go, so the size is lowered only by those that are known not to come."""
     pool, work = reading.pool, reading.work
-    if reading.size > record.peak:
-        return Settle(f"someone else raised its size to {pool.size}, which is adopted")
-    if not reading.unfulfilled:
+    spare = min(reading.size - wanted, reading.unfulfilled - len(record.launches))
+    if spare <= 0:
         return Settle()
+    if spare > record.abandoned:
+        return Settle(f"someone else raised its size to {pool.size}, which is adopted")
     if any(one.state == "TERMINATING" for one in reading.instances):
         return Wait("it cannot shrink while an instance is terminating")
     if work is None:
         certain = pool.state == "RUNNING" and pool.running is not None
     else:
         certain = work.failure is not None or (work.launching and not reading.present and not pool.running)
-    if certain:
-        return max(wanted + reading.stopped, len(reading.present), pool.running or 0)
+    if certain and (pool.running or 0) <= len(reading.present):
+        return pool.size - spare
     if pool.state == "SCALING":
         return Wait("it is SCALING, and a lower size now might end any of its instances")
     return Settle(

@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from dunnage.engine.sizing import leaving, timers_of
+from dunnage.engine.sizing import timers_of
 from dunnage.engine.state import State
 from dunnage.platforms.oci.cloud import Hardware, Reading
 from dunnage.platforms.oci.settings import ListedPool, Terms
@@ -73,12 +73,6 @@ def faulty(state: State, pool_id: str, terms: Terms, fault: str) -> PoolSurvey:
     if record := state.pools.get(pool.name):
         pool = replace(pool, template=record.template, shape=record.shape, gpu_type=record.gpu_type)
     return PoolSurvey(pool=pool.name, settings=pool, basis=record.basis if record else None)
-
-
-def is_changing(state: State, record: PoolRecord) -> bool:
-    return record.target is not None or bool(
-        record.launches or record.unjoined or leaving(state, record.name)
-    )
 
 
 def _pool(pool_id: str, terms: Terms, template: Template) -> Pool:

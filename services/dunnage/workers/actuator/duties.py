@@ -22,7 +22,7 @@ def orders(state: State, platform: Platform, link: FleetLink) -> Iterator[Duty]:
         yield from _moves(state, platform.actuator, marking=platform.marker is not None)
         yield from _placements(state, platform.actuator)
     if platform.pools:
-        yield from _resizes(state, platform.pools, link)
+        yield from _resizes(state, platform.pools, link, marking=platform.marker is not None)
 
 
 def notices(state: State, platform: Platform) -> Iterator[Duty]:
@@ -87,9 +87,12 @@ def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str) -
     return ()
 
 
-def _resizes(state: State, provider: PoolProvider, link: FleetLink) -> Iterator[Duty]:
+def _resizes(state: State, provider: PoolProvider, link: FleetLink, *, marking: bool) -> Iterator[Duty]:
     for pool in state.pools.values():
         remove = tuple(leaving(state, pool.name))
+        if marking and pool.surveyed:
+            # Until a node shows that it is closed, another scheduler may put a workload on it.
+            remove = tuple(name for name in remove if _closure_is_shown(state.nodes[name]))
         if pool.target is not None or remove:
             staying = [node.name for node in members(state, pool.name)]
             asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)

@@ -1,0 +1,97 @@
+"""A fleet on a virtual clock whose pools are the stand-in's, reached through the real SDK."""
+
+import asyncio
+from contextlib import suppress
+
+from dunnage.platforms.oci.client import Account
+from dunnage.platforms.oci.resizer import OciResizer
+from dunnage.platforms.oci.settings import OciSettings
+from dunnage.platforms.oci.surveyor import OciSurveyor
+from dunnage.runtime.ports import NotYet, Platform, Underway
+from dunnage.workers.actuator.duties import orders
+from dunnage_schemas.codec import convert, decode, encode
+from dunnage_schemas.inbound import NodeRemoval
+from tests.support.fleets import Fleet, node
+
+
+def node_of(instance, **fields):
+    """The node that an instance of the default shape registers."""
+    capacity = {"cpu": 10, "memory": "60Gi", "pods": 110}
+    return node(instance.name, **{"capacity": capacity, "providerId": f"oci://{instance.id}", **fields})
+
+
+class Rig(Fleet):
+    """It is also the provider's link. `joins` gives the node of a running instance, or None for none yet."""
+
+    def __init__(self, cloud):
+        super().__init__()
+        self.cloud, self.joins, self._registered = cloud, node_of, {}
+        cloud.clock = lambda: self.now
+
+    async def start(self, *pools, **settings):
+        self._settings = convert(self.cloud.settings(*pools, **settings), OciSettings)
+        self.restart()
+        self.register()
+        await self.survey()
+        return self
+
+    def restart(self):
+        """The provider forgets everything."""
+        account = Account(self._settings, lambda: self.now)
+        self.surveyor, self.resizer = OciSurveyor(account), OciResizer(account)
+
+    async def read(self):
+        return self.state
+
+    async def report(self, events):
+        self.see([decode(encode(event), type(event)) for event in events])
+
+    async def survey(self):
+        for _ in range(5):
+            if not (readings := await self.surveyor.start_readings(self)):
+                return
+            await asyncio.gather(*readings)
+        raise AssertionError("the surveyor keeps reading")
+
+    async def actuate(self, *, heard=True):
+        """One call for each duty. Unless `heard`, the actuator dies before it reports."""
+        for duty in list(orders(self.state, Platform(pools=self.resizer), self)):
+            with suppress(NotYet, Underway):
+                events = await duty.call()
+                await self.report(events if heard else [])
+
+    def register(self):
+        """Running instances join, and the nodes of terminated ones are removed."""
+        self.cloud.tick()
+        for pool in self.cloud.pools.values():
+            for instance in pool.running:
+                if instance.id not in self._registered and (joined := self.joins(instance)):
+                    self._registered[instance.id] = joined.name
+                    self.see(joined)
+        for gone in self._registered.keys() & self.cloud.terminated:
+            self.see(NodeRemoval(name=self._registered.pop(gone)))
+
+    async def run(self, cycles=1, seconds=10):
+        """Every worker and the cloud take turns. Returns the planners' actions."""
+        actions = []
+        for _ in range(cycles):
+            actions += self.schedule()
+            self.confirm()
+            for step in (self.drain, self.deschedule, self.scale, self.pack_left):
+                actions += step().actions
+            self.finish_moves()
+            await self.actuate()
+            self.cloud.tick()
+            self.wait(seconds=seconds)
+            self.register()
+            await self.survey()
+        return actions
+
+    def pool(self, name="general"):
+        return self.state.pools[name]
+
+    def targets(self):
+        return [(fact.pool, fact.target) for fact in self.logged("pool.resized")]
+
+    def members(self, name="general"):
+        return sorted(self.state.nodes_by_pool.of(name))
