@@ -10,7 +10,7 @@ from dunnage_schemas.base import Integer, Name, Ratio, Schema, Text, with_zone
 from dunnage_schemas.codec import encode
 from dunnage_schemas.model import Metric, Node, Pool, PoolSize, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
-from dunnage_schemas.quantities import Duration
+from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Outcome
 
 # In bytes. A `sync.listed` or `sync.finished`, which lists names, is bounded only by the server.
@@ -76,6 +76,14 @@ class PlacementFailure(Schema, frozen=True, kw_only=True):
     reason: Text = "no reason given"
     node: Name | None = None
     revision: Integer | None = None
+
+
+class GrantConfirmation(Schema, frozen=True, kw_only=True):
+    """A workload has this much, and no earlier grant can still take effect. It settles only that grant."""
+
+    workload: Name
+    reserved: Resources
+    uid: Name | None = None
 
 
 class PoolConfirmation(Schema, frozen=True, kw_only=True):
@@ -220,6 +228,7 @@ INBOUND: dict[str, type[Schema]] = {
     "pool.failed": PoolFailure,
     "pool.removed": PoolRemoval,
     "placement.failed": PlacementFailure,
+    "grant.confirmed": GrantConfirmation,
     "overcommit.applied": RatiosApplied,
     "move.requested": MoveRequest,
     "move.started": MoveStart,

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from dunnage.engine.amounts import charge, largest, limits, occupied
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, WorkloadGranted
+from dunnage_schemas.facts import Changes, WorkloadGranted, WorkloadUpdated
+from dunnage_schemas.inbound import GrantConfirmation
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import Grant
 from dunnage_schemas.quantities import NOTHING, Resources
@@ -32,6 +33,17 @@ def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resource
             reserved[name], held[name] = last[name], max(unconfirmed[name], told.get(name, 0))
             waiting = True
     return Resources(reserved), Resources(held) if waiting else None
+
+
+def confirm(state: State, report: GrantConfirmation) -> Facts:
+    """For a grant that no observation will confirm, since it restores what was last observed."""
+    workload = state.workloads.get(report.workload)
+    if workload is None or workload.held is None or report.uid not in (None, workload.uid):
+        return
+    granted = workload.reserved or NOTHING
+    if all(report.reserved.get(name) == granted[name] for name in workload.step.keys() & granted.keys()):
+        changes = Changes(workloads={workload.name: replace(workload, held=None)})
+        yield WorkloadUpdated(workload=workload.name, changes=changes)
 
 
 def grant(state: State, proposal: Grant) -> Facts:

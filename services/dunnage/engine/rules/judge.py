@@ -116,6 +116,8 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return fleet.record_metric(state, data, at, now)
         case inbound.PlacementFailure():
             return placements.fail(state, data, now)
+        case inbound.GrantConfirmation():
+            return grants.confirm(state, data)
         case inbound.SyncStart():
             return fleet.start_sync(state, data, now)
         case inbound.SyncFinish():

@@ -46,9 +46,7 @@ class ClusterActuator:
 
     async def grant(self, workload: WorkloadRecord) -> Events:
         """Only a VM has a step, and its lineage is its VirtualMachine."""
-        if workload.lineage:
-            await approve(self._api, workload.lineage, workload)
-        return []
+        return await approve(self._api, workload.lineage, workload) if workload.lineage else []
 
     async def move(self, move: Move, workload: WorkloadRecord) -> Events:
         if workload.lineage is None:

@@ -4,23 +4,34 @@ from collections.abc import Mapping
 
 from dunnage.platforms.kubernetes.api import OPERATIONS, Api
 from dunnage.platforms.kubernetes.kinds import MACHINES
+from dunnage.platforms.kubernetes.marker import pod_of
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.wire import Pod
-from dunnage.runtime.ports import NotYet
+from dunnage.runtime.ports import Events, NotYet, Underway
+from dunnage_schemas.inbound import GrantConfirmation
 from dunnage_schemas.records import WorkloadRecord
 
 
-async def approve(api: Api, machine: str, workload: WorkloadRecord) -> None:
+async def approve(api: Api, machine: str, workload: WorkloadRecord) -> Events:
     """Approve a grant only while the VM asks for what it was decided on."""
     found = await api.get(MACHINES, machine)
     if found is None or workload.reserved is None:
-        return
+        return []
+    if any(workload.reserved.get(name, 0) > workload.requests.get(name, 0) for name in neon.SCALED):
+        raise NotYet(f"the VirtualMachine {machine} now asks for less than its grant")
     asked = {neon.REQUESTED: workload.requests, neon.UNIT: workload.step}
     if not all(_is_size(neon.size_in(found, key), size) for key, size in asked.items()):
         raise NotYet(f"the VirtualMachine {machine} has changed its request")
+    if _is_size(neon.size_in(found, neon.APPROVED), workload.reserved):
+        # A grant that was withdrawn before it was written leaves the pod as it was, with nothing to report.
+        pod = await pod_of(api, workload)
+        if pod is None or not _is_size(neon.size_in(pod, neon.APPROVED), workload.reserved):
+            raise Underway
+        return [GrantConfirmation(workload=workload.name, uid=workload.uid, reserved=workload.reserved)]
     tests = [{"op": "test", "path": _pointer(key), "value": found.metadata.annotations[key]} for key in asked]
     approval = {"op": "add", "path": _pointer(neon.APPROVED), "value": neon.written(workload.reserved)}
     await api.patch(MACHINES.path(machine), [*tests, approval], OPERATIONS)
+    raise Underway
 
 
 async def approve_first(api: Api, pod: Pod) -> None:
