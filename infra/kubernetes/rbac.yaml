@@ -92,7 +92,10 @@ rules:
     resources: [nodes]
     verbs: [patch]
   - apiGroups: [assignments.kube-valet.io]
-    resources: [nodeassignmentgroups, nodeassignmentgroups/status]
+    resources: [nodeassignmentgroups]
+    verbs: [get, patch]
+  - apiGroups: [assignments.kube-valet.io]
+    resources: [nodeassignmentgroups/status]
     verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -105,7 +105,7 @@ def assert_no_double_booking(facts):
         for resource, amount in charged(workload).items():
             assert amount <= had.get(resource, 0) or reserved[resource] <= limit(node, resource), fact
         if fact.TYPE != "workload.granted":
-            assert before.target is None
+            assert before.target is None or before.node is None, "only a successor has room waiting"
             assert (before.node is None) == (fact.TYPE == "workload.placed")
             for resource in node.devices.keys() & workload.requests.keys():
                 numbers = fact.devices.get(resource, ())

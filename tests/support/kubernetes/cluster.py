@@ -96,10 +96,10 @@ class Cluster(Api):
     async def relay(self):
         return await self._stack.enter_async_context(Relay(self.plane.api.port).opened())
 
-    async def start_scheduler(self):
+    async def start_scheduler(self, **config):
         """Run the real kube-scheduler, as `default-scheduler`, until the test ends."""
         self._stack.callback(self.plane.scheduler.kill)
-        await asyncio.to_thread(self.plane.scheduler.start)
+        await asyncio.to_thread(self.plane.start_scheduler, config)
 
     async def stop_api(self):
         self.plane.controllers.kill()  # or it would back off for long after the outage

@@ -19,8 +19,8 @@ CONTROLLERS = (
     "replicaset deployment statefulset daemonset disruption garbage-collector namespace"
     " persistentvolume-binder"
 )
-# These two listen nowhere. Their client's usual rate limit would only slow the tests down.
-CLIENT_FLAGS = ["--secure-port=0", "--leader-elect=false", "--kube-api-qps=500", "--kube-api-burst=1000"]
+# The controllers' and the scheduler's usual rate limits would only slow the tests down.
+CALLS_A_SECOND = 1000
 AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -44,14 +44,25 @@ class ControlPlane:
         self.api = self._api(free_port())
         self.url = f"https://{HOST}:{self.api.port}"
         self.kubeconfig = self.write_kubeconfig(folder / "admin.kubeconfig", {"token": self.token})
-        controllers = ",".join(f"{name}-controller" for name in CONTROLLERS.split())
         self.controllers = self._client(
             "kube-controller-manager",
-            f"--controllers={controllers}",
+            f"--kubeconfig={self.kubeconfig}",
+            f"--kube-api-qps={CALLS_A_SECOND}",
+            f"--kube-api-burst={CALLS_A_SECOND}",
+            "--controllers=" + ",".join(f"{name}-controller" for name in CONTROLLERS.split()),
             "--pvclaimbinder-sync-period=1s",
             ready="Proceeding to collect garbage",
         )
-        self.scheduler = self._client("kube-scheduler", ready="Caches populated")
+        self._scheduler_config = folder / "scheduler.json"
+        self.scheduler = self._client(
+            "kube-scheduler", f"--config={self._scheduler_config}", ready="Caches populated"
+        )
+
+    def start_scheduler(self, config):
+        client = {"kubeconfig": str(self.kubeconfig), "qps": CALLS_A_SECOND, "burst": CALLS_A_SECOND}
+        kind = {"apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration"}
+        self._scheduler_config.write_text(json.dumps({**kind, "clientConnection": client, **config}))
+        self.scheduler.start()
 
     def write_kubeconfig(self, path, user, port=None):
         server = f"https://{HOST}:{port or self.api.port}"
@@ -125,7 +136,7 @@ class ControlPlane:
         return Server("kube-apiserver", port, command=command, folder=self.folder / "api", ready=ready)
 
     def _client(self, name, *flags, ready):
-        command = [program(name), f"--kubeconfig={self.kubeconfig}", *CLIENT_FLAGS, "--v=2", *flags]
+        command = [program(name), "--secure-port=0", "--leader-elect=false", "--v=2", *flags]
         return _Portless(name, free_port(), command=command, folder=self.folder / name, ready=ready)
 
 

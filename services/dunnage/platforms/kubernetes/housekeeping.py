@@ -86,7 +86,7 @@ class Housekeeper:
         for migration in picture.store.of(MIGRATIONS).values():
             # While Dunnage only observes, those of Neon's own scheduler are left to that.
             ours = picture.stance.scheduling or neon.move_of(migration)
-            if ours and isinstance(migration, Custom) and neon.is_spent(migration):
+            if ours and isinstance(migration, Custom) and neon.is_spent(migration, picture.workloads):
                 options = {"preconditions": {"uid": migration.metadata.uid}}
                 yield (
                     migration.metadata.uid,

@@ -1,6 +1,6 @@
 """NeonVM: runner pods, the annotations through which a VM asks for room, and migrations."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -162,9 +162,10 @@ def move_of(migration: Object) -> str | None:
     return migration.metadata.annotations.get(_MOVE)
 
 
-def is_spent(migration: Custom) -> bool:
-    """Whether a scheduler made it, and it has ended."""
-    ended = migration.status.get("phase") in ("Succeeded", "Failed")
+def is_spent(migration: Custom, pods: Container[str]) -> bool:
+    """Whether a scheduler made it, and it has ended. NeonVM deletes the source pod only while it exists."""
+    phase, source = migration.status.get("phase"), migration.status.get("sourcePodName")
+    ended = phase == "Failed" or (phase == "Succeeded" and f"{migration.metadata.namespace}/{source}" not in pods)
     return ended and _OURS in migration.metadata.labels and not migration.metadata.deletion_timestamp
 
 
