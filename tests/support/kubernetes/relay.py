@@ -20,8 +20,8 @@ class Relay:
         self._passing = True
 
     @asynccontextmanager
-    async def opened(self):
-        async with await asyncio.start_server(self._serve, HOST, 0) as server:
+    async def opened(self, ssl=None):
+        async with await asyncio.start_server(self._serve, HOST, 0, ssl=ssl) as server:
             self.port = server.sockets[0].getsockname()[1]
             try:
                 yield self
