@@ -29,7 +29,7 @@ class NoAnswer(Exception):
     """Dunnage replied, but not with hosts."""
 
 
-def ask(spec: objects.RequestSpec, hosts: list[Any], weights: dict[str, float]) -> Optional[list[str]]:
+def ask(spec: objects.RequestSpec, weighed: list[Any]) -> Optional[list[str]]:
     """The names of the hosts that may take the server, best first. None leaves the choice to Nova."""
     options, wrapped = settings(), _wrapped(spec)
     wrapped[_DATA]["scheduler_hints"] = hints_for(spec)
@@ -46,8 +46,8 @@ def ask(spec: objects.RequestSpec, hosts: list[Any], weights: dict[str, float]) 
             json={
                 "spec": wrapped,
                 "context": {},
-                "hosts": [{"host": one.host, "hypervisor_hostname": one.nodename} for one in hosts],
-                "weights": weights,
+                "hosts": [{"host": one.obj.host, "hypervisor_hostname": one.obj.nodename} for one in weighed],
+                "weights": {one.obj.host: one.weight * options.send_weights for one in reversed(weighed)},
                 "pipeline": options.pipeline or "",
             },
             timeout=options.timeout,

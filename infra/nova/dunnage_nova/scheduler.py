@@ -43,7 +43,7 @@ class DunnageFilter(filters.BaseHostFilter):
             return hosts
         unanswered = False
         try:
-            order = ask(spec_obj, hosts, self._weights(hosts, spec_obj))
+            order = ask(spec_obj, self._weighed(hosts, spec_obj))
         except Exception as error:  # noqa: BLE001 - whatever went wrong, `fail_closed` decides
             outcome = "no host is allowed" if settings().fail_closed else "Nova's own order stands"
             LOG.warning("Dunnage gave no answer for %s, so %s: %r", server, outcome, error)
@@ -54,16 +54,14 @@ class DunnageFilter(filters.BaseHostFilter):
             host.dunnage_standing = _Standing(server, places.get(host.host, 0), unanswered)
         return allowed
 
-    def _weights(self, hosts: list[Any], spec: objects.RequestSpec) -> dict[str, float]:
-        if not settings().send_weights:
-            return {host.host: 0.0 for host in hosts}
-        weighed = weights.HostWeightHandler().get_weighed_objects(self._weighers, hosts, spec)
-        return {one.obj.host: one.weight for one in reversed(weighed)}
+    def _weighed(self, hosts: list[Any], spec: objects.RequestSpec) -> list[weights.WeighedHost]:
+        """In Nova's own order, which a pipeline with no weighers keeps."""
+        return weights.HostWeightHandler().get_weighed_objects(self._weighers, hosts, spec)
 
     @cached_property
     def _weighers(self) -> list[weights.BaseHostWeigher]:
         kinds = weights.HostWeightHandler().get_matching_classes(cfg.CONF.filter_scheduler.weight_classes)
-        return [kind() for kind in kinds if kind is not DunnageWeigher]
+        return [kind() for kind in kinds if not issubclass(kind, DunnageWeigher)]
 
 
 class DunnageWeigher(weights.BaseHostWeigher):

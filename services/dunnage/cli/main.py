@@ -21,6 +21,7 @@ _COMMANDS = {
     "apply": ("Use", ("apply",)),
     "read": ("Use", ("get", "explain", "export")),
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),
+    "check": ("Without servers", ("check",)),
     "plan": ("Without servers", ("plan",)),
     "simulate": ("Without servers", ("simulate",)),
     "release": ("Without servers", ("release",)),

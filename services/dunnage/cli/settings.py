@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import force_setattr, replace
 
+from dunnage.cli.cortex import CortexEntry
 from dunnage.cli.errors import BadInput
 from dunnage.cli.openstack import CloudEntry
 from dunnage.cli.terminal import warn
@@ -18,6 +19,7 @@ from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
+from dunnage.runtime.access import ApiSettings
 from dunnage.runtime.settings import FleetSettings
 from dunnage_schemas.base import Schema
 from dunnage_schemas.quantities import Duration
@@ -44,6 +46,8 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
     kubernetes: KubernetesSettings = KubernetesSettings()
     openstack: CloudEntry = CloudEntry()
     oci: OciSettings | None = None
+    # How Nova is answered, whatever the platform.
+    cortex: CortexEntry | None = None
     # Metrics to poll, whatever the platform.
     prometheus: PrometheusSettings | None = None
 
@@ -69,6 +73,7 @@ class Settings(Schema, frozen=True, kw_only=True):
     nats_url: str | None = None
     redis_url: str | None = None
     http: str | None = None
+    api: ApiSettings = ApiSettings()
     # With none, there is one `events` fleet, named `default`.
     fleets: dict[str, FleetEntry] = {}
 
@@ -121,6 +126,8 @@ def _faults(settings: Settings) -> Iterator[tuple[str, str]]:
     for field, key, _, schemes, example in _ADDRESSES:
         if (value := getattr(settings, field)) is not None and not _is_address(value, schemes):
             yield key, f"this is not an address like {example}"
+    if settings.api.https is not None and not _is_address(settings.api.https, ("",)):
+        yield "api.https", "this is not an address like 127.0.0.1:9443"
     for name, fleet in settings.fleets.items():
         try:
             check_fleet_name(name)

@@ -26,6 +26,10 @@ def warn(text: str) -> None:
     print(f"warning: {plain(text)}", file=sys.stderr)
 
 
+def complain(text: object) -> None:
+    print(f"error: {plain(text)}", file=sys.stderr)
+
+
 def print_json(value: object) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(msgspec.json.format(encode(value)) + b"\n")

@@ -67,6 +67,7 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
         migratable=workload.migratable,
         migrating=workload.migrating or workload.move is not None,
         move=workload.move,
+        heldUntil=workload.hold.until if workload.hold else None,
     )
 
 
@@ -113,6 +114,8 @@ def _exported_node(node: NodeRecord) -> Node:
 
 
 def _exported_workload(workload: WorkloadRecord) -> Workload:
+    if workload.hold:
+        return replace(as_reported(workload, Workload), node=None, devices={})
     migrating = workload.migrating or workload.move is not None
     return replace(
         as_reported(workload, Workload), migrating=migrating, reserved=workload.held or workload.reserved
@@ -120,8 +123,9 @@ def _exported_workload(workload: WorkloadRecord) -> Workload:
 
 
 def exported(state: State) -> FleetFile:
-    """The fleet as a file, in which a workload has `reserved` all that it may hold."""
-    workloads = sorted(listed_workloads(state), key=lambda workload: workload.arrival)
+    """The fleet as a file, in which a workload has `reserved` all that it may hold. Holds are left out."""
+    reported = (one for one in listed_workloads(state) if one.seen or not one.hold)
+    workloads = sorted(reported, key=lambda workload: workload.arrival)
     return FleetFile(
         nodes=tuple(_exported_node(node) for _, node in sorted(state.nodes.items()) if not node.removing),
         workloads=tuple(map(_exported_workload, workloads)),

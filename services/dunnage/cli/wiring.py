@@ -4,10 +4,12 @@ import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from nats.aio.client import Client
 
 from dunnage.cli import kubernetes, oci, openstack
+from dunnage.cli.cortex import CortexEntry, follow_cluster
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -23,8 +25,11 @@ from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
 from dunnage.runtime.application import Application, FleetWiring, Worker
 from dunnage.runtime.ports import Platform, Watcher
+from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.web import Certificate, Secure
 from dunnage.workers import (
     actuator,
+    api,
     autoscaler,
     descheduler,
     ledger,
@@ -34,29 +39,51 @@ from dunnage.workers import (
     watcher,
 )
 
-WORKERS: dict[str, Worker] = {
+_WITHOUT_SETTINGS: dict[str, Worker] = {
     module.__name__.rpartition(".")[2]: module.WORKER
     for module in (ledger, watcher, scheduler, descheduler, overcommit, packleft, autoscaler, actuator)
 }
+WORKERS = (*_WITHOUT_SETTINGS, "api")
 
 
-def named_workers(names: Iterable[str]) -> dict[str, Worker]:
-    chosen: dict[str, Worker] = {}
+def named_workers(names: Iterable[str]) -> list[str]:
+    chosen: list[str] = []
     for name in names:
         if name != "all" and name not in WORKERS:
             hint = suggest(name, WORKERS) or f"; there are: all, {', '.join(WORKERS)}"
             raise BadInput(f"there is no worker {name!r}{hint}")
-        chosen |= WORKERS if name == "all" else {name: WORKERS[name]}
+        chosen += WORKERS if name == "all" else [name]
     return chosen
 
 
-def application(
-    settings: Settings, fleets: Mapping[str, FleetEntry], workers: Mapping[str, Worker]
-) -> Application:
+def application(settings: Settings, fleets: Mapping[str, FleetEntry], names: Iterable[str]) -> Application:
+    workers = {name: _WITHOUT_SETTINGS.get(name) or _api(settings, fleets) for name in dict.fromkeys(names)}
     wirings = {name: FleetWiring(entry, partial(_platform, name, entry)) for name, entry in fleets.items()}
     return Application(
         settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL, wirings, workers
     )
+
+
+def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
+    access, secure = settings.api, None
+    try:
+        access.current_token()
+        if access.https and access.cert_file and access.key_file:
+            certificate = Certificate(Path(access.cert_file), Path(access.key_file))
+            certificate.context()
+            secure = Secure(_listener(access.https), certificate)
+    except Interrupted as error:
+        raise BadInput(str(error)) from None
+    return api.worker(access, {name: _cortex(entry.cortex) for name, entry in fleets.items()}, secure)
+
+
+def _cortex(entry: CortexEntry | None) -> api.CortexWiring | None:
+    if entry is None:
+        return None
+    if entry.cluster is None:
+        return api.CortexWiring(entry)
+    kubernetes.require_sdk()
+    return api.CortexWiring(entry, partial(follow_cluster, entry.cluster))
 
 
 def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
@@ -86,11 +113,17 @@ def _metric_feeds(settings: PrometheusSettings | None) -> tuple[Watcher, ...]:
 
 def listen(settings: Settings) -> socket.socket:
     """The HTTP socket. If the default address is taken, as by another replica, any port serves."""
-    host, port = host_and_port(settings.http or DEFAULT_HTTP)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
+        return _listener(settings.http or DEFAULT_HTTP)
+    except Failure:
         if settings.http:
-            raise Failure(f"cannot listen on {settings.http}: {error.strerror or error}") from None
-        return socket.create_server((host, 0))
+            raise
+        return socket.create_server((host_and_port(DEFAULT_HTTP)[0], 0))
+
+
+def _listener(address: str) -> socket.socket:
+    host, port = host_and_port(address)
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Failure(f"cannot listen on {address}: {error.strerror or error}") from None

@@ -18,12 +18,12 @@ from nats.aio.client import Client
 
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.fleet import Fleet, open_redis, without_secrets
-from dunnage.runtime.health import serving
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.settings import FleetSettings
 from dunnage.runtime.streams import ensure_streams
 from dunnage.runtime.tasks import OUTAGES, alongside, describe, persist
 from dunnage.runtime.telemetry import log
+from dunnage.runtime.web import Site, serving
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,8 @@ class Worker:
     subscribe: Callable[[NatsBroker, FleetContext], None] | None = None
     # Whether it reads the process's shared mirror.
     mirrored: bool | Callable[[Platform], object] = True
+    # Its HTTP routes, which are one set for all of the process's fleets.
+    site: Site | None = None
 
     def mirrors(self, platform: Platform) -> bool:
         return bool(self.mirrored(platform) if callable(self.mirrored) else self.mirrored)
@@ -68,7 +70,8 @@ class Application:
 
     async def serve(self, listener: socket.socket) -> None:
         """Work until cancelled. The routes answer from the start, also while NATS cannot be reached."""
-        async with serving(listener, self.unready), self.running():
+        site = next((worker.site for worker in self._workers.values() if worker.site), None)
+        async with serving(listener, self.unready, site), self.running():
             await asyncio.Event().wait()
 
     @asynccontextmanager

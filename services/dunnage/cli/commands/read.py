@@ -14,6 +14,7 @@ from dunnage.cli.tables import devices_text, print_views
 from dunnage.cli.terminal import print_json, print_table, say
 from dunnage.engine.explain import decide
 from dunnage.engine.mobility import history
+from dunnage.engine.rules.holds import second_name
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage.files.errors import suggest
@@ -80,6 +81,9 @@ def explain(
     """Say why a workload is where it is, or why it is nowhere."""
     state = current_state(config, fleet)
     record = state.workloads.get(workload)
+    if record is None and workload in state.explanations:
+        _explain_answer(state.explanations[workload], output)
+        return
     if record is None:
         raise Failure(f"there is no workload {workload!r}{suggest(workload, state.workloads)}")
     view, decision = views.workload_view(state, record), state.explanations.get(workload)
@@ -91,12 +95,13 @@ def explain(
         reason = decision.reason if decision else "the platform reported it there; Dunnage did not choose"
     else:
         reason = view.get("reason") or state.undecidable or "no scheduler has placed it yet"
-    moves = history(state, workload)
+    moves, answer = history(state, workload), state.explanations.get(second_name(workload))
     if output == Format.json:
         head = {"workload": workload, "state": record.state, "node": record.node, "devices": record.devices}
         rest = {
             "decision": decision,
             "now": current,
+            "answer": answer,
             "moves": moves,
             "notes": list(map(views.note_view, notes)),
         }
@@ -110,6 +115,8 @@ def explain(
         )
     if current and (decision is None or current.reason != decision.reason):
         _print_decision(f"As the fleet is now, {current.reason}", current)
+    if answer:
+        _print_decision(f"Another scheduler has asked since: {answer.reason}", answer)
     if moves or notes:
         say()
     for move in moves:
@@ -117,6 +124,17 @@ def explain(
         say(f"Move {move.id} from {move.source} to {move.to}, because {move.reason}: {end}")
     for note in notes:
         say(f"The {note.worker}: {note.text}")
+
+
+def _explain_answer(decision: Explanation, output: Format) -> None:
+    """Another scheduler asked about a workload, and that is all that is known of it."""
+    if output == Format.json:
+        head: views.View = {"workload": decision.workload, "state": "asked", "node": None, "devices": {}}
+        rest = {"decision": decision, "now": None, "answer": decision, "moves": (), "notes": ()}
+        print_json({**head, "reason": decision.reason, **rest})
+    else:
+        say(f"{decision.workload} was only asked about: {decision.reason}")
+        _print_decision(f"Answered at revision {decision.revision}", decision)
 
 
 def _print_decision(title: str, decision: Explanation) -> None:

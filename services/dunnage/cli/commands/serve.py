@@ -50,7 +50,7 @@ def run(
     settings = read_settings(config)
     fleets, chosen = settings.served(fleet), wiring.named_workers(workers)
     # No other worker calls a pool provider.
-    if chosen.keys() & {"watcher", "actuator"}:
+    if {"watcher", "actuator"}.intersection(chosen):
         fleets = oci.with_flags(fleets, nodes, discoveries, cloud_config)
     application = wiring.application(settings, fleets, chosen)
     configure_logging(logging.INFO)

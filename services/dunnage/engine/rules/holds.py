@@ -38,7 +38,7 @@ def considered(state: State, claim: Claim, now: datetime) -> Iterator[Shape]:
         for name in (workload.name, second_name(workload.name)):
             state.put("workloads", name, None)
         for name in claim.fellows if workload.group else ():
-            if (fellow := state.workloads.get(name)) and fellow.group is None:
+            if (fellow := state.workloads.get(name)) and fellow.group != workload.group:
                 state.put("workloads", name, replace(fellow, group=workload.group))
         yield shape_of(_record(state, claim, now))._replace(source=claim.source)
 

@@ -1,0 +1,95 @@
+"""`check`: reads settings, manifests and fleet files as the workers would, and tries what they name."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.inputs import given_fleet
+from dunnage.cli.options import Config, FleetName
+from dunnage.cli.settings import Settings, read_settings
+from dunnage.cli.terminal import complain, counted, say, warn
+from dunnage.files.errors import STANDARD_INPUT, BadFile
+from dunnage.files.syntax import parse_documents
+from dunnage.platforms.openstack.cortex.sources import read_files
+from dunnage_schemas.fleetfile import FleetFile
+
+
+def check(
+    files: Annotated[
+        list[Path] | None,
+        Argument(
+            help="Pipeline manifests, folders of them or - for standard input; settings; fleet files.",
+            metavar="FILE...",
+        ),
+    ] = None,
+    live: Annotated[
+        bool, Option("--live", help="Also try the credentials and servers, and ask the api. Writes nothing.")
+    ] = False,
+    url: Annotated[
+        str | None, Option(help="The api that --live asks, if not the one at the settings' `http`.")
+    ] = None,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Check settings, Cortex pipelines and fleet files, and with --live the systems that they name."""
+    if url and not live:
+        raise BadInput("--url is for --live")
+    if not (files or config or live):
+        raise BadInput("give files to check, settings with -c, or --live")
+    kinds = {path: _kind(path) for path in files or ()}
+    settings_files = [*filter(None, [config]), *(path for path, kind in kinds.items() if kind is Settings)]
+    if live and len(settings_files) > 1:
+        raise BadInput("--live takes one settings file")
+    faults = _pipeline_faults([path for path, kind in kinds.items() if kind is None])
+    for path in (path for path, kind in kinds.items() if kind is FleetFile):
+        read = given_fleet(path, None, None)
+        nodes, workloads = counted(len(read.nodes), "node"), counted(len(read.workloads), "workload")
+        say(f"ok: {path} has {nodes} and {workloads}")
+    settings = read_settings(None)
+    for path in settings_files:
+        settings = read_settings(path)
+        say(f"ok: {path} has the settings of {', '.join(settings.served(fleet))}")
+        for entry in settings.served(fleet).values():
+            faults += _pipeline_faults([Path(one) for one in entry.cortex.pipelines] if entry.cortex else [])
+    if faults:
+        raise BadInput(f"{counted(faults, 'fault')} in the pipelines")
+    if live:
+        _try(settings, fleet, url)
+
+
+def _kind(path: Path) -> type[Settings] | type[FleetFile] | None:
+    """None stands for manifests, and for whatever cannot be told, which their reader then finds at fault."""
+    try:
+        trees = [] if path == STANDARD_INPUT else [one.tree for one in parse_documents(path, lambda _: None)]
+    except BadFile:
+        return None
+    keys = {key for tree in trees if isinstance(tree, dict) for key in tree}
+    for kind in () if "kind" in keys else (Settings, FleetFile):
+        if not keys.isdisjoint(kind.__struct_encode_fields__):
+            return kind
+    return None
+
+
+def _pipeline_faults(paths: list[Path]) -> int:
+    reading = read_files(paths)
+    for warning in reading.warnings:
+        warn(warning)
+    for manifest in reading.manifests:
+        say(f"ok: the pipeline {manifest.name} loads")
+    for fault in reading.faults.values():
+        complain(fault)
+    return len(reading.faults)
+
+
+def _try(settings: Settings, fleet: str | None, url: str | None) -> None:
+    # Imported here, so that checking files loads no client.
+    from dunnage.cli.trials import tried
+
+    failed = 0
+    for name, passed, line in tried(settings, fleet, url):
+        say(f"{'ok' if passed else 'failed'}: {name}: {line}")
+        failed += not passed
+    if failed:
+        raise Failure(f"{counted(failed, 'check')} failed")

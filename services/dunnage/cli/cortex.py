@@ -1,0 +1,26 @@
+"""A fleet's Cortex settings, and its manifests in a cluster."""
+
+from collections.abc import AsyncGenerator
+
+from dunnage.cli import kubernetes
+from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.openstack.cortex.manifests import KIND
+from dunnage.platforms.openstack.cortex.settings import CortexSettings
+from dunnage.platforms.openstack.cortex.sources import Reading, read_objects
+
+
+class CortexEntry(CortexSettings, frozen=True, kw_only=True):
+    # The Kubernetes cluster whose `Pipeline` objects are followed.
+    cluster: Access | None = None
+
+
+async def follow_cluster(access: Access) -> AsyncGenerator[Reading, None]:
+    kubernetes.require_sdk()
+    from dunnage.platforms.kubernetes.objects import ClusterObjects
+
+    cluster = ClusterObjects(access)
+    try:
+        async for objects in cluster.follow(KIND):
+            yield read_objects(objects)
+    finally:
+        await cluster.close()

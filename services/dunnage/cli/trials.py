@@ -1,0 +1,119 @@
+"""What `check --live` tries. All of it only reads."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+
+import httpx
+from nats.js.errors import NotFoundError
+
+from dunnage.cli import openstack
+from dunnage.cli.cortex import follow_cluster
+from dunnage.cli.errors import BadInput
+from dunnage.cli.settings import (
+    DEFAULT_HTTP,
+    DEFAULT_NATS_URL,
+    DEFAULT_REDIS_URL,
+    FleetEntry,
+    Settings,
+    host_and_port,
+)
+from dunnage.cli.terminal import counted, warn
+from dunnage.engine.state import State
+from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.openstack.cortex.request import ROUTE, probe
+from dunnage.runtime.fleet import visit, without_secrets
+from dunnage.runtime.log import NewerFormat
+from dunnage.runtime.tasks import OUTAGES, describe
+from dunnage.runtime.telemetry import configure_logging
+
+Finding = tuple[bool, str]
+
+_CLUSTER_SECONDS = 10
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def tried(settings: Settings, fleet: str | None, url: str | None) -> Iterator[tuple[str, bool, str]]:
+    """For each check: the fleet, whether it passed, and a line about it."""
+    configure_logging(logging.WARNING)
+    if url and not url.startswith(("http://", "https://")):
+        raise BadInput(f"--url is not an address like http://{DEFAULT_HTTP}")
+
+    async def gathered(name: str, entry: FleetEntry) -> list[Finding]:
+        return [one async for one in _findings(settings, name, entry, url or _own_url(settings))]
+
+    for name, entry in settings.served(fleet).items():
+        yield from ((name, *finding) for finding in asyncio.run(gathered(name, entry)))
+
+
+def _own_url(settings: Settings) -> str:
+    host, port = host_and_port(settings.http or DEFAULT_HTTP)
+    return str(httpx.URL(scheme="http", host=_EVERY_ADDRESS.get(host, host), port=port))
+
+
+async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) -> AsyncIterator[Finding]:
+    if entry.platform == "openstack":
+        for finding in await openstack.verify(entry.openstack):
+            yield finding
+    if entry.cortex and entry.cortex.cluster:
+        for finding in await _cluster_pipelines(entry.cortex.cluster):
+            yield finding
+    try:
+        state = await _state(settings, name)
+    except NotFoundError:
+        yield False, "NATS has no such fleet; `dunnage up` or `dunnage run` creates it"
+    except (NewerFormat, *OUTAGES) as error:
+        yield False, describe(error)
+    else:
+        yield True, f"NATS and Redis have it, with {counted(len(state.nodes), 'node')}"
+        for pipeline in (None, *sorted(state.policy.pipelines)):
+            yield (finding := await _ask(settings, name, url, sorted(state.nodes), pipeline))
+            if not finding[0]:
+                return
+
+
+async def _cluster_pipelines(access: Access) -> list[Finding]:
+    try:
+        async with asyncio.timeout(_CLUSTER_SECONDS), aclosing(follow_cluster(access)) as readings:
+            reading = await anext(readings)
+    except TimeoutError:
+        return [(False, "the cluster did not list its Pipeline objects")]
+    for warning in reading.warnings:
+        warn(warning)
+    listed = True, f"the cluster has {counted(len(reading.manifests), 'usable Pipeline object')}"
+    return [listed, *((False, fault) for fault in reading.faults.values())]
+
+
+async def _state(settings: Settings, name: str) -> State:
+    servers = settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL
+    async with visit(name, *servers) as fleet:
+        # A mirror would do without Redis.
+        await fleet.snapshot.load()
+        return await fleet.mirror.catch_up()
+
+
+async def _ask(settings: Settings, fleet: str, url: str, hosts: list[str], pipeline: str | None) -> Finding:
+    api = f"the api at {without_secrets(url)}"
+    try:
+        token = settings.api.current_token()
+        async with httpx.AsyncClient(verify=ssl.create_default_context(), trust_env=False) as client:
+            response = await client.post(
+                url.rstrip("/") + ROUTE,
+                params={"fleet": fleet},
+                headers={b"Authorization": b"Bearer " + token} if token else {},
+                json=probe(hosts, pipeline),
+                timeout=settings.served(fleet)[fleet].request_timeout.total_seconds() + 5,
+            )
+        if response.status_code != httpx.codes.OK:
+            return False, f"{api} answers {response.status_code}: {response.text.strip():.300}"
+        ranked = list(response.json()["hosts"])
+    except (httpx.HTTPError, httpx.InvalidURL, *OUTAGES) as error:
+        return False, f"{api} cannot be asked: {describe(error)}"
+    except (ValueError, TypeError, KeyError):
+        return False, f"what answers at {without_secrets(url)} is not the api"
+    if (mode := response.headers.get("Dunnage-Mode", "act")) != "act":
+        return True, f"{api} answers, and leaves Nova's order as it is, since the scheduler's mode is {mode}"
+    used = f"the pipeline {pipeline}" if pipeline else "the fleet's pipeline"
+    return True, f"{api} ranks {len(ranked)} of {counted(len(hosts), 'host')} with {used}"

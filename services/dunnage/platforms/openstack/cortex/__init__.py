@@ -1,0 +1,1 @@
+"""Cortex's external scheduler call and its `Pipeline` manifests, in the engine's terms."""

@@ -1,0 +1,219 @@
+"""One `Pipeline` manifest, checked and translated. Files, cluster objects and the webhook all use this."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict, fields
+
+from dunnage.files.amounts import AmountReader
+from dunnage.files.errors import BadValue, Route, suggest
+from dunnage.files.shapes import struct_reader
+from dunnage.files.trees import Bare
+from dunnage.platforms.openstack.cortex import aliases
+from dunnage.runtime.ports import ObjectKind
+from dunnage_schemas.base import Integer, Name, Number, Schema
+from dunnage_schemas.policy import PipelineSpec, PolicyExtension, Steal, Step, WeightedStep
+
+KIND = ObjectKind("cortex.cloud", "v1alpha1", "pipelines")
+
+T = TypeVar("T")
+Warn = Callable[[Route, str], None]
+
+
+class _Parameter(Schema, frozen=True, kw_only=True):
+    key: Name
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: Integer | None = None
+    float_value: Number | None = None
+    string_list_value: list[str] | None = None
+    float_map_value: dict[str, Number] | None = None
+
+
+class _Step(Schema, frozen=True, kw_only=True):
+    name: Name
+    description: str = ""
+    params: tuple[_Parameter, ...] = ()
+
+
+class _Weigher(_Step, frozen=True, kw_only=True):
+    multiplier: Number = 1
+
+
+class _Spec(Schema, frozen=True, kw_only=True):
+    scheduling_domain: Name
+    type: Literal["filter-weigher", "detector"]
+    description: str = ""
+    ignore_preselection: bool = False
+    filters: tuple[_Step, ...] = ()
+    weighers: tuple[_Weigher, ...] = ()
+    detectors: tuple[_Step, ...] = ()
+
+
+class _Metadata(Schema, frozen=True, kw_only=True):
+    name: Name
+
+
+_BRANCHES: dict[str, type[Schema]] = {
+    "filters": _Step,
+    "weighers": _Weigher,
+    "detectors": _Step,
+    "params": _Parameter,
+}
+
+
+class Manifest(NamedTuple):
+    name: str
+    # A detector pipeline has none, and may have a limit of CPU steal instead.
+    pipeline: PipelineSpec | None = None
+    steal: Steal | None = None
+
+
+def extension(source: str, manifests: Iterable[Manifest]) -> PolicyExtension:
+    """Of several limits of steal, the lowest counts."""
+    manifests = sorted(manifests, key=lambda manifest: manifest.name)
+    pipelines = {one.name: one.pipeline for one in manifests if one.pipeline is not None}
+    steal = min((one.steal for one in manifests if one.steal), key=lambda one: one.above, default=None)
+    return PolicyExtension(source=source, pipelines=pipelines, steal=steal)
+
+
+def name_of(tree: dict[str, Any]) -> str:
+    """Empty if it has none."""
+    metadata = tree.get("metadata")
+    name = metadata.get("name") or metadata.get("generateName") if isinstance(metadata, dict) else None
+    return str(name) if isinstance(name, str | int) else ""
+
+
+def read_manifest(tree: dict[str, Any], warn: Warn) -> Manifest | None:
+    """None for a pipeline that is not Nova's. Raises `BadValue`."""
+    name, written = _built(_Metadata, {"name": name_of(tree) or None}, ("metadata",)).name, tree.get("spec")
+    domain = written.get("schedulingDomain") if isinstance(written, dict) else None
+    if isinstance(domain, str) and domain != "nova":
+        # Skipping a slip for nova would take the pipeline, and its tenant filters, out of force.
+        if slip := suggest(domain, ["nova"]):
+            raise _fault(("spec", "schedulingDomain"), f"there is no domain {str(domain)!r:.60}{slip}")
+        warn(("spec", "schedulingDomain"), f"{name} is skipped, since it is for {domain:.60}, not nova")
+        return None
+    for key in sorted(tree.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}):
+        warn((key,), "this field is unknown and ignored")
+    spec = _built(_Spec, _known(_Spec, written or {}, ("spec",), warn), ("spec",))
+    for key in ("filters", "weighers") if spec.type == "detector" else ("detectors",):
+        if getattr(spec, key):
+            raise _fault(("spec", key), f"a {spec.type} pipeline cannot have {key}")
+    if spec.type == "filter-weigher":
+        return Manifest(name, _pipeline(spec, warn))
+    detectors = (alias for _, alias in _resolved("detector", spec.detectors, aliases.DETECTORS, warn))
+    limits = [
+        one.max_steal_pct_over_observed_time_span for one in detectors if isinstance(one, aliases.HighSteal)
+    ]
+    above = min(filter(None, limits), default=None)
+    return Manifest(name, steal=None if above is None else Steal(above=min(above, 100)))
+
+
+def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
+    filters = list(_resolved("filter", spec.filters, aliases.FILTERS, warn))
+    weighers = [
+        WeightedStep(name=step.name, params=step.params, alias=written.name, multiplier=written.multiplier)
+        for written, alias in _resolved("weigher", spec.weighers, aliases.WEIGHERS, warn)
+        if (step := alias.step())
+    ]
+    # Cortex weighs soft groups only where a pipeline says so.
+    if all(weigher.name != "soft-groups" for weigher in weighers):
+        weighers.append(WeightedStep(name="soft-groups", multiplier=0))
+    return PipelineSpec(
+        filters=tuple(
+            Step(name=step.name, params=step.params, alias=written.name)
+            for written, alias in filters
+            if (step := alias.step())
+        ),
+        weighers=tuple(weighers),
+        squash=True,
+        all_nodes=spec.ignore_preselection,
+        assume_empty=any(
+            isinstance(one, aliases.EnoughCapacity) and one.ignore_allocations for _, one in filters
+        ),
+    )
+
+
+S = TypeVar("S", bound=_Step)
+
+
+def _resolved(
+    what: str, steps: tuple[S, ...], known: dict[str, type[aliases.Alias]], warn: Warn
+) -> Iterator[tuple[S, aliases.Alias]]:
+    """An unknown filter is refused, since going on without it could break a constraint."""
+    for number, step in enumerate(steps):
+        route: Route = ("spec", f"{what}s", number)
+        if any(step.name == earlier.name for earlier in steps[:number]):
+            raise _fault(route, f"the {what} {step.name} is named twice")
+        if step.name not in known:
+            unknown = f"there is no {what} named {step.name!r}"
+            if what == "filter":
+                raise _fault(route, unknown + suggest(step.name, known))
+            warn(route, f"{unknown}, so it is skipped{suggest(step.name, known)}")
+            continue
+        alias = _with_params(known[step.name], step, route)
+        if isinstance(alias, aliases.Lacking):
+            warn(route, f"{step.name} is skipped, since Dunnage has no {alias.needs}")
+        yield step, alias
+
+
+def _with_params(kind: type[aliases.Alias], step: _Step, route: Route) -> aliases.Alias:
+    params: dict[str, object] = {}
+    for number, parameter in enumerate(step.params):
+        values = [value for name, value in asdict(parameter).items() if name != "key" and value is not None]
+        if not fields(kind):
+            raise _fault((*route, "params", number), f"{step.name} has no parameters")
+        if parameter.key in params:
+            raise _fault((*route, "params", number), f"{parameter.key} is given twice")
+        if len(values) != 1:
+            cause = f"{parameter.key} needs exactly one value, such as floatValue or stringListValue"
+            raise _fault((*route, "params", number), cause)
+        params[parameter.key] = values[0]
+    try:
+        return _built(kind, params, ())
+    except BadValue as fault:
+        named = [one for one in fault.spot[:1] if one in params]
+        place = ("params", list(params).index(str(named[0]))) if named else ()
+        cause = ": ".join((step.name, *map(str, fault.route), fault.cause))
+        raise _fault((*route, *place), cause) from None
+
+
+def _known(kind: type[Struct], tree: object, route: Route, warn: Warn) -> object:
+    """The tree without the fields that the schema lacks."""
+    if not isinstance(tree, dict):
+        return tree
+    names, kept = [one.encode_name for one in fields(kind)], {}
+    for key, value in tree.items():
+        if key not in names:
+            warn((*route, key), f"this field is unknown and ignored{suggest(key, names)}")
+        elif key in _BRANCHES and isinstance(value, list):
+            kept[key] = [_known(_BRANCHES[key], one, (*route, key, at), warn) for at, one in enumerate(value)]
+        else:
+            kept[key] = value
+    return kept
+
+
+def _built(kind: type[T], tree: object, route: Route) -> T:
+    try:
+        built: T = struct_reader(kind, AmountReader())(_as_written(tree))
+    except BadValue as fault:
+        fault.route = (*route, *fault.route)
+        raise
+    return built
+
+
+def _as_written(value: Any, depth: int = 0) -> object:
+    """A file's tree holds a fraction as its text, and a cluster's object as a number."""
+    if isinstance(value, dict) and depth < 8:
+        return {key: _as_written(entry, depth + 1) for key, entry in value.items()}
+    if isinstance(value, list) and depth < 8:
+        return [_as_written(item, depth + 1) for item in value]
+    return Bare(repr(value)) if isinstance(value, float) else value
+
+
+def _fault(route: Route, cause: str) -> BadValue:
+    fault = BadValue(cause)
+    fault.route = route
+    return fault

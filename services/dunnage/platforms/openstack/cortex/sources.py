@@ -1,0 +1,141 @@
+"""Reading a set of manifests, from files or from a cluster, and reading it again as it changes."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dunnage.files.errors import BadFile, BadValue, Place, Route, describe, fold, spell
+from dunnage.files.syntax import Document, parse_documents
+from dunnage.platforms.openstack.cortex.manifests import KIND, Manifest, name_of, read_manifest
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_API_VERSION = f"{KIND.group}/{KIND.version}"
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class Reading:
+    manifests: list[Manifest] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # By the pipeline's name or, where that cannot be read, by the place in a file.
+    faults: dict[str, str] = field(default_factory=dict)
+    # Unless this holds, a fault may hide any pipeline, and not just the one that it is filed under.
+    complete: bool = True
+
+
+def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:
+    reading = Reading()
+    for tree in objects:
+        name = name_of(tree)
+
+        def warn(route: Route, cause: str, name: str = name) -> None:
+            reading.warnings.append(_told(name, route, cause))
+
+        try:
+            reading.manifests += filter(None, [read_manifest(tree, warn)])
+        except BadValue as fault:
+            reading.faults[name] = _told(name, fault.route, fault.cause)
+    return reading
+
+
+def _told(name: str, route: Route, cause: str) -> str:
+    return ": ".join(filter(None, (name, spell(route), cause)))
+
+
+def read_files(paths: Sequence[Path]) -> Reading:
+    reading, places = Reading(), dict[str, str]()
+    for path in _files(paths):
+        try:
+            found = list(_pipelines(path, reading))
+        except BadFile as fault:
+            reading.faults[str(path)], reading.complete = str(fault), False
+            continue
+        for document, route, tree in found:
+            name, where = name_of(tree), describe(path, Place(document.line(route)), "")
+            try:
+                manifest = _read(document, route, tree, reading)
+            except BadFile as fault:
+                reading.faults[name or where] = str(fault)
+                reading.complete &= bool(name)
+                continue
+            if manifest and name in places:
+                reading.faults[name] = f"{where}: {name} is also at {places[name]}"
+            elif manifest:
+                places[name] = where
+                reading.manifests.append(manifest)
+    reading.manifests = [one for one in reading.manifests if one.name not in reading.faults]
+    return reading
+
+
+def _read(document: Document, route: Route, tree: Any, reading: Reading) -> Manifest | None:
+    def warn(inner: Route, cause: str) -> None:
+        reading.warnings.append(describe(document.path, document.place((*route, *inner)), cause))
+
+    try:
+        if tree.get("apiVersion") != _API_VERSION or tree.get("kind") != "Pipeline":
+            raise BadValue(f"expected apiVersion: {_API_VERSION} and kind: Pipeline")
+        return read_manifest(tree, warn)
+    except BadValue as fault:
+        place = Place(document.line((*route, *fault.spot)), spell((*route, *fault.route)))
+        raise BadFile(document.path, place, fault.cause) from None
+
+
+def _pipelines(path: Path, reading: Reading) -> Iterator[tuple[Document, Route, dict[str, Any]]]:
+    """What is meant as a Pipeline. Other objects, as in a whole rendered chart, are passed over."""
+    if path.is_dir():
+        raise BadFile(path, "", f"holds no file that ends in {', '.join(_SUFFIXES)}")
+    found = False
+    for document in parse_documents(path, reading.warnings.append):
+        trees: list[tuple[Route, Any]] = [((), document.tree)]
+        if isinstance(document.tree, dict) and isinstance(items := document.tree.get("items"), list):
+            trees = [(("items", number), item) for number, item in enumerate(items)]
+        for route, tree in trees:
+            if not isinstance(tree, dict) or not tree.get("kind"):
+                raise BadFile(path, document.place(route), "this is not a manifest, since it has no kind")
+            spec = tree.get("spec")
+            has_steps = isinstance(spec, dict) and spec.keys() & {"filters", "weighers", "detectors"}
+            misnamed = has_steps and tree.get("apiVersion") == _API_VERSION
+            if misnamed or fold(str(tree["kind"])) == "pipeline":
+                found = True
+                yield document, route, tree
+    if not found:
+        raise BadFile(path, "", "holds no Pipeline")
+
+
+def _files(paths: Sequence[Path]) -> list[Path]:
+    """A folder that has no manifests, or cannot be listed, stands for itself, and is found at fault."""
+    files: list[Path] = []
+    for path in paths:
+        try:
+            inside = [one for one in path.iterdir() if one.suffix.lower() in _SUFFIXES and one.name[0] != "."]
+        except OSError:
+            inside = []
+        files += sorted(inside) or [path]
+    return list(dict.fromkeys(files))
+
+
+def _stamp(paths: Sequence[Path]) -> list[tuple[object, ...]]:
+    stamps: list[tuple[object, ...]] = []
+    for path in _files(paths):
+        try:
+            found = path.stat()
+            stamps.append((path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+        except OSError as error:
+            stamps.append((path, error.errno))
+    return stamps
+
+
+async def follow_files(paths: Sequence[Path]) -> AsyncGenerator[Reading, None]:
+    """A change is read once it has stood for a moment, so that a file is not caught half written."""
+    read, earlier = None, await asyncio.to_thread(_stamp, paths)
+    while True:
+        stamp = await asyncio.to_thread(_stamp, paths)
+        if stamp == earlier != read:
+            reading = await asyncio.to_thread(read_files, paths)
+            if stamp == await asyncio.to_thread(_stamp, paths):
+                read = stamp
+                yield reading
+        earlier = stamp
+        await asyncio.sleep(_POLL_SECONDS)

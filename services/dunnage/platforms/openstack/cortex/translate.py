@@ -1,0 +1,201 @@
+"""Nova's request as an offer to the engine."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal
+
+from msgspec.structs import replace
+
+from dunnage.engine.columns import EVERY_ROW
+from dunnage.engine.offers import Offer
+from dunnage.engine.rules.holds import hold_of
+from dunnage.engine.state import State
+from dunnage.engine.steps.catalog import UnknownStep, pipeline_spec
+from dunnage.platforms.openstack import demands, keys
+from dunnage.platforms.openstack.cortex.request import (
+    Destination,
+    Image,
+    Malformed,
+    Options,
+    Request,
+    ServerGroup,
+    Spec,
+    unwrapped,
+)
+from dunnage.platforms.openstack.cortex.settings import CortexSettings
+from dunnage_schemas.codec import encode
+from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
+from dunnage_schemas.inbound import MAX_EVENT
+from dunnage_schemas.model import Selector, Workload
+from dunnage_schemas.proposals import Claim
+from dunnage_schemas.quantities import MAX_AMOUNT, Resources
+from dunnage_schemas.records import WorkloadRecord
+
+_PURPOSES = {
+    "create": "a new server",
+    "rebuild": "a rebuild",
+    "resize": "a resize",
+    "live_migrate": "a live migration",
+    "evacuate": "an evacuation",
+}
+# Where Cortex reads a host's zone.
+_TOPOLOGY_ZONE = "topology.kubernetes.io/zone"
+
+
+def wanted_pipeline(request: Request) -> str | None:
+    return request.pipeline or demands.inferred_pipeline(request.spec.data.flavor.data.specs())
+
+
+def offer_of(request: Request, state: State, settings: CortexSettings, seed: str) -> Offer:
+    """`seed` is unique to the request. Raises `Malformed`."""
+    spec, options, offered = request.spec.data, request.options or Options(), request.offered()
+    name = spec.instance_uuid or f"unnamed-{seed}"
+    hold = hold_of(state, name)
+    known = state.workloads.get(name)
+    known = known if known and known.node and not known.hold else None
+    group = unwrapped(spec.instance_group) or ServerGroup()
+    workload = _as_known_to(state, _server(name, spec, group, known), offered)
+
+    intent = _intent(state, spec, workload, known)
+    source = spec.hint("source_host") or (known.node if known else None)
+    # Nova asks once more after the last server of a multiple boot, and only to find alternates.
+    repeated = hold if (spec.num_instances or 1) > 1 and intent == "create" else None
+    charged_on = repeated.node if repeated else _charged_on(intent, known)
+
+    rules = [*workload.node_affinity, *_instructions(state, spec)]
+    # A user can give any hint, so only the host that a server is on is spared the filters for a rebuild.
+    home = known.node if known else next(iter(spec.force_hosts or ()), None)
+    in_place = intent == "rebuild" and home in offered
+    if in_place:
+        rules += _hosts("In", [home], "a rebuild in place")
+    if intent in ("live_migrate", "evacuate") and source:
+        rules += _hosts("NotIn", [source], "a move away")
+    if intent != "rebuild" and (own := workload.group) and group.hosts:
+        if own.policy == "affinity":
+            # Nova knows where the members are. A hold of ours may still be on a host that it did not take.
+            rules += _hosts("In", group.hosts, "its affinity group")
+            workload = replace(workload, group=None)
+        elif own.policy == "anti-affinity" and own.max_per_node == 1:
+            rules += _hosts("NotIn", set(group.hosts) - {source, charged_on}, "its anti-affinity group")
+
+    claim = Claim(
+        workload=replace(workload, node_affinity=tuple(rules), pipeline=_pipeline(state, request)),
+        fellows=tuple(one for one in group.members or () if one != name and one in state.workloads),
+        source=source if intent == "live_migrate" else None,
+    )
+    if len(encode(claim)) > MAX_EVENT:
+        raise Malformed("spec", f"its constraints take more than {MAX_EVENT} bytes")
+    holding = not (options.read_only or options.skip_inflight or repeated)
+    return Offer(
+        claim=claim,
+        purpose=_PURPOSES[intent],
+        weights=offered,
+        limited=settings.nova_limit_hosts_to_request,
+        most=options.max_candidates or 0,
+        shuffled=settings.evacuation_shuffle_k if intent == "evacuate" else 0,
+        seed=seed,
+        charged_on=charged_on,
+        in_place=in_place,
+        assume_empty=intent == "rebuild" or bool(options.assume_empty_hosts),
+        hold_for=settings.hold_for if holding else None,
+        logged=not (options.read_only or options.skip_history),
+    )
+
+
+def _server(name: str, spec: Spec, group: ServerGroup, known: WorkloadRecord | None) -> Workload:
+    flavor, image = spec.flavor.data, unwrapped(spec.image) or Image()
+    sizes = (flavor.root_gb or 0, flavor.ephemeral_gb or 0, flavor.swap or 0)
+    policy, group_name = group.policy or next(iter(group.policies or ()), None), group.uuid or group.name
+    return demands.server_workload(
+        name,
+        demands.Flavor(flavor.vcpus, flavor.memory_mb, *sizes, flavor.specs()),
+        project=spec.project_id,
+        domain=spec.hint("domain_name") or (known.labels.get(keys.DOMAIN) if known else None),
+        zone=spec.availability_zone,
+        image_properties=unwrapped(image.properties) or {},
+        volume_backed=bool(spec.is_bfv),
+        group=demands.server_group(group_name, policy, group.rules) if group_name else None,
+    )
+
+
+def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Workload:
+    """Leave to Nova what the fleet says nothing of, as when its nodes come from a file."""
+    requests = dict(workload.requests)
+    selector: Selector = {}
+    if any("disk" not in state.nodes[host].capacity for host in offered if host in state.nodes):
+        requests.pop("disk", None)
+    for resource in sorted(requests.keys() - {"cpu"}):
+        if not state.columns.resource(resource).limit.any():
+            amount = requests.pop(resource)
+            if resource == keys.DEDICATED_CPU:
+                requests["cpu"] = min(amount + requests.get("cpu", 0), MAX_AMOUNT)
+    for key, allowed in workload.selector.items():
+        labels = (key, _TOPOLOGY_ZONE) if key == keys.ZONE else (key,)
+        if label := next((one for one in labels if _is_stated(state, one)), None):
+            selector[label] = allowed
+    return replace(workload, requests=Resources(requests), selector=selector)
+
+
+def _is_stated(state: State, label: str) -> bool:
+    return bool(state.columns.where(("labelled", label), lambda node: label in node.labels, EVERY_ROW).any())
+
+
+def _intent(state: State, spec: Spec, workload: Workload, known: WorkloadRecord | None) -> str:
+    """Stock Nova names only a rebuild. What else it does to a server that we know shows in the request."""
+    if (hinted := spec.hint("_nova_check_type")) and hinted in _PURPOSES:
+        return hinted
+    if known is None or known.node is None:
+        return "create"
+    if known.node in (spec.ignore_hosts or ()):
+        if known.node not in state.nodes or not state.nodes[known.node].ready:
+            return "evacuate"
+        if known.target or _size(workload.requests) == _size(known.requests):
+            return "live_migrate"
+    return "create" if _size(workload.requests) == _size(known.requests) else "resize"
+
+
+def _size(requests: Mapping[str, int]) -> tuple[int, int]:
+    return requests.get("cpu", 0) + requests.get(keys.DEDICATED_CPU, 0), requests.get("memory", 0)
+
+
+def _charged_on(intent: str, known: WorkloadRecord | None) -> str | None:
+    """The destination of a move of ours, or else the host of a server that has no reason to leave it."""
+    if known is None or intent == "resize":
+        return None
+    if intent == "rebuild":
+        return known.node
+    return known.target or (known.node if intent == "create" else None)
+
+
+def _instructions(state: State, spec: Spec) -> Iterator[NodeRule]:
+    destination = unwrapped(spec.requested_destination) or Destination()
+    yield from _hosts("NotIn", spec.ignore_hosts or (), "ignore_hosts")
+    yield from _hosts("In", spec.force_hosts or (), "force_hosts")
+    yield from _hosts("In", filter(None, [destination.host]), "the requested destination")
+    for choice in destination.aggregates or ():
+        labels = [keys.AGGREGATE + uuid.strip() for uuid in choice.split(",")]
+        # Placement has aggregates that Nova's API does not show.
+        if stated := [label for label in labels if _is_stated(state, label)]:
+            terms = tuple((Requirement(key=label, operator="Exists"),) for label in stated)
+            yield NodeRule(any_of=terms, imposed_by="the requested aggregates")
+    if forbidden := sorted(destination.forbidden_aggregates or ()):
+        outside = tuple(Requirement(key=keys.AGGREGATE + one, operator="DoesNotExist") for one in forbidden)
+        yield NodeRule(any_of=(outside,), imposed_by="the forbidden aggregates")
+
+
+def _hosts(operator: Literal["In", "NotIn"], hosts: Iterable[str | None], cause: str) -> list[NodeRule]:
+    if not (names := tuple(sorted(set(filter(None, hosts))))):
+        return []
+    term = (Requirement(key=NAME_KEY, operator=operator, values=names),)
+    return [NodeRule(any_of=(term,), imposed_by=cause)]
+
+
+def _pipeline(state: State, request: Request) -> str | None:
+    """None is the fleet's own, which stands in for those of Cortex's usual four that are not loaded."""
+    name = wanted_pipeline(request)
+    try:
+        pipeline_spec(state.policy, name)
+    except UnknownStep as error:
+        if name in demands.INFERRED_PIPELINES:
+            return None
+        raise Malformed("pipeline", str(error)) from None
+    return name

@@ -1,0 +1,40 @@
+"""Who may call the api, and how."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from dunnage.runtime.tasks import Interrupted
+from dunnage_schemas.base import Name, Schema
+
+
+class ApiSettings(Schema, frozen=True, kw_only=True):
+    token: Annotated[str, Meta(min_length=1)] | None = None
+    # It is read for each request, so that a mounted Secret can be rotated.
+    token_file: Name | None = None
+    # A second address, `host:port`, that serves the same routes with this certificate.
+    https: str | None = None
+    cert_file: Name | None = None
+    key_file: Name | None = None
+    max_body_bytes: Annotated[int, Meta(ge=1024, le=2**30)] = 8 * 2**20
+
+    def __post_init__(self) -> None:
+        if self.token and self.token_file:
+            raise ValueError("give either token or tokenFile")
+        if not bool(self.https) == bool(self.cert_file) == bool(self.key_file):
+            raise ValueError("give https, certFile and keyFile together, or none of them")
+        if self.token and len(self.token.split()) != 1:
+            raise ValueError("the token must be one word")
+
+    def current_token(self) -> bytes | None:
+        """None if no token is asked for. Raises `Interrupted`."""
+        if self.token_file is None:
+            return self.token.strip().encode() if self.token else None
+        try:
+            token = Path(self.token_file).read_bytes().strip()
+        except OSError as error:
+            raise Interrupted(f"cannot read api.tokenFile {self.token_file}: {error.strerror}") from None
+        if len(token.split()) != 1:
+            raise Interrupted(f"api.tokenFile {self.token_file} must hold one token and nothing else")
+        return token

@@ -1,0 +1,43 @@
+"""The api: answers Nova's scheduler over HTTP, and loads the Cortex pipelines that it answers with."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from dunnage.platforms.openstack.cortex.settings import CortexSettings
+from dunnage.platforms.openstack.cortex.sources import follow_files
+from dunnage.runtime.access import ApiSettings
+from dunnage.runtime.application import Worker
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.web import Secure, Site
+from dunnage.workers.api.advisor import Advisor
+from dunnage.workers.api.pipelines import Pipelines, Source
+from dunnage.workers.api.routes import routes
+
+
+class CortexWiring(NamedTuple):
+    settings: CortexSettings
+    # Follows the manifests in a cluster.
+    cluster: Source | None = None
+
+
+def worker(settings: ApiSettings, fleets: Mapping[str, CortexWiring | None], secure: Secure | None) -> Worker:
+    """A fleet with no Cortex settings is answered for with the pipelines that it has, and keeps them."""
+    advisors: dict[str, Advisor | None] = dict.fromkeys(fleets)
+
+    async def run(context: FleetContext) -> None:
+        cortex = fleets[context.fleet.name]
+        pipelines = Pipelines(context, _sources(cortex) if cortex else {})
+        advisors[context.fleet.name] = Advisor(
+            context, cortex.settings if cortex else CortexSettings(), pipelines
+        )
+        if cortex:
+            await pipelines.keep()
+
+    return Worker(run, site=Site(partial(routes, settings, advisors), secure))
+
+
+def _sources(cortex: CortexWiring) -> dict[str, Source | None]:
+    paths = [Path(one) for one in cortex.settings.pipelines]
+    return {"cortex/cluster": cortex.cluster, "cortex/files": partial(follow_files, paths) if paths else None}

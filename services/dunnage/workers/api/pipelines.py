@@ -1,0 +1,108 @@
+"""Keeps a fleet's policy in step with its Cortex manifests.
+
+Every replica reads the sources, and the one with the lease logs what they say. What is in force is in the
+log, so the last good pipeline outlives a restart.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from functools import partial
+
+from msgspec.structs import replace
+
+from dunnage.engine.notes import note_changes
+from dunnage.engine.state import State
+from dunnage.platforms.openstack.cortex.manifests import extension
+from dunnage.platforms.openstack.cortex.sources import Reading
+from dunnage.runtime.context import FleetContext
+from dunnage.runtime.tasks import alongside, persist, wait
+from dunnage.runtime.telemetry import log
+from dunnage_schemas.policy import Policy, PolicyExtension
+
+Source = Callable[[], AsyncGenerator[Reading, None]]
+
+_RECHECK_SECONDS = 1.0
+_FAULTS_NOTED = 50
+
+
+def _in_force(state: State, source: str) -> PolicyExtension:
+    part: Policy = state.tables["policy"].get(f"from/{source}") or Policy()
+    return PolicyExtension(source=source, pipelines=part.pipelines, steal=part.steal)
+
+
+class Pipelines:
+    def __init__(self, context: FleetContext, sources: Mapping[str, Source | None]) -> None:
+        """A source that is None has no manifests, so whatever it gave earlier is taken back."""
+        self._context = context
+        self._sources = {name: source for name, source in sources.items() if source}
+        self._readings = {name: Reading() for name in sources.keys() - self._sources.keys()}
+        # What the ledger would not take, the policy that it judged that by, and why.
+        self._refused: dict[str, tuple[PolicyExtension, Policy, str]] = {}
+        self._changed = asyncio.Event()
+
+    def awaited(self, state: State, pipeline: str | None) -> str | None:
+        """Why a request for a pipeline must wait, if so. A stand-in could lack its tenant filters."""
+        if pipeline is None or pipeline in state.policy.pipelines:
+            return None
+        for source in self._sources:
+            reading = self._readings.get(source)
+            if reading is None or not reading.complete:
+                if f"from/{source}" not in state.tables["policy"]:
+                    return f"the pipelines of {source} have not been loaded"
+            elif pipeline in reading.faults or any(pipeline == one.name for one in reading.manifests):
+                return f"the pipeline {pipeline} has not been loaded"
+        return None
+
+    async def keep(self) -> None:
+        reads = (persist(f"reading {name}", partial(self._read, name)) for name in self._sources)
+        async with alongside(self._log(), *reads):
+            await asyncio.Event().wait()
+
+    async def _read(self, source: str) -> None:
+        async with aclosing(self._sources[source]()) as readings:
+            async for reading in readings:
+                earlier = self._readings.get(source, Reading())
+                for warning in (one for one in reading.warnings if one not in earlier.warnings):
+                    log.warning("a pipeline is not taken in full", cause=warning)
+                for fault in (one for one in reading.faults.values() if one not in earlier.faults.values()):
+                    log.error("a pipeline is refused, and the last good one stays in force", cause=fault)
+                self._readings[source] = reading
+                self._changed.set()
+
+    async def _log(self) -> None:
+        context = self._context
+        async with context.lease():
+            while True:
+                self._changed.clear()
+                await context.mirror.until(lambda state: state.revision)
+                for source in list(self._readings):
+                    await self._extend(source)
+                if notes := note_changes(context.mirror.state, context.worker, self._obstacles(), ()):
+                    await context.fleet.ledger.propose(notes)
+                await wait(self._changed, _RECHECK_SECONDS)
+
+    async def _extend(self, source: str) -> None:
+        fleet, state, reading = self._context.fleet, self._context.mirror.state, self._readings[source]
+        current, wanted = _in_force(state, source), extension(source, reading.manifests)
+        kept = {name: spec for name, spec in current.pipelines.items() if name in reading.faults}
+        # A faulty manifest that is no known pipeline may be the one that gave the limit of steal.
+        steal = wanted.steal or (current.steal if reading.faults.keys() - kept.keys() else None)
+        wanted = replace(wanted, pipelines=wanted.pipelines | kept, steal=steal)
+        if self._refused.get(source, ())[:2] == (wanted, state.policy):
+            return
+        self._refused.pop(source, None)
+        if reading.complete and wanted != current:
+            verdict = await fleet.ledger.judged(await fleet.inbox.publish([wanted]))
+            state = await fleet.mirror.until(lambda state: state.revision >= verdict.revision)
+            for reason in verdict.refused_events.values():
+                self._refused[source] = wanted, state.policy, reason
+                log.error("the ledger refused the pipelines", source=source, cause=reason)
+
+    def _obstacles(self) -> dict[tuple[str, str], str]:
+        faults = {name: text for one in self._readings.values() for name, text in one.faults.items()}
+        faults |= {source: f"{source}: {reason}" for source, (_, _, reason) in self._refused.items()}
+        return {
+            ("pipeline", name[:400]): f"{text[:1000]} (the last good pipelines stay in force)"
+            for name, text in sorted(faults.items())[:_FAULTS_NOTED]
+        }
