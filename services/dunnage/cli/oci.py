@@ -27,7 +27,7 @@ Discoveries = Annotated[
     list[str] | None,
     Option(
         "--node-group-auto-discovery",
-        help="OCI instance pools to scale: compartmentId:OCID,instancepoolTags:K=V&K2=V2,min:N,max:N.",
+        help="OCI instance pools to scale, by compartmentId, instancepoolTags, min and max.",
         metavar="RULE",
     ),
 ]

@@ -1,4 +1,4 @@
-"""A fleet on a virtual clock whose pools are the stand-in's, reached through the real SDK."""
+"""Fleets on a virtual clock whose pools a real provider resizes."""
 
 import asyncio
 from contextlib import suppress
@@ -11,6 +11,7 @@ from dunnage.runtime.ports import NotYet, Platform, Underway
 from dunnage.workers.actuator.duties import orders
 from dunnage_schemas.codec import convert, decode, encode
 from dunnage_schemas.inbound import NodeRemoval
+from dunnage_schemas.proposals import Resize
 from tests.support.fleets import Fleet, node
 
 
@@ -20,8 +21,64 @@ def node_of(instance, **fields):
     return node(instance.name, **{"capacity": capacity, "providerId": f"oci://{instance.id}", **fields})
 
 
-class Rig(Fleet):
-    """It is also the provider's link. `joins` gives the node of a running instance, or None for none yet."""
+class ProvidedFleet(Fleet):
+    """It is also the provider's link. A subclass gives `resizer`, `restart` and `pass_time`."""
+
+    marker = None
+
+    async def read(self):
+        return self.state
+
+    async def report(self, events):
+        self.see([decode(encode(event), type(event)) for event in events])
+
+    def duties(self):
+        return list(orders(self.state, Platform(pools=self.resizer, marker=self.marker), self))
+
+    async def perform(self, duty, *, heard=True):
+        """Unless `heard`, the actuator dies before it reports."""
+        with suppress(NotYet, Underway):
+            events = await duty.call()
+            await self.report(events if heard else [])
+
+    async def actuate(self, *, heard=True):
+        for duty in self.duties():
+            await self.perform(duty, heard=heard)
+
+    async def run(self, cycles=1, seconds=10):
+        """Every worker and the provider take turns. Returns the planners' actions."""
+        actions = []
+        for _ in range(cycles):
+            actions += self.schedule()
+            self.confirm()
+            for step in (self.drain, self.deschedule, self.scale, self.pack_left):
+                actions += step().actions
+            self.finish_moves()
+            await self.actuate()
+            await self.pass_time(seconds)
+        return actions
+
+    async def obey(self, cycles=3, seconds=10):
+        """The same with no planner."""
+        for _ in range(cycles):
+            await self.actuate()
+            await self.pass_time(seconds)
+
+    def ask(self, name="general", **change):
+        self.accept(Resize(pool=name, size=self.size(name), reason="as the test asked", **change))
+
+    def pool(self, name="general"):
+        return self.state.pools[name]
+
+    def targets(self):
+        return [(fact.pool, fact.target) for fact in self.logged("pool.resized")]
+
+    def members(self, name="general"):
+        return sorted(self.state.nodes_by_pool.of(name))
+
+
+class Rig(ProvidedFleet):
+    """Its pools are the stand-in's. `joins` gives the node of a running instance, or None for none yet."""
 
     def __init__(self, cloud):
         super().__init__()
@@ -33,18 +90,20 @@ class Rig(Fleet):
         self.restart()
         self.register()
         await self.survey()
-        return self
 
     def restart(self):
         """The provider forgets everything."""
-        account = Account(self._settings, lambda: self.now)
-        self.surveyor, self.resizer = OciSurveyor(account), OciResizer(account)
+        self.surveyor = OciSurveyor(Account(self._settings, lambda: self.now))
+        self.restart_actuator()
 
-    async def read(self):
-        return self.state
+    def restart_actuator(self):
+        self.resizer = OciResizer(Account(self._settings, lambda: self.now))
 
-    async def report(self, events):
-        self.see([decode(encode(event), type(event)) for event in events])
+    async def pass_time(self, seconds):
+        self.cloud.tick()
+        self.wait(seconds=seconds)
+        self.register()
+        await self.survey()
 
     async def survey(self):
         for _ in range(5):
@@ -52,13 +111,6 @@ class Rig(Fleet):
                 return
             await asyncio.gather(*readings)
         raise AssertionError("the surveyor keeps reading")
-
-    async def actuate(self, *, heard=True):
-        """One call for each duty. Unless `heard`, the actuator dies before it reports."""
-        for duty in list(orders(self.state, Platform(pools=self.resizer), self)):
-            with suppress(NotYet, Underway):
-                events = await duty.call()
-                await self.report(events if heard else [])
 
     def register(self):
         """Running instances join, and the nodes of terminated ones are removed."""
@@ -68,30 +120,5 @@ class Rig(Fleet):
                 if instance.id not in self._registered and (joined := self.joins(instance)):
                     self._registered[instance.id] = joined.name
                     self.see(joined)
-        for gone in self._registered.keys() & self.cloud.terminated:
+        for gone in sorted(self._registered.keys() & self.cloud.terminated):
             self.see(NodeRemoval(name=self._registered.pop(gone)))
-
-    async def run(self, cycles=1, seconds=10):
-        """Every worker and the cloud take turns. Returns the planners' actions."""
-        actions = []
-        for _ in range(cycles):
-            actions += self.schedule()
-            self.confirm()
-            for step in (self.drain, self.deschedule, self.scale, self.pack_left):
-                actions += step().actions
-            self.finish_moves()
-            await self.actuate()
-            self.cloud.tick()
-            self.wait(seconds=seconds)
-            self.register()
-            await self.survey()
-        return actions
-
-    def pool(self, name="general"):
-        return self.state.pools[name]
-
-    def targets(self):
-        return [(fact.pool, fact.target) for fact in self.logged("pool.resized")]
-
-    def members(self, name="general"):
-        return sorted(self.state.nodes_by_pool.of(name))

@@ -48,7 +48,8 @@ _ROUTES = {
 
 @cache
 def api_key(_name="right"):
-    return rsa.generate_private_key(public_exponent=65537, key_size=2048)
+    """Short, since every client checks it and signs with it."""
+    return rsa.generate_private_key(public_exponent=65537, key_size=1024)
 
 
 def write_config(folder, key=None, pass_phrase=""):

@@ -21,11 +21,14 @@ def as_matched(state: State, old: NodeRecord | None, node: NodeRecord) -> NodeRe
     if old and old.machine:
         if old.provider_id in (None, node.provider_id) or node.provider_id is None:
             return replace(node, pool=old.pool)
-        # Another machine has taken the name.
-        drain = None if node.removing else node.drain
-        return replace(node, machine=None, pool=None, drain=drain, removing=False)
+        return _taken_over(replace(node, machine=None, pool=None))
     claimed = state.pools.get(node.pool or "")
     return replace(node, pool=None) if claimed and claimed.surveyed else node
+
+
+def _taken_over(node: NodeRecord) -> NodeRecord:
+    """Another machine has the node's name now, and is not the one that was to be removed."""
+    return replace(node, drain=None, removing=False) if node.removing else node
 
 
 def match(state: State, report: NodeMatch) -> Facts:
@@ -34,6 +37,8 @@ def match(state: State, report: NodeMatch) -> Facts:
     if old is None or report.uid not in (None, old.uid):
         return
     node, pool = replace(old, machine=report.machine, pool=report.pool), state.pools.get(report.pool or "")
+    if old.machine and report.machine not in (None, old.machine):
+        node = _taken_over(node)
     if pool and old.pool != node.pool:
         if since := (pool.unjoined | pool.given_up).get(report.machine or ""):
             unjoined, given_up = (
@@ -41,7 +46,7 @@ def match(state: State, report: NodeMatch) -> Facts:
                 for machines in (pool.unjoined, pool.given_up)
             )
             pool = replace(pool, unjoined=unjoined, given_up=given_up)
-        elif pool.launches and not (old.removing and pool.target is not None):
+        elif pool.launches and not (node.removing and pool.target is not None):
             since, pool = pool.launches[0], _awaiting(pool, pool.launches[1:])
         node = replace(node, joining_since=since)
     yield from _joined(state, node, pool)

@@ -24,11 +24,8 @@ def _stated(node: NodeRecord, key: str) -> Iterator[str]:
 
 
 def instance_id(node: NodeRecord) -> str | None:
-    """What the node says that it is, or else what it was once found to be.
-
-    Another provider id, such as the one that k3s makes up, says nothing.
-    """
-    said = ((node.provider_id or "").removeprefix("oci://"), *_stated(node, "instance-id"), node.machine)
+    """What the node says that it is. Another provider id, such as the one that k3s makes up, says nothing."""
+    said = ((node.provider_id or "").removeprefix("oci://"), *_stated(node, "instance-id"))
     return next((one for one in said if kind_of(one) == "instance"), None)
 
 
@@ -41,7 +38,7 @@ class Roster:
             name for name, node in state.nodes.items() if node.pool is None and not node.removing
         )
         self._by_id: dict[str, list[str]] = defaultdict(list)
-        # These three hold only nodes with no instance id. `_homes` has the pool that each may be in:
+        # These three hold only nodes that are still to be found. `_homes` has the pool that each may be in:
         # an OCID, "" for any, or None.
         self._by_address: dict[str, list[str]] = defaultdict(list)
         self._homes: dict[str, str | None] = {}
@@ -50,6 +47,11 @@ class Roster:
             if identity := instance_id(node):
                 self._by_id[identity].append(name)
                 continue
+            if node.machine:
+                self._by_id[node.machine].append(name)
+                # If it outlives its instance, another may have come up under its name and address.
+                if node.pool or not node.ready:
+                    continue
             said = list(_stated(node, "instancepool-id"))
             outside = ANNOTATION_PREFIX + "node-pool-id" in node.annotations or (
                 use_non_member_annotation and _NON_MEMBER in said
@@ -57,7 +59,7 @@ class Roster:
             self._homes[name] = None if outside else next(filter(kind_of, said), "")
             for address in node.addresses:
                 self._by_address[address].append(name)
-            if not (node.addresses or node.provider_id or outside):
+            if not (node.addresses or node.provider_id or node.machine or outside):
                 self._faceless.append(name)
 
     @property

@@ -36,6 +36,9 @@ class OciSurveyor:
         self._readings: dict[str, asyncio.Task[None]] = {}
 
     async def survey(self, link: FleetLink) -> None:
+        if self._settings.discover:
+            # Another replica may have found more pools since this one last led.
+            self._wanted, self._discover_at = None, self._discovery.retry_at or self._account.now()
         try:
             while True:
                 await self.start_readings(link)

@@ -17,6 +17,8 @@ GPU = "nvidia.com/gpu"
 _PODS = 110
 # Room for kube-proxy and the storage driver.
 _SYSTEM_PODS, _SYSTEM_CPU = 2, 100
+# In a GPU shape, A10 and A100 name the GPU.
+_ARM = re.compile(r"(?<!GPU)\.A[0-9]+\.")
 _HOSTNAME = "kubernetes.io/hostname"
 _OWN_LABELS = frozenset((_HOSTNAME, "hostname", "displayName", "internal_addr", "instance-id_suffix"))
 # Taints that tell what a node is going through, and not what kind it is.
@@ -32,7 +34,7 @@ def estimate(pool: InstancePool, hardware: Hardware, terms: Terms) -> Template:
         "memory": round(hardware.memory_gib * 2**30),
         "pods": (_PODS - _SYSTEM_PODS) * WHOLE,
     } | ({GPU: hardware.gpus * WHOLE} if hardware.gpus else {})
-    architecture = "arm64" if re.search(r"\.A[0-9]+\.", hardware.shape) else "amd64"
+    architecture = "arm64" if _ARM.search(hardware.shape) else "amd64"
     # An availability domain starts with a prefix that differs for each tenancy.
     zone = pool.domains[0].rpartition(":")[2] if pool.domains else ""
     region = pool.id.split(".")[3]
