@@ -2,7 +2,10 @@
 
 from collections import Counter
 from fractions import Fraction
+from itertools import product
 from math import ceil, floor
+
+from tests.support import topology
 
 
 def charged(workload):
@@ -46,18 +49,22 @@ def assert_counters_equal_a_recount(state):
         assert (account.reserved, account.devices) == recount(workloads, name)
         leaving = Counter()
         for one in workloads:
-            if one.node == name and (one.migrating or one.target):
+            if one.node == name and (one.migrating or one.ending or one.target):
                 leaving.update(charged(one))
         assert account.migrating == +leaving
         assert all(amount > 0 for amount in (*account.unmet.values(), *account.members.values()))
-    assert sorted(state.backlog.names()) == sorted(one.name for one in workloads if one.node is None)
+    waiting = [one.name for one in workloads if one.node is None and one.state != "departed"]
+    assert sorted(state.backlog.names()) == sorted(waiting)
+    assert all(one.move for one in workloads if one.target or one.state == "departed")
     assert {move.id for move in state.active_moves()} == {one.move for one in workloads if one.move}
 
 
 def broken_constraints(workload, node, others):
     """What forbids `workload` on `node`, beside `others` that are charged there, capacity aside."""
     labels = node.labels | {f"assignment/{group}": mark.assignment for group, mark in node.marks.items()}
-    if not node.ready or node.cordoned or node.drain:
+    if workload.blocked:
+        yield "blocked"
+    if not node.ready or node.drain or node.fault or (node.cordoned and not workload.tolerates_cordon):
         yield "readiness"
     for key, allowed in workload.selector.items():
         if labels.get(key) not in ([allowed] if isinstance(allowed, str) else allowed):
@@ -72,6 +79,11 @@ def broken_constraints(workload, node, others):
             one.policy == "anti-affinity" and len(fellows) >= one.max_per_node for one in (group, *fellows)
         ):
             yield "groups"
+    for port, taken in product(workload.ports, (port for one in others for port in one.ports)):
+        if (port.number, port.protocol) == (taken.number, taken.protocol) and (
+            len({port.address, taken.address} - {""}) < 2
+        ):
+            yield "ports"
 
 
 def untolerated(workload, node):
@@ -95,7 +107,7 @@ def assert_no_double_booking(facts):
             for key, record in changed.items():
                 table.pop(key) if record is None else table.update({key: record})
         if fact.TYPE == "pool.resized":
-            assert not any(tenants(workloads.values(), name) for name in fact.remove)
+            assert all(one.daemon for name in fact.remove for one, _ in tenants(workloads.values(), name))
         if fact.TYPE not in ("workload.placed", "workload.granted", "move.planned"):
             continue
         workload = workloads[fact.workload]
@@ -115,3 +127,5 @@ def assert_no_double_booking(facts):
                 ), fact
             others = [one for one, _ in tenants(workloads.values(), node.name) if one is not workload]
             assert not list(broken_constraints(workload, node, others)), fact
+            everyone_else = [one for one in workloads.values() if one is not workload]
+            assert not list(topology.broken(workload, node, nodes, everyone_else)), fact

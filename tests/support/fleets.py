@@ -14,7 +14,7 @@ from dunnage.engine.sizing import size_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
 from dunnage_schemas.codec import convert
-from dunnage_schemas.inbound import MoveFinish, NodeRemoval, PoolConfirmation
+from dunnage_schemas.inbound import MoveFinish, MoveStart, NodeRemoval, PoolConfirmation, WorkloadRemoval
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import PlanMove
@@ -124,6 +124,17 @@ class Fleet:
         """Report each placement and grant as done."""
         for name in sorted(self.state.flagged.of("placed") | self.state.flagged.of("granted")):
             self.see(as_reported(self.state.workloads[name], Workload))
+
+    def start_moves(self):
+        self.see([MoveStart(id=move.id) for move in self.state.active_moves()])
+
+    def replace_movers(self):
+        """For each running move by replacement, end the workload and report a new one like it."""
+        for move in self.state.active_moves():
+            old = self.state.workloads.get(move.workload)
+            if move.state == "running" and old and old.lineage and old.node and not move.successor:
+                new = replace(as_reported(old, Workload), name=f"after-{move.id}", node=None, ending=False)
+                self.see(WorkloadRemoval(name=old.name), new)
 
     def finish_moves(self, outcome="succeeded"):
         for move in self.state.active_moves():

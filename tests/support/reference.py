@@ -4,6 +4,7 @@ from collections import Counter
 from fractions import Fraction
 from math import ceil, floor
 
+from tests.support import topology
 from tests.support.audit import broken_constraints, charged, limit, recount, tenants, untolerated
 
 
@@ -12,7 +13,7 @@ def rank(state, workload):
     everyone = list(state.workloads.values())
     removed, scores = Counter(), {}
     for node in state.nodes.values():
-        if refusal := _refusal(workload, node, everyone):
+        if refusal := _refusal(state, workload, node, everyone):
             removed[refusal] += 1
         else:
             scores[node.name] = _score(state, workload, node, everyone)
@@ -23,7 +24,7 @@ def _staying(everyone, node):
     return [
         one
         for one in everyone
-        if (one.target == node or (one.node == node and not one.target and not one.migrating))
+        if (one.target == node or (one.node == node and not (one.target or one.migrating or one.ending)))
     ]
 
 
@@ -31,16 +32,19 @@ def _fellows(workload, others):
     return [one for one in others if one.group and workload.group and one.group.name == workload.group.name]
 
 
-def _refusal(workload, node, everyone):
-    for broken in broken_constraints(workload, node, [one for one, _ in tenants(everyone, node.name)]):
-        return broken
-    started = any(one.node for one in _fellows(workload, everyone))
+def _refusal(state, workload, node, everyone):
+    broken = list(broken_constraints(workload, node, [one for one, _ in tenants(everyone, node.name)]))
+    if broken and broken[0] != "ports":
+        return broken[0]
+    started = any(one.node or one.target for one in _fellows(workload, everyone))
     if (
         started
         and workload.group.policy == "affinity"
         and not _fellows(workload, _staying(everyone, node.name))
     ):
         return "groups"
+    for name in (*broken, *topology.broken(workload, node, state.nodes, everyone)):
+        return name
     reserved, devices = recount(everyone, node.name)
     for resource, amount in charged(workload).items():
         if amount and reserved[resource] + amount > limit(node, resource):
@@ -90,6 +94,7 @@ def _score(state, workload, node, everyone):
     if workload.group:
         sign = {"soft-affinity": 6, "soft-anti-affinity": -6}.get(workload.group.policy, 0)
         score += sign * len(_fellows(workload, _staying(everyone, node.name)))
+    score += 6 * topology.preference(workload, node, state.nodes, everyone)
     score -= 12 * len(untolerated(workload, node))
     movable = workload.migratable or any(one.migratable for one, _ in tenants(everyone, node.name))
     if (

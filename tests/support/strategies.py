@@ -58,6 +58,28 @@ def any_node(name=node_names, **more):
     return drawn.map(lambda given: node(**given))
 
 
+WEB = {"labels": [{"key": "app", "values": ["web"]}]}
+PEERS = [WEB, WEB | {"projects": ["a"]}, {"labels": [{"key": "app", "operator": "Exists"}]}]
+any_peer_rule = fields(
+    peers=one_of(PEERS), topologyKey=one_of([None, "zone"]), apart=st.booleans(), weight=one_of([0, 0, 1, 4])
+)
+any_spread = fields(
+    peers=one_of(PEERS), topologyKey=one_of([None, "zone"]), minDomains=rarely(3), selectedOnly=st.just(False)
+)
+# What only some platforms report. It is drawn as one, so that half of the workloads have none of it.
+any_relations = st.just({}) | fields(
+    project=one_of(["a", "b"]),
+    labels=one_of([{}, {"app": "web"}, {"app": "web"}, {"app": "db"}]),
+    peerAffinity=st.lists(any_peer_rule, max_size=2),
+    spread=st.none() | st.lists(any_spread, max_size=1),
+    ports=rarely([{"number": 80}], [{"number": 80, "address": "10.0.0.1"}]),
+    lineage=one_of([None, "web"]),
+    daemon=rarely(True),
+    foreign=rarely(True),
+    ending=rarely(True),
+)
+
+
 def any_workload(name=workload_names, on=None, **more):
     policies = ["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
     groups = [{"name": one, "policy": one} for one in policies] + [
@@ -81,7 +103,7 @@ def any_workload(name=workload_names, on=None, **more):
         migratable=one_of([True, True, True, False]),
         **more,
     )
-    return drawn.map(lambda given: workload(**given))
+    return st.builds(lambda given, relations: workload(**given, **relations), drawn, any_relations)
 
 
 any_policy = fields(

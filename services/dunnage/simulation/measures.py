@@ -68,7 +68,7 @@ class Meter:
         self._priced = bool(costs)
         self._cost.set(seconds, sum(costs))
         self._nodes.set(seconds, len(state.nodes) + sum(len(pool.launches) for pool in pools))
-        self._busy.set(seconds, len(state.accounts))
+        self._busy.set(seconds, sum(not account.empty for account in state.accounts.values()))
         self._running.set(seconds, len(self._charged.parts))
         self._waiting.set(seconds, len(self._queue))
         self._moves.set(seconds, self._moved)

@@ -36,6 +36,8 @@ WORK = [
     "scale",
     "overcommit",
     "pack_left",
+    "start_moves",
+    "replace_movers",
     "finish_moves",
     "provide",
 ]

@@ -14,7 +14,9 @@ SPARSE = b"""{
   "nodes": {"n": {"name": "n", "capacity": {}}},
   "workloads": {"w": {
     "name": "w", "requests": {}, "state": "pending", "arrival": 1, "arrivedAt": "2026-01-01T00:00:00Z",
-    "group": {"name": "g", "policy": "anti-affinity"}, "tolerations": [{"key": "k"}]
+    "group": {"name": "g", "policy": "anti-affinity"}, "tolerations": [{"key": "k"}],
+    "nodeAffinity": [{"anyOf": [[{"key": "k", "values": ["v"]}]]}], "peerAffinity": [{"peers": {}}],
+    "spread": [{"peers": {}}], "ports": [{"number": 80}]
   }},
   "pools": {"p": {"name": "p", "max": 1, "template": {"capacity": {}}}}
 }"""
@@ -32,6 +34,13 @@ def test_what_format_1_leaves_out_keeps_its_meaning():
     assert has(stored.nodes["n"], ready=True, cordoned=False, keep=False, removing=False)
     assert has(workload, migratable=False, migrating=False, always_migrate=False, priority=0)
     assert (workload.group.max_per_node, workload.tolerations[0].operator) == (1, "Equal")
+    assert has(workload, foreign=False, daemon=False, ballast=False, ending=False, tolerates_cordon=False)
+    assert (workload.node_affinity[0].weight, workload.node_affinity[0].any_of[0][0].operator) == (0, "In")
+    assert has(workload.peer_affinity[0], topology_key="@name", apart=False, weight=0)
+    assert has(workload.spread[0], max_skew=1, min_domains=1, soft=False)
+    assert has(workload.spread[0], topology_key="@name", selected_only=True, tolerated_only=False)
+    assert has(workload.ports[0], protocol="TCP", address="")
+    assert (stored.nodes["n"].shows.closed, policy.moves.patience) == (False, Duration(minutes=2))
     assert has(stored.pools["p"], min=0, priority=0, cost=None, failures=0, launches_failed=False)
     assert has(policy, pipeline="pack", watermark=None, consolidate=False, fix_violations=False)
     assert has(policy.moves, per_fleet=10, per_node=2, per_group=1)

@@ -138,7 +138,7 @@ class Scheduler:
         if self._reasons_checked == state.refits:
             return
         outdated = False
-        for shape, turns in state.backlog.parked.items():
+        for shape, turns in sorted(state.backlog.parked.items(), key=lambda parked: parked[1][0]):
             explanation = decide(state.pipeline, "", shape)
             current = _stoppers(explanation)
             for *_, arrival, name in turns:

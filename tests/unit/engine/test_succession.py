@@ -1,0 +1,116 @@
+"""Moves by replacement."""
+
+import pytest
+
+from dunnage_schemas.inbound import MoveRequest, SyncFinish, SyncStart, WorkloadRemoval
+from tests.support import audit
+from tests.support.fleets import Fleet, node, policy, vm, workload
+
+
+def web(name, on=None, cpu=6, **fields):
+    return vm(name, cpu, on, lineage="web", **{"uid": name} | fields)
+
+
+@pytest.fixture
+def fleet():
+    """`old` is on its way from n1 to n3. The scheduler itself would choose n2."""
+    moving = Fleet([node(f"n{n}") for n in (1, 2, 3)], workload("filler", 4, on="n2"), web("old", "n1"))
+    moving.see(MoveRequest(workload="old", to="n3"))
+    moving.start_moves()
+    yield moving
+    audit.assert_counters_equal_a_recount(moving.state)
+    audit.assert_no_double_booking(moving.facts)
+
+
+def outcome(fleet):
+    last = fleet.logged("move.finished")[-1]
+    return last.outcome, last.detail
+
+
+def reserved(fleet):
+    return [fleet.reserved(name) for name in ("n1", "n2", "n3")]
+
+
+def test_the_successor_takes_the_room_and_the_move_ends_when_the_old_one_is_gone(fleet):
+    fleet.see(web("old", "n1", ending=True), web("new"))
+    fleet.schedule()
+    fleet.confirm()
+    assert (fleet.where("new"), reserved(fleet), len(fleet.state.active_moves())) == ("n3", [6, 4, 6], 1)
+    fleet.see(WorkloadRemoval(name="old"))
+    assert (outcome(fleet), reserved(fleet)) == (("succeeded", None), [0, 4, 6])
+
+
+def test_the_room_is_kept_between_the_old_one_and_its_namesake(fleet):
+    fleet.see(WorkloadRemoval(name="old", uid="old"), workload("rival", 10, priority=9), workload("more", 10))
+    fleet.schedule()
+    assert (fleet.where("rival"), fleet.where("more")) == ("n1", None)
+    fleet.see(web("old", "n1"))
+    assert reserved(fleet) == [10, 4, 6], "a late report brought it back"
+    fleet.see(web("old", uid="again"))
+    fleet.schedule()
+    fleet.confirm()
+    assert (fleet.where("old"), outcome(fleet)) == ("n3", ("succeeded", None))
+
+
+def test_a_listing_that_lacks_the_old_one_keeps_the_room(fleet):
+    for _ in range(2):
+        fleet.see(SyncStart(), SyncFinish(workloads=frozenset({"filler"})))
+    assert reserved(fleet) == [0, 4, 6]
+
+
+def test_one_that_comes_before_the_old_one_leaves_is_no_successor(fleet):
+    fleet.see(web("scaled-up", cpu=5))
+    fleet.schedule()
+    assert (fleet.where("scaled-up"), reserved(fleet)) == ("n2", [6, 9, 6])
+
+
+def test_the_room_is_freed_when_nothing_replaces_the_workload(fleet):
+    fleet.see(WorkloadRemoval(name="old"))
+    fleet.wait(minutes=1)
+    assert reserved(fleet) == [0, 4, 6]
+    fleet.wait(minutes=2)
+    assert (outcome(fleet), reserved(fleet)) == (
+        ("failed", "nothing came to replace the workload"),
+        [0, 4, 0],
+    )
+    assert list(fleet.state.workloads) == ["filler"]
+
+
+def test_a_successor_that_no_longer_suits_the_room_goes_elsewhere(fleet):
+    fleet.see(WorkloadRemoval(name="old"), node("n3", cordoned=True), web("new"))
+    fleet.schedule()
+    fleet.confirm()
+    assert (outcome(fleet), reserved(fleet)) == (("succeeded", "it was meant for n3"), [0, 10, 0])
+
+
+def test_a_successor_that_fits_nowhere_fails_the_move(fleet):
+    fleet.see(WorkloadRemoval(name="old"), web("new", cpu=11))
+    fleet.schedule()
+    assert (outcome(fleet), reserved(fleet)) == (("failed", "its successor new fits nowhere"), [0, 4, 0])
+
+
+def test_another_scheduler_may_put_the_successor_back(fleet):
+    fleet.see(WorkloadRemoval(name="old"), web("new", foreign=True), web("new", "n1", foreign=True))
+    assert (outcome(fleet), reserved(fleet)) == (("failed", "its successor went back to n1"), [6, 4, 0])
+
+
+def test_a_successor_waits_for_a_predecessor_that_is_in_its_way(fleet):
+    alone = [
+        {"peers": {"labels": [{"key": "disk", "operator": "Exists"}]}, "topologyKey": "@fleet", "apart": True}
+    ]
+    exclusive = {"labels": {"disk": ""}, "peerAffinity": alone}
+    fleet.see(web("old", "n1", ending=True, **exclusive), web("new", **exclusive))
+    assert (fleet.schedule(), reserved(fleet)) == ([], [6, 4, 6])
+    fleet.see(WorkloadRemoval(name="old"))
+    fleet.schedule()
+    assert fleet.where("new") == "n3"
+
+
+def test_the_successor_inherits_the_cool_down(fleet):
+    fleet.replace_movers()
+    fleet.schedule()
+    fleet.confirm()
+    fleet.see(policy(watermark=0.7), workload("neighbour", 3, on="n3"))
+    plan = fleet.deschedule()
+    assert plan.actions == []
+    assert any("cooling down" in text for text in plan.obstacles.values())

@@ -1,0 +1,149 @@
+"""What kubectl prints, as a fleet. tests/kubernetes has the same from a real API server."""
+
+import json
+
+import pytest
+import yaml
+
+from dunnage.cli.inputs import fleet_to_plan
+from dunnage.engine.plan import plan_fleet
+from dunnage.files.errors import BadFile
+from tests.support.fleets import GI, START
+from tests.support.kubernetes.objects import claimed, container, manifest, node, pod, volume_and_claim
+
+SAFE = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def fleet(*objects, text=None):
+        path = tmp_path / "cluster.yaml"
+        path.write_text(text or json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+        return fleet_to_plan(path, None, None, None, None, None)
+
+    return fleet
+
+
+def owned(item, kind="ReplicaSet"):
+    item["metadata"]["ownerReferences"] = [{"kind": kind, "name": "web", "uid": "u1", "controller": True}]
+    return item
+
+
+def cpu(name, amount, **more):
+    return container(name, {"cpu": amount}, **more)
+
+
+def resizing(has, *conditions):
+    status = {"name": "main", "resources": {"requests": {"cpu": has}}}
+    return {"status": {"containerStatuses": [status], "conditions": conditions}}
+
+
+SIDECAR = {"restartPolicy": "Always"}
+
+
+@pytest.mark.parametrize(
+    ("given", "millicores"),
+    [
+        (pod("p", containers=[cpu("a", "100m"), cpu("b", 0.25)]), 350),
+        (pod("p", 1, initContainers=[cpu("a", 3), cpu("b", 2)]), 3000),
+        (pod("p", 1, initContainers=[cpu("a", 3), cpu("b", 1, **SIDECAR)]), 3000),
+        (pod("p", 1, initContainers=[cpu("b", 1, **SIDECAR), cpu("a", 3)]), 4000),
+        (pod("p", 3, initContainers=[cpu("b", 1, **SIDECAR), cpu("a", 1)]), 4000),
+        (pod("p", 1, overhead={"cpu": "250m"}, resources={"requests": {"cpu": 2}}), 2250),
+        (pod("p", containers=[{"name": "main", "resources": {"limits": {"cpu": 2}}}]), 2000),
+        (pod("p", 1) | resizing(2), 2000),
+        (pod("p", 3) | resizing(2), 3000),
+        (pod("p", 99) | resizing(2, {"type": "PodResizePending", "reason": "Infeasible"}), 2000),
+    ],
+)
+def test_a_pods_requests(read, given, millicores):
+    assert read(given).workloads[0].requests == {"cpu": millicores, "pods": 1000}
+
+
+def test_pod_level_requests_replace_only_the_resources_that_they_name(read):
+    [workload] = read(pod("p", 1, "1Gi", resources={"requests": {"memory": "2Gi"}})).workloads
+    assert workload.requests == {"cpu": 1000, "memory": 2 * GI, "pods": 1000}
+
+
+@pytest.mark.parametrize(
+    ("options", "pin"),
+    [
+        ({}, None),
+        ({"volumes": [{"name": "v", "emptyDir": {"medium": "Memory"}}]}, None),
+        ({"volumes": [{"name": "v", "emptyDir": None}]}, "local storage"),
+        ({"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}, "local storage"),
+        (
+            {"volumes": [{"name": "v", "emptyDir": {}}], "annotations": {f"{SAFE}-local-volumes": "u, v"}},
+            None,
+        ),
+        ({"priority": 2_000_000_000}, "system-critical"),
+        ({"priority": 2_000_000_000, "annotations": {SAFE: "true"}}, None),
+        ({"annotations": {"karpenter.sh/do-not-disrupt": "true", SAFE: "true"}}, "do-not-disrupt"),
+        ({"annotations": {"descheduler.alpha.kubernetes.io/prefer-no-eviction": ""}}, "prefer-no-eviction"),
+    ],
+)
+def test_what_keeps_a_pod_from_being_evicted(read, options, pin):
+    [workload] = read(owned(pod("p", on="n1", **options))).workloads
+    assert (workload.migratable, pin is None or pin in workload.pinned) == (pin is None, True)
+
+
+def test_no_annotation_makes_a_pod_without_a_controller_movable(read):
+    assert not read(pod("p", on="n1", annotations={SAFE: "true"})).workloads[0].migratable
+
+
+def test_a_volume_is_attached_up_to_its_drivers_limit(read):
+    drivers = {"drivers": [{"name": "disks.test", "allocatable": {"count": 1}}]}
+    objects = [node("n1"), manifest("CSINode", "n1", spec=drivers)]
+    for name in "ab":
+        volume, claim = volume_and_claim(name)
+        objects += [volume, claim | {"status": {"phase": "Bound"}}, pod(name, volumes=claimed(name))]
+    outcome = plan_fleet(read(*objects), START)
+    assert [one.workload for one in outcome.placements] == ["default/a"]
+    assert "short of volumes/disks.test" in outcome.unschedulable[0].reason
+
+
+def test_typed_lists_and_several_documents_are_read_and_other_kinds_are_skipped(read):
+    pods = {
+        "apiVersion": "v1",
+        "kind": "PodList",
+        "items": [{"metadata": {"name": "p", "namespace": "shop"}}],
+    }
+    lookalike = node("of-another-api") | {"apiVersion": "longhorn.io/v1beta2"}
+    fleet = read(text=yaml.safe_dump_all([node("n1"), pods, manifest("Service", "web"), lookalike]))
+    assert [one.name for one in (*fleet.nodes, *fleet.workloads)] == ["n1", "shop/p"]
+
+
+@pytest.mark.parametrize(
+    "spoiled",
+    [
+        {"containers": "none"},
+        {"containers": [cpu("main", "lots")]},
+        {"containers": [cpu("main", -1)]},
+        {"tolerations": [{"key": "k", "effect": "Sometimes"}]},
+        {"volumes": [{"name": "v", "persistentVolumeClaim": "data"}]},
+        {
+            "topologySpreadConstraints": [
+                {"maxSkew": 0, "topologyKey": "z", "whenUnsatisfiable": "DoNotSchedule"}
+            ]
+        },
+    ],
+)
+def test_a_pod_that_cannot_be_translated_is_reported_and_its_node_takes_nothing(read, capsys, spoiled):
+    fleet = read(node("n1"), node("n2"), pod("bad", on="n1", **spoiled), pod("a", 3), pod("b", 3))
+    outcome = plan_fleet(fleet, START)
+    assert "default/bad cannot be translated" in capsys.readouterr().err
+    assert [(one.workload, one.node) for one in outcome.placements] == [("default/a", "n2")]
+
+
+@pytest.mark.parametrize(
+    ("objects", "cause"),
+    [
+        ([node("n1"), node("n1")], "already a Node named n1"),
+        ([{"kind": "Pod", "metadata": {}}], "no usable name"),
+        ([node("n1"), {"name": "n2"}], "it has no kind"),
+        ([{"kind": "NodeList", "items": 3}], "expected a list"),
+    ],
+)
+def test_a_bad_dump_is_refused_with_its_cause(read, objects, cause):
+    with pytest.raises(BadFile, match=cause):
+        read(*objects)
