@@ -65,9 +65,7 @@ def with_flags(
                 discoveries=discoveries or (),
                 cloud_config=cloud_config,
             )
-            whole[name] = FleetEntry(
-                **structs.asdict(fleets[name]) | {"pool_providers": ("oci",), "oci": settings}
-            )
+            whole[name] = structs.replace(fleets[name], pool_providers=("oci",), oci=settings)
         except ValueError as error:
             raise BadInput(f"the fleet {name}: {error}") from None
         for pool in settings.pools:
