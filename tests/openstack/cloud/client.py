@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+import re
+import sqlite3
+from contextlib import asynccontextmanager, closing
 from uuid import uuid4
 
 import httpx
@@ -155,16 +157,29 @@ class Cloud:
         await self.migration_is(server, "completed")
 
     def script(self, what, whom):
-        """While this file exists, the cloud will `stall` or `roll-back` a server's move, or `cut-off` `cell`."""
+        """A file. While it exists the cloud will `stall`, `roll-back` or `break` a server's migration, or
+        `cut-off` the `cell`."""
         return self.folder / f"{what}-{whom}"
 
     def fail(self, pattern=""):
-        """Answer 500 to the calls of Dunnage's that match, as `calls` shows them. With no pattern, to none."""
+        """Answer 500 to the calls of Dunnage's that match, as `calls` shows them. By default, to none."""
         (self.folder / "failing").write_text(pattern)
 
     def calls(self):
         """Dunnage's in this test, such as `nova GET /v2.1/os-services?binary=nova-compute 200`."""
         return (self.folder / "calls").read_text().splitlines()
+
+    async def called(self, pattern, times=1):
+        """Wait until Dunnage has made so many more calls that match."""
+        before = len(self.calls())
+
+        async def made():
+            return sum(bool(re.search(pattern, one)) for one in self.calls()[before:]) >= times
+
+        await until(made)
+
+    async def rounds_pass(self, count=2):
+        await self.called("GET /v2.1/os-services[^&]*$", count + 1)
 
     def writes(self):
         return [one for one in self.calls() if " GET " not in one and "/auth/tokens" not in one]
@@ -189,6 +204,14 @@ class Cloud:
         if wanted != held["traits"]:
             await self.placement("PUT", path, held | {"traits": wanted})
 
+    async def book(self, host, **resources):
+        """Make an allocation that no server has, and return its path."""
+        owner = {"project_id": self.project, "user_id": self.user, "consumer_type": "INSTANCE"}
+        held = {(await self.provider(host)).rpartition("/")[2]: {"resources": resources}}
+        path = f"/allocations/{uuid4()}"
+        await self.placement("PUT", path, {"allocations": held, "consumer_generation": None} | owner)
+        return path
+
     async def set_service(self, host, **fields):
         (service,) = (await self.compute("GET", f"/os-services?binary=nova-compute&host={host}"))["services"]
         await self.compute("PUT", f"/os-services/{service['id']}", fields)
@@ -209,8 +232,12 @@ class Cloud:
         for script in [*self.folder.glob("stall-*"), *self.folder.glob("cut-off-*")]:
             script.unlink()
         for service in (await self.compute("GET", "/os-services?binary=nova-compute"))["services"]:
-            if (service["status"], service["state"]) != ("enabled", "up"):
-                await self.set_service(service["host"], status="enabled", forced_down=False)
+            # In this order, or Nova leaves the trait of a disabled host in Placement.
+            if service["forced_down"]:
+                await asyncio.to_thread(self._close_evacuations)
+                await self.set_service(service["host"], forced_down=False)
+            if service["status"] != "enabled":
+                await self.set_service(service["host"], status="enabled")
         await until(emptied)
         for aggregate in (await self.compute("GET", "/os-aggregates"))["aggregates"]:
             path = f"/os-aggregates/{aggregate['id']}"
@@ -220,10 +247,23 @@ class Cloud:
         while groups := (await self.compute("GET", "/os-server-groups?all_projects=true"))["server_groups"]:
             for group in groups:
                 await self.compute("DELETE", f"/os-server-groups/{group['id']}")
-        for host in HOSTS:
-            await self.set_custom_traits(host)
-            await self.change_inventory(host, "VCPU", allocation_ratio=CPU_RATIO, max_unit=16)
+        await asyncio.gather(*map(self._clear_provider, HOSTS))
         (self.folder / "calls").write_text("")
+
+    def _close_evacuations(self):
+        """Nova lets an evacuated host come up only after this, which its service would do at a restart."""
+        with closing(sqlite3.connect(self.folder / "cell1.db", timeout=100)) as cell, cell:
+            cell.execute("UPDATE migrations SET status = 'completed' WHERE status = 'done'")
+
+    async def _clear_provider(self, host):
+        for consumer in (await self.placement("GET", f"{await self.provider(host)}/allocations"))[
+            "allocations"
+        ]:
+            await self._http.delete(
+                f"{self.url('placement')}/allocations/{consumer}", headers={"X-Auth-Token": self.token}
+            )
+        await self.set_custom_traits(host)
+        await self.change_inventory(host, "VCPU", allocation_ratio=CPU_RATIO, max_unit=16)
 
 
 @asynccontextmanager

@@ -113,4 +113,5 @@ def write_configuration(folder, ports):
         "log.console = true\n"
         "cluster_name = test\n"
     )
+    (folder / "failing").touch()
     (folder / "inetrc").write_text('{lookup, [file]}.\n{host, {127,0,0,1}, ["localhost"]}.\n')

@@ -46,7 +46,7 @@ class Database(sqlite3.Connection):
 
     def cursor(self):
         if self.remote and (FOLDER / "cut-off-cell").exists():
-            raise sqlite3.OperationalError("the cell is cut off")
+            raise sqlite3.DatabaseError("the cell is cut off")
         return super().cursor(Cursor)
 
 
@@ -74,6 +74,8 @@ def add_hypervisor():
                 self.instances.pop(instance.uuid, None)
 
         def post_live_migration_at_destination(self, context, instance, *_, **__):
+            if (FOLDER / f"break-{instance.uuid}").exists():
+                raise RuntimeError("the guest did not resume")
             self.spawn(context, instance, None, None, None, None)
 
     fake.Hypervisor = Hypervisor

@@ -6,20 +6,18 @@ Answers are decoded here and not by the SDK's resources, which cost far more and
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
 import msgspec
-from keystoneauth1.exceptions import ClientException
-from openstack.exceptions import SDKException
 
-from dunnage.platforms.openstack.credentials import Login
+from dunnage.platforms.openstack.credentials import Login, explained
 from dunnage.platforms.openstack.errors import CloudError
 from dunnage.platforms.openstack.settings import OpenStackSettings
-from dunnage.runtime.tasks import alongside, describe, now
+from dunnage.runtime.tasks import alongside, now
 from dunnage.runtime.telemetry import log
 
 T = TypeVar("T")
@@ -59,8 +57,10 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> 
 class Cloud:
     def __init__(self, settings: OpenStackSettings) -> None:
         self._settings, self._lock = settings, threading.Lock()
-        self._threads = ThreadPoolExecutor(_THREADS, "openstack")
+        self._turns = threading.Semaphore(_THREADS)
         self._login: Login | None = None
+        # After a failure the next call logs in anew, since an endpoint may have moved.
+        self._doubted = False
         self._versions: dict[str, Version] = {}
         self._bad_files = ""
         # What Nova's clock read at its last answer.
@@ -103,24 +103,29 @@ class Cloud:
         return await self._run(ask)
 
     async def _run(self, work: Callable[[], T]) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        except CloudError:
-            raise
-        except (ClientException, SDKException, OSError) as error:
-            # An endpoint that was not found, or has moved, is looked up anew.
-            self._login = None if self._login and not self._bad_files else self._login
-            refused = getattr(error, "http_status", None) == 401
-            raise CloudError(
-                "Keystone does not accept the credentials" if refused else f"OpenStack: {describe(error)}"
-            ) from None
+        """On a daemon thread, so that a service that hangs never keeps the process from ending."""
+        outcome = Future[T]()
+
+        def run() -> None:
+            with self._turns:
+                if outcome.set_running_or_notify_cancel():
+                    try:
+                        outcome.set_result(work())
+                    except CloudError as error:
+                        outcome.set_exception(error)
+                    except Exception as error:  # noqa: BLE001 - the SDK raises errors of any type
+                        self._doubted = True
+                        outcome.set_exception(explained(error))
+
+        threading.Thread(target=run, name="openstack", daemon=True).start()
+        return await asyncio.wrap_future(outcome)
 
     def _connection(self) -> Any:
         with self._lock:
-            if (login := self._login) is None or login.outdated:
+            if (login := self._login) is None or self._doubted or login.outdated:
                 try:
                     login = self._login = Login(self._settings)
-                    self._versions, self._bad_files = {}, ""
+                    self._versions, self._bad_files, self._doubted = {}, "", False
                 except CloudError as error:
                     if login is None:
                         raise
@@ -135,10 +140,10 @@ class Cloud:
         if (version := self._versions.get(service)) is None:
             (oldest, newest), found = _VERSIONS[service], proxy.get_endpoint_data()
             if not found or not found.max_microversion:
-                self._login = None
-                raise CloudError(f"{_NAMES[service]} does not answer with its versions at its endpoint")
+                self._doubted = True
+                raise CloudError(f"{_NAMES[service]} does not list its versions at {proxy.get_endpoint()}")
             if found.max_microversion < oldest:
-                self._login = None
+                self._doubted = True
                 has, needed = (".".join(map(str, one)) for one in (found.max_microversion, oldest))
                 raise CloudError(f"{_NAMES[service]} has microversion {has}, and Dunnage needs {needed}")
             version = self._versions[service] = min(newest, found.max_microversion)

@@ -1,15 +1,17 @@
 """Logging in with openstacksdk, from files that may be replaced while Dunnage runs. Every call blocks."""
 
+import logging
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from keystoneauth1.exceptions import HttpError
 from openstack.config import OpenStackConfig
 from openstack.config.cloud_region import CloudRegion
 from openstack.connection import Connection
 
-from dunnage.platforms.openstack.errors import BadCredentials
+from dunnage.platforms.openstack.errors import BadCredentials, CloudError
 from dunnage.platforms.openstack.settings import OpenStackSettings
 from dunnage.runtime.tasks import describe
 
@@ -21,6 +23,10 @@ _AUTH = frozenset(
     | {f"{owner}_domain_{field}" for owner in ("user", "project") for field in ("name", "id")}
     | {f"application_credential_{field}" for field in ("id", "name", "secret")}
 )
+
+# A failure is reported once, with its cause, in place of their warnings at every try.
+for _library in ("keystoneauth", "openstack"):
+    logging.getLogger(_library).setLevel(logging.ERROR)
 
 
 class Login:
@@ -70,10 +76,30 @@ class Login:
                 options["auth_type"] = "v3applicationcredential"
             elif "auth_url" not in auth | found:
                 raise ValueError("there is no auth_url; name a cloud of clouds.yaml, or set OS_AUTH_URL")
+            elif "password" not in auth | found:
+                raise ValueError("there is neither a password nor an application_credential_secret")
         for file in filter(None, map(found.get, ("cacert", "cert", "key"))):
             self._watch(path := str(Path(file).expanduser()))
             Path(path).stat()
         return loader.get_one(settings.cloud, **options)
+
+
+def explained(error: BaseException) -> CloudError:
+    """An error of the SDK's, without the layers that its HTTP libraries wrap around the cause."""
+    if isinstance(error, HttpError):
+        if error.http_status == 401:
+            return CloudError("Keystone does not accept the credentials")
+        return CloudError(f"{error.url} answered {error.http_status}: {error.message:.300}")
+    url, cause = None, error
+    while deeper := cause.__cause__ or cause.__context__:
+        cause = deeper
+        url = url or getattr(getattr(cause, "request", None), "url", None)
+    if url:
+        why = getattr(cause, "strerror", None) or describe(cause)
+        return CloudError(f"cannot reach {url.partition('?')[0]}: {why}")
+    if absent := describe(error).partition("not present in the service catalog: ")[2]:
+        return CloudError(f"Keystone lists no such endpoint; check region, interface and project: {absent}")
+    return CloudError(f"OpenStack: {describe(error)}")
 
 
 def _loader(settings: OpenStackSettings) -> OpenStackConfig:

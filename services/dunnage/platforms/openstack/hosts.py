@@ -96,6 +96,7 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
         labels[HYPERVISOR_VERSION] = str(hypervisor.hypervisor_version)
     traits = {trait for provider in (*host.tree, *host.sharing) for trait in provider.traits}
     traits.update(described.spec.custom_traits or (), described.status.traits or ())
+    traits.update(one.trait.name for one in described.spec.groups or () if one.trait)
     return Node(
         name=name,
         capacity=keys.resources_of(capacity),
@@ -106,6 +107,7 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
         traits=tuple(sorted(traits)),
         ready=host.service.state == "up" and conditions.get("Ready", "True") == "True",
         cordoned=host.service.status == "disabled"
+        or bool(described.spec.maintenance)
         or "True" in (conditions.get("HypervisorDisabled"), conditions.get("Terminating")),
         fault=_fault(host),
         provider_id=hypervisor.id,

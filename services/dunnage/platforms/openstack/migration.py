@@ -6,7 +6,6 @@ is left to the watcher, which alone says where a server is.
 """
 
 from contextlib import suppress
-from datetime import timedelta
 
 from msgspec import Struct, field
 
@@ -16,13 +15,8 @@ from dunnage.platforms.openstack.errors import CloudError
 from dunnage.platforms.openstack.payloads import ComputeService, Migration, Server, Unread
 from dunnage.platforms.openstack.servers import LIVE_MIGRATING, fault_of, why_pinned
 from dunnage.runtime.ports import Events, NotYet, Underway
-from dunnage_schemas.base import with_zone
 from dunnage_schemas.inbound import MoveFinish, MovePreparation
 from dunnage_schemas.records import Move, WorkloadRecord
-
-_FAILED = ("error", "failed", "cancelled")
-# Nova can leave a migration's record unfinished for good, as when the source's service restarts.
-_ABANDONED = timedelta(minutes=5)
 
 
 class _Event(Struct):
@@ -117,9 +111,7 @@ class LiveMigrator:
 
     async def _what_became(self, attempt: Migration, server: Server) -> str:
         """Of an attempt whose server is neither migrating nor at its destination."""
-        touched = with_zone(attempt.updated_at or attempt.created_at)
-        assert touched is not None
-        if attempt.status not in (*_FAILED, "completed") and self._cloud.time - touched < _ABANDONED:
+        if not attempt.ended and attempt.is_recent(self._cloud.time):
             raise Underway
         where = fault_of(server) or f"the server is on {server.host or 'no host'}"
         return f"Nova's migration ended as {attempt.status}{await self._cause(server)}; {where}"

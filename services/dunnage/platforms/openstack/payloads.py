@@ -1,13 +1,13 @@
 """The parts of Nova's and Placement's answers, and of `Hypervisor` objects, that Dunnage reads."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
-from dunnage_schemas.base import Name
+from dunnage_schemas.base import Name, with_zone
 
 T = TypeVar("T")
 Amount = Annotated[int, Meta(ge=0, le=2**40)]
@@ -23,6 +23,8 @@ class Unread(Payload, frozen=True, kw_only=True):
     cause: str
     id: str | None = None
     host: str | None = None
+    # Nova says that it is deleted. Such a server may have lost its flavor.
+    gone: bool = False
 
 
 class Flavor(Payload, frozen=True, kw_only=True):
@@ -96,6 +98,20 @@ class Migration(Payload, frozen=True, kw_only=True):
     created_at: datetime
     updated_at: datetime | None = None
 
+    @property
+    def failed(self) -> bool:
+        return self.status in ("error", "failed", "cancelled")
+
+    @property
+    def ended(self) -> bool:
+        """For a live migration."""
+        return self.failed or self.status == "completed"
+
+    def is_recent(self, now: datetime) -> bool:
+        """Nova can leave a record unfinished for good, as when the source's service restarts."""
+        touched = with_zone(self.updated_at or self.created_at)
+        return touched is not None and now - touched < timedelta(minutes=5)
+
 
 class ComputeService(Payload, frozen=True, kw_only=True):
     host: Name
@@ -160,14 +176,23 @@ class Provider(ProviderHead, frozen=True, kw_only=True):
         return "MISC_SHARES_VIA_AGGREGATE" in self.traits
 
 
+class _Named(Payload, frozen=True, kw_only=True):
+    name: str
+
+
+class _Membership(Payload, frozen=True, kw_only=True):
+    trait: _Named | None = None
+
+
 class _Spec(Payload, frozen=True, kw_only=True, rename="camel"):
+    maintenance: str | None = None
+    groups: tuple[_Membership, ...] | None = None
     allowed_projects: tuple[str, ...] | None = None
     custom_traits: tuple[str, ...] | None = None
     overcommit: dict[str, Annotated[float, Meta(ge=0)]] | None = None
 
 
 class _Capabilities(Payload, frozen=True, kw_only=True, rename="camel"):
-    hypervisor_type: str | None = None
     supported_cpu_modes: tuple[str, ...] | None = None
     supported_features: tuple[str, ...] | None = None
     supported_devices: tuple[str, ...] | None = None
@@ -216,4 +241,5 @@ def _unread(item: Raw, cause: str) -> Unread:
                 continue
         return None
 
-    return Unread(cause=cause[:300], id=text("uuid", "id"), host=text("OS-EXT-SRV-ATTR:host", "host"))
+    host, gone = text("OS-EXT-SRV-ATTR:host", "host"), text("status") == "DELETED"
+    return Unread(cause=cause[:300], id=text("uuid", "id"), host=host, gone=gone)

@@ -12,7 +12,7 @@ from dunnage.platforms.openstack.fences import fences_of
 from dunnage.platforms.openstack.hosts import Host, aggregates_of, hosts_of, node_of
 from dunnage.platforms.openstack.payloads import HypervisorObject, Image, Server, Unread
 from dunnage.platforms.openstack.picture import Picture
-from dunnage.platforms.openstack.servers import Situation, workload_of
+from dunnage.platforms.openstack.servers import Situation, doubtful_arrival, workload_of
 from dunnage.platforms.openstack.settings import OpenStackSettings
 from dunnage.runtime.listing import sweep_events
 from dunnage_schemas.base import Schema
@@ -38,6 +38,8 @@ class Reports:
         # By host and consumer, what was unexplained in the last round. None before the first.
         self._strangers: set[tuple[str, str]] | None = None
         self._swept = False
+        # Whether the last round saw something half done, of whose end Nova sends no notification.
+        self.unsettled = False
         self._repeats: Iterator[str] = iter(())
 
     def repeat(self) -> None:
@@ -46,12 +48,16 @@ class Reports:
     def changes(self, picture: Picture, objects: Mapping[str, HypervisorObject | Unread]) -> list[Schema]:
         """The first round is a sync, and so is the first with a whole picture, which removes the rest."""
         first, hosts = self._strangers is None, hosts_of(picture, objects)
-        nodes = self._nodes(picture, hosts)
-        workloads = self._servers(picture, hosts, nodes) | self._leftovers(picture, hosts)
+        nodes, strangers = self._nodes(picture, hosts), self._strangers
+        workloads = self._servers(picture, hosts, nodes)
+        workloads |= self._leftovers(picture, hosts, workloads)
+        self.unsettled = (not first and strangers != self._strangers) or any(
+            one.arrival and not one.arrival.ended for one in self._situations.values()
+        )
         for one in workloads.values():
             if one.blocked and not one.requests and one.node in nodes:
                 nodes[one.node] = replace(nodes[one.node], fault=f"the size of {one.name} is unknown")
-        gone = {key for key, one in picture.servers.items() if isinstance(one, Server) and one.gone}
+        gone = {key for key, one in picture.servers.items() if one.gone}
         # One that was never reported may have room held for it.
         removed = (self.workloads.keys() - workloads.keys()) | (set() if first else gone - self._gone)
         again = set(islice(self._repeats, _REPEATS))
@@ -103,7 +109,7 @@ class Reports:
         workloads: dict[str, Workload] = {}
         situations: dict[str, Situation] = {}
         for name, server in picture.servers.items():
-            if isinstance(server, Server) and server.gone:
+            if server.gone:
                 continue
             old, before = self.workloads.get(name), self._situations.get(name)
             if server.host is None:
@@ -114,15 +120,17 @@ class Reports:
             # While a server moves, its migration holds its allocation.
             if not allocation and before and before.server.host == server.host and (not read or read.task):
                 allocation = dict(before.allocation)
+            migrations = picture.migrations.get(name)
             situation = situations[name] = Situation(
                 server,
                 allocation,
                 picture.groups.get(picture.membership.get(name) or ""),
-                picture.migrations.get(name),
+                migrations,
                 picture.images.get(read.image.id) if read and isinstance(read.image, Image) else None,
                 picture.domains.get(read.tenant_id) if read else None,
                 nodes[server.host].labels if server.host in nodes else None,
                 self._fences,
+                doubtful_arrival(read, migrations, picture.as_of) if read and migrations else None,
             )
             workloads[name] = old if old and situation == before else self._translated(situation)
         self._situations = situations
@@ -140,19 +148,20 @@ class Reports:
             situation._replace(server=Unread(cause=cause[:300], id=server.id, host=server.host))
         )
 
-    def _leftovers(self, picture: Picture, hosts: Mapping[str, Host]) -> dict[str, Workload]:
+    def _leftovers(
+        self, picture: Picture, hosts: Mapping[str, Host], workloads: Mapping[str, Workload]
+    ) -> dict[str, Workload]:
         """An allocation counts once it is unexplained twice in a row, as its server may be just too new."""
         owners = {uuid: server for server, known in picture.migrations.items() for uuid in known}
         strangers = set()
         for name, host in hosts.items():
             for consumer in (one for provider in host.tree for one in provider.allocations):
                 server = picture.servers.get(owners.get(consumer, consumer))
-                counted = (
-                    server and server.id == consumer and server.host == name and consumer in self._situations
-                )
+                workload = workloads.get(server.id or "") if server else None
+                counted = workload and (workload.name, workload.node) == (consumer, name)
                 # The room that a server is on its way to is held by its move, or by Nova's request.
                 busy = isinstance(server, Server) and not server.gone and (server.task or not server.host)
-                if not (counted or busy):
+                if not (counted or busy or (workload and workload.migrating)):
                     strangers.add((name, consumer))
         amounts: dict[str, Counter[str]] = {}
         for name, consumer in strangers if self._strangers is None else strangers & self._strangers:

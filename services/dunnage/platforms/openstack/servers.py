@@ -1,6 +1,7 @@
 """A server as a workload."""
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -36,6 +37,21 @@ class Situation(NamedTuple):
     # None where its host is not a node.
     host_labels: Mapping[str, str] | None
     fences: Fences
+    arrival: Migration | None = None
+
+
+def doubtful_arrival(server: Server, migrations: Mapping[str, Migration], now: datetime) -> Migration | None:
+    """The live migration that has just brought a server to its host, unless it has completed.
+
+    Nova names the new host before its last steps, which can still fail.
+    """
+    last = max(migrations.values(), key=_age, default=None)
+    brought = last and (last.migration_type, last.dest_compute) == ("live-migration", server.host)
+    return last if last and brought and last.status != "completed" and last.is_recent(now) else None
+
+
+def _age(migration: Migration) -> tuple[datetime, int]:
+    return migration.created_at, migration.id
 
 
 def workload_of(situation: Situation, *, older: bool = False) -> Workload:
@@ -79,6 +95,11 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
         past_moves=_past_moves((situation.migrations or {}).values()),
         details=_details(server, properties),
     )
+    if (arrival := situation.arrival) and not workload.fault:
+        if arrival.failed:
+            workload = replace(workload, fault=f"Nova's migration ended as {arrival.status}")
+        else:
+            workload = replace(workload, node=arrival.source_compute or server.host, migrating=True)
     rules = move_rules(situation.fences, workload, specs, labels, older=older)
     return replace(workload, node_affinity=(*workload.node_affinity, *rules))
 
@@ -130,7 +151,7 @@ def _blocked(server: Server, group: ServerGroup | Unread | None) -> str | None:
 def _past_moves(migrations: Iterable[Migration]) -> tuple[PastMove, ...]:
     moves = [
         PastMove(source=one.source_compute, to=one.dest_compute)
-        for one in sorted(migrations, key=lambda one: (one.created_at, one.id))
+        for one in sorted(migrations, key=_age)
         if one.status in _ARRIVED and one.source_compute and one.dest_compute
         if one.source_compute != one.dest_compute
     ]

@@ -52,7 +52,7 @@ async def survey(cloud: Cloud, earlier: Picture | None = None) -> Picture:
     known = dict(earlier.servers) if earlier else {}
     consumers = {consumer for one in picture.providers.values() for consumer in one.allocations}
     consumers -= {uuid for migrations in picture.migrations.values() for uuid in migrations}
-    living = {key for key, one in known.items() if isinstance(one, Unread) or not one.gone}
+    living = {key for key, one in known.items() if not one.gone}
 
     async def ask(server_id: str) -> None:
         if found := await nova.server(cloud, server_id):
@@ -74,14 +74,14 @@ async def catch_up(cloud: Cloud, picture: Picture, *, hosts: bool = True) -> Non
     servers = await nova.servers(cloud, since)
     await _take_servers(cloud, picture, servers)
     _take_migrations(picture, migrations := await nova.migrations(cloud, since))
-    leaving = {one.id for one in servers if isinstance(one, Server) and one.gone}
+    leaving = {one.id for one in servers if one.id and one.gone}
     leaving.update(key for one in migrations for key in (one.uuid, one.instance_uuid))
     # Last, since a server is given its allocation before its host.
     providers = await placement.providers(cloud, picture.providers, leaving)
     if providers.keys() - picture.providers.keys():
         picture.awaited_until = began + _DISCOVERY
     picture.providers = providers
-    if hosts and _awaits_hypervisors(picture):
+    if hosts and picture.gap is None and _awaits_hypervisors(picture):
         await _read_hypervisors(cloud, picture)
     if picture.gap is None:
         picture.as_of = began
@@ -165,5 +165,6 @@ async def _take_servers(
     for server in listed:
         old = picture.servers.get(server.id or "")
         # What a cell that does not answer shows of a server says less than what is known.
-        if server.id and server != old and (isinstance(server, Server) or server.host or old is None):
+        telling = isinstance(server, Server) or server.host or server.gone or old is None
+        if server.id and server != old and telling:
             picture.servers[server.id] = server

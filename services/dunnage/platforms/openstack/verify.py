@@ -79,6 +79,9 @@ async def _broker(broker: Broker) -> str:
 async def _cluster(name: str, cluster: Objects, seconds: float) -> str:
     try:
         async with asyncio.timeout(seconds), aclosing(cast(Any, cluster.follow(HYPERVISORS))) as listings:
-            return f"the cluster {name} has {len(await anext(listings))} Hypervisor objects"
+            found = len(await anext(listings))
     except TimeoutError:
         raise CloudError(f"the cluster {name} did not list its Hypervisor objects") from None
+    if not found:
+        raise CloudError(f"the cluster {name} has no Hypervisor objects")
+    return f"the cluster {name} has {found} Hypervisor objects"

@@ -25,6 +25,7 @@ from dunnage_schemas.fleetfile import FleetFile
 
 # However many notifications come, a round is followed by a rest as long as itself, and at least this.
 _REST_SECONDS = 0.2
+_SETTLING_SECONDS = 1.0
 # How many rounds pass before a survey that failed or had a gap is made again.
 _ROUNDS_TO_RETRY = 6
 
@@ -67,7 +68,8 @@ class CloudWatcher:
                     self._report(picture.gap)
                     yield [*await asyncio.to_thread(reports.changes, picture, described.by_host()), HEARTBEAT]
                 await asyncio.sleep(max(_REST_SECONDS, min(clock() - began, self._interval)))
-                await wait(self._prompted, self._hosts_at - clock())
+                due = self._hosts_at - clock()
+                await wait(self._prompted, min(due, _SETTLING_SECONDS) if reports.unsettled else due)
         finally:
             surveying, self._surveying = self._surveying, None
             await end(*listeners, *filter(None, [surveying]))
