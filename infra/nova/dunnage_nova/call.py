@@ -4,8 +4,11 @@ Only the fields named here leave Nova. A request's context holds the user's toke
 cell holds the passwords of a database and a message queue.
 """
 
+# `nova.objects` has its classes only once Nova has registered them.
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
 import requests
 from nova import objects
@@ -29,7 +32,7 @@ class NoAnswer(Exception):
     """Dunnage replied, but not with hosts."""
 
 
-def ask(spec: objects.RequestSpec, weighed: list[Any]) -> Optional[list[str]]:
+def ask(spec: objects.RequestSpec, weighed: list[Any]) -> list[str] | None:
     """The names of the hosts that may take the server, best first. None leaves the choice to Nova."""
     options, wrapped = settings(), _wrapped(spec)
     wrapped[_DATA]["scheduler_hints"] = hints_for(spec)

@@ -3,6 +3,9 @@
 A user can give a server any hint, so none of the request's own is passed on.
 """
 
+# `nova.objects` has its classes only once Nova has registered them.
+from __future__ import annotations
+
 import time
 from functools import lru_cache
 

@@ -3,9 +3,12 @@
 Nova makes its host states anew for each request, so what is noted on them lasts exactly that long.
 """
 
+# `nova.objects` has its classes only once Nova has registered them.
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple
 
 from nova import objects
 from nova.scheduler import filters, utils, weights
@@ -19,7 +22,7 @@ LOG = log.getLogger(__name__)
 
 
 class _Standing(NamedTuple):
-    server: Optional[str] = None
+    server: str | None = None
     # How many hosts are ranked behind this one.
     ahead_of: int = 0
     unanswered: bool = False

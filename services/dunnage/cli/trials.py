@@ -9,7 +9,7 @@ from contextlib import aclosing
 import httpx
 from nats.js.errors import NotFoundError
 
-from dunnage.cli import openstack
+from dunnage.cli import kubernetes, openstack
 from dunnage.cli.cortex import follow_cluster
 from dunnage.cli.errors import BadInput
 from dunnage.cli.settings import (
@@ -22,6 +22,7 @@ from dunnage.cli.settings import (
 )
 from dunnage.cli.terminal import counted, warn
 from dunnage.engine.state import State
+from dunnage.platforms.kubernetes.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe
 from dunnage.runtime.fleet import visit, without_secrets
@@ -57,6 +58,8 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
     if entry.platform == "openstack":
         for finding in await openstack.verify(entry.openstack):
             yield finding
+    if entry.platform == "kubernetes":
+        yield await _cluster(entry.kubernetes)
     if entry.cortex and entry.cortex.cluster:
         for finding in await _cluster_pipelines(entry.cortex.cluster):
             yield finding
@@ -72,6 +75,21 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
             yield (finding := await _ask(settings, name, url, sorted(state.nodes), pipeline))
             if not finding[0]:
                 return
+
+
+async def _cluster(access: Access) -> Finding:
+    kubernetes.require_sdk()
+    from dunnage.platforms.kubernetes.api import Api
+
+    api = Api(access)
+    try:
+        for kind in (NODES, PODS):
+            await api.call("GET", kind.path(), query={"limit": "1"})
+    except OUTAGES as error:
+        return False, describe(error)
+    finally:
+        await api.close()
+    return True, "the cluster lists its nodes and pods"
 
 
 async def _cluster_pipelines(access: Access) -> list[Finding]:
