@@ -48,7 +48,13 @@ def fleet_to_plan(
     if cloud:
         return with_cloud(fleet, cloud)
     if not (cluster or dump.claimed):
+        if not (fleet.nodes or fleet.workloads or fleet.pools):
+            warn("the input has no nodes, workloads or pools")
         return fleet
+    if dump.skipped:
+        warn(
+            f"these kinds have no bearing on a plan, and are skipped: {', '.join(map(repr, sorted(dump.skipped)))}"
+        )
     objects = read_cluster(cluster) if cluster else {}
     for kind, given in dump.objects.items():
         objects[kind] = [*objects.get(kind, ()), *given.values()]

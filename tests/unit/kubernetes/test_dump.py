@@ -102,7 +102,7 @@ def test_a_volume_is_attached_up_to_its_drivers_limit(read):
     assert "short of volumes/disks.test" in outcome.unschedulable[0].reason
 
 
-def test_typed_lists_and_several_documents_are_read_and_other_kinds_are_skipped(read):
+def test_typed_lists_and_several_documents_are_read_and_other_kinds_are_skipped(read, capsys):
     pods = {
         "apiVersion": "v1",
         "kind": "PodList",
@@ -111,6 +111,7 @@ def test_typed_lists_and_several_documents_are_read_and_other_kinds_are_skipped(
     lookalike = node("of-another-api") | {"apiVersion": "longhorn.io/v1beta2"}
     fleet = read(text=yaml.safe_dump_all([node("n1"), pods, manifest("Service", "web"), lookalike]))
     assert [one.name for one in (*fleet.nodes, *fleet.workloads)] == ["n1", "shop/p"]
+    assert "skipped: 'Node of longhorn.io/v1beta2', 'Service'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

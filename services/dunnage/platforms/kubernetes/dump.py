@@ -23,10 +23,11 @@ _encoder = msgspec.json.Encoder(enc_hook=str)
 
 
 class Dump:
-    """Lists and single objects, in any number of documents. Kinds that have no bearing are skipped."""
+    """Lists and single objects, in any number of documents. Kinds that have no bearing are `skipped`."""
 
     def __init__(self) -> None:
         self.claimed = False
+        self.skipped: set[str] = set()
         self.objects: dict[Kind[Any], dict[str, Object]] = {}
 
     def claim(self, document: Document) -> bool:
@@ -36,6 +37,7 @@ class Dump:
         self.claimed = True
         for route, name, tree in _items(document, (), document.tree, ""):
             if (kind := _BY_NAME.get(name)) is None or tree.get("apiVersion", kind.api) != kind.api:
+                self.skipped.add(f"{name} of {tree['apiVersion']}" if kind else name)
                 continue
             one, found = kind.decode(_encoder.encode(tree)), self.objects.setdefault(kind, {})
             if name in _NAMESPACED and not one.metadata.namespace:
