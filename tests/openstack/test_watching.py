@@ -3,6 +3,7 @@ import json
 
 import aio_pika
 
+from dunnage.platforms.openstack import cloud as calls
 from tests.openstack.cloud.client import until
 from tests.openstack.cloud.configuration import HOSTS
 from tests.openstack.cloud.standin import PICKY
@@ -178,3 +179,14 @@ async def test_notifications_bring_changes_long_before_the_next_round(cloud, liv
         await cloud.compute("DELETE", f"/servers/{server}")
         await live.until(lambda state: not state.workloads)
     await until(more_are_waiting)
+
+
+async def test_the_oldest_microversion_still_tells_each_servers_group(cloud, live, dunnage, monkeypatch):
+    monkeypatch.setitem(calls._VERSIONS, "compute", ((2, 71), (2, 71)))
+    group = await cloud.group("soft-affinity")
+    first = await cloud.boot(group=group)
+    await dunnage("ledger", "watcher")
+    second = await cloud.boot(group=group)
+    state = await live.until(lambda state: state.workloads.keys() == {first, second})
+    assert {one.group.name for one in state.workloads.values()} == {group}
+    assert any(f"GET /v2.1/servers/{second} " in one for one in cloud.calls())

@@ -1,6 +1,8 @@
 """Logging in with openstacksdk, from files that may be replaced while Dunnage runs. Every call blocks."""
 
+import json
 import logging
+import os
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import yaml
 from keystoneauth1.exceptions import HttpError
 from openstack.config import OpenStackConfig
 from openstack.config.cloud_region import CloudRegion
+from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 from openstack.connection import Connection
 
 from dunnage.platforms.openstack.errors import BadCredentials, CloudError
@@ -106,11 +109,21 @@ def _loader(settings: OpenStackSettings) -> OpenStackConfig:
     if settings.secret_folder:
         return OpenStackConfig(load_yaml_config=False, load_envvars=False, app_name="dunnage")
     if settings.clouds_file is None:
+        _vet([os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES])
+        _vet([os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES])
         return OpenStackConfig(app_name="dunnage")
-    # The SDK passes over a file that it cannot open, and would go on to some other cloud.
-    (clouds := Path(settings.clouds_file)).open().close()
-    secure = str(clouds.with_name("secure.yaml"))
-    return OpenStackConfig([str(clouds)], secure_files=[secure], load_envvars=False, app_name="dunnage")
+    (clouds := Path(settings.clouds_file)).stat()
+    files, secure = [str(clouds)], [str(clouds.with_name("secure.yaml"))]
+    _vet(files)
+    _vet(secure)
+    return OpenStackConfig(files, secure_files=secure, load_envvars=False, app_name="dunnage")
+
+
+def _vet(candidates: list[str]) -> None:
+    """The SDK passes over a file that it cannot read, and may go on to a namesake in another."""
+    if path := next((Path(one) for one in candidates if one and Path(one).exists()), None):
+        with path.open() as file:
+            (json.load if path.suffix == ".json" else yaml.safe_load)(file)
 
 
 def _secret_files(settings: OpenStackSettings) -> Iterator[str]:
