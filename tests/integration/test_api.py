@@ -7,14 +7,20 @@ import ssl
 import httpx
 import pytest
 
+from dunnage.cli import wiring
+from dunnage.cli.errors import BadInput
 from dunnage.cli.servers import free_port
+from dunnage.cli.settings import Settings
+from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.request import ROUTE
+from dunnage.platforms.openstack.cortex.sources import read_objects
+from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support.api import served
 from tests.support.certificates import self_signed
 from tests.support.cortex import GENERAL, KVM, binpack, group, host, hosts, manifest, request, server, step
 
-ONLY_B = step("filter_exclude_hosts", excludedHosts=["a"])
+ONLY_B = manifest("b-only", filters=[step("filter_exclude_hosts", excludedHosts=["a"])])
 
 
 async def test_one_free_slot_goes_to_one_of_many_requests_through_two_replicas(live):
@@ -164,11 +170,12 @@ async def test_files_are_reloaded_and_a_bad_one_leaves_the_last_good_one_in_forc
     path.write_text(json.dumps(manifest(weighers=[binpack(-1)])))
     async with served(live, cortex=cortex) as api:
         await live.publish(hosts("a b"), server("x", "a"))
+        # Never the fleet's own pipeline, though the file may not be in force yet.
         assert await api.ask("a b", specs=KVM, options={"read_only": True}) in ("b a", 503)
         await api.comes_to("b a", "a b", specs=KVM)
 
         path.write_text(json.dumps(manifest(filters=[step("filter_nonsense")])))
-        (folder / "more.json").write_text(json.dumps(manifest("b-only", filters=[ONLY_B])))
+        (folder / "more.json").write_text(json.dumps(ONLY_B))
         await live.until(lambda state: "filter_nonsense" in faults(state))
         await api.comes_to("b", "a b", pipeline="b-only")
         await api.comes_to("b a", "a b", specs=KVM)
@@ -182,6 +189,29 @@ async def test_files_are_reloaded_and_a_bad_one_leaves_the_last_good_one_in_forc
         await api.comes_to("a b", "a b", specs=KVM)
     assert len(await live.facts("policy.changed")) == 3
     assert (await live.fleet.inbox.info()).state.last_seq == 3 + 3
+
+
+async def test_pipelines_stay_without_cortex_settings_and_go_with_empty_ones(live):
+    await live.start("ledger")
+    await live.publish(hosts("a b"), extension("cortex/files", read_objects([ONLY_B]).manifests))
+    async with served(live, "api") as api:
+        assert await api.ask("a b", pipeline="b-only") == "b"
+    async with served(live, "api", cortex={}) as api:
+        await api.comes_to(400, "a b", pipeline="b-only")
+
+
+def test_start_up_names_a_token_or_certificate_that_is_missing(tmp_path, capsys):
+    def wire(**written):
+        wiring.application(settings := convert(written, Settings), settings.served(None), ["api"])
+
+    with pytest.raises(BadInput, match=r"cannot read api\.tokenFile"):
+        wire(api={"tokenFile": str(tmp_path / "none")})
+    with pytest.raises(BadInput, match="cannot use the certificate"):
+        wire(api={"https": "127.0.0.1:9443", "certFile": __file__, "keyFile": __file__})
+    wire(http="127.0.0.1:8480")
+    assert not capsys.readouterr().err
+    wire(http="0.0.0.0:8480")
+    assert "the api has no token" in capsys.readouterr().err
 
 
 async def test_pipeline_that_has_never_loaded_is_not_replaced_by_one_without_its_filters(live, tmp_path):

@@ -19,6 +19,7 @@ from dunnage.cli.settings import (
     Settings,
     host_and_port,
 )
+from dunnage.cli.terminal import warn
 from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.prometheus.settings import PrometheusSettings
@@ -44,6 +45,7 @@ _WITHOUT_SETTINGS: dict[str, Worker] = {
     for module in (ledger, watcher, scheduler, descheduler, overcommit, packleft, autoscaler, actuator)
 }
 WORKERS = (*_WITHOUT_SETTINGS, "api")
+_LOOPBACK = {"127.0.0.1", "::1", "localhost"}
 
 
 def named_workers(names: Iterable[str]) -> list[str]:
@@ -74,6 +76,9 @@ def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
             secure = Secure(_listener(access.https), certificate)
     except Interrupted as error:
         raise BadInput(str(error)) from None
+    hosts = {host_and_port(address)[0] for address in (settings.http, access.https) if address}
+    if not (access.token or access.token_file or hosts <= _LOOPBACK):
+        warn("the api has no token, so whoever reaches its port can hold room; set api.tokenFile")
     return api.worker(access, {name: _cortex(entry.cortex) for name, entry in fleets.items()}, secure)
 
 
