@@ -100,11 +100,16 @@ def test_any_plan_ends_decides_each_pending_workload_once_and_removes_only_empty
     fleet = fleet_file(things, rules=rules, pools=pools)
     outcome = plan_fleet(fleet, START)
     decided = [one.workload for one in (*outcome.placements, *outcome.unschedulable)]
-    assert sorted(decided) == sorted(load(fleet, START).backlog.names())
+    state = load(fleet, START)
+    assert sorted(decided) == sorted(
+        name for name in state.backlog.names() if not state.workloads[name].foreign
+    )
     where = {one.name: one.node for one in fleet.workloads} | {
         one.workload: one.node for one in outcome.placements
     }
     for move in outcome.moves:
         assert where[move.workload] == move.source
         where[move.workload] = move.to
-    assert not {name for one in outcome.scale for name in one.remove} & set(where.values())
+    assert not {name for one in outcome.scale for name in one.remove} & {
+        node for name, node in where.items() if not state.workloads[name].daemon
+    }
