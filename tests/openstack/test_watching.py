@@ -9,6 +9,7 @@ from tests.openstack.cloud.configuration import HOSTS
 from tests.openstack.cloud.standin import PICKY
 from tests.support.fleets import GI
 from tests.support.kubernetes.relay import Relay
+from tests.support.live import DUNNAGE
 
 
 def cpus(state, host):
@@ -63,7 +64,7 @@ async def test_the_fleet_and_a_plan_show_the_whole_cloud(cloud, live, dunnage, c
     listed, table, planned = await asyncio.gather(
         live.cli("get", "workloads", "--project", project, "-o", "json"),
         live.cli("get", "workloads", "--project", project),
-        live.run("dunnage", "plan", wish, "--cloud", "test", "--policy", policy, "-o", "json"),
+        live.run(*DUNNAGE, "plan", wish, "--cloud", "test", "--policy", policy, "-o", "json"),
     )
     (shown,) = json.loads(listed.stdout)
     assert (shown["name"], shown["node"]) == (db, "c2")

@@ -59,6 +59,7 @@ def write_configuration(folder, ports):
             "database": database("keystone"),
             "fernet_tokens": {"key_repository": folder / "keys"},
             "fernet_receipts": {"key_repository": folder / "keys"},
+            "cache": {"enabled": True, "backend": "dogpile.cache.memory"},
             "identity": {"password_hash_rounds": 4},
             "token": {"expiration": 86400},
         },

@@ -40,6 +40,7 @@ def test_bad_settings_are_refused_without_quoting_a_secret(settings, cause):
     [
         (None, "No such file"),
         (f"clouds:\n  a:\n    auth: {{password: '{SECRET}\n", "is not valid YAML"),
+        ("clouds: {a: {region_name: , auth: {}}}", "has no value"),
         ("clouds: {b: {auth: {}}}", "Cloud a was not found"),
         (f"clouds: {{a: {{auth: {{password: {SECRET}}}}}}}", "there is no auth_url"),
         ("clouds: {a: {auth: {auth_url: 'http://127.0.0.1', username: me}}}", "neither a password nor"),

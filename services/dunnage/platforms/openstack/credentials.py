@@ -46,6 +46,10 @@ class Login:
             mark = getattr(error, "problem_mark", None)
             where = f"{mark.name}, line {mark.line + 1}," if mark else "a clouds.yaml"
             raise BadCredentials(f"cannot log in to OpenStack: {where} is not valid YAML") from None
+        except (AttributeError, TypeError):
+            raise BadCredentials(
+                "cannot log in to OpenStack: a key of the cloud has no value, or one of the wrong kind"
+            ) from None
         except Exception as error:  # noqa: BLE001 - the SDK answers a bad file with errors of any type
             raise BadCredentials(f"cannot log in to OpenStack: {describe(error)}") from None
 
