@@ -2,9 +2,8 @@
 
 import json
 
-from dunnage.platforms.openstack.cortex.request import ROUTE
 from tests.support.api import Client
-from tests.support.cortex import manifest, request, step
+from tests.support.cortex import manifest, step
 from tests.support.live import DUNNAGE, EXAMPLES
 
 
@@ -34,8 +33,10 @@ async def test_run_all_answers_for_an_applied_fleet_and_check_asks_it_without_a_
 
     async with Client(base_url=url, trust_env=False) as api:
         first, *_ = (await api.ask("n1 n2 gpu1", "vm")).split()
-        assert (await api.post(ROUTE, json=request("n1", "huge", 999))).json() == {"hosts": []}
+        assert [await api.ask("n1", name, 999) for name in ("huge", "db-1")] == ["", ""]
     (held,) = [one for one in await live.get("workloads") if "heldUntil" in one]
     assert (held["name"], held["state"], held["node"]) == ("vm", "expected", first)
     assert "huge was only asked about: for a new server, 0 of 1" in (await live.cli("explain", "huge")).stdout
+    answer = json.loads((await live.cli("explain", "db-1", "-o", "json")).stdout)["answer"]
+    assert answer["reason"].startswith("for a resize, 0 of 1")
     assert "the-users-token" not in process.output.read_text()

@@ -74,6 +74,7 @@ async def test_scheduler_that_does_not_act_returns_novas_order(live, mode, logge
 
 async def test_bad_requests_get_their_status_and_the_field_at_fault(live):
     async with served(live, api={"maxBodyBytes": 4096}) as api:
+        assert (await api.head("/metrics")).headers["Content-Type"].startswith("text/plain; version=")
         await live.publish(host("a"))
         for body, field in [
             (request("a") | {"weights": {}}, "weights"),

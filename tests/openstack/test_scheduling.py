@@ -4,6 +4,7 @@ import asyncio
 
 from dunnage_schemas.inbound import MoveRequest
 from tests.openstack.cloud.configuration import HOSTS
+from tests.openstack.cloud.standin import PICKY, PLAIN
 from tests.support.live import DUNNAGE, EXAMPLES
 
 
@@ -85,6 +86,13 @@ async def test_each_kind_of_move_is_told_apart_and_counted_once(cloud, live, ask
     await asked_dunnage(cortex={"evacuationShuffleK": 0})
     server = await cloud.boot()
     assert await arrives("a new server") == "c1"
+
+    # Nova does not ask about a rebuild in place, though another image makes it run its filters.
+    await cloud.set_custom_traits("c1", "CUSTOM_LICENSED")
+    await cloud.act(server, "rebuild", {"imageRef": PICKY})
+    assert (await cloud.host_of(server), await live.facts("offer.answered")) == ("c1", [])
+    await cloud.act(server, "rebuild", {"imageRef": PLAIN})
+    await cloud.host_of(server)
 
     await cloud.act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})
     await cloud.migration_is(server, "completed")

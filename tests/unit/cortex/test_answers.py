@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dunnage.platforms.openstack.cortex.request import Malformed, read_request
 from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.inbound import NodeRemoval
 from dunnage_schemas.proposals import Proposal, Request
 from tests.support.cortex import (
     GENERAL,
@@ -122,6 +123,14 @@ def test_what_the_fleet_says_nothing_of_is_left_to_nova():
     region = Region(node("a", 4), node("b", 1))
     assert region.ask("a b", vcpus=2, specs=specs, availability_zone="east") == "a"
     assert region.state.workloads["new"].requests.written() == {"cpu": 2}
+
+
+def test_label_counts_for_just_as_long_as_some_node_has_it():
+    region, answers = Region(host("a")), []
+    for event in ([], host("b", labels={"zone": "west"}), NodeRemoval(name="b")):
+        region.see(event)
+        answers.append(region.peek("a", availability_zone="east"))
+    assert answers == ["a", "", "a"]
 
 
 def test_disk_counts_where_hosts_state_it_unless_the_root_is_a_volume():

@@ -116,7 +116,7 @@ def explain(
     if current and (decision is None or current.reason != decision.reason):
         _print_decision(f"As the fleet is now, {current.reason}", current)
     if answer:
-        _print_decision(f"Another scheduler has asked since: {answer.reason}", answer)
+        _print_decision(f"Answered another scheduler at revision {answer.revision}: {answer.reason}", answer)
     if moves or notes:
         say()
     for move in moves:
