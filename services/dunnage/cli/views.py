@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dunnage.engine.amounts import limits, occupied, watermarks
 from dunnage.engine.mobility import in_order
@@ -13,7 +13,7 @@ from dunnage.runtime.tasks import now
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.fleetfile import FleetFile
-from dunnage_schemas.model import Node, Pool, Showing, Workload
+from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
@@ -110,7 +110,9 @@ def note_view(note: Note) -> View:
 def _exported_node(node: NodeRecord) -> Node:
     drained = node.drain is not None and node.drain.by == "operator"
     cordoned, keep = node.cordoned or drained, node.keep or drained
-    return replace(as_reported(node, Node), cordoned=cordoned, keep=keep, shows=Showing())
+    reported = asdict(as_reported(node, Node)) | {"cordoned": cordoned, "keep": keep}
+    del reported["shows"]
+    return Node(**reported)
 
 
 def _exported_workload(workload: WorkloadRecord) -> Workload:
