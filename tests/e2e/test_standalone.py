@@ -130,7 +130,7 @@ def test_plan_takes_csv_files_with_the_columns_of_the_openb_trace(dunnage, tmp_p
         (
             "plan f.yaml",
             f"nodes: [{{name: n, capacity: {{}}, labels: {{a: {'x' * 300_000}}}}}]",
-            "nodes[0]: this is too large",
+            "nodes[0]: too large for one event",
         ),
         ("plan", "", "give a fleet file"),
         (

@@ -37,7 +37,7 @@ BAD = [
     ("node.observed", b"{not json", "not a CloudEvent in JSON"),
     ("node.observed", b"", "not a CloudEvent in JSON"),
     ("node.observed", b'{"type": "node.observed", "data": {"name": "\xff"}}', "UTF-8"),
-    ("node.observed", b'{"type": "node.observed", "data":' + b"[" * 50_000, "nested too deeply"),
+    ("node.observed", b'{"type": "node.observed", "data":' + b"[" * 50_000, "nested more than 64 levels"),
     ("node.observed", {"data": {}}, "missing required field `type`"),
     ("node.observd", event("node.observd", {}), "did you mean 'node.observed'"),
     ("node.observed", event("node.removed", {"name": "n"}), "its subject takes 'node.observed'"),

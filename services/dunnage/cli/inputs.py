@@ -14,8 +14,10 @@ from dunnage.files.documents import read_document
 from dunnage.files.fleet import read_fleet
 from dunnage.platforms.kubernetes.dump import Dump, fleet_of
 from dunnage.platforms.kubernetes.settings import Access
+from dunnage_schemas.base import Schema
 from dunnage_schemas.fleetfile import FleetFile
-from dunnage_schemas.inbound import MAX_EVENT, encode_event
+from dunnage_schemas.inbound import encode_event
+from dunnage_schemas.limits import excess
 from dunnage_schemas.policy import Policy
 
 
@@ -52,9 +54,8 @@ def fleet_to_plan(
             warn("the input has no nodes, workloads or pools")
         return fleet
     if dump.skipped:
-        warn(
-            f"these kinds have no bearing on a plan, and are skipped: {', '.join(map(repr, sorted(dump.skipped)))}"
-        )
+        kinds = ", ".join(map(repr, sorted(dump.skipped)))
+        warn(f"these kinds have no bearing on a plan, and are skipped: {kinds}")
     objects = read_cluster(cluster) if cluster else {}
     for kind, given in dump.objects.items():
         objects[kind] = [*objects.get(kind, ()), *given.values()]
@@ -62,12 +63,14 @@ def fleet_to_plan(
 
 
 def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:
-    too_large = f"this is too large for one event, whose limit is {MAX_EVENT} bytes"
     if fleet.policy:
         yield from ((f"policy.{path}", cause) for path, cause in policy_faults(fleet.policy))
-        if len(encode_event(fleet.policy)) > MAX_EVENT:
-            yield "policy", too_large
+        yield from _excesses("policy", fleet.policy)
     for key in ("nodes", "workloads", "pools"):
         for number, report in enumerate(getattr(fleet, key)):
-            if len(encode_event(report)) > MAX_EVENT:
-                yield f"{key}[{number}]", too_large
+            yield from _excesses(f"{key}[{number}]", report)
+
+
+def _excesses(path: str, report: Schema) -> list[tuple[str, str]]:
+    found = excess(report, encode_event(report))
+    return [(path + found[0], found[1])] if found else []

@@ -14,6 +14,7 @@ import yaml
 from dunnage.files.errors import BadFile, Place, Route, Warn, spell
 from dunnage.files.text import read_text
 from dunnage.files.trees import Bare, build_trees, find_line, yaml_events
+from dunnage_schemas.limits import is_too_deep
 
 _JSON_START = re.compile(r"\s*[{\[]")
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\]\n]|[^\s{}\[\],:"]+')
@@ -73,8 +74,9 @@ def _parse_json(path: Path, text: str) -> _Parsed | None:
     events = partial(_json_events, text)
     try:
         tree = _json_decoder.decode(text)
+        written = _json_encoder.encode(tree)
         # msgspec keeps the last of two equal keys. A dropped entry shows as a colon that has gone missing.
-        suspect = _json_encoder.encode(tree).count(b":") != text.count(":") or "\\u003" in text
+        suspect = written.count(b":") != text.count(":") or "\\u003" in text or is_too_deep(written)
     except RecursionError:
         return events, build_trees(path, events())
     except msgspec.DecodeError as error:

@@ -12,11 +12,15 @@ import yaml
 from yaml import AliasEvent, CollectionEndEvent, MappingStartEvent, ScalarEvent, SequenceStartEvent
 
 from dunnage.files.errors import BadFile, BadValue, Place, Route, spell
+from dunnage.files.text import MAX_BYTES
+from dunnage_schemas.limits import MAX_DEPTH, TOO_DEEP
 
-MAX_DEPTH = 64
 # Aliases may add this many values to a file, and this many more for each value written before them.
 ALIAS_ALLOWANCE = 1_000_000
 ALIAS_FACTOR = 200
+# Long text counts as a value for each so many characters. Aliases add no more than the largest file holds.
+VALUE_SIZE = 32
+_MOST_ALIASED = MAX_BYTES // VALUE_SIZE
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
@@ -42,51 +46,54 @@ def yaml_events(text: str) -> Iterator[Any]:
 def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
     """One tree for each document. An empty value is None, and aliases share their anchor's tree."""
     documents: list[Any] = []
-    # For each open collection: its parent, its key there, its anchor, and the values seen before it.
-    stack: list[tuple[Any, Any, str | None, int]] = []
-    anchors: dict[str, tuple[Any, int]] = {}
+    # For each open collection: its parent, its key there, its anchor, and the values and `deepest` before it.
+    stack: list[tuple[Any, Any, str | None, int, int]] = []
+    # Each anchor's tree, with its size in values and its height in levels.
+    anchors: dict[str, tuple[Any, int, int]] = {}
     current: Any = documents
     key: Any = None  # None within a list
     keys: dict[str, str] = {}
     value: Any
     written = aliased = 0
+    # The lowest level that has been reached within the innermost open collection.
+    deepest = 0
     try:
         for event in events:
             kind = type(event)
             if kind is ScalarEvent:
-                written += 1
                 value = event.value
+                written += (size := 1 + len(value) // VALUE_SIZE)
                 bare = _is_bare(event) if event.tag else not event.style
                 if key is _AWAITED:
                     key = _MERGE if bare and value == "<<" else keys.setdefault(value, value)
                     if key in current:
                         raise BadValue(f"the key {value!r:.60} appears twice")
                     if event.anchor:
-                        anchors[event.anchor] = (value, 1)
+                        anchors[event.anchor] = (value, size, 0)
                     continue
                 if bare:
                     value = None if value in _NULLS else Bare(value)
                 if event.anchor:
-                    anchors[event.anchor] = (value, 1)
+                    anchors[event.anchor] = (value, size, 0)
             elif kind is MappingStartEvent or kind is SequenceStartEvent:
                 _check_opening(event, key, len(stack))
-                stack.append((current, key, event.anchor, written + aliased))
-                written += 1
+                stack.append((current, key, event.anchor, written + aliased, deepest))
+                written, deepest = written + 1, len(stack)
                 current, key = ({}, _AWAITED) if kind is MappingStartEvent else ([], None)
                 continue
             elif isinstance(event, CollectionEndEvent):
                 value = _merged(current) if key is _AWAITED and _MERGE in current else current
-                current, key, anchor, before = stack.pop()
+                current, key, anchor, before, deepest_before = stack.pop()
                 if anchor:
-                    anchors[anchor] = (value, written + aliased - before)
+                    anchors[anchor] = (value, written + aliased - before, deepest - len(stack))
+                deepest = max(deepest, deepest_before)
             elif kind is AliasEvent:
                 if event.anchor not in anchors:
                     raise BadValue(f"the alias *{event.anchor} has no complete anchor before it")
-                value, size = anchors[event.anchor]
-                written += 1
-                aliased += size
-                if aliased > (limit := ALIAS_ALLOWANCE + ALIAS_FACTOR * written):
-                    raise BadValue(f"aliases expand to more than this file's limit of {limit:,} values")
+                value, size, height = anchors[event.anchor]
+                written, aliased = written + 1, aliased + size
+                deepest = max(deepest, len(stack) + height - (key is _MERGE))
+                _check_expansion(written, aliased, deepest)
                 if key is _AWAITED:
                     key = _alias_key(value, current)
                     continue
@@ -98,7 +105,7 @@ def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
                 current[key] = value
                 key = _AWAITED
     except BadValue as fault:
-        steps = (len(parent) if step is None else step for parent, step, _, _ in stack[1:])
+        steps = (len(parent) if step is None else step for parent, step, *_ in stack[1:])
         route = tuple("<<" if step is _MERGE else step for step in steps)
         raise BadFile(path, Place(event.start_mark.line + 1, spell(route)), fault.cause) from None
     return documents
@@ -114,9 +121,16 @@ def _check_opening(event: Any, key: object, depth: int) -> None:
     if key is _AWAITED:
         raise BadValue("a key must be text, not a map or a list; is this a template that was not filled in?")
     if depth >= MAX_DEPTH:
-        raise BadValue(f"nested more than {MAX_DEPTH} levels deep")
+        raise BadValue(TOO_DEEP)
     if event.tag:
         _is_bare(event)
+
+
+def _check_expansion(written: int, aliased: int, depth: int) -> None:
+    if aliased > (limit := min(ALIAS_ALLOWANCE + ALIAS_FACTOR * written, _MOST_ALIASED)):
+        raise BadValue(f"aliases expand to more than this file's limit of {limit:,} values")
+    if depth > MAX_DEPTH:
+        raise BadValue(f"with this alias it is {TOO_DEEP}")
 
 
 def _alias_key(value: object, entries: dict[str, Any]) -> str:

@@ -23,6 +23,7 @@ from dunnage_schemas.base import Schema, with_zone
 from dunnage_schemas.codec import convert, decode, encode
 from dunnage_schemas.facts import DeadLetter
 from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
+from dunnage_schemas.limits import TOO_DEEP, excess, is_too_deep
 
 _ASKING = "Dunnage-Asking"
 _LISTINGS = ("sync.listed", "sync.finished")
@@ -44,6 +45,8 @@ def parse_event(event_type: str, payload: bytes) -> Parsed:
         )
     if len(payload) > MAX_EVENT and event_type not in _LISTINGS:
         raise Invalid(f"the event is too large: {len(payload)} bytes, and the limit is {MAX_EVENT}")
+    if is_too_deep(payload):
+        raise Invalid(f"the event is {TOO_DEEP}")
     try:
         event = decode(payload, InboundEvent)
     except DecodeError as error:
@@ -58,6 +61,8 @@ def parse_event(event_type: str, payload: bytes) -> Parsed:
         data = _lenient(b"{}" if absent else event.data, INBOUND[event_type])
     except DecodeError as error:
         raise Invalid(f"bad data for {event_type}: {error}".replace("`$", "`$.data")) from None
+    if found := excess(data, payload):
+        raise Invalid(f"bad data for {event_type}: {found[1]} - at `$.data{found[0]}`")
     receipt = sha256(encode((event.source, event.id))).hexdigest()[:32] if event.source and event.id else None
     return Parsed(data, receipt, with_zone(event.time))
 

@@ -49,6 +49,9 @@ PREFERENCES = tuple(
     ]
 )
 
+# In one list. The filters of two pipelines together are numbered in one byte.
+MAX_STEPS = 100
+
 
 class UnknownStep(ValueError):
     """A policy names a pipeline or step that this process lacks, or gives it wrong parameters."""
@@ -90,6 +93,9 @@ class Catalog(Generic[S]):
 
     def faults(self, path: str, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
         for number, step in enumerate(steps):
+            if number == MAX_STEPS:
+                yield path, f"it has more than the limit of {MAX_STEPS} {self.what}s"
+                return
             try:
                 self.build(step)
             except UnknownStep as error:

@@ -16,9 +16,10 @@ from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.kubernetes.store import Store
 from dunnage.platforms.kubernetes.translate import groups, neon, nodes, pods
 from dunnage.platforms.kubernetes.wire import Custom, Object, Pod, Unreadable
+from dunnage_schemas import limits
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.inbound import MAX_EVENT, NodeRemoval, WorkloadRemoval
+from dunnage_schemas.inbound import NodeRemoval, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.policy import AssignmentGroup, PolicyExtension
 
@@ -88,8 +89,7 @@ class Picture:
             try:
                 result = translate(source)
                 # The ledger would set aside what breaks the schema's limits, and so not count it.
-                if len(payload := encode(result)) > MAX_EVENT - 2048:
-                    raise ValueError(f"it is too large: {len(payload)} bytes")
+                limits.check(result, payload := encode(result), spare=2048)
                 decode(payload, type(result))
             except (ValueError, TypeError, AttributeError) as error:
                 result, cause = None, str(error)[:500]

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
-from msgspec import DecodeError
 from msgspec.structs import replace
 
 from dunnage.platforms.openstack import keys
@@ -15,9 +14,10 @@ from dunnage.platforms.openstack.picture import Picture
 from dunnage.platforms.openstack.servers import Situation, doubtful_arrival, workload_of
 from dunnage.platforms.openstack.settings import OpenStackSettings
 from dunnage.runtime.listing import sweep_events
+from dunnage_schemas import limits
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.inbound import MAX_EVENT, NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
+from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 
 # Followed by a host's name: the workload for what Placement has booked there and no server explains.
@@ -177,10 +177,9 @@ class Reports:
 
 def _unsendable(report: Node | Workload) -> str | None:
     """Why the ledger would reject it, and so go on with what it had."""
-    if len(written := encode(report)) > MAX_EVENT - 1024:
-        return "it is too large for one event"
     try:
+        limits.check(report, written := encode(report), spare=1024)
         decode(written, type(report))
-    except DecodeError as error:
+    except ValueError as error:
         return str(error)[:300]
     return None

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dunnage.platforms.openstack.cortex.request import Malformed
+from dunnage.platforms.openstack.cortex.request import Malformed, check_depth
 from dunnage.platforms.openstack.cortex.sources import read_objects
 from dunnage_schemas.codec import decode
 
@@ -22,6 +22,7 @@ class _Review(Struct):
 
 def review(body: bytes) -> dict[str, Any]:
     """Raises `Malformed`."""
+    check_depth(body)
     try:
         request = decode(body, _Review).request
     except msgspec.DecodeError as error:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from dunnage_schemas.codec import decode
+from dunnage_schemas.limits import TOO_DEEP, is_too_deep
 
 ROUTE = "/scheduler/nova/external"
 
@@ -118,8 +119,14 @@ class Request(Struct):
         return {one.host: (self.weights or {})[one.host] for one in self.hosts or ()}
 
 
+def check_depth(body: bytes) -> None:
+    if is_too_deep(body):
+        raise Malformed("", f"the body is {TOO_DEEP}")
+
+
 def read_request(body: bytes) -> Request:
     """Raises `Malformed`."""
+    check_depth(body)
     try:
         request = decode(body, Request)
     except msgspec.ValidationError as error:

@@ -24,7 +24,7 @@ from dunnage.platforms.openstack.cortex.request import (
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
-from dunnage_schemas.inbound import MAX_EVENT
+from dunnage_schemas.limits import excess
 from dunnage_schemas.model import Selector, Workload
 from dunnage_schemas.proposals import Claim
 from dunnage_schemas.quantities import MAX_AMOUNT, Resources
@@ -82,8 +82,8 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
         fellows=tuple(one for one in group.members or () if one != name and one in state.workloads),
         source=source if intent == "live_migrate" else None,
     )
-    if len(encode(claim)) > MAX_EVENT:
-        raise Malformed("spec", f"its constraints take more than {MAX_EVENT} bytes")
+    if found := excess(claim, encode(claim)):
+        raise Malformed("spec", f"its constraints are beyond a limit: {': '.join(filter(None, found))}")
     holding = not (options.read_only or options.skip_inflight or repeated)
     return Offer(
         claim=claim,
