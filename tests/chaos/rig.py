@@ -1,0 +1,182 @@
+"""Two fleets under load on real servers and worker processes, and the evidence that they leave."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import httpx
+import nats
+from redis.exceptions import RedisError
+
+from dunnage.runtime.tasks import alongside
+from tests.chaos.checker import Evidence, Fold, platform_differences, receipt_of
+from tests.chaos.collector import Collector
+from tests.chaos.endpoint import Endpoint
+from tests.chaos.publisher import Publisher
+from tests.chaos.replicas import GROUPS, Failed, Replica, until
+from tests.chaos.world import POLICY, World
+
+_SHARED = {
+    "policy": POLICY,
+    "modes": dict.fromkeys(GROUPS["planners"], "act"),
+    "retention": {"age": "5s", "facts": 300, "checkpointEvery": 100},
+}
+# `direct` is its own platform. `actuated` is seen through the watcher, and changed through the actuator.
+FLEETS = {"direct": _SHARED | {"platform": "events"}, "actuated": _SHARED | {"platform": "simulated"}}
+
+
+class Subject:
+    """One fleet, with its platform."""
+
+    def __init__(self, name, jetstream, seed):
+        self.name, self.world = name, World(f"{seed}/{name}")
+        self.collector, self.fold = Collector(jetstream, name), Fold()
+        self.collector.listeners.append(lambda kind, fact: list(self.fold.apply(kind, fact)))
+        own = FLEETS[name]["platform"] == "events"
+        self.link = Publisher(jetstream, name, self.world, self.collector) if own else Endpoint(self.world)
+
+    @property
+    def platform(self):
+        return {"nodes": self.world.nodes, "workloads": self.world.workloads}
+
+    def unsettled(self):
+        if self.world.busy or self.link.cursor < len(self.world.outbox.reports):
+            yield "reports are under way"
+        if any(receipt_of(event) not in self.fold.applied for event in self._last_named()):
+            yield "the last events are not logged"
+        yield from platform_differences(self.fold.tables, self.platform)
+
+    def _last_named(self):
+        return (ack["event"] for ack in self.world.outbox.acknowledged[-256:] if "id" in ack["event"])
+
+    def has_placed_since(self, moment):
+        """Whether a probe has come since then, and it and all earlier ones have started."""
+        for arrived, started in self.world.probes.values():
+            if started is None or arrived > moment:
+                return started is not None
+        return False
+
+
+class Rig:
+    def __init__(self, servers, folder, connection, seed):
+        self.servers, self.folder = servers, folder
+        self.subjects = [Subject(name, connection.jetstream(timeout=1), seed) for name in FLEETS]
+        self.replicas = []
+        # What went wrong outside the evidence, such as a process that ended by itself.
+        self.complaints = []
+
+    def load(self, loaded):
+        for subject in self.subjects:
+            subject.world.loaded = loaded
+
+    async def recovered(self):
+        """Wait until every process says that it is ready, and new workloads are started."""
+        moment = time.monotonic()
+        async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+            for replica in self.replicas:
+
+                async def ready(replica=replica):
+                    if replica.status is not None:
+                        raise Failed(f"{replica.name} ended by itself with status {replica.status}")
+                    with suppress(httpx.TransportError):
+                        address = replica.address
+                        return address and (await client.get(f"http://{address}/readyz")).is_success
+
+                await until(ready, f"{replica.name} to be ready")
+        for subject in self.subjects:
+            if subject.world.loaded:
+                await until(lambda one=subject: one.has_placed_since(moment), f"{subject.name} to place")
+
+    async def stop(self, replica):
+        was_ready = replica.address
+        replica.signal(signal.SIGTERM)
+        await replica.ended()
+        # One that is still starting may not have taken the signal over.
+        if replica.status != 0 and (was_ready or replica.status != -signal.SIGTERM):
+            self.complaints.append(f"{replica.name} answered SIGTERM with status {replica.status}")
+
+    async def come_to_rest(self):
+        """End the load and then the deciding, and let what was decided be carried out."""
+        self.load(False)
+        await asyncio.gather(
+            *(self.stop(one) for one in self.replicas if one.group in ("planners", "scheduler"))
+        )
+        for subject in self.subjects:
+
+            async def at_rest(one=subject):
+                _, last = await one.collector.bounds()
+                return one.collector.revision >= last and not any(one.unsettled())
+
+            await until(at_rest, lambda one=subject: f"{one.name} to rest: {list(one.unsettled())[:3]}")
+
+    async def evidence(self, subject, least):
+        """Taken once Redis and the collector have the log's end, or have had their time."""
+        stored = {}
+
+        async def level():
+            nonlocal stored
+            with suppress(RedisError):
+                stored = await self._read_redis(subject.name)
+            _, last = await subject.collector.bounds()
+            return int(stored.get("head", {}).get("revision", 0)) == last == subject.fold.revision
+
+        world, acknowledged = subject.world, subject.world.outbox.acknowledged
+        with suppress(Failed):
+            await until(level, "Redis", 30)
+        lists = map(list, (subject.collector.log, acknowledged, world.asked, world.done))
+        return Evidence(*lists, redis=stored, platform=subject.platform, least=least)
+
+    async def verify(self, subject):
+        command = ["replay", "--verify", "-c", str(self.folder / "settings.json"), "--fleet", subject.name]
+        ended = await asyncio.to_thread(
+            subprocess.run, [sys.executable, "-m", "dunnage", *command], capture_output=True, text=True
+        )
+        if ended.returncode:
+            self.complaints.append(f"`replay --verify` of {subject.name}: {ended.stdout}{ended.stderr}")
+
+    async def _read_redis(self, fleet):
+        prefix = f"dunnage:{{{fleet}}}:"
+        async with self.servers.redis_of(prefix) as redis:
+            keys = await redis.keys(f"{prefix}*")
+            async with redis.pipeline(transaction=True) as transaction:
+                for key in keys:
+                    transaction.hgetall(key)
+                tables = await transaction.execute()
+        return {key.removeprefix(prefix): table for key, table in zip(keys, tables, strict=True)}
+
+
+@asynccontextmanager
+async def rigged(servers, folder, seed):
+    async def ignore(_):
+        pass
+
+    settings = servers.settings | {"http": "127.0.0.1:0", "fleets": FLEETS}
+    (folder / "settings.json").write_text(json.dumps(settings, indent=2))
+    connection = await nats.connect(
+        settings["natsUrl"].split(","), error_cb=ignore, max_reconnect_attempts=-1, reconnect_time_wait=0.1
+    )
+    rig = Rig(servers, folder, connection, seed)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(_close, connection)
+        [port] = [await one.link.listen() for one in rig.subjects if isinstance(one.link, Endpoint)]
+        rig.replicas = [Replica(group, number, folder, port) for group in GROUPS for number in (1, 2)]
+        for replica in rig.replicas:
+            stack.callback(replica.close)
+            replica.start()
+        for subject in rig.subjects:
+            await until(subject.collector.subscribe, f"the log of {subject.name}")
+        parts = (part for one in rig.subjects for part in (one.world, one.collector, one.link))
+        async with alongside(*(part.run() for part in parts)):
+            await rig.recovered()
+            rig.load(True)
+            await rig.recovered()
+            yield rig
+
+
+async def _close(connection):
+    with suppress(nats.errors.Error, OSError):
+        await connection.close()
