@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dunnage.engine.accounts import Account, Accounts
 from dunnage.engine.amounts import limits, watermarks
+from dunnage.engine.indexes import count
 from dunnage.engine.shape import topology_of
 from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import Policy
@@ -81,7 +82,16 @@ class Columns:
         return len(self.nodes)
 
     def touch(self, node: str) -> None:
-        self._stale.add(node)
+        """A node without a row is either unknown, or noted already."""
+        if node in self.row_of:
+            self._stale.add(node)
+
+    def enter(self, node: str, present: bool) -> None:
+        """Its record comes or goes."""
+        if present or node in self.row_of:
+            self._stale.add(node)
+        else:
+            self._stale.discard(node)
 
     def measure(self, node: str, metric: Metric, present: bool) -> None:
         values = self.metrics.setdefault((metric.name, metric.project), {})
@@ -111,6 +121,10 @@ class Columns:
         for name in stale:
             if node := self._source.get(name):
                 self._write(node)
+        if len(self.resources) > len(self._offered_by):
+            self.resources = {name: one for name, one in self.resources.items() if name in self._offered_by}
+            self.device_resources.intersection_update(self.resources)
+            self.capped_resources.intersection_update(self.resources)
 
     def resource(self, name: str) -> Resource:
         return self.resources.get(name, self._absent)
@@ -216,6 +230,8 @@ class Columns:
         self.movable: Ints = np.zeros(size, np.int64)
         self.changed: Ints = np.full(size, self.clock + 1, np.int64)
         self.resources: dict[str, Resource] = {}
+        # How many rows have each resource. A column goes with the last of them.
+        self._offered_by: dict[str, int] = {}
         # The resources that some node has had as devices.
         self.device_resources: set[str] = set()
         # Those for which some node has had a `max_request`.
@@ -245,6 +261,7 @@ class Columns:
     def _clear(self, row: int) -> None:
         if node := self.nodes[row]:
             for name in (*node.capacity, *node.devices):
+                count(self._offered_by, name, -1)
                 column = self.resources[name]
                 column.limit[row] = column.reserved[row] = column.load[row] = 0
                 column.devices[row] = column.unused[row] = column.widest[row] = 0
@@ -275,8 +292,8 @@ class Columns:
             column = self.resources[name]
             column.reserved[row] = min(account.reserved.get(name, 0), CEILING)
             column.load[row] = min(account.load(name), CEILING)
-        for name, count in node.devices.items():
-            used = [account.devices.get((name, number), 0) for number in range(count)]
+        for name, devices in node.devices.items():
+            used = [account.devices.get((name, number), 0) for number in range(devices)]
             self.resources[name].unused[row] = used.count(0)
             self.resources[name].widest[row] = max(0, WHOLE - min(used, default=WHOLE))
 
@@ -285,6 +302,7 @@ class Columns:
         self.present[row] = True
         self.open[row] = node.ready and not (node.cordoned or node.drain or node.fault)
         for name, limit in limits(node).items():
+            count(self._offered_by, name, 1)
             if name not in self.resources:
                 self.resources[name] = Resource.blank(len(self))
             self.resources[name].limit[row] = min(limit, CEILING)
@@ -293,8 +311,8 @@ class Columns:
                 self.capped_resources.add(name)
         for name, watermark in watermarks(node, self.policy.watermark).items():
             self.resources[name].watermark[row] = min(watermark, CEILING)
-        for name, count in node.devices.items():
-            self.resources[name].devices[row] = count
+        for name, devices in node.devices.items():
+            self.resources[name].devices[row] = devices
             self.device_resources.add(name)
 
     def _order_names(self) -> None:

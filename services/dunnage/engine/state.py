@@ -199,7 +199,7 @@ class State:
         return old
 
     def _index_node(self, name: str, node: NodeRecord, present: bool) -> None:
-        self._columns.touch(name)
+        self._columns.enter(name, present)
         self.nodes_by_pool.file(node.pool, name, present)
         self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
 

@@ -80,7 +80,8 @@ def _set_policy(state: State, key: str, policy: Policy) -> Facts:
         state.put("policy", key, policy)
         for path, cause in policy_faults(state.policy):
             raise Invalid(f"{path}: {cause}")
-    yield PolicyChanged(changes=Changes(policy={key: policy}))
+    withdrawn = key != CURRENT and policy == Policy()
+    yield PolicyChanged(changes=Changes(policy={key: None if withdrawn else policy}))
 
 
 def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:

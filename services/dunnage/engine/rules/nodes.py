@@ -19,6 +19,7 @@ from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, WorkloadUpdated
 from dunnage_schemas.model import Node
+from dunnage_schemas.policy import FLEET_GROUP
 from dunnage_schemas.records import NodeRecord
 
 
@@ -31,20 +32,24 @@ def observe(state: State, report: Node, now: datetime) -> Facts:
         old = None
     if report.devices and (old is None or old.devices != report.devices):
         yield from _reseat(state, report)
-    record = surveys.as_matched(state, old, _updated(old, report))
+    record = surveys.as_matched(state, old, _updated(state, old, report))
     record, changed_pools = pools.register(state, old, record)
     if record != old:
         changes = Changes(nodes={report.name: replace(record, seen=state.revision + 1)}, pools=changed_pools)
         yield NodeUpdated(node=report.name, changes=changes)
 
 
-def _updated(old: NodeRecord | None, report: Node) -> NodeRecord:
+def _updated(state: State, old: NodeRecord | None, report: Node) -> NodeRecord:
     fields = reported_fields(report, old)
     if old is None:
         return NodeRecord(**fields, marks=report.shows.marks)
     # Marks that the platform had before Dunnage knew of them are its starting point.
     found = {group: mark for group, mark in report.shows.marks.items() if group not in old.shows.marks}
-    fields["marks"] = found | old.marks
+    # Those that it no longer has go with it, unless they are of a group of the policy.
+    dropped = old.shows.marks.keys() - report.shows.marks.keys()
+    if dropped:
+        dropped -= {FLEET_GROUP, *(group.name for group in state.policy.assignment_groups)}
+    fields["marks"] = {group: mark for group, mark in (found | old.marks).items() if group not in dropped}
     # A report that is silent about a ratio which Dunnage has set leaves it in force.
     before = {name: ratio for name, ratio in old.overcommit_before.items() if name not in report.devices}
     fields["overcommit"] = {name: old.overcommit.get(name, 1.0) for name in before} | report.overcommit

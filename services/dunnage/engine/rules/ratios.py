@@ -74,7 +74,8 @@ def applied(state: State, report: RatiosApplied, now: datetime) -> Facts:
     node = state.nodes.get(report.node)
     if node is None:
         return
-    due, writes = dict(node.overcommit_due), dict(node.overcommit_writes)
+    due = dict(node.overcommit_due)
+    writes = {name: one for name, one in node.overcommit_writes.items() if now - one.at < TRUCE}
     for name, ratio in report.ratios.items():
         count = writes_of(node, name, ratio, now)
         if name in report.changed:
