@@ -335,6 +335,8 @@ class DeadLetter(Schema, frozen=True, kw_only=True):
     message: str | None = None
     message_base64: bytes | None = None
     truncated: bool = False
+    # It came from `apply` or a placement request, and not from the platform.
+    asking: bool = False
 
 
 class Error(Schema, frozen=True, kw_only=True):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.runtime.log import Entry, NewerFormat, Tip
-from dunnage.runtime.mirror import Mirror
+from dunnage.files.image import NewerFormat
+from dunnage.runtime.log import Entry, Tip
 from dunnage.runtime.tasks import Interrupted, alongside, now
 from dunnage.workers import ledger
 from dunnage_schemas.inbound import SyncFinish, SyncStart
@@ -80,7 +80,7 @@ async def test_a_snapshot_that_is_not_the_log_s_is_written_anew_while_the_fleet_
                 live.fleet.snapshot.key("nodes"), "n1"
             )
         await change.execute()
-    assert (await Mirror(live.fleet.log, live.fleet.snapshot).catch_up()).nodes.keys() == {"n1", "n2", "n3"}
+    assert (await live.fleet.new_mirror().catch_up()).nodes.keys() == {"n1", "n2", "n3"}
     await live.assert_redis_equals_the_log()
 
 
@@ -90,7 +90,7 @@ async def test_a_mirror_starts_from_the_snapshot_and_needs_no_earlier_fact(live)
     await live.assert_redis_equals_the_log()
     await live.jetstream.purge_stream(f"dunnage-log-{live.name}", seq=verdict.revision)
     await live.publish(workload("w"))
-    state = await Mirror(live.fleet.log, live.fleet.snapshot).catch_up()
+    state = await live.fleet.new_mirror().catch_up()
     assert (len(state.nodes), len(state.workloads)) == (20, 1)
 
 
@@ -141,7 +141,7 @@ def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_
             await live.publish(start)
             await eventually(lambda: live.redis.exists(live.fleet.snapshot.key("head")))
             await live.fleet.inbox.publish(events[:cut])
-            mirror = Mirror(live.fleet.log, live.fleet.snapshot)
+            mirror = live.fleet.new_mirror()
             async with alongside(mirror.follow()):
                 for event in events[cut:]:
                     await live.publish(event)
@@ -171,7 +171,7 @@ async def test_a_stranger_s_message_in_the_log_leaves_the_snapshot_s_inbox_posit
     await live.start("ledger")
 
     async def stored():
-        state, tip = await live.fleet.snapshot.load()
+        state, tip = await live.fleet.snapshot.image()
         return tip.revision >= junk.seq and state
 
     assert (await eventually(stored)).inbox == 3

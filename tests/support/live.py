@@ -20,9 +20,9 @@ from dunnage.cli import wiring
 from dunnage.cli.servers import free_port
 from dunnage.cli.settings import FleetEntry, Settings
 from dunnage.engine.state import State
-from dunnage.runtime.fleet import Fleet, open_redis
+from dunnage.runtime.endpoints import Endpoints
+from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.log import Tip
-from dunnage.runtime.streams import ensure_streams
 from dunnage.runtime.tasks import OUTAGES, end
 from dunnage_schemas.codec import convert, decode
 from dunnage_schemas.facts import FACTS, Event
@@ -114,14 +114,10 @@ class Live:
         fleets = {self.name: convert(self._entry, FleetEntry)}
         application = wiring.application(settings, fleets, wiring.named_workers(workers or ["all"]))
 
-        async def serve():
-            async with application.running():
-                await asyncio.Event().wait()
-
         async def ready():
             return task.result() if task.done() else not await application.unready()
 
-        task = asyncio.create_task(serve())
+        task = asyncio.create_task(application.run())
         self._stack.push_async_callback(end, task)
         await eventually(ready)
         return lambda: end(task)
@@ -204,8 +200,8 @@ class Live:
 
     async def assert_redis_equals_the_log(self):
         async def caught_up():
-            state, tip = await self.fleet.snapshot.load()
-            return state if tip.revision == await self.fleet.log.last_revision() else None
+            image, tip = await self.fleet.snapshot.image()
+            return image.state() if tip.revision == await self.fleet.log.last_revision() else None
 
         stored, folded = await eventually(caught_up), State()
         for fact in (await self.facts())[: stored.revision]:
@@ -223,12 +219,13 @@ async def deployment(servers, folder):
         """The tests stop servers on purpose."""
 
     async with AsyncExitStack() as stack:
+        endpoints = Endpoints(servers.nats.url, servers.redis.url)
         client = await nats.connect(
-            servers.nats.url, error_cb=ignore, max_reconnect_attempts=-1, reconnect_time_wait=0.2
+            endpoints.nats_servers, error_cb=ignore, max_reconnect_attempts=-1, reconnect_time_wait=0.2
         )
-        redis = open_redis(servers.redis.url)
+        redis = endpoints.open_redis()
         stack.push_async_callback(client.close)
         stack.push_async_callback(redis.aclose)
         fleet = Fleet(f"fleet-{next(_fleet_numbers)}", client, redis)
-        await ensure_streams(client.jetstream(), fleet.name)
+        await fleet.ensure_streams()
         yield Live(servers, folder, fleet, stack)

@@ -11,10 +11,9 @@ import uvloop
 from nats.js.errors import NotFoundError
 
 from dunnage.cli.errors import Failure
-from dunnage.cli.settings import DEFAULT_NATS_URL, DEFAULT_REDIS_URL, read_settings
+from dunnage.cli.settings import read_settings
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet, visit
-from dunnage.runtime.log import NewerFormat
 from dunnage.runtime.tasks import OUTAGES, describe
 from dunnage.runtime.telemetry import configure_logging
 from dunnage_schemas.base import Schema
@@ -28,19 +27,17 @@ LEDGER_SECONDS = 20.0
 def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Awaitable[T]]) -> T:
     configure_logging(logging.WARNING)
     settings = read_settings(config)
-    name = settings.choose(name)
+    name, endpoints = settings.choose(name), settings.endpoints()
 
     async def connected() -> T:
-        async with visit(
-            name, settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL
-        ) as fleet:
+        async with visit(name, endpoints) as fleet:
             return await work(fleet)
 
     try:
         return uvloop.run(connected())
     except NotFoundError:
         raise Failure(f"NATS has no fleet {name!r}; `dunnage up` or `dunnage run` creates it") from None
-    except (NewerFormat, *OUTAGES) as error:
+    except OUTAGES as error:
         raise Failure(describe(error)) from None
 
 

@@ -21,6 +21,8 @@ _COMMANDS = {
     "apply": ("Use", ("apply",)),
     "read": ("Use", ("get", "explain", "export")),
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),
+    "dead": ("Operate", ("dead", "resend")),
+    "backup": ("Operate", ("backup", "restore")),
     "check": ("Without servers", ("check",)),
     "plan": ("Without servers", ("plan",)),
     "simulate": ("Without servers", ("simulate",)),

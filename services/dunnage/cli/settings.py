@@ -1,6 +1,7 @@
 """The settings file, and the environment variables that override it."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,16 @@ from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.access import ApiSettings
+from dunnage.runtime.endpoints import (
+    REDIS_SCHEMES,
+    Endpoints,
+    NatsSettings,
+    RedisSettings,
+    redis_hosts,
+    split_servers,
+)
 from dunnage.runtime.settings import FleetSettings
+from dunnage.runtime.tasks import Interrupted
 from dunnage_schemas.base import Schema
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.subjects import check_fleet_name
@@ -33,7 +43,7 @@ DEFAULT_HTTP = "127.0.0.1:8480"
 # Each address's field, key, variable, schemes and example.
 _ADDRESSES = (
     ("nats_url", "natsUrl", "DUNNAGE_NATS_URL", ("nats", "tls"), DEFAULT_NATS_URL),
-    ("redis_url", "redisUrl", "DUNNAGE_REDIS_URL", ("redis", "rediss"), DEFAULT_REDIS_URL),
+    ("redis_url", "redisUrl", "DUNNAGE_REDIS_URL", REDIS_SCHEMES, DEFAULT_REDIS_URL),
     ("http", "http", "DUNNAGE_HTTP", ("",), DEFAULT_HTTP),
 )
 
@@ -73,9 +83,26 @@ class Settings(Schema, frozen=True, kw_only=True):
     nats_url: str | None = None
     redis_url: str | None = None
     http: str | None = None
+    nats: NatsSettings = NatsSettings()
+    redis: RedisSettings = RedisSettings()
     api: ApiSettings = ApiSettings()
     # With none, there is one `events` fleet, named `default`.
     fleets: dict[str, FleetEntry] = {}
+
+    def endpoints(self) -> Endpoints:
+        """The servers, once the files that lead to them have been tried."""
+        urls = self.nats_url or DEFAULT_NATS_URL, self.redis_url or DEFAULT_REDIS_URL
+        endpoints = Endpoints(*urls, self.nats, self.redis)
+        if "@" in urls[0] and (self.nats.user or self.nats.token_file or self.nats.credentials_file):
+            raise BadInput("give the credentials for NATS in its address or under `nats`, not both")
+        if "@" in urls[1] and self.redis.password_file:
+            raise BadInput("give the credentials for Redis in its address or under `redis`, not both")
+        try:
+            endpoints.nats_login()
+            endpoints.open_redis()
+        except Interrupted as error:
+            raise BadInput(str(error)) from None
+        return endpoints
 
     def served(self, only: str | None) -> dict[str, FleetEntry]:
         """The fleets that a process works for."""
@@ -114,12 +141,17 @@ def host_and_port(address: str) -> tuple[str, int | None]:
 
 
 def _is_address(value: str, schemes: tuple[str, ...]) -> bool:
+    if "nats" in schemes and len(servers := split_servers(value)) > 1:
+        return all(_is_address(one, schemes) for one in servers)
+    scheme = value.rpartition("://")[0]
     try:
+        if "+" in scheme:
+            path = r"/[^/]+(/[0-9]+)?" if scheme.endswith("sentinel") else "/?"
+            return scheme in schemes and bool(redis_hosts(value) and re.fullmatch(path, urlsplit(value).path))
         host, port = host_and_port(value)
     except ValueError:
         return False
-    scheme = value.rpartition("://")[0]
-    return scheme in schemes and bool(host) and (port is not None or bool(scheme))
+    return scheme in schemes and bool(host) and "," not in host and (port is not None or bool(scheme))
 
 
 def _faults(settings: Settings) -> Iterator[tuple[str, str]]:

@@ -14,8 +14,6 @@ from dunnage.cli.cortex import follow_cluster
 from dunnage.cli.errors import BadInput
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
-    DEFAULT_NATS_URL,
-    DEFAULT_REDIS_URL,
     FleetEntry,
     Settings,
     host_and_port,
@@ -25,8 +23,8 @@ from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe
-from dunnage.runtime.fleet import visit, without_secrets
-from dunnage.runtime.log import NewerFormat
+from dunnage.runtime.endpoints import without_secrets
+from dunnage.runtime.fleet import visit
 from dunnage.runtime.tasks import OUTAGES, describe
 from dunnage.runtime.telemetry import configure_logging
 
@@ -67,7 +65,7 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
         state = await _state(settings, name)
     except NotFoundError:
         yield False, "NATS has no such fleet; `dunnage up` or `dunnage run` creates it"
-    except (NewerFormat, *OUTAGES) as error:
+    except OUTAGES as error:
         yield False, describe(error)
     else:
         yield True, f"NATS and Redis have it, with {counted(len(state.nodes), 'node')}"
@@ -105,10 +103,9 @@ async def _cluster_pipelines(access: Access) -> list[Finding]:
 
 
 async def _state(settings: Settings, name: str) -> State:
-    servers = settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL
-    async with visit(name, *servers) as fleet:
+    async with visit(name, settings.endpoints()) as fleet:
         # A mirror would do without Redis.
-        await fleet.snapshot.load()
+        await fleet.snapshot.check()
         return await fleet.mirror.catch_up()
 
 

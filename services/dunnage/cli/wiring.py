@@ -13,8 +13,6 @@ from dunnage.cli.cortex import CortexEntry, follow_cluster
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
-    DEFAULT_NATS_URL,
-    DEFAULT_REDIS_URL,
     FleetEntry,
     Settings,
     host_and_port,
@@ -24,8 +22,9 @@ from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
-from dunnage.runtime.application import Application, FleetWiring, Worker
+from dunnage.runtime.application import FleetWiring, Worker
 from dunnage.runtime.ports import Platform, Watcher
+from dunnage.runtime.process import Process
 from dunnage.runtime.tasks import Interrupted
 from dunnage.runtime.web import Certificate, Secure
 from dunnage.workers import (
@@ -58,12 +57,10 @@ def named_workers(names: Iterable[str]) -> list[str]:
     return chosen
 
 
-def application(settings: Settings, fleets: Mapping[str, FleetEntry], names: Iterable[str]) -> Application:
+def application(settings: Settings, fleets: Mapping[str, FleetEntry], names: Iterable[str]) -> Process:
     workers = {name: _WITHOUT_SETTINGS.get(name) or _api(settings, fleets) for name in dict.fromkeys(names)}
     wirings = {name: FleetWiring(entry, partial(_platform, name, entry)) for name, entry in fleets.items()}
-    return Application(
-        settings.nats_url or DEFAULT_NATS_URL, settings.redis_url or DEFAULT_REDIS_URL, wirings, workers
-    )
+    return Process(settings.endpoints(), wirings, workers)
 
 
 def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:

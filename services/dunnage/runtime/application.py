@@ -1,29 +1,33 @@
-"""Runs workers for some fleets as one FastStream application.
+"""Runs workers for some fleets as one FastStream application, on one event loop.
 
 Each worker of each fleet is a task of its own, and is started again whenever it fails. So an outage of a
-server, or a fault in one fleet, ends neither the process nor another fleet's work.
+server, or a fault in one worker, does not end the process.
 """
 
 import asyncio
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import structlog
 from faststream import FastStream
 from faststream.nats import NatsBroker
+from faststream.nats.security import NatsCredentials, NatsSecurity, NatsToken, NatsUserPassword
 from nats.aio.client import Client
 
+from dunnage.files.image import NewerFormat
 from dunnage.runtime.context import FleetContext
-from dunnage.runtime.fleet import Fleet, open_redis, without_secrets
+from dunnage.runtime.endpoints import Endpoints
+from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.settings import FleetSettings
-from dunnage.runtime.streams import ensure_streams
-from dunnage.runtime.tasks import OUTAGES, alongside, describe, persist
+from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside, describe, persist
 from dunnage.runtime.telemetry import log
-from dunnage.runtime.web import Site, serving
+from dunnage.runtime.web import Site
+
+_PROBE_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,52 +52,41 @@ class FleetWiring:
 
 class Application:
     def __init__(
-        self, nats_url: str, redis_url: str, fleets: Mapping[str, FleetWiring], workers: Mapping[str, Worker]
+        self, endpoints: Endpoints, fleets: Mapping[str, FleetWiring], workers: Mapping[str, Worker]
     ) -> None:
         self.fleets: dict[str, Fleet] = {}
-        self._wirings, self._workers = fleets, workers
+        self._endpoints, self._wirings, self._workers = endpoints, fleets, workers
         self._contexts: list[FleetContext] = []
         self._nats: Client | None = None
-        self._nats_url, self._redis = without_secrets(nats_url), open_redis(redis_url)
+        self._closed, self._stopping = asyncio.Event(), False
+        self._redis = endpoints.open_redis()
         self._broker = NatsBroker(
-            nats_url,
+            endpoints.nats_servers,
             name="dunnage",
+            security=_security(endpoints.nats_login()),
             max_reconnect_attempts=-1,
             reconnect_time_wait=1,
-            ping_interval=5,
+            ping_interval=2,
+            max_outstanding_pings=3,
             error_cb=self._report,
+            closed_cb=self._note_closed,
             drain_timeout=2,
             graceful_timeout=2,
             apply_types=False,
             logger=None,
         )
 
-    async def serve(self, listener: socket.socket) -> None:
-        """Work until cancelled. The routes answer from the start, also while NATS cannot be reached."""
-        site = next((worker.site for worker in self._workers.values() if worker.site), None)
-        async with serving(listener, self.unready, site), self.running():
-            await asyncio.Event().wait()
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator["Application"]:
+    async def run(self) -> None:
+        """Work until cancelled. Raises `Interrupted` if NATS ends the connection for good."""
         nats = await self._broker.connect()
-        jobs = []
-        for name, wiring in self._wirings.items():
-            fleet = self.fleets[name] = Fleet(name, nats, self._redis, wiring.settings, wiring.platform(nats))
-            if any(worker.mirrors(fleet.platform) for worker in self._workers.values()):
-                jobs.append(partial(self._keep, fleet, "mirror", fleet.mirror.follow))
-            for worker_name, worker in self._workers.items():
-                context = FleetContext(fleet, worker_name)
-                if worker.subscribe:
-                    worker.subscribe(self._broker, context)
-                self._contexts.append(context)
-                jobs.append(partial(self._keep, fleet, worker_name, partial(worker.run, context)))
         application = FastStream(self._broker, logger=None)
         try:
+            jobs = [job for name in self._wirings for job in self._jobs(name, nats)]
             await application.start()
             async with alongside(*(job() for job in jobs)):
                 self._nats = nats
-                yield self
+                await self._closed.wait()
+                raise Interrupted(f"NATS has closed the connection: {nats.last_error}")
         finally:
             self._nats = None
             with suppress(*OUTAGES):
@@ -105,26 +98,79 @@ class Application:
                 for close in fleet.platform.closers:
                     await close()
 
-    async def unready(self) -> str | None:
+    async def unready(self, fleet: str | None = None) -> str | None:
+        if self._stopping:
+            return "the process is stopping"
         if self._nats is None or not self._nats.is_connected:
             return "not connected to NATS"
+        fleets = [one for one in self.fleets.values() if fleet in (None, one.name)]
+        if trouble := await _trouble("NATS", [one.log.check for one in fleets]):
+            return trouble
         for context in self._contexts:
-            if not context.ready():
+            if context.fleet in fleets and not context.ready():
                 return f"the {context.worker} of the fleet {context.fleet.name} is starting"
-        try:
-            async with asyncio.timeout(2):
-                await self._redis.ping()
-        except OUTAGES:
-            return "Redis does not answer"
-        return None
+        return await _trouble("Redis", [one.snapshot.check for one in fleets])
 
-    async def _keep(self, fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        async def attempt() -> None:
-            await ensure_streams(fleet.nats.jetstream(), fleet.name)
-            await work()
+    async def wind_down(self) -> None:
+        self._stopping = True
+        if self._nats and self._nats.is_connected:
+            with suppress(*OUTAGES):
+                async with asyncio.timeout(1):
+                    for subscriber in self._broker.subscribers:
+                        await subscriber.subscription.drain()  # type: ignore[attr-defined]
+        await asyncio.gather(*(context.requests.finish() for context in self._contexts))
 
-        structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
-        await persist(f"the {name}", attempt)
+    def _jobs(self, name: str, nats: Client) -> list[Callable[[], Any]]:
+        wiring, replicas = self._wirings[name], self._endpoints.nats.replicas
+        fleet = Fleet(name, nats, self._redis, wiring.settings, wiring.platform(nats), replicas)
+        self.fleets[name] = fleet
+        works: dict[str, Callable[[], Awaitable[None]]] = {}
+        if any(worker.mirrors(fleet.platform) for worker in self._workers.values()):
+            works["mirror"] = fleet.mirror.follow
+        for worker_name, worker in self._workers.items():
+            context = FleetContext(fleet, worker_name)
+            if worker.subscribe:
+                worker.subscribe(self._broker, context)
+            self._contexts.append(context)
+            works[worker_name] = partial(worker.run, context)
+        return [partial(_keep, fleet, job, work) for job, work in works.items()]
 
     async def _report(self, error: Exception) -> None:
-        log.warning("trouble with NATS", url=self._nats_url, cause=describe(error))
+        log.warning("trouble with NATS", url=self._endpoints.nats_place, cause=describe(error))
+
+    async def _note_closed(self) -> None:
+        self._closed.set()
+
+
+async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
+    async def attempt() -> None:
+        await fleet.ensure_streams()
+        await work()
+
+    structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
+    await persist(f"the {name}", attempt)
+
+
+async def _trouble(server: str, checks: list[Callable[[], Awaitable[None]]]) -> str | None:
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            for check in checks:
+                await check()
+    except NewerFormat as error:
+        return f"in {server}, {error}"
+    except OUTAGES:
+        return f"{server} does not answer"
+    return None
+
+
+def _security(login: dict[str, Any]) -> NatsSecurity:
+    tls = {"ssl_context": login["tls"]}
+    if "user" in login:
+        return NatsUserPassword(login["user"], login["password"], **tls)
+    if "token" in login:
+        return NatsToken(login["token"], **tls)
+    return (
+        NatsCredentials(login["user_credentials"], **tls)
+        if "user_credentials" in login
+        else NatsSecurity(**tls)
+    )

@@ -1,8 +1,10 @@
 """What a worker is given: one fleet's changes to react to, and a way to propose."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
+from time import thread_time
+from typing import Any
 
 from dunnage.engine.notes import note_changes
 from dunnage.engine.planners import Plan
@@ -10,6 +12,7 @@ from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
 from dunnage.runtime.peers import Peers
+from dunnage.runtime.requests import Requests
 from dunnage.runtime.settings import Mode
 from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
 from dunnage_schemas.proposals import Action, Proposal
@@ -19,6 +22,7 @@ _RECHECK_SECONDS = 1.0
 # A paced worker rests this many times as long as it planned, and so leaves the core to the scheduler.
 _REST_FACTOR = 10
 _MIN_REST_SECONDS = 0.05
+_MAX_STAND_BACK_SECONDS = 60.0
 
 
 class FleetContext:
@@ -29,15 +33,19 @@ class FleetContext:
         # A worker that does not read the shared mirror puts its own test here.
         self.ready: Callable[[], bool] = lambda: self.mirror.live
         self._clock = asyncio.get_running_loop().time
-        self._began = self._planning = 0.0
+        self.requests = Requests()
+        self._lease: Lease | None = None
+        # When the pass began, by the clock and in CPU time, how long it took, and what a lost lease wasted.
+        self._began = self._began_working = self._planning = self._wasted = 0.0
 
     @asynccontextmanager
-    async def lease(self) -> AsyncIterator[None]:
+    async def lease(self, *meanwhile: Callable[[], Coroutine[Any, Any, object]]) -> AsyncIterator[Lease]:
         """Wait to be the fleet's only working replica of this worker."""
-        lease = Lease(self.fleet.nats, self.fleet.name, self.worker)
-        await lease.acquire()
-        async with lease.held():
-            yield
+        # Replicas whose passes outlast a lease would otherwise take it from each other for ever.
+        await asyncio.sleep(min(2 * self._wasted, _MAX_STAND_BACK_SECONDS))
+        self._lease, self._wasted = Lease(self.fleet, self.worker, lambda: self.ready()), 0.0
+        async with self._lease.held(*meanwhile):
+            yield self._lease
 
     @asynccontextmanager
     async def peers(self) -> AsyncIterator[Peers]:
@@ -53,6 +61,7 @@ class FleetContext:
         while True:
             state = await self.mirror.until(lambda state: state.revision and not state.undecidable)
             revision, self._began, self._planning = state.revision, self._clock(), 0.0
+            self._began_working = thread_time()
             yield state
             await asyncio.sleep(max(_MIN_REST_SECONDS, self._planning * _REST_FACTOR) if paced else 0)
             await self._reach(revision + 1)
@@ -67,6 +76,10 @@ class FleetContext:
         """Send proposals, and wait until the mirror shows what came of them."""
         self._planning = self._clock() - self._began
         PLANNING.labels(self.fleet.name, self.worker).observe(self._planning)
+        if self._lease:
+            self._wasted = thread_time() - self._began_working
+            await self._lease.confirm(retake=True)
+            self._wasted = 0.0
         verdict = await self.fleet.ledger.propose(proposals) if proposals else None
         if verdict is None:
             return

@@ -2,12 +2,15 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from urllib.parse import urlsplit
 
 import nats
 from nats.aio.client import Client
 from redis.asyncio import Redis
 
+from dunnage.runtime.checkpoints import Checkpoints
+from dunnage.runtime.dead import DeadLetters
+from dunnage.runtime.endpoints import Endpoints
+from dunnage.runtime.history import History
 from dunnage.runtime.inbox import Inbox
 from dunnage.runtime.log import Log
 from dunnage.runtime.mirror import Mirror
@@ -15,6 +18,7 @@ from dunnage.runtime.ports import Platform
 from dunnage.runtime.proposing import LedgerClient
 from dunnage.runtime.settings import FleetSettings
 from dunnage.runtime.snapshot import Snapshot
+from dunnage.runtime.streams import ensure_streams
 from dunnage.runtime.tasks import OUTAGES, Interrupted, describe
 
 
@@ -26,48 +30,56 @@ class Fleet:
         redis: Redis,
         settings: FleetSettings | None = None,
         platform: Platform | None = None,
+        replicas: int | None = None,
     ) -> None:
-        self.name, self.nats = name, nats
+        self.name, self.nats, self.replicas = name, nats, replicas
         self.settings, self.platform = settings or FleetSettings(), platform or Platform()
         self.inbox = Inbox(nats, name)
+        self.dead = DeadLetters(nats, name)
         self.log = Log(nats, name)
+        self.checkpoints = Checkpoints(nats, self.log)
+        self.history = History(self.log, self.checkpoints)
         self.snapshot = Snapshot(redis, name)
         self.ledger = LedgerClient(nats, name)
         # Shared by every worker of the process but the ledger, which writes to a mirror of its own.
-        self.mirror = Mirror(self.log, self.snapshot)
+        self.mirror = self.new_mirror()
 
+    def new_mirror(self) -> Mirror:
+        return Mirror(self.log, self.snapshot, self.checkpoints)
 
-def without_secrets(url: str) -> str:
-    parts = urlsplit(url if "://" in url else f"//{url}")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}".removeprefix("://")
-
-
-def open_redis(url: str) -> Redis:
-    client: Redis = Redis.from_url(url, socket_connect_timeout=2, socket_timeout=30)
-    return client
+    async def ensure_streams(self) -> None:
+        await ensure_streams(self.nats, self.name, self.replicas)
 
 
 @asynccontextmanager
-async def visit(name: str, nats_url: str, redis_url: str) -> AsyncIterator[Fleet]:
+async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
     """Connect for one command, which fails soon if NATS is not there."""
     causes: list[Exception] = []
 
     async def remember(error: Exception) -> None:
         causes.append(error)
 
+    login, redis = endpoints.nats_login(), endpoints.open_redis()
     try:
         client = await nats.connect(
-            nats_url, error_cb=remember, max_reconnect_attempts=4, reconnect_time_wait=0.5
+            endpoints.nats_servers,
+            error_cb=remember,
+            max_reconnect_attempts=4,
+            reconnect_time_wait=0.5,
+            **login,
         )
     except OUTAGES as error:
-        cause = describe(causes[-1] if causes else error)
-        raise Interrupted(
-            f"cannot reach NATS at {without_secrets(nats_url)} ({cause}); "
-            "start `dunnage up`, or set DUNNAGE_NATS_URL"
-        ) from None
-    redis = open_redis(redis_url)
+        cause = causes[-1] if causes else error
+        hint = "; start `dunnage up`, or set DUNNAGE_NATS_URL" if isinstance(cause, ConnectionError) else ""
+        raise Interrupted(f"cannot reach NATS at {endpoints.nats_place} ({describe(cause)}){hint}") from None
     try:
-        yield Fleet(name, client, redis)
+        yield Fleet(name, client, redis, replicas=endpoints.nats.replicas)
+    except OUTAGES:
+        # NATS answers a forbidden request only on the side, so the request itself has just timed out.
+        for cause in causes:
+            if "permissions violation" in str(cause).lower():
+                raise Interrupted(describe(cause)) from None
+        raise
     finally:
         await redis.aclose()
         with suppress(*OUTAGES):

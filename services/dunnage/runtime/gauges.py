@@ -1,6 +1,8 @@
 """Prometheus gauges for each node, read from the mirror when they are scraped."""
 
+import asyncio
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 
 from prometheus_client import REGISTRY
@@ -11,23 +13,30 @@ from dunnage.engine.amounts import limits, watermarks
 from dunnage.runtime.fleet import Fleet
 from dunnage_schemas.quantities import WHOLE, counts_bytes
 
+_PATIENCE_SECONDS = 5
+
 
 class _NodeGauges(Collector):
     def __init__(self) -> None:
-        self.fleets: list[Fleet] = []
+        # Each with the event loop that its mirror may be read on. A scrape runs in another thread.
+        self.fleets: dict[Fleet, asyncio.AbstractEventLoop] = {}
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         resources = GaugeMetricFamily("dunnage_node_resources", "A node's CPU in cores and memory in bytes.")
         fullness = GaugeMetricFamily(
             "dunnage_pack_left_fullness", "The share of a packed node that is in use."
         )
-        for fleet in self.fleets:
-            if fleet.mirror.live and fleet.settings.node_metrics:
-                _add(fleet, fleet.settings.node_metrics.labels, resources, fullness)
+        for fleet, loop in list(self.fleets.items()):
+            if fleet.mirror.live and (chosen := fleet.settings.node_metrics):
+                adding = asyncio.run_coroutine_threadsafe(
+                    _add(fleet, chosen.labels, resources, fullness), loop
+                )
+                if not wait([adding], _PATIENCE_SECONDS).done:
+                    adding.cancel()
         yield from (family for family in (resources, fullness) if family.samples)
 
 
-def _add(
+async def _add(
     fleet: Fleet, chosen: dict[str, str], resources: GaugeMetricFamily, fullness: GaugeMetricFamily
 ) -> None:
     state = fleet.mirror.state
@@ -58,8 +67,8 @@ REGISTRY.register(_GAUGES)
 @contextmanager
 def exporting(fleet: Fleet) -> Iterator[None]:
     """One process for each fleet does, so that sums over the gauges count each node once."""
-    _GAUGES.fleets.append(fleet)
+    _GAUGES.fleets[fleet] = asyncio.get_running_loop()
     try:
         yield
     finally:
-        _GAUGES.fleets.remove(fleet)
+        del _GAUGES.fleets[fleet]

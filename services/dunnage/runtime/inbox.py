@@ -1,4 +1,4 @@
-"""A fleet's inbox: publishing to it, reading its events, and the dead letters that come of bad ones."""
+"""A fleet's inbox: publishing to it, and reading its events."""
 
 import json
 from collections.abc import Sequence
@@ -8,20 +8,16 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import DecodeError, Raw, ValidationError
-from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
 
 from dunnage.engine.rules import Invalid
-from dunnage.runtime.log import cloud_event
 from dunnage.runtime.reader import Reader
 from dunnage.runtime.streams import BURST, Outgoing, publish_burst, stream_name
-from dunnage.runtime.tasks import now
 from dunnage_schemas import subjects
 from dunnage_schemas.base import Schema, with_zone
 from dunnage_schemas.codec import convert, decode, encode
-from dunnage_schemas.facts import DeadLetter
 from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
 from dunnage_schemas.limits import TOO_DEEP, excess, is_too_deep
 
@@ -126,31 +122,3 @@ class Inbox:
     async def trim(self, judged: int) -> None:
         """Drop the events before `judged`, whose outcome is logged."""
         await self._jetstream.purge_stream(self._stream, seq=judged)
-
-    async def bury(self, rejected: Sequence[tuple[Msg, str]]) -> None:
-        """Publish dead letters. One that is sent again after a take-over is stored once."""
-        await publish_burst(self._nats, [self._dead_letter(message, reason) for message, reason in rejected])
-
-    def _dead_letter(self, message: Msg, reason: str) -> Outgoing:
-        body, sequence = message.data, message.metadata.sequence.stream
-        letter_id = f"dead-{sequence}-{message.metadata.timestamp.timestamp()}"
-        letter = DeadLetter(reason=reason[:2000], subject=message.subject, sequence=sequence, size=len(body))
-        room = self._nats.max_payload - len(encode(letter)) - 1024
-        if len(body) <= room and (text := _as_text(body)) is not None and len(encode(text)) <= room:
-            letter = replace(letter, message=text)
-        else:
-            letter = replace(
-                letter, message_base64=body[: room * 3 // 4], truncated=len(body) > room * 3 // 4
-            )
-        return (
-            subjects.dead(self._fleet),
-            cloud_event(self._fleet, letter_id, letter, now()),
-            {"Nats-Msg-Id": letter_id},
-        )
-
-
-def _as_text(body: bytes) -> str | None:
-    try:
-        return body.decode()
-    except UnicodeDecodeError:
-        return None

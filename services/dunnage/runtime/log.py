@@ -3,19 +3,26 @@
 A burst's first message is stored only if the log ends at the revision that it was judged on, and each later
 one only straight after its predecessor. Ids are new for every attempt, so that no refusal can pass for a
 duplicate.
+
+A replicated log takes one message at a time. Each replica tests the predecessor's id against its own memory,
+which a restart in mid-burst empties, and it would then refuse what the others have stored.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
+from math import inf
 from typing import NamedTuple
 from uuid import uuid4
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.js import api
 from nats.js.errors import NotFoundError
 
+from dunnage.files.image import check_format
 from dunnage.runtime.reader import Reader
-from dunnage.runtime.streams import BURST, Outgoing, publish_burst, stream_name
+from dunnage.runtime.streams import API_SECONDS, BURST, Outgoing, publish_burst, restored_subject, stream_name
 from dunnage.runtime.tasks import Interrupted
 from dunnage.runtime.telemetry import log
 from dunnage_schemas import subjects
@@ -39,15 +46,6 @@ class Entry(NamedTuple):
     payload: bytes
 
 
-class NewerFormat(Exception):
-    """Stored data was written by a later Dunnage."""
-
-
-def check_format(written: str | bytes) -> None:
-    if int(written) > FORMAT:
-        raise NewerFormat(f"the data is in format {int(written)} and this Dunnage reads {FORMAT}: upgrade it")
-
-
 def cloud_event(fleet: str, event_id: str, data: Fact | DeadLetter | Error, at: datetime) -> bytes:
     return encode(Event(id=event_id, source=f"/dunnage/{fleet}", type=data.TYPE, time=at, data=data))
 
@@ -55,8 +53,8 @@ def cloud_event(fleet: str, event_id: str, data: Fact | DeadLetter | Error, at: 
 class Log:
     def __init__(self, nats: Client, fleet: str) -> None:
         self.fleet = fleet
-        self._nats, self._jetstream = nats, nats.jetstream()
-        self._stream = stream_name("log", fleet)
+        self._nats, self._jetstream = nats, nats.jetstream(timeout=API_SECONDS)
+        self._stream, self._burst = stream_name("log", fleet), 0
 
     @property
     def max_entry(self) -> int:
@@ -66,8 +64,44 @@ class Log:
     def entry(self, fact: Fact, at: datetime) -> Entry:
         return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact, at))
 
+    async def info(self) -> api.StreamInfo:
+        info = await self._jetstream.stream_info(self._stream)
+        if info.cluster and info.cluster.replicas and not info.cluster.leader:
+            raise Interrupted("the log has no leader among its replicas")
+        self._burst = 1 if (info.config.num_replicas or 1) > 1 else BURST
+        return info
+
     async def last_revision(self) -> int:
-        return (await self._jetstream.stream_info(self._stream)).state.last_seq
+        return (await self.info()).state.last_seq
+
+    async def check(self) -> None:
+        """Raises unless the log answers, and ends in a format that we read."""
+        with suppress(NotFoundError):
+            last = await self._jetstream.get_last_msg(self._stream, subjects.log(self.fleet))
+            check_format((last.headers or {}).get(_FORMAT, 0))
+
+    async def begun_at(self) -> datetime | None:
+        """When its oldest fact was logged."""
+        state = (await self.info()).state
+        return (await self._jetstream.get_msg(self._stream, state.first_seq)).time if state.messages else None
+
+    async def first_unread(self) -> tuple[float, str | None]:
+        """The first revision that some durable consumer has yet to acknowledge, and its name."""
+        consumers: list[api.ConsumerInfo] = []
+        while page := await self._jetstream.consumers_info(self._stream, len(consumers)):
+            consumers += page
+        behind = [
+            (one.ack_floor.stream_seq + 1, one.name)
+            for one in consumers
+            if one.config.durable_name and one.ack_floor and (one.num_pending or one.num_ack_pending)
+        ]
+        return min(behind, default=(inf, None))
+
+    async def trim(self, tip: Tip) -> None:
+        """Drop the facts before `tip`, if this is still the log that it is of."""
+        # The server reads a lower sequence as an order to purge everything.
+        if tip.revision > 1 and await self.holds(tip):
+            await self._jetstream.purge_stream(self._stream, seq=tip.revision)
 
     async def holds(self, tip: Tip) -> bool:
         """Whether `tip` ends a prefix of this log."""
@@ -87,10 +121,12 @@ class Log:
         """
         if not entries and await self.last_revision() != tip.revision:
             raise Interrupted("another ledger has written to the log")
-        for first in range(0, len(entries), BURST):
+        if not self._burst:
+            await self.info()
+        for first in range(0, len(entries), size := self._burst):
             attempt, fence = uuid4().hex, {"Nats-Expected-Last-Sequence": str(tip.revision)}
             burst: list[Outgoing] = []
-            for entry in entries[first : first + BURST]:
+            for entry in entries[first : first + size]:
                 tip = Tip(tip.revision + 1, f"{attempt}-{len(burst)}")
                 headers = {_ID: tip.id, _FORMAT: str(FORMAT), **fence}
                 burst.append((subjects.log(self.fleet, entry.type), entry.payload, headers))
@@ -98,6 +134,23 @@ class Log:
             if (await publish_burst(self._nats, burst))[-1] != tip.revision:
                 raise Interrupted("the log did not store a burst where it belongs")
         return tip
+
+    async def start_at(self, revision: int) -> None:
+        """Have an empty log give its next message this revision."""
+        if revision > 1:
+            await self._jetstream.purge_stream(self._stream, seq=revision)
+
+    async def restore(self, after: int, events: Sequence[bytes]) -> Tip:
+        """Store facts of an earlier log under a subject that nobody acts on."""
+        subject, attempt = restored_subject(self.fleet), uuid4().hex
+        tips = [Tip(after + number, f"{attempt}-{number}") for number in range(len(events) + 1)]
+        burst: list[Outgoing] = [
+            (subject, event, {_ID: tip.id, _FORMAT: str(FORMAT)})
+            for event, tip in zip(events, tips[1:], strict=True)
+        ]
+        if await publish_burst(self._nats, burst) != [tip.revision for tip in tips[1:]]:
+            raise Interrupted(f"NATS did not store the facts after revision {after} where they belong")
+        return tips[-1]
 
     def reader(self, tip: Tip) -> Reader:
         return Reader(self._nats, self._stream, tip.revision)

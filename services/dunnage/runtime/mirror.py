@@ -1,21 +1,25 @@
-"""A copy of a fleet's state: it starts from the snapshot, and then follows the log.
+"""A copy of a fleet's state: it starts from the snapshot or a checkpoint, and then follows the log.
 
 Facts are applied between awaits, so code that does not await sees one revision throughout.
 """
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 
-from msgspec import Struct
-from redis.exceptions import RedisError
+from msgspec import DecodeError, Struct
 
 from dunnage.engine.state import State
+from dunnage.runtime.checkpoints import Checkpoints
 from dunnage.runtime.log import Log, Tip, step
 from dunnage.runtime.snapshot import Snapshot
-from dunnage.runtime.tasks import describe
+from dunnage.runtime.tasks import REDIS_OUTAGES, describe
 from dunnage.runtime.telemetry import REVISION, log
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact
+
+# It looks at the log every second. After a longer gap, as when the process was paused, it may be behind.
+_FRESH_SECONDS = 3.5
 
 
 class _Logged(Struct):
@@ -23,20 +27,24 @@ class _Logged(Struct):
 
 
 class Mirror:
-    def __init__(self, source: Log, snapshot: Snapshot) -> None:
+    def __init__(self, source: Log, snapshot: Snapshot, checkpoints: Checkpoints) -> None:
         # `state` is replaced whenever it has to be loaded, so read it anew after each await.
         self.state, self.tip = State(), Tip()
-        # True while it follows the log, having once reached its end.
-        self.live = False
-        self._log, self._snapshot = source, snapshot
+        self._log, self._snapshot, self._checkpoints = source, snapshot, checkpoints
         self._changed = asyncio.Event()
+        self._following, self._looked_at = False, 0.0
+
+    @property
+    def live(self) -> bool:
+        """True while it follows the log, having reached its end since it was last out of touch."""
+        return self._following and monotonic() - self._looked_at < _FRESH_SECONDS
 
     async def follow(self) -> None:
         """Keep up with the log for ever."""
         try:
             await self._read(for_ever=True)
         finally:
-            self.live = False
+            self._following = False
 
     async def catch_up(self) -> State:
         """Reach at least the revision that the log has now."""
@@ -50,13 +58,18 @@ class Mirror:
 
     async def _read(self, *, for_ever: bool) -> None:
         if self.tip.revision == 0 or not await self._log.holds(self.tip):
-            await self._load()
-        end = await self._log.last_revision()
+            self.state, self.tip = await self._from_snapshot() or await self._from_checkpoint()
+        self._looked_at, end = monotonic(), await self._log.last_revision()
         if not for_ever and self.tip.revision >= end:
             return
         async with self._log.reader(self.tip).opened() as reader:
             while for_ever or self.tip.revision < end:
-                self.live = for_ever and self.tip.revision >= end
+                if for_ever and (moment := monotonic()) - self._looked_at >= _FRESH_SECONDS:
+                    self._following = False
+                    self._looked_at, end = moment, await self._log.last_revision()
+                else:
+                    self._looked_at = monotonic()
+                self._following = for_ever and self.tip.revision >= end
                 self._announce()
                 for message in await reader.take():
                     tip, event = step(self.tip, message)
@@ -65,13 +78,18 @@ class Mirror:
                     )
                     self.tip = tip
 
-    async def _load(self) -> None:
+    async def _from_snapshot(self) -> tuple[State, Tip] | None:
         try:
-            state, tip = await self._snapshot.load()
-        except RedisError as error:
-            log.warning("Redis cannot be read, so the log is read from its start", cause=describe(error))
-            state, tip = State(), Tip()
-        self.state, self.tip = (state, tip) if await self._log.holds(tip) else (State(), Tip())
+            image, tip = await self._snapshot.image()
+            if tip.revision and await self._log.holds(tip):
+                return await asyncio.to_thread(image.state), tip
+        except (DecodeError, *REDIS_OUTAGES) as error:
+            log.warning("Redis cannot be read, so the state is folded from the log", cause=describe(error))
+        return None
+
+    async def _from_checkpoint(self) -> tuple[State, Tip]:
+        image, tip = await self._checkpoints.newest()
+        return await asyncio.to_thread(image.state), tip
 
     def _announce(self) -> None:
         REVISION.labels(self._log.fleet).set(self.tip.revision)

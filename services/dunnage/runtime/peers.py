@@ -7,6 +7,7 @@ repeat or delay some work, which the ledger's checks make harmless.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from math import inf
 from uuid import uuid4
 
 from nats.aio.client import Client
@@ -20,17 +21,33 @@ _SILENCE_SECONDS = 3.5
 
 
 class Peers:
-    def __init__(self, nats: Client, fleet: str, worker: str, able: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        nats: Client,
+        fleet: str,
+        worker: str,
+        able: Callable[[], bool],
+        load: Callable[[], int] | None = None,
+    ) -> None:
         """While it is not `able` to work, a replica is silent, so that its share passes to the others."""
-        self._able = able
+        self._able, self._load = able, load
         self._nats, self._subject = nats, f"dunnage.peers.{fleet}.{worker}"
         self._me = uuid4().hex.encode()
-        self._heard: dict[bytes, float] = {}
+        # When each was last heard, and the load that it told.
+        self._heard: dict[bytes, tuple[float, int]] = {}
         self._clock = asyncio.get_running_loop().time
 
     def share(self) -> Share:
-        self._heard = {peer: at for peer, at in self._heard.items() if self._clock() - at < _SILENCE_SECONDS}
-        return Share(sum(peer < self._me for peer in self._heard), len(self._heard) + 1)
+        others = self._others()
+        return Share(sum(peer < self._me for peer in others), len(others) + 1)
+
+    def least_load(self) -> float:
+        return min((load for _, load in self._others().values()), default=inf)
+
+    def _others(self) -> dict[bytes, tuple[float, int]]:
+        since = self._clock() - _SILENCE_SECONDS
+        self._heard = {peer: heard for peer, heard in self._heard.items() if heard[0] > since}
+        return self._heard
 
     @asynccontextmanager
     async def joined(self) -> AsyncIterator["Peers"]:
@@ -49,15 +66,16 @@ class Peers:
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def _hear(self, message: Msg) -> None:
-        sign, peer = message.data[:1], message.data[1:]
+        sign, (peer, _, load) = message.data[:1], message.data[1:].partition(b" ")
         if sign == b"-":
             self._heard.pop(peer, None)
         elif peer != self._me:
             stranger = peer not in self._heard
-            self._heard[peer] = self._clock()
+            self._heard[peer] = self._clock(), int(load or 0)
             if stranger:
                 await self._announce()
 
     async def _announce(self) -> None:
         if self._able():
-            await self._nats.publish(self._subject, b"+" + self._me)
+            load = b" %d" % self._load() if self._load else b""
+            await self._nats.publish(self._subject, b"+" + self._me + load)

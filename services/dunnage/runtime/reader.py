@@ -14,6 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
 
+from dunnage.runtime.streams import API_SECONDS
 from dunnage.runtime.tasks import OUTAGES, Interrupted, wait
 
 BATCH = 256
@@ -45,7 +46,7 @@ class Reader:
             mem_storage=True,
             num_replicas=1,
         )
-        await self._nats.jetstream().add_consumer(self._stream, config)
+        await self._nats.jetstream(timeout=API_SECONDS).add_consumer(self._stream, config)
         subscription = await self._nats.subscribe(self._address, cb=self._receive)
         try:
             await self._ask()
@@ -80,6 +81,11 @@ class Reader:
         await self._ask()
         return fresh
 
+    async def pending(self) -> bool:
+        """Whether the stream has more than was given out."""
+        info = await self._nats.jetstream(timeout=API_SECONDS).consumer_info(self._stream, self._name)
+        return bool(info.num_pending or (info.delivered and info.delivered.consumer_seq > self._taken))
+
     async def _receive(self, message: Msg) -> None:
         self._waiting.append(message)
         self.arrived.set()
@@ -92,7 +98,21 @@ class Reader:
 
     async def _check(self) -> None:
         """Fail if the consumer is gone, has lost our requests, or had sent more at the last check."""
-        info = await self._nats.jetstream(timeout=2).consumer_info(self._stream, self._name)
+        info = await self._nats.jetstream(timeout=API_SECONDS).consumer_info(self._stream, self._name)
         if not self._waiting and (self._owed > self._taken or (info.num_pending and not info.num_waiting)):
             raise Interrupted(f"messages of {self._stream} were lost on the way")
         self._owed = info.delivered.consumer_seq if info.delivered else 0
+
+
+async def stored(nats: Client, stream: str) -> AsyncIterator[Msg]:
+    """The messages that a stream has now, less any that are removed meanwhile."""
+    state = (await nats.jetstream(timeout=API_SECONDS).stream_info(stream)).state
+    if not state.messages:
+        return
+    async with Reader(nats, stream, state.first_seq - 1).opened() as reader:
+        while True:
+            for message in (messages := await reader.take()):
+                if message.metadata.sequence.stream <= state.last_seq:
+                    yield message
+            if reader.position >= state.last_seq or not (messages or await reader.pending()):
+                return

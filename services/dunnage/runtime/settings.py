@@ -1,7 +1,9 @@
 """The settings that every fleet has, whatever its platform."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from dunnage_schemas.base import Name, Schema
 from dunnage_schemas.model import Pool
@@ -35,6 +37,18 @@ class NodeMetrics(Schema, frozen=True, kw_only=True):
                 )
 
 
+class Retention(Schema, frozen=True, kw_only=True):
+    """A fact may go once it is behind a checkpoint, and is older than `age` or not among the last `facts`."""
+
+    age: Duration = Duration(days=7)
+    facts: Annotated[int, Meta(ge=10)] = 2_000_000
+    checkpoint_every: Annotated[int, Meta(ge=10)] = 50_000
+
+    def __post_init__(self) -> None:
+        if not self.age:
+            raise ValueError("the age must be more than 0")
+
+
 class FleetSettings(Schema, frozen=True, kw_only=True):
     # Both are logged when they differ from what the settings last gave.
     policy: Policy | None = None
@@ -43,5 +57,6 @@ class FleetSettings(Schema, frozen=True, kw_only=True):
     stale_after: Duration | None = None
     # How long a placement request waits for its decision.
     request_timeout: Duration = Duration(seconds=10)
+    retention: Retention = Retention()
     # Gauges for each node, which a large fleet may not want.
     node_metrics: NodeMetrics | None = None

@@ -1,24 +1,31 @@
 """A fleet's streams, and acknowledged publishing in bursts."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 from uuid import uuid4
 
 from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js import JetStreamContext, api
-from nats.js.errors import BadRequestError, NotFoundError
+from nats.js import api
+from nats.js.errors import APIError, BadRequestError, BucketNotFoundError, NotFoundError
+from nats.js.kv import KeyValue
 
 from dunnage.runtime.tasks import OUTAGES, Interrupted
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode
 
+T = TypeVar("T")
+
 ACK_SECONDS = 5
+# A request that a cluster drops while it elects a leader is never answered, so it is soon made again.
+API_SECONDS = 2
 BURST = 256
 DEAD_LETTERS_KEPT = 10_000
 _NAME_IN_USE = 10058
+_TOO_FEW_SERVERS = (10005, 10023, 10074)
 
 Outgoing = tuple[str, bytes, dict[str, str] | None]
 
@@ -27,43 +34,84 @@ def stream_name(kind: str, fleet: str) -> str:
     return f"dunnage-{kind}-{fleet}"
 
 
-async def ensure_streams(jetstream: JetStreamContext, fleet: str) -> None:
-    """Create what is missing. A stream that exists keeps whatever limits an operator gave it."""
-    refuse_when_full = api.DiscardPolicy.NEW
-    for config in (
+def log_stream(fleet: str) -> api.StreamConfig:
+    return api.StreamConfig(
+        name=stream_name("log", fleet),
+        subjects=[subjects.log(fleet)],
+        discard=api.DiscardPolicy.NEW,
+        duplicate_window=5,
+        deny_delete=True,
+    )
+
+
+def other_streams(fleet: str) -> list[api.StreamConfig]:
+    return [
         api.StreamConfig(
-            name=stream_name("log", fleet),
-            subjects=[subjects.log(fleet)],
-            discard=refuse_when_full,
-            duplicate_window=5,
-            deny_delete=True,
-        ),
-        api.StreamConfig(
-            name=stream_name("dead", fleet),
-            subjects=[subjects.dead(fleet)],
-            max_msgs=DEAD_LETTERS_KEPT,
+            name=stream_name("dead", fleet), subjects=[subjects.dead(fleet)], max_msgs=DEAD_LETTERS_KEPT
         ),
         # The description tells this inbox from an earlier one, whose sequences meant other events.
         api.StreamConfig(
             name=stream_name("in", fleet),
             description=uuid4().hex,
             subjects=[subjects.inbox(fleet)],
-            discard=refuse_when_full,
+            discard=api.DiscardPolicy.NEW,
         ),
-    ):
-        await ensure_stream(jetstream, config)
+    ]
 
 
-async def ensure_stream(jetstream: JetStreamContext, config: api.StreamConfig) -> None:
+async def ensure_streams(nats: Client, fleet: str, replicas: int | None) -> None:
+    """Create what is missing. A stream that exists keeps whatever settings an operator gave it."""
+    if (await ensure_stream(nats, log_stream(fleet), replicas)).subjects == [restored_subject(fleet)]:
+        raise Interrupted("the fleet is being restored; if that was broken off, run it again with --replace")
+    for config in other_streams(fleet):
+        await ensure_stream(nats, config, replicas)
+
+
+def restored_subject(fleet: str) -> str:
+    """Where restored facts are stored, so that nothing that follows the log takes them for new orders."""
+    return f"dunnage.restored.{fleet}"
+
+
+async def ensure_stream(nats: Client, config: api.StreamConfig, replicas: int | None) -> api.StreamConfig:
     assert config.name
+    jetstream = nats.jetstream(timeout=API_SECONDS)
+    with suppress(NotFoundError):
+        return (await jetstream.stream_info(config.name)).config
     try:
-        await jetstream.stream_info(config.name)
-    except NotFoundError:
-        try:
-            await jetstream.add_stream(config)
-        except BadRequestError as error:
-            if error.err_code != _NAME_IN_USE:
-                raise
+        await create_replicated(
+            nats, replicas, lambda count: jetstream.add_stream(config.evolve(num_replicas=count))
+        )
+    except BadRequestError as error:
+        if error.err_code != _NAME_IN_USE:
+            raise
+    return config
+
+
+async def open_bucket(
+    nats: Client, name: str, life: float | None = None, replicas: int | None = None
+) -> KeyValue:
+    jetstream = nats.jetstream(timeout=API_SECONDS)
+    try:
+        return await jetstream.key_value(name)
+    except BucketNotFoundError:
+        return await create_replicated(
+            nats,
+            replicas,
+            lambda count: jetstream.create_key_value(bucket=name, ttl=life, history=1, replicas=count),
+        )
+
+
+async def create_replicated(nats: Client, replicas: int | None, create: Callable[[int], Awaitable[T]]) -> T:
+    """Unless `replicas` is given, a cluster keeps three copies."""
+    count = replicas or (3 if nats._server_info.get("cluster") else 1)
+    try:
+        return await create(count)
+    except APIError as error:
+        if count == 1 or error.err_code not in _TOO_FEW_SERVERS:
+            raise
+        raise Interrupted(
+            f"NATS cannot keep {count} replicas ({error.description}); add servers, or set nats.replicas"
+        ) from None
 
 
 class _Refusal(Struct):

@@ -9,6 +9,7 @@ from typing import Any
 import nats.errors
 import redis.exceptions
 
+from dunnage.files.image import NewerFormat
 from dunnage.runtime.telemetry import log
 
 
@@ -17,7 +18,8 @@ class Interrupted(Exception):
 
 
 # What a server's absence or trouble looks like.
-OUTAGES = (Interrupted, nats.errors.Error, redis.exceptions.RedisError, OSError, TimeoutError)
+REDIS_OUTAGES = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
+OUTAGES = (Interrupted, NewerFormat, nats.errors.Error, *REDIS_OUTAGES, OSError, TimeoutError)
 _MAX_PAUSE = 2.0
 _CANCEL_AGAIN_SECONDS = 0.5
 
@@ -27,6 +29,8 @@ def now() -> datetime:
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, redis.exceptions.MovedError):
+        return "this Redis is a cluster, so its address must start with redis+cluster://"
     return str(error) or type(error).__name__
 
 
@@ -72,7 +76,8 @@ async def alongside(*works: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
 
     async def supervise() -> None:
         nonlocal cancels
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        if tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
         while failure():
             cancels += block.cancel()
             await asyncio.sleep(_CANCEL_AGAIN_SECONDS)
@@ -104,3 +109,11 @@ async def end(*tasks: asyncio.Task[Any]) -> None:
             interruption = cancelled
     if interruption:
         raise interruption
+
+
+async def outlast(work: Awaitable[object]) -> None:
+    """Finish some tidying up, however often the caller is cancelled meanwhile."""
+    task = asyncio.ensure_future(work)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task])

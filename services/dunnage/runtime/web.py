@@ -1,5 +1,6 @@
 """A process's HTTP server: `/healthz`, `/readyz` and `/metrics`, and the routes of a worker that has some."""
 
+import asyncio
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,8 +16,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from dunnage.runtime.tasks import Interrupted, alongside
 from dunnage.runtime.telemetry import log
 
-# Gives the reason why the process is not ready, if it is not.
-Probe = Callable[[], Awaitable[str | None]]
+# Gives the reason why the process is not ready, for one fleet or for all, if it is not.
+Probe = Callable[[str | None], Awaitable[str | None]]
 
 
 class Certificate:
@@ -69,13 +70,15 @@ def _health(unready: Probe) -> Router:
         return "ok\n"
 
     @route("/readyz", http_method=["GET", "HEAD"], media_type="text/plain")
-    async def ready() -> Response[str]:
-        reason = await unready()
+    async def ready(request: Request[Any, Any, Any]) -> Response[str]:
+        reason = await unready(request.query_params.get("fleet") or None)
         return Response(f"{reason or 'ok'}\n", status_code=503 if reason else 200)
 
     @route("/metrics", http_method=["GET", "HEAD"])
     async def metrics() -> Response[bytes]:
-        return Response(generate_latest(), headers={"content-type": CONTENT_TYPE_LATEST})
+        return Response(
+            await asyncio.to_thread(generate_latest), headers={"content-type": CONTENT_TYPE_LATEST}
+        )
 
     return Router("/", route_handlers=[healthy, ready, metrics])
 

@@ -14,15 +14,19 @@ async def run(context: FleetContext) -> None:
     platform = context.fleet.platform
     context.ready = lambda: True
 
-    async def relay(watcher: Watcher) -> None:
-        async for events in watcher.watch():
-            await context.fleet.inbox.publish(events)
+    if not (platform.watcher or platform.feeds or platform.surveyor):
+        return
+    async with context.lease() as lease:
 
-    watches = [partial(relay, watcher) for watcher in (platform.watcher, *platform.feeds) if watcher]
-    if platform.surveyor:
-        watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
-    if watches:
-        async with context.lease(), alongside(*(persist("a watch", one) for one in watches)):
+        async def relay(watcher: Watcher) -> None:
+            async for events in watcher.watch():
+                await lease.confirm()
+                await context.fleet.inbox.publish(events)
+
+        watches = [partial(relay, watcher) for watcher in (platform.watcher, *platform.feeds) if watcher]
+        if platform.surveyor:
+            watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
+        async with alongside(*(persist("a watch", one) for one in watches)):
             await asyncio.Event().wait()
 
 

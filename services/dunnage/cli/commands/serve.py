@@ -29,8 +29,8 @@ from dunnage.cli.settings import (
     read_settings,
 )
 from dunnage.cli.terminal import say
-from dunnage.runtime.application import Application
-from dunnage.runtime.tasks import alongside, wait
+from dunnage.runtime.process import Process
+from dunnage.runtime.tasks import Interrupted, alongside, wait
 from dunnage.runtime.telemetry import configure_logging, log
 
 _POLL_SECONDS = 0.05
@@ -56,7 +56,7 @@ def run(
     configure_logging(logging.INFO)
 
     async def ready(address: str) -> None:
-        log.info("ready", workers=workers, fleets=list(application.fleets), http=address)
+        log.info("ready", workers=workers, fleets=list(fleets), http=address)
 
     _serve(application, settings, ready)
 
@@ -100,13 +100,14 @@ def demo(
         async def ready(address: str) -> None:
             _announce(settings, address, "The demo is running.")
             async with alongside(_watch(servers)):
-                await narrate(application.fleets[DEFAULT_FLEET])
+                assert application.main
+                await narrate(application.main.fleets[DEFAULT_FLEET])
 
         _serve(application, settings, ready, duration)
 
 
 def _serve(
-    application: Application,
+    application: Process,
     settings: Settings,
     ready: Callable[[str], Awaitable[None]],
     duration: float | None = None,
@@ -126,13 +127,19 @@ def _serve(
             host, port, *_ = listener.getsockname()
             async with alongside(application.serve(listener)), alongside(when_ready(f"{host}:{port}")):
                 await (stop.wait() if duration is None else wait(stop, duration))
+                await application.wind_down()
 
-    uvloop.run(main())
+    try:
+        uvloop.run(main())
+    except Interrupted as error:
+        raise Failure(str(error)) from None
 
 
 @contextmanager
 def _private_servers(settings: Settings, data: Path) -> Iterator[tuple[Settings, LocalServers]]:
     """Servers at the settings' addresses, so that other commands find them by the same settings."""
+    if (settings.nats, settings.redis) != (Settings().nats, Settings().redis):
+        raise BadInput("private servers take no `nats` or `redis` settings; for your own use `dunnage run`")
     ports = _port(settings.nats_url, DEFAULT_NATS_URL), _port(settings.redis_url, DEFAULT_REDIS_URL)
     # Until the workers take signals over, this lets a request to stop unwind the stack.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -154,6 +161,8 @@ def _database(settings: Settings) -> str:
 
 def _port(url: str | None, default: str) -> int | None:
     """None asks for any free port."""
+    if url and ("," in url.rpartition("@")[2] or "+" in url.partition("://")[0]):
+        raise BadInput("private servers are single ones; for a cluster use `dunnage run`")
     host, port = host_and_port(url or default)
     port = port or host_and_port(default)[1]
     if host not in ("127.0.0.1", "localhost"):

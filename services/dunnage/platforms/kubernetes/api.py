@@ -17,7 +17,7 @@ from dunnage.platforms.kubernetes import credentials
 from dunnage.platforms.kubernetes.kinds import Kind
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.kubernetes.wire import Object, Unreadable, Wire
-from dunnage.runtime.fleet import without_secrets
+from dunnage.runtime.endpoints import without_secrets
 from dunnage.runtime.tasks import Interrupted, describe
 from dunnage.runtime.telemetry import log
 

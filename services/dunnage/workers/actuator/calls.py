@@ -1,7 +1,8 @@
 """Makes the calls that are due.
 
 Calls about different names run in parallel and those about one name in turn. A call that bears no fruit is
-repeated. None starts once the state has moved on from the one that called for it.
+repeated, less and less often if it keeps failing. None starts once the state has moved on from the one
+that called for it.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ _AT_ONCE = 32
 _CALL_SECONDS = 30.0
 _REPEAT_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
+_QUICK_RETRIES = 3
 
 
 class Duty(NamedTuple):
@@ -27,8 +29,8 @@ class Duty(NamedTuple):
     # Changes whenever the call would ask for something else.
     key: Hashable
     call: Callable[[], Awaitable[Events]]
-    # Given why the platform put the call off, the events that end the duty instead, if it is time for that.
-    give_up: Callable[[str], Events] = lambda _: ()
+    # Asked before each call, with why the platform put the last one off, if it did. Any events end the duty.
+    give_up: Callable[[str | None], Events] = lambda _: ()
     # Nothing in the state shows that it was done, so one success is enough.
     once: bool = False
 
@@ -41,6 +43,7 @@ class Calls:
         self._revision = -1
         self._next_try: dict[Hashable, float] = {}
         self._put_off: dict[Hashable, str] = {}
+        self._failures: dict[Hashable, int] = {}
 
     def want(self, duties: Iterable[Duty]) -> None:
         """These are all the duties of the mirror's present state."""
@@ -48,18 +51,20 @@ class Calls:
         keys = {duty.key for duty in self._queue}
         self._next_try = {key: at for key, at in self._next_try.items() if key in keys}
         self._put_off = {key: why for key, why in self._put_off.items() if key in keys}
+        self._failures = {key: count for key, count in self._failures.items() if key in keys}
         self._start_more()
 
     def _start_more(self) -> None:
         mirror = self._fleet.mirror
-        while self._queue and len(self.running) < _AT_ONCE and mirror.state.revision == self._revision:
+        current = mirror.live and mirror.state.revision == self._revision
+        while current and self._queue and len(self.running) < _AT_ONCE:
             duty = self._queue.popleft()
             if duty.name not in self.running and self._next_try.get(duty.key, 0) <= self._clock():
-                ending = duty.give_up(self._put_off[duty.key]) if duty.key in self._put_off else ()
+                ending = duty.give_up(self._put_off.get(duty.key))
                 self.running[duty.name] = asyncio.create_task(self._perform(duty, ending))
 
     async def _perform(self, duty: Duty, ending: Events) -> None:
-        wait = _RETRY_SECONDS
+        wait, failures = _RETRY_SECONDS, self._failures.pop(duty.key, 0)
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._fleet.inbox.publish(ending or await duty.call())
@@ -73,6 +78,8 @@ class Calls:
             log.warning("the platform did not take a call", about=duty.name, cause=repr(error))
             # It may have taken effect, so it is no longer safe to give up.
             self._put_off.pop(duty.key, None)
+            self._failures[duty.key] = failures + 1
+            wait = min(wait * max(1, failures + 2 - _QUICK_RETRIES), _REPEAT_SECONDS)
         self._next_try[duty.key] = self._clock() + wait
         del self.running[duty.name]
         self._start_more()

@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from dunnage.engine.rules import holds, upkeep
 from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.lease import Lease
 from dunnage.runtime.mirror import Mirror
 from dunnage.runtime.proposing import proposals_subject
 from dunnage.runtime.tasks import OUTAGES, now
@@ -35,9 +36,11 @@ class Desk:
         self._refused_events: dict[int, str] = {}
         self._heard_at = self._swept_at = now()
         self._trimmed = 0
+        self._lease: Lease
 
-    async def serve(self) -> None:
-        fleet = self._fleet
+    async def serve(self, lease: Lease) -> None:
+        fleet, self._lease = self._fleet, lease
+        await fleet.ensure_streams()
         backlog = await self._take_over()
         async with fleet.inbox.reader(self._mirror.state.inbox).opened() as reader:
 
@@ -122,7 +125,8 @@ class Desk:
 
     async def _commit(self, batch: Batch) -> None:
         fleet = self._fleet
-        await fleet.inbox.bury(batch.dead)
+        await self._lease.confirm()
+        await fleet.dead.bury(batch.dead)
         self._refused_events |= {sequence: why[:500] for sequence, why in batch.refused_events.items()}
         for sequence in list(self._refused_events)[:-_REFUSALS_KEPT]:
             del self._refused_events[sequence]

@@ -4,7 +4,6 @@ A request's event goes through the inbox like any other, so it is ordered with t
 process. The reply is sent once the decision is logged.
 """
 
-import asyncio
 from typing import Any
 from uuid import uuid4
 
@@ -39,7 +38,7 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
     )
     async def place(payload: bytes) -> bytes:
         try:
-            async with asyncio.timeout(context.fleet.settings.request_timeout.total_seconds()):
+            async with context.requests.answering(context.fleet.settings.request_timeout.total_seconds()):
                 return await _answer(context, payload)
         except Invalid as error:
             return _error(context, str(error), retry=False)

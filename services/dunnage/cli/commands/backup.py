@@ -1,0 +1,70 @@
+"""`backup` and `restore`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import DecodeError
+from typer import Argument, Option
+
+from dunnage.cli.client import with_fleet
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.options import Config, FleetName
+from dunnage.files.archive import open_archive
+from dunnage.files.errors import STANDARD_INPUT, BadFile
+from dunnage.runtime import backup as storage
+from dunnage.runtime.fleet import Fleet
+
+
+def backup(
+    file: Annotated[
+        Path, Argument(help="Compressed if it ends in .gz; - for standard output.", metavar="FILE")
+    ],
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Write a fleet's log, unjudged events and dead letters to one file. The fleet may be running."""
+    revision = with_fleet(config, fleet, lambda fleet: storage.back_up(fleet, file))
+    print(
+        f"Backed up through revision {revision}.", file=sys.stderr if file == STANDARD_INPUT else sys.stdout
+    )
+
+
+def restore(
+    file: Annotated[Path, Argument(help="A backup, or an exported log.", metavar="FILE")],
+    replace: Annotated[bool, Option("--replace", help="Delete what is stored of the fleet now.")] = False,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Make a fleet of a backup again. Stop its workers first."""
+    if file == STANDARD_INPUT or file.is_fifo():
+        raise BadInput("a backup is checked whole before it is restored, so give it as a file")
+    largest = _checked(file)
+
+    async def work(fleet: Fleet) -> int:
+        if largest > fleet.log.max_entry:
+            raise Failure(f"a fact has {largest} bytes, which is more than NATS takes; raise its max_payload")
+        if await fleet.ledger.propose(()):
+            raise Failure(f"a ledger is running for the fleet {fleet.name!r}; stop its workers first")
+        if not replace and await storage.has_data(fleet):
+            raise Failure(f"NATS has data of the fleet {fleet.name!r}; --replace deletes that first")
+        with open_archive(file) as archive:
+            return await storage.restore(fleet, archive)
+
+    print(f"Restored through revision {with_fleet(config, fleet, work)}. Start the workers.")
+
+
+def _checked(file: Path) -> int:
+    """Fold the whole file, before anything is deleted. Returns the size of its largest fact."""
+    with open_archive(file) as archive:
+        image, largest = archive.base, 0
+        try:
+            for event in archive.facts():
+                image.fold(event)
+                largest = max(largest, len(event))
+            image.state()
+        except DecodeError as error:
+            raise BadFile(
+                file, "", f"a record at or before revision {image.revision + 1} is damaged: {error}"
+            ) from None
+    return largest

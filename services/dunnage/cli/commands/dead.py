@@ -1,0 +1,73 @@
+"""`dead` and `resend`: the events that were rejected."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet
+from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.options import Config, FleetName, Format, Output
+from dunnage.cli.terminal import counted, print_json, print_table, say, warn
+from dunnage.files.text import read_text
+from dunnage.runtime.dead import Kept
+from dunnage.runtime.fleet import Fleet
+from dunnage_schemas.codec import to_builtins
+
+
+def dead(output: Output = Format.table, config: Config = None, fleet: FleetName = None) -> None:
+    """List the events that were rejected, and why."""
+    listed = with_fleet(config, fleet, lambda fleet: fleet.dead.listed())
+    if output == Format.json:
+        print_json([{"number": one.number, "at": one.at, **to_builtins(one.letter)} for one in listed])
+    elif listed:
+        rows = (
+            (one.number, f"{one.at:%Y-%m-%d %H:%M:%S}", one.event_type, one.letter.reason) for one in listed
+        )
+        print_table(["number", "at (UTC)", "type", "reason"], rows)
+    else:
+        say("There are no dead letters.")
+
+
+def resend(
+    numbers: Annotated[list[int] | None, Argument(help="As `dead` lists them.", metavar="NUMBER...")] = None,
+    every: Annotated[bool, Option("--all", help="Send every dead letter.")] = False,
+    mended: Annotated[
+        Path | None,
+        Option("--with", help="A mended event, to send in place of one letter's.", metavar="FILE"),
+    ] = None,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Send dead letters to the inbox again. One that is rejected again comes back under a new number."""
+    if bool(numbers) == every:
+        raise BadInput("give the numbers that `dunnage dead` lists, or --all")
+    if mended and len(numbers or ()) != 1:
+        raise BadInput("--with stands for one letter, so give one number")
+    body = read_text(mended, warn).encode() if mended else None
+
+    async def work(fleet: Fleet) -> tuple[int, list[str]]:
+        kept = {one.number: one for one in await fleet.dead.listed()}
+        if missing := [str(number) for number in numbers or () if number not in kept]:
+            raise BadInput(f"there is no dead letter {', '.join(missing)}")
+        await reach_ledger(fleet, LEDGER_SECONDS)
+        chosen = [kept[number] for number in sorted(set(numbers or kept))]
+        faults = [f"{one.number}: {fault}" for one in chosen if (fault := await _send(fleet, one, body))]
+        return len(chosen), faults
+
+    count, faults = with_fleet(config, fleet, work)
+    if faults:
+        raise Failure(
+            f"{len(faults):,} of {counted(count, 'dead letter')} could not be applied:", *faults[:10]
+        )
+    say(f"Sent {counted(count, 'dead letter')} again, and none was rejected.")
+
+
+async def _send(fleet: Fleet, kept: Kept, body: bytes | None) -> str | None:
+    """The letter goes only once its event is stored again. Returns why that was not applied, if so."""
+    if kept.letter.truncated and body is None:
+        return "only part of it was kept, so it was not sent"
+    event = kept.event_type, kept.body if body is None else body
+    sequences = await fleet.inbox.forward([event], asking=kept.letter.asking)
+    await fleet.dead.drop(kept)
+    return next(iter((await logged(fleet, sequences, LEDGER_SECONDS)).refused_events.values()), None)

@@ -1,0 +1,195 @@
+"""The JSON Lines of an export, a backup or a checkpoint: one CloudEvent on each line.
+
+In order: `archive.started`; `archive.records`, which together are the state at the starting revision; the
+facts after it, as they were logged; in a backup, each `archive.message`; and `archive.finished`, without
+which the file has been cut short. Facts alone, from revision 1, are an archive too.
+"""
+
+import gzip
+import os
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Literal
+
+from msgspec import DecodeError, Raw, Struct
+
+from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
+from dunnage.files.image import Image, NewerFormat, check_format, effect_of
+from dunnage_schemas.base import Schema
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.facts import FORMAT, Event
+
+_RECORDS_PER_LINE = 500
+
+
+class Message(Schema, frozen=True, kw_only=True):
+    """An inbound event that was yet to be judged, or a dead letter."""
+
+    stream: Literal["in", "dead"]
+    # The end of an inbound event's subject.
+    type: str = ""
+    # It came from `apply` or a placement request, and not from the platform.
+    asking: bool = False
+    body: bytes
+
+
+class _Mark(Struct):
+    revision: int = 0
+    inbox: int = 0
+    format: int = FORMAT
+
+
+class _Line(Struct):
+    type: str
+    data: Raw
+    source: str = ""
+    time: datetime | None = None
+
+
+class Writer:
+    def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: Image) -> None:
+        self.revision = base.revision
+        self._sink, self._source, self._lines = sink, f"/dunnage/{fleet}", 0
+        self._at = base.at or datetime.now(UTC)
+        self._write("started", _Mark(base.revision, base.inbox))
+        for table, records in base.tables.items():
+            rest = iter(records.items())
+            while part := {key: Raw(record) for key, record in islice(rest, _RECORDS_PER_LINE)}:
+                self._write("records", {"changes": {table: part}})
+
+    def fact(self, event: bytes) -> None:
+        self._sink.write(event + b"\n")
+        self.revision += 1
+
+    def message(self, message: Message) -> None:
+        self._write("message", message)
+
+    def finish(self) -> None:
+        self._write("finished", {"revision": self.revision})
+
+    def _write(self, kind: str, data: object) -> None:
+        self._lines += 1
+        event = Event(
+            id=f"archive-{self._lines}", source=self._source, type=f"archive.{kind}", time=self._at, data=data
+        )
+        self._sink.write(encode(event) + b"\n")
+
+
+class Archive:
+    """Read once, from its start. Every fault is a `BadFile`."""
+
+    def __init__(self, path: Path, lines: Iterable[bytes]) -> None:
+        self.fleet, self.base = "", Image()
+        # Complete once `facts` has ended.
+        self.messages: list[Message] = []
+        self._path, self._number, self._framed = path, 0, False
+        self._lines = self._parsed(lines)
+        with self._placed():
+            self._read_base()
+
+    def facts(self) -> Iterator[bytes]:
+        """The CloudEvents of the revisions after the base, with none missing."""
+        revision = self.base.revision
+        with self._placed():
+            for text, line in self._lines:
+                if line.type == "archive.message":
+                    self.messages.append(decode(line.data, Message))
+                elif line.type == "archive.finished":
+                    if decode(line.data, _Mark).revision != revision:
+                        raise self._fault(f"the facts after revision {revision} are missing")
+                    if next(self._lines, None):
+                        raise self._fault("there is more after the archive's end")
+                    return
+                elif not line.type.startswith("archive."):
+                    if (found := decode(line.data, _Mark).revision) != (revision := revision + 1):
+                        raise self._fault(f"expected revision {revision}, and found {found or line.type}")
+                    yield text
+        if self._framed:
+            raise self._fault("the file is cut short: it lacks its last line, archive.finished")
+
+    def _read_base(self) -> None:
+        for text, line in self._lines:
+            self.fleet = self.fleet or line.source.removeprefix("/dunnage/")
+            if line.type == "archive.started" and not self._framed:
+                start, self._framed = decode(line.data, _Mark), True
+                check_format(start.format)
+                self.base = Image(start.revision, start.inbox, at=line.time)
+            elif line.type == "archive.records" and self._framed:
+                self.base.write(effect_of(text).records)
+            else:
+                self._lines = chain([(text, line)], self._lines)
+                return
+        if not self._framed:
+            raise BadFile(self._path, "", "is empty")
+
+    def _parsed(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, _Line]]:
+        for self._number, text in enumerate(lines, 1):
+            if text := text.strip().removeprefix(b"\xef\xbb\xbf"):
+                yield text, decode(text, _Line)
+
+    def _fault(self, cause: str) -> BadFile:
+        return BadFile(self._path, Place(self._number or None), cause)
+
+    @contextmanager
+    def _placed(self) -> Iterator[None]:
+        try:
+            yield
+        except DecodeError as error:
+            raise self._fault(f"this is not a line of an exported log: {error}") from None
+        except NewerFormat as error:
+            raise self._fault(str(error)) from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise self._fault(f"cannot be read: {error}") from None
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive]:
+    """A file, compressed with gzip or not, or standard input for `-`."""
+    with ExitStack() as stack:
+        try:
+            source: IO[bytes] = (
+                sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+            )
+            compressed = source.peek(2).startswith(b"\x1f\x8b")  # type: ignore[attr-defined]
+        except OSError as error:
+            raise BadFile(path, "", f"cannot be read: {error.strerror}") from None
+        yield Archive(path, gzip.GzipFile(fileobj=source) if compressed else source)
+
+
+@contextmanager
+def create_archive(path: Path, fleet: str, base: Image) -> Iterator[Writer]:
+    """A file that only its owner can read, compressed if it ends in `.gz`, or standard output for `-`.
+
+    It takes the place of an earlier file only once it is whole.
+    """
+    with _replacing(path) as plain, ExitStack() as stack:
+        packed = path.suffix == ".gz" and stack.enter_context(gzip.GzipFile("", "wb", 6, plain))
+        writer = Writer(packed or plain, fleet, base)
+        yield writer
+        writer.finish()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    if path == STANDARD_INPUT:
+        yield sys.stdout.buffer
+        return
+    if path.exists() and not path.is_file():
+        raise BadFile(path, "", "is not a regular file; use - for standard output")
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(TemporaryDirectory(prefix=".dunnage-", dir=path.parent))
+        except OSError as error:
+            raise BadFile(path, "", f"cannot be written: {error.strerror}") from None
+        (draft := Path(folder, "draft")).touch(0o600)
+        with draft.open("wb") as sink:
+            yield sink
+            sink.flush()
+            os.fsync(sink)
+        draft.replace(path)

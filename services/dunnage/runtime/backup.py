@@ -1,0 +1,105 @@
+"""Writing all that is stored of a fleet to one archive, and making a fleet of such an archive again.
+
+Redis is in neither, since it follows from the log.
+"""
+
+from contextlib import aclosing, suppress
+from itertools import groupby, islice
+from pathlib import Path
+
+from msgspec.structs import replace
+from nats.js.errors import NotFoundError
+
+from dunnage.engine.rules.fleet import restate
+from dunnage.engine.rules.judge import settle
+from dunnage.files.archive import Archive, Message, create_archive
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.log import Tip
+from dunnage.runtime.reader import stored
+from dunnage.runtime.streams import ensure_stream, log_stream, other_streams, restored_subject, stream_name
+from dunnage.runtime.tasks import now
+from dunnage_schemas import subjects
+from dunnage_schemas.facts import RecordsKept
+
+_AT_ONCE = 256
+
+
+async def back_up(fleet: Fleet, path: Path) -> int:
+    """Returns the last revision. The fleet may be running.
+
+    The inbox is read before the log's end is fixed, so each acknowledged event is in one or the other.
+    """
+    inbox = (await fleet.inbox.info()).config.description
+    waiting = [one async for one in stored(fleet.nats, stream_name("in", fleet.name))]
+    image, end = await fleet.history.base(), await fleet.log.last_revision()
+    with create_archive(path, fleet.name, image) as archive:
+        async with aclosing(fleet.history.facts(image.revision, end, image.inbox)) as facts:
+            async for _, event in facts:
+                archive.fact(event)
+                image.fold(event)
+        judged = image.inbox if image.state().status.inbox == inbox else 0
+        for one in waiting:
+            if one.metadata.sequence.stream > judged:
+                event_type = one.subject.removeprefix(subjects.inbox(fleet.name, ""))
+                archive.message(
+                    Message(stream="in", type=event_type, asking=fleet.inbox.is_asking(one), body=one.data)
+                )
+        async for one in stored(fleet.nats, stream_name("dead", fleet.name)):
+            archive.message(Message(stream="dead", body=one.data))
+    return end
+
+
+async def has_data(fleet: Fleet) -> bool:
+    for kind in ("log", "in"):
+        with suppress(NotFoundError):
+            if (await fleet.nats.jetstream().stream_info(stream_name(kind, fleet.name))).state.last_seq:
+                return True
+    return False
+
+
+async def restore(fleet: Fleet, archive: Archive) -> int:
+    """Replace whatever is stored of the fleet, and return the last revision. No worker may be running.
+
+    Until the last step the log takes no subject but that of restored facts, so no ledger can write to it.
+    """
+    jetstream, image, subject = fleet.nats.jetstream(), archive.base, restored_subject(fleet.name)
+    for stream in (
+        *(stream_name(kind, fleet.name) for kind in ("log", "in", "dead")),
+        fleet.checkpoints.stream,
+    ):
+        with suppress(NotFoundError):
+            await jetstream.delete_stream(stream)
+        if stream == stream_name("log", fleet.name):
+            await ensure_stream(fleet.nats, log_stream(fleet.name).evolve(subjects=[subject]), fleet.replicas)
+
+    tip = Tip()
+    if image.revision:
+        await fleet.log.start_at(image.revision)
+        anchor = fleet.log.entry(RecordsKept(revision=image.revision, inbox=image.inbox), image.at or now())
+        tip = await fleet.log.restore(image.revision - 1, [anchor.payload])
+        await fleet.checkpoints.save(image, tip, fleet.replicas)
+    facts = archive.facts()
+    while part := list(islice(facts, _AT_ONCE)):
+        tip = await fleet.log.restore(tip.revision, part)
+        for event in part:
+            image.fold(event)
+
+    # A watched fleet has moved on since the backup, so nothing is decided until it has been listed again.
+    state = image.state()
+    unsynced = restate(state, replace(state.status, synced=False), "the fleet was restored from a backup")
+    await fleet.log.restore(
+        tip.revision, [fleet.log.entry(one, now()).payload for one in settle(state, unsynced)]
+    )
+
+    for config in other_streams(fleet.name):
+        await ensure_stream(fleet.nats, config, fleet.replicas)
+    for asking, run in groupby(
+        (one for one in archive.messages if one.stream == "in"), lambda one: one.asking
+    ):
+        await fleet.inbox.forward([(one.type, one.body) for one in run], asking=asking)
+    for one in archive.messages:
+        if one.stream == "dead":
+            await jetstream.publish(subjects.dead(fleet.name), one.body)
+    config = (await fleet.log.info()).config
+    await jetstream.update_stream(config.evolve(subjects=[subjects.log(fleet.name), subject]))
+    return tip.revision

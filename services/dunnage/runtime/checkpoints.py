@@ -1,0 +1,117 @@
+"""A fleet's checkpoints: its state at some revisions, as compressed archives in the JetStream object store.
+
+One counts only while the log holds the very fact that it ends with.
+"""
+
+import asyncio
+import gzip
+from datetime import datetime
+from io import BytesIO
+from pathlib import Path
+
+from msgspec import Struct
+from nats.aio.client import Client
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from dunnage.files.archive import Archive, Writer
+from dunnage.files.errors import BadFile
+from dunnage.files.image import Image, check_format
+from dunnage.runtime.log import Log, Tip
+from dunnage.runtime.streams import create_replicated, stream_name
+from dunnage.runtime.tasks import Interrupted, now
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.facts import FORMAT
+
+# The client waits for ever for a listing or an object that it will not get.
+_PATIENCE_SECONDS = 10
+_BYTES_A_SECOND = 2**20
+
+
+class Checkpoint(Struct, frozen=True):
+    """An object's description."""
+
+    revision: int
+    id: str
+    at: datetime
+    records: int
+    # The bucket's first sequence that may be part of it.
+    since: int
+    format: int = FORMAT
+
+    @property
+    def tip(self) -> Tip:
+        return Tip(self.revision, self.id)
+
+
+class Checkpoints:
+    def __init__(self, nats: Client, source: Log) -> None:
+        self._nats, self._jetstream, self._log = nats, nats.jetstream(), source
+        self._bucket = stream_name("checkpoints", source.fleet)
+        self.stream = f"OBJ_{self._bucket}"
+
+    async def listed(self) -> list[Checkpoint]:
+        """Oldest first."""
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                objects = await (await self._jetstream.object_store(self._bucket)).list(ignore_deletes=True)
+        except NotFoundError:
+            return []
+        found = (decode((one.description or "").encode(), Checkpoint) for one in objects)
+        return sorted([one for one in found if await self._log.holds(one.tip)], key=lambda one: one.revision)
+
+    async def newest(self) -> tuple[Image, Tip]:
+        """With none, it is the empty state before the log's start."""
+        listed = await self.listed()
+        return (await self.load(listed[-1]), listed[-1].tip) if listed else (Image(), Tip())
+
+    async def load(self, checkpoint: Checkpoint) -> Image:
+        check_format(checkpoint.format)
+        store, name, packed = (
+            await self._jetstream.object_store(self._bucket),
+            str(checkpoint.revision),
+            BytesIO(),
+        )
+        size = (await store.get_info(name)).size or 0
+        async with asyncio.timeout(_PATIENCE_SECONDS + size / _BYTES_A_SECOND):
+            await store.get(name, packed)
+        return await asyncio.to_thread(_unpacked, name, packed)
+
+    async def save(self, image: Image, tip: Tip, replicas: int | None) -> Checkpoint:
+        packed = await asyncio.to_thread(_packed, self._log.fleet, image)
+        try:
+            store = await self._jetstream.object_store(self._bucket)
+        except NotFoundError:
+            store = await create_replicated(
+                self._nats,
+                replicas,
+                lambda count: self._jetstream.create_object_store(self._bucket, replicas=count),
+            )
+        since = (await self._jetstream.stream_info(self.stream)).state.last_seq + 1
+        checkpoint = Checkpoint(*tip, image.at or now(), sum(map(len, image.tables.values())), since)
+        name = str(tip.revision)
+        await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
+        return checkpoint
+
+    async def drop_before(self, checkpoint: Checkpoint) -> None:
+        """This also takes away what a killed writer left half written, which deleting objects would not."""
+        # The server reads a lower sequence as an order to purge everything.
+        if checkpoint.since > 1:
+            await self._jetstream.purge_stream(self.stream, seq=checkpoint.since)
+
+
+def _packed(fleet: str, image: Image) -> bytes:
+    packed = BytesIO()
+    with gzip.GzipFile("", "wb", 1, packed) as sink:
+        Writer(sink, fleet, image).finish()
+    return packed.getvalue()
+
+
+def _unpacked(name: str, packed: BytesIO) -> Image:
+    packed.seek(0)
+    try:
+        archive = Archive(Path(name), gzip.GzipFile(fileobj=packed))
+        list(archive.facts())
+    except BadFile as error:
+        raise Interrupted(f"the checkpoint at revision {name} is damaged: {error.cause}") from None
+    return archive.base

@@ -1,0 +1,57 @@
+"""Keeps the log bounded: makes checkpoints, and drops the facts that are behind one and no longer wanted.
+
+A checkpoint is the one before it with the log folded in, so it owes nothing to Redis or to a process's
+memory. The log always starts at a checkpoint, and keeps what a durable consumer has yet to acknowledge.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from datetime import datetime
+
+from dunnage.runtime.checkpoints import Checkpoint
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.settings import Retention
+from dunnage.runtime.tasks import now
+from dunnage.runtime.telemetry import log
+
+_LOOK_SECONDS = 1.0
+
+
+async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
+    """Runs for ever, beside the leading ledger. `logged` gives the revision that it has reached."""
+    retention, kept = fleet.settings.retention, await fleet.checkpoints.listed()
+    first, begun, holder = (await fleet.log.info()).state.first_seq, await fleet.log.begun_at(), None
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        if _is_due(retention, kept[-1] if kept else None, logged(), begun or now()):
+            image = await fleet.checkpoints.load(kept[-1]) if kept else await fleet.history.base()
+            tip = await fleet.history.advance(image, logged())
+            kept.append(await fleet.checkpoints.save(image, tip, fleet.replicas))
+            del image
+        begun = begun or now()
+        if spent := [one for one in _spent(retention, kept, logged()) if one.revision > first]:
+            unread, reader = await fleet.log.first_unread()
+            if unread < spent[0].revision:
+                if holder != (holder := reader):
+                    log.warning(
+                        "the log is kept for a consumer that is behind", consumer=reader, revision=unread
+                    )
+                continue
+            base = [one for one in spent if one.revision <= unread][-1]
+            await fleet.log.trim(base.tip)
+            await fleet.checkpoints.drop_before(base)
+            kept, first, holder = kept[kept.index(base) :], base.revision, None
+
+
+def _is_due(retention: Retention, newest: Checkpoint | None, revision: int, begun: datetime) -> bool:
+    """Never for fewer facts than it has records, so that checkpoints cost no more than the log does."""
+    covered, records, at = (newest.revision, newest.records, newest.at) if newest else (0, 0, begun)
+    if revision - covered >= max(min(retention.checkpoint_every, retention.facts), records):
+        return True
+    return revision > covered and now() - at > retention.age / 4
+
+
+def _spent(retention: Retention, kept: Sequence[Checkpoint], revision: int) -> list[Checkpoint]:
+    return [
+        one for one in kept if revision - one.revision >= retention.facts or now() - one.at >= retention.age
+    ]
