@@ -137,6 +137,28 @@ async def test_a_move_that_a_budget_never_allows_fails_and_frees_its_room(cluste
     assert "deletionTimestamp" not in (await cluster.get("Pod", name))["metadata"]
 
 
+async def test_a_new_actuator_evicts_nothing_for_a_move_that_has_lost_its_destination(cluster, live, dunnage):
+    kubelet = cluster.kubelet()
+    await cluster.create(node("n1"), deployment("web", 2), budget("web", maxUnavailable=1))
+    await dunnage("watcher", "ledger", "scheduler")
+    stop = await live.start("actuator")
+    moved, sick = await running(cluster, 2)
+    await kubelet.pause()
+    await cluster.patch("Pod", sick, {"status": {"conditions": []}}, "status")
+    await cluster.until("PodDisruptionBudget", "web", lambda one: one["status"]["currentHealthy"] == 1)
+    await cluster.create(node("n2"))
+    await live.until(lambda state: len(state.nodes) == 2)
+    await live.cli("move", f"default/{moved}")
+    await eventually(lambda: ("create", "pods/eviction", 429) in cluster.requests())
+    await stop()
+    await cluster.delete("PodDisruptionBudget", "web")
+    await cluster.patch("Node", "n2", {"spec": {"unschedulable": True}})
+    await live.until(lambda state: state.nodes["n2"].cordoned)
+    await live.start("actuator")
+    assert [move.state for move in ended(await live.until(ended))] == ["cancelled"]
+    assert ("create", "pods/eviction", 201) not in cluster.requests()
+
+
 async def test_a_hot_node_sheds_a_pod_and_then_the_cluster_is_at_rest(cluster, live, dunnage):
     cluster.kubelet()
     await cluster.create(node("n1"), deployment("web", 4))

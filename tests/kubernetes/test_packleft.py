@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 
-from tests.support.kubernetes.objects import node, nodes, pod
+from tests.support.kubernetes.objects import deployment, node, nodes, pod
 from tests.support.live import DUNNAGE, eventually
 
 ASSIGNED, PACKED = "nag.assignments.kube-valet.io/jobs", "nag.packleft.scheduling.kube-valet.io/jobs"
@@ -104,6 +104,24 @@ async def test_a_denied_node_opens_for_a_pod_of_kube_scheduler_that_fits_nowhere
     assert await cluster.bound("small") == "n1"
     await cluster.create(pod("large", 4, schedulerName="default-scheduler"))
     assert await cluster.bound("large") == "n3"
+
+
+async def test_a_denied_node_opens_for_kube_scheduler_to_finish_a_move(cluster, live, dunnage):
+    cluster.kubelet()
+    await cluster.start_scheduler()
+    await cluster.create(
+        node("n1", labels=WORKER), deployment("web", cpu=2, schedulerName="default-scheduler")
+    )
+    [old] = await eventually(cluster.placements)
+    await cluster.bound(old)
+    await cluster.create([node(name, labels=WORKER) for name in ("n2", "n3", "n4")])
+    await cluster.create(pod("a", 3, on="n2"), pod("b", 3, on="n3"))
+    await cluster.apply(PACK_ALL)
+    await dunnage(modes=ACT)
+    await shown(cluster, n1=DENY, n2=AVOID, n3=USE, n4=DENY)
+    await live.cli("drain", "n1")
+    state = await live.until(lambda state: any(move.finished_at for move in state.moves.values()))
+    assert [(move.state, move.to) for move in state.moves.values()] == [("succeeded", "n4")]
 
 
 async def test_other_controllers_taints_survive_concurrent_writes(cluster, dunnage):

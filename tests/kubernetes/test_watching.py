@@ -5,6 +5,7 @@ import json
 import shutil
 from collections import Counter
 
+from dunnage.platforms.kubernetes.translate import pods
 from tests.support import audit
 from tests.support.kubernetes.objects import container, node, nodes, pod
 from tests.support.live import eventually
@@ -92,6 +93,19 @@ async def test_a_listing_is_paged_and_sweeps_what_went_while_no_watcher_ran(clus
     await cluster.delete("Node", "n2")
     await dunnage()
     await live.until(lambda state: len(state.workloads) == 509 and list(state.nodes) == ["n1"])
+
+
+async def test_leases_can_be_renewed_however_long_a_cluster_takes_to_translate(cluster, dunnage, monkeypatch):
+    loop, translate = asyncio.get_running_loop(), pods.workload_of
+
+    def once_the_loop_has_run(*arguments, **options):
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(10)
+        return translate(*arguments, **options)
+
+    monkeypatch.setattr(pods, "workload_of", once_the_loop_has_run)
+    await cluster.create(node("n1"), pod("p"))
+    await dunnage()
+    assert await cluster.bound("p") == "n1"
 
 
 async def test_a_pod_that_cannot_be_translated_closes_its_node_and_nothing_else(cluster, live, dunnage):

@@ -1,8 +1,8 @@
 import pytest
 
 from dunnage.engine.planners.packleft import withdraw_marks
-from dunnage_schemas.inbound import NodeRemoval
-from tests.support.fleets import Fleet, node, nodes, policy, pool, workload
+from dunnage_schemas.inbound import MoveRequest, NodeRemoval
+from tests.support.fleets import Fleet, node, nodes, policy, pool, vm, workload
 
 
 def loaded(*cpus):
@@ -77,6 +77,19 @@ def test_a_deny_node_opens_for_a_workload_that_fits_nowhere_else_and_no_pool_gro
     assert fleet.scale().actions == []
     fleet.schedule()
     assert fleet.where("big") == "n3"
+
+
+@pytest.mark.parametrize(("foreign", "last"), [(True, "Avoid"), (False, "Deny")])
+def test_a_deny_node_opens_for_a_move_that_another_scheduler_has_to_finish(foreign, last):
+    fleet = Fleet(policy(packLeft={}), loaded(7, 6, 0), vm("web", 1, "n1", lineage="web", foreign=foreign))
+    fleet.see(MoveRequest(workload="web", to="n3"))
+    assert marks(fleet) == ["Use", "Avoid", last]
+
+
+@pytest.mark.parametrize(("foreign", "last"), [(True, "Avoid"), (False, "Deny")])
+def test_a_deny_node_opens_for_a_workload_that_only_another_scheduler_can_place(foreign, last):
+    unbound = workload("big", 8, blocked="its claim is unbound", foreign=foreign)
+    assert marks(Fleet(policy(packLeft={}), loaded(7, 6, 0), unbound)) == ["Use", "Avoid", last]
 
 
 def test_assignments_are_filled_in_order_and_the_rest_get_the_default():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dunnage_schemas.inbound import MoveRequest, SyncFinish, SyncStart, WorkloadRemoval
+from dunnage_schemas.inbound import MoveRequest, NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from tests.support import audit
 from tests.support.fleets import Fleet, node, policy, vm, workload
 
@@ -74,6 +74,23 @@ def test_the_room_is_freed_when_nothing_replaces_the_workload(fleet):
         [0, 4, 0],
     )
     assert list(fleet.state.workloads) == ["filler"]
+
+
+@pytest.mark.parametrize("down", [node("n1", ready=False), NodeRemoval(name="n1")])
+def test_one_that_never_ends_because_its_node_is_down_does_not_hold_up_the_move(fleet, down):
+    fleet.see(down, web("old", "n1", ending=True), web("new"))
+    fleet.schedule()
+    fleet.confirm()
+    assert (outcome(fleet), reserved(fleet)) == (("succeeded", None), [6, 4, 6])
+
+
+def test_room_is_kept_for_one_that_is_slow_to_end_only_while_its_node_is_up(fleet):
+    fleet.see(web("old", "n1", ending=True))
+    fleet.wait(minutes=10)
+    assert reserved(fleet) == [6, 4, 6]
+    fleet.see(node("n1", ready=False))
+    fleet.wait(minutes=3)
+    assert (outcome(fleet)[0], reserved(fleet)) == ("failed", [6, 4, 0])
 
 
 def test_a_successor_that_no_longer_suits_the_room_goes_elsewhere(fleet):

@@ -91,6 +91,31 @@ def test_no_annotation_makes_a_pod_without_a_controller_movable(read):
     assert not read(pod("p", on="n1", annotations={SAFE: "true"})).workloads[0].migratable
 
 
+WEB = {"matchLabels": {"app": "web"}}
+
+
+@pytest.mark.parametrize(
+    ("selector", "healthy", "needed", "movable"),
+    [
+        (WEB, 2, 2, False),
+        (WEB, 1, 2, False),
+        # The API server leaves a budget so after an eviction, until its controller has counted again.
+        (WEB, 2, 1, True),
+        ({}, 2, 2, False),
+        (None, 2, 2, True),
+        ({"matchLabels": {"app": "web", "tier": "front"}}, 2, 2, False),
+        ({"matchLabels": {"app": "web", "other": ""}}, 2, 2, True),
+        ({"matchExpressions": [{"key": "tier", "operator": "Exists"}]}, 2, 2, False),
+        (WEB | {"matchExpressions": [{"key": "tier", "operator": "DoesNotExist"}]}, 2, 2, True),
+    ],
+)
+def test_a_budget_pins_its_pods_only_if_it_needs_them_all(read, selector, healthy, needed, movable):
+    status = {"disruptionsAllowed": 0, "expectedPods": 2, "currentHealthy": healthy, "desiredHealthy": needed}
+    budget = manifest("PodDisruptionBudget", "b", spec={"selector": selector}, status=status)
+    pods = [owned(pod(name, on="n1", labels={"app": "web", "tier": "front"})) for name in ("p", "other/p")]
+    assert [one.migratable for one in read(budget, *pods).workloads] == [movable, True]
+
+
 def test_a_volume_is_attached_up_to_its_drivers_limit(read):
     drivers = {"drivers": [{"name": "disks.test", "allocatable": {"count": 1}}]}
     objects = [node("n1"), manifest("CSINode", "n1", spec=drivers)]

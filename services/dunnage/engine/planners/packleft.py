@@ -94,16 +94,27 @@ def _states(state: State, members: Sequence[NodeRecord], rule: PackLeft) -> dict
 
 
 def _open_for_waiting(state: State, marks: Marks) -> None:
-    """Where a waiting workload fits only Deny nodes, one of them becomes Avoid."""
+    """Where a waiting workload fits only Deny nodes, one of them becomes Avoid.
+
+    Another scheduler cannot use a Deny node at all. So the destinations of its workloads' moves open too, and
+    what only Dunnage cannot model does not count against a workload of its.
+    """
     nodes = state.columns
     denied = np.zeros(len(nodes), np.bool_)
     for name, marked in marks.items():
         denied[nodes.row_of[name]] = any(mark.pack_left == "Deny" for mark in marked.values())
-    for shape in dict.fromkeys(map(shape_of, waiting(state))):
+
+    def admit(name: str) -> None:
+        denied[nodes.row_of[name]] = False
+        for group, mark in marks[name].items():
+            if mark.pack_left == "Deny":
+                marks[name][group] = replace(mark, pack_left="Avoid")
+
+    for move in state.active_moves():
+        if state.workloads[move.holder].foreign and move.to in marks:
+            admit(move.to)
+    shapes = (shape_of(replace(one, blocked=None) if one.foreign else one) for one in waiting(state))
+    for shape in dict.fromkeys(shapes):
         fits = state.pipeline.fitting(shape)
         if fits.any() and denied[fits].all():
-            row = nodes.by_name(np.flatnonzero(fits))
-            denied[row], marked = False, marks[nodes.name(row)]
-            for group, mark in marked.items():
-                if mark.pack_left == "Deny":
-                    marked[group] = replace(mark, pack_left="Avoid")
+            admit(nodes.name(nodes.by_name(np.flatnonzero(fits))))

@@ -3,6 +3,7 @@
 The reserved room passes to a new workload of the same lineage once the old one is seen to be leaving, and so
 does the history, which keeps cool-downs and the cycle breaker working. If the old one is removed first, its
 record stays as `departed` to hold the room. The move has succeeded when the new one runs and the old is gone.
+One that is shutting down on a node that is down counts as gone, since the platform may never remove it.
 """
 
 from datetime import datetime
@@ -26,10 +27,17 @@ def advance(state: State, move_id: str, now: datetime) -> Facts:
         yield from _conclude(state, move, now)
 
 
+def _is_gone(state: State, old: WorkloadRecord | None) -> bool:
+    if old is None or old.state == "departed":
+        return True
+    node = state.nodes.get(old.node or "")
+    return bool(old.lineage and old.ending and not (node and node.ready))
+
+
 def _find_successor(state: State, move: Move, now: datetime) -> Facts:
     holder = state.workloads[move.holder]
-    departed = holder.state == "departed"
-    if not (departed or (holder.lineage and (holder.ending or holder.migrating))):
+    gone = _is_gone(state, holder)
+    if not (gone or (holder.lineage and (holder.ending or holder.migrating))):
         return
     kin = (state.workloads[name] for name in state.workloads_by_lineage.of(holder.lineage or ""))
     fresh = [
@@ -39,7 +47,7 @@ def _find_successor(state: State, move: Move, now: datetime) -> Facts:
     ]
     if fresh:
         yield hand_over(state, move, min(fresh, key=lambda one: (one.node is not None, one.arrival)))
-    elif departed and move.left_at is None:
+    elif gone and move.left_at is None:
         yield MoveAdvanced(**moves.head(move), changes=Changes(moves={move.id: replace(move, left_at=now)}))
     elif move.left_at and now - move.left_at > state.policy.moves.patience:
         yield from moves.end(state, move, "failed", "nothing came to replace the workload", now)
@@ -71,7 +79,7 @@ def _conclude(state: State, move: Move, now: datetime) -> Facts:
         yield from moves.end(state, move, "failed", f"its successor {successor.name} fits nowhere", now)
     elif successor.state == "running" and successor.node == move.source:
         yield from moves.end(state, move, "failed", f"its successor went back to {move.source}", now)
-    elif successor.node and successor.state == "running" and predecessor is None:
+    elif successor.node and successor.state == "running" and _is_gone(state, predecessor):
         detail = None if successor.node == move.to else f"it was meant for {move.to}"
         yield from moves.end(state, replace(move, to=successor.node), "succeeded", detail, now)
     elif successor.target and now - successor.arrived_at > state.policy.moves.patience:

@@ -5,8 +5,8 @@ These are a group's finalizers and status, a VM's first approval, and deleting m
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextlib import suppress
 from functools import partial
+from math import inf
 
 from dunnage.platforms.kubernetes.api import Api, ApiError
 from dunnage.platforms.kubernetes.approvals import approve_first
@@ -14,13 +14,14 @@ from dunnage.platforms.kubernetes.kinds import GROUPS, MIGRATIONS
 from dunnage.platforms.kubernetes.picture import Picture
 from dunnage.platforms.kubernetes.translate import groups, neon
 from dunnage.platforms.kubernetes.wire import Custom
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.tasks import Interrupted, wait
 from dunnage.runtime.telemetry import log
 from dunnage_schemas.codec import encode
 
 # Its key changes whenever the call would ask for something else.
 Chore = tuple[Hashable, Callable[[], Awaitable[object]]]
 _RETRY_SECONDS = 2.0
+_MAX_RETRY_SECONDS = 30.0
 
 
 class Housekeeper:
@@ -28,7 +29,8 @@ class Housekeeper:
         self._api, self._picture = api, picture
         self._for_groups: list[Chore] = []
         self._wanted: dict[Hashable, Callable[[], Awaitable[object]]] = {}
-        self._done: set[Hashable] = set()
+        # For each chore that has been tried: when it is due again, and how long that is after the last try.
+        self._tried: dict[Hashable, tuple[float, float]] = {}
         self._due = asyncio.Event()
 
     def look(self, *, groups: bool) -> None:
@@ -36,29 +38,21 @@ class Housekeeper:
         if groups:
             self._for_groups = list(self._group_chores())
         self._wanted = dict([*self._for_groups, *self._machine_chores()])
-        self._done.intersection_update(self._wanted)
-        if len(self._done) < len(self._wanted):
+        self._tried = {key: tried for key, tried in self._tried.items() if key in self._wanted}
+        if len(self._tried) < len(self._wanted):
             self._due.set()
 
     async def run(self) -> None:
-        while await self._due.wait():
+        clock = asyncio.get_running_loop().time
+        while True:
+            await wait(self._due, _RETRY_SECONDS)
             self._due.clear()
-            failed = False
-            for key in [key for key in self._wanted if key not in self._done]:
-                try:
-                    if key in self._wanted:
-                        await self._wanted[key]()
-                        self._done.add(key)
-                except Interrupted as error:
-                    failed = True
-                    # A conflict only says that the object has changed, which the watch is about to tell.
-                    if not (isinstance(error, ApiError) and error.status == 409):
-                        log.warning("the cluster did not take a change", cause=str(error))
-            if failed:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._due.wait(), _RETRY_SECONDS)
-                await asyncio.sleep(_RETRY_SECONDS / 10)
-                self._due.set()
+            for key in list(self._wanted):
+                due_at, pause = self._tried.get(key, (0.0, 0.0))
+                if key in self._wanted and due_at <= clock():
+                    done = await _succeeds(self._wanted[key])
+                    pause = inf if done else min(pause + _RETRY_SECONDS, _MAX_RETRY_SECONDS)
+                    self._tried[key] = clock() + pause, pause
 
     def _group_chores(self) -> Iterator[Chore]:
         picture = self._picture
@@ -92,3 +86,14 @@ class Housekeeper:
                     migration.metadata.uid,
                     partial(self._api.call, "DELETE", MIGRATIONS.path(migration.key), options),
                 )
+
+
+async def _succeeds(call: Callable[[], Awaitable[object]]) -> bool:
+    try:
+        await call()
+    except Interrupted as error:
+        # A conflict only says that the object has changed, which the watch is about to tell.
+        if not (isinstance(error, ApiError) and error.status == 409):
+            log.warning("the cluster did not take a change", cause=str(error))
+        return False
+    return True

@@ -4,7 +4,7 @@ Whatever a translation asks through `Surroundings` is noted, so that a change to
 budget has just the pods that read it translated again.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -19,7 +19,9 @@ W = TypeVar("W", bound=Object)
 # A kind's plural and an object's key, or else one of the headings below and a key under it.
 Topic = tuple[str, str]
 
-_CLOSED_BUDGETS, _TARGETS, _LIMITS = "closed budgets", "migration targets", "attach limits"
+_TARGETS, _LIMITS = "migration targets", "attach limits"
+# A closed budget is filed by the labels that it matches, so that a pod need not look at them all.
+_CLOSED_BUDGETS, _BUDGET_LABELS = "closed budgets", "labels of closed budgets"
 
 
 class Store:
@@ -27,8 +29,8 @@ class Store:
         # For each kind, the keys to translate again, in the order in which they changed.
         self.dirty: dict[Kind[Any], dict[str, None]] = {PODS: {}, NODES: {}}
         self._objects: dict[Kind[Any], dict[str, Any]] = {}
-        self._members = Index[Topic]()
-        self._drivers = Index[str]()
+        # Under each heading's key, some words, each with the objects that put it there.
+        self._words: dict[Topic, Index[str]] = {}
         self._readers: dict[Kind[Any], Index[Topic]] = {PODS: Index(), NODES: Index()}
         self._read: dict[Topic, set[Topic]] = {}
         self._reading: set[Topic] = set()
@@ -50,9 +52,9 @@ class Store:
             objects[key] = new
         if new == old:
             return
-        before, after = set(_headings(old)), set(_headings(new))
-        for topic in before ^ after:
-            self._file(topic, key, topic in after)
+        before, after = set(_entries(old)), set(_entries(new))
+        for entry in before ^ after:
+            self._file(*entry, key, entry in after)
         self._touch((kind.plural, key))
         self.dirty.setdefault(kind, {})[key] = None
 
@@ -79,42 +81,49 @@ class Store:
     def knows(self, kind: Kind[Object]) -> bool:
         return kind in self._objects
 
-    def closed_budgets(self, namespace: str) -> Iterable[Budget]:
-        keys = self._under((_CLOSED_BUDGETS, namespace))
-        return [budget for key in sorted(keys) if (budget := self.find(BUDGETS, key))]
+    def closed_budgets(self, pod: Pod) -> Iterator[Budget]:
+        namespace, labels = pod.metadata.namespace, pod.metadata.labels
+        for names in self._under((_BUDGET_LABELS, namespace)):
+            matched = {name: labels[name] for name in names.split() if name in labels}
+            keys = self._under(_budgets_matching(namespace, matched))
+            yield from filter(None, (self.find(BUDGETS, key) for key in keys))
 
     def has_migration_target(self, machine: str) -> bool:
         return bool(self._under((_TARGETS, machine)))
 
     def limited_drivers(self) -> Iterable[str]:
-        self._reading.add((_LIMITS, ""))
-        return self._drivers.keys()
+        return self._under((_LIMITS, ""))
 
-    def _under(self, topic: Topic) -> Iterable[str]:
+    def _under(self, topic: Topic) -> list[str]:
         self._reading.add(topic)
-        return self._members.of(topic)
+        return sorted(self._words.get(topic, ()))
 
-    def _file(self, topic: Topic, key: str, present: bool) -> None:
-        heading, name = topic
-        if heading != _LIMITS:
-            self._members.file(topic, key, present)
+    def _file(self, topic: Topic, word: str, key: str, present: bool) -> None:
+        words = self._words.pop(topic, Index())
+        before = len(words)
+        words.file(word, key, present)
+        if words:
+            self._words[topic] = words
+        if len(words) != before:
             self._touch(topic)
-            return
-        drivers = len(self._drivers)
-        self._drivers.file(name, key, present)
-        if len(self._drivers) != drivers:
-            self._touch((_LIMITS, ""))
 
     def _touch(self, topic: Topic) -> None:
         for kind, readers in self._readers.items():
             self.dirty[kind].update(dict.fromkeys(sorted(readers.of(topic))))
 
 
-def _headings(one: Object | None) -> Iterator[Topic]:
+def _budgets_matching(namespace: str, labels: Mapping[str, str]) -> Topic:
+    return _CLOSED_BUDGETS, f"{namespace} {sorted(labels.items())}"
+
+
+def _entries(one: Object | None) -> Iterator[tuple[Topic, str]]:
+    """The words that an object puts under the headings."""
     if isinstance(one, Pod):
         if neon.is_migration_target(one) and takes_room(one) and (machine := neon.machine_of(one)):
-            yield _TARGETS, machine
-    elif isinstance(one, Budget) and eviction.is_closed(one):
-        yield _CLOSED_BUDGETS, one.metadata.namespace
+            yield (_TARGETS, machine), one.key
+    elif isinstance(one, Budget) and eviction.is_closed(one) and one.spec.selector is not None:
+        namespace, labels = one.metadata.namespace, one.spec.selector.match_labels
+        yield (_BUDGET_LABELS, namespace), " ".join(sorted(labels))
+        yield _budgets_matching(namespace, labels), one.key
     elif isinstance(one, CsiNode):
-        yield from ((_LIMITS, driver) for driver in attach_limits(one))
+        yield from (((_LIMITS, ""), driver) for driver in attach_limits(one))

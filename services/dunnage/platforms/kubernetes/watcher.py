@@ -3,6 +3,7 @@
 Ordered: the changes of each kind. Kinds are independent, so a pod that is seen before its claim is blocked
 until that comes. Decisions pause, in a sync, whenever a kind that they rest on is not being followed.
 In parallel: the housekeeping, which looks at the cluster only as far as it has been published.
+A large cluster takes longer to translate than a lease lasts, so each batch is translated in a thread.
 """
 
 import asyncio
@@ -25,6 +26,7 @@ from dunnage_schemas.model import Node
 
 Update = Listed[Any] | Changed[Any] | Lost
 _QUEUED = 64
+_EVENTS_AT_ONCE = 1000
 
 
 class ClusterWatcher:
@@ -53,17 +55,15 @@ class ClusterWatcher:
         try:
             while True:
                 items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-                for item in filter(None, items):
-                    if isinstance(item, Exception):
-                        raise item
-                    progress.take(*item)
-                if events := progress.events(beat=None in items):
-                    yield events
+                if error := next((item for item in items if isinstance(item, Exception)), None):
+                    raise error
+                updates = [item for item in items if isinstance(item, tuple)]
+                events = await asyncio.to_thread(progress.events, updates, beat=None in items)
+                for first in range(0, len(events), _EVENTS_AT_ONCE):
+                    yield events[first : first + _EVENTS_AT_ONCE]
                 if not progress.syncing:
                     regrouped = any(isinstance(one, Node | NodeRemoval | SyncFinish) for one in events)
-                    keeper.look(
-                        groups=regrouped or any(isinstance(i, tuple) and i[0] is GROUPS for i in items)
-                    )
+                    keeper.look(groups=regrouped or any(kind is GROUPS for kind, _ in updates))
         finally:
             await end(*tasks)
 
@@ -77,7 +77,7 @@ class _Progress:
         self._lost: set[Kind[Any]] = set()
         self._swept = False
 
-    def take(self, kind: Kind[Any], update: Update) -> None:
+    def _take(self, kind: Kind[Any], update: Update) -> None:
         if isinstance(update, Lost):
             if not kind.optional:
                 self._lost.add(kind)
@@ -93,7 +93,9 @@ class _Progress:
             for one, exists in update.changes:
                 self.picture.store.put(kind, one.key, one if exists else None)
 
-    def events(self, *, beat: bool) -> list[Schema]:
+    def events(self, updates: list[tuple[Kind[Any], Update]], *, beat: bool) -> list[Schema]:
+        for kind, update in updates:
+            self._take(kind, update)
         if self._unlisted or self._lost:
             opening, self.syncing = beat or not self.syncing, True
             return [SyncStart()] if opening else []

@@ -266,7 +266,7 @@ class BudgetSpec(Wire, frozen=True):
 
 class BudgetStatus(Wire, frozen=True):
     disruptions_allowed: int = 0
-    current_healthy: int = 0
+    desired_healthy: int = 0
     expected_pods: int = 0
 
 

@@ -78,11 +78,16 @@ async def _await_closure(move: Move) -> Events:
     raise NotYet(f"the platform has not closed {move.source}")
 
 
-def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str) -> Events:
-    """A move that the platform has put off has disturbed nothing, so it can still end."""
+def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str | None) -> Events:
+    """A move that the platform has put off has disturbed nothing, so it can still end.
+
+    So can one by replacement, whatever became of earlier calls: a successor can do without its reservation.
+    """
+    if refusal is None and not workload.lineage:
+        return ()
     if obstacle := lapse(state, workload, move.to, move.cause):
         return [MoveFinish(id=move.id, outcome="cancelled", reason=obstacle)]
-    if now() - move.planned_at > state.policy.moves.patience:
+    if refusal is not None and now() - move.planned_at > state.policy.moves.patience:
         return [MoveFinish(id=move.id, outcome="failed", reason=refusal[:1000])]
     return ()
 

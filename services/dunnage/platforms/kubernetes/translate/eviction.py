@@ -37,9 +37,9 @@ def lineage_of(pod: Pod) -> str | None:
 
 
 def is_closed(budget: Budget) -> bool:
-    """Whether waiting would not help. A budget that is only used up for now is left to the eviction API."""
+    """Whether it needs all its pods. A budget that is only used up for now is left to the eviction API."""
     status = budget.status
-    return status.disruptions_allowed <= 0 < status.expected_pods <= status.current_healthy
+    return status.disruptions_allowed <= 0 < status.expected_pods <= status.desired_healthy
 
 
 def pin_of(pod: Pod, around: Surroundings) -> str | None:
@@ -53,7 +53,7 @@ def pin_of(pod: Pod, around: Surroundings) -> str | None:
             return "its priority is system-critical"
         if volume := _local_volume(pod):
             return f"its volume {volume} is local storage"
-    for budget in around.closed_budgets(pod.metadata.namespace):
+    for budget in around.closed_budgets(pod):
         selector = budget.spec.selector
         if selector is not None and meets(requirements(selector), pod.metadata.labels):
             return f"the disruption budget {budget.key} allows no eviction"

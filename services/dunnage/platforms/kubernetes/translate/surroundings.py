@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
 from dunnage.platforms.kubernetes.kinds import Kind
-from dunnage.platforms.kubernetes.wire import Budget, Object
+from dunnage.platforms.kubernetes.wire import Budget, Object, Pod
 
 W = TypeVar("W", bound=Object)
 
@@ -16,8 +16,8 @@ class Surroundings(Protocol):
     def knows(self, kind: Kind[Object]) -> bool:
         """Whether the kind was listed at all."""
 
-    def closed_budgets(self, namespace: str) -> Iterable[Budget]:
-        """The disruption budgets that allow no eviction although all their pods are healthy."""
+    def closed_budgets(self, pod: Pod) -> Iterable[Budget]:
+        """The disruption budgets that need all their pods, and whose `matchLabels` this pod has."""
 
     def has_migration_target(self, machine: str) -> bool:
         """Whether a pod has been made for a VirtualMachine to migrate to."""
