@@ -122,9 +122,10 @@ class Columns:
             if node := self._source.get(name):
                 self._write(node)
         if len(self.resources) > len(self._offered_by):
-            self.resources = {name: one for name, one in self.resources.items() if name in self._offered_by}
-            self.device_resources.intersection_update(self.resources)
-            self.capped_resources.intersection_update(self.resources)
+            for name in self.resources.keys() - self._offered_by.keys():
+                del self.resources[name]
+                self.device_resources.discard(name)
+                self.capped_resources.discard(name)
 
     def resource(self, name: str) -> Resource:
         return self.resources.get(name, self._absent)
