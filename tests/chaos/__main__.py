@@ -13,22 +13,25 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from tests.chaos.checker import activity, check
+from tests.chaos.failovers import RedisCluster, Sentinel, ThreeNats
 from tests.chaos.faults import Single
 from tests.chaos.replicas import Failed, until
 from tests.chaos.rig import rigged
 
-_SERVERS = {"single": Single}
+_SERVERS = {"single": Single, "three-nats": ThreeNats, "sentinel": Sentinel, "redis-cluster": RedisCluster}
 _SHOWN = 10
 
 
 def _options():
     parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="decides the load and the faults (1)")
-    parser.add_argument("--faults", type=int, default=210, help="how many faults (210)")
+    parser.add_argument("--faults", type=int, help="how many faults (10 of each kind)")
     parser.add_argument("--gap", type=float, default=1.2, help="mean seconds from fault to fault (1.2)")
     parser.add_argument("--on", choices=_SERVERS, default="single", help="the servers, and so the faults")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder to keep the evidence in")
     options = parser.parse_args()
+    if options.faults is None:
+        options.faults = 10 * len(_SERVERS[options.on].KINDS)
     if options.faults < 0 or options.gap < 0:
         parser.error("--faults and --gap cannot be negative")
     if options.keep and options.keep.exists():

@@ -13,12 +13,14 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from dunnage.cli.servers import local_servers
+from tests.chaos.checker import activity
 from tests.chaos.replicas import GROUPS, Failed, until
 
 # A lease lasts 5 s.
 _PAUSE_SECONDS = (5.5, 7.0)
 _DOWN_SECONDS = (0.0, 2.0)
 _TROUBLE_SECONDS = (2.0, 4.0)
+_SIGNS = {"duplicate": "duplicates", "reorder": "overtaken"}
 KINDS = (
     *((how, group) for how in ("kill", "terminate", "pause") for group in GROUPS),
     ("kill", "nats"),
@@ -43,6 +45,8 @@ def plan(seed, count):
 
 
 class Single:
+    KINDS = KINDS
+
     def __init__(self, servers, folder):
         self.settings = {"natsUrl": servers.nats.url, "redisUrl": servers.redis.url}
         self._servers, self._data, self._dump = servers, folder / "redis", folder / "old.rdb"
@@ -54,13 +58,13 @@ class Single:
         with local_servers(folder) as servers:
             yield cls(servers, folder)
 
-    def redis_of(self, _):
-        return Redis.from_url(self._servers.redis.url, decode_responses=True)
+    async def redis_url(self, _):
+        return self._servers.redis.url
 
     def least(self, faults):
         """What each fleet's load must come to."""
         rounds = faults // len(KINDS)
-        trouble = {"duplicates": 10 * rounds, "overtaken": rounds}
+        trouble = dict.fromkeys(_SIGNS.values(), rounds)
         return trouble | {
             action: each * max(1, rounds)
             for action, each in {"start": 60, "grant": 5, "move": 2, "resize": 1, "remove": 0.3}.items()
@@ -86,7 +90,7 @@ class Single:
             await _hit_worker(rig, how, what, seconds, note)
         elif what == "events":
             note(seconds=seconds)
-            await _trouble_events(rig, how, seconds)
+            await asyncio.gather(*(_trouble_events(one.world.outbox, how, seconds) for one in rig.subjects))
         else:
             async with self._turns[what]:
                 note(seconds=seconds)
@@ -94,7 +98,7 @@ class Single:
 
     async def _hit_server(self, server, how, seconds):
         if how == "wipe":
-            async with self.redis_of(None) as redis:
+            async with Redis.from_url(self._servers.redis.url) as redis:
                 await redis.flushall()
             return
         old = self._dump.read_bytes()
@@ -114,7 +118,7 @@ class Single:
 
         async def saved():
             with suppress(RedisError):
-                async with self.redis_of(None) as redis:
+                async with Redis.from_url(self._servers.redis.url) as redis:
                     return await redis.dbsize() and await redis.save()
 
         await until(saved, "Redis to hold something")
@@ -144,10 +148,10 @@ async def _hit_worker(rig, how, group, seconds, note):
     replica.taken = False
 
 
-async def _trouble_events(rig, trouble, seconds):
-    outboxes = [subject.world.outbox for subject in rig.subjects]
-    for outbox in outboxes:
-        outbox.troubles[trouble] += 1
+async def _trouble_events(outbox, how, seconds):
+    """It lasts until such an event is acknowledged, which an outage may put off."""
+    first, sign = len(outbox.acknowledged), _SIGNS[how]
+    outbox.troubles[how] += 1
     await asyncio.sleep(seconds)
-    for outbox in outboxes:
-        outbox.troubles[trouble] -= 1
+    await until(lambda: activity(outbox.acknowledged[first:], [])[sign], f"{sign} among the events")
+    outbox.troubles[how] -= 1

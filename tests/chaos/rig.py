@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import httpx
 import nats
+from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from dunnage.runtime.tasks import alongside
@@ -43,15 +44,21 @@ class Subject:
     def platform(self):
         return {"nodes": self.world.nodes, "workloads": self.world.workloads}
 
-    def unsettled(self):
-        if self.world.busy or self.link.cursor < len(self.world.outbox.reports):
+    async def rested(self):
+        async def at_rest():
+            _, last = await self.collector.bounds()
+            return self.collector.revision >= last and not any(self._unsettled())
+
+        await until(at_rest, lambda: f"{self.name} to come to rest: {next(self._unsettled(), 'its log')}")
+
+    def _unsettled(self):
+        outbox = self.world.outbox
+        if self.world.busy or self.link.cursor < len(outbox.reports):
             yield "reports are under way"
-        if any(receipt_of(event) not in self.fold.applied for event in self._last_named()):
+        named = (ack["event"] for ack in outbox.acknowledged[-256:] if "id" in ack["event"])
+        if any(receipt_of(event) not in self.fold.applied for event in named):
             yield "the last events are not logged"
         yield from platform_differences(self.fold.tables, self.platform)
-
-    def _last_named(self):
-        return (ack["event"] for ack in self.world.outbox.acknowledged[-256:] if "id" in ack["event"])
 
     def has_placed_since(self, moment):
         """Whether a probe has come since then, and it and all earlier ones have started."""
@@ -63,7 +70,7 @@ class Subject:
 
 class Rig:
     def __init__(self, servers, folder, connection, seed):
-        self.servers, self.folder = servers, folder
+        self.servers, self.folder, self.connection = servers, folder, connection
         self.subjects = [Subject(name, connection.jetstream(timeout=1), seed) for name in FLEETS]
         self.replicas = []
         # What went wrong outside the evidence, such as a process that ended by itself.
@@ -102,16 +109,10 @@ class Rig:
     async def come_to_rest(self):
         """End the load and then the deciding, and let what was decided be carried out."""
         self.load(False)
-        await asyncio.gather(
-            *(self.stop(one) for one in self.replicas if one.group in ("planners", "scheduler"))
-        )
-        for subject in self.subjects:
-
-            async def at_rest(one=subject):
-                _, last = await one.collector.bounds()
-                return one.collector.revision >= last and not any(one.unsettled())
-
-            await until(at_rest, lambda one=subject: f"{one.name} to rest: {list(one.unsettled())[:3]}")
+        for group in ("planners", "scheduler"):
+            await asyncio.gather(*(self.stop(one) for one in self.replicas if one.group == group))
+            for subject in self.subjects:
+                await subject.rested()
 
     async def evidence(self, subject, least):
         """Taken once Redis and the collector have the log's end, or have had their time."""
@@ -140,7 +141,7 @@ class Rig:
 
     async def _read_redis(self, fleet):
         prefix = f"dunnage:{{{fleet}}}:"
-        async with self.servers.redis_of(prefix) as redis:
+        async with Redis.from_url(await self.servers.redis_url(prefix), decode_responses=True) as redis:
             keys = await redis.keys(f"{prefix}*")
             async with redis.pipeline(transaction=True) as transaction:
                 for key in keys:
@@ -157,7 +158,12 @@ async def rigged(servers, folder, seed):
     settings = servers.settings | {"http": "127.0.0.1:0", "fleets": FLEETS}
     (folder / "settings.json").write_text(json.dumps(settings, indent=2))
     connection = await nats.connect(
-        settings["natsUrl"].split(","), error_cb=ignore, max_reconnect_attempts=-1, reconnect_time_wait=0.1
+        settings["natsUrl"].split(","),
+        error_cb=ignore,
+        max_reconnect_attempts=-1,
+        reconnect_time_wait=0.1,
+        ping_interval=1,
+        connect_timeout=1,
     )
     rig = Rig(servers, folder, connection, seed)
     async with AsyncExitStack() as stack:
