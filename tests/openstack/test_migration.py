@@ -84,7 +84,7 @@ async def test_a_migration_is_followed_across_a_restart_and_charges_both_hosts_u
 async def test_a_refusal_a_rollback_and_a_broken_arrival_are_failures(cloud, live, dunnage):
     server = await cloud.boot(await cloud.flavor(2), host="c1")
     stop = await dunnage(*MOVING, openstack={"interval": "1h"})
-    await cloud.change_inventory("c3", "VCPU", max_unit=1)
+    await cloud.set_cpu_ratio("c3", 0.1)
     refused = await ended(live, server, to="c3")
     assert (refused.state, "No valid host" in refused.detail) == ("failed", True), refused.detail
 

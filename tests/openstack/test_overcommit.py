@@ -17,7 +17,6 @@ async def test_a_trait_changes_the_placement_ratio_and_nothing_else(cloud, live,
     async def inventories():
         return dict(zip(HOSTS, await asyncio.gather(*map(cloud.inventories, HOSTS)), strict=True))
 
-    await cloud.change_inventory("c1", "VCPU", max_unit=12)
     before = await inventories()
     stop = await dunnage(*SETTING, policy=DENSE)
     await cloud.set_custom_traits("c1", "CUSTOM_DENSE")
@@ -54,15 +53,15 @@ async def test_a_ratio_that_nova_conf_keeps_reverting_is_reported_and_not_fought
     assert (held["MEMORY_MB"]["allocation_ratio"], held["VCPU"]["allocation_ratio"]) == (1, 4)
 
 
-async def test_a_write_that_loses_a_race_is_made_again_on_top_of_the_winner(cloud, clouds_file):
+async def test_a_write_that_a_claim_overtakes_is_made_again(cloud, clouds_file):
     class Overtaken(Cloud):
         async def send(self, *call):
-            await cloud.change_inventory("c1", "VCPU", max_unit=9)
+            if not cloud.writes():
+                await cloud.book("c1", VCPU=1)
             await super().send(*call)
 
     provider = (await cloud.provider("c1")).rpartition("/")[2]
     ours = Overtaken(OpenStackSettings(cloud="test", clouds_file=str(clouds_file)))
     assert await placement.write_ratios(ours, provider, {"VCPU": 3.0}) == ["VCPU"]
-    held = (await cloud.inventories("c1"))["VCPU"]
-    assert (held["allocation_ratio"], held["max_unit"]) == (3, 9)
+    assert (await cloud.inventories("c1"))["VCPU"]["allocation_ratio"] == 3
     assert [one[-3:] for one in cloud.writes()] == ["409", "200"]

@@ -8,6 +8,6 @@ async def test_pack_left_ranks_the_hosts_for_nova_and_writes_nothing(cloud, live
     await asked_dunnage(policy={"pipeline": "spread", "packLeft": {}}, modes={"packleft": "act"})
     await live.until(lambda state: states(state) == {"c1": "Use", "c2": "Avoid", "c3": "Deny"})
     assert await cloud.host_of(await cloud.request_boot()) == "c1"
-    await cloud.change_inventory("c1", "VCPU", max_unit=1)
-    assert await cloud.host_of(await cloud.request_boot(await cloud.flavor(2))) == "c2"
+    await cloud.book("c1", VCPU=12)
+    assert await cloud.host_of(await cloud.request_boot(await cloud.flavor(8))) == "c2"
     assert cloud.writes() == []

@@ -24,7 +24,7 @@ async def test_the_fleet_and_a_plan_show_the_whole_cloud(cloud, live, dunnage, c
     east = await cloud.aggregate("c1", "c2", availability_zone="east", filter_tenant_id=project)
     await cloud.set_custom_traits("c1", "CUSTOM_SLOW")
     await cloud.set_custom_traits("c2", "CUSTOM_LICENSED")
-    await cloud.change_inventory("c2", "VCPU", max_unit=6, allocation_ratio=3.0)
+    await cloud.set_cpu_ratio("c2", 3.0)
     flavor = await cloud.flavor(4, 2048, {"trait:CUSTOM_SLOW": "forbidden"}, name=f"big-{project[:8]}")
     described = {"name": "db é", "imageRef": PICKY, "tags": ["red", "blue"], "metadata": {"team": "data"}}
     db, *others = await asyncio.gather(
@@ -37,7 +37,7 @@ async def test_the_fleet_and_a_plan_show_the_whole_cloud(cloud, live, dunnage, c
 
     c1, c2, c3 = (state.nodes[host] for host in HOSTS)
     assert dict(c2.capacity.items()) == {"cpu": 14_000, "memory": 31 * GI, "disk": 500 * GI}
-    assert (c2.overcommit["cpu"], c2.max_request["cpu"]) == (3, 6000)
+    assert (c2.overcommit["cpu"], c2.max_request["cpu"]) == (3, 12_000)
     assert ("CUSTOM_LICENSED" in c2.traits, "CUSTOM_LICENSED" in c1.traits) == (True, False)
     assert [one.labels["zone"] for one in (c1, c2, c3)] == ["east", "east", "nova"]
     assert (c2.labels[f"aggregate/{east['uuid']}"], c2.labels["filter_tenant_id"]) == (east["name"], project)
@@ -60,7 +60,7 @@ async def test_the_fleet_and_a_plan_show_the_whole_cloud(cloud, live, dunnage, c
     policy = live.folder / "policy.yaml"
     policy.write_text("overcommit: [{hasTrait: CUSTOM_LICENSED, overcommit: {cpu: 5}}]")
     wish = live.folder / "wish.yaml"
-    wish.write_text("workloads: [{name: fits, requests: {cpu: 6}}, {name: wide, requests: {cpu: 7}}]")
+    wish.write_text("workloads: [{name: fits, requests: {cpu: 12}}, {name: wide, requests: {cpu: 13}}]")
     listed, table, planned = await asyncio.gather(
         live.cli("get", "workloads", "--project", project, "-o", "json"),
         live.cli("get", "workloads", "--project", project),

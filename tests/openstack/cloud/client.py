@@ -191,10 +191,11 @@ class Cloud:
     async def inventories(self, host):
         return (await self.placement("GET", f"{await self.provider(host)}/inventories"))["inventories"]
 
-    async def change_inventory(self, host, resource_class, **fields):
-        path = f"{await self.provider(host)}/inventories/{resource_class}"
-        if (held := await self.placement("GET", path)) | fields != held:
-            await self.placement("PUT", path, held | fields)
+    async def set_cpu_ratio(self, host, ratio):
+        """The compute service would put any other field of an inventory back."""
+        held = await self.placement("GET", path := f"{await self.provider(host)}/inventories/VCPU")
+        if held["allocation_ratio"] != ratio:
+            await self.placement("PUT", path, held | {"allocation_ratio": ratio})
 
     async def set_custom_traits(self, host, *traits):
         for trait in traits:
@@ -263,7 +264,7 @@ class Cloud:
                 f"{self.url('placement')}/allocations/{consumer}", headers={"X-Auth-Token": self.token}
             )
         await self.set_custom_traits(host)
-        await self.change_inventory(host, "VCPU", allocation_ratio=CPU_RATIO, max_unit=16)
+        await self.set_cpu_ratio(host, CPU_RATIO)
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 PASSWORD = "test-cloud-password"
 TOKEN = "test-cloud-token"
 REGION = "RegionOne"
-# Each has 16 CPUs of which 2 are reserved, and 32 GB of which 1 is.
+# Each has 16 CPUs of which 2 are reserved, and 32 GB of which 1 is. One server can have 12 CPUs.
 HOSTS = ("c1", "c2", "c3")
 CPU_RATIO = 2.0
 # Its nova.conf fixes the memory ratio, and it puts that back within seconds.

@@ -64,6 +64,11 @@ def add_hypervisor():
     class Hypervisor(fake.FakeDriverWithoutFakeNodes):
         vcpus, memory_mb, local_gb = 16, 32768, 500
 
+        def update_provider_tree(self, tree, node, allocations=None):
+            super().update_provider_tree(tree, node, allocations)
+            inventory = tree.data(node).inventory
+            tree.update_inventory(node, inventory | {"VCPU": inventory["VCPU"] | {"max_unit": 12}})
+
         def live_migration(self, context, instance, dest, done, undo, block=False, migrate_data=None):
             while (FOLDER / f"stall-{instance.uuid}").exists():
                 time.sleep(0.05)
