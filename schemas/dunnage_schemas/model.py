@@ -106,6 +106,8 @@ class Node(Template, frozen=True, kw_only=True):
     keep: bool = False
     # The most of a resource that any one workload may have here.
     max_request: Resources = NOTHING
+    # Resources that are there to be used up, as devices are, and so have no watermark.
+    no_watermark: tuple[Name, ...] = ()
     # What could not be read about it or its workloads. Its load is then unknown, so it takes nothing new.
     fault: Text | None = None
     shows: Showing = Showing()

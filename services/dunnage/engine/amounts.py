@@ -4,7 +4,7 @@ from fractions import Fraction
 from functools import lru_cache
 from math import ceil
 
-from dunnage_schemas.model import Template
+from dunnage_schemas.model import Node, Template
 from dunnage_schemas.quantities import NOTHING, WHOLE, Resources
 from dunnage_schemas.records import WorkloadRecord
 
@@ -29,12 +29,12 @@ def limits(node: Template) -> dict[str, int]:
     return offered
 
 
-def watermarks(node: Template, fraction: float | None) -> dict[str, int]:
+def watermarks(node: Node, fraction: float | None) -> dict[str, int]:
     """The load above which a node sheds workloads. Devices have none."""
     if fraction is None:
         return {}
     offered = limits(node)
-    return {resource: scaled(offered[resource], fraction) for resource in node.capacity}
+    return {name: scaled(offered[name], fraction) for name in node.capacity if name not in node.no_watermark}
 
 
 def occupied(workload: WorkloadRecord) -> Resources:

@@ -4,10 +4,12 @@ import json
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from dunnage.cli.inputs import fleet_to_plan
 from dunnage.engine.plan import plan_fleet
 from dunnage.files.errors import BadFile
+from dunnage_schemas.policy import Policy
 from tests.support.fleets import GI, START
 from tests.support.kubernetes.objects import claimed, container, manifest, node, pod, volume_and_claim
 
@@ -114,6 +116,15 @@ def test_a_budget_pins_its_pods_only_if_it_needs_them_all(read, selector, health
     budget = manifest("PodDisruptionBudget", "b", spec={"selector": selector}, status=status)
     pods = [owned(pod(name, on="n1", labels={"app": "web", "tier": "front"})) for name in ("p", "other/p")]
     assert [one.migratable for one in read(budget, *pods).workloads] == [movable, True]
+
+
+@pytest.mark.parametrize(
+    ("resource", "moves"), [("nvidia.com/gpu", 0), ("hugepages-1Gi", 0), ("ephemeral-storage", 1)]
+)
+def test_no_pod_is_evicted_for_a_resource_that_is_there_to_be_used_up(read, resource, moves):
+    machines = [node(name, resources={resource: 8}) for name in ("n1", "n2")]
+    fleet = read(*machines, *(owned(pod(name, on="n1", requests={resource: 4})) for name in "ab"))
+    assert len(plan_fleet(replace(fleet, policy=Policy(watermark=0.9)), START).moves) == moves
 
 
 def test_a_volume_is_attached_up_to_its_drivers_limit(read):

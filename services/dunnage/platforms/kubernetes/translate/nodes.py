@@ -14,6 +14,7 @@ from dunnage_schemas.model import Node, Taint
 from dunnage_schemas.quantities import NOTHING, WHOLE, Resources
 
 _KEEP = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
+_WATERMARKED = ("cpu", "memory", "ephemeral-storage", POD_COUNT)
 _NO_LIMIT = 1_000_000
 # The kubelet's default.
 _PODS_PER_NODE = 110
@@ -33,9 +34,11 @@ def node_of(
     limits = attach_limits(around.find(CSI_NODES, node.key))
     attachable = {ATTACHED + one: limits.get(one, _NO_LIMIT) * WHOLE for one in around.limited_drivers()}
     ours = marks.is_our_cordon(node)
+    capacity = Resources({**amounts(status.allocatable or status.capacity), **attachable})
     return Node(
         **identity(node),
-        capacity=Resources({**amounts(status.allocatable or status.capacity), **attachable}),
+        capacity=capacity,
+        no_watermark=tuple(name for name in capacity if name not in _WATERMARKED),
         labels=metadata.labels,
         taints=tuple(_taints(node, groups)),
         # A node that no kubelet has reported on is held back by its taints, as for kube-scheduler.
