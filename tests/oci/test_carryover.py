@@ -133,6 +133,11 @@ def test_the_settings_win_over_the_cloud_config_and_that_over_the_variables(ini)
     assert told(whole(settings, variables)) == (COMPARTMENT, "eu-paris-1", 90, True)
 
 
+def test_the_config_file_may_come_from_its_variable():
+    variables = {"OCI_CONFIG_FILE": "mounted"}
+    assert [whole(one, variables).config_file for one in ({}, {"configFile": "own"})] == ["mounted", "own"]
+
+
 def test_a_bad_variable_is_named():
     with pytest.raises(ValueError, match=r"^OCI_REFRESH_INTERVAL: "):
         whole({}, {"OCI_REFRESH_INTERVAL": "soon"})

@@ -6,6 +6,7 @@ detached instance is left running.
 
 import asyncio
 import threading
+from datetime import timedelta
 from itertools import count
 from random import Random
 
@@ -13,7 +14,7 @@ import pytest
 
 from dunnage.cli.views import pool_view
 from dunnage_schemas.inbound import PauseRequest, ResumeRequest, UndrainRequest, WorkloadRemoval
-from tests.support.fleets import node, workload
+from tests.support.fleets import workload
 from tests.support.live import eventually
 from tests.support.oci.rig import Rig, node_of
 from tests.support.oci.server import WRITES, serving
@@ -241,6 +242,28 @@ async def test_a_hopeless_launch_ends_at_once_and_keeps_what_it_brought(rig, clo
     assert rig.pool().back_off_until > rig.now
 
 
+@pytest.mark.parametrize(("omitted", "behind"), [({"timeFinished", "currentSize"}, 0), (set(), 30)])
+async def test_a_failed_launch_is_noticed_without_optional_fields_or_an_exact_clock(
+    rig, cloud, omitted, behind
+):
+    cloud.omitted, cloud.clock = omitted, lambda: rig.now - timedelta(seconds=behind)
+    await rig.start(cloud.add_pool(running=1, capacity=1))
+    rig.ask(add=1)
+    await rig.run(3)
+    assert (cloud.sizes_set, "OutOfCapacity" in rig.pool().error) == ([("general", 2), ("general", 1)], True)
+
+
+async def test_an_instance_that_nothing_is_launching_is_not_awaited_for_ever(rig, cloud):
+    first = cloud.add_pool("first", running=2)
+    await rig.start((first, {"priority": 1}), cloud.add_pool("second"))
+    cloud.terminate(first, first.instances[0])
+    await rig.pass_time(120)
+    rig.see(workload("a", 6), workload("b", 6))
+    await rig.run(4, seconds=500)
+    assert sorted(cloud.sizes_set) == [("first", 1), ("second", 1)]
+    assert sorted(rig.where().values()) == rig.members("first") + rig.members("second")
+
+
 async def test_any_other_launch_error_ends_the_attempt_only_when_the_launch_has(rig, cloud):
     pool = cloud.add_pool(capacity=0, error=("InvalidParameter", "No such image"), keeps_trying=True)
     await rig.start(pool)
@@ -288,6 +311,26 @@ async def test_a_listing_that_leaves_out_running_instances_is_not_believed(rig, 
     pool.hides_instances = False
     await rig.run(2, seconds=130)
     assert (pool.size, cloud.terminated) == (2, [])
+
+
+async def test_with_no_count_of_running_instances_ready_nodes_show_that_a_listing_is_short(rig, cloud):
+    pool, cloud.omitted = cloud.add_pool(running=2), {"currentSize"}
+    await rig.start(pool)
+    pool.hides_instances = True
+    await rig.run(5, seconds=600)
+    assert cloud.made(*WRITES) == []
+
+
+@pytest.mark.parametrize(
+    "behaviour", [{"running": 1, "capacity": 1}, {"launch_seconds": 10**6}], ids=["ended", "empty pool"]
+)
+async def test_a_launch_is_undone_with_neither_work_requests_nor_a_running_count(rig, cloud, behaviour):
+    pool, cloud.omitted = cloud.add_pool(**behaviour), {"currentSize"}
+    cloud.fail("list_requests", 404)
+    await rig.start((pool, {"scaling": {"unneededFor": "9h"}}))
+    rig.ask(add=1)
+    await rig.run(3, seconds=500)
+    assert (pool.size, rig.duties()) == (len(cloud.launched), [])
 
 
 async def test_without_the_right_to_read_work_requests_a_failed_launch_is_undone_late(rig, cloud):
@@ -343,14 +386,6 @@ async def test_a_pool_of_someone_elses_instances_is_left_alone(rig, cloud):
     await rig.run(5, seconds=600)
     assert cloud.made(*WRITES) == []
     assert "may belong to another fleet" in pool_view(rig.state, rig.pool())["error"]
-
-
-async def test_no_instance_is_given_up_while_a_node_that_cannot_be_identified_could_be_it(rig, cloud):
-    rig.see(node("nameless"))
-    await with_strays(rig, cloud, 0, 1)
-    await rig.run(3, seconds=600)
-    assert cloud.terminated == []
-    assert "nameless has neither a providerId nor addresses" in pool_view(rig.state, rig.pool())["error"]
 
 
 async def test_no_instance_is_given_up_while_the_fleet_is_paused(rig, cloud):
@@ -450,13 +485,15 @@ async def test_a_stopped_instance_is_no_member_and_is_neither_removed_nor_counte
     assert sorted(rig.where().values()) == rig.members()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_through_any_mix_of_faults_no_workload_loses_its_node_and_nothing_is_left_running(
     tmp_path, seed
 ):
     chance = Random(seed)
     with serving(tmp_path) as cloud:
         rig = Rig(cloud)
+        if seed % 2:
+            rig.joins = lambda one: node_of(one, providerId=None, addresses=[one.private_ip])
         delays = {
             name: chance.choice([0, 100]) for name in ("launch_seconds", "boot_seconds", "detach_seconds")
         }

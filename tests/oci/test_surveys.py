@@ -60,7 +60,7 @@ async def test_a_watcher_that_leads_again_drops_no_pool_that_was_found_meanwhile
     await rig.survey()
     cloud.calls.clear()
     async with alongside(former.survey(rig)):
-        await eventually(lambda: cloud.made("list_shapes") or rig.logged("pool.removed"))
+        await eventually(lambda: cloud.made("get_configuration") or rig.logged("pool.removed"))
     assert (list(rig.state.pools), rig.logged("pool.removed")) == ([found.id], [])
 
 
@@ -220,6 +220,7 @@ async def test_a_terminal_instance_is_no_member_in_any_case(rig, cloud, state):
         ("VM.Standard2.4", None, 8, 60, 0, "amd64"),
         ("VM.GPU.A10.2", None, 60, 480, 2, "amd64"),
         ("VM.GPU.A10.2", {"ocpus": 30}, 60, 480, 2, "amd64"),
+        ("VM.GPU.A10.2", {"ocpus": 30, "memory_in_gbs": 480}, 60, 480, 2, "amd64"),
     ],
 )
 async def test_an_empty_pools_template_comes_from_its_shape(
@@ -253,6 +254,12 @@ async def test_each_workload_grows_the_pool_whose_shape_it_needs(rig, cloud):
     rig.see(workload("g", requests={"nvidia.com/gpu": 2}, tolerations=[{"key": "nvidia.com/gpu"}]))
     await rig.run()
     assert sorted(cloud.sizes_set) == [("arm", 1), ("gpu", 1)]
+
+
+async def test_a_flexible_shape_that_is_configured_in_full_needs_no_shape_list(rig, cloud):
+    cloud.fail("list_shapes", 404)
+    await rig.start(cloud.add_pool())
+    assert (rig.pool().fault, rig.pool().template.capacity["cpu"]) == (None, 9900)
 
 
 async def test_a_shape_that_is_not_listed_is_named(rig, cloud):

@@ -2,12 +2,17 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 from structlog.testing import capture_logs
 
-from dunnage.platforms.oci.credentials import STATEMENTS
+from dunnage.platforms.oci.cloud import Busy
+from dunnage.platforms.oci.credentials import STATEMENTS, sign_in
+from dunnage.platforms.oci.sdk import Api
+from dunnage.platforms.oci.settings import OciSettings
+from dunnage_schemas.codec import convert
 from tests.support.fleets import node, pool, workload
 from tests.support.live import eventually
 from tests.support.oci.server import WRITES, api_key, write_config
@@ -148,7 +153,7 @@ async def test_a_wrong_ocid_gives_one_message_with_the_pool_and_the_policy(rig, 
     ],
 )
 async def test_a_missing_permission_is_named_and_granting_it_needs_no_restart(rig, cloud, operation, right):
-    pool = cloud.add_pool(running=1)
+    pool = cloud.add_pool(shape="VM.Standard2.4", running=1)
     rig.joins = lambda instance: node(instance.name, addresses=[instance.private_ip])
     cloud.fail(operation, 404, "NotAuthorizedOrNotFound")
     with capture_logs() as logs:
@@ -172,11 +177,18 @@ def test_the_policy_that_is_suggested_for_a_workload_is_not_for_every_user():
     assert statement.startswith("Allow any-user to use vnics in tenancy where all {request.principal.type=")
 
 
-@pytest.mark.parametrize("state", ["STOPPED", "TERMINATED"])
-async def test_a_pool_that_is_not_in_service_is_left_alone(rig, cloud, state):
-    await rig.start((cloud.add_pool(held_in=state), {"min": 1}))
+@pytest.mark.parametrize(
+    ("behaviour", "cause"),
+    [
+        ({"held_in": "STOPPED"}, "it is STOPPED"),
+        ({"held_in": "TERMINATED"}, "it is TERMINATED"),
+        ({"kind": "GMC"}, "it is a GMC pool, whose size does not count instances"),
+    ],
+)
+async def test_a_pool_that_cannot_be_scaled_is_left_alone(rig, cloud, behaviour, cause):
+    await rig.start((cloud.add_pool(**behaviour), {"min": 1}))
     await rig.run(2)
-    assert (rig.pool().fault.endswith(f"it is {state}"), rig.targets()) == (True, [])
+    assert (rig.pool().fault.endswith(cause), rig.targets()) == (True, [])
 
 
 async def test_a_pool_that_the_settings_do_not_name_is_never_touched(rig, cloud):
@@ -186,6 +198,18 @@ async def test_a_pool_that_the_settings_do_not_name_is_never_touched(rig, cloud)
     await rig.run(3)
     assert [call for call in cloud.calls if call.target == other.id] == []
     assert "not among the instance pools" in rig.pool("applied").error
+
+
+def test_whatever_a_signer_raises_is_trouble_whose_text_is_not_shown(cloud):
+    """A signer that renews its token does so in the middle of a call."""
+
+    def expired(_request):
+        raise RuntimeError("s3cret")
+
+    settings = convert(cloud.settings(), OciSettings)
+    api = Api(settings, replace(sign_in(settings), signer=expired))
+    with pytest.raises(Busy, match=r"^cannot read it: the call failed \(RuntimeError\)$"):
+        api.pool(cloud.add_pool().id)
 
 
 async def test_a_key_that_is_refused_is_named_and_read_again(rig, cloud, tmp_path):

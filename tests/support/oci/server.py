@@ -7,7 +7,7 @@ from base64 import b64decode
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
@@ -88,10 +88,10 @@ class Hook:
     after: bool
 
 
-def _wire(value):
+def _wire(omitted, value):
     if hasattr(value, "attribute_map"):
         given = {key: getattr(value, name) for name, key in value.attribute_map.items()}
-        return {key: one for key, one in given.items() if one is not None}
+        return {key: one for key, one in given.items() if one is not None and key not in omitted}
     assert isinstance(value, datetime), value
     return value.isoformat()
 
@@ -102,6 +102,8 @@ class Cloud(World):
         self.calls, self.hooks, self.lock = [], [], threading.RLock()
         # Requests that the real service would refuse as malformed, or that lack their guards.
         self.misuses = []
+        # Keys that it leaves out of its answers.
+        self.omitted = set()
         self._answers, self.config_file, self.url = {}, write_config(folder), None
 
     def settings(self, *pools, **more):
@@ -273,7 +275,11 @@ class _Handler(BaseHTTPRequestHandler):
         except HangUp:
             self.close_connection = True
             return
-        body = b"" if model is None else json.dumps(model, default=_wire).encode()
+        body = (
+            b""
+            if model is None
+            else json.dumps(model, default=partial(_wire, self.server.cloud.omitted)).encode()
+        )
         self.send_response(status)
         for key, value in {
             "content-type": "application/json",

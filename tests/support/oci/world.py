@@ -94,6 +94,7 @@ class Pool:
     detaches_while_scaling: bool = True
     decrements_first: bool = False
     hides_instances: bool = False
+    kind: str = "INSTANCE"
 
     @property
     def under_way(self):
@@ -254,6 +255,7 @@ def pool_model(pool, kind=models.InstancePool):
         display_name="workers",
         instance_configuration_id=pool.configuration,
         lifecycle_state=pool.state,
+        pool_type=pool.kind,
         size=pool.size,
         current_size=len(pool.running),
         freeform_tags=pool.tags,

@@ -48,6 +48,7 @@ _KEYS: dict[str, _Reader] = {
 }
 _VARIABLES: dict[str, _Reader] = {
     "OCI_COMPARTMENT_ID": _KEYS["compartment-id"],
+    "OCI_CONFIG_FILE": ("config_file", str),
     "OCI_REGION": _KEYS["region"],
     "OCI_REFRESH_INTERVAL": _KEYS["refresh-interval"],
     "OCI_USE_NON_POOL_MEMBER_ANNOTATION": _KEYS["use-non-member-annotation"],

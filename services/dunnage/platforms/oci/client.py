@@ -123,6 +123,8 @@ class PoolClient(Client):
         pool = await self.call(lambda api: api.pool(self.id))
         if pool.state in ("TERMINATING", "TERMINATED", "STOPPING", "STOPPED"):
             raise Denied(f"it is {pool.state}")
+        if pool.kind != "INSTANCE":
+            raise Denied(f"it is a {pool.kind} pool, whose size does not count instances")
         reading = Reading(pool, await self.call(lambda api: api.instances(pool)), Work())
         if pool.state == "RUNNING" and (pool.running or 0) > len(reading.present):
             raise Busy(f"it has {pool.running} running instances, but lists only {len(reading.present)}")
@@ -132,9 +134,9 @@ class PoolClient(Client):
             return reading
         return replace(reading, work=await self._work(pool))
 
-    async def present(self, reading: Reading) -> list[Instance]:
+    async def present(self, pool: InstancePool) -> list[Instance]:
         """Its instances, listed again."""
-        return replace(reading, instances=await self.call(lambda api: api.instances(reading.pool))).present
+        return Reading(pool, await self.call(lambda api: api.instances(pool)), None).present
 
     async def hardware(self, pool: InstancePool) -> Hardware:
         if pool.configuration not in self._hardware:
@@ -145,12 +147,23 @@ class PoolClient(Client):
     def addresses(self) -> dict[str, frozenset[str]]:
         return {key: found for key, (_, found) in self._addresses.items()}
 
-    async def look_up(self, instances: Iterable[Instance], *, anew: bool = False) -> None:
-        """Fill in `addresses`. What was found is good until the next refresh."""
+    async def look_up(
+        self, instances: Iterable[Instance], *, anew: bool = False
+    ) -> dict[str, frozenset[str]]:
+        """Their addresses, which are also kept in `addresses`. They are good until the next refresh."""
+        theirs = {}
         for instance in instances:
             at, found = self._addresses.get(instance.id, (self._now(), frozenset()))
             if anew or not found or (self._now() - at).total_seconds() > self._settings.refresh_seconds:
-                self._addresses[instance.id] = self._now(), await self._addresses_of(instance)
+                at, found = self._now(), await self._addresses_of(instance)
+            self._addresses[instance.id], theirs[instance.id] = (at, found), found
+        return theirs
+
+    async def addresses_except(self, known: Callable[[Instance], bool]) -> dict[str, frozenset[str]]:
+        """Those of its other instances, whatever state the pool is in."""
+        pool = await self.call(lambda api: api.pool(self.id))
+        others = [one for one in await self.present(pool) if not known(one)]
+        return await self.look_up(others)
 
     async def _addresses_of(self, instance: Instance) -> frozenset[str]:
         return await self.call(lambda api: api.addresses(instance))

@@ -27,6 +27,8 @@ class Unauthenticated(Denied):
 class InstancePool:
     id: str
     compartment: str
+    # What its size counts: INSTANCE, or GMC for GPU memory clusters.
+    kind: str
     # In upper case, like every state here.
     state: str
     # How many instances it should have, and how many it says are running.
@@ -42,6 +44,7 @@ class InstancePool:
 @dataclass(frozen=True, slots=True)
 class Instance:
     id: str
+    name: str
     compartment: str
     state: str
     configuration: str | None

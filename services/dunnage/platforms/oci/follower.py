@@ -82,5 +82,5 @@ class Follower:
         survey = counted(self._name, revision, reading, matched)
         survey = described(state, survey, self.terms, reading, hardware, matched, now)
         size = survey.size if sized and not (reading.work and reading.work.otherwise_busy) else None
-        survey = replace(survey, doubt=roster.doubt(self.client.id, matched), size=size)
+        survey = replace(survey, doubt=roster.doubt(reading, self.client.addresses, matched), size=size)
         return [] if surveyed(state, survey, now) == state.pools.get(self._name) else [survey]

@@ -1,4 +1,8 @@
-"""Which node is which instance."""
+"""Which node is which instance.
+
+Networks may overlap, so a match by address is the best guess. It serves for counting, and is checked again
+before an instance is ended on the strength of it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -37,20 +41,21 @@ class Roster:
         self.outsiders = frozenset(
             name for name, node in state.nodes.items() if node.pool is None and not node.removing
         )
-        self._by_id: dict[str, list[str]] = defaultdict(list)
-        # These three hold only nodes that are still to be found. `_homes` has the pool that each may be in:
-        # an OCID, "" for any, or None.
+        # By instance: the nodes that say they are it, and those that were matched to it by address.
+        self._stating: dict[str, list[str]] = defaultdict(list)
+        self._guessed: dict[str, list[str]] = defaultdict(list)
+        # These hold the nodes that name no instance. `_homes` has the pool that each may be in: an OCID, ""
+        # for any, or None.
         self._by_address: dict[str, list[str]] = defaultdict(list)
         self._homes: dict[str, str | None] = {}
-        self._faceless: list[str] = []
         for name, node in state.nodes.items():
             if identity := instance_id(node):
-                self._by_id[identity].append(name)
+                self._stating[identity].append(name)
                 continue
             if node.machine:
-                self._by_id[node.machine].append(name)
-                # If it outlives its instance, another may have come up under its name and address.
-                if node.pool or not node.ready:
+                self._guessed[node.machine].append(name)
+                # It has ended with its instance, and the address is free for another.
+                if not (node.pool or node.ready):
                     continue
             said = list(_stated(node, "instancepool-id"))
             outside = ANNOTATION_PREFIX + "node-pool-id" in node.annotations or (
@@ -59,50 +64,65 @@ class Roster:
             self._homes[name] = None if outside else next(filter(kind_of, said), "")
             for address in node.addresses:
                 self._by_address[address].append(name)
-            if not (node.addresses or node.provider_id or node.machine or outside):
-                self._faceless.append(name)
 
     @property
     def has_addresses(self) -> bool:
         """Whether any node is known by its addresses alone."""
         return bool(self._by_address)
 
+    def may_be_in(self, name: str, pool_id: str) -> bool:
+        """For a node that names no instance."""
+        return self._homes.get(name, "") in ("", pool_id)
+
+    def is_vouched_for(self, instance: Instance) -> bool:
+        """Whether a ready node says that it is this instance. Addresses then count for nothing."""
+        return any(self._state.nodes[name].ready for name in self._stating.get(instance.id, ()))
+
+    def is_claimed(self, instance: Instance) -> bool:
+        return instance.id in self._stating or instance.id in self._guessed
+
     def to_look_up(self, reading: Reading) -> list[Instance]:
         """The instances whose addresses could lead to a node."""
-        if not any(
-            home in ("", reading.pool.id) and self._state.nodes[name].addresses
-            for name, home in self._homes.items()
-        ):
+        nodes = self._state.nodes
+        if not any(self.may_be_in(name, reading.pool.id) and nodes[name].addresses for name in self._homes):
             return []
-        return [one for one in reading.members if one.state == "RUNNING" and not self._is_found(one)]
+        running = (one for one in reading.members if one.state == "RUNNING")
+        return [one for one in running if not any(nodes[name].ready for name in self._claiming(one))]
+
+    def candidates(self, pool_id: str, instance: Instance, addresses: Addresses) -> set[str]:
+        """Every node that could be this member of the pool."""
+        if self.is_vouched_for(instance):
+            return {*self._stating[instance.id]}
+        near = (name for name in self._near(instance, addresses) if self.may_be_in(name, pool_id))
+        return {*self._claiming(instance), *near}
 
     def match(self, reading: Reading, addresses: Addresses) -> dict[str, str]:
-        """The instance of each node that is in the pool.
-
-        Of two nodes that seem to be one instance, one is left over from earlier. It must not be the member,
-        since removing it would take the instance from under the other.
-        """
+        """The instance of each node that is in the pool. A member is not taken from the one that it has."""
         matched: dict[str, str] = {}
         for instance in reading.members:
-            near = (name for ip in addresses.get(instance.id, ()) for name in self._by_address.get(ip, ()))
-            names = {*self._by_id.get(instance.id, ())}
-            names |= {name for name in near if self._homes[name] in ("", reading.pool.id)}
-            if names := names - matched.keys():
-                matched[max(names, key=self._liveliness)] = instance.id
+            claiming = self._claiming(instance)
+            names = self.candidates(reading.pool.id, instance, addresses) - matched.keys()
+            if free := [name for name in names if name in claiming or not self._is_member(name)]:
+                matched[max(free, key=self._liveliness)] = instance.id
         return matched
 
-    def may_be(self, instance: Instance, addresses: Addresses) -> bool:
-        """Whether any node at all could be this instance, whatever pool it is said to be in."""
-        return instance.id in self._by_id or any(
-            ip in self._by_address for ip in addresses.get(instance.id, ())
-        )
-
-    def doubt(self, pool_id: str, matched: Mapping[str, str]) -> str | None:
+    def doubt(self, reading: Reading, addresses: Addresses, matched: Mapping[str, str]) -> str | None:
         """Why an instance that seems to have no node might have one."""
-        if self._faceless:
-            return f"the node {min(self._faceless)} has neither a providerId nor addresses"
-        lost = [name for name, home in self._homes.items() if home == pool_id and name not in matched]
-        return f"the node {min(lost)} says that it is in the pool, but matches no instance" if lost else None
+        nodes, pool_id = self._state.nodes, reading.pool.id
+        sought = sorted(name for name in self._homes if name not in matched and not self._is_member(name))
+        for name in sought:
+            if self._homes[name] is not None and not (nodes[name].addresses or nodes[name].machine):
+                return f"the node {name} has neither an instance's OCID nor addresses"
+            if self._homes[name] == pool_id:
+                return f"the node {name} says that it is in the pool, but matches no instance"
+        hosts, joined = {name.partition(".")[0]: name for name in sought}, set(matched.values())
+        for instance in (one for one in reading.members if one.id not in joined):
+            for name in sorted(self._near(instance, addresses)):
+                if self.may_be_in(name, pool_id) or not self._is_member(name):
+                    return f"the node {name} has an address of {instance.id}"
+            if namesake := hosts.get(instance.name.lower()):
+                return f"the node {namesake} has the name of {instance.id}, but none of its addresses"
+        return None
 
     def corrections(self, pool: str, matched: Mapping[str, str]) -> list[NodeMatch]:
         """What the ledger has to learn: who has left the pool, and who is in it."""
@@ -114,8 +134,14 @@ class Roster:
             if ((node := nodes[name]).pool, node.machine) != (pool, machine)
         ]
 
-    def _is_found(self, instance: Instance) -> bool:
-        return any(self._state.nodes[name].ready for name in self._by_id.get(instance.id, ()))
+    def _claiming(self, instance: Instance) -> set[str]:
+        return {*self._stating.get(instance.id, ()), *self._guessed.get(instance.id, ())}
+
+    def _near(self, instance: Instance, addresses: Addresses) -> set[str]:
+        return {name for ip in addresses.get(instance.id, ()) for name in self._by_address.get(ip, ())}
+
+    def _is_member(self, name: str) -> bool:
+        return bool(self._state.nodes[name].machine and self._state.nodes[name].pool)
 
     def _liveliness(self, name: str) -> tuple[bool, bool, bool, str]:
         node = self._state.nodes[name]

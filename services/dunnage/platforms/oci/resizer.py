@@ -8,9 +8,10 @@ from datetime import timedelta
 
 from msgspec import structs
 
+from dunnage.engine.sizing import leaving
 from dunnage.platforms.oci.client import Account, PoolClient
 from dunnage.platforms.oci.cloud import Busy, Denied, Instance, Reading, Trouble
-from dunnage.platforms.oci.matching import Roster, Rosters
+from dunnage.platforms.oci.matching import Rosters, instance_id
 from dunnage.platforms.oci.settings import kind_of
 from dunnage.platforms.oci.steps import Detach, Keep, SetSize, Settle, Wait, next_step
 from dunnage.platforms.oci.surveys import counted
@@ -34,9 +35,7 @@ class OciResizer:
         listed = self._settings.discover or any(one.id == pool.uid for one in self._settings.pools)
         if not (pool.uid and kind_of(pool.uid) == "instancepool" and listed):
             return [PoolFailure(pool=pool.name, reason=f"pool {pool.name}: {_NOT_OURS}", nodes=tuple(remove))]
-        if pool.uid not in self._clients:
-            self._clients[pool.uid] = PoolClient(self._account, pool.uid)
-        client = self._clients[pool.uid]
+        client = self._client(pool.uid)
         if client.backing_off:
             raise NotYet(f"it backs off until {client.retry_at}")
         revision = (await link.read()).revision
@@ -52,6 +51,11 @@ class OciResizer:
         if events is None:
             raise Underway
         return events
+
+    def _client(self, pool_id: str) -> PoolClient:
+        if pool_id not in self._clients:
+            self._clients[pool_id] = PoolClient(self._account, pool_id)
+        return self._clients[pool_id]
 
     async def _advance(
         self, client: PoolClient, asked: PoolRecord, remove: Sequence[str], revision: int, link: FleetLink
@@ -73,17 +77,24 @@ class OciResizer:
         if record is None or (record.uid, record.sized) != (asked.uid, asked.sized):
             return None
         matched = roster.match(reading, client.addresses)
-        strays = _strays(record, given_up, roster, client, matched)
+        strays = (record.given_up.keys() & {one.id for one in given_up}) - set(matched.values())
+        if roster.doubt(reading, client.addresses, matched):
+            strays.clear()
         settled = structs.replace(counted(name, revision, reading, matched), settles=True)
         match next_step(state, record, terms, reading, matched, remove, strays):
             case SetSize(size, token):
                 # The etag does not cover instances, and one that has come since would push out another.
-                if size < reading.pool.size and await client.present(reading) != reading.present:
+                if size < reading.pool.size and await client.present(reading.pool) != reading.present:
                     return None
                 await client.call(lambda api: api.set_size(reading.pool, size, token))
                 log.info("set the size of an instance pool", pool=client.id, was=reading.pool.size, size=size)
                 return [structs.replace(settled, size=size - reading.stopped)]
             case Detach() as step:
+                if step.node and (doubt := await self._ambiguity(client, step.node, step.instance, link)):
+                    reason = f"instance pool {client.id}: {step.node} is kept, because {doubt}"
+                    return [PoolFailure(pool=name, reason=reason[:1000], nodes=(step.node,))]
+                if step.node and step.node not in leaving(await link.read(), name):
+                    return None
                 if (refusal := await _detach(client, reading, step)) is None:
                     return None
                 if step.node:
@@ -102,6 +113,32 @@ class OciResizer:
                     else [settled]
                 )
 
+    async def _ambiguity(
+        self, client: PoolClient, name: str, instance: Instance, link: FleetLink
+    ) -> str | None:
+        """Why a node may not be the instance that it is matched to, or not the only node that is."""
+        state = await link.read()
+        roster, node = self._rosters.of(state), state.nodes.get(name)
+        unsure = roster.has_addresses and not roster.is_vouched_for(instance)
+        found = await client.look_up([instance] if unsure else (), anew=True)
+        if node and not instance_id(node):
+            pool_ids = {pool.uid for pool in state.pools.values() if pool.surveyed and pool.uid}
+            for pool_id in sorted(pool_ids | {one.id for one in self._settings.pools}):
+                try:
+                    if roster.may_be_in(name, pool_id):
+                        found |= await self._client(pool_id).addresses_except(roster.is_claimed)
+                except Trouble as trouble:
+                    if pool_id == client.id:
+                        raise
+                    return f"it may be in the instance pool {pool_id}: {trouble}"
+            holders = sorted(key for key, theirs in found.items() if theirs.intersection(node.addresses))
+            if holders != [instance.id]:
+                return f"its addresses are those of {' and '.join(holders) or 'no instance'}"
+        roster = self._rosters.of(await link.read())
+        if rivals := roster.candidates(client.id, instance, client.addresses) - {name}:
+            return f"{instance.id} may be the node {min(rivals)} instead"
+        return None
+
     def _pause(self, pool: str, reason: str) -> PoolDelay:
         """Time for the next survey, before the autoscaler asks for the same again."""
         return PoolDelay(
@@ -111,22 +148,12 @@ class OciResizer:
         )
 
 
-def _strays(
-    record: PoolRecord, given_up: list[Instance], roster: Roster, client: PoolClient, matched: dict[str, str]
-) -> list[str]:
-    if roster.doubt(client.id, matched):
-        return []
-    return [
-        one.id for one in given_up if one.id in record.given_up and not roster.may_be(one, client.addresses)
-    ]
-
-
 async def _detach(client: PoolClient, reading: Reading, step: Detach) -> str | None:
     """Why it cannot be done, if so. An instance that has just left is refused like one that is forbidden."""
     try:
         await client.call(lambda api: api.detach(reading.pool, step.instance, step.token))
     except Denied as refusal:
-        if any(one.id == step.instance.id for one in await client.present(reading)):
+        if any(one.id == step.instance.id for one in await client.present(reading.pool)):
             log.warning(message := f"instance pool {client.id}: {refusal}")
             return message
     else:

@@ -24,7 +24,7 @@ from dunnage.platforms.oci.cloud import (
 )
 from dunnage.platforms.oci.credentials import Credentials
 from dunnage.platforms.oci.settings import OciSettings
-from dunnage.platforms.oci.shapes import hardware_of, launch_details
+from dunnage.platforms.oci.shapes import hardware_of, is_complete, launch_details
 
 _TIMEOUTS = (5, 20)
 _BREAKER_SECONDS = 30
@@ -80,6 +80,7 @@ class Api:
             found = {
                 one.id: Instance(
                     one.id,
+                    one.display_name or "",
                     one.compartment_id or pool.compartment,
                     (one.state or "").upper(),
                     one.instance_configuration_id,
@@ -94,6 +95,8 @@ class Api:
         with self._trying("read its instance configuration", "read instance-configurations"):
             configuration = self._pools.get_instance_configuration(pool.configuration).data
         launch = launch_details(configuration)
+        if is_complete(launch):
+            return hardware_of(launch, None)
         with self._trying("list the shapes", "inspect instance-family"):
             shapes = _every(self._compute.list_shapes, pool.compartment)
         return hardware_of(launch, next((one for one in shapes if one.shape == launch.shape), None))
@@ -125,7 +128,8 @@ class Api:
         # A pool that is still scaling may try again after any other error.
         if failure is None and not launching and pool.state != "SCALING":
             failure = next(iter(errors), f"the launch ended as {launch.status}")
-        return Work(launching, busy, failure, None if launching else launch.time_finished or _LONG_AGO)
+        ended = None if launching else launch.time_finished or launch.time_accepted
+        return Work(launching, busy, failure, ended)
 
     def set_size(self, pool: InstancePool, size: int, token: str) -> None:
         """Only if the pool is still as it was read."""
@@ -164,8 +168,8 @@ class Api:
             raise Busy(f"cannot {what}: the circuit breaker is open after many failed calls") from None
         except OSError as error:
             raise Busy(f"cannot {what}: no answer from OCI ({_root(error)})") from None
-        except (ValueError, TypeError, AttributeError) as error:
-            raise Busy(f"cannot {what}: the answer could not be read ({type(error).__name__})") from None
+        except Exception as error:  # noqa: BLE001 - a bad answer, or a signer whose text may hold a token
+            raise Busy(f"cannot {what}: the call failed ({type(error).__name__})") from None
 
     def _refusal(self, what: str, rights: tuple[str, ...], error: Any) -> Trouble:
         said = f"cannot {what} ({error.status} {error.code or 'with no code'})"
@@ -210,6 +214,7 @@ def _pool(model: Any, domains: tuple[str, ...]) -> InstancePool:
     return InstancePool(
         id=model.id,
         compartment=model.compartment_id,
+        kind=(model.pool_type or "INSTANCE").upper(),
         state=model.lifecycle_state.upper(),
         size=int(model.size),
         running=model.current_size,

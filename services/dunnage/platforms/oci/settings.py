@@ -16,7 +16,7 @@ Auth = Literal["configFile", "instancePrincipal", "workloadIdentity"]
 Filled = Annotated[str, Meta(min_length=1)]
 
 _REFRESH = timedelta(minutes=2)
-_OCID = re.compile(r"ocid\d+\.([a-z]+)\.[a-z0-9]+\.[a-z0-9-]*(?:\.[a-z0-9-]*)?\.[a-z0-9]{1,200}", re.ASCII)
+_OCID = re.compile(r"ocid\d+\.([a-z]+)\.[a-z0-9]+\.[a-z0-9-]*(?:\.[a-z0-9-]*)?\.[\w-]{1,200}", re.ASCII)
 
 
 def kind_of(ocid: str | None) -> str | None:

@@ -16,6 +16,14 @@ def launch_details(configuration: Any) -> Any:
     return launches[0]
 
 
+def is_complete(launch: Any) -> bool:
+    """Whether the shape list has nothing to add. Only that tells of GPUs."""
+    config = launch.shape_config
+    return bool(
+        config and (config.ocpus or config.vcpus) and config.memory_in_gbs and "GPU" not in launch.shape
+    )
+
+
 def hardware_of(launch: Any, shape: Any | None) -> Hardware:
     """What `shapeConfig` leaves out comes from the listed shape, which a flexible one can do without."""
 

@@ -76,7 +76,10 @@ def next_step(
     wanted = wanted_size(state, record)
     if wanted is None or wanted == reading.size:
         return Settle()
-    step = _grow(record, terms, reading, wanted) if wanted > reading.size else _lower(record, reading, wanted)
+    if wanted > reading.size:
+        step = _grow(record, terms, reading, wanted)
+    else:
+        step = _lower(state, record, reading, wanted)
     if isinstance(step, int):
         return SetSize(step, _token(pool.id, pool.etag, step, record.sized, record.grew_at))
     return step
@@ -91,7 +94,7 @@ def _grow(record: PoolRecord, terms: Terms, reading: Reading, wanted: int) -> St
     return size if size > reading.pool.size else Settle(f"it is at its maximum of {terms.max}")
 
 
-def _lower(record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
+def _lower(state: State, record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
     """OCI picks which instances go, so the size is lowered only by those that are known not to come."""
     pool, work = reading.pool, reading.work
     spare = min(reading.size - wanted, reading.unfulfilled - len(record.launches))
@@ -101,17 +104,19 @@ def _lower(record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
         return Settle(f"someone else raised its size to {pool.size}, which is adopted")
     if any(one.state == "TERMINATING" for one in reading.instances):
         return Wait("it cannot shrink while an instance is terminating")
-    if work is None:
-        certain = pool.state == "RUNNING" and pool.running is not None
-    else:
-        certain = work.failure is not None or (work.launching and not reading.present and not pool.running)
-    if certain and (pool.running or 0) <= len(reading.present):
-        return pool.size - spare
-    if pool.state == "SCALING":
+    if _lists_too_few(state, reading):
+        return Settle("it has instances that it does not list, so its size stays")
+    launching = pool.state == "SCALING" or (work and work.launching)
+    if launching and reading.present and not (work and work.failure):
         return Wait("it is SCALING, and a lower size now might end any of its instances")
-    return Settle(
-        f"it lists {reading.unfulfilled} instances too few with no failed launch, so its size stays"
-    )
+    return pool.size - spare
+
+
+def _lists_too_few(state: State, reading: Reading) -> bool:
+    if reading.pool.running is not None:
+        return reading.pool.running > len(reading.present)
+    # With no count, the sign is a node that lives on after its instance has left the listing.
+    return any(one.machine and one.ready and not (one.pool or one.removing) for one in state.nodes.values())
 
 
 def _token(*parts: object) -> str:

@@ -1,7 +1,7 @@
 """From a reading of a pool to what the ledger is told about it."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from hashlib import sha256
 
 from msgspec.structs import replace
@@ -16,6 +16,9 @@ from dunnage_schemas.inbound import MAX_UNJOINED, PoolSurvey
 from dunnage_schemas.model import Pool, Template
 from dunnage_schemas.quantities import NOTHING
 from dunnage_schemas.records import PoolRecord
+
+# How far OCI's clock may be behind ours.
+_CLOCK_SKEW = timedelta(minutes=1)
 
 
 def name_of(pool_id: str, terms: Terms) -> str:
@@ -93,6 +96,6 @@ def _failure(record: PoolRecord | None, reading: Reading) -> str | None:
     work, grew_at = reading.work, record.grew_at if record else None
     if work is None or work.failure is None or not reading.unfulfilled:
         return None
-    if grew_at and work.failed_at and work.failed_at < grew_at:
+    if grew_at and work.failed_at and work.failed_at < grew_at - _CLOCK_SKEW:
         return None
     return f"instance pool {reading.pool.id}: {work.failure}"
