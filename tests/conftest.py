@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from dunnage.cli.servers import local_servers  # noqa: E402
+from tests.support.commands import cli  # noqa: E402, F401
 from tests.support.live import deployment  # noqa: E402
 
 

@@ -23,6 +23,8 @@ _COMMANDS = {
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),
     "dead": ("Operate", ("dead", "resend")),
     "backup": ("Operate", ("backup", "restore")),
+    "events": ("Use", ("events",)),
+    "replay": ("Operate", ("replay",)),
     "check": ("Without servers", ("check",)),
     "plan": ("Without servers", ("plan",)),
     "simulate": ("Without servers", ("simulate",)),

@@ -23,7 +23,7 @@ async def narrate(fleet: Fleet) -> None:
         while True:
             for message in await reader.take():
                 event = decode(message.data, facts.Event[Raw])
-                if line := _line(decode(event.data, facts.FACTS[event.type])):
+                if line := line_of(decode(event.data, facts.FACTS[event.type])):
                     _tell(event.time, *line)
 
 
@@ -48,7 +48,7 @@ def _summary(state: State) -> str:
     )
 
 
-def _line(fact: facts.Fact) -> tuple[str, str] | None:
+def line_of(fact: facts.Fact) -> tuple[str, str] | None:
     match fact:
         case facts.WorkloadPlaced():
             return "placed", f"{fact.workload} on {fact.node} {devices_text(fact.devices)}".rstrip()

@@ -21,6 +21,12 @@ Timeout = Annotated[float, Option(min=0.1, max=1e7, help="How long to wait, in s
 FleetPath = Annotated[
     Path | None, Argument(help="A fleet file, YAML or JSON; - for standard input.", metavar="FILE")
 ]
+LogFile = Annotated[
+    Path | None,
+    Argument(
+        help="An exported log or a backup, in place of the servers; - for standard input.", metavar="FILE"
+    ),
+]
 NodeTables = Annotated[list[Path] | None, Option("--nodes", help="A CSV file of nodes.", metavar="CSV")]
 WorkloadTables = Annotated[
     list[Path] | None, Option("--workloads", help="A CSV file of workloads.", metavar="CSV")

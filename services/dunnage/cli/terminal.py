@@ -1,5 +1,6 @@
 """Output for people and for programs. Results go to standard output, all else to standard error."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import msgspec
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from typer import Exit
 
 from dunnage_schemas.codec import encode
 
@@ -44,6 +46,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for line in lines:
         padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         print("  ".join(padded).rstrip())
+
+
+@contextmanager
+def ending_with_its_reader() -> Iterator[None]:
+    """End quietly once standard output is closed, as by `head`. That is not a server's outage."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise Exit(1) from None
 
 
 def counted(count: int, noun: str) -> str:

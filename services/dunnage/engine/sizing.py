@@ -1,13 +1,15 @@
 """A pool's size and timers. The ledger and the autoscaler count the same way."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dunnage.engine.amounts import limits
 from dunnage.engine.state import State
-from dunnage_schemas.model import OWN_NAME, Template
+from dunnage_schemas.model import OWN_NAME, Node, Template
+from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import NodeRecord, PoolRecord
 
@@ -93,6 +95,23 @@ def standstill(state: State, pool: PoolRecord, now: datetime) -> str | None:
 def lost_machines(state: State, pool: PoolRecord, now: datetime) -> list[str]:
     """Those that have had their time to join, and are to be given up now."""
     return [] if state.status.paused or standstill(state, pool, now) else _overdue(state, pool, now)
+
+
+def naming_labels(nodes: Iterable[Node]) -> set[str]:
+    """The keys under which nodes have their own name."""
+    return {key for node in nodes for key, value in node.labels.items() if value == node.name}
+
+
+def launched(template: Template, name: str, policy: Policy, naming: Iterable[str]) -> Node:
+    """The node that is expected of a template. It has its name under the labels in `naming` too."""
+    defaults = policy.autoscaler.template_defaults.items()
+    capacity = {resource: amount for resource, amount in defaults if resource not in template.devices}
+    named = (*naming, *(key for key, value in template.labels.items() if value == OWN_NAME))
+    return replace(
+        Node(**asdict(template), name=name),
+        capacity=Resources(capacity | dict(template.capacity)),
+        labels=template.labels | dict.fromkeys(named, name),
+    )
 
 
 def is_usable(node: NodeRecord, template: Template) -> bool:

@@ -5,14 +5,15 @@ facts after it, as they were logged; in a backup, each `archive.message`; and `a
 which the file has been cut short. Facts alone, from revision 1, are an archive too.
 """
 
+import codecs
 import gzip
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Literal
@@ -25,7 +26,9 @@ from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Event
 
-_RECORDS_PER_LINE = 500
+# Room for the largest message that NATS can be set to take, in base64.
+MAX_LINE = 2**27
+_RECORD_BYTES_PER_LINE = 2**18
 
 
 class Message(Schema, frozen=True, kw_only=True):
@@ -59,8 +62,7 @@ class Writer:
         self._at = base.at or datetime.now(UTC)
         self._write("started", _Mark(base.revision, base.inbox))
         for table, records in base.tables.items():
-            rest = iter(records.items())
-            while part := {key: Raw(record) for key, record in islice(rest, _RECORDS_PER_LINE)}:
+            for part in _parts(records):
                 self._write("records", {"changes": {table: part}})
 
     def fact(self, event: bytes) -> None:
@@ -81,22 +83,33 @@ class Writer:
         self._sink.write(encode(event) + b"\n")
 
 
+def _parts(records: dict[str, bytes]) -> Iterator[dict[str, Raw]]:
+    part, size = dict[str, Raw](), 0
+    for key, record in records.items():
+        part[key], size = Raw(record), size + len(key) + len(record)
+        if size >= _RECORD_BYTES_PER_LINE:
+            yield part
+            part, size = {}, 0
+    if part:
+        yield part
+
+
 class Archive:
     """Read once, from its start. Every fault is a `BadFile`."""
 
-    def __init__(self, path: Path, lines: Iterable[bytes]) -> None:
+    def __init__(self, path: Path, source: IO[bytes] | gzip.GzipFile) -> None:
         self.fleet, self.base = "", Image()
         # Complete once `facts` has ended.
         self.messages: list[Message] = []
         self._path, self._number, self._framed = path, 0, False
-        self._lines = self._parsed(lines)
-        with self._placed():
+        self._lines = self._parsed(source)
+        with self.placed():
             self._read_base()
 
     def facts(self) -> Iterator[bytes]:
         """The CloudEvents of the revisions after the base, with none missing."""
         revision = self.base.revision
-        with self._placed():
+        with self.placed():
             for text, line in self._lines:
                 if line.type == "archive.message":
                     self.messages.append(decode(line.data, Message))
@@ -128,24 +141,34 @@ class Archive:
         if not self._framed:
             raise BadFile(self._path, "", "is empty")
 
-    def _parsed(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, _Line]]:
-        for self._number, text in enumerate(lines, 1):
-            if text := text.strip().removeprefix(b"\xef\xbb\xbf"):
+    def _parsed(self, source: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[bytes, _Line]]:
+        while text := self._next_line(source):
+            self._number += 1
+            if len(text) > MAX_LINE:
+                raise self._fault(f"this line is longer than the limit of {MAX_LINE:,} bytes")
+            if self._number == 1 and text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise self._fault("it is in UTF-16, as PowerShell's > writes; save it as UTF-8")
+            if text := text.strip().removeprefix(codecs.BOM_UTF8):
                 yield text, decode(text, _Line)
+
+    def _next_line(self, source: IO[bytes] | gzip.GzipFile) -> bytes:
+        try:
+            return source.readline(MAX_LINE + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise self._fault(f"cannot be read: {error}") from None
 
     def _fault(self, cause: str) -> BadFile:
         return BadFile(self._path, Place(self._number or None), cause)
 
     @contextmanager
-    def _placed(self) -> Iterator[None]:
+    def placed(self) -> Iterator[None]:
+        """What cannot be decoded within the block is a fault of the line that was read last."""
         try:
             yield
         except DecodeError as error:
             raise self._fault(f"this is not a line of an exported log: {error}") from None
         except NewerFormat as error:
             raise self._fault(str(error)) from None
-        except (OSError, EOFError, zlib.error) as error:
-            raise self._fault(f"cannot be read: {error}") from None
 
 
 @contextmanager

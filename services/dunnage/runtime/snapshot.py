@@ -69,19 +69,23 @@ class Snapshot:
 
     async def image(self) -> tuple[Image, Tip]:
         """The records at the head. A snapshot of which part is missing counts as empty."""
+        image, tip, whole = await self.contents()
+        return (image, tip) if whole else (Image(), Tip())
+
+    async def contents(self) -> tuple[Image, Tip, bool]:
+        """Whatever is there, and whether each hash has the size that the head gives."""
         async with self._redis.pipeline(transaction=True) as transaction:
             for table in ("head", *TABLES):
                 transaction.hgetall(self.key(table))
             head, *tables = await transaction.execute()
         tip = _tip(head)
-        if not self._is_whole(head, map(len, tables)):
-            return Image(), Tip()
         records = {
-            name: {key.decode(): record for key, record in table.items()}
+            name: {key.decode(errors="replace"): record for key, record in table.items()}
             for name, table in zip(TABLES, tables, strict=True)
             if table
         }
-        return Image(tip.revision, int(head[b"inbox"]), records), tip
+        image = Image(tip.revision, int(head.get(b"inbox", 0)), records)
+        return image, tip, self._is_whole(head, map(len, tables))
 
     async def keep(self, source: Log, checkpoints: Checkpoints) -> None:
         """Follow the log from the head, for ever. Raises `Interrupted` if the snapshot changes under it."""

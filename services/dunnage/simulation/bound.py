@@ -6,7 +6,7 @@ placement is a solution of that programme, so none can use fewer nodes.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from math import ceil
 
@@ -15,6 +15,8 @@ from msgspec.structs import asdict, replace
 
 from dunnage.engine.amounts import discounted, limits
 from dunnage.engine.planners.overcommit import mapped_ratios
+from dunnage.engine.sizing import launched
+from dunnage.files.traces import Stay
 from dunnage.simulation.clock import EPOCH
 from dunnage.simulation.curves import Curve
 from dunnage.simulation.scenario import Scenario
@@ -59,15 +61,18 @@ class Cover:
 
 
 def fewest_nodes(scenario: Scenario, policy: Policy) -> Curve:
+    return fewest_of(list(dict.fromkeys(_shapes(scenario, policy))), scenario.stays, scenario.timing.until)
+
+
+def fewest_of(shapes: Sequence[Resources], stays: Iterable[Stay], until: float) -> Curve:
     """The bound if every workload ran from its start to its end, less those too large for any node."""
-    shapes, until = list(dict.fromkeys(_shapes(scenario, policy))), scenario.timing.until
 
     @cache
     def fits(amounts: Resources) -> bool:
         return any(all(amount <= shape.get(name, 0) for name, amount in amounts.items()) for shape in shapes)
 
     changes: dict[float, Counter[str]] = defaultdict(Counter)
-    for workload, start, end in scenario.stays:
+    for workload, start, end in stays:
         if fits(amounts := _least_charge(workload)):
             changes[start].update(amounts)
             if end is not None and end < until:
@@ -80,7 +85,8 @@ def fewest_nodes(scenario: Scenario, policy: Policy) -> Curve:
 
 
 def _shapes(scenario: Scenario, policy: Policy) -> Iterator[Resources]:
-    for offer in (*scenario.fleet.nodes, *(pool.template for pool in scenario.fleet.pools)):
+    new = (launched(pool.template, pool.name, policy, ()) for pool in scenario.fleet.pools)
+    for offer in (*scenario.fleet.nodes, *new):
         ratios = offer.overcommit | mapped_ratios(offer, policy.overcommit)
         yield Resources(limits(replace(offer, overcommit=ratios)))
 

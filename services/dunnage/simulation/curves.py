@@ -11,7 +11,7 @@ class Curve:
     """A step function that starts at 0. Of several values set for one moment, the last counts."""
 
     def __init__(self, until: float) -> None:
-        self._until = until
+        self.until = until
         self._times, self._values = [0.0], [0.0]
 
     def set(self, seconds: float, value: float) -> None:
@@ -31,7 +31,7 @@ class Curve:
     def means(self) -> NDArray[np.float64]:
         """Each slice's mean."""
         edges = self._edges()
-        return np.diff(np.interp(edges, [*self._times, self._until], self._areas())) / np.diff(edges)
+        return np.diff(np.interp(edges, [*self._times, self.until], self._areas())) / np.diff(edges)
 
     def peaks(self) -> NDArray[np.float64]:
         """Each slice's highest value."""
@@ -41,9 +41,9 @@ class Curve:
         return np.array([values[first:end].max() for first, end in zip(firsts, ends, strict=True)])
 
     def _edges(self) -> NDArray[np.float64]:
-        return np.linspace(0, self._until, SLICES + 1)
+        return np.linspace(0, self.until, SLICES + 1)
 
     def _areas(self) -> NDArray[np.float64]:
         """The area up to each step, and up to the end."""
-        steps = np.diff([*self._times, self._until]) * np.array(self._values, np.float64)
+        steps = np.diff([*self._times, self.until]) * np.array(self._values, np.float64)
         return np.concatenate(([0.0], np.cumsum(steps)))

@@ -1,26 +1,28 @@
 """Measures a run from its facts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from math import ceil
+from collections.abc import Callable, Iterable, Mapping
+from math import ceil, inf
 
 import numpy as np
 
 from dunnage.engine.amounts import charge, limits
+from dunnage.engine.indexes import count
 from dunnage.engine.state import State
 from dunnage.simulation.clock import Clock
 from dunnage.simulation.curves import Curve
 from dunnage.simulation.results import Result, Series, Waiting
 from dunnage_schemas.facts import Fact, MoveFinished
-from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import PoolRecord, WorkloadRecord
 
 
 class _Sums:
     """The sum, over time, of the amounts of some named things."""
 
-    def __init__(self, until: float) -> None:
+    def __init__(self, curve: Callable[[], Curve]) -> None:
         self.parts: dict[str, Mapping[str, int]] = {}
-        self.curves: dict[str, Curve] = defaultdict(lambda: Curve(until))
+        self.curves: dict[str, Curve] = defaultdict(curve)
         self._totals: Counter[str] = Counter()
 
     def put(self, seconds: float, name: str, amounts: Mapping[str, int] | None) -> None:
@@ -35,12 +37,18 @@ class _Sums:
 
 
 class Meter:
-    def __init__(self, clock: Clock, until: float) -> None:
+    def __init__(self, clock: Clock) -> None:
         self.warming_up = True
-        self._clock, self._until = clock, until
-        self._offered, self._charged = _Sums(until), _Sums(until)
-        self._nodes, self._busy, self._cost = Curve(until), Curve(until), Curve(until)
-        self._running, self._waiting, self._moves = Curve(until), Curve(until), Curve(until)
+        # What each kind of node has offered.
+        self.shapes: dict[Resources, None] = {}
+        self._clock, self._until = clock, inf
+        self._curves: list[Curve] = []
+        self._offered, self._charged = _Sums(self._curve), _Sums(self._curve)
+        self._nodes, self._busy, self._cost = self._curve(), self._curve(), self._curve()
+        self._running, self._waiting, self._moves = self._curve(), self._curve(), self._curve()
+        # The nodes that each workload but a daemon is charged on, and how many each node has of them.
+        self._seats: dict[str, list[str]] = {}
+        self._seated: dict[str, int] = {}
         self._priced = False
         self._moved = 0
         # For each workload that waits now: since when, and why.
@@ -52,29 +60,35 @@ class Meter:
         seconds = self._clock.seconds
         for name, node in fact.changes.nodes.items():
             self._offered.put(seconds, name, limits(node) if node else None)
+            if node:
+                self.shapes[Resources(self._offered.parts[name])] = None
         for name, workload in fact.changes.workloads.items():
             self._charged.put(seconds, name, charge(workload) if workload and workload.node else None)
-            self._follow(name, workload, seconds)
+            self._seat(name, workload)
+            self._follow(name, None if workload and workload.state == "departed" else workload, seconds)
         if isinstance(fact, MoveFinished) and fact.outcome == "succeeded":
             self._moved += 1
 
     def sample(self, state: State) -> None:
         seconds, pools = self._clock.seconds, state.pools.values()
         costs = [
-            pool.cost * (len(state.nodes_by_pool.of(pool.name)) + len(pool.launches))
+            pool.cost * (len(state.nodes_by_pool.of(pool.name)) + _awaited(pool))
             for pool in pools
             if pool.cost is not None
         ]
-        self._priced = bool(costs)
+        self._priced |= bool(costs)
         self._cost.set(seconds, sum(costs))
-        self._nodes.set(seconds, len(state.nodes) + sum(len(pool.launches) for pool in pools))
-        self._busy.set(seconds, sum(not account.empty for account in state.accounts.values()))
+        self._nodes.set(seconds, len(state.nodes) + sum(map(_awaited, pools)))
+        self._busy.set(seconds, len(self._seated))
         self._running.set(seconds, len(self._charged.parts))
         self._waiting.set(seconds, len(self._queue))
         self._moves.set(seconds, self._moved)
 
     def result(self, policy: str, bound: Curve) -> Result:
-        """Ends the measuring."""
+        """Ends the measuring, where the bound ends."""
+        self._until = bound.until
+        for curve in self._curves:
+            curve.until = bound.until
         for name in list(self._queue):
             self._follow(name, None, self._until)
         charged = self._charged.curves
@@ -103,6 +117,20 @@ class Meter:
             ),
         )
 
+    def _curve(self) -> Curve:
+        self._curves.append(Curve(self._until))
+        return self._curves[-1]
+
+    def _seat(self, name: str, workload: WorkloadRecord | None) -> None:
+        for node in self._seats.pop(name, ()):
+            count(self._seated, node, -1)
+        if workload:
+            self._seats[name] = list(
+                filter(None, (None if workload.daemon else workload.node, workload.target))
+            )
+            for node in self._seats[name]:
+                count(self._seated, node, 1)
+
     def _follow(self, name: str, workload: WorkloadRecord | None, seconds: float) -> None:
         if workload and workload.node is None:
             self._queue[name] = self._queue.get(name, (seconds, None))[0], workload.reason
@@ -123,6 +151,10 @@ class Meter:
             never_ran=len(self._never_ran),
             example=next(iter(self._never_ran), None),
         )
+
+
+def _awaited(pool: PoolRecord) -> int:
+    return len(pool.launches) + len(pool.unjoined)
 
 
 def _rounded(values: Iterable[float]) -> list[float]:

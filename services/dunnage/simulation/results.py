@@ -1,4 +1,6 @@
-"""The output of `dunnage simulate`."""
+"""The output of `dunnage simulate` and `dunnage replay --policy`."""
+
+from datetime import datetime
 
 from msgspec import Struct
 
@@ -52,3 +54,58 @@ class Comparison(Struct, frozen=True):
     workloads: int
     timing: Timing
     policies: list[Result]
+
+
+class Point(Struct, frozen=True):
+    revision: int
+    time: datetime
+
+
+class Difference(Struct, frozen=True, rename="camel"):
+    """A policy's figures less the actual ones."""
+
+    policy: str
+    node_hours: float
+    busy_node_hours: float
+    cost: float | None
+    peak_nodes: int
+    moves: int
+    wait_mean: float
+    wait_p95: float
+    wait_max: float
+    never_ran: int
+    served: float
+    use: dict[str, float]
+
+    @classmethod
+    def between(cls, actual: Result, other: Result) -> "Difference":
+        ours, theirs = actual.waiting, other.waiting
+        return cls(
+            policy=other.policy,
+            node_hours=round(other.node_hours - actual.node_hours, 4),
+            busy_node_hours=round(other.busy_node_hours - actual.busy_node_hours, 4),
+            cost=None if actual.cost is None or other.cost is None else round(other.cost - actual.cost, 4),
+            peak_nodes=other.peak_nodes - actual.peak_nodes,
+            moves=other.moves - actual.moves,
+            wait_mean=round(theirs.mean - ours.mean, 3),
+            wait_p95=round(theirs.p95 - ours.p95, 3),
+            wait_max=round(theirs.max - ours.max, 3),
+            never_ran=theirs.never_ran - ours.never_ran,
+            served=round(other.served - actual.served, 6),
+            use={
+                name: round(use - actual.use[name], 4)
+                for name, use in other.use.items()
+                if name in actual.use
+            },
+        )
+
+
+class WhatIf(Struct, frozen=True):
+    fleet: str
+    since: Point
+    until: Point
+    workloads: int
+    timing: Timing
+    actual: Result
+    policies: list[Result]
+    differences: list[Difference]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import plan_moves
+from dunnage.engine.planners.descheduler import plan_drains, plan_moves
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler
@@ -30,27 +30,36 @@ _SECONDS_BETWEEN_EXPIRIES = 600
 
 
 def simulate(scenario: Scenario, name: str, policy: Policy, watch: Watch = lambda *_: None) -> Result:
-    return _Run(scenario, policy).finish(watch).result(name, fewest_nodes(scenario, policy))
+    return measure(scenario, policy, watch).result(name, fewest_nodes(scenario, policy))
+
+
+def measure(scenario: Scenario, policy: Policy, watch: Watch) -> Meter:
+    return _Run(scenario, policy).finish(watch)
 
 
 class _Run:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self._timing, self._clock = scenario.timing, Clock()
-        self._meter = Meter(self._clock, scenario.timing.until)
+        self._meter = Meter(self._clock)
         self._ledger = Ledger(self._clock, self._meter.read)
         self._ledger.observe(policy)
         self._state = self._ledger.state
         self._platform = Platform(scenario, self._clock, self._ledger)
         self._scheduler, self._autoscaler = Scheduler(), Autoscaler(overcommitting=True)
-        self._next_expiry = 0.0
+        self._next_expiry, self._recorded = 0.0, bool(scenario.cues)
+        self._rated_at = -1
 
     def finish(self, watch: Watch) -> Meter:
         clock, timing, platform = self._clock, self._timing, self._platform
-        self._warm_up()
+        if not self._recorded:
+            self._warm_up()
+        platform.warming_up = self._meter.warming_up = False
         moment, passes = 0.0, 0
         while moment <= timing.until:
             moves_ended = platform.moves_ended
             clock.advance(moment)
+            if self._recorded and self._rated_at != self._state.refits:
+                self._set_ratios()
             self._schedule()
             on_the_interval = moment >= passes * timing.interval
             if on_the_interval or platform.moves_ended > moves_ended:
@@ -71,7 +80,6 @@ class _Run:
             self._submit(Plan([action for action in growth if isinstance(action, Resize) and action.add]))
             if self._clock.upcoming > 0:
                 break
-        self._platform.warming_up = self._meter.warming_up = False
 
     def _schedule(self) -> None:
         while self._submit(self._scheduler.plan(self._state, self._clock.now)):
@@ -83,7 +91,11 @@ class _Run:
         if self._clock.seconds >= self._next_expiry:
             self._ledger.expire()
             self._next_expiry = self._clock.seconds + _SECONDS_BETWEEN_EXPIRIES
+        if state.undecidable:
+            return
         self._set_ratios()
+        if state.nodes_by_drainer.of("operator"):
+            self._submit(plan_drains(state, now))
         self._submit(plan_moves(state, now))
         self._submit(self._autoscaler.plan(state, now))
         if state.policy.pack_left or state.policy.assignment_groups:
@@ -91,8 +103,9 @@ class _Run:
         self._schedule()
 
     def _set_ratios(self) -> None:
-        if self._state.policy.overcommit:
+        if self._state.policy.overcommit and not self._state.undecidable:
             self._submit(plan_overcommit(self._state, self._clock.now))
+            self._rated_at = self._state.refits
 
     def _submit(self, plan: Plan) -> bool:
         """Whether anything came of a plan."""

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dunnage.files.traces import Stay
+from dunnage_schemas.base import Schema
 from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.model import Workload
 
 
 class Timing(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -21,6 +24,21 @@ class Timing(Struct, frozen=True, kw_only=True, rename="camel"):
     interval: float = 60
 
 
+class Sighting(Schema, frozen=True, kw_only=True):
+    """A workload that was already on its node when it was first seen."""
+
+    workload: Workload
+    # All that was then reserved on that node, unless the node was unknown.
+    crowd: dict[str, int] | None
+
+
+class Cue(NamedTuple):
+    """An inbound event, or a sighting, and its time."""
+
+    seconds: float
+    report: Schema
+
+
 @dataclass(frozen=True, slots=True)
 class Scenario:
     # Its workloads and policy are not read.
@@ -28,6 +46,8 @@ class Scenario:
     # By start, with none after the end of the run.
     stays: Sequence[Stay]
     timing: Timing
+    # From a log, in order. It starts from a real state, so a scenario that has these needs no warm-up.
+    cues: Sequence[Cue] = ()
 
 
 def last_moment(trace: Sequence[Stay]) -> float:

@@ -1,5 +1,7 @@
 """`simulate`: a trace through the planners on a virtual clock, with no servers."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +17,9 @@ from dunnage.files.errors import BadFile
 from dunnage.files.traces import Stay, read_trace
 from dunnage.simulation.report import html_report
 from dunnage.simulation.results import Comparison, Result
+from dunnage.simulation.run import Watch
 from dunnage.simulation.run import simulate as run_policy
-from dunnage.simulation.scenario import Scenario, Timing, last_moment, scenario_of
+from dunnage.simulation.scenario import Timing, last_moment, scenario_of
 from dunnage.simulation.summary import caveats, conditions, duration, rows
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy
@@ -53,24 +56,28 @@ def simulate(
     fleet = given_fleet(fleet_file, nodes, None)
     if not (fleet.nodes or fleet.pools):
         raise BadInput("the fleet has no nodes and no pools, so nothing could run")
-    policies = _policies(policy or [], fleet.policy or Policy())
+    default = fleet.policy or Policy()
+    policies = named_policies(policy or []) or {default.pipeline: default}
     if html:
         _check_report_path(html, [trace, fleet_file, *(nodes or ()), *map(Path, policy or ())])
     stays = _stays(trace, fleet)
     timing = Timing(
-        until=last_moment(stays) if until is None else _seconds("--until", until, positive=True),
-        boot_time=_seconds("--boot-time", boot_time),
-        move_time=_seconds("--move-time", move_time),
-        interval=_seconds("--interval", interval, positive=True),
+        until=last_moment(stays) if until is None else seconds_of("--until", until, positive=True),
+        boot_time=seconds_of("--boot-time", boot_time),
+        move_time=seconds_of("--move-time", move_time),
+        interval=seconds_of("--interval", interval, positive=True),
     )
     _check_length(trace, timing)
     scenario = scenario_of(fleet, stays, timing)
-    results = [run_with_progress(scenario, name, one) for name, one in policies.items()]
+    results = [
+        with_progress(name, timing, partial(run_policy, scenario, name, one))
+        for name, one in policies.items()
+    ]
     comparison = Comparison(plain(trace.name), len(scenario.stays), timing, results)
     if output == Format.json:
         print_json(comparison)
     else:
-        print_comparison(comparison)
+        print_comparison(comparison, rows(comparison))
     if html:
         try:
             html.write_text(html_report(comparison), encoding="utf-8")
@@ -78,8 +85,8 @@ def simulate(
             raise Failure(f"the report cannot be written to {html}: {error.strerror}") from None
 
 
-def print_comparison(comparison: Comparison) -> None:
-    header, *body = rows(comparison)
+def print_comparison(comparison: Comparison, table: list[list[str]]) -> None:
+    header, *body = table
     say(conditions(comparison))
     say()
     print_table(header, body)
@@ -88,14 +95,14 @@ def print_comparison(comparison: Comparison) -> None:
         say(caveat)
 
 
-def run_with_progress(scenario: Scenario, name: str, policy: Policy) -> Result:
+def with_progress(name: str, timing: Timing, run: Callable[[Watch], Result]) -> Result:
     # The bar reads square brackets as markup.
     label = name.replace("[", "(").replace("]", ")")
-    with progress(f"Simulating {label}, in minutes", int(scenario.timing.until // 60)) as done:
-        return run_policy(scenario, name, policy, lambda seconds, _: done(int(seconds // 60)))
+    with progress(f"Simulating {label}, in minutes", int(timing.until // 60)) as done:
+        return run(lambda seconds, _: done(int(seconds // 60)))
 
 
-def _policies(given: list[str], default: Policy) -> dict[str, Policy]:
+def named_policies(given: list[str]) -> dict[str, Policy]:
     """A built-in pipeline's name stands for a policy that has that pipeline and nothing else."""
     policies: dict[str, Policy] = {}
     for word in given:
@@ -108,7 +115,7 @@ def _policies(given: list[str], default: Policy) -> dict[str, Policy]:
             raise BadInput(f"--policy {word}: this is neither a file nor one of {', '.join(PIPELINES)}")
         else:
             policies[name] = read_document(path, Policy, warn=warn, check=policy_faults)
-    return policies or {default.pipeline: default}
+    return policies
 
 
 def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
@@ -128,7 +135,7 @@ def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
     return stays
 
 
-def _seconds(flag: str, written: str, *, positive: bool = False) -> float:
+def seconds_of(flag: str, written: str, *, positive: bool = False) -> float:
     try:
         seconds = Duration.parse(written).total_seconds()
     except ValueError as error:
@@ -143,6 +150,10 @@ def _check_length(trace: Path, timing: Timing) -> None:
         raise BadFile(trace, "", "it has no start or end after 0; add some, or give --until")
     if timing.until > _MAX_SECONDS:
         raise BadFile(trace, "", "it lasts over ten years; times are seconds from the start of the trace")
+    check_passes(timing)
+
+
+def check_passes(timing: Timing) -> None:
     if timing.until / timing.interval > _MAX_PASSES:
         raise BadInput(
             f"{duration(timing.until)} is over {_MAX_PASSES:,} intervals; raise --interval or lower --until"

@@ -15,11 +15,19 @@ from dunnage.engine.planners.vacating import SAVERS, held_closed
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.rules.placements import placed_on
 from dunnage.engine.shape import Shape, shape_of
-from dunnage.engine.sizing import lost_machines, members, size_of, standstill, timers_of
+from dunnage.engine.sizing import (
+    launched,
+    lost_machines,
+    members,
+    naming_labels,
+    size_of,
+    standstill,
+    timers_of,
+)
 from dunnage.engine.state import State
-from dunnage_schemas.model import OWN_NAME, Template
+from dunnage_schemas.model import Template
 from dunnage_schemas.proposals import Resize
-from dunnage_schemas.quantities import WHOLE, Resources
+from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
 
 _NODES_AT_ONCE = 64
@@ -53,7 +61,7 @@ class Growth:
         self._added: Counter[str] = Counter()
         self._imagined = 0
         # A label that holds some node's own name is expected to hold each new node's.
-        self._naming = {key for n in state.nodes.values() for key, one in n.labels.items() if one == n.name}
+        self._naming = naming_labels(state.nodes.values())
         # What counts toward the fleet's limits: real nodes, and launches.
         self._offers: list[Template] = [node for node in state.nodes.values() if not node.removing]
         self._offers += [pool.template for pool in self._pools for _ in (*pool.launches, *pool.unjoined)]
@@ -177,13 +185,8 @@ class Growth:
 
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
-        node = NodeRecord(**asdict(pool.delivered or pool.template), name=f"{IMAGINED}{self._imagined}")
-        naming = self._naming | {key for key, value in node.labels.items() if value == OWN_NAME}
-        defaults = self._state.policy.autoscaler.template_defaults.items()
-        capacity = Resources(
-            {**{name: n for name, n in defaults if name not in node.devices}, **node.capacity}
-        )
-        node = replace(node, capacity=capacity, labels=node.labels | dict.fromkeys(naming, node.name))
+        template, name = pool.delivered or pool.template, f"{IMAGINED}{self._imagined}"
+        node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._naming)))
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)

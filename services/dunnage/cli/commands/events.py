@@ -1,0 +1,123 @@
+"""`events`: the facts of a fleet's log, or of an exported one."""
+
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Annotated
+
+from typer import Option
+
+from dunnage.cli.errors import BadInput
+from dunnage.cli.listing import Choice, line, named_types
+from dunnage.cli.options import Config, FleetName, Format, LogFile
+from dunnage.cli.past import Logged, Moment, Past, check_order, live_facts, moment_of, with_file, with_log
+from dunnage.cli.terminal import ending_with_its_reader, plain, warn
+from dunnage.runtime.fleet import Fleet
+
+_MOMENT = "TIME|REVISION"
+# The last facts of a kind are sought backwards, in stretches that start at this length and double.
+_FIRST_STRETCH = 256
+
+
+def events(
+    file: LogFile = None,
+    types: Annotated[
+        list[str] | None,
+        Option(
+            "--type", "-t", help="Such as move.planned, or move for all of those. Repeatable.", metavar="TYPE"
+        ),
+    ] = None,
+    workload: Annotated[str | None, Option(help="Only facts about this workload.", metavar="NAME")] = None,
+    node: Annotated[str | None, Option(help="Only facts that name this node.", metavar="NAME")] = None,
+    pool: Annotated[str | None, Option(help="Only facts that change this pool.", metavar="NAME")] = None,
+    since: Annotated[str | None, Option(help="From this moment on.", metavar=_MOMENT)] = None,
+    until: Annotated[str | None, Option(help="Up to this moment.", metavar=_MOMENT)] = None,
+    last: Annotated[
+        int | None, Option("--last", "-n", min=0, max=10**9, help="Only the last so many.", metavar="N")
+    ] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on with new facts until Ctrl-C.")] = False,
+    output: Annotated[
+        Format, Option("--output", "-o", help="Lines for people, or the CloudEvents as JSON Lines.")
+    ] = Format.table,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """List, filter or follow the facts of the log."""
+    start, end = moment_of("--since", since), moment_of("--until", until)
+    check_order(start, end)
+    if follow and (file or end is not None):
+        raise BadInput("--follow is for a running fleet, and takes neither a file nor --until")
+    choice = Choice(named_types(types or ()), workload, node, pool)
+
+    def wanted(fact: Logged) -> bool:
+        return not (fact.is_before(start) or fact.is_after(end)) and choice.takes(fact.event)
+
+    def show(fact: Logged) -> None:
+        with ending_with_its_reader():
+            text = fact.event if output == Format.json else plain(line(fact)).encode(errors="replace")
+            sys.stdout.buffer.write(text + b"\n")
+            if follow:
+                sys.stdout.buffer.flush()
+
+    async def from_file(past: Past) -> None:
+        _warn_if_dropped(start, past.revision + 1)
+        facts = past.through("", None)
+        for fact in await _sift(facts, wanted, show, last):
+            show(fact)
+
+    async def from_log(fleet: Fleet) -> None:
+        state = (await fleet.log.info()).state
+        _warn_if_dropped(start, state.first_seq)
+        kept = range(max(state.first_seq, 1), state.last_seq + 1)
+        first = await _first(fleet, kept, lambda fact: not fact.is_before(start)) if start else kept.start
+        stop = kept.stop if end is None else await _first(fleet, kept, lambda fact: fact.is_after(end))
+        for fact in await _latest(fleet, range(first, stop), wanted, last) if last is not None else ():
+            show(fact)
+        after = first - 1 if last is None else stop - 1
+        async with aclosing(live_facts(fleet, after, None if follow else stop - 1)) as facts:
+            await _sift(facts, wanted, show, None)
+
+    if file:
+        with_file(file, fleet, from_file)
+    else:
+        with_log(config, fleet, from_log)
+
+
+def _warn_if_dropped(start: Moment | None, first: int) -> None:
+    if isinstance(start, int) and max(start, 1) < first:
+        warn(f"the facts before revision {first} are not kept")
+
+
+async def _sift(
+    facts: AsyncIterator[Logged],
+    wanted: Callable[[Logged], bool],
+    show: Callable[[Logged], None],
+    last: int | None,
+) -> deque[Logged]:
+    """Show the wanted facts as they come or, with `last`, return that many of them."""
+    kept = deque[Logged](maxlen=last)
+    async for fact in facts:
+        if wanted(fact):
+            (show if last is None else kept.append)(fact)
+    return kept
+
+
+async def _first(fleet: Fleet, revisions: range, test: Callable[[Logged], bool]) -> int:
+    """The first revision from which on a test holds, found by halving."""
+    while revisions:
+        middle = revisions[len(revisions) // 2]
+        (fact,) = [one async for one in live_facts(fleet, middle - 1, middle)]
+        revisions = range(revisions.start, middle) if test(fact) else range(middle + 1, revisions.stop)
+    return revisions.start
+
+
+async def _latest(
+    fleet: Fleet, revisions: range, wanted: Callable[[Logged], bool], count: int
+) -> list[Logged]:
+    found, length = list[Logged](), _FIRST_STRETCH
+    while revisions and len(found) < count:
+        stretch, revisions, length = revisions[-length:], revisions[:-length], length * 2
+        async with aclosing(live_facts(fleet, stretch[0] - 1, stretch[-1])) as facts:
+            found[:0] = await _sift(facts, wanted, found.append, count - len(found))
+    return found

@@ -1,0 +1,113 @@
+"""A stretch of a fleet's log: what really happened, and what would have under another policy."""
+
+from datetime import datetime
+from statistics import median
+
+from msgspec import Raw
+
+from dunnage.engine.state import State
+from dunnage.simulation.bound import fewest_of
+from dunnage.simulation.clock import Clock
+from dunnage.simulation.measures import Meter
+from dunnage.simulation.results import Result
+from dunnage.simulation.run import Watch, measure
+from dunnage.simulation.scenario import Cue, Scenario, Timing
+from dunnage.simulation.script import Script
+from dunnage_schemas.base import with_zone
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import CURRENT, FACTS, Changes, Event, Fact, MoveFinished, NodeUpdated
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.policy import Policy
+
+# A short log gets about this many passes of the planners, though no more than one a second.
+_PASSES = 1000
+
+
+class Recording:
+    """Give it every fact with `read`, and then call `finish` once."""
+
+    def __init__(self, state: State, start: datetime | None) -> None:
+        """Without `start`, it is the time of the first fact."""
+        self.state, self.start, self.first_revision = state, start, state.revision
+        self._clock = Clock()
+        self._meter, self._script = Meter(self._clock), Script(state)
+        self._meter.warming_up = False
+        self._boots: list[float] = []
+        self._moves: list[float] = []
+        self._cues: list[Cue] = []
+        workloads = sorted(state.workloads.values(), key=lambda workload: workload.arrival)
+        opening = Changes(
+            policy={**state.tables["policy"]},
+            nodes={**dict(sorted(state.nodes.items()))},
+            pools={**dict(sorted(state.pools.items()))},
+            workloads={one.name: one for one in workloads},
+            metrics={**state.metrics},
+        )
+        self._note(Fact(changes=opening), opening=True)
+
+    @property
+    def seconds(self) -> float:
+        return self._clock.seconds
+
+    @property
+    def workloads(self) -> int:
+        return len(self._script)
+
+    @property
+    def policy(self) -> Policy:
+        """The fleet's own, at the end."""
+        policy: Policy = self.state.tables["policy"].get(CURRENT) or Policy()
+        return policy
+
+    def read(self, logged: bytes) -> None:
+        event = decode(logged, Event[Raw])
+        fact = decode(event.data, FACTS.get(event.type, Fact))
+        self.reach(event.time)
+        self._time(fact, with_zone(event.time) or event.time)
+        self._script.before(fact)
+        self.state.apply(fact)
+        self._note(fact)
+
+    def reach(self, at: datetime) -> None:
+        """Time never goes back, though the clock of a later ledger may."""
+        at = with_zone(at) or at
+        self.start = with_zone(self.start) or at
+        if (seconds := (at - self.start).total_seconds()) > self.seconds:
+            self._meter.sample(self.state)
+            self._clock.advance(seconds)
+
+    def timing(self) -> Timing:
+        """With the usual boot and move of the log, where it has any."""
+        usual = Timing(until=self.seconds)
+        return Timing(
+            until=self.seconds,
+            boot_time=round(median(self._boots), 3) if self._boots else usual.boot_time,
+            move_time=round(median(self._moves), 3) if self._moves else usual.move_time,
+            interval=min(usual.interval, max(1, self.seconds // _PASSES)),
+        )
+
+    def finish(self, name: str) -> Result:
+        """What really happened."""
+        self._meter.sample(self.state)
+        self._cues = self._script.cues()
+        return self._result(name, self._meter)
+
+    def simulate(self, name: str, policy: Policy, timing: Timing, watch: Watch = lambda *_: None) -> Result:
+        return self._result(name, measure(Scenario(FleetFile(), (), timing, self._cues), policy, watch))
+
+    def _result(self, name: str, meter: Meter) -> Result:
+        return meter.result(name, fewest_of(list(meter.shapes), self._script.stays(), self.seconds))
+
+    def _note(self, fact: Fact, *, opening: bool = False) -> None:
+        self._meter.read(fact)
+        self._script.after(fact.changes, self.seconds, opening=opening)
+
+    def _time(self, fact: Fact, at: datetime) -> None:
+        """Note how long a move or a launch took, if the fact ends one."""
+        if isinstance(fact, MoveFinished) and fact.outcome == "succeeded" and fact.id in self.state.moves:
+            self._moves.append(max(0, (at - self.state.moves[fact.id].planned_at).total_seconds()))
+        for name, pool in fact.changes.pools.items() if isinstance(fact, NodeUpdated) else ():
+            if pool and (old := self.state.pools.get(name)):
+                joined = (since for machine, since in old.unjoined.items() if machine not in pool.unjoined)
+                for since in (*old.launches[: max(0, len(old.launches) - len(pool.launches))], *joined):
+                    self._boots.append(max(0, (at - since).total_seconds()))

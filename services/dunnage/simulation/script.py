@@ -1,0 +1,250 @@
+"""What a log says of the world outside, with all that came of the fleet's policy taken out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from dunnage.engine.state import State
+from dunnage.files.traces import Stay
+from dunnage.simulation.scenario import Cue, Sighting
+from dunnage_schemas import inbound
+from dunnage_schemas.base import Schema, as_reported
+from dunnage_schemas.facts import CURRENT, Changes, Fact, MoveAdvanced, PoolResized
+from dunnage_schemas.model import Node, Pool, Showing, Workload
+from dunnage_schemas.policy import Policy, PolicyExtension
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
+
+R = TypeVar("R", Node, Workload)
+
+
+class _When(NamedTuple):
+    order: int
+    seconds: float
+
+
+@dataclass(eq=False)
+class _Life(Generic[R]):
+    """One node or workload, with each report that differs from the one before."""
+
+    reports: list[tuple[_When, R]] = field(default_factory=list)
+    end: _When | None = None
+
+    def add(self, when: _When, report: R) -> None:
+        if not self.reports or self.reports[-1][1] != report:
+            self.reports.append((when, report))
+
+
+@dataclass(eq=False)
+class _WorkloadLife(_Life[Workload]):
+    # Its name in the simulation, which it keeps when a move replaces it.
+    name: str = ""
+    sighting: Sighting | None = None
+
+
+@dataclass(eq=False)
+class _NodeLife(_Life[Node]):
+    # It came in a listing, or before any workload, so it may have been there all along.
+    found: bool = False
+    pool: str | None = None
+    drained: bool = False
+    drains: list[tuple[_When, Schema]] = field(default_factory=list)
+
+
+class Script:
+    """It is told each fact just before and just after that is applied to `state`."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._order, self._seconds = state, count(), 0.0
+        self._others: list[tuple[_When, Schema]] = []
+        # Every life, and by their names in the log those that go on.
+        self._workloads: dict[_WorkloadLife, None] = {}
+        self._nodes: list[_NodeLife] = []
+        self._living: dict[str, _WorkloadLife] = {}
+        self._standing: dict[str, _NodeLife] = {}
+        self._names: set[str] = set()
+        # The workloads whose part a successor has taken, and those of this fact that Dunnage had advised on.
+        self._replaced: set[str] = set()
+        self._advised: set[str] = set()
+        self._pools: dict[str, Pool] = {}
+        # For each pool, when it became known and when it was first resized.
+        self._known_at: dict[str, int] = {}
+        self._resized_at: dict[str, int] = {}
+        self._halted = False
+
+    def before(self, fact: Fact) -> None:
+        self._advised = {name for name in fact.changes.workloads if name in self._state.explanations}
+        if isinstance(fact, MoveAdvanced) and fact.successor:
+            self._succeed(fact.workload, fact.successor, fact.changes)
+        elif isinstance(fact, PoolResized):
+            self._resized_at.setdefault(fact.pool, next(self._order))
+
+    def after(self, changes: Changes, seconds: float, *, opening: bool = False) -> None:
+        self._seconds = seconds
+        if self._halted != bool(self._state.undecidable):
+            self._halted = not self._halted
+            self._tell(inbound.SyncStart() if self._halted else inbound.SyncFinish())
+        for key, policy in changes.policy.items():
+            if key != CURRENT:
+                self._tell(_extension(key, policy or Policy()))
+        for name, node in changes.nodes.items():
+            self._follow_node(name, node, opening)
+        for name, pool in changes.pools.items():
+            self._follow_pool(name, pool and as_reported(pool, Pool))
+        for name, workload in changes.workloads.items():
+            self._follow_workload(name, workload, opening)
+        for metric in filter(None, changes.metrics.values()):
+            self._tell(replace(metric, at=None))
+
+    def cues(self) -> list[Cue]:
+        told = [*self._others, *self._node_reports(), *self._workload_reports()]
+        return [Cue(when.seconds, report) for when, report in sorted(told, key=lambda one: one[0])]
+
+    def stays(self) -> Iterator[Stay]:
+        """One for each stretch in which a workload did not change."""
+        for life in self._workloads:
+            ends = (*(when for when, _ in life.reports[1:]), life.end)
+            for (start, report), end in zip(life.reports, ends, strict=True):
+                yield Stay(report, start.seconds, end.seconds if end else None)
+
+    def __len__(self) -> int:
+        return len(self._workloads)
+
+    def _now(self) -> _When:
+        return _When(next(self._order), self._seconds)
+
+    def _tell(self, report: Schema) -> None:
+        self._others.append((self._now(), report))
+
+    def _follow_pool(self, name: str, pool: Pool | None) -> None:
+        if pool is None:
+            self._pools.pop(name, None)
+            self._tell(inbound.PoolRemoval(name=name))
+        elif self._pools.get(name) != (pool := replace(pool, uid=None, version=None, size=None, fault=None)):
+            self._pools[name] = pool
+            self._known_at.setdefault(name, next(self._order))
+            self._tell(pool)
+
+    def _follow_node(self, name: str, record: NodeRecord | None, opening: bool) -> None:
+        life = self._standing.get(name)
+        if record is None:
+            if life:
+                self._standing.pop(name).end = self._now()
+            return
+        if life is None:
+            if record.removing:
+                return
+            life = self._standing[name] = _NodeLife(
+                found=opening or self._halted or not self._state.workloads
+            )
+            self._nodes.append(life)
+        life.pool = record.pool or life.pool
+        life.add(self._now(), _untouched(record))
+        if life.drained != (record.drain is not None and record.drain.by == "operator"):
+            life.drained = not life.drained
+            request = inbound.DrainRequest if life.drained else inbound.UndrainRequest
+            life.drains.append((self._now(), request(node=name)))
+
+    def _node_reports(self) -> Iterator[tuple[_When, Schema]]:
+        """Of a pool, only the nodes that it had from the start. What becomes of them is up to the policy."""
+        for life in self._nodes:
+            (start, first), pool = life.reports[0], life.pool or ""
+            if pool not in self._known_at:
+                yield from (*life.reports, *life.drains)
+                if life.end:
+                    yield life.end, inbound.NodeRemoval(name=first.name)
+            elif start.order < (self._resized_at.get(pool, inf) if life.found else self._known_at[pool]):
+                usable = (one for _, one in life.reports if one.ready and not (one.cordoned or one.fault))
+                yield start, replace(next(usable, first), pool=pool)
+                yield from life.drains
+
+    def _follow_workload(self, name: str, record: WorkloadRecord | None, opening: bool) -> None:
+        life = self._living.get(name)
+        if record is None or record.state == "departed":
+            if life:
+                life.end = life.end or self._now()
+            if record is None:
+                self._replaced.discard(name)
+                self._forget(name)
+            return
+        if name in self._replaced or (record.hold and record.hold.beside):
+            return
+        if record.daemon and record.node is None:
+            return
+        if life is None:
+            life = self._living[name] = _WorkloadLife(name=self._unused(name))
+            self._workloads[life] = None
+            if record.node and (opening or (record.state == "running" and name not in self._advised)):
+                known, crowd = record.node in self._state.nodes, self._state.accounts.of(record.node).reserved
+                seen = replace(_wish(record, life.name), node=record.node, devices=record.devices)
+                life.sighting = Sighting(workload=seen, crowd=dict(crowd) if known else None)
+        life.add(self._now(), _wish(record, life.name, life.reports[0][1] if life.reports else None))
+
+    def _unused(self, name: str) -> str:
+        while name in self._names:
+            name += "+"
+        self._names.add(name)
+        return name
+
+    def _forget(self, name: str) -> None:
+        if life := self._living.pop(name, None):
+            self._names.remove(life.name)
+
+    def _succeed(self, name: str, successor: str, changes: Changes) -> None:
+        """A workload that a move replaced would have gone on running under another policy."""
+        if (life := self._living.pop(name, None)) is None:
+            return
+        if successor in self._living:
+            del self._workloads[self._living[successor]]
+            self._forget(successor)
+        if successor != name and changes.workloads.get(name):
+            self._replaced.add(name)
+        life.end, self._living[successor] = None, life
+
+    def _workload_reports(self) -> Iterator[tuple[_When, Schema]]:
+        for life in self._workloads:
+            (start, first), *later = life.reports
+            yield from ((start, life.sighting or first), *later)
+            if life.end:
+                yield life.end, inbound.WorkloadRemoval(name=life.name)
+
+
+def _extension(key: str, stored: Policy) -> PolicyExtension:
+    return PolicyExtension(
+        source=key.removeprefix("from/"),
+        assignment_groups=stored.assignment_groups,
+        pipelines=stored.pipelines,
+        steal=stored.steal,
+        template_defaults=stored.autoscaler.template_defaults,
+    )
+
+
+def _untouched(record: NodeRecord) -> Node:
+    """The node without the ratios and marks that Dunnage gave it."""
+    ratios = {
+        name: ratio for name, ratio in (record.overcommit | record.overcommit_before).items() if ratio != 1
+    }
+    node = as_reported(record, Node)
+    return replace(node, uid=None, version=None, overcommit=ratios, writable_ratios=None, shows=Showing())
+
+
+def _wish(record: WorkloadRecord, name: str, first: Workload | None = None) -> Workload:
+    """What a workload asks for, wherever it is. Only what it had been granted on arrival is given."""
+    return replace(
+        as_reported(record, Workload),
+        name=name,
+        uid=None,
+        version=None,
+        node=None,
+        devices={},
+        reserved=(first or record).reserved,
+        migrating=False,
+        ending=False,
+        foreign=False,
+        lineage=None,
+        past_moves=(),
+        details={},
+    )
