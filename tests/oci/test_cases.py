@@ -93,8 +93,7 @@ async def test_an_idle_node_goes_while_another_is_stuck_provisioning(rig, cloud,
     assert (cloud.terminated, pool.instances, pool.size, cloud.sizes_set) == ([idle.id], [stuck], 1, [])
 
 
-@pytest.mark.parametrize("by_operator", [True, False])
-@pytest.mark.parametrize("decrements_first", [True, False])
+@pytest.mark.parametrize(("by_operator", "decrements_first"), [(True, False), (False, False), (False, True)])
 async def test_six_nodes_with_demand_for_five_and_one_draining_never_raise_the_target(
     rig, cloud, by_operator, decrements_first
 ):

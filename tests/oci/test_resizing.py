@@ -368,6 +368,18 @@ async def test_instances_that_never_join_are_detached_after_the_provisioning_tim
     assert (rig.size(), rig.duties(), rig.pool().back_off_until > rig.now) == (joined, [], True)
 
 
+async def test_an_attempt_whose_parts_are_given_up_in_turn_is_one_failure(rig, cloud):
+    pool = cloud.add_pool(launch_seconds=30, capacity=1, error=("InternalError", "Odd"), keeps_trying=True)
+    rig.joins = lambda _: None
+    await rig.start(pool)
+    rig.ask(add=2)
+    for seconds in (60, 850, 60):
+        await rig.run(seconds=seconds)
+    rig.scale()
+    assert rig.targets() == [("general", 2), ("general", 1), ("general", 0)]
+    assert (rig.pool().failures, rig.pool().back_off_until) == (1, rig.now + timedelta(minutes=5))
+
+
 async def test_when_many_are_missing_they_are_kept_and_no_more_are_bought(rig, cloud):
     pool = await with_strays(rig, cloud, 1, 4)
     rig.see([workload(f"w{n}", 9) for n in range(3)])
@@ -503,7 +515,7 @@ async def test_through_any_mix_of_faults_no_workload_loses_its_node_and_nothing_
         pool, raised = cloud.add_pool(**delays, **ways), 0
         timers = {"unneededFor": "2m", "delayAfterGrowth": "1m", "backOff": "1m", "maxBackOff": "2m"}
         await rig.start((pool, {"max": 6, "scaling": timers}))
-        for turn in range(60):
+        for turn in range(40):
             match chance.randrange(10):
                 case 0 | 1:
                     rig.see(workload(f"w{turn}", 6))

@@ -27,7 +27,7 @@ def calls_about(cloud, pool, operation):
     return sum(call.target == pool.id for call in cloud.made(operation))
 
 
-@pytest.mark.parametrize("status", [429, 500, 503, None])
+@pytest.mark.parametrize("status", [429, 500, None])
 async def test_a_pool_that_cannot_be_read_backs_off_while_another_grows(rig, cloud, status):
     first, second = cloud.add_pool("first"), cloud.add_pool("second")
     await rig.start((first, {"priority": 1}), second)

@@ -133,10 +133,13 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
         record = replace(record, grew_at=now, error=None)
     if proposal.abandon or lost:
         timers = timers_of(state, pool)
-        wait = min(timers.back_off * 2 ** min(pool.failures, 10), timers.max_back_off)
+        # The machines of one attempt are overdue one after another, and are one failure.
+        counted = pool.failures and pool.back_off_until and now < pool.back_off_until
+        failures = pool.failures if counted else pool.failures + 1
+        wait = min(timers.back_off * 2 ** min(failures - 1, 10), timers.max_back_off)
         error = pool.error if pool.launches_failed else proposal.reason
         record = replace(
-            record, launches_failed=False, failures=pool.failures + 1, back_off_until=now + wait, error=error
+            record, launches_failed=False, failures=failures, back_off_until=now + wait, error=error
         )
     yield PoolResized(
         pool=pool.name,
