@@ -6,7 +6,7 @@ ARGS ?=
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test e2e-kubernetes e2e-openstack lint schemas setup clean
+.PHONY: help demo test chaos failover e2e-kubernetes e2e-openstack lint schemas setup clean
 .PHONY: environment dev-environment servers test-servers kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
@@ -18,6 +18,14 @@ demo: environment servers ## Run a busy simulated fleet on private servers (opti
 
 test: dev-environment test-servers ## Run the tests (pytest's options in ARGS="...")
 	@$(RUN) pytest -n 2 $(ARGS)
+
+chaos: dev-environment servers ## Check the promises under load and hundreds of faults (ARGS="--help" lists the options)
+	@$(RUN) python -m tests.chaos $(ARGS)
+
+failover: dev-environment servers ## Lose the leader of three NATS nodes, and a Redis primary under Sentinel and in a cluster
+	@$(RUN) python -m tests.chaos --on three-nats --faults 3
+	@$(RUN) python -m tests.chaos --on sentinel --faults 1
+	@$(RUN) python -m tests.chaos --on redis-cluster --faults 1
 
 e2e-kubernetes: dev-environment servers kubernetes-servers ## Test against a real Kubernetes control plane (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/kubernetes $(ARGS)
