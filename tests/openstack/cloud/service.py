@@ -11,6 +11,7 @@ import re
 import socketserver
 import sqlite3
 import sys
+import threading
 import time
 from importlib import import_module, metadata
 from pathlib import Path
@@ -20,6 +21,8 @@ from oslo_utils import netutils
 
 FOLDER = Path(os.environ["TEST_CLOUD"])
 SERVES_NOVA = sys.argv[1:3] == ["wsgi", "nova"]
+# By database file, the thread and the connection that are writing to it.
+WRITERS = {}
 LOOPBACK = (None, "127.0.0.1", "::1", "localhost")
 
 
@@ -37,24 +40,41 @@ def stay_on_loopback(event, arguments):
 class Cursor(sqlite3.Cursor):
     def execute(self, statement, *values):
         # A transaction that begins as a reader fails at once, instead of waiting, when it comes to write.
-        return super().execute("BEGIN IMMEDIATE" if statement == "BEGIN" else statement, *values)
+        # But Placement also opens a reader inside a writer, and that one must not wait for its own thread.
+        database = self.connection
+        if statement == "BEGIN" and WRITERS.get(database.path, (None, None))[0] != threading.get_ident():
+            super().execute("BEGIN IMMEDIATE")
+            WRITERS[database.path] = threading.get_ident(), database
+            return self
+        return super().execute(statement, *values)
 
 
 class Database(sqlite3.Connection):
-    # Whether this is the cell's, in the API's process.
-    remote = False
+    path = ""
 
     def cursor(self):
-        if self.remote and (FOLDER / "cut-off-cell").exists():
+        if SERVES_NOVA and self.path.endswith("cell1.db") and (FOLDER / "cut-off-cell").exists():
             raise sqlite3.DatabaseError("the cell is cut off")
         return super().cursor(Cursor)
+
+    def commit(self):
+        self._stop_writing()
+        super().commit()
+
+    def rollback(self):
+        self._stop_writing()
+        super().rollback()
+
+    def _stop_writing(self):
+        if WRITERS.get(self.path, (None, None))[1] is self:
+            del WRITERS[self.path]
 
 
 def connect(*arguments, connect=sqlite3.connect, **options):
     database = connect(*arguments, **options | {"factory": Database, "timeout": 100})
     database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = OFF")
-    database.remote = SERVES_NOVA and str(arguments[0]).endswith("cell1.db")
+    database.path = str(arguments[0])
     return database
 
 
