@@ -211,8 +211,11 @@ def test_start_up_names_a_token_or_certificate_that_is_missing(tmp_path, capsys)
         wire(api={"https": "127.0.0.1:9443", "certFile": __file__, "keyFile": __file__})
     wire(http="127.0.0.1:8480")
     assert not capsys.readouterr().err
-    wire(http="0.0.0.0:8480")
-    assert "the api has no token" in capsys.readouterr().err
+    for beyond in ({"http": "0.0.0.0:8480"}, {"http": "[::]:8480"}, {"http": "dunnage.test:8480"}):
+        with pytest.raises(BadInput, match="needs a token to listen on"):
+            wire(**beyond)
+        wire(**beyond, api={"token": "secret"})
+        wire(**beyond, api={"open": True})
 
 
 async def test_pipeline_that_has_never_loaded_is_not_replaced_by_one_without_its_filters(live, tmp_path):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -19,13 +19,12 @@ from msgspec import Raw
 from dunnage.cli import wiring
 from dunnage.cli.servers import free_port
 from dunnage.cli.settings import FleetEntry, Settings
-from dunnage.engine.state import State
 from dunnage.runtime.endpoints import Endpoints
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.log import Tip
 from dunnage.runtime.tasks import OUTAGES, end
 from dunnage_schemas.codec import convert, decode
-from dunnage_schemas.facts import FACTS, Event
+from dunnage_schemas.facts import FACTS, Event, Fact
 from dunnage_schemas.inbound import encode_event
 from tests.support.fleets import flat
 
@@ -200,12 +199,13 @@ class Live:
 
     async def assert_redis_equals_the_log(self):
         async def caught_up():
-            image, tip = await self.fleet.snapshot.image()
-            return image.state() if tip.revision == await self.fleet.log.last_revision() else None
+            with suppress(*OUTAGES):
+                image, tip = await self.fleet.snapshot.image()
+                return image.state() if tip.revision == await self.fleet.log.last_revision() else None
 
-        stored, folded = await eventually(caught_up), State()
-        for fact in (await self.facts())[: stored.revision]:
-            folded.apply(fact)
+        stored, folded = await eventually(caught_up), (await self.fleet.history.base()).state()
+        async for _, event in self.fleet.history.facts(folded.revision, stored.revision, folded.inbox):
+            folded.apply(decode(event, Event[Fact]).data)
         assert (stored.tables, stored.inbox) == (folded.tables, folded.inbox)
 
 

@@ -132,7 +132,19 @@ def read_settings(path: Path | None) -> Settings:
             if not _is_address(value, schemes):
                 raise BadInput(f"{variable} is not an address like {example}")
             settings = replace(settings, **{field: value})
-    return settings
+    return replace(settings, api=_api_by_environment(settings.api))
+
+
+def _api_by_environment(api: ApiSettings) -> ApiSettings:
+    if token := os.environ.get("DUNNAGE_API_TOKEN"):
+        if len(token.split()) != 1:
+            raise BadInput("DUNNAGE_API_TOKEN must be one word")
+        api = replace(api, token=token, token_file=None)
+    if opened := os.environ.get("DUNNAGE_API_OPEN", "").lower():
+        if opened not in ("true", "1", "false", "0"):
+            raise BadInput("DUNNAGE_API_OPEN must be true or false")
+        api = replace(api, open=opened in ("true", "1"))
+    return api
 
 
 def host_and_port(address: str) -> tuple[str, int | None]:

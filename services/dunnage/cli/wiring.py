@@ -2,8 +2,10 @@
 
 import socket
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from ipaddress import ip_address
 from pathlib import Path
 
 from nats.aio.client import Client
@@ -17,7 +19,6 @@ from dunnage.cli.settings import (
     Settings,
     host_and_port,
 )
-from dunnage.cli.terminal import warn
 from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.prometheus.settings import PrometheusSettings
@@ -44,7 +45,6 @@ _WITHOUT_SETTINGS: dict[str, Worker] = {
     for module in (ledger, watcher, scheduler, descheduler, overcommit, packleft, autoscaler, actuator)
 }
 WORKERS = (*_WITHOUT_SETTINGS, "api")
-_LOOPBACK = {"127.0.0.1", "::1", "localhost"}
 
 
 def named_workers(names: Iterable[str]) -> list[str]:
@@ -65,6 +65,12 @@ def application(settings: Settings, fleets: Mapping[str, FleetEntry], names: Ite
 
 def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
     access, secure = settings.api, None
+    for address in filter(None, (settings.http, access.https)):
+        if not (access.token or access.token_file or access.open or _is_loopback(address)):
+            raise BadInput(
+                f"the api needs a token to listen on {address}, which is not loopback: "
+                "set api.tokenFile or DUNNAGE_API_TOKEN, or opt out with api.open or DUNNAGE_API_OPEN=true"
+            )
     try:
         access.current_token()
         if access.https and access.cert_file and access.key_file:
@@ -73,10 +79,14 @@ def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
             secure = Secure(_listener(access.https), certificate)
     except Interrupted as error:
         raise BadInput(str(error)) from None
-    hosts = {host_and_port(address)[0] for address in (settings.http, access.https) if address}
-    if not (access.token or access.token_file or hosts <= _LOOPBACK):
-        warn("the api has no token, so whoever reaches its port can hold room; set api.tokenFile")
     return api.worker(access, {name: _cortex(entry.cortex) for name, entry in fleets.items()}, secure)
+
+
+def _is_loopback(address: str) -> bool:
+    host = host_and_port(address)[0]
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _cortex(entry: CortexEntry | None) -> api.CortexWiring | None:

@@ -13,6 +13,8 @@ class ApiSettings(Schema, frozen=True, kw_only=True):
     token: Annotated[str, Meta(min_length=1)] | None = None
     # It is read for each request, so that a mounted Secret can be rotated.
     token_file: Name | None = None
+    # Lets it listen beyond loopback with no token.
+    open: bool = False
     # A second address, `host:port`, that serves the same routes with this certificate.
     https: str | None = None
     cert_file: Name | None = None

@@ -63,14 +63,11 @@ async def restore(fleet: Fleet, archive: Archive) -> int:
     Until the last step the log takes no subject but that of restored facts, so no ledger can write to it.
     """
     jetstream, image, subject = fleet.nats.jetstream(), archive.base, restored_subject(fleet.name)
-    for stream in (
-        *(stream_name(kind, fleet.name) for kind in ("log", "in", "dead")),
-        fleet.checkpoints.stream,
-    ):
-        with suppress(NotFoundError):
-            await jetstream.delete_stream(stream)
-        if stream == stream_name("log", fleet.name):
-            await ensure_stream(fleet.nats, log_stream(fleet.name).evolve(subjects=[subject]), fleet.replicas)
+    closed = log_stream(fleet.name).evolve(subjects=[subject], first_seq=image.revision or None)
+    await _delete(fleet, stream_name("log", fleet.name))
+    await ensure_stream(fleet.nats, closed, fleet.replicas)
+    for stream in (stream_name("in", fleet.name), stream_name("dead", fleet.name), fleet.checkpoints.stream):
+        await _delete(fleet, stream)
 
     tip = Tip()
     if image.revision:
@@ -103,3 +100,8 @@ async def restore(fleet: Fleet, archive: Archive) -> int:
     config = (await fleet.log.info()).config
     await jetstream.update_stream(config.evolve(subjects=[subjects.log(fleet.name), subject]))
     return tip.revision
+
+
+async def _delete(fleet: Fleet, stream: str) -> None:
+    with suppress(NotFoundError):
+        await fleet.nats.jetstream().delete_stream(stream)

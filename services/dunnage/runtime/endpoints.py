@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, cast
 from urllib.parse import unquote, urlsplit
@@ -127,13 +128,15 @@ class Endpoints:
         if settings.credentials_file:
             if not all(part in _secret(settings.credentials_file) for part in ("USER JWT", "USER NKEY SEED")):
                 raise Interrupted(f"{settings.credentials_file} does not hold a NATS user's JWT and seed")
+            if find_spec("nkeys") is None:
+                raise Interrupted("credentialsFile needs the extra `nkeys`: pip install 'dunnage[nkeys]'")
             options["user_credentials"] = settings.credentials_file
         return options
 
     def open_redis(self) -> Redis:
         url, settings = urlsplit(self.redis_url), self.redis
         base, _, kind = url.scheme.partition("+")
-        reach: dict[str, Any] = {"socket_connect_timeout": 2, "socket_timeout": 10}
+        reach: dict[str, Any] = {"socket_connect_timeout": 2, "socket_timeout": 4}
         if settings.tls() and base != "rediss":
             raise Interrupted("the settings give Redis certificates, so its address must start with rediss")
         if settings.tls():

@@ -21,7 +21,7 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 
 from dunnage.files.image import check_format
-from dunnage.runtime.reader import Reader
+from dunnage.runtime.reader import Reader, foreign_consumers
 from dunnage.runtime.streams import API_SECONDS, BURST, Outgoing, publish_burst, restored_subject, stream_name
 from dunnage.runtime.tasks import Interrupted
 from dunnage.runtime.telemetry import log
@@ -32,6 +32,7 @@ from dunnage_schemas.facts import FORMAT, DeadLetter, Error, Event, Fact
 _ID = "Nats-Msg-Id"
 _FORMAT = "Dunnage-Format"
 _HEADER_ROOM = 1024
+_FILLERS_AT_ONCE = 10_000
 
 
 class Tip(NamedTuple):
@@ -61,6 +62,10 @@ class Log:
         """The largest payload that the server takes, in bytes."""
         return self._nats.max_payload - _HEADER_ROOM
 
+    @property
+    def replicated(self) -> bool:
+        return self._burst == 1
+
     def entry(self, fact: Fact, at: datetime) -> Entry:
         return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact, at))
 
@@ -86,15 +91,17 @@ class Log:
         return (await self._jetstream.get_msg(self._stream, state.first_seq)).time if state.messages else None
 
     async def first_unread(self) -> tuple[float, str | None]:
-        """The first revision that some durable consumer has yet to acknowledge, and its name."""
-        consumers: list[api.ConsumerInfo] = []
-        while page := await self._jetstream.consumers_info(self._stream, len(consumers)):
-            consumers += page
-        behind = [
-            (one.ack_floor.stream_seq + 1, one.name)
-            for one in consumers
-            if one.config.durable_name and one.ack_floor and (one.num_pending or one.num_ack_pending)
-        ]
+        """The first revision that some durable consumer has yet to acknowledge, or may have, and its name."""
+        behind = []
+        for name in await foreign_consumers(self._nats, self._stream):
+            try:
+                one = await self._jetstream.consumer_info(self._stream, name)
+            except NotFoundError:
+                continue
+            except TimeoutError:
+                return 0, name
+            if one.config.durable_name and one.ack_floor and (one.num_pending or one.num_ack_pending):
+                behind.append((one.ack_floor.stream_seq + 1, name))
         return min(behind, default=(inf, None))
 
     async def trim(self, tip: Tip) -> None:
@@ -136,9 +143,16 @@ class Log:
         return tip
 
     async def start_at(self, revision: int) -> None:
-        """Have an empty log give its next message this revision."""
-        if revision > 1:
-            await self._jetstream.purge_stream(self._stream, seq=revision)
+        """Have a log that is being restored give its next message this revision.
+
+        NATS before 2.10 ignores a stream's `first_seq`, so there the earlier sequences are used up.
+        """
+        subject = restored_subject(self.fleet)
+        while (missing := revision - 1 - await self.last_revision()) > 0:
+            for _ in range(min(missing, _FILLERS_AT_ONCE) - 1):
+                await self._nats.publish(subject)
+            await self._jetstream.publish(subject, timeout=60)
+            await self._jetstream.purge_stream(self._stream)
 
     async def restore(self, after: int, events: Sequence[bytes]) -> Tip:
         """Store facts of an earlier log under a subject that nobody acts on."""

@@ -10,14 +10,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from uuid import uuid4
 
+from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
 
-from dunnage.runtime.streams import API_SECONDS
+from dunnage.runtime.streams import API_SECONDS, is_clustered
 from dunnage.runtime.tasks import OUTAGES, Interrupted, wait
+from dunnage_schemas.codec import decode
 
 BATCH = 256
+_NAME_PREFIX = "dunnage-reader-"
+# A cluster may put a consumer on a server that is down, so there one is soon asked for again.
+_CLUSTER_WAITS = (0.3, 0.3, 0.3, 0.3, 0.6, 0.6, API_SECONDS)
 # After this long without a message, the reader asks the server whether it has missed one.
 IDLE_SECONDS = 1.0
 
@@ -29,7 +34,7 @@ class Reader:
         # Set while messages are waiting. An owner with other things to wait for may set it too.
         self.arrived = asyncio.Event()
         self._nats, self._stream = nats, stream
-        self._name, self._address = uuid4().hex, nats.new_inbox()
+        self._name, self._address = "", nats.new_inbox()
         self._waiting: list[Msg] = []
         self._asked = self._taken = 0
         self._checked_at = asyncio.get_running_loop().time()
@@ -37,16 +42,7 @@ class Reader:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Reader"]:
-        config = api.ConsumerConfig(
-            name=self._name,
-            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=self.position + 1,
-            ack_policy=api.AckPolicy.NONE,
-            inactive_threshold=30,
-            mem_storage=True,
-            num_replicas=1,
-        )
-        await self._nats.jetstream(timeout=API_SECONDS).add_consumer(self._stream, config)
+        await self._create()
         subscription = await self._nats.subscribe(self._address, cb=self._receive)
         try:
             await self._ask()
@@ -54,12 +50,12 @@ class Reader:
         finally:
             with suppress(*OUTAGES):
                 await subscription.unsubscribe()
-                await self._nats.publish(f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}")
+                await self._delete()
 
-    async def take(self) -> list[Msg]:
+    async def take(self, most: int = BATCH) -> list[Msg]:
         """The next messages. The list is empty if none came for a while, or if the owner set `arrived`."""
         await wait(self.arrived, IDLE_SECONDS)
-        batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
+        batch, self._waiting = self._waiting[:most], self._waiting[most:]
         if not self._waiting:
             self.arrived.clear()
         clock = asyncio.get_running_loop().time()
@@ -85,6 +81,28 @@ class Reader:
         """Whether the stream has more than was given out."""
         info = await self._nats.jetstream(timeout=API_SECONDS).consumer_info(self._stream, self._name)
         return bool(info.num_pending or (info.delivered and info.delivered.consumer_seq > self._taken))
+
+    async def _create(self) -> None:
+        config = api.ConsumerConfig(
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=self.position + 1,
+            ack_policy=api.AckPolicy.NONE,
+            inactive_threshold=30,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        for seconds in _CLUSTER_WAITS if is_clustered(self._nats) else (API_SECONDS,):
+            self._name = _NAME_PREFIX + uuid4().hex
+            with suppress(TimeoutError):
+                await self._nats.jetstream(timeout=seconds).add_consumer(
+                    self._stream, config.evolve(name=self._name)
+                )
+                return
+            await self._delete()
+        raise Interrupted(f"NATS does not answer for {self._stream}")
+
+    async def _delete(self) -> None:
+        await self._nats.publish(f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}")
 
     async def _receive(self, message: Msg) -> None:
         self._waiting.append(message)
@@ -116,3 +134,23 @@ async def stored(nats: Client, stream: str) -> AsyncIterator[Msg]:
                     yield message
             if reader.position >= state.last_seq or not (messages or await reader.pending()):
                 return
+
+
+class _Names(Struct):
+    total: int = 0
+    error: object = None
+    consumers: list[str] | None = None
+
+
+async def foreign_consumers(nats: Client, stream: str) -> list[str]:
+    """The names of all but our readers. A full listing would wait for those on a server that is down."""
+    names: list[str] = []
+    while True:
+        reply = await nats.request(
+            f"$JS.API.CONSUMER.NAMES.{stream}", b'{"offset":%d}' % len(names), API_SECONDS
+        )
+        if (page := decode(reply.data, _Names)).error:
+            raise Interrupted(f"NATS does not list the consumers of {stream}")
+        names += page.consumers or ()
+        if not page.consumers or len(names) >= page.total:
+            return [name for name in names if not name.startswith(_NAME_PREFIX)]

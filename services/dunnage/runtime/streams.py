@@ -9,6 +9,7 @@ from uuid import uuid4
 from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.errors import NoRespondersError
 from nats.js import api
 from nats.js.errors import APIError, BadRequestError, BucketNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
@@ -101,9 +102,13 @@ async def open_bucket(
         )
 
 
+def is_clustered(nats: Client) -> bool:
+    return bool(nats._server_info.get("cluster"))
+
+
 async def create_replicated(nats: Client, replicas: int | None, create: Callable[[int], Awaitable[T]]) -> T:
     """Unless `replicas` is given, a cluster keeps three copies."""
-    count = replicas or (3 if nats._server_info.get("cluster") else 1)
+    count = replicas or (3 if is_clustered(nats) else 1)
     try:
         return await create(count)
     except APIError as error:
@@ -123,18 +128,35 @@ class _Ack(Struct):
     error: _Refusal | None = None
 
 
+_NO_STREAM = _Ack(error=_Refusal("no stream takes its subject"))
+
+
+async def _publish_one(nats: Client, message: Outgoing) -> int:
+    """Like a burst of one, but with no subscription of its own, which a cluster would have to spread."""
+    subject, payload, headers = message
+    try:
+        ack = decode((await nats.request(subject, payload, API_SECONDS, headers=headers)).data, _Ack)
+    except NoRespondersError:
+        ack = _NO_STREAM
+    except TimeoutError:
+        raise Interrupted(f"NATS did not acknowledge a message within {API_SECONDS} s") from None
+    if ack.error:
+        raise Interrupted(f"NATS refused a message: {ack.error.description}")
+    return ack.seq
+
+
 async def publish_burst(nats: Client, messages: Sequence[Outgoing]) -> list[int]:
     """Send without waiting in between, and return the stored sequences. Raises `Interrupted` at any refusal.
 
     nats-py's `publish_async` is not used, because a refusal never reaches its future.
     """
-    if not messages:
-        return []
+    if len(messages) < 2:
+        return [await _publish_one(nats, message) for message in messages]
     address, sequences = nats.new_inbox(), []
     outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
     async def acknowledged(reply: Msg) -> None:
-        ack = decode(reply.data, _Ack) if reply.data else _Ack(error=_Refusal("no stream takes its subject"))
+        ack = decode(reply.data, _Ack) if reply.data else _NO_STREAM
         sequences.append(ack.seq)
         if (ack.error or len(sequences) == len(messages)) and not outcome.done():
             outcome.set_result(ack.error.description if ack.error else None)

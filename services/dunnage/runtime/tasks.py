@@ -20,7 +20,7 @@ class Interrupted(Exception):
 # What a server's absence or trouble looks like.
 REDIS_OUTAGES = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
 OUTAGES = (Interrupted, NewerFormat, nats.errors.Error, *REDIS_OUTAGES, OSError, TimeoutError)
-_MAX_PAUSE = 2.0
+_MAX_PAUSE = 1.0
 _CANCEL_AGAIN_SECONDS = 0.5
 
 
@@ -55,7 +55,7 @@ async def persist(what: str, work: Callable[[], Awaitable[object]]) -> None:
                 log.warning(f"{what} was interrupted and will start again", cause=describe(error))
             else:
                 log.exception(f"{what} failed and will start again")
-        pause = 0.05 if clock() - began > 2 * _MAX_PAUSE else min(pause * 2 + 0.05, _MAX_PAUSE)
+        pause = 0.05 if clock() - began > 4 * _MAX_PAUSE else min(pause * 2 + 0.05, _MAX_PAUSE)
         await asyncio.sleep(pause)
 
 

@@ -14,6 +14,7 @@ from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
 from dunnage.runtime.mirror import Mirror
 from dunnage.runtime.proposing import proposals_subject
+from dunnage.runtime.reader import BATCH
 from dunnage.runtime.tasks import OUTAGES, now
 from dunnage.runtime.telemetry import DEAD_LETTERS, FACTS, log
 from dunnage.workers.ledger.batch import Batch
@@ -23,7 +24,10 @@ from dunnage_schemas.proposals import Request, Verdict
 _SWEEP_EVERY = timedelta(seconds=30)
 _NEVER = datetime.min.replace(tzinfo=UTC)
 _TRIM_EVERY = 1000
+_TRIM_WITHIN = timedelta(seconds=1)
 _REFUSALS_KEPT = 1000
+# Such a log takes one fact at a time, and proposals wait for the round.
+_REPLICATED_BATCH = 32
 # Its sender has asked again, or given up, by then.
 _REQUEST_LIFE = timedelta(seconds=10)
 
@@ -34,7 +38,7 @@ class Desk:
         self._fleet, self._mirror = fleet, mirror
         self._requests: list[tuple[Msg, Request[Raw], datetime]] = []
         self._refused_events: dict[int, str] = {}
-        self._heard_at = self._swept_at = now()
+        self._heard_at = self._swept_at = self._trimmed_at = now()
         self._trimmed = 0
         self._lease: Lease
 
@@ -55,7 +59,7 @@ class Desk:
             try:
                 self.open = True
                 while True:
-                    messages = await reader.take()
+                    messages = await reader.take(_REPLICATED_BATCH if fleet.log.replicated else BATCH)
                     # Time-outs wait for the backlog, which may hold what would prevent them.
                     await self._round(messages, timed=not messages or reader.position >= backlog)
                     await asyncio.sleep(0)
@@ -112,9 +116,11 @@ class Desk:
             await message.respond(
                 encode(Verdict(revision=state.revision, refused=refused, refused_events=events))
             )
-        if (messages or sweeping) and state.inbox - self._trimmed > (1 if sweeping else _TRIM_EVERY):
+        # Whatever has been judged is trimmed within a second, so that an inbox with a limit takes more.
+        untrimmed = state.inbox - self._trimmed
+        if untrimmed > _TRIM_EVERY or (untrimmed > 1 and moment - self._trimmed_at > _TRIM_WITHIN):
             await self._fleet.inbox.trim(state.inbox)
-            self._trimmed = state.inbox
+            self._trimmed, self._trimmed_at = state.inbox, moment
 
     def _due_requests(self, judged: int, moment: datetime) -> list[tuple[Msg, Request[Raw]]]:
         live = [waiting for waiting in self._requests if moment - waiting[2] < _REQUEST_LIFE]

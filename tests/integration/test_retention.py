@@ -1,0 +1,118 @@
+"""Checkpoints, and a log that stays bounded."""
+
+import pytest
+from nats.js import api
+
+from dunnage.runtime import retention
+from dunnage.runtime.log import Tip
+from dunnage.runtime.tasks import alongside
+from dunnage_schemas.inbound import WorkloadRemoval
+from tests.support.fleets import nodes, workload
+from tests.support.live import eventually
+
+SMALL = {"facts": 40, "checkpointEvery": 20}
+
+
+@pytest.fixture(autouse=True)
+def eager(monkeypatch):
+    monkeypatch.setattr(retention, "_LOOK_SECONDS", 0.01)
+
+
+async def churn(live, first, last):
+    """Each workload goes when the fifth after it comes."""
+    for start in range(first, last, 10):
+        await live.publish(
+            [[workload(f"w{n}"), WorkloadRemoval(name=f"w{n - 5}")] for n in range(start, start + 10)]
+        )
+
+
+async def starts_after(live, revision):
+    async def trimmed():
+        return (await live.fleet.log.info()).state.first_seq > revision
+
+    await eventually(trimmed)
+
+
+async def test_under_endless_churn_the_log_the_checkpoints_and_redis_stay_bounded(live):
+    live.configure(retention=SMALL)
+    await live.start("ledger")
+    await live.publish(nodes(2))
+    await churn(live, 0, 400)
+
+    async def bounded():
+        held = (await live.fleet.log.info()).state.messages, len(await live.fleet.checkpoints.listed())
+        chunks = (await live.jetstream.stream_info(live.fleet.checkpoints.stream)).state.messages
+        return held[0] >= 40 and held <= (200, 6) and chunks == 2 * held[1]
+
+    await starts_after(live, 600)
+    await eventually(bounded)
+    await live.assert_redis_equals_the_log()
+    assert await live.redis.hlen(live.fleet.snapshot.key("workloads")) == 5
+
+
+async def test_with_redis_emptied_and_the_ledger_gone_a_checkpoint_brings_everything_back(live):
+    live.configure(retention=SMALL)
+    stop = await live.start("ledger")
+    await live.publish(nodes(1200))
+    await churn(live, 0, 10)
+    await live.publish([workload("late", cpu) for cpu in range(1, 60)])
+    await starts_after(live, 1)
+    await stop()
+    before = (await live.state()).tables
+    await live.redis.delete(*await live.redis.keys(live.fleet.snapshot.key("*")))
+    assert (await live.fleet.new_mirror().catch_up()).tables == before
+    await live.start("ledger")
+    await live.assert_redis_equals_the_log()
+    assert (await live.fleet.snapshot.image())[0].state().tables == before
+
+
+async def test_a_mirror_that_the_log_has_left_behind_loads_again(live):
+    live.configure(retention=SMALL)
+    await live.start("ledger")
+    await live.publish(nodes(1))
+    behind = (await live.state()).revision
+    await churn(live, 0, 60)
+    await starts_after(live, behind + 1)
+    assert sorted((await live.state()).workloads) == [f"w{n}" for n in range(55, 60)]
+
+
+async def test_what_a_durable_consumer_has_not_acknowledged_is_kept(live, capsys):
+    live.configure(retention=SMALL)
+    await live.start("ledger")
+    stream = f"dunnage-log-{live.name}"
+    idle = api.ConsumerConfig(durable_name="idle", filter_subject=f"dunnage.log.{live.name}.pool.resized")
+    await live.jetstream.add_consumer(stream, idle)
+    platform = await live.jetstream.pull_subscribe(f"dunnage.log.{live.name}.>", "platform", stream)
+    await churn(live, 0, 60)
+    await eventually(lambda: "kept for a consumer that is behind" in "".join(capsys.readouterr()))
+    messages = await platform.fetch(await live.fleet.log.last_revision())
+    assert messages[0].metadata.sequence.stream == 1
+    for message in messages:
+        await message.ack()
+    await starts_after(live, 1)
+
+
+async def test_a_quiet_fleets_old_facts_go_by_age(live):
+    live.configure(retention={"age": "200ms"})
+    await live.start("ledger")
+    verdict = await live.publish(nodes(3))
+    await starts_after(live, verdict.revision - 1)
+    assert len((await live.fleet.history.base()).state().nodes) == 3
+
+
+async def test_the_checkpoints_of_an_earlier_log_count_for_nothing(live):
+    live.configure(retention=SMALL)
+    stop = await live.start("ledger")
+    await churn(live, 0, 20)
+    await eventually(live.fleet.checkpoints.listed)
+    await stop()
+    for kind in ("log", "in"):
+        await live.jetstream.delete_stream(f"dunnage-{kind}-{live.name}")
+    await live.fleet.ensure_streams()
+    live.configure()
+    await live.start("ledger")
+    await live.publish(nodes(100))
+    assert (await live.fleet.checkpoints.newest())[1] == Tip()
+    async with alongside(live.fleet.mirror.follow()):
+        state = await live.fleet.mirror.until(lambda state: len(state.nodes) == 100)
+    assert state.workloads == {}
