@@ -19,7 +19,7 @@ from tests.chaos.replicas import Failed, until
 from tests.chaos.rig import rigged
 
 _SERVERS = {"single": Single, "three-nats": ThreeNats, "sentinel": Sentinel, "redis-cluster": RedisCluster}
-_SHOWN = 10
+_SHOWN_OF_A_KIND = 3
 
 
 def _options():
@@ -74,7 +74,7 @@ async def _run(options, servers, folder):
         for subject in rig.subjects:
             evidence = await rig.evidence(subject, least)
             evidence.write(folder / subject.name)
-            found += [f"{subject.name}: {finding}" for finding in check(evidence)]
+            found += _abridged(subject.name, check(evidence))
             _describe(subject, evidence, (await subject.collector.bounds())[0])
         await asyncio.gather(*map(rig.verify, rig.subjects))
         errors = Counter(
@@ -83,13 +83,21 @@ async def _run(options, servers, folder):
         return found + [f"workers logged an error {count} times: {text}" for text, count in errors.items()]
 
 
+def _abridged(fleet, findings):
+    for kind, count in Counter(one.kind for one in findings).items():
+        yield from [f"{fleet}: {one}"[:1000] for one in findings if one.kind == kind][:_SHOWN_OF_A_KIND]
+        if count > _SHOWN_OF_A_KIND:
+            yield f"{fleet}: {kind}, {count} times in all"
+
+
 def _describe(subject, evidence, first):
     counts, asked = (
         activity(evidence.acknowledged, evidence.done),
         Counter(c["action"] for c in evidence.asked),
     )
     waits = sorted(started - arrived for arrived, started in subject.world.probes.values() if started)
-    print(f"{subject.name}: {subject.fold.revision} facts, of which {first - 1} were trimmed")
+    print(f"{subject.name}: {subject.fold.revision} facts, {first - 1} trimmed")
+    print(f"  {len(evidence.redis)} readings of Redis")
     print(
         f"  {len(evidence.acknowledged)} events acknowledged: "
         f"{counts['duplicates']} duplicates, {counts['overtaken']} overtaken"
@@ -114,7 +122,7 @@ def main():
     except KeyboardInterrupt:
         found = ["the run was interrupted"]
     if found:
-        print(*found[:_SHOWN], f"FAILED: {len(found)} findings. The evidence is in {folder}", sep="\n")
+        print(*found, f"FAILED. The evidence is in {folder}", sep="\n")
         sys.exit(1)
     print("passed: nothing overbooked, lost or done twice, and Redis equals the log")
     if not options.keep:

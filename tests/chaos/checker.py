@@ -40,7 +40,8 @@ class Evidence:
     acknowledged: list
     asked: list
     done: list
-    redis: dict
+    # Readings of Redis, each with the fields that differ from the one before. The last is of the end.
+    redis: list
     platform: dict
     # How many of each action the platform must have carried out, and of each trouble must have been met.
     least: dict
@@ -205,13 +206,16 @@ class Fold:
         had.append(version)
 
 
+def _by_revision(log):
+    return {int(event["id"]): event for event in reversed(log)}
+
+
 def _fold_log(fold, log):
     """A revision may have been delivered several times, but never with another content."""
-    events = {}
+    events = _by_revision(log)
     for event in log:
-        revision = int(event["id"])
-        if events.setdefault(revision, event) != event:
-            yield Finding(BROKEN_LOG, revision, "two different facts have this revision")
+        if events[int(event["id"])] != event:
+            yield Finding(BROKEN_LOG, int(event["id"]), "two different facts have this revision")
     for revision, event in sorted(events.items()):
         if revision != fold.revision + 1:
             yield Finding(BROKEN_LOG, fold.revision + 1, "the log lacks it")
@@ -260,18 +264,31 @@ def _check_actions(fold, asked, done):
 
 
 def _differences(one, other):
-    return sorted(key for key in one.keys() | other.keys() if one.get(key) != other.get(key))
+    keys = () if one == other else one.keys() | other.keys()
+    return sorted(key for key in keys if one.get(key) != other.get(key))
 
 
-def _check_redis(fold, redis):
-    if (revision := int(redis.get("head", {}).get("revision", 0))) != fold.revision:
-        yield Finding(REDIS_DIFFERS, fold.revision, f"Redis is at revision {revision}")
-        return
-    for table in sorted((redis.keys() | fold.tables.keys()) - {"head"}):
-        stored = {key: json.loads(record) for key, record in redis.get(table, {}).items()}
-        for key in _differences(stored, fold.tables[table]):
-            has, due = stored.get(key), fold.tables[table].get(key)
-            yield Finding(REDIS_DIFFERS, revision, f"{table} {key} is {has} and not {due}")
+def _check_redis(log, readings):
+    """Whenever Redis claims a revision it must be the log's fold up to there, and in the end of all of it."""
+    stored, claims = defaultdict(dict), defaultdict(list)
+    for reading in readings:
+        for table, changed in reading.items():
+            parsed = {
+                key: one if table == "head" else one and json.loads(one) for key, one in changed.items()
+            }
+            stored[table] = {key: one for key, one in (stored[table] | parsed).items() if one is not None}
+        claims[int(stored["head"].get("revision", 0))].append(dict(stored))
+    fold = Fold()
+    for revision, event in log:
+        list(fold.apply(event["type"], event["data"]))
+        for tables in claims.pop(revision, ()):
+            for table in sorted((tables.keys() | fold.tables.keys()) - {"head"}):
+                for key in _differences(has := tables.get(table, {}), due := fold.tables[table]):
+                    detail = f"{table} {key} is {has.get(key)} and not {due.get(key)}"
+                    yield Finding(REDIS_DIFFERS, revision, detail)
+    end = log[-1][0] if log else 0
+    for revision in sorted((claims.keys() - {0}) | ({int(stored["head"].get("revision", 0))} - {end})):
+        yield Finding(REDIS_DIFFERS, end, f"Redis is at revision {revision}")
 
 
 def platform_differences(tables, platform):
@@ -299,7 +316,7 @@ def check(evidence):
         *_fold_log(fold, evidence.log),
         *_check_events(fold, evidence.acknowledged),
         *_check_actions(fold, evidence.asked, evidence.done),
-        *_check_redis(fold, evidence.redis),
+        *_check_redis(sorted(_by_revision(evidence.log).items()), evidence.redis),
     ]
     for difference in platform_differences(fold.tables, evidence.platform):
         findings.append(Finding(PLATFORM_DIFFERS, fold.revision, difference))

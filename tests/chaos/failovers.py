@@ -51,6 +51,7 @@ class _Failovers:
             pauses = await self._fault(rig, subject, kind, partial(note, kind, fleet=subject.name))
             await rig.recovered()
             for one in rig.subjects:
+                await rig.read_redis(one)
                 waits = (end - start for start, end in one.world.probes.values() if end and end > began)
                 pauses[f"placement in {one.name}"] = max(waits)
             self._pauses.setdefault(kind, []).append(pauses)

@@ -7,12 +7,14 @@ import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import cycle
 from random import Random
 
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from dunnage.cli.servers import local_servers
+from dunnage.runtime.tasks import alongside
 from tests.chaos.checker import activity
 from tests.chaos.replicas import GROUPS, Failed, until
 
@@ -20,6 +22,7 @@ from tests.chaos.replicas import GROUPS, Failed, until
 _PAUSE_SECONDS = (5.5, 7.0)
 _DOWN_SECONDS = (0.0, 2.0)
 _TROUBLE_SECONDS = (2.0, 4.0)
+_READING_SECONDS = 1.0
 _SIGNS = {"duplicate": "duplicates", "reorder": "overtaken"}
 KINDS = (
     *((how, group) for how in ("kill", "terminate", "pause") for group in GROUPS),
@@ -73,7 +76,7 @@ class Single:
     async def inflict(self, rig, options, note):
         await self._save()
         try:
-            async with asyncio.TaskGroup() as group:
+            async with alongside(_keep_reading_redis(rig)), asyncio.TaskGroup() as group:
                 for how, what, seconds, share in plan(options.seed, options.faults):
                     await asyncio.sleep(options.gap * share)
                     group.create_task(self._fault(rig, how, what, seconds, partial(note, f"{how} {what}")))
@@ -123,6 +126,13 @@ class Single:
 
         await until(saved, "Redis to hold something")
         shutil.copy(self._data / "dump.rdb", self._dump)
+
+
+async def _keep_reading_redis(rig):
+    """At the end alone, the rebuild after one fault would hide what an earlier one had left wrong."""
+    for subject in cycle(rig.subjects):
+        await asyncio.sleep(_READING_SECONDS / len(rig.subjects))
+        await rig.read_redis(subject)
 
 
 async def _hit_worker(rig, how, group, seconds, note):

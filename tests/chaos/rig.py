@@ -37,12 +37,21 @@ class Subject:
         self.name, self.world = name, World(f"{seed}/{name}")
         self.collector, self.fold = Collector(jetstream, name), Fold()
         self.collector.listeners.append(lambda kind, fact: list(self.fold.apply(kind, fact)))
+        self.readings, self._stored = [], {}
         own = FLEETS[name]["platform"] == "events"
         self.link = Publisher(jetstream, name, self.world, self.collector) if own else Endpoint(self.world)
 
     @property
     def platform(self):
         return {"nodes": self.world.nodes, "workloads": self.world.workloads}
+
+    def note_reading(self, stored):
+        reading = {}
+        for table in stored.keys() | self._stored.keys():
+            new, old = stored.get(table, {}), self._stored.get(table, {})
+            reading[table] = dict.fromkeys(old.keys() - new.keys()) | dict(new.items() - old.items())
+        self.readings.append(reading)
+        self._stored = stored
 
     async def rested(self):
         async def at_rest():
@@ -114,22 +123,34 @@ class Rig:
             for subject in self.subjects:
                 await subject.rested()
 
+    async def read_redis(self, subject):
+        """Returns the revision that it claims, unless it cannot be read now."""
+        prefix = f"dunnage:{{{subject.name}}}:"
+        with suppress(RedisError):
+            async with Redis.from_url(await self.servers.redis_url(prefix), decode_responses=True) as redis:
+                keys = await redis.keys(f"{prefix}*")
+                async with redis.pipeline(transaction=True) as transaction:
+                    for key in keys:
+                        transaction.hgetall(key)
+                    *tables, present = await transaction.keys(f"{prefix}*").execute()
+            if set(present) <= set(keys):
+                stored = {key.removeprefix(prefix): table for key, table in zip(keys, tables, strict=True)}
+                subject.note_reading(stored)
+                return int(stored.get("head", {}).get("revision", 0))
+        return None
+
     async def evidence(self, subject, least):
         """Taken once Redis and the collector have the log's end, or have had their time."""
-        stored = {}
 
         async def level():
-            nonlocal stored
-            with suppress(RedisError):
-                stored = await self._read_redis(subject.name)
-            _, last = await subject.collector.bounds()
-            return int(stored.get("head", {}).get("revision", 0)) == last == subject.fold.revision
+            revision = await self.read_redis(subject)
+            return revision == (await subject.collector.bounds())[1] == subject.fold.revision
 
-        world, acknowledged = subject.world, subject.world.outbox.acknowledged
         with suppress(Failed):
             await until(level, "Redis", 30)
-        lists = map(list, (subject.collector.log, acknowledged, world.asked, world.done))
-        return Evidence(*lists, redis=stored, platform=subject.platform, least=least)
+        world = subject.world
+        lists = subject.collector.log, world.outbox.acknowledged, world.asked, world.done, subject.readings
+        return Evidence(*map(list, lists), platform=subject.platform, least=least)
 
     async def verify(self, subject):
         command = ["replay", "--verify", "-c", str(self.folder / "settings.json"), "--fleet", subject.name]
@@ -138,16 +159,6 @@ class Rig:
         )
         if ended.returncode:
             self.complaints.append(f"`replay --verify` of {subject.name}: {ended.stdout}{ended.stderr}")
-
-    async def _read_redis(self, fleet):
-        prefix = f"dunnage:{{{fleet}}}:"
-        async with Redis.from_url(await self.servers.redis_url(prefix), decode_responses=True) as redis:
-            keys = await redis.keys(f"{prefix}*")
-            async with redis.pipeline(transaction=True) as transaction:
-                for key in keys:
-                    transaction.hgetall(key)
-                tables = await transaction.execute()
-        return {key.removeprefix(prefix): table for key, table in zip(keys, tables, strict=True)}
 
 
 @asynccontextmanager

@@ -15,7 +15,7 @@ class Story:
     """Sound evidence, which a test goes on from."""
 
     def __init__(self):
-        self.evidence = Evidence([], [], [], [], redis={}, platform={}, least={"start": 2})
+        self.evidence = Evidence([], [], [], [], [], platform={}, least={"start": 2})
         self.tables = {"nodes": {}, "workloads": {}, "pools": {}, "receipts": {}}
         for name in ("n1", "n2"):
             self.observe("node", name=name, capacity={"cpu": 4, "memory": "1Gi"}, devices={"gpu": 2})
@@ -66,11 +66,15 @@ class Story:
         self.evidence.asked.append({"action": action, "name": name, "to": to})
         self.evidence.done.append(self.evidence.asked[-1])
 
-    def finished(self):
-        redis = {
+    def read_redis(self):
+        records = {
             table: {key: json.dumps(one) for key, one in rows.items()} for table, rows in self.tables.items()
         }
-        self.evidence.redis = redis | {"head": {"revision": str(len(self.evidence.log))}}
+        self.evidence.redis.append(records | {"head": {"revision": str(len(self.evidence.log))}})
+        return self.evidence.redis[-1]
+
+    def finished(self):
+        self.read_redis()
         self.evidence.platform = deepcopy(self.tables)
         return self.evidence
 
@@ -233,14 +237,30 @@ def test_an_action_needs_a_decision(story, record):
         lambda redis: redis["workloads"].pop("a"),
         lambda redis: redis["workloads"].update(a=redis["workloads"]["a"].replace("n1", "n2")),
         lambda redis: redis.update(notes={"stray": "{}"}),
-        lambda redis: redis["head"].update(revision="5"),
+        lambda redis: redis["head"].update(revision="7"),
         lambda redis: redis.clear(),
     ],
 )
 def test_a_differing_redis_is_found(story, damage):
     evidence = story.finished()
-    damage(evidence.redis)
+    damage(evidence.redis[-1])
     assert found(evidence) == [("Redis differs", 6)]
+
+
+def test_a_redis_that_was_wrong_for_a_while_is_found(story):
+    story.read_redis()["workloads"]["a"] = None
+    story.arrive("c", cpu=1)
+    assert story.found() == [("Redis differs", 6)]
+
+
+def test_redis_may_be_empty_or_behind_but_not_at_the_end(story):
+    old = story.read_redis()
+    story.evidence.redis += [{table: dict.fromkeys(records) for table, records in old.items()}, old]
+    story.arrive("c", cpu=1)
+    evidence = story.finished()
+    assert found(evidence) == []
+    evidence.redis.pop()
+    assert found(evidence) == [("Redis differs", 7)]
 
 
 def test_a_differing_platform_is_found(story):

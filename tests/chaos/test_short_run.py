@@ -37,7 +37,7 @@ def the_checker_finds_faults_that_are_put_into(evidence):
     evidence.done.append(next(effect for effect in evidence.done if effect["action"] == "move"))
     ack = next(ack for ack in evidence.acknowledged if ack["event"]["type"] == "node.observed")
     ack["event"]["data"]["version"], ack["overtaken"] = -1, False
-    evidence.redis["nodes"].popitem()
+    evidence.redis[-1]["nodes"] = {"node-0": None}
 
     found = check(evidence)
     assert {one.kind for one in found} == {"overbooked", "action done twice", "event lost", "Redis differs"}
