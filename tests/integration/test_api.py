@@ -23,6 +23,11 @@ from tests.support.cortex import GENERAL, KVM, binpack, group, host, hosts, mani
 ONLY_B = manifest("b-only", filters=[step("filter_exclude_hosts", excludedHosts=["a"])])
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("dunnage.workers.api.advisor._PATIENCE_SECONDS", 0)
+
+
 async def test_one_free_slot_goes_to_one_of_many_requests_through_two_replicas(live):
     async with served(live) as first, served(live, "api") as second:
         await live.publish(host("a", 4), server("old", "a", 3))
@@ -99,7 +104,7 @@ async def test_bad_requests_get_their_status_and_the_field_at_fault(live):
         )
 
 
-async def test_fleet_that_is_empty_or_syncing_gets_503_with_the_cause(live):
+async def test_fleet_that_is_empty_or_syncing_gets_503_with_the_cause(live, impatient):
     async with served(live) as api:
         assert await api.ask("a") == 503
         await live.publish(SyncStart(), host("a"))
@@ -218,9 +223,23 @@ def test_start_up_names_a_token_or_certificate_that_is_missing(tmp_path, capsys)
         wire(**beyond, api={"open": True})
 
 
-async def test_pipeline_that_has_never_loaded_is_not_replaced_by_one_without_its_filters(live, tmp_path):
+async def test_pipeline_that_has_never_loaded_is_not_replaced_by_one_without_its_filters(
+    live, tmp_path, impatient
+):
     (path := tmp_path / "kvm.json").write_text(json.dumps(manifest(filters=[step("filter_alowed_projects")])))
     async with served(live, cortex={"pipelines": [str(path)]}) as api:
         await live.publish(host("a"))
         await live.until(faults)
         assert (await api.ask("a", specs=KVM), await api.ask("a")) == (503, "a")
+
+
+async def test_fleets_pipeline_can_be_a_manifest_and_is_waited_for(live, tmp_path, impatient):
+    (path := tmp_path / "own.json").write_text(json.dumps(manifest("b-only", filters=[step("filter_no")])))
+    policy = {"pipeline": "b-only", "pipelines": {"b-only": {}}}
+    async with served(live, cortex={"pipelines": [str(path)]}, policy=policy) as api:
+        await live.publish(hosts("a b"))
+        await live.until(faults)
+        assert (await api.ask("a b"), await api.ask("a b", pipeline="spread")) == (503, 503)
+        path.write_text(json.dumps(ONLY_B))
+        await api.comes_to("b", "a b")
+        assert await api.ask("a b", pipeline="spread") == "b"

@@ -128,7 +128,7 @@ async def _ask(settings: Settings, fleet: str, url: str, hosts: list[str], pipel
         return False, f"{api} cannot be asked: {describe(error)}"
     except (ValueError, TypeError, KeyError):
         return False, f"what answers at {without_secrets(url)} is not the api"
-    if (mode := response.headers.get("Dunnage-Mode", "act")) != "act":
-        return True, f"{api} answers, and leaves Nova's order as it is, since the scheduler's mode is {mode}"
     used = f"the pipeline {pipeline}" if pipeline else "the fleet's pipeline"
+    if (mode := response.headers.get("Dunnage-Mode", "act")) != "act":
+        return True, f"{api} answers for {used} with Nova's order, since the scheduler's mode is {mode}"
     return True, f"{api} ranks {len(ranked)} of {counted(len(hosts), 'host')} with {used}"

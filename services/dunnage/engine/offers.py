@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from dunnage.engine.accounts import Accounts
 from dunnage.engine.explain import explained, standing
 from dunnage.engine.matching import meets
 from dunnage.engine.pipeline import PASSED, Pipeline, Ranking
@@ -16,6 +17,7 @@ from dunnage.engine.rules.holds import considered
 from dunnage.engine.shape import Shape
 from dunnage.engine.state import State
 from dunnage_schemas.constraints import NAME_KEY
+from dunnage_schemas.model import Group
 from dunnage_schemas.proposals import Advise, Claim, TakeHold
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.records import Explanation, Ranked
@@ -132,4 +134,17 @@ def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool) ->
         for rule in shape.node_affinity
         if not rule.weight
     )
-    return all(by_name) and (in_place or all(step.trusts(stranger) for step in pipeline.filters))
+    if not all(by_name):
+        return False
+    trusted = all(step.trusts(stranger) for step in pipeline.filters)
+    return in_place or (trusted and _suits_group(pipeline.nodes.accounts, shape.group, stranger))
+
+
+def _suits_group(accounts: Accounts, group: Group | None, stranger: str) -> bool:
+    """Workloads are counted on a node whether or not that has been reported."""
+    if group and group.policy == "affinity":
+        taken = accounts.group_nodes.of(group.name)
+        return not taken or stranger in taken
+    if group and group.policy == "anti-affinity":
+        return accounts.of(stranger).member_count(group.name) < group.max_per_node
+    return True

@@ -224,6 +224,29 @@ def test_hint_of_a_rebuild_gets_no_new_server_past_a_tenant_filter():
     assert region.using(filters=[step("filter_allowed_projects")]).ask("a b x", **intent("rebuild")) == "b"
 
 
+@pytest.mark.parametrize("hints", [{"_nova_check_type": "rebuild"}, {"source_host": "a"}])
+def test_hints_get_no_new_server_past_its_group_or_onto_a_full_host(hints):
+    region = Region(hosts("a b"), host("full", 1), server("x", "full"))
+    assert region.peek("a b", hints=hints, instance_group=group("affinity", "y", hosts=["a"])) == "a"
+    assert region.peek("a b", hints=hints, instance_group=group("anti-affinity", "y", hosts=["a"])) == "b"
+    assert (region.ask("full a", hints=hints), region.held()) == ("a", {"new": "a"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "member_on", "order"),
+    [
+        ("affinity", "a", "a"),
+        ("affinity", "x", "x"),
+        ("affinity", None, "a x y"),
+        ("anti-affinity", "x", "a y"),
+        ("soft-anti-affinity", "x", "a x y"),
+    ],
+)
+def test_unknown_hosts_are_left_out_where_they_would_break_a_group(kind, member_on, order):
+    region = Region(host("a"), server("member", member_on))
+    assert region.peek("x y a", instance_group=group(kind, "member")) == order
+
+
 def changed(path, value):
     body = inner = request("a b")
     *above, last = path.replace("DATA", "\0").split(".")

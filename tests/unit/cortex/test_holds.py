@@ -65,6 +65,14 @@ def test_hold_outlasts_a_listing_that_lacks_the_server_and_a_report_without_a_ho
     assert (region.held(), region.schedule()) == ({"new": "a"}, [])
 
 
+def test_reported_workload_has_its_own_constraints_when_its_hold_has_run_out():
+    region = Region(host("a"), host("b", labels={"rack": "2"}), server("x", None, selector={"rack": "2"}))
+    assert (region.ask("a", "x", ignore_hosts=["b"]), used(region)) == ("a", {"a": 1})
+    region.wait(minutes=1)
+    region.schedule()
+    assert region.where() == {"x": "b"}
+
+
 def test_retry_replaces_the_hold_and_is_not_in_its_own_way():
     region = Region(hosts("a b", cpu=4))
     assert [region.ask("a b", "x", 4) for _ in range(3)] == ["a b"] * 3
@@ -125,6 +133,14 @@ def test_move_of_ours_has_its_room_already():
     region = Region(hosts("a b", cpu=2), server("x", "a", 2, migratable=True))
     region.see(MoveRequest(workload="x", to="b"))
     assert (region.ask("b", "x", 2, ignore_hosts=["a"]), used(region)) == ("b", {"a": 2, "b": 2})
+
+
+def test_move_of_ours_is_vetoed_if_nova_knows_of_a_member_on_its_destination():
+    region = Region(hosts("a b"), server("x", "a", migratable=True))
+    region.see(MoveRequest(workload="x", to="b"))
+    for taken, order in [(["a"], "b"), (["a", "b"], "")]:
+        members = group("anti-affinity", "x", "unseen", hosts=taken)
+        assert region.peek("b", "x", ignore_hosts=["a"], instance_group=members) == order
 
 
 def test_resize_in_place_holds_only_the_growth():

@@ -82,6 +82,7 @@ def weighing(name="kvm_binpack", **params):
         ({"filters": [step("filter_exclude_hosts", excludeHosts=["a"])]}, "did you mean 'excludedHosts'"),
         ({"filters": [step("filter_correct_az")] * 2}, "named twice"),
         ({"filters": "filter_correct_az"}, "spec.filters: expected a list"),
+        ({"filters": [step("filter_exclude_hosts", excludedHosts=["h" * 10**5])]}, "spec: it is longer than"),
         (weighing(), "resourceWeights is missing"),
         (weighing(resourceWeights={"disk": 1}), "'disk' is not one of cpu, memory"),
         (weighing(resourceWeights={"cpu": 0}), "a weight is 0"),

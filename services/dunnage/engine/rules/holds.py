@@ -67,9 +67,9 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
         if own.node == node:
             growth = {one: max(0, size - own.requests.get(one, 0)) for one, size in record.requests.items()}
             record = replace(record, requests=Resources(growth), group=None)
-    elif own:
-        kept = ("uid", "version", "seen", "arrival", "arrived_at")
-        record = replace(record, **{field: getattr(own, field) for field in kept})
+    elif own and own.seen:
+        # It waits again if the hold runs out, and must then have the constraints that were reported.
+        record = replace(own, requests=record.requests)
     if earlier and earlier.name != record.name:
         yield release(earlier, "the workload was asked about again")
     with state.speculation():

@@ -115,7 +115,8 @@ def _masked(mask: str, vcpus: int) -> int:
     """How many CPUs a mask such as `0-3,^2` names. One that starts by excluding starts from all of them."""
     named: set[int] = set()
     excluded: set[int] = set()
-    for part in mask.replace(" ", "").split(","):
+    # Nova stores no more of an extra spec than this.
+    for part in mask[:255].replace(" ", "").split(","):
         first, _, last = part.removeprefix("^").partition("-")
         if (start := _count(first)) is not None and (stop := _count(last or first)) is not None:
             (excluded if part.startswith("^") else named).update(range(start, min(stop + 1, vcpus, 4096)))

@@ -37,7 +37,7 @@ class Advisor:
         if not fleet.nats.is_connected:
             raise Interrupted("not connected to NATS")
         try:
-            async with asyncio.timeout(fleet.settings.request_timeout.total_seconds()):
+            async with self._context.requests.answering(fleet.settings.request_timeout.total_seconds()):
                 await self._reach(await fleet.log.last_revision())
                 while True:
                     await self._decidable(request)

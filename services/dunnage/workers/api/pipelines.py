@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.notes import note_changes
 from dunnage.engine.state import State
+from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.sources import Reading
 from dunnage.runtime.context import FleetContext
@@ -42,16 +43,20 @@ class Pipelines:
         self._changed = asyncio.Event()
 
     def awaited(self, state: State, pipeline: str | None) -> str | None:
-        """Why a request for a pipeline must wait, if so. A stand-in could lack its tenant filters."""
-        if pipeline is None or pipeline in state.policy.pipelines:
-            return None
+        """Why a request for a pipeline must wait, if so. The fleet's own counts for every request.
+
+        What stands in for a manifest, even under its name, could lack its tenant filters.
+        """
+        names = {state.policy.pipeline, pipeline or state.policy.pipeline} - PIPELINES.keys()
         for source in self._sources:
+            names -= _in_force(state, source).pipelines.keys()
+        for source in self._sources if names else ():
             reading = self._readings.get(source)
             if reading is None or not reading.complete:
                 if f"from/{source}" not in state.tables["policy"]:
                     return f"the pipelines of {source} have not been loaded"
-            elif pipeline in reading.faults or any(pipeline == one.name for one in reading.manifests):
-                return f"the pipeline {pipeline} has not been loaded"
+            elif due := names & {*reading.faults, *(one.name for one in reading.manifests if one.pipeline)}:
+                return f"the pipeline {min(due)} has not been loaded"
         return None
 
     async def keep(self) -> None:

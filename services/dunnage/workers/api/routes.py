@@ -1,5 +1,6 @@
 """The api's routes. No body is ever logged, since Nova's holds a user's token."""
 
+import asyncio
 from collections.abc import Mapping
 from hmac import compare_digest
 from typing import Any
@@ -12,6 +13,7 @@ from litestar.exceptions import (
     NotFoundException,
     ServiceUnavailableException,
 )
+from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 from litestar.handlers import BaseRouteHandler
 
 from dunnage.platforms.openstack.cortex.admission import review
@@ -73,14 +75,18 @@ def routes(settings: ApiSettings, advisors: Mapping[str, Advisor | None]) -> Rou
     # It reads and changes nothing, and an API server sends no token unless it is specially set up to.
     @post("/validate-cortex-cloud-v1alpha1-pipeline", status_code=200)
     async def admit(request: _Request) -> dict[str, Any]:
-        return review(await request.body())
+        return await asyncio.to_thread(review, await request.body())
 
     def malformed(_: _Request, error: Malformed) -> Response[dict[str, str]]:
         return Response({"error": str(error), "field": error.field}, status_code=400)
 
+    def too_large(_request: _Request, _: RequestEntityTooLarge) -> Response[dict[str, str]]:
+        cause = f"the body is larger than api.maxBodyBytes, which is {settings.max_body_bytes}"
+        return Response({"error": cause}, status_code=413)
+
     return Router(
         "/",
         route_handlers=[external, admit],
-        exception_handlers={Malformed: malformed},
+        exception_handlers={Malformed: malformed, RequestEntityTooLarge: too_large},
         request_max_body_size=settings.max_body_bytes,
     )

@@ -16,6 +16,8 @@ from dunnage_schemas.base import Integer, Name, Number, Schema
 from dunnage_schemas.policy import PipelineSpec, PolicyExtension, Steal, Step, WeightedStep
 
 KIND = ObjectKind("cortex.cloud", "v1alpha1", "pipelines")
+# Of a spec, written out. It bounds the work of the webhook, which anyone may call, and fits in an event.
+_MAX_CHARACTERS = 100_000
 
 T = TypeVar("T")
 Warn = Callable[[Route, str], None]
@@ -95,6 +97,8 @@ def read_manifest(tree: dict[str, Any], warn: Warn) -> Manifest | None:
             raise _fault(("spec", "schedulingDomain"), f"there is no domain {str(domain)!r:.60}{slip}")
         warn(("spec", "schedulingDomain"), f"{name} is skipped, since it is for {domain:.60}, not nova")
         return None
+    if len(str(written)) > _MAX_CHARACTERS:
+        raise _fault(("spec",), f"it is longer than the limit of {_MAX_CHARACTERS} characters")
     for key in sorted(tree.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}):
         warn((key,), "this field is unknown and ignored")
     spec = _built(_Spec, _known(_Spec, written or {}, ("spec",), warn), ("spec",))

@@ -56,7 +56,8 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     workload = _as_known_to(state, _server(name, spec, group, known), offered)
 
     intent = _intent(state, spec, workload, known)
-    source = spec.hint("source_host") or (known.node if known else None)
+    source = spec.hint("source_host") if intent not in ("create", "rebuild") else None
+    source = source or (known.node if known else None)
     # Nova asks once more after the last server of a multiple boot, and only to find alternates.
     repeated = hold if (spec.num_instances or 1) > 1 and intent == "create" else None
     charged_on = repeated.node if repeated else _charged_on(intent, known)
@@ -69,13 +70,15 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
         rules += _hosts("In", [home], "a rebuild in place")
     if intent in ("live_migrate", "evacuate") and source:
         rules += _hosts("NotIn", [source], "a move away")
-    if intent != "rebuild" and (own := workload.group) and group.hosts:
+    if not in_place and (own := workload.group) and group.hosts:
         if own.policy == "affinity":
             # Nova knows where the members are. A hold of ours may still be on a host that it did not take.
             rules += _hosts("In", group.hosts, "its affinity group")
             workload = replace(workload, group=None)
         elif own.policy == "anti-affinity" and own.max_per_node == 1:
-            rules += _hosts("NotIn", set(group.hosts) - {source, charged_on}, "its anti-affinity group")
+            # Nova lists the server's own host too, but not one that it is only to be moved to.
+            others = set(group.hosts) - {source, repeated.node if repeated else None}
+            rules += _hosts("NotIn", others, "its anti-affinity group")
 
     claim = Claim(
         workload=replace(workload, node_affinity=tuple(rules), pipeline=_pipeline(state, request)),
@@ -95,7 +98,7 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
         seed=seed,
         charged_on=charged_on,
         in_place=in_place,
-        assume_empty=intent == "rebuild" or bool(options.assume_empty_hosts),
+        assume_empty=bool(options.assume_empty_hosts),
         hold_for=settings.hold_for if holding else None,
         logged=not (options.read_only or options.skip_history),
     )
