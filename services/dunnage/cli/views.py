@@ -110,7 +110,7 @@ def note_view(note: Note) -> View:
 def _exported_node(node: NodeRecord) -> Node:
     drained = node.drain is not None and node.drain.by == "operator"
     cordoned, keep = node.cordoned or drained, node.keep or drained
-    reported = asdict(as_reported(node, Node)) | {"cordoned": cordoned, "keep": keep}
+    reported: View = asdict(as_reported(node, Node)) | {"cordoned": cordoned, "keep": keep}
     del reported["shows"]
     return Node(**reported)
 

@@ -8,6 +8,7 @@ each hash's size, under its key, so that one which Redis has evicted is missed.
 import asyncio
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 from uuid import uuid4
 
 from redis.asyncio import Redis
@@ -59,13 +60,22 @@ def _tip(head: Head) -> Tip:
 class Snapshot:
     def __init__(self, redis: Redis, fleet: str) -> None:
         self._redis, self._fleet = redis, fleet
+        self._checking: asyncio.Future[Any] | None = None
 
     def key(self, table: str) -> str:
         return f"dunnage:{{{self._fleet}}}:{table}"
 
     async def check(self) -> None:
         """Raises unless the server that has this fleet answers, with data of a format that we read."""
-        check_format(await self._redis.hget(self.key("head"), "format") or 0)
+        # A cluster's client learns of a fail-over only from a call that fails, so none is cancelled.
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.gather(
+                self._redis.hget(self.key("head"), "format"), return_exceptions=True
+            )
+        (written,) = await asyncio.shield(self._checking)
+        if isinstance(written, BaseException):
+            raise written
+        check_format(written or 0)
 
     async def image(self) -> tuple[Image, Tip]:
         """The records at the head. A snapshot of which part is missing counts as empty."""
