@@ -97,11 +97,10 @@ class Scheduler:
             grant(state, plan, now, share)
             for turn in turns:
                 workload = state.workloads[turn[-1]]
-                action = try_placing(state, workload, share.index / share.count)
-                if isinstance(action, Park) and workload.state == "unschedulable":
+                if workload.state == "unschedulable" and not state.pipeline.fitting(shape_of(workload)).any():
                     retries.discard(shape_of(workload))
                     continue
-                plan.actions.append(action)
+                plan.actions.append(try_placing(state, workload, share.index / share.count))
                 if len(plan.actions) >= BATCH:
                     break
         if not plan.actions and share.index == 0:
