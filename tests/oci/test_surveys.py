@@ -44,6 +44,17 @@ async def test_pools_come_and_go_with_their_tags_and_a_failed_listing_drops_none
     assert (list(rig.state.pools), cloud.made(*WRITES), len(rig.state.nodes)) == ([new.id], [], 1)
 
 
+async def test_no_client_is_kept_for_a_pool_that_has_gone(rig, cloud):
+    await rig.start(discover=[RULE])
+    for name in ("first", "second"):
+        pool = cloud.add_pool(name, **TAGGED)
+        await rig.obey(2, seconds=600)
+        rig.ask(pool.id, add=1)
+        await rig.obey(1)
+        assert (pool.size, list(rig.resizer._clients)) == (1, [pool.id])
+        pool.tags = {}
+
+
 async def test_a_pool_that_has_lost_its_tags_is_not_resized_even_before_the_next_discovery(rig, cloud):
     pool = cloud.add_pool(**TAGGED)
     await rig.start(discover=[RULE])

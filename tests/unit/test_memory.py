@@ -249,7 +249,8 @@ def test_actuator_forgets_calls_that_are_no_longer_due():
         return ()
 
     async def start():
-        fleet = SimpleNamespace(mirror=SimpleNamespace(state=State()), inbox=SimpleNamespace(publish=publish))
+        mirror = SimpleNamespace(state=State(), live=True)
+        fleet = SimpleNamespace(mirror=mirror, inbox=SimpleNamespace(publish=publish))
         return Calls(fleet)
 
     async def play(number):

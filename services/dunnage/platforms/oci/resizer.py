@@ -38,7 +38,9 @@ class OciResizer:
         client = self._client(pool.uid)
         if client.backing_off:
             raise NotYet(f"it backs off until {client.retry_at}")
-        revision = (await link.read()).revision
+        state = await link.read()
+        revision = state.revision
+        self._forget_all_but({pool.uid, *(one.uid for one in state.pools.values())})
         try:
             events = await self._advance(client, pool, remove, revision, link)
         except Trouble as trouble:
@@ -56,6 +58,11 @@ class OciResizer:
         if pool_id not in self._clients:
             self._clients[pool_id] = PoolClient(self._account, pool_id)
         return self._clients[pool_id]
+
+    def _forget_all_but(self, pool_ids: set[str | None]) -> None:
+        """A client's thread ends once no call is using it. Closing it would cancel such a call."""
+        kept = pool_ids | {one.id for one in self._settings.pools}
+        self._clients = {pool_id: client for pool_id, client in self._clients.items() if pool_id in kept}
 
     async def _advance(
         self, client: PoolClient, asked: PoolRecord, remove: Sequence[str], revision: int, link: FleetLink
