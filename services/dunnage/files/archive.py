@@ -21,7 +21,7 @@ from typing import IO, Literal
 from msgspec import DecodeError, Raw, Struct
 
 from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
-from dunnage.files.image import Image, NewerFormat, check_format, effect_of
+from dunnage.files.image import DamagedRecord, Image, NewerFormat, check_format, effect_of
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Event
@@ -165,6 +165,8 @@ class Archive:
         """What cannot be decoded within the block is a fault of the line that was read last."""
         try:
             yield
+        except DamagedRecord as error:
+            raise BadFile(self._path, "", str(error)) from None
         except DecodeError as error:
             raise self._fault(f"this is not a line of an exported log: {error}") from None
         except NewerFormat as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple, get_args, get_type_hints
 
-from msgspec import Raw, Struct
+from msgspec import DecodeError, Raw, Struct
 
 from dunnage.engine.state import State
 from dunnage_schemas.codec import decode
@@ -18,6 +18,10 @@ _RECORD_TYPES = {table: get_args(hint)[1] for table, hint in get_type_hints(Chan
 
 class NewerFormat(Exception):
     """Stored data was written by a later Dunnage."""
+
+
+class DamagedRecord(DecodeError):
+    """A stored record cannot be read."""
 
 
 def check_format(written: int | str | bytes) -> None:
@@ -82,10 +86,13 @@ class Image:
                 del self.tables[table]
 
     def state(self) -> State:
-        """Raises `msgspec.DecodeError` if a record is damaged."""
+        """Raises `DamagedRecord`."""
         state = State()
         for table, kind in _RECORD_TYPES.items():
             for key, record in self.tables.get(table, {}).items():
-                state.put(table, key, decode(record, kind))
+                try:
+                    state.put(table, key, decode(record, kind))
+                except DecodeError as error:
+                    raise DamagedRecord(f"the record {key!r:.80} of {table} is damaged: {error}") from None
         state.revision, state.inbox = self.revision, self.inbox
         return state

@@ -303,6 +303,12 @@ def test_bad_options_name_the_cause(fleet, cli, options, message):
     assert message in cli(*(log if word == "LOG" else word for word in options.split()), status=2).err
 
 
+def test_damaged_record_is_named_and_not_blamed_on_the_last_line(fleet, cli):
+    log = spread_for_an_hour(fleet).end(30)
+    log.write_text(log.read_text().replace('"cpu":10', '"cpu":"x"', 1))
+    assert "log.jsonl: the record 'n1' of nodes is damaged: cpu: 'x'" in cli("replay", log, status=2).err
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

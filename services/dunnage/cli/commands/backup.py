@@ -4,14 +4,13 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import DecodeError
 from typer import Argument, Option
 
 from dunnage.cli.client import with_fleet
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName
 from dunnage.files.archive import open_archive
-from dunnage.files.errors import STANDARD_INPUT, BadFile
+from dunnage.files.errors import STANDARD_INPUT
 from dunnage.runtime import backup as storage
 from dunnage.runtime.fleet import Fleet
 
@@ -56,15 +55,10 @@ def restore(
 
 def _checked(file: Path) -> int:
     """Fold the whole file, before anything is deleted. Returns the size of its largest fact."""
-    with open_archive(file) as archive:
+    with open_archive(file) as archive, archive.placed():
         image, largest = archive.base, 0
-        try:
-            for event in archive.facts():
-                image.fold(event)
-                largest = max(largest, len(event))
-            image.state()
-        except DecodeError as error:
-            raise BadFile(
-                file, "", f"a record at or before revision {image.revision + 1} is damaged: {error}"
-            ) from None
+        for event in archive.facts():
+            image.fold(event)
+            largest = max(largest, len(event))
+        image.state()
     return largest
