@@ -48,7 +48,8 @@ async def checkpoint(live, revision, change=None):
     return await live.fleet.checkpoints.save(image, tip, None)
 
 
-async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on):
+async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on, monkeypatch):
+    monkeypatch.setattr(verifying, "_STANDSTILL_SECONDS", 0)
     run, key, last = on(live), live.fleet.snapshot.key, await settled(live)
     assert f"Redis equals the log at revision {last} " in (await run("replay", "--verify")).out
     record = json.loads(await live.redis.hget(key("workloads"), "w1"))
@@ -73,6 +74,7 @@ async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on
     assert told["differences"] == [{"where": "Redis", "cause": "it is empty"}]
 
     await live.redis.hset(key("workloads"), "w1", "{}")
+    monkeypatch.setattr(verifying, "_STANDSTILL_SECONDS", 30)
     await live.start("ledger")
     await live.assert_redis_equals_the_log()
     await live.redis.hset(key("workloads"), "w1", "{}")
@@ -80,6 +82,14 @@ async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on
     await live.redis.delete(key("head"))
     await live.assert_redis_equals_the_log()
     await run("replay", "--verify")
+
+
+async def test_verify_fails_a_redis_that_stays_behind(live, monkeypatch):
+    monkeypatch.setattr(verifying, "_STANDSTILL_SECONDS", 0)
+    last = await settled(live)
+    await live.jetstream.publish(f"dunnage.log.{live.name}.x", b"")
+    (found,) = (await verifying.verify(live.fleet)).differences
+    assert found.cause == f"it stays at revision {last}, and the log is at {last + 1}"
 
 
 async def test_trimmed_log_is_read_from_its_checkpoints_and_a_wrong_one_is_found(live, on, tmp_path):

@@ -136,6 +136,9 @@ class Snapshot:
         await self._write(turn, tip, image.inbox, {})
         return tip, image.inbox
 
+    async def revision(self) -> int:
+        return _tip((await self._head())[0]).revision
+
     async def _head(self) -> tuple[Head, bool]:
         async with self._redis.pipeline(transaction=True) as transaction:
             transaction.hgetall(self.key("head"))

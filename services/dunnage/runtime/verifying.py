@@ -1,6 +1,8 @@
 """Checks that the checkpoints and Redis are what folding the log gives. It only reads."""
 
+import asyncio
 from collections.abc import Iterator
+from time import monotonic
 from typing import Any
 
 from msgspec import DecodeError, Struct
@@ -12,6 +14,8 @@ from dunnage_schemas.codec import decode
 
 REDIS = "Redis"
 _ATTEMPTS = 10
+_STANDSTILL_SECONDS = 5.0
+_POLL_SECONDS = 0.05
 
 
 class Discrepancy(Struct, frozen=True, omit_defaults=True):
@@ -52,6 +56,7 @@ async def verify(fleet: Fleet) -> Verification:
 
 async def _verify(fleet: Fleet) -> Verification:
     folded, end = await fleet.history.base(), await fleet.log.last_revision()
+    await _let_catch_up(fleet, end)
     stored, tip, whole = await fleet.snapshot.contents()
     since, found = folded.revision, list[Discrepancy]()
     later = {one.revision: one for one in await fleet.checkpoints.listed() if one.revision > since}
@@ -69,8 +74,21 @@ async def _verify(fleet: Fleet) -> Verification:
     elif not comparable:
         cause = f"its revision {tip.revision} is of another log, or older than any that is kept"
         found.append(Discrepancy(REDIS, cause))
+    elif tip.revision < end:
+        found.append(Discrepancy(REDIS, f"it stays at revision {tip.revision}, and the log is at {end}"))
     records, head = sum(map(len, stored.tables.values())), fleet.snapshot.key("head")
     return Verification(since, tip.revision, end, records, head, list(later), found)
+
+
+async def _let_catch_up(fleet: Fleet, end: int) -> None:
+    """A running ledger has Redis a moment behind, so wait for as long as it advances."""
+    reached, since = -1, 0.0
+    while (revision := await fleet.snapshot.revision()) < end:
+        if revision != reached:
+            reached, since = revision, monotonic()
+        elif monotonic() - since > _STANDSTILL_SECONDS:
+            return
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _compared(where: str, copy: Image, folded: Image) -> Iterator[Discrepancy]:

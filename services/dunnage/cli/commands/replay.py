@@ -21,7 +21,7 @@ from dunnage.cli.commands.simulate import (
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName, LogFile
 from dunnage.cli.past import Moment, Past, check_order, live_past, moment_of, spelled, with_file, with_log
-from dunnage.cli.terminal import counted, ending_with_its_reader, print_json, say, warn
+from dunnage.cli.terminal import counted, ending_with_its_reader, print_json, say
 from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.files.archive import create_archive
 from dunnage.files.errors import STANDARD_INPUT
@@ -155,12 +155,10 @@ def _report(found: verifying.Verification, *, as_json: bool) -> None:
         if any(one.where == verifying.REDIS for one in found.differences):
             lines.append(
                 f"A running ledger rebuilds Redis from the log once the key {found.head} is deleted."
-                if found.revision
+                if found.revision >= found.log_revision
                 else "A running ledger rebuilds Redis from the log by itself."
             )
         raise Failure(f"{counted(len(found.differences), 'difference')} from the log:", *lines)
-    if found.revision < found.log_revision:
-        warn(f"Redis was {counted(found.log_revision - found.revision, 'fact')} behind the log")
     if not as_json:
         agreed = f", and so {'does' if len(found.checkpoints) == 1 else 'do'} " + counted(
             len(found.checkpoints), "checkpoint"
