@@ -41,7 +41,7 @@ def _options():
 
 async def _run(options, servers, folder):
     """Returns what was found."""
-    faults, least = [], servers.least(options.faults)
+    faults, least = [], servers.least(options)
 
     def note(fault, **details):
         faults.append({"fault": fault, "at": time.time(), **details})

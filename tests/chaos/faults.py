@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
+from math import ceil
 from random import Random
 
 from redis.asyncio import Redis
@@ -23,6 +24,7 @@ _PAUSE_SECONDS = (5.5, 7.0)
 _DOWN_SECONDS = (0.0, 2.0)
 _TROUBLE_SECONDS = (2.0, 4.0)
 _READING_SECONDS = 1.0
+_LEAST_A_MINUTE = {"start": 120, "grant": 10, "move": 4, "resize": 2, "remove": 1}
 _SIGNS = {"duplicate": "duplicates", "reorder": "overtaken"}
 KINDS = (
     *((how, group) for how in ("kill", "terminate", "pause") for group in GROUPS),
@@ -64,14 +66,11 @@ class Single:
     async def redis_url(self, _):
         return self._servers.redis.url
 
-    def least(self, faults):
+    def least(self, options):
         """What each fleet's load must come to."""
-        rounds = faults // len(KINDS)
+        rounds, minutes = options.faults // len(KINDS), options.faults * options.gap / 60
         trouble = dict.fromkeys(_SIGNS.values(), rounds)
-        return trouble | {
-            action: each * max(1, rounds)
-            for action, each in {"start": 60, "grant": 5, "move": 2, "resize": 1, "remove": 0.3}.items()
-        }
+        return trouble | {action: ceil(each * max(0.5, minutes)) for action, each in _LEAST_A_MINUTE.items()}
 
     async def inflict(self, rig, options, note):
         await self._save()
