@@ -55,6 +55,15 @@ def test_a_bad_clouds_file_is_refused_without_quoting_a_secret(tmp_path, text, c
     assert SECRET not in str(refusal.value)
 
 
+@pytest.mark.parametrize("name", ["password", "application_credential_secret"])
+def test_a_secret_in_a_variable_may_have_braces(tmp_path, monkeypatch, name):
+    (tmp_path / "clouds.yaml").write_text("clouds: {}")
+    given = {"auth_url": "http://127.0.0.1", "application_credential_id": "id", name: f"a{{{SECRET}}}"}
+    for key, value in (given | {"client_config_file": str(tmp_path / "clouds.yaml")}).items():
+        monkeypatch.setenv(f"OS_{key.upper()}", value)
+    assert Login(OpenStackSettings(cloud="envvars")).connection.config.auth[name] == given[name]
+
+
 @pytest.mark.parametrize("changed", ["clouds.yaml", "secure.yaml", "client.pem"])
 def test_a_login_is_outdated_once_any_of_its_files_changes(tmp_path, changed):
     cloud = {"cert": str(tmp_path / "client.pem"), "auth": {"auth_url": "http://127.0.0.1", "password": "x"}}

@@ -109,6 +109,61 @@ async def test_an_allocation_without_a_server_counts_from_its_second_round():
     assert (cpus(await cloud.look()), cloud.reports.unsettled) == ({"h": 5}, False)
 
 
+async def test_a_build_that_nova_tries_again_elsewhere_is_charged_only_there():
+    cloud = Answers("a", "b")
+    await cloud.look()
+    cloud.server("s", "a", status="BUILD")
+    cloud.allocate("s", "rp-a", VCPU=2)
+    await cloud.look()
+    # A provider keeps its generation when it loses an allocation.
+    cloud.providers["rp-a"]["allocations"] = {}
+    cloud.server("s", "b")
+    cloud.allocate("s", "rp-b", VCPU=2)
+    await cloud.look()
+    assert cpus(await cloud.look()) == {"a": 0, "b": 2}
+
+
+@pytest.mark.parametrize("task", ["unshelving", "spawning"])
+async def test_a_server_that_is_being_unshelved_is_charged_only_by_its_hold(task):
+    cloud = Answers("h")
+    await cloud.look()
+    cloud.fleet.see(workload("s", cpu=2, on="h"))
+    cloud.server("s", None, status="SHELVED_OFFLOADED", **{TASK: task})
+    cloud.allocate("s", "rp-h", VCPU=2)
+    await cloud.look()
+    assert (await cloud.look()).workloads.keys() == {"s"}
+    cloud.servers["s"][TASK] = None
+    cloud.allocate("s", "rp-h")
+    assert (await cloud.look()).workloads == {}
+
+
+@pytest.mark.parametrize(
+    ("host", "task", "charged"),
+    [
+        ("a", "resize_migrating", {"a": 2, "b": 0}),
+        ("b", "resize_migrated", {"a": 2, "b": 4}),
+        ("b", "resize_finish", {"a": 2, "b": 4}),
+        ("b", None, {"a": 2, "b": 4}),
+    ],
+)
+async def test_the_old_half_of_a_resize_is_charged_once_at_every_step(host, task, charged):
+    cloud = Answers("a", "b")
+    cloud.server("s", host, status="RESIZE", **{TASK: task})
+    cloud.allocate(cloud.migration("s", "a", "b", "migrating", "resize")["uuid"], "rp-a", VCPU=2)
+    cloud.allocate("s", "rp-b", VCPU=4)
+    state = await cloud.look()
+    assert (cpus(state), state.workloads["s"].migrating) == (charged, host == "a")
+
+
+async def test_a_cell_that_fails_during_a_survey_has_it_made_again():
+    cloud = Answers("h")
+    cloud.servers["s"] = {"id": "s", "status": "UNKNOWN"}
+    cloud.unlisted.add("s")
+    cloud.allocate("s", "rp-h", VCPU=2)
+    cloud.fleet.see(workload("without-allocation", on="h"))
+    assert ("without-allocation" in (await cloud.look()).workloads, cloud.picture.whole) == (True, False)
+
+
 async def test_users_text_cannot_make_a_server_too_large_to_report():
     cloud = Answers("h")
     cloud.server("s", "h", name="\x1b[2J", metadata={f"k{number}": "é" * 255 for number in range(2000)})
@@ -162,6 +217,17 @@ async def test_a_migration_that_fails_in_its_last_steps_fails_the_move():
     migration["status"] = "error"
     state = await cloud.look()
     assert (state.moves[move].state, state.workloads["s"].node) == ("failed", "b")
+
+
+async def test_a_failed_migration_is_no_success_however_late_it_is_seen():
+    cloud, move, migration = await arriving()
+    migration["status"] = "error"
+    cloud.time += timedelta(hours=1)
+    state = await cloud.look()
+    assert (state.moves[move].state, state.workloads["s"].fault) == (
+        "failed",
+        "Nova's migration ended as error",
+    )
 
 
 async def test_a_record_that_nova_never_finishes_does_not_hold_a_move_for_good():

@@ -76,19 +76,24 @@ class Login:
         options: dict[str, Any] = _secret(settings) | {name: value for name, value in given.items() if value}
         if settings.cloud is None and loader.default_cloud is None:
             raise ValueError(f"name one of the clouds: {', '.join(loader.get_cloud_names())}")
-        found = loader.get_one(settings.cloud, validate=False, **options).config
-        auth = found.get("auth") or {}
-        if found.get("auth_type") == "password":
-            if "application_credential_secret" in auth | found:
-                options["auth_type"] = "v3applicationcredential"
-            elif "auth_url" not in auth | found:
-                raise ValueError("there is no auth_url; name a cloud of clouds.yaml, or set OS_AUTH_URL")
-            elif "password" not in auth | found:
-                raise ValueError("there is neither a password nor an application_credential_secret")
-        for file in filter(None, map(found.get, ("cacert", "cert", "key"))):
+        region = loader.get_one(settings.cloud, **options)
+        for file in filter(None, map(region.config.get, ("cacert", "cert", "key"))):
             self._watch(path := str(Path(file).expanduser()))
             Path(path).stat()
-        return loader.get_one(settings.cloud, **options)
+        return region
+
+
+class _Config(OpenStackConfig):
+    def auth_config_hook(self, config: dict[str, Any]) -> dict[str, Any]:
+        given = (config.get("auth") or {}) | config
+        if config.get("auth_type") == "password":
+            if "application_credential_secret" in given:
+                config["auth_type"] = "v3applicationcredential"
+            elif "auth_url" not in given:
+                raise ValueError("there is no auth_url; name a cloud of clouds.yaml, or set OS_AUTH_URL")
+            elif "password" not in given:
+                raise ValueError("there is neither a password nor an application_credential_secret")
+        return config
 
 
 def explained(error: BaseException) -> CloudError:
@@ -111,16 +116,16 @@ def explained(error: BaseException) -> CloudError:
 
 def _loader(settings: OpenStackSettings) -> OpenStackConfig:
     if settings.secret_folder:
-        return OpenStackConfig(load_yaml_config=False, load_envvars=False, app_name="dunnage")
+        return _Config(load_yaml_config=False, load_envvars=False, app_name="dunnage")
     if settings.clouds_file is None:
         _vet([os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES])
         _vet([os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES])
-        return OpenStackConfig(app_name="dunnage")
+        return _Config(app_name="dunnage")
     (clouds := Path(settings.clouds_file)).stat()
     files, secure = [str(clouds)], [str(clouds.with_name("secure.yaml"))]
     _vet(files)
     _vet(secure)
-    return OpenStackConfig(files, secure_files=secure, load_envvars=False, app_name="dunnage")
+    return _Config(files, secure_files=secure, load_envvars=False, app_name="dunnage")
 
 
 def _vet(candidates: list[str]) -> None:

@@ -51,7 +51,7 @@ class LiveMigrator:
         # Records first: one that has ended then speaks for the server as it is read next.
         attempts = await self._attempts(move)
         server = await nova.server(self._cloud, move.workload)
-        if server is None or (isinstance(server, Server) and server.status == "DELETED"):
+        if server is None or server.status == "DELETED":
             return [MoveFinish(id=move.id, outcome="cancelled", reason="the server was deleted")]
         if isinstance(server, Unread):
             cause = f"Nova's record of the server cannot be read: {server.cause}"
@@ -103,9 +103,8 @@ class LiveMigrator:
                 raise
             # Another replica may have asked first.
             server = await nova.server(self._cloud, move.workload)
-            if not (
-                isinstance(server, Server) and server.task == LIVE_MIGRATING
-            ) and not await self._attempts(move):
+            migrating = isinstance(server, Server) and server.task == LIVE_MIGRATING
+            if not migrating and not await self._attempts(move):
                 return _failure(move, str(error))
         raise Underway
 

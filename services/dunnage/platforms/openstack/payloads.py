@@ -23,8 +23,13 @@ class Unread(Payload, frozen=True, kw_only=True):
     cause: str
     id: str | None = None
     host: str | None = None
-    # Nova says that it is deleted. Such a server may have lost its flavor.
-    gone: bool = False
+    # UNKNOWN for a server whose cell does not answer.
+    status: str | None = None
+
+    @property
+    def gone(self) -> bool:
+        """A deleted server may have lost its flavor."""
+        return self.status == "DELETED"
 
 
 class Flavor(Payload, frozen=True, kw_only=True):
@@ -76,7 +81,8 @@ class Server(Payload, frozen=True, kw_only=True):
     @property
     def gone(self) -> bool:
         """Whether it takes no room, and is not about to."""
-        return self.status == "DELETED" or (self.host is None and self.status != "BUILD")
+        coming = self.status == "BUILD" or self.task in ("unshelving", "spawning")
+        return self.status == "DELETED" or (self.host is None and not coming)
 
 
 class ServerGroup(Payload, frozen=True, kw_only=True):
@@ -241,5 +247,5 @@ def _unread(item: Raw, cause: str) -> Unread:
                 continue
         return None
 
-    host, gone = text("OS-EXT-SRV-ATTR:host", "host"), text("status") == "DELETED"
-    return Unread(cause=cause[:300], id=text("uuid", "id"), host=host, gone=gone)
+    host = text("OS-EXT-SRV-ATTR:host", "host")
+    return Unread(cause=cause[:300], id=text("uuid", "id"), host=host, status=text("status"))

@@ -1,6 +1,6 @@
 """Reading resource providers from Placement, and writing their ratios."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -29,19 +29,13 @@ async def heads(cloud: Cloud) -> list[ProviderHead]:
     return (await cloud.get("placement", "/resource_providers", _Listing)).resource_providers
 
 
-async def providers(
-    cloud: Cloud, known: Mapping[str, Provider], leaving: Collection[str] = ()
-) -> dict[str, Provider]:
-    """All of them, of which only those that have changed are read again.
-
-    Dropping an allocation need not change a generation, so those that hold one of `leaving` are read too.
-    """
+async def providers(cloud: Cloud, known: Mapping[str, Provider]) -> dict[str, Provider]:
+    """All of them. One that is `known` at its present generation is not read again."""
     found: dict[str, Provider] = {}
 
     async def read(head: ProviderHead) -> None:
         old = known.get(head.uuid)
-        same = old and (old.generation, old.root_provider_uuid) == (head.generation, head.root_provider_uuid)
-        if old and same and old.allocations.keys().isdisjoint(leaving):
+        if old and (old.generation, old.root_provider_uuid) == (head.generation, head.root_provider_uuid):
             found[head.uuid] = old
         elif provider := await _provider(cloud, head):
             found[head.uuid] = provider

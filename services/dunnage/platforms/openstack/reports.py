@@ -158,10 +158,12 @@ class Reports:
             for consumer in (one for provider in host.tree for one in provider.allocations):
                 server = picture.servers.get(owners.get(consumer, consumer))
                 workload = workloads.get(server.id or "") if server else None
-                counted = workload and (workload.name, workload.node) == (consumer, name)
-                # The room that a server is on its way to is held by its move, or by Nova's request.
-                busy = isinstance(server, Server) and not server.gone and (server.task or not server.host)
-                if not (counted or busy or (workload and workload.migrating)):
+                here = workload and workload.node == name
+                working = isinstance(server, Server) and not server.gone and (server.task or not server.host)
+                busy = working or (workload and workload.migrating)
+                # A migration holds the room that its server is charged until it has left. The room that a
+                # server is on its way to is held by its move, or by Nova's request.
+                if not (here and busy if consumer in owners else here or busy):
                     strangers.add((name, consumer))
         amounts: dict[str, Counter[str]] = {}
         for name, consumer in strangers if self._strangers is None else strangers & self._strangers:

@@ -13,7 +13,8 @@ from dunnage_schemas.model import Group, PastMove, Workload
 from dunnage_schemas.quantities import Resources
 
 LIVE_MIGRATING = "migrating"
-_LEAVING = (LIVE_MIGRATING, "resize_prep", "resize_migrating", "resize_migrated")
+# With the next task of a resize, Nova names the new host.
+_LEAVING = (LIVE_MIGRATING, "resize_prep", "resize_migrating")
 # How live migrations, cold ones and evacuations end well.
 _ARRIVED = ("completed", "finished", "confirming", "confirmed", "done")
 _MOVES_KEPT = 50
@@ -41,13 +42,14 @@ class Situation(NamedTuple):
 
 
 def doubtful_arrival(server: Server, migrations: Mapping[str, Migration], now: datetime) -> Migration | None:
-    """The live migration that has just brought a server to its host, unless it has completed.
+    """The live migration that brought a server to its host, if it failed or is still under way.
 
     Nova names the new host before its last steps, which can still fail.
     """
     last = max(migrations.values(), key=_age, default=None)
-    brought = last and (last.migration_type, last.dest_compute) == ("live-migration", server.host)
-    return last if last and brought and last.status != "completed" and last.is_recent(now) else None
+    if last is None or (last.migration_type, last.dest_compute) != ("live-migration", server.host):
+        return None
+    return last if last.failed or (not last.ended and last.is_recent(now)) else None
 
 
 def _age(migration: Migration) -> tuple[datetime, int]:

@@ -18,6 +18,7 @@ from dunnage.platforms.openstack.payloads import (
     Hints,
     Hypervisor,
     Migration,
+    Provider,
     Server,
     ServerGroup,
     Unread,
@@ -42,7 +43,6 @@ async def survey(cloud: Cloud, earlier: Picture | None = None) -> Picture:
     picture.whole = picture.gap is None
     await _read_hypervisors(cloud, picture)
     servers = await nova.servers(cloud)
-    picture.whole &= all(server.id for server in servers)
     _take_migrations(picture, await nova.migrations(cloud, picture.as_of - MOVE_LIFE))
     for group in await nova.groups(cloud):
         _take_group(picture, group)
@@ -58,9 +58,11 @@ async def survey(cloud: Cloud, earlier: Picture | None = None) -> Picture:
         if found := await nova.server(cloud, server_id):
             servers.append(found if found.id else Unread(cause="its answer has no id", id=server_id))
 
-    picture.servers = {key: known[key] for key in living if key in listed or not picture.whole}
     if picture.whole:
         await for_each(sorted((living | consumers) - listed), ask)
+    # A cell may have stopped answering since the services were listed.
+    picture.whole &= all(isinstance(one, Server) or (one.id and one.status != "UNKNOWN") for one in servers)
+    picture.servers = {key: known[key] for key in living if key in listed or not picture.whole}
     await _take_servers(cloud, picture, servers, earlier, surveying=True)
     return picture
 
@@ -74,10 +76,8 @@ async def catch_up(cloud: Cloud, picture: Picture, *, hosts: bool = True) -> Non
     servers = await nova.servers(cloud, since)
     await _take_servers(cloud, picture, servers)
     _take_migrations(picture, migrations := await nova.migrations(cloud, since))
-    leaving = {one.id for one in servers if one.id and one.gone}
-    leaving.update(key for one in migrations for key in (one.uuid, one.instance_uuid))
     # Last, since a server is given its allocation before its host.
-    providers = await placement.providers(cloud, picture.providers, leaving)
+    providers = await placement.providers(cloud, _trusted(picture, servers, migrations))
     if providers.keys() - picture.providers.keys():
         picture.awaited_until = began + _DISCOVERY
     picture.providers = providers
@@ -85,6 +85,23 @@ async def catch_up(cloud: Cloud, picture: Picture, *, hosts: bool = True) -> Non
         await _read_hypervisors(cloud, picture)
     if picture.gap is None:
         picture.as_of = began
+
+
+def _trusted(
+    picture: Picture, servers: list[Server | Unread], migrations: list[Migration]
+) -> dict[str, Provider]:
+    """The providers that these changes took no allocation from. A generation does not show that."""
+    # By consumer, the hypervisors where it stays.
+    homes = {
+        one.id: [] if one.gone else [home.id for home in picture.hypervisors.get(one.host or "", ())]
+        for one in servers
+    }
+    homes |= {key: [] for one in migrations for key in (one.uuid, one.instance_uuid)}
+    return {
+        uuid: one
+        for uuid, one in picture.providers.items()
+        if all(one.root_provider_uuid in homes[key] for key in one.allocations if key in homes)
+    }
 
 
 def _awaits_hypervisors(picture: Picture) -> bool:
