@@ -26,7 +26,8 @@ async def clusters(tmp_path):
         return cluster
 
     async with AsyncExitStack() as stack:
-        yield await asyncio.gather(start("east"), start("west"))
+        # In turn: a process started by one thread can briefly hold the port that another has just probed.
+        yield await start("east"), await start("west")
 
 
 async def create(cluster, name, **parts):

@@ -3,6 +3,7 @@ import asyncio
 from dunnage.platforms.openstack import placement
 from dunnage.platforms.openstack.cloud import Cloud
 from dunnage.platforms.openstack.settings import OpenStackSettings
+from tests.openstack.cloud.client import until
 from tests.openstack.cloud.configuration import CPU_RATIO, HOSTS, STUBBORN
 
 SETTING = ("ledger", "watcher", "overcommit", "actuator")
@@ -46,11 +47,16 @@ async def test_a_ratio_that_nova_conf_keeps_reverting_is_reported_and_not_fought
         while not (notes := list((await live.state()).notes.values())):
             await cloud.rounds_pass(1)
     assert f"the memory ratio of {STUBBORN} was set to 1.5 3 times" in notes[0].text
+
+    async def put_back():
+        return (await cloud.inventories(STUBBORN))["MEMORY_MB"]["allocation_ratio"] == 1
+
+    # The note may come before Nova has undone the last write.
+    await until(put_back)
     await cloud.rounds_pass(4)
     assert sum(one.endswith(" 200") for one in cloud.writes()) == 3
-    held = await cloud.inventories(STUBBORN)
     # Its nova.conf has only an initial ratio for CPUs, so that one stands.
-    assert (held["MEMORY_MB"]["allocation_ratio"], held["VCPU"]["allocation_ratio"]) == (1, 4)
+    assert (await cloud.inventories(STUBBORN))["VCPU"]["allocation_ratio"] == 4
 
 
 async def test_a_write_that_a_claim_overtakes_is_made_again(cloud, clouds_file):

@@ -29,6 +29,7 @@ class Cloud:
         self.folder, self.ports = folder, json.loads((folder / "ports.json").read_text())
         self.auth, self._http = admin_auth(self.url("keystone")), http
         self.token = self.user = self.project = None
+        self._providers = {}
 
     def url(self, service):
         return f"http://127.0.0.1:{self.ports[service]}"
@@ -185,8 +186,10 @@ class Cloud:
         return [one for one in self.calls() if " GET " not in one and "/auth/tokens" not in one]
 
     async def provider(self, host):
-        (found,) = (await self.placement("GET", f"/resource_providers?name={host}"))["resource_providers"]
-        return f"/resource_providers/{found['uuid']}"
+        if host not in self._providers:
+            (found,) = (await self.placement("GET", f"/resource_providers?name={host}"))["resource_providers"]
+            self._providers[host] = f"/resource_providers/{found['uuid']}"
+        return self._providers[host]
 
     async def inventories(self, host):
         return (await self.placement("GET", f"{await self.provider(host)}/inventories"))["inventories"]
@@ -235,7 +238,8 @@ class Cloud:
         for service in (await self.compute("GET", "/os-services?binary=nova-compute"))["services"]:
             # In this order, or Nova leaves the trait of a disabled host in Placement.
             if service["forced_down"]:
-                await asyncio.to_thread(self._close_evacuations)
+                # Nova lets an evacuated host come up only after this, which its service does at a restart.
+                await self._edit_cell("UPDATE migrations SET status = 'completed' WHERE status = 'done'")
                 await self.set_service(service["host"], forced_down=False)
             if service["status"] != "enabled":
                 await self.set_service(service["host"], status="enabled")
@@ -249,12 +253,17 @@ class Cloud:
             for group in groups:
                 await self.compute("DELETE", f"/os-server-groups/{group['id']}")
         await asyncio.gather(*map(self._clear_provider, HOSTS))
+        # Or every round of a watcher would page through the servers and migrations of earlier tests.
+        for table in ("instances", "migrations"):
+            await self._edit_cell(f"UPDATE {table} SET updated_at = '2000-01-01 00:00:00.000000'")
         (self.folder / "calls").write_text("")
 
-    def _close_evacuations(self):
-        """Nova lets an evacuated host come up only after this, which its service would do at a restart."""
-        with closing(sqlite3.connect(self.folder / "cell1.db", timeout=100)) as cell, cell:
-            cell.execute("UPDATE migrations SET status = 'completed' WHERE status = 'done'")
+    async def _edit_cell(self, statement):
+        def edit():
+            with closing(sqlite3.connect(self.folder / "cell1.db", timeout=100)) as cell, cell:
+                cell.execute(statement)
+
+        await asyncio.to_thread(edit)
 
     async def _clear_provider(self, host):
         for consumer in (await self.placement("GET", f"{await self.provider(host)}/allocations"))[

@@ -56,6 +56,7 @@ def write_configuration(folder, ports):
     _write(
         folder / "keystone.conf",
         {
+            "api": {"response_validation": "ignore"},
             "database": database("keystone"),
             "fernet_tokens": {"key_repository": folder / "keys"},
             "fernet_receipts": {"key_repository": folder / "keys"},
@@ -83,7 +84,7 @@ def write_configuration(folder, ports):
                 "service_down_time": 300,
             },
             # Small, so that every listing of servers or migrations takes several pages.
-            "api": {"max_limit": 3},
+            "api": {"max_limit": 3, "response_validation": "ignore"},
             "api_database": database("api"),
             "database": database("cell1"),
             "conductor": {"workers": 1},

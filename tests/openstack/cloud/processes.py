@@ -3,26 +3,29 @@
 import asyncio
 import json
 import os
+import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
-from dunnage.cli.servers import Server, free_port
+from dunnage.cli.servers import Server, port_is_free
 from tests.openstack.cloud.client import SMALL, administered, until
 from tests.openstack.cloud.configuration import HOSTS, INSTALLED, PASSWORD, REGION, write_configuration
 
 _SERVICE = [str(INSTALLED / "openstack/bin/python"), str(Path(__file__).with_name("service.py"))]
 _PORTS = ("keystone", "placement", "nova", "standin", "rabbitmq", "epmd", "erlang", "dunnage")
+# `Server` wants a port for these too, though they listen on none.
+_SILENT = ("conductor", "scheduler", *HOSTS)
 
 
 class _Launcher:
     def __init__(self, folder, stack):
-        self.folder, self.stack, ports = folder, stack, set()
-        while len(ports) < len(_PORTS):
-            ports.add(free_port())
-        self.servers = {}
-        self.ports = dict(zip(_PORTS, ports, strict=True))
+        self.folder, self.stack, self.servers = folder, stack, {}
+        # Below those that the kernel hands out, since some stay unbound for minutes.
+        free = filter(port_is_free, count(20_000 + os.getpid() % 500 * 20))
+        self.ports = {name: next(free) for name in (*_PORTS, *_SILENT)}
         variables = {
             "PATH": f"{INSTALLED}/rabbitmq/bin:{os.environ['PATH']}",
             "HOME": folder,
@@ -49,9 +52,8 @@ class _Launcher:
 
     def start(self, name, ready, *command):
         command = [*self.environment, *map(str, command)]
-        port = self.ports.get(name) or free_port()
         server = self.servers[name] = Server(
-            name, port, command=command, folder=self.folder / name, ready=ready
+            name, self.ports[name], command=command, folder=self.folder / name, ready=ready
         )
         self.stack.callback(server.kill)
         server.start()
@@ -59,11 +61,12 @@ class _Launcher:
     def serve(self, name, module):
         self.start(name, "Serving", *_SERVICE, "wsgi", name, module, self.ports[name])
 
-    def manage(self, project, *arguments):
-        options = ["--config-file", f"{self.folder}/{project}.conf"]
-        command = [*self.environment, *_SERVICE, f"{project}-manage", *options, *arguments]
+    def manage(self, project, *lines):
+        option = shlex.quote(f"--config-file={self.folder}/{project}.conf")
+        runs = [f"{option} {line}" for line in lines]
+        command = [*self.environment, *_SERVICE, "each", f"{project}-manage", *runs]
         done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=self.folder)
-        assert done.returncode == 0, f"{project}-manage {arguments} failed:\n{done.stdout}{done.stderr}"
+        assert done.returncode == 0, done.stdout + done.stderr
 
     def rabbitmq(self):
         self.start("epmd", "epmd running", "epmd", "-d")
@@ -72,30 +75,25 @@ class _Launcher:
         )
 
     def keystone(self):
-        self.manage("keystone", "db_sync")
-        owner = ["--keystone-user", str(os.getuid()), "--keystone-group", str(os.getgid())]
-        self.manage("keystone", "fernet_setup", *owner)
         address = f"http://127.0.0.1:{self.ports['keystone']}/v3"
-        urls = [f"--bootstrap-{interface}-url={address}" for interface in ("public", "internal")]
+        urls = f"--bootstrap-public-url={address} --bootstrap-internal-url={address}"
         self.manage(
             "keystone",
-            "bootstrap",
-            f"--bootstrap-password={PASSWORD}",
-            f"--bootstrap-region-id={REGION}",
-            *urls,
+            "db_sync",
+            f"fernet_setup --keystone-user={os.getuid()} --keystone-group={os.getgid()}",
+            f"bootstrap --bootstrap-password={PASSWORD} --bootstrap-region-id={REGION} {urls}",
         )
         self.serve("keystone", "keystone.wsgi.api")
 
     def placement(self):
         self.serve("standin", "standin")
-        self.manage("placement", "db", "sync")
+        self.manage("placement", "db sync")
         self.serve("placement", "placement.wsgi.api")
 
     def cells(self):
-        self.manage("nova", "api_db", "sync")
-        self.manage("nova", "cell_v2", "map_cell0", f"--database_connection=sqlite:///{self.folder}/cell0.db")
-        self.manage("nova", "cell_v2", "create_cell", "--name=cell1")
-        self.manage("nova", "db", "sync")
+        cell0 = shlex.quote(f"--database_connection=sqlite:///{self.folder}/cell0.db")
+        cells = f"cell_v2 map_cell0 {cell0}", "cell_v2 create_cell --name=cell1"
+        self.manage("nova", "api_db sync", *cells, "db sync")
 
     def nova(self, program, name, *files):
         options = [f"--config-file={self.folder}/{file}.conf" for file in ("nova", *files)]
@@ -140,5 +138,5 @@ def running_cloud(folder):
         )
         _together(*([launch.nova, "compute", host, host] for host in HOSTS))
         asyncio.run(_furnish(folder))
-        launch.manage("nova", "cell_v2", "discover_hosts")
+        launch.manage("nova", "cell_v2 discover_hosts")
         yield launch.servers

@@ -1,13 +1,15 @@
 """Runs one OpenStack program, in the environment that they are installed in.
 
-Usage: service.py wsgi NAME MODULE PORT, or service.py PROGRAM ARGUMENT...
+Usage: service.py wsgi NAME MODULE PORT, service.py PROGRAM ARGUMENT..., or service.py each PROGRAM LINE...
 The programs are the real ones. What is changed for them is all in this file: they cannot leave loopback,
 they can share SQLite files, Dunnage's calls are noted and can be made to fail, the cell can be cut off from
 the API, and the hypervisor is a fake that a test can hold up or make fail.
 """
 
+import gc
 import os
 import re
+import shlex
 import socketserver
 import sqlite3
 import sys
@@ -138,12 +140,29 @@ def serve_wsgi(name, module, port):
     server.serve_forever()
 
 
+def load(program):
+    (entry,) = metadata.entry_points(group="console_scripts", name=program)
+    return entry.load()
+
+
+def run_each(program, *lines):
+    """Once for each line of arguments, in turn. Importing takes most of a run, so it is done only once."""
+    load(program)
+    for line in lines:
+        if os.fork() == 0:
+            main(program, *shlex.split(line))
+        if os.wait()[1]:
+            sys.exit(f"{program} {line} failed")
+    sys.exit()
+
+
 def main(program, *arguments):
     if program == "wsgi":
         serve_wsgi(*arguments)
+    if program == "each":
+        run_each(*arguments)
     sys.argv[:] = [program, *arguments]
-    (entry,) = metadata.entry_points(group="console_scripts", name=program)
-    run = entry.load()
+    run = load(program)
     if program == "nova-compute":
         add_hypervisor()
     sys.exit(run())
@@ -151,6 +170,8 @@ def main(program, *arguments):
 
 # Outside `main`, since a service's workers may be fresh processes that import this file.
 sys.addaudithook(stay_on_loopback)
+# At its default pace the collector takes much of these programs' time.
+gc.set_threshold(100_000)
 # These find the machine's address by opening a socket toward the outside.
 netutils.get_my_ipv4, netutils.get_my_ipv6 = lambda: "127.0.0.1", lambda: "::1"
 sqlite3.connect = sqlite3.dbapi2.connect = connect
