@@ -146,7 +146,7 @@ class _ReplicatedRedis(_Failovers):
             await until(partial(_is_written, others, head, last), "another Redis to be written")
             pause = time.monotonic() - began
             await rig.recovered()
-        await until(partial(_follows, node), "the old primary to follow the new one")
+        await until(partial(_are_paired, self._redis.nodes), "each primary to have its replica again")
         return {"snapshot": pause}
 
 
@@ -157,6 +157,11 @@ async def _is_written(nodes, head, beyond):
                 if int(await redis.hget(head, "revision") or 0) > beyond:
                     return True
     return False
+
+
+async def _are_paired(nodes):
+    """The node that returns need not be the replica, since Sentinel may fail over once more."""
+    return sum([await _follows(node) for node in nodes]) == len(nodes) // 2
 
 
 async def _follows(node):

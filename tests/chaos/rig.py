@@ -92,17 +92,24 @@ class Rig:
     async def recovered(self):
         """Wait until every process says that it is ready, and new workloads are started."""
         moment = time.monotonic()
+
+        async def ready(replica):
+            if replica.status is not None:
+                raise Failed(f"{replica.name} ended by itself with status {replica.status}")
+            with suppress(httpx.TransportError):
+                address = replica.address
+                return address and (await client.get(f"http://{address}/readyz")).is_success
+            return False
+
+        async def all_ready():
+            # At once, since a process may find out that a server is lost only when it is asked.
+            answers = await asyncio.gather(*map(ready, waiting))
+            waiting[:] = [one for one, answer in zip(waiting, answers, strict=True) if not answer]
+            return not waiting
+
+        waiting = list(self.replicas)
         async with httpx.AsyncClient(trust_env=False, verify=False) as client:
-            for replica in self.replicas:
-
-                async def ready(replica=replica):
-                    if replica.status is not None:
-                        raise Failed(f"{replica.name} ended by itself with status {replica.status}")
-                    with suppress(httpx.TransportError):
-                        address = replica.address
-                        return address and (await client.get(f"http://{address}/readyz")).is_success
-
-                await until(ready, f"{replica.name} to be ready")
+            await until(all_ready, lambda: f"{waiting[0].name} to be ready")
         for subject in self.subjects:
             if subject.world.loaded:
                 await until(lambda one=subject: one.has_placed_since(moment), f"{subject.name} to place")
