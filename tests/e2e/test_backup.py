@@ -91,6 +91,8 @@ async def test_dead_letters_are_listed_and_sent_again_as_they_were_or_mended(liv
     assert (await live.state()).policy.pipeline == "own"
     assert [one.number for one in await live.fleet.dead.listed()] == [3]
 
-    (mended := tmp_path / "mended.json").write_text(json.dumps(typo).replace('"lots"', "4"))
+    (mended := tmp_path / "mended.json").write_text(json.dumps(typo))
+    assert "$.data.capacity" in (await live.cli("resend", 3, "--with", mended, status=2)).stderr
+    mended.write_text(json.dumps(typo).replace('"lots"', "4"))
     await live.cli("resend", 3, "--with", mended)
     assert (list((await live.state()).nodes), await live.fleet.dead.listed()) == (["n1"], [])

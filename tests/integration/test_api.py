@@ -223,6 +223,19 @@ def test_start_up_names_a_token_or_certificate_that_is_missing(tmp_path, capsys)
         wire(**beyond, api={"open": True})
 
 
+def test_all_workers_start_without_the_api_where_http_is_opened_only_for_probes(capsys):
+    def has_api(**written):
+        return "api" in wiring.named_workers(["all"], convert(written, Settings))
+
+    assert has_api()
+    assert has_api(http="127.0.0.1:8480")
+    assert has_api(http="0.0.0.0:8480", api={"token": "secret"})
+    assert has_api(http="0.0.0.0:8480", fleets={"prod": {"cortex": {}}})
+    assert not capsys.readouterr().err
+    assert not has_api(http="0.0.0.0:8480")
+    assert "the api is left out" in capsys.readouterr().err
+
+
 async def test_pipeline_that_has_never_loaded_is_not_replaced_by_one_without_its_filters(
     live, tmp_path, impatient
 ):

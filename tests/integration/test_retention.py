@@ -18,11 +18,14 @@ def eager(monkeypatch):
     monkeypatch.setattr(retention, "_LOOK_SECONDS", 0.01)
 
 
-async def churn(live, first, last):
+async def churn(live, first, last, names=1000):
     """Each workload goes when the fifth after it comes."""
     for start in range(first, last, 10):
         await live.publish(
-            [[workload(f"w{n}"), WorkloadRemoval(name=f"w{n - 5}")] for n in range(start, start + 10)]
+            [
+                [workload(f"w{n % names}"), WorkloadRemoval(name=f"w{(n - 5) % names}")]
+                for n in range(start, start + 10)
+            ]
         )
 
 
@@ -37,15 +40,17 @@ async def test_under_endless_churn_the_log_the_checkpoints_and_redis_stay_bounde
     live.configure(retention=SMALL)
     await live.start("ledger")
     await live.publish(nodes(2))
-    await churn(live, 0, 400)
+    # Few names leave few tombstones, which would otherwise space the checkpoints out.
+    await churn(live, 0, 400, names=10)
 
     async def bounded():
+        await churn(live, 0, 10, names=10)
         held = (await live.fleet.log.info()).state.messages, len(await live.fleet.checkpoints.listed())
         chunks = (await live.jetstream.stream_info(live.fleet.checkpoints.stream)).state.messages
-        return held[0] >= 40 and held <= (200, 6) and chunks == 2 * held[1]
+        return 40 <= held[0] <= 200 and held[1] <= 6 and chunks == 2 * held[1]
 
-    await starts_after(live, 600)
     await eventually(bounded)
+    assert (await live.fleet.log.info()).state.first_seq > 600
     await live.assert_redis_equals_the_log()
     assert await live.redis.hlen(live.fleet.snapshot.key("workloads")) == 5
 

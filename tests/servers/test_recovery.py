@@ -96,3 +96,12 @@ async def test_an_actuator_that_wakes_makes_no_call_before_it_has_caught_up(live
         await live.fleet.mirror.until(lambda _: True)
         calls.want([Duty("w", 1, call)])
         assert await eventually(lambda: called) == [True]
+
+
+async def test_a_dead_letter_whose_type_was_wrong_is_mended_under_the_right_one(live, tmp_path):
+    await live.start("ledger")
+    event = '{"type": "node.observd", "data": {"name": "n1", "capacity": {"cpu": 4}}}'
+    await live.judged([await live.send("node.observd", event.encode())])
+    (mended := tmp_path / "mended.json").write_text(event.replace("observd", "observed"))
+    await live.cli("resend", 1, "--with", mended)
+    assert (list((await live.state()).nodes), await live.fleet.dead.listed()) == (["n1"], [])

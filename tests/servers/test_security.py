@@ -12,7 +12,9 @@ import nats
 import nkeys
 import pytest
 
+from dunnage.cli.errors import BadInput
 from dunnage.cli.servers import HOST, free_port
+from dunnage.cli.settings import Settings
 from tests.support.certificates import self_signed
 from tests.support.clusters import nats_server, redis_server
 from tests.support.live import DUNNAGE, EXAMPLES, Process, eventually
@@ -236,3 +238,9 @@ async def test_under_the_sample_permissions_a_publisher_writes_only_to_its_own_i
         await eventually(checkpointed)
     await site.cli("backup", site.folder / "backup.jsonl", "--fleet", "prod")
     assert (refusals.empty(), "violation" in process.output.read_text()) == (True, False)
+
+
+def test_a_bad_option_in_the_address_of_redis_is_named_without_the_password():
+    with pytest.raises(BadInput, match="'db'") as refusal:
+        Settings(redis_url=f"redis://:{SECRET}@127.0.0.1:1?db=x").endpoints()
+    assert SECRET not in str(refusal.value)

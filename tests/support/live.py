@@ -111,7 +111,7 @@ class Live:
         """Run workers in this process, all by default. Returns a function that stops them."""
         settings = Settings(nats_url=self.servers.nats.url, redis_url=self.servers.redis.url)
         fleets = {self.name: convert(self._entry, FleetEntry)}
-        application = wiring.application(settings, fleets, wiring.named_workers(workers or ["all"]))
+        application = wiring.application(settings, fleets, wiring.named_workers(workers or ["all"], settings))
 
         async def ready():
             return task.result() if task.done() else not await application.unready()
@@ -203,9 +203,14 @@ class Live:
                 image, tip = await self.fleet.snapshot.image()
                 return image.state() if tip.revision == await self.fleet.log.last_revision() else None
 
-        stored, folded = await eventually(caught_up), (await self.fleet.history.base()).state()
-        async for _, event in self.fleet.history.facts(folded.revision, stored.revision, folded.inbox):
-            folded.apply(decode(event, Event[Fact]).data)
+        async def fold():
+            folded = (await self.fleet.history.base()).state()
+            async for _, event in self.fleet.history.facts(folded.revision, stored.revision, folded.inbox):
+                folded.apply(decode(event, Event[Fact]).data)
+            return folded
+
+        stored = await eventually(caught_up)
+        folded = await self.fleet.history.steadily(fold)
         assert (stored.tables, stored.inbox) == (folded.tables, folded.inbox)
 
 

@@ -1,7 +1,7 @@
 """The one place where workers, platforms and settings are put together."""
 
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,10 +19,12 @@ from dunnage.cli.settings import (
     Settings,
     host_and_port,
 )
+from dunnage.cli.terminal import warn
 from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
+from dunnage.runtime.access import ApiSettings
 from dunnage.runtime.application import FleetWiring, Worker
 from dunnage.runtime.ports import Platform, Watcher
 from dunnage.runtime.process import Process
@@ -47,13 +49,22 @@ _WITHOUT_SETTINGS: dict[str, Worker] = {
 WORKERS = (*_WITHOUT_SETTINGS, "api")
 
 
-def named_workers(names: Iterable[str]) -> list[str]:
+def all_workers(settings: Settings) -> Sequence[str]:
+    """Settings that open `http` only for probes and metrics get no api, rather than a refusal."""
+    asked = settings.api != ApiSettings() or any(entry.cortex for entry in settings.fleets.values())
+    if asked or settings.http is None or _is_loopback(settings.http):
+        return WORKERS
+    warn(f"the api is left out, since it needs a token to listen on {settings.http}")
+    return tuple(_WITHOUT_SETTINGS)
+
+
+def named_workers(names: Iterable[str], settings: Settings) -> list[str]:
     chosen: list[str] = []
     for name in names:
         if name != "all" and name not in WORKERS:
             hint = suggest(name, WORKERS) or f"; there are: all, {', '.join(WORKERS)}"
             raise BadInput(f"there is no worker {name!r}{hint}")
-        chosen += WORKERS if name == "all" else [name]
+        chosen += all_workers(settings) if name == "all" else [name]
     return chosen
 
 

@@ -4,6 +4,7 @@ Redis is in neither, since it follows from the log.
 """
 
 from contextlib import aclosing, suppress
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -13,11 +14,19 @@ from nats.js.errors import NotFoundError
 from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.judge import settle
 from dunnage.files.archive import Archive, Message, create_archive
+from dunnage.files.errors import STANDARD_INPUT
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.log import Tip
 from dunnage.runtime.reader import stored
-from dunnage.runtime.streams import ensure_stream, log_stream, other_streams, restored_subject, stream_name
-from dunnage.runtime.tasks import now
+from dunnage.runtime.streams import (
+    check_open,
+    ensure_stream,
+    log_stream,
+    other_streams,
+    restored_subject,
+    stream_name,
+)
+from dunnage.runtime.tasks import Interrupted, now
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import RecordsKept
 
@@ -25,10 +34,14 @@ _AT_ONCE = 256
 
 
 async def back_up(fleet: Fleet, path: Path) -> int:
-    """Returns the last revision. The fleet may be running.
+    """Returns the last revision. The fleet may be running. Standard output cannot be begun again."""
+    write = partial(_write, fleet, path)
+    return await (write() if path == STANDARD_INPUT else fleet.history.steadily(write))
 
-    The inbox is read before the log's end is fixed, so each acknowledged event is in one or the other.
-    """
+
+async def _write(fleet: Fleet, path: Path) -> int:
+    """The inbox is read before the log's end is fixed, so each acknowledged event is in one or the other."""
+    check_open(fleet.name, (await fleet.log.info()).config)
     inbox = (await fleet.inbox.info()).config.description
     waiting = [one async for one in stored(fleet.nats, stream_name("in", fleet.name))]
     image, end = await fleet.history.base(), await fleet.log.last_revision()
@@ -65,7 +78,10 @@ async def restore(fleet: Fleet, archive: Archive) -> int:
     jetstream, image, subject = fleet.nats.jetstream(), archive.base, restored_subject(fleet.name)
     closed = log_stream(fleet.name).evolve(subjects=[subject], first_seq=image.revision or None)
     await _delete(fleet, stream_name("log", fleet.name))
-    await ensure_stream(fleet.nats, closed, fleet.replicas)
+    if (await ensure_stream(fleet.nats, closed, fleet.replicas)).subjects != closed.subjects:
+        raise Interrupted(
+            "a worker is running, and has made an empty log; stop it, and restore with --replace"
+        )
     for stream in (stream_name("in", fleet.name), stream_name("dead", fleet.name), fleet.checkpoints.stream):
         await _delete(fleet, stream)
 

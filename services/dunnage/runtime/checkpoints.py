@@ -1,6 +1,7 @@
 """A fleet's checkpoints: its state at some revisions, as compressed archives in the JetStream object store.
 
-One counts only while the log holds the very fact that it ends with.
+One counts only while the log holds the very fact that it ends with, and the store holds all of it. A paused
+ledger may save one late or a second time, so none takes another's place, and their order means nothing.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import gzip
 from datetime import datetime
 from io import BytesIO
 from pathlib import Path
+from uuid import uuid4
 
 from msgspec import Struct
 from nats.aio.client import Client
@@ -37,6 +39,8 @@ class Checkpoint(Struct, frozen=True):
     records: int
     # The bucket's first sequence that may be part of it.
     since: int
+    # The object's name, if that is not just the revision.
+    name: str = ""
     format: int = FORMAT
 
     @property
@@ -57,7 +61,11 @@ class Checkpoints:
                 objects = await (await self._jetstream.object_store(self._bucket)).list(ignore_deletes=True)
         except NotFoundError:
             return []
-        found = (decode((one.description or "").encode(), Checkpoint) for one in objects)
+        # The client takes an object's chunks away if the last step of writing it goes unacknowledged.
+        prefix = f"$O.{self._bucket}.C."
+        chunks = (await self._jetstream.stream_info(self.stream, f"{prefix}>")).state.subjects or {}
+        whole = (one for one in objects if chunks.get(f"{prefix}{one.nuid}") == one.chunks)
+        found = (decode((one.description or "").encode(), Checkpoint) for one in whole)
         return sorted([one for one in found if await self._log.holds(one.tip)], key=lambda one: one.revision)
 
     async def newest(self) -> tuple[Image, Tip]:
@@ -67,15 +75,12 @@ class Checkpoints:
 
     async def load(self, checkpoint: Checkpoint) -> Image:
         check_format(checkpoint.format)
-        store, name, packed = (
-            await self._jetstream.object_store(self._bucket),
-            str(checkpoint.revision),
-            BytesIO(),
-        )
+        store, packed = await self._jetstream.object_store(self._bucket), BytesIO()
+        name = checkpoint.name or str(checkpoint.revision)
         size = (await store.get_info(name)).size or 0
         async with asyncio.timeout(_PATIENCE_SECONDS + size / _BYTES_A_SECOND):
             await store.get(name, packed)
-        return await asyncio.to_thread(_unpacked, name, packed)
+        return await asyncio.to_thread(_unpacked, checkpoint.revision, packed)
 
     async def save(self, image: Image, tip: Tip, replicas: int | None) -> Checkpoint:
         packed = await asyncio.to_thread(_packed, self._log.fleet, image)
@@ -88,16 +93,20 @@ class Checkpoints:
                 lambda count: self._jetstream.create_object_store(self._bucket, replicas=count),
             )
         since = (await self._jetstream.stream_info(self.stream)).state.last_seq + 1
-        checkpoint = Checkpoint(*tip, image.at or now(), sum(map(len, image.tables.values())), since)
-        name = str(tip.revision)
+        name = f"{tip.revision}-{uuid4().hex}"
+        checkpoint = Checkpoint(*tip, image.at or now(), sum(map(len, image.tables.values())), since, name)
         await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
         return checkpoint
 
-    async def drop_before(self, checkpoint: Checkpoint) -> None:
-        """This also takes away what a killed writer left half written, which deleting objects would not."""
-        # The server reads a lower sequence as an order to purge everything.
-        if checkpoint.since > 1:
-            await self._jetstream.purge_stream(self.stream, seq=checkpoint.since)
+    async def trim_to(self, base: Checkpoint) -> None:
+        """Have the log start at a checkpoint, once that has been read back, and drop the earlier ones."""
+        if base not in await self.listed():
+            raise Interrupted(f"the checkpoint at revision {base.revision} is gone")
+        await self.load(base)
+        await self._log.trim(base.tip)
+        # A purge also takes what a killed writer left half written. Below 2, it would take everything.
+        if (since := min((one.since for one in await self.listed()), default=0)) > 1:
+            await self._jetstream.purge_stream(self.stream, seq=since)
 
 
 def _packed(fleet: str, image: Image) -> bytes:
@@ -107,11 +116,11 @@ def _packed(fleet: str, image: Image) -> bytes:
     return packed.getvalue()
 
 
-def _unpacked(name: str, packed: BytesIO) -> Image:
+def _unpacked(revision: int, packed: BytesIO) -> Image:
     packed.seek(0)
     try:
-        archive = Archive(Path(name), gzip.GzipFile(fileobj=packed))
+        archive = Archive(Path(str(revision)), gzip.GzipFile(fileobj=packed))
         list(archive.facts())
     except BadFile as error:
-        raise Interrupted(f"the checkpoint at revision {name} is damaged: {error.cause}") from None
+        raise Interrupted(f"the checkpoint at revision {revision} is damaged: {error.cause}") from None
     return archive.base

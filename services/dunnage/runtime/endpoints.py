@@ -146,7 +146,10 @@ class Endpoints:
         if settings.password_file:
             login["credential_provider"] = _Password(settings.user, settings.password_file)
         if not kind:
-            client: Redis = Redis.from_url(self.redis_url, **reach, **login)
+            try:
+                client: Redis = Redis.from_url(self.redis_url, **reach, **login)
+            except ValueError as error:
+                raise Interrupted(f"the address of Redis cannot be used: {error}") from None
             return client
         # Every caller starts again by itself, and a write that is repeated here would be refused as stale.
         reach |= {"ssl": base == "rediss", "retry": Retry(NoBackoff(), 0)}

@@ -1,26 +1,47 @@
 """A fleet's past, as far as it is kept: the state where the log starts, and every fact since."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from typing import TypeVar
 
 from dunnage.files.image import Image, effect_of
 from dunnage.runtime.checkpoints import Checkpoints
 from dunnage.runtime.log import Log, Tip, step
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.tasks import OUTAGES, Interrupted
 from dunnage_schemas.facts import RecordsKept
+
+T = TypeVar("T")
+_ATTEMPTS = 10
 
 
 class History:
     def __init__(self, source: Log, checkpoints: Checkpoints) -> None:
         self._log, self._checkpoints = source, checkpoints
 
+    async def steadily(
+        self, read: Callable[[], Awaitable[T]], is_suspect: Callable[[T], bool] = lambda _: False
+    ) -> T:
+        """Read again if the log was trimmed meanwhile, and that may be why it went wrong."""
+        for _ in range(_ATTEMPTS - 1):
+            first = (await self._log.info()).state.first_seq
+            try:
+                found = await read()
+            except OUTAGES:
+                if (await self._log.info()).state.first_seq == first:
+                    raise
+            else:
+                if not is_suspect(found) or (await self._log.info()).state.first_seq == first:
+                    return found
+        return await read()
+
     async def base(self) -> Image:
         """The earliest state that can be had: the empty one, or else the oldest checkpoint."""
-        first = (await self._log.info()).state.first_seq
+        first, listed = (await self._log.info()).state.first_seq, await self._checkpoints.listed()
+        # A log that was restored from revision 1 has only a blank there.
+        if listed and (first > 1 or listed[0].revision == 1):
+            return await self._checkpoints.load(listed[0])
         if first <= 1:
             return Image()
-        for checkpoint in await self._checkpoints.listed():
-            return await self._checkpoints.load(checkpoint)
         raise Interrupted(f"the log starts at revision {first}, and no checkpoint holds what came before")
 
     async def facts(

@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Any
 from uuid import uuid4
 
-from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
+from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError, NotFoundError
 from nats.js.kv import KeyValue
 
 from dunnage.runtime.fleet import Fleet
@@ -27,6 +27,7 @@ from dunnage.runtime.telemetry import LEADING, log
 
 # A standby takes over within the life of a lease plus one poll.
 LIFE_SECONDS = 5.0
+_BUCKET = "dunnage-leases"
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _DEFERRING_SECONDS = 1.5
@@ -37,6 +38,13 @@ _HAND_OVER_SECONDS = 3.0
 class LeaseLost(Interrupted):
     def __init__(self) -> None:
         super().__init__("the lease was lost")
+
+
+async def is_held(fleet: Fleet, worker: str) -> bool:
+    with suppress(NotFoundError):
+        await (await fleet.nats.jetstream().key_value(_BUCKET)).get(f"{fleet.name}.{worker}")
+        return True
+    return False
 
 
 class _Holdings:
@@ -108,9 +116,7 @@ class Lease:
         LEADING.labels(self._fleet.name, self._worker).set(holding)
 
     async def _acquire(self) -> None:
-        self._bucket = await open_bucket(
-            self._fleet.nats, "dunnage-leases", LIFE_SECONDS, self._fleet.replicas
-        )
+        self._bucket = await open_bucket(self._fleet.nats, _BUCKET, LIFE_SECONDS, self._fleet.replicas)
         while True:
             if _HELD.counts[self._worker]:
                 await asyncio.sleep(_POLL_SECONDS)

@@ -46,7 +46,7 @@ class _Apart:
         def main() -> None:
             try:
                 ended.set_result(uvloop.run(work()))
-            except Exception as error:  # noqa: BLE001 - raised in the main thread
+            except BaseException as error:  # noqa: BLE001 - raised in the main thread
                 ended.set_exception(error)
 
         # A daemon, so that a fleet which is stuck cannot keep the process from ending.

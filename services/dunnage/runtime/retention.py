@@ -23,11 +23,9 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
     first, begun, holder = (await fleet.log.info()).state.first_seq, await fleet.log.begun_at(), None
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        if _is_due(retention, kept[-1] if kept else None, logged(), begun or now()):
-            image = await fleet.checkpoints.load(kept[-1]) if kept else await fleet.history.base()
-            tip = await fleet.history.advance(image, logged())
-            kept.append(await fleet.checkpoints.save(image, tip, fleet.replicas))
-            del image
+        if _is_due(retention, kept[-1] if kept else None, revision := logged(), begun or now()):
+            await _make_checkpoint(fleet, revision)
+            kept = await fleet.checkpoints.listed()
         begun = begun or now()
         if spent := [one for one in _spent(retention, kept, logged()) if one.revision > first]:
             unread, reader = await fleet.log.first_unread()
@@ -38,9 +36,14 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
                     )
                 continue
             base = [one for one in spent if one.revision <= unread][-1]
-            await fleet.log.trim(base.tip)
-            await fleet.checkpoints.drop_before(base)
+            await fleet.checkpoints.trim_to(base)
             kept, first, holder = kept[kept.index(base) :], base.revision, None
+
+
+async def _make_checkpoint(fleet: Fleet, revision: int) -> None:
+    image, _ = await fleet.checkpoints.newest()
+    if image.revision < revision:
+        await fleet.checkpoints.save(image, await fleet.history.advance(image, revision), fleet.replicas)
 
 
 def _is_due(retention: Retention, newest: Checkpoint | None, revision: int, begun: datetime) -> bool:

@@ -122,7 +122,7 @@ class Snapshot:
                     await asyncio.sleep(_GATHER_SECONDS)
 
     async def _rebuild(self, head: Head, checkpoints: Checkpoints) -> tuple[Tip, int]:
-        """Start from the newest checkpoint. Until it is all there, the head's id says whose turn it is."""
+        """Start from the newest checkpoint. Each write leaves a new id, so a lost one is missed."""
         image, tip = await checkpoints.newest()
         turn = Tip(0, uuid4().hex)
         listed = (key.decode() for key in head if key.startswith(self.key("").encode()))
@@ -132,7 +132,8 @@ class Snapshot:
             ((table, key), one) for table, records in image.tables.items() for key, one in records.items()
         )
         while part := dict(islice(rest, _RECORDS_PER_WRITE)):
-            await self._write(turn, turn, 0, part)
+            before, turn = turn, Tip(0, uuid4().hex)
+            await self._write(before, turn, 0, part)
         await self._write(turn, tip, image.inbox, {})
         return tip, image.inbox
 

@@ -62,10 +62,14 @@ def other_streams(fleet: str) -> list[api.StreamConfig]:
 
 async def ensure_streams(nats: Client, fleet: str, replicas: int | None) -> None:
     """Create what is missing. A stream that exists keeps whatever settings an operator gave it."""
-    if (await ensure_stream(nats, log_stream(fleet), replicas)).subjects == [restored_subject(fleet)]:
-        raise Interrupted("the fleet is being restored; if that was broken off, run it again with --replace")
+    check_open(fleet, await ensure_stream(nats, log_stream(fleet), replicas))
     for config in other_streams(fleet):
         await ensure_stream(nats, config, replicas)
+
+
+def check_open(fleet: str, log: api.StreamConfig) -> None:
+    if log.subjects == [restored_subject(fleet)]:
+        raise Interrupted("the fleet is being restored; if that was broken off, run it again with --replace")
 
 
 def restored_subject(fleet: str) -> str:
@@ -85,6 +89,7 @@ async def ensure_stream(nats: Client, config: api.StreamConfig, replicas: int | 
     except BadRequestError as error:
         if error.err_code != _NAME_IN_USE:
             raise
+        return (await jetstream.stream_info(config.name)).config
     return config
 
 

@@ -9,11 +9,9 @@ from msgspec import DecodeError, Struct
 
 from dunnage.files.image import Image
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.tasks import OUTAGES
 from dunnage_schemas.codec import decode
 
 REDIS = "Redis"
-_ATTEMPTS = 10
 _STANDSTILL_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
@@ -40,18 +38,8 @@ class Verification(Struct, frozen=True, rename="camel"):
 
 
 async def verify(fleet: Fleet) -> Verification:
-    """The fleet may be running. If the log is trimmed meanwhile, what went wrong may be due to that."""
-    for _ in range(_ATTEMPTS - 1):
-        first = (await fleet.log.info()).state.first_seq
-        try:
-            verification = await _verify(fleet)
-        except OUTAGES:
-            if (await fleet.log.info()).state.first_seq == first:
-                raise
-        else:
-            if not verification.differences or (await fleet.log.info()).state.first_seq == first:
-                return verification
-    return await _verify(fleet)
+    """The fleet may be running."""
+    return await fleet.history.steadily(lambda: _verify(fleet), lambda found: bool(found.differences))
 
 
 async def _verify(fleet: Fleet) -> Verification:

@@ -13,6 +13,7 @@ from dunnage.files.archive import open_archive
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.runtime import backup as storage
 from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.lease import LIFE_SECONDS, is_held
 
 
 def backup(
@@ -43,8 +44,12 @@ def restore(
     async def work(fleet: Fleet) -> int:
         if largest > fleet.log.max_entry:
             raise Failure(f"a fact has {largest} bytes, which is more than NATS takes; raise its max_payload")
-        if await fleet.ledger.propose(()):
-            raise Failure(f"a ledger is running for the fleet {fleet.name!r}; stop its workers first")
+        for worker in ("ledger", "watcher"):
+            if await is_held(fleet, worker):
+                raise Failure(
+                    f"the {worker} of the fleet {fleet.name!r} is running, or was {LIFE_SECONDS:g} s ago; "
+                    "stop its workers first"
+                )
         if not replace and await storage.has_data(fleet):
             raise Failure(f"NATS has data of the fleet {fleet.name!r}; --replace deletes that first")
         with open_archive(file) as archive:

@@ -3,16 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
+from msgspec import DecodeError
 from typer import Argument, Option
 
 from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName, Format, Output
 from dunnage.cli.terminal import counted, print_json, print_table, say, warn
+from dunnage.engine.rules import Invalid
+from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text
 from dunnage.runtime.dead import Kept
 from dunnage.runtime.fleet import Fleet
-from dunnage_schemas.codec import to_builtins
+from dunnage.runtime.inbox import parse_event
+from dunnage_schemas.codec import decode, to_builtins
+from dunnage_schemas.inbound import InboundEvent
 
 
 def dead(output: Output = Format.table, config: Config = None, fleet: FleetName = None) -> None:
@@ -44,7 +49,7 @@ def resend(
         raise BadInput("give the numbers that `dunnage dead` lists, or --all")
     if mended and len(numbers or ()) != 1:
         raise BadInput("--with stands for one letter, so give one number")
-    body = read_text(mended, warn).encode() if mended else None
+    event = _read_event(mended) if mended else None
 
     async def work(fleet: Fleet) -> tuple[int, list[str]]:
         kept = {one.number: one for one in await fleet.dead.listed()}
@@ -52,7 +57,7 @@ def resend(
             raise BadInput(f"there is no dead letter {', '.join(missing)}")
         await reach_ledger(fleet, LEDGER_SECONDS)
         chosen = [kept[number] for number in sorted(set(numbers or kept))]
-        faults = [f"{one.number}: {fault}" for one in chosen if (fault := await _send(fleet, one, body))]
+        faults = [f"{one.number}: {fault}" for one in chosen if (fault := await _send(fleet, one, event))]
         return len(chosen), faults
 
     count, faults = with_fleet(config, fleet, work)
@@ -63,11 +68,22 @@ def resend(
     say(f"Sent {counted(count, 'dead letter')} again, and none was rejected.")
 
 
-async def _send(fleet: Fleet, kept: Kept, body: bytes | None) -> str | None:
+def _read_event(path: Path) -> tuple[str, bytes]:
+    """Its type may be what was mended. It is checked here, since the letter that it stands for is dropped."""
+    body = read_text(path, warn).encode()
+    try:
+        event_type = decode(body, InboundEvent).type
+        parse_event(event_type, body)
+    except (DecodeError, RecursionError, Invalid) as error:
+        raise BadFile(path, "", f"is not an event that can be applied: {error}") from None
+    return event_type, body
+
+
+async def _send(fleet: Fleet, kept: Kept, mended: tuple[str, bytes] | None) -> str | None:
     """The letter goes only once its event is stored again. Returns why that was not applied, if so."""
-    if kept.letter.truncated and body is None:
+    if kept.letter.truncated and mended is None:
         return "only part of it was kept, so it was not sent"
-    event = kept.event_type, kept.body if body is None else body
+    event = mended or (kept.event_type, kept.body)
     sequences = await fleet.inbox.forward([event], asking=kept.letter.asking)
     await fleet.dead.drop(kept)
     return next(iter((await logged(fleet, sequences, LEDGER_SECONDS)).refused_events.values()), None)

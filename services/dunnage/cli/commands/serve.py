@@ -48,7 +48,7 @@ def run(
 ) -> None:
     """Run workers against your own NATS and Redis."""
     settings = read_settings(config)
-    fleets, chosen = settings.served(fleet), wiring.named_workers(workers)
+    fleets, chosen = settings.served(fleet), wiring.named_workers(workers, settings)
     # No other worker calls a pool provider.
     if {"watcher", "actuator"}.intersection(chosen):
         fleets = oci.with_flags(fleets, nodes, discoveries, cloud_config)
@@ -81,7 +81,7 @@ def up(
             _announce(settings, address, f"Dunnage is up, with its data in {data}.")
             await _watch(servers)
 
-        _serve(wiring.application(settings, fleets, wiring.WORKERS), settings, ready)
+        _serve(wiring.application(settings, fleets, wiring.all_workers(settings)), settings, ready)
 
 
 def demo(
@@ -95,7 +95,7 @@ def demo(
         TemporaryDirectory(prefix="dunnage-demo-") as data,
         _private_servers(settings, Path(data)) as (settings, servers),
     ):
-        application = wiring.application(settings, settings.fleets, wiring.WORKERS)
+        application = wiring.application(settings, settings.fleets, wiring.all_workers(settings))
 
         async def ready(address: str) -> None:
             _announce(settings, address, "The demo is running.")

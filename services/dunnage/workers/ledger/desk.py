@@ -119,6 +119,7 @@ class Desk:
         # Whatever has been judged is trimmed within a second, so that an inbox with a limit takes more.
         untrimmed = state.inbox - self._trimmed
         if untrimmed > _TRIM_EVERY or (untrimmed > 1 and moment - self._trimmed_at > _TRIM_WITHIN):
+            await self._lease.confirm()
             await self._fleet.inbox.trim(state.inbox)
             self._trimmed, self._trimmed_at = state.inbox, moment
 
