@@ -105,3 +105,12 @@ async def test_a_dead_letter_whose_type_was_wrong_is_mended_under_the_right_one(
     (mended := tmp_path / "mended.json").write_text(event.replace("observd", "observed"))
     await live.cli("resend", 1, "--with", mended)
     assert (list((await live.state()).nodes), await live.fleet.dead.listed()) == (["n1"], [])
+
+
+async def test_a_worker_stops_cleanly_while_nats_hangs(fragile):
+    (process,) = await fragile.spawn_ready("all")
+    os.kill(fragile.servers.nats.pid, signal.SIGSTOP)
+    process.popen.terminate()
+    status = await process.exited()
+    os.kill(fragile.servers.nats.pid, signal.SIGCONT)
+    assert (status, "Traceback" in process.output.read_text()) == (0, False)

@@ -14,7 +14,8 @@ import pytest
 
 from dunnage.cli.errors import BadInput
 from dunnage.cli.servers import HOST, free_port
-from dunnage.cli.settings import Settings
+from dunnage.cli.settings import Settings, read_settings
+from dunnage.files.errors import BadFile
 from tests.support.certificates import self_signed
 from tests.support.clusters import nats_server, redis_server
 from tests.support.live import DUNNAGE, EXAMPLES, Process, eventually
@@ -244,3 +245,13 @@ def test_a_bad_option_in_the_address_of_redis_is_named_without_the_password():
     with pytest.raises(BadInput, match="'db'") as refusal:
         Settings(redis_url=f"redis://:{SECRET}@127.0.0.1:1?db=x").endpoints()
     assert SECRET not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "slip", ["api: {}", "api: {{token: *{}}}", "api: {{token {}}}", "api: {{token: !{} x}}", "natsUrl: u:{}@"]
+)
+def test_a_slip_in_the_settings_does_not_show_a_secret(tmp_path, slip):
+    (path := tmp_path / "settings.yaml").write_text(slip.format(SECRET))
+    with pytest.raises(BadFile, match=r"settings\.yaml:1: (api|natsUrl)") as refused:
+        read_settings(path)
+    assert SECRET not in str(refused.value)

@@ -15,7 +15,7 @@ from dunnage.cli.openstack import CloudEntry
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
-from dunnage.files.errors import suggest
+from dunnage.files.errors import BadFile, suggest
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.prometheus.settings import PrometheusSettings
@@ -46,6 +46,11 @@ _ADDRESSES = (
     ("redis_url", "redisUrl", "DUNNAGE_REDIS_URL", REDIS_SCHEMES, DEFAULT_REDIS_URL),
     ("http", "http", "DUNNAGE_HTTP", ("",), DEFAULT_HTTP),
 )
+
+
+# The places where a slip may leave a secret, and how a fault quotes a value, an alias, a tag or a run-on key.
+_HOLDS_SECRETS = re.compile(r"^(api|nats|redis)|token|password|secret|notifications", re.IGNORECASE)
+_QUOTATION = re.compile(r"""(?<=found )['"].*|(?<=alias )\*\S+|(?<=tag )!\S+|(?<=key )'[^']*[\s:=][^']*'""")
 
 
 class FleetEntry(FleetSettings, frozen=True, kw_only=True):
@@ -126,7 +131,12 @@ class Settings(Schema, frozen=True, kw_only=True):
 
 
 def read_settings(path: Path | None) -> Settings:
-    settings = read_document(path, Settings, warn=warn, check=_faults) if path else Settings()
+    try:
+        settings = read_document(path, Settings, warn=warn, check=_faults) if path else Settings()
+    except BadFile as error:
+        if _HOLDS_SECRETS.search(error.place.label):
+            raise BadFile(error.path, error.place, _QUOTATION.sub("(not shown)", error.cause)) from None
+        raise
     for field, _, variable, schemes, example in _ADDRESSES:
         if value := os.environ.get(variable):
             if not _is_address(value, schemes):

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import structlog
@@ -28,6 +29,8 @@ from dunnage.runtime.telemetry import log
 from dunnage.runtime.web import Site
 
 _PROBE_SECONDS = 2
+# A platform imports its SDK when it is built, and threads that import at once can see half a module.
+_BUILDING = Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +92,7 @@ class Application:
                 raise Interrupted(f"NATS has closed the connection: {nats.last_error}")
         finally:
             self._nats = None
-            with suppress(*OUTAGES):
-                await application.stop()
-            with suppress(*OUTAGES):
-                await nats.close()
+            await _disconnect(application, nats)
             await self._redis.aclose()
             for fleet in self.fleets.values():
                 for close in fleet.platform.closers:
@@ -122,7 +122,9 @@ class Application:
 
     def _jobs(self, name: str, nats: Client) -> list[Callable[[], Any]]:
         wiring, replicas = self._wirings[name], self._endpoints.nats.replicas
-        fleet = Fleet(name, nats, self._redis, wiring.settings, wiring.platform(nats), replicas)
+        with _BUILDING:
+            platform = wiring.platform(nats)
+        fleet = Fleet(name, nats, self._redis, wiring.settings, platform, replicas)
         self.fleets[name] = fleet
         works: dict[str, Callable[[], Awaitable[None]]] = {}
         if any(worker.mirrors(fleet.platform) for worker in self._workers.values()):
@@ -149,6 +151,20 @@ async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) ->
 
     structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
     await persist(f"the {name}", attempt)
+
+
+async def _disconnect(application: FastStream, nats: Client) -> None:
+    """Stopping drains the connection, which is of no use unless NATS answers."""
+    answering = False
+    with suppress(*OUTAGES):
+        if nats.is_connected:
+            await nats.flush(1)
+            answering = True
+    for step in (application.stop, nats.close) if answering else (nats.close, application.stop):
+        try:
+            await step()
+        except* OUTAGES:
+            pass
 
 
 async def _trouble(server: str, checks: list[Callable[[], Awaitable[None]]]) -> str | None:
