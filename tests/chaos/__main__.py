@@ -61,7 +61,7 @@ async def _run(options, servers, folder):
             await servers.inflict(rig, options, note)
             await rig.recovered()
             for one in rig.subjects:
-                await until(lambda one=one: is_enough(one.world), f"enough load on {one.name}", 60)
+                await until(lambda one=one: is_enough(one.world), f"enough load on {one.name}", every=1)
                 await until(lambda one=one: is_trimmed(one.collector), f"the log of {one.name} to be trimmed")
         except Failed as failure:
             found.append(str(failure))

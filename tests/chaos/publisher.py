@@ -7,6 +7,7 @@ from itertools import count
 
 from tests.chaos.collector import insist
 
+_BURST = 64
 _CANARY_SECONDS = 0.2
 
 
@@ -21,22 +22,27 @@ class Publisher:
         await asyncio.gather(self._publish(), self._send_canaries())
 
     async def _publish(self):
-        """Without `Nats-Msg-Id`, so that every repeat reaches the ledger."""
-        outbox = self._world.outbox
+        """In bursts, since on a busy machine one round trip for each event falls behind the load."""
         while True:
-            for report in await outbox.after(self.cursor):
-                event = {
-                    "type": report.type,
-                    "source": "chaos",
-                    "id": str(report.number),
-                    "data": report.data,
-                }
-                subject, body = f"dunnage.in.{self._fleet}.{report.type}", json.dumps(event).encode()
-                ack = await insist(partial(self._jetstream.publish, subject, body, timeout=0.5))
-                outbox.acknowledged.append(
-                    {"event": event, "sequence": ack.seq, "overtaken": report.overtaken}
-                )
+            reports = (await self._world.outbox.after(self.cursor))[:_BURST]
+            first = await asyncio.gather(*map(self._send, reports), return_exceptions=True)
+            for at, (report, ack) in enumerate(zip(reports, first, strict=True)):
+                overtaken = report.overtaken
+                if isinstance(ack, Exception):
+                    # What followed it in the burst may have been stored.
+                    overtaken |= any(
+                        one.data.get("name") == report.data.get("name") for one in reports[at + 1 :]
+                    )
+                    ack = await insist(partial(self._send, report))
+                self._world.outbox.acknowledged.append(ack | {"overtaken": overtaken})
                 self.cursor += 1
+
+    async def _send(self, report):
+        """Without `Nats-Msg-Id`, so that every repeat reaches the ledger."""
+        event = {"type": report.type, "source": "chaos", "id": str(report.number), "data": report.data}
+        subject = f"dunnage.in.{self._fleet}.{report.type}"
+        ack = await self._jetstream.publish(subject, json.dumps(event).encode(), timeout=1)
+        return {"event": event, "sequence": ack.seq}
 
     async def _send_canaries(self):
         """Unlike an observation, such a request leaves a fact each time that it is applied."""

@@ -23,12 +23,12 @@ class Failed(Exception):
     """The run cannot go on."""
 
 
-async def until(test, what, seconds=90):
+async def until(test, what, seconds=90, every=0.05):
     """Wait for a condition, which may be a coroutine function."""
     try:
         async with asyncio.timeout(seconds):
             while not (await met if asyncio.iscoroutine(met := test()) else met):
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(every)
     except TimeoutError:
         raise Failed(f"waited {seconds} s for {what() if callable(what) else what}") from None
 
