@@ -1,4 +1,4 @@
-"""The scheduler, as the API server sees it. test_differential.py covers the hard constraints' finer points."""
+"""The scheduler, as the API server sees it. test_differential.py covers the constraints' finer points."""
 
 import pytest
 

@@ -120,5 +120,5 @@ class Inbox:
         return await self._jetstream.stream_info(self._stream)
 
     async def trim(self, judged: int) -> None:
-        """Drop the events before `judged`, whose outcome is logged. To purge the last might take a newer one."""
+        """Drop the events before `judged`, whose outcome is logged. Purging that too may take a newer one."""
         await self._jetstream.purge_stream(self._stream, seq=judged)

@@ -24,8 +24,8 @@ STORED = "red"
 PLACED_CLAIMS, ZONED_CLAIMS, SOLE_CLAIMS, COUNTED_CLAIMS = (
     [f"{kind}-{number}" for number in range(3)] for kind in ("placed", "zoned", "sole", "counted")
 )
-# kube-scheduler 1.34.3 takes a pending pod's namespace selector to match every namespace if it would match one
-# with no labels, as a lone NotIn does. Dunnage follows the API's definition. With this added, the two agree.
+# kube-scheduler 1.34.3 takes a pending pod's namespace selector to match every namespace if it would match
+# one with no labels, as a lone NotIn does. Dunnage follows the API's definition. With this added, they agree.
 ANY_NAMESPACE = {"key": "kubernetes.io/metadata.name", "operator": "Exists"}
 
 

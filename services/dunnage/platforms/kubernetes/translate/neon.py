@@ -165,7 +165,9 @@ def move_of(migration: Object) -> str | None:
 def is_spent(migration: Custom, pods: Container[str]) -> bool:
     """Whether a scheduler made it, and it has ended. NeonVM deletes the source pod only while it exists."""
     phase, source = migration.status.get("phase"), migration.status.get("sourcePodName")
-    ended = phase == "Failed" or (phase == "Succeeded" and f"{migration.metadata.namespace}/{source}" not in pods)
+    ended = phase == "Failed" or (
+        phase == "Succeeded" and f"{migration.metadata.namespace}/{source}" not in pods
+    )
     return ended and _OURS in migration.metadata.labels and not migration.metadata.deletion_timestamp
 
 
