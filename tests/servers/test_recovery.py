@@ -6,11 +6,14 @@ import signal
 from contextlib import suppress
 
 import pytest
+import uvloop
 from nats.js.errors import APIError
 
 from dunnage.engine.planners.descheduler import plan_moves
 from dunnage.runtime import mirror
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.endpoints import Endpoints
+from dunnage.runtime.fleet import visit
 from dunnage.runtime.lease import LeaseLost
 from dunnage.runtime.tasks import alongside, now
 from dunnage.workers.actuator.calls import Duty, calling
@@ -114,3 +117,16 @@ async def test_a_worker_stops_cleanly_while_nats_hangs(fragile):
     status = await process.exited()
     os.kill(fragile.servers.nats.pid, signal.SIGCONT)
     assert (status, "Traceback" in process.output.read_text()) == (0, False)
+
+
+def test_a_write_to_a_connection_that_has_just_closed_is_no_fault(servers):
+    async def write_late():
+        async with visit("any", Endpoints(servers.nats.url, servers.redis.url)) as fleet:
+            transport = fleet.nats._transport
+            transport._io_writer.transport.abort()
+            await transport.wait_closed()
+            transport.writelines([b"PING\r\n"])
+            transport.write(b"PING\r\n")
+            return await eventually(lambda: fleet.nats.stats["reconnects"])
+
+    assert uvloop.run(write_late()) == 1

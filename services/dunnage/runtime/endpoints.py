@@ -18,7 +18,10 @@ from redis.backoff import NoBackoff
 from redis.credentials import CredentialProvider
 
 from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.transport import install_transport
 from dunnage_schemas.base import Name, Schema
+
+install_transport()
 
 REDIS_SCHEMES = tuple(base + kind for base in ("redis", "rediss") for kind in ("", "+sentinel", "+cluster"))
 
