@@ -148,7 +148,8 @@ async def test_pods_grow_a_pool_from_zero_and_its_nodes_are_drained_and_detached
 
     assert (cloud.sizes_set, pool.size, len(cloud.launched)) == ([("general", 2)], 0, 2)
     assert (sorted(cloud.terminated), registrar.last_seen) == (cloud.launched, [(True, ["agent"])] * 2)
-    assert [fact.target for fact in await live.facts("pool.resized")] == [2, 1, 0]
+    resizes = [(fact.add, len(fact.remove)) for fact in await live.facts("pool.resized")]
+    assert resizes == [(2, 0), (0, 1), (0, 1)]
     assert [move.state for move in await live.facts("move.finished")] == ["succeeded"]
     assert actuator.deaths == 8 * mortal
     audit.assert_no_double_booking(await live.facts())

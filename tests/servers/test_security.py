@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 from base64 import urlsafe_b64encode
 from contextlib import ExitStack
@@ -103,7 +104,7 @@ async def test_both_servers_with_mutual_tls_and_passwords_that_rotate(site):
     untrusting = {"user": "dunnage", "passwordFile": site.secret("nats-password")}
     assert "CERTIFICATE_VERIFY_FAILED" in await site.cli("get", "nodes", status=1, nats=untrusting)
     wrong = login | {"passwordFile": site.secret("wrong", f"not-{SECRET}")}
-    assert "Authorization Violation" in await site.cli("get", "nodes", status=1, nats=wrong)
+    assert re.search("Authorization Violation|reset", await site.cli("get", "nodes", status=1, nats=wrong))
     assert "invalid username-password" in await site.cli("get", "nodes", redis=wrong)
 
     bus.kill()

@@ -69,8 +69,13 @@ async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
             **login,
         )
     except OUTAGES as error:
-        cause = causes[-1] if causes else error
-        hint = "; start `dunnage up`, or set DUNNAGE_NATS_URL" if isinstance(cause, ConnectionError) else ""
+        # A server that refuses a client may reset the connection before its words have been read.
+        cause = next((one for one in causes if not isinstance(one, ConnectionError)), (*causes, error)[0])
+        hint = (
+            "; start `dunnage up`, or set DUNNAGE_NATS_URL"
+            if isinstance(cause, ConnectionRefusedError)
+            else ""
+        )
         raise Interrupted(f"cannot reach NATS at {endpoints.nats_place} ({describe(cause)}){hint}") from None
     try:
         yield Fleet(name, client, redis, replicas=endpoints.nats.replicas)

@@ -34,3 +34,5 @@ def configure_logging(level: int) -> None:
         logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )
     logging.basicConfig(level=logging.WARNING)
+    # nats-py causes this whenever a server ends a TLS connection.
+    logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
