@@ -2,6 +2,7 @@
 
 import pytest
 from nats.js import api
+from nats.js.object_store import ObjectStore
 
 from dunnage.runtime import retention
 from dunnage.runtime.log import Tip
@@ -121,3 +122,20 @@ async def test_the_checkpoints_of_an_earlier_log_count_for_nothing(live):
     async with alongside(live.fleet.mirror.follow()):
         state = await live.fleet.mirror.until(lambda state: len(state.nodes) == 100)
     assert state.workloads == {}
+
+
+@pytest.mark.parametrize("call", ["list", "get"])
+async def test_a_read_of_the_checkpoints_that_goes_unanswered_is_made_again(live, monkeypatch, call):
+    await live.start("ledger")
+    last, image = (await live.publish(nodes(2))).revision, await live.fleet.history.base()
+    tip = await live.fleet.history.advance(image, last)
+    await live.fleet.checkpoints.save(image, tip, None)
+    lost, answer = [TimeoutError()], getattr(ObjectStore, call)
+
+    async def flaky(*arguments, **options):
+        if lost:
+            raise lost.pop()
+        return await answer(*arguments, **options)
+
+    monkeypatch.setattr(ObjectStore, call, flaky)
+    assert (await live.fleet.checkpoints.newest(), lost) == ((image, tip), [])

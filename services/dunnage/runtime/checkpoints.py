@@ -6,15 +6,19 @@ ledger may save one late or a second time, so none takes another's place, and th
 
 import asyncio
 import gzip
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import datetime
 from io import BytesIO
 from pathlib import Path
+from typing import TypeVar
 from uuid import uuid4
 
 from msgspec import Struct
 from nats.aio.client import Client
 from nats.js import api
 from nats.js.errors import NotFoundError
+from nats.js.object_store import ObjectStore
 
 from dunnage.files.archive import Archive, Writer
 from dunnage.files.errors import BadFile
@@ -25,8 +29,11 @@ from dunnage.runtime.tasks import Interrupted, now
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT
 
+T = TypeVar("T")
+
 # The client waits for ever for a listing or an object that it will not get.
 _PATIENCE_SECONDS = 10
+_ATTEMPTS = 4
 _BYTES_A_SECOND = 2**20
 
 
@@ -57,8 +64,7 @@ class Checkpoints:
     async def listed(self) -> list[Checkpoint]:
         """Oldest first."""
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                objects = await (await self._jetstream.object_store(self._bucket)).list(ignore_deletes=True)
+            objects = await self._read(lambda store: store.list(ignore_deletes=True))
         except NotFoundError:
             return []
         # The client takes an object's chunks away if the last step of writing it goes unacknowledged.
@@ -75,11 +81,14 @@ class Checkpoints:
 
     async def load(self, checkpoint: Checkpoint) -> Image:
         check_format(checkpoint.format)
-        store, packed = await self._jetstream.object_store(self._bucket), BytesIO()
         name = checkpoint.name or str(checkpoint.revision)
-        size = (await store.get_info(name)).size or 0
-        async with asyncio.timeout(_PATIENCE_SECONDS + size / _BYTES_A_SECOND):
-            await store.get(name, packed)
+
+        async def fetch(store: ObjectStore) -> BytesIO:
+            await store.get(name, packed := BytesIO())
+            return packed
+
+        size = (await self._read(lambda store: store.get_info(name))).size or 0
+        packed = await self._read(fetch, size)
         return await asyncio.to_thread(_unpacked, checkpoint.revision, packed)
 
     async def save(self, image: Image, tip: Tip, replicas: int | None) -> Checkpoint:
@@ -107,6 +116,14 @@ class Checkpoints:
         # A purge also takes what a killed writer left half written. Below 2, it would take everything.
         if (since := min((one.since for one in await self.listed()), default=0)) > 1:
             await self._jetstream.purge_stream(self.stream, seq=since)
+
+    async def _read(self, read: Callable[[ObjectStore], Awaitable[T]], size: int = 0) -> T:
+        """A cluster that has just lost or regained a server may leave one attempt unanswered."""
+        for _ in range(_ATTEMPTS):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS + size / _BYTES_A_SECOND):
+                    return await read(await self._jetstream.object_store(self._bucket))
+        raise Interrupted(f"NATS does not answer for the checkpoints in {self._bucket}")
 
 
 def _packed(fleet: str, image: Image) -> bytes:
