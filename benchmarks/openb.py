@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from deployment import deployment
+from benchmarks.deployment import deployment
 
 Rows = dict[str, dict[str, str]]
 

@@ -6,7 +6,7 @@ import statistics
 import time
 
 import nats
-from deployment import Deployment, deployment
+from benchmarks.deployment import Deployment, deployment
 
 ROUNDS = 10
 
