@@ -6,7 +6,7 @@ ARGS ?=
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test chaos failover e2e-servers e2e-kubernetes e2e-openstack lint schemas setup clean
+.PHONY: help demo test chaos failover e2e-servers e2e-operator e2e-kubernetes e2e-openstack lint schemas setup clean
 .PHONY: environment dev-environment servers test-servers kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
@@ -29,6 +29,9 @@ failover: dev-environment servers ## Lose the leader of three NATS nodes, and a 
 
 e2e-servers: dev-environment servers ## Test TLS, permissions, hanging and clustered servers, and several fleets
 	@$(RUN) pytest -n 2 -o testpaths=tests/servers $(ARGS)
+
+e2e-operator: dev-environment servers ## Test what an operator touches: install, manual, dashboard and deployment
+	@$(RUN) pytest -n 2 -o testpaths=tests/operator $(ARGS)
 
 e2e-kubernetes: dev-environment servers kubernetes-servers ## Test against a real Kubernetes control plane (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/kubernetes $(ARGS)
