@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+from weakref import ref
 
 from msgspec.structs import astuple
 
@@ -17,6 +18,7 @@ from dunnage.engine.amounts import charge, is_leaving, limits
 from dunnage.engine.backlog import Backlog
 from dunnage.engine.columns import Columns
 from dunnage.engine.indexes import Index
+from dunnage.engine.journal import Journal
 from dunnage.engine.matching import tags_of
 from dunnage.engine.pipeline import Pipeline
 from dunnage.engine.policies import in_force
@@ -84,6 +86,7 @@ class State:
         self._columns = Columns(self.nodes, self.accounts)
         self._pipelines: dict[str | None, Pipeline] = {}
         self._undo: list[tuple[str, str, Any]] | None = None
+        self._journal: ref[Journal] | None = None
         self._indexers: dict[str, Callable[[str, Any, bool], None]] = {
             "nodes": self._index_node,
             "workloads": self._index_workload,
@@ -125,6 +128,12 @@ class State:
         if status.syncs or not status.synced:
             return "the fleet is syncing"
         return f"the fleet is stale: nothing was heard for {status.stale_after}" if status.stale else None
+
+    def journal(self) -> Journal:
+        journal = self._journal and self._journal()
+        if journal is None:
+            self._journal = ref(journal := Journal(self.tables))
+        return journal
 
     def active_moves(self) -> list[Move]:
         ids = (*self.moves_by_state.of("planned"), *self.moves_by_state.of("running"))
@@ -185,6 +194,8 @@ class State:
     def _replace(self, table: str, key: str, record: Any) -> Any:
         records, index = self.tables[table], self._indexers.get(table)
         old = records.get(key)
+        if self._journal and (journal := self._journal()):
+            journal.written.setdefault((table, key), old)
         if index and old is not None:
             index(key, old, False)
         if record is None:

@@ -1,0 +1,46 @@
+"""Which records of a state differ from when a reader last looked.
+
+A change that was undone meanwhile, as in an abandoned speculation, is not told. So a reader may look in the
+middle of a speculation too, and is told of its end like of any other change.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakSet
+
+# By table and key, a record as it was. None stands for no record.
+Before = dict[tuple[str, str], Any]
+
+
+class Journal:
+    """A state keeps one only for as long as it has a reader."""
+
+    def __init__(self, tables: Mapping[str, Mapping[str, Any]]) -> None:
+        self.tables = tables
+        # What has been written since any reader last looked.
+        self.written: Before = {}
+        self.readers: WeakSet[Reader] = WeakSet()
+
+    def hand_out(self) -> None:
+        if not self.written:
+            return
+        written, self.written = self.written, {}
+        now = ((key, old, self.tables[key[0]].get(key[1])) for key, old in written.items())
+        changes = [(key, old, new) for key, old, new in now if old is not new]
+        for reader in self.readers if changes else ():
+            for key, old, new in changes:
+                if reader.unread.setdefault(key, old) is new:
+                    del reader.unread[key]
+
+
+class Reader:
+    def __init__(self, journal: Journal) -> None:
+        journal.hand_out()
+        journal.readers.add(self)
+        self.journal = journal
+        self.unread: Before = {}
+
+    def read(self) -> Before:
+        self.journal.hand_out()
+        unread, self.unread = self.unread, {}
+        return unread
