@@ -1,7 +1,8 @@
 """Stored data of other versions. The files under fixtures/format-1 are recordings, and must never change.
 
 `servers.json.gz` is a simulated fleet's streams and Redis hashes, with what `get -o json` then printed.
-`backup.jsonl.gz` is a backup of that fleet, from a checkpoint at revision 280.
+`backup.jsonl.gz` is a backup of that fleet, from a checkpoint at revision 280. `checkpoint.jsonl.gz` is
+such a checkpoint's object, and `checkpoint.json` its description.
 """
 
 import gzip
@@ -81,20 +82,10 @@ async def test_a_recorded_backup_is_restored(live):
 
 async def test_a_recorded_checkpoint_is_loaded(live):
     await load_streams(live)
-    lines = gzip.decompress((FOLDER / "backup.jsonl.gz").read_bytes()).splitlines()
-    records = [line for line in lines if b'"archive.started"' in line or b'"archive.records"' in line]
-    packed = gzip.compress(b"\n".join([*records, b'{"type": "archive.finished", "data": {"revision": 280}}']))
-    last = RECORDED["streams"]["log"][279]["headers"]["Nats-Msg-Id"]
-    about = {
-        "revision": 280,
-        "id": last,
-        "at": "2026-12-25T00:00:00Z",
-        "records": 100,
-        "since": 1,
-        "format": 1,
-    }
+    packed, about = (FOLDER / "checkpoint.jsonl.gz").read_bytes(), (FOLDER / "checkpoint.json").read_text()
     store = await live.jetstream.create_object_store(f"dunnage-checkpoints-{live.name}")
-    await store.put("280", packed, ObjectMeta(name="280", description=json.dumps(about)))
+    name = json.loads(about)["name"]
+    await store.put(name, packed, ObjectMeta(name=name, description=about))
     await live.jetstream.purge_stream(f"dunnage-log-{live.name}", seq=280)
     assert_it_is_the_recorded_fleet(await live.state())
 

@@ -85,10 +85,10 @@ class Image:
             elif self.tables.get(table, {}).pop(key, None) and not self.tables[table]:
                 del self.tables[table]
 
-    def state(self) -> State:
-        """Raises `DamagedRecord`."""
+    def state(self, only: str | None = None) -> State:
+        """With all of its tables, or `only` one. Raises `DamagedRecord`."""
         state = State()
-        for table, kind in _RECORD_TYPES.items():
+        for table, kind in _RECORD_TYPES.items() if only is None else [(only, _RECORD_TYPES[only])]:
             for key, record in self.tables.get(table, {}).items():
                 try:
                     state.put(table, key, decode(record, kind))

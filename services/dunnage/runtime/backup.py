@@ -50,7 +50,7 @@ async def _write(fleet: Fleet, path: Path) -> int:
             async for _, event in facts:
                 archive.fact(event)
                 image.fold(event)
-        judged = image.inbox if image.state().status.inbox == inbox else 0
+        judged = image.inbox if image.state(only="status").status.inbox == inbox else 0
         for one in waiting:
             if one.metadata.sequence.stream > judged:
                 event_type = one.subject.removeprefix(subjects.inbox(fleet.name, ""))

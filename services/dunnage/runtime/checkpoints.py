@@ -46,8 +46,8 @@ class Checkpoint(Struct, frozen=True):
     records: int
     # The bucket's first sequence that may be part of it.
     since: int
-    # The object's name, if that is not just the revision.
-    name: str = ""
+    # The object's name.
+    name: str
     format: int = FORMAT
 
     @property
@@ -81,13 +81,12 @@ class Checkpoints:
 
     async def load(self, checkpoint: Checkpoint) -> Image:
         check_format(checkpoint.format)
-        name = checkpoint.name or str(checkpoint.revision)
 
         async def fetch(store: ObjectStore) -> BytesIO:
-            await store.get(name, packed := BytesIO())
+            await store.get(checkpoint.name, packed := BytesIO())
             return packed
 
-        size = (await self._read(lambda store: store.get_info(name))).size or 0
+        size = (await self._read(lambda store: store.get_info(checkpoint.name))).size or 0
         packed = await self._read(fetch, size)
         return await asyncio.to_thread(_unpacked, checkpoint.revision, packed)
 
@@ -107,15 +106,18 @@ class Checkpoints:
         await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
         return checkpoint
 
-    async def trim_to(self, base: Checkpoint) -> None:
-        """Have the log start at a checkpoint, once that has been read back, and drop the earlier ones."""
+    async def trim_to(self, base: Checkpoint) -> list[Checkpoint]:
+        """Have the log start at a checkpoint, once that has been read back. Returns those that are left."""
         if base not in await self.listed():
             raise Interrupted(f"the checkpoint at revision {base.revision} is gone")
         await self.load(base)
         await self._log.trim(base.tip)
+        # Listed again, since another ledger may have saved one meanwhile.
+        left = await self.listed()
         # A purge also takes what a killed writer left half written. Below 2, it would take everything.
-        if (since := min((one.since for one in await self.listed()), default=0)) > 1:
+        if (since := min((one.since for one in left), default=0)) > 1:
             await self._jetstream.purge_stream(self.stream, seq=since)
+        return left
 
     async def _read(self, read: Callable[[ObjectStore], Awaitable[T]], size: int = 0) -> T:
         """A cluster that has just lost or regained a server may leave one attempt unanswered."""

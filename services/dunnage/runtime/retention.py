@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
+from dunnage.files.image import Image
 from dunnage.runtime.checkpoints import Checkpoint
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.settings import Retention
@@ -23,9 +24,9 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
     first, begun, holder = (await fleet.log.info()).state.first_seq, await fleet.log.begun_at(), None
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        if _is_due(retention, kept[-1] if kept else None, revision := logged(), begun or now()):
-            await _make_checkpoint(fleet, revision)
-            kept = await fleet.checkpoints.listed()
+        newest = kept[-1] if kept else None
+        if _is_due(retention, newest, revision := logged(), begun or now()):
+            kept.append(await _make_checkpoint(fleet, newest, revision))
         begun = begun or now()
         if spent := [one for one in _spent(retention, kept, logged()) if one.revision > first]:
             unread, reader = await fleet.log.first_unread()
@@ -36,14 +37,12 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
                     )
                 continue
             base = [one for one in spent if one.revision <= unread][-1]
-            await fleet.checkpoints.trim_to(base)
-            kept, first, holder = kept[kept.index(base) :], base.revision, None
+            kept, first, holder = await fleet.checkpoints.trim_to(base), base.revision, None
 
 
-async def _make_checkpoint(fleet: Fleet, revision: int) -> None:
-    image, _ = await fleet.checkpoints.newest()
-    if image.revision < revision:
-        await fleet.checkpoints.save(image, await fleet.history.advance(image, revision), fleet.replicas)
+async def _make_checkpoint(fleet: Fleet, newest: Checkpoint | None, revision: int) -> Checkpoint:
+    image = await fleet.checkpoints.load(newest) if newest else Image()
+    return await fleet.checkpoints.save(image, await fleet.history.advance(image, revision), fleet.replicas)
 
 
 def _is_due(retention: Retention, newest: Checkpoint | None, revision: int, begun: datetime) -> bool:
