@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from msgspec import DecodeError, Raw, Struct
 
 from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
 from dunnage.files.image import DamagedRecord, Image, NewerFormat, check_format, effect_of
+from dunnage.files.text import evident_encoding
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Event
@@ -94,10 +96,23 @@ def _parts(records: dict[str, bytes]) -> Iterator[dict[str, Raw]]:
         yield part
 
 
+class _Recoded:
+    """The lines of a file in UTF-16, which is what PowerShell's `>` makes of an export, as UTF-8."""
+
+    def __init__(self, source: IO[bytes], encoding: str) -> None:
+        self._text = TextIOWrapper(source, encoding)
+
+    def readline(self, limit: int) -> bytes:
+        return self._text.readline(limit).encode()
+
+
+_Source = IO[bytes] | gzip.GzipFile | _Recoded
+
+
 class Archive:
     """Read once, from its start. Every fault is a `BadFile`."""
 
-    def __init__(self, path: Path, source: IO[bytes] | gzip.GzipFile) -> None:
+    def __init__(self, path: Path, source: _Source) -> None:
         self.fleet, self.base = "", Image()
         # Complete once `facts` has ended.
         self.messages: list[Message] = []
@@ -141,20 +156,18 @@ class Archive:
         if not self._framed:
             raise BadFile(self._path, "", "is empty")
 
-    def _parsed(self, source: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[bytes, _Line]]:
+    def _parsed(self, source: _Source) -> Iterator[tuple[bytes, _Line]]:
         while text := self._next_line(source):
             self._number += 1
             if len(text) > MAX_LINE:
                 raise self._fault(f"this line is longer than the limit of {MAX_LINE:,} bytes")
-            if self._number == 1 and text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise self._fault("it is in UTF-16, as PowerShell's > writes; save it as UTF-8")
             if text := text.strip().removeprefix(codecs.BOM_UTF8):
                 yield text, decode(text, _Line)
 
-    def _next_line(self, source: IO[bytes] | gzip.GzipFile) -> bytes:
+    def _next_line(self, source: _Source) -> bytes:
         try:
             return source.readline(MAX_LINE + 1)
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
             raise self._fault(f"cannot be read: {error}") from None
 
     def _fault(self, cause: str) -> BadFile:
@@ -181,10 +194,14 @@ def open_archive(path: Path) -> Iterator[Archive]:
             source: IO[bytes] = (
                 sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
             )
-            compressed = source.peek(2).startswith(b"\x1f\x8b")  # type: ignore[attr-defined]
+            start = source.peek(4)  # type: ignore[attr-defined]
         except OSError as error:
             raise BadFile(path, "", f"cannot be read: {error.strerror}") from None
-        yield Archive(path, gzip.GzipFile(fileobj=source) if compressed else source)
+        if start.startswith(b"\x1f\x8b"):
+            yield Archive(path, gzip.GzipFile(fileobj=source))
+        else:
+            encoding = evident_encoding(start) or "utf-8"
+            yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding))
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def _decode(path: Path, data: bytes, warn: Warn) -> str:
     for signature, cause in _SIGNATURES.items():
         if data.startswith(signature):
             raise BadFile(path, "", cause)
-    encoding = _evident_encoding(data)
+    encoding = evident_encoding(data)
     try:
         return data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
@@ -86,7 +86,8 @@ def _decode(path: Path, data: bytes, warn: Warn) -> str:
     return text
 
 
-def _evident_encoding(data: bytes) -> str | None:
+def evident_encoding(data: bytes) -> str | None:
+    """What the first four bytes tell."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
