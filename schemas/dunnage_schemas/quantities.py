@@ -6,7 +6,7 @@ from datetime import timedelta
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil
-from typing import Self
+from typing import Any, Self
 
 # Base units in one whole device, core or other counted thing.
 WHOLE = 1000
@@ -95,6 +95,9 @@ class Resources(Mapping[str, int]):
 
     def items(self) -> ItemsView[str, int]:
         return self._amounts.items()
+
+    def get(self, resource: str, default: Any = None) -> Any:
+        return self._amounts.get(resource, default)
 
     def __getitem__(self, resource: str) -> int:
         return self._amounts[resource]

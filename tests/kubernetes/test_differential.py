@@ -19,7 +19,6 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from dunnage.engine.pipeline import PASSED
 from dunnage.engine.shape import shape_of
 from tests.support.kubernetes import oracle
 from tests.support.kubernetes.api import name_of
@@ -54,7 +53,7 @@ def fitting(state, pod):
     """The nodes that pass Dunnage's filters, or None if it has yet to hear of the pod."""
     if (workload := state.workloads.get(workload_name(pod))) is None:
         return None
-    passed = state.pipeline.rank(shape_of(workload)).verdicts == PASSED
+    passed = state.pipeline.rank(shape_of(workload)).passed
     return {state.columns.name(row) for row in np.flatnonzero(passed)}
 
 

@@ -7,33 +7,33 @@ nothing for its columns. Rows are reused, so a row's number means nothing: ties 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dunnage.engine.accounts import Account, Accounts
 from dunnage.engine.amounts import limits, watermarks
+from dunnage.engine.domains import Domains
 from dunnage.engine.indexes import count
-from dunnage.engine.shape import topology_of
 from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord
 
+T = TypeVar("T")
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Scores = NDArray[np.floating[Any]]
-# Every row, or some by number.
-Rows = slice | NDArray[np.intp]
+RowNumbers = NDArray[np.intp]
+# Every row, a run of them, or some by number.
+Rows = slice | RowNumbers
 EVERY_ROW = slice(None)
 
 # Sums are exact in the accounts and capped here, which can only hide room, never invent it.
 CEILING = 2**61
 _MAX_CACHED = 512
 _UNKNOWN = -1
-# The domain of the rows that lack a label.
-NO_DOMAIN = 0
 
 
 @dataclass(slots=True)
@@ -162,48 +162,55 @@ class Columns:
 
     def of_nodes(self, key: Hashable, value: Callable[[NodeRecord], int], rows: Rows) -> NDArray[np.int8]:
         """A count from 0 to 127 for each node record, cached under `key` until that record changes."""
-        column = self._cached.pop(key, None)
-        if column is None:
-            column = np.full(len(self), _UNKNOWN, np.int8)
-            if len(self._cached) >= _MAX_CACHED:
-                del self._cached[next(iter(self._cached))]
-        self._cached[key] = column
-        values = column[rows]
-        if values.min(initial=0) != _UNKNOWN:
-            return values
-        for row in self._numbers[rows][values == _UNKNOWN].tolist():
-            node = self.nodes[row]
-            column[row] = min(value(node), 127) if node else 0
+        column, whole_at = self._cached.pop(key, None) or (np.full(len(self), _UNKNOWN, np.int8), None)
+        if len(self._cached) >= _MAX_CACHED:
+            del self._cached[next(iter(self._cached))]
+        self._cached[key] = column, whole_at
+        if whole_at != self.layout:
+            for row in self._numbers[rows][column[rows] == _UNKNOWN].tolist():
+                node = self.nodes[row]
+                column[row] = min(value(node), 127) if node else 0
+            if rows is EVERY_ROW:
+                self._cached[key] = column, self.layout
         return column[rows]
 
     def where(self, key: Hashable, test: Callable[[NodeRecord], bool], rows: Rows) -> Mask:
         """A test of each node record, cached like `of_nodes`."""
         return self.of_nodes(key, test, rows).view(np.bool_)
 
-    def domains(self, key: str) -> Ints:
-        """A small number for each row, the same where nodes have the same value for a label."""
-        column, numbers = self._domains.get(key) or (None, {})
-        if column is None or len(numbers) > 2 * len(self):
+    def derived(self, key: Hashable, derive: Callable[[], T]) -> T:
+        """Something about all node records together, cached under `key` until any of them changes."""
+        if key not in self._derived:
+            if len(self._derived) >= _MAX_CACHED:
+                self._derived.clear()
+            self._derived[key] = derive()
+        derived: T = self._derived[key]
+        return derived
+
+    def domains(self, key: str) -> Domains:
+        domains = self._domains.get(key)
+        if domains is None or len(domains) > 2 * len(self) + 1:
             if len(self._domains) >= _MAX_CACHED:
                 self._domains.clear()
-            column, numbers = self._domains[key] = np.full(len(self), _UNKNOWN, np.int64), {}
-        for row in np.flatnonzero(column == _UNKNOWN).tolist():
-            node = self.nodes[row]
-            value = topology_of(node).get(key) if node else None
-            column[row] = NO_DOMAIN if value is None else numbers.setdefault(value, len(numbers) + 1)
-        return column
+            # What was derived may hold the old numbers.
+            self._derived.clear()
+            domains = self._domains[key] = Domains(key, len(self))
+            for row, node in enumerate(self.nodes):
+                domains.write(row, node)
+        return domains
 
-    def of_counts(self, counts: Mapping[str, int]) -> Ints:
-        """Counts by node name, as a column."""
-        column = np.zeros(len(self) + 1, np.int64)
-        column[[self.row_of.get(name, -1) for name in counts]] = list(counts.values())
-        return column[:-1]
+    def counted(self, counts: Mapping[str, int]) -> tuple[RowNumbers, Ints]:
+        """The rows of the known nodes among these, and their counts."""
+        row_of = self.row_of
+        rows = np.array([row_of.get(name, -1) for name in counts], np.intp)
+        known = rows >= 0
+        return rows[known], np.fromiter(counts.values(), np.int64, len(counts))[known]
 
     def of_group(self, group: str, value: Callable[[Account], int], rows: Rows) -> Ints:
         """A value of the account of each node that has members of a group, and zero for the others."""
         holders = self.accounts.group_nodes.of(group)
-        if not isinstance(rows, slice) and len(rows) < len(holders):
-            nodes = (self.nodes[row] for row in rows.tolist())
+        if len(numbers := self._numbers[rows]) < len(holders):
+            nodes = (self.nodes[row] for row in numbers.tolist())
             return np.array(
                 [value(self.accounts[n.name]) if n and n.name in holders else 0 for n in nodes], np.int64
             )
@@ -213,13 +220,18 @@ class Columns:
                 column[self.row_of[name]] = value(self.accounts[name])
         return column[rows]
 
-    def by_name(self, rows: NDArray[np.intp], place: int = 0) -> int:
-        """The row that stands at `place` when `rows` are in the order of their names."""
+    def by_name(self, rows: RowNumbers) -> int:
+        """The row whose name comes first."""
+        return rows.item(self.place_by_name(rows))
+
+    def place_by_name(self, rows: RowNumbers, rank: int = 0) -> int:
+        """The place in `rows` of the one that would stand at `rank` in the order of their names."""
         if len(rows) == 1:
-            return int(rows[0])
-        self._order_names()
-        order = self._order[rows]
-        return int(rows[np.argpartition(order, place)[place] if place else order.argmin()])
+            return 0
+        if self._unordered:
+            self._order_names()
+        order = self._order.take(rows)
+        return int(np.argpartition(order, rank)[rank] if rank else order.argmin())
 
     def _allocate(self, size: int) -> None:
         self.nodes, self.row_of = [None] * size, {}
@@ -240,8 +252,10 @@ class Columns:
         self._absent = Resource.blank(size)
         self._numbers = np.arange(size)
         self._spare = list(range(size - 1, -1, -1))
-        self._cached: dict[Hashable, NDArray[np.int8]] = {}
-        self._domains: dict[str, tuple[Ints, dict[str, int]]] = {}
+        # Each with the layout at which it last had no unknown row.
+        self._cached: dict[Hashable, tuple[NDArray[np.int8], int | None]] = {}
+        self._derived: dict[Hashable, Any] = {}
+        self._domains: dict[str, Domains] = {}
         # `_order` gives each row's place in `_names`, which is sorted and lacks only the `_unordered`.
         self._order: Ints = np.zeros(size, np.int64)
         self._names: list[str] = []
@@ -271,10 +285,11 @@ class Columns:
         self.present[row] = self.open[row] = False
         self.population[row] = self.movable[row] = 0
         self.changed[row] = self.clock
-        for cached in self._cached.values():
+        for cached, _ in self._cached.values():
             cached[row] = _UNKNOWN
-        for domains, _ in self._domains.values():
-            domains[row] = _UNKNOWN
+        for domains in self._domains.values():
+            domains.write(row, None)
+        self._derived.clear()
         self.layout += 1
 
     def _write(self, node: NodeRecord) -> None:
@@ -301,6 +316,8 @@ class Columns:
     def _write_offer(self, row: int, node: NodeRecord) -> None:
         self.nodes[row] = node
         self.present[row] = True
+        for domains in self._domains.values():
+            domains.write(row, node)
         self.open[row] = node.ready and not (node.cordoned or node.drain or node.fault)
         for name, limit in limits(node).items():
             count(self._offered_by, name, 1)

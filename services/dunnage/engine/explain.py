@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from dunnage.engine.columns import Mask, Scores
-from dunnage.engine.pipeline import FIRST_FILTER, PASSED, SPARE, Pipeline, Ranking
+from dunnage.engine.pipeline import Pipeline
+from dunnage.engine.ranking import Ranking
 from dunnage.engine.shape import Shape
-from dunnage.engine.steps.filters import Capacity, shortfalls
-from dunnage_schemas.quantities import MAX_AMOUNT, Resources
+from dunnage.engine.steps.filters import Capacity, lacking
 from dunnage_schemas.records import Explanation, Filtered, Miss, Ranked
 
 _MAX_REASON = 1000
@@ -29,31 +29,28 @@ def explained(
     lean: float = 0,
     shunned: Mapping[str, Mask] = {},
 ) -> Explanation:
-    counts = np.bincount(ranking.verdicts, minlength=FIRST_FILTER + len(pipeline.filters)).tolist()
-    removed = zip(pipeline.filters, counts[FIRST_FILTER:], strict=True)
-    filtered = [Filtered(filter=step.name, removed=count) for step, count in removed if count]
-    totals, passed = ranking.totals.copy(), counts[PASSED]
+    filtered = [Filtered(filter=one.step.name, removed=one.removed) for one in ranking.removals]
+    totals, passed = ranking.totals.copy(), len(ranking.rows)
     unsuited = []
     for words, rows in shunned.items():
-        if count := int(np.isfinite(totals[rows]).sum()):
-            totals[rows], passed = -np.inf, passed - count
+        hit = rows[ranking.rows]
+        if count := int(np.count_nonzero(totals[hit] != -np.inf)):
+            totals[hit], passed = -np.inf, passed - count
             unsuited.append(f"{count} {words}")
     if unsuited:
-        filtered.append(Filtered(filter="destination", removed=counts[PASSED] - passed))
-    winner = _take_best(pipeline, ranking, totals, lean)
-    miss = _nearest_miss(pipeline, shape, ranking, counts)
-    nodes = len(ranking.verdicts) - counts[SPARE]
+        filtered.append(Filtered(filter="destination", removed=len(ranking.rows) - passed))
+    winner, miss = _take_best(pipeline, ranking, totals, lean), _nearest_miss(pipeline, shape, ranking)
     if winner:
-        reason = f"{passed} of {nodes} nodes fit, and {winner.node} scored highest"
+        reason = f"{passed} of {ranking.nodes} nodes fit, and {winner.node} scored highest"
     elif shape.blocked:
         reason, miss = shape.blocked, None
     else:
-        reason = _refusal(nodes, [*_causes(pipeline, shape, ranking, counts), *unsuited], miss)
+        reason = _refusal(ranking.nodes, [*_causes(pipeline, shape, ranking), *unsuited], miss)
     return Explanation(
         workload=workload,
         reason=reason,
         pipeline=pipeline.name,
-        nodes=nodes,
+        nodes=ranking.nodes,
         filters=tuple(filtered),
         winner=winner,
         runner_up=_take_best(pipeline, ranking, totals, 0) if passed > 1 else None,
@@ -62,47 +59,38 @@ def explained(
 
 
 def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, lean: float) -> Ranked | None:
-    row = pipeline.best(totals, lean)
-    if row is None:
+    place = pipeline.best(ranking, totals, lean)
+    if place is None:
         return None
-    totals[row] = -np.inf
-    return standing(pipeline, ranking, row)
+    totals[place] = -np.inf
+    return standing(pipeline, ranking, place)
 
 
-def standing(pipeline: Pipeline, ranking: Ranking, row: int) -> Ranked:
-    parts = {name: round(float(part[row]), 6) for name, part in sorted(ranking.parts.items()) if part[row]}
-    return Ranked(node=pipeline.nodes.name(row), score=round(float(ranking.totals[row]), 6), scores=parts)
+def standing(pipeline: Pipeline, ranking: Ranking, place: int) -> Ranked:
+    row = ranking.rows.item(place)
+    parts = [(name, part.item(row)) for name, part in ranking.cached_parts.items()]
+    parts += [(name, part.item(place)) for name, part in ranking.parts.items()]
+    scores = {name: round(float(part), 6) for name, part in sorted(parts) if part}
+    return Ranked(node=pipeline.nodes.name(row), score=round(ranking.totals.item(place), 6), scores=scores)
 
 
-def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int]) -> Miss | None:
+def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Miss | None:
     """The node that got furthest through the filters and, if it lacks only room, lacks the least."""
-    verdict = next((v for v in reversed(range(FIRST_FILTER, len(counts))) if counts[v]), None)
-    if verdict is None:
+    if not ranking.removals:
         return None
-    nodes, step = pipeline.nodes, pipeline.filters[verdict - FIRST_FILTER]
-    rows = np.flatnonzero(ranking.verdicts == verdict)
+    nodes, step, rows = pipeline.nodes, ranking.removals[-1].step, ranking.removals[-1].rows
     if not isinstance(step, Capacity):
         return Miss(node=nodes.name(nodes.by_name(rows)), filter=step.name)
-    lacking = shortfalls(nodes, shape, rows)
-    distance = np.zeros(len(rows))
-    for name, short in lacking.items():
-        distance += np.maximum(short, 0) / shape.charge[name]
-        # A node with none of a resource is further off than any that has some.
-        distance += (nodes.resource(name).limit[rows] == 0) * len(lacking)
-    row = nodes.by_name(rows[distance == distance.min()])
-    place = rows.searchsorted(row)
-    missing = {
-        name: min(int(short[place]), MAX_AMOUNT) for name, short in lacking.items() if short[place] > 0
-    }
-    return Miss(node=nodes.name(row), filter=step.name, short=Resources(missing))
+    gaps = ranking.gaps.take(rows)
+    row = nodes.by_name(rows[gaps == gaps[gaps.argmin()]])
+    return Miss(node=nodes.name(row), filter=step.name, short=lacking(nodes, shape, row))
 
 
-def _causes(pipeline: Pipeline, shape: Shape, ranking: Ranking, counts: list[int]) -> Iterator[str]:
-    for verdict, step in enumerate(pipeline.filters, FIRST_FILTER):
-        if counts[verdict]:
-            for text, hit in step.causes(pipeline.nodes, shape, np.flatnonzero(ranking.verdicts == verdict)):
-                if count := counts[verdict] if hit is None else int(hit.sum()):
-                    yield f"{count} {text}"
+def _causes(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Iterator[str]:
+    for removal in ranking.removals:
+        for text, hit in removal.step.causes(pipeline.nodes, shape, removal.rows):
+            if count := removal.removed if hit is None else int(np.count_nonzero(hit)):
+                yield f"{count} {text}"
 
 
 def _refusal(nodes: int, causes: list[str], miss: Miss | None) -> str:

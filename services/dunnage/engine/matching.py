@@ -31,10 +31,10 @@ def tags_of(workload: Workload) -> Tags:
 
 
 def meets(requirements: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
-    return all(_meets(one, labels.get(one.key)) for one in requirements)
+    return all(meets_value(one, labels.get(one.key)) for one in requirements)
 
 
-def _meets(requirement: Requirement, value: str | None) -> bool:
+def meets_value(requirement: Requirement, value: str | None) -> bool:
     match requirement.operator:
         case "In":
             return value in requirement.values

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from dunnage.engine.accounts import Accounts
 from dunnage.engine.explain import explained, standing
 from dunnage.engine.matching import meets
-from dunnage.engine.pipeline import PASSED, Pipeline, Ranking
+from dunnage.engine.pipeline import Pipeline
+from dunnage.engine.ranking import Ranking
 from dunnage.engine.rules.holds import considered
 from dunnage.engine.shape import Shape
 from dunnage.engine.state import State
@@ -78,9 +79,10 @@ def _ranked(pipeline: Pipeline, offer: Offer, shape: Shape) -> tuple[list[str], 
     nodes.refresh()
     gathered = pipeline.spec.all_nodes and not offer.in_place
     weights = dict.fromkeys([*offer.weights, *sorted(nodes.row_of)], 0.0) if gathered else offer.weights
-    ranking = pipeline.rank_among(shape, nodes.named(weights), in_place=offer.in_place)
     if gathered and offer.limited:
-        ranking.leave_out(~nodes.named(offer.weights))
+        ranking = pipeline.rank(shape, nodes.named(offer.weights), rivals=nodes.present)
+    else:
+        ranking = pipeline.rank(shape, nodes.named(weights), in_place=offer.in_place)
     fitting = _in_order(pipeline, ranking, weights)
     strangers = [name for name in weights if name not in nodes.row_of]
     trusted = [name for name in strangers if _trusted(pipeline, shape, name, offer.in_place)]
@@ -103,7 +105,8 @@ def _ranked(pipeline: Pipeline, offer: Offer, shape: Shape) -> tuple[list[str], 
         reason += f"; {len(trusted)} unknown nodes come last"
     if len(trusted) < len(strangers):
         reason += f"; {len(strangers) - len(trusted)} unknown nodes are left out"
-    top: list[Ranked | None] = [standing(pipeline, ranking, nodes.row_of[name]) for name in fitting[:2]]
+    places = [ranking.place_of(nodes.row_of[name]) for name in fitting[:2]]
+    top: list[Ranked | None] = [standing(pipeline, ranking, place) for place in places]
     winner, runner_up, *_ = *top, None, None
     return order, replace(
         explanation, reason=f"for {offer.purpose}, {reason}", winner=winner, runner_up=runner_up
@@ -116,15 +119,14 @@ def _in_order(pipeline: Pipeline, ranking: Ranking, weights: Mapping[str, float]
     They count as their tanh, which cannot tell 50 from 60, so the weights themselves break ties. That also
     keeps their order where the pipeline has no weighers.
     """
-    row_of = pipeline.nodes.row_of
-    names = [name for name in weights if name in row_of and ranking.verdicts[row_of[name]] == PASSED]
-    if any(step.multiplier for step in pipeline.spec.weighers):
-        names.sort()
-        incoming = ranking.parts["incoming"] = np.zeros(len(ranking.totals))
-        incoming[[row_of[name] for name in names]] = np.tanh([weights[name] for name in names])
+    names = [pipeline.nodes.name(row) for row in ranking.rows.tolist()]
+    weighing = any(step.multiplier for step in pipeline.spec.weighers)
+    if weighing:
+        incoming = ranking.parts["incoming"] = np.tanh([weights[name] for name in names])
         ranking.totals = (ranking.totals + incoming).round(9)
-    totals = ranking.totals.tolist()
-    return sorted(names, key=lambda name: (-totals[row_of[name]], -weights[name]))
+    totals = dict(zip(names, ranking.totals.tolist(), strict=True))
+    order = sorted(names) if weighing else [name for name in weights if name in totals]
+    return sorted(order, key=lambda name: (-totals[name], -weights[name]))
 
 
 def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool) -> bool:

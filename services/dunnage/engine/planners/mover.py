@@ -21,7 +21,6 @@ from dunnage.engine.mobility import (
     overloaded_by,
     unsuitability,
 )
-from dunnage.engine.pipeline import FIRST_FILTER, PASSED
 from dunnage.engine.planners import Plan
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
@@ -189,8 +188,7 @@ class Mover:
         """Nodes that refuse a workload for nothing but their load, those with the most room first."""
         state = self.state
         with lifted(state, workload) as shape:
-            nodes, verdicts = state.columns, state.pipeline.rank(shape).verdicts
-            roomless = (verdicts == PASSED) | (verdicts == FIRST_FILTER + len(state.pipeline.filters) - 1)
+            nodes, roomless = state.columns, state.pipeline.rank(shape).suited
             left = [] if cause in URGENT else self._left(workload)
             rows = np.flatnonzero(roomless & ~nodes.named([workload.node, *left, *self._contended]))
             use = nodes.use()[rows].tolist()

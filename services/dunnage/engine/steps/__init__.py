@@ -6,12 +6,16 @@ A step's fields are its parameters. `rows` may include spare rows, whose results
 """
 
 from collections.abc import Hashable, Iterable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
 from dunnage.engine.columns import Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape
+
+
+# What of a shape a step reads: its charge, `migratable` and `alone`; its group; or anything.
+Basis = Literal["size", "group", "shape"]
 
 
 class Named(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
@@ -20,16 +24,25 @@ class Named(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     name: ClassVar[str]
 
 
-class Filter(Named, frozen=True):
+class PipelineStep(Named, frozen=True):
+    # None for a step that is run anew for each decision, since it is quick or has caches of its own.
+    cached_by: ClassVar[Basis | None] = "shape"
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        """Whatever else in the fleet the result depends on. When it changes, every row is judged again."""
+        return None
+
+    @classmethod
+    def has_context(cls) -> bool:
+        return cls.context is not PipelineStep.context
+
+
+class Filter(PipelineStep, frozen=True):
     """A hard constraint."""
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         """Which of the rows may take the workload. None means all."""
         raise NotImplementedError
-
-    def context(self, nodes: Columns, shape: Shape) -> Hashable:
-        """Whatever else in the fleet the result depends on. When it changes, every row is judged again."""
-        return None
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterable[tuple[str, Mask | None]]:
         """Why these rows failed: words to follow a count of nodes, and the rows meant (None for all)."""
@@ -40,7 +53,7 @@ class Filter(Named, frozen=True):
         return True
 
 
-class Weigher(Named, frozen=True):
+class Weigher(PipelineStep, frozen=True):
     """A preference. Higher is better, and a range of about one sits well beside the built-in ones."""
 
     # Its scores compare the nodes that passed the filters, so `rows` are always exactly those.
@@ -49,7 +62,3 @@ class Weigher(Named, frozen=True):
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         """A score for each of the rows. None means zero for all."""
         raise NotImplementedError
-
-    def context(self, nodes: Columns, shape: Shape) -> Hashable:
-        """Whatever else in the fleet the scores depend on. When it changes, every row is scored again."""
-        return None

@@ -9,6 +9,7 @@ import msgspec
 
 from dunnage.engine.steps import Filter, Named, Weigher, filters, optional, scales, topology, weighers
 from dunnage_schemas.codec import convert
+from dunnage.engine.errors import UnknownStep
 from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
 
 S = TypeVar("S", bound=Named)
@@ -49,12 +50,8 @@ PREFERENCES = tuple(
     ]
 )
 
-# In one list. The filters of two pipelines together are numbered in one byte.
+# In one list.
 MAX_STEPS = 100
-
-
-class UnknownStep(ValueError):
-    """A policy names a pipeline or step that this process lacks, or gives it wrong parameters."""
 
 
 def _unknown(what: str, name: str, known: Iterable[str]) -> UnknownStep:

@@ -1,17 +1,18 @@
 """The hard constraints that concern one node at a time."""
 
 from collections.abc import Hashable, Iterable
+from functools import partial
 
 import numpy as np
 
 from dunnage.engine.accounts import Account
-from dunnage.engine.columns import Columns, Ints, Mask, Rows
+from dunnage.engine.columns import Columns, Ints, Mask, Rows, Scores
 from dunnage.engine.devices import devices_needed
-from dunnage.engine.shape import Shape, Terms, labels_of, satisfies, selects, untolerated
+from dunnage.engine.shape import Shape, Terms, untolerated
 from dunnage.engine.steps import Filter
 from dunnage_schemas.constraints import NodeRule, Port
 from dunnage_schemas.model import Group, Taint
-from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.quantities import MAX_AMOUNT, WHOLE, Resources
 from dunnage_schemas.records import NodeRecord
 
 Causes = Iterable[tuple[str, Mask | None]]
@@ -19,6 +20,7 @@ Causes = Iterable[tuple[str, Mask | None]]
 
 class Blocked(Filter, frozen=True):
     name = "blocked"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         return None if shape.blocked is None else ~nodes.present[rows]
@@ -29,6 +31,7 @@ class Blocked(Filter, frozen=True):
 
 class Readiness(Filter, frozen=True):
     name = "readiness"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
         if shape.tolerates_cordon:
@@ -44,6 +47,7 @@ class Readiness(Filter, frozen=True):
 
 class Selectors(Filter, frozen=True):
     name = "selectors"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         return selected(nodes, shape.selector, rows) if shape.selector else None
@@ -54,14 +58,19 @@ class Selectors(Filter, frozen=True):
 
 
 def selected(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
-    return nodes.where(("selector", terms), lambda node: selects(terms, labels_of(node)), rows)
+    def derive() -> Mask:
+        return _all(nodes, (nodes.domains(key).having(allowed) for key, allowed in terms))
+
+    return nodes.derived(("selector", terms), derive)[rows]
 
 
 class NodeAffinity(Filter, frozen=True):
     name = "node-affinity"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        return every(satisfying(nodes, rule, rows) for rule in shape.node_affinity if not rule.weight)
+        rules = shape.node_affinity
+        return every(satisfying(nodes, rule, rows) for rule in rules if not rule.weight) if rules else None
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         outside: dict[str | None, Mask] = {}
@@ -75,7 +84,18 @@ class NodeAffinity(Filter, frozen=True):
 
 
 def satisfying(nodes: Columns, rule: NodeRule, rows: Rows) -> Mask:
-    return nodes.where(("rule", rule.any_of), lambda node: satisfies(rule, node), rows)
+    def derive() -> Mask:
+        satisfied = np.zeros(len(nodes), np.bool_)
+        for term in rule.any_of:
+            satisfied |= _all(nodes, (nodes.domains(one.key).meeting(one) for one in term))
+        return satisfied
+
+    return nodes.derived(("rule", rule.any_of), derive)[rows]
+
+
+def _all(nodes: Columns, masks: Iterable[Mask]) -> Mask:
+    common = every(masks)
+    return np.ones(len(nodes), np.bool_) if common is None else common
 
 
 def every(masks: Iterable[Mask]) -> Mask | None:
@@ -88,6 +108,7 @@ def every(masks: Iterable[Mask]) -> Mask | None:
 
 class Traits(Filter, frozen=True):
     name = "traits"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         if not shape.traits and not shape.forbidden_traits:
@@ -111,6 +132,7 @@ def _with_traits(nodes: Columns, required: tuple[str, ...], forbidden: tuple[str
 
 class Taints(Filter, frozen=True):
     name = "taints"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
         return nodes.where(("taints", shape.tolerations), lambda node: not barring(shape, node), rows)
@@ -132,6 +154,7 @@ class Groups(Filter, frozen=True):
     """Affinity needs a member that is staying; anti-affinity counts every member that is or will be there."""
 
     name = "groups"
+    cached_by = "group"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         group = shape.group
@@ -167,9 +190,10 @@ def _admits(account: Account, group: Group) -> int:
 
 class Ports(Filter, frozen=True):
     name = "ports"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        return every(~_taken(nodes, port, rows) for port in shape.ports)
+        return every(~_taken(nodes, port, rows) for port in shape.ports) if shape.ports else None
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         for port in shape.ports:
@@ -184,8 +208,11 @@ def _taken(nodes: Columns, port: Port, rows: Rows) -> Mask:
 
 class MaxRequest(Filter, frozen=True):
     name = "max-request"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        if not nodes.capped_resources:
+            return None
         capped = (name for name in nodes.capped_resources if name in shape.charge)
         return every(nodes.resource(name).max_request[rows] >= shape.charge[name] for name in capped)
 
@@ -199,20 +226,43 @@ class MaxRequest(Filter, frozen=True):
 
 class Capacity(Filter, frozen=True):
     name = "capacity"
+    cached_by = "size"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        return every(short <= 0 for short in shortfalls(nodes, shape, rows).values())
+        return every(short <= 0 for short in _shortfalls(nodes, shape, rows).values())
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
-        for name, short in shortfalls(nodes, shape, rows).items():
+        for name, short in _shortfalls(nodes, shape, rows).items():
             offered = nodes.resource(name).limit[rows] > 0
             yield f"short of {name}", offered & (short > 0)
             yield f"without any {name}", ~offered
 
 
-def shortfalls(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
+def lacking(nodes: Columns, shape: Shape, row: int) -> Resources:
+    shortfalls = _shortfalls(nodes, shape, row).items()
+    return Resources({name: min(int(short), MAX_AMOUNT) for name, short in shortfalls if short > 0})
+
+
+def gaps(nodes: Columns, shape: Shape, rows: Rows) -> Scores:
+    """The shares of its requests that each row lacks, summed. It is zero exactly where the shape fits."""
+    shortfalls = _shortfalls(nodes, shape, rows)
+    total = np.zeros(len(nodes.present[rows]))
+    for name, short in shortfalls.items():
+        total += np.maximum(short, 0) / shape.charge[name]
+        # A node with none of a resource is further off than any that has some.
+        if (without := nodes.derived(("without", name), partial(_without, nodes, name))) is not None:
+            total += without[rows] * len(shortfalls)
+    return total
+
+
+def _without(nodes: Columns, resource: str) -> Mask | None:
+    without = nodes.present & (nodes.resource(resource).limit == 0)
+    return without if without.any() else None
+
+
+def _shortfalls(nodes: Columns, shape: Shape, rows: Rows | int) -> dict[str, Ints]:
     """How much more of each requested resource a row would need. Zero or less means that it fits."""
-    lacking = {}
+    shortfalls = {}
     for name, amount in shape.charge.items():
         if not amount:
             continue
@@ -224,5 +274,5 @@ def shortfalls(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
             else:
                 on_devices = (devices_needed(amount) - column.unused[rows]) * WHOLE
             short = np.where(column.devices[rows] > 0, np.maximum(short, on_devices), short)
-        lacking[name] = short
-    return lacking
+        shortfalls[name] = short
+    return shortfalls

@@ -1,13 +1,18 @@
 """The steps that count other workloads across domains: peer affinity and spread, hard and soft.
 
-A node's result depends on the other nodes of its domain, so each step's context is the state of its tallies.
+A node's result depends on the other nodes of its domain, so a filter's context is the state of its tallies.
+All is worked out by domain, and only then spread over the rows.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dunnage.engine.columns import EVERY_ROW, NO_DOMAIN, Columns, Ints, Mask, Rows, Scores
+from dunnage.engine.columns import EVERY_ROW, Columns, Ints, Mask, RowNumbers, Rows, Scores
+from dunnage.engine.domains import NO_DOMAIN
 from dunnage.engine.matching import is_among
 from dunnage.engine.neighbours import Tally
 from dunnage.engine.shape import Shape
@@ -15,13 +20,25 @@ from dunnage.engine.steps import Filter, Weigher
 from dunnage.engine.steps.filters import Causes, Selectors, Taints, every, satisfying
 from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, PeerRule, Spread
 
+T = TypeVar("T", bound=np.generic)
 
-def _in_domain(nodes: Columns, key: str, counts: Mapping[str, int], among: Mask | None = None) -> Ints:
-    """For each row, the sum of the counts of the nodes in its domain. It is zero on a row that has none."""
-    domains, column = nodes.domains(key), nodes.of_counts(counts)
-    sums = np.bincount(domains, column if among is None else column * among, minlength=1).astype(np.int64)
+
+def _by_domain(nodes: Columns, key: str, counts: Mapping[str, int], among: Mask | None = None) -> Ints:
+    """The sum of the counts of each domain's nodes. It is zero for those that are in none."""
+    domains, (rows, numbers) = nodes.domains(key), nodes.counted(counts)
+    sums = np.zeros(len(domains), np.int64)
+    np.add.at(sums, domains.of_row[rows], numbers if among is None else numbers * among[rows])
     sums[NO_DOMAIN] = 0
-    return sums[domains]
+    return sums
+
+
+def _on_rows(nodes: Columns, key: str, by_domain: NDArray[T], rows: Rows) -> NDArray[T]:
+    return by_domain.take(nodes.domains(key).of_row[rows])
+
+
+def _has_key(nodes: Columns, key: str, rows: Rows) -> Mask:
+    labelled: Mask = nodes.derived(("labelled", key), lambda: nodes.domains(key).of_row != NO_DOMAIN)
+    return labelled[rows]
 
 
 def _context(nodes: Columns, tallies: Iterable[Tally]) -> Hashable:
@@ -41,47 +58,53 @@ class PeerAffinity(Filter, frozen=True):
     """
 
     name = "peer-affinity"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        return every(allowed[rows] for _, allowed in self._tests(nodes, shape))
+        if not self._rules(nodes, shape):
+            return None
+        return every(allowed for _, allowed in self._tests(nodes, shape, rows))
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         hits: dict[str, Mask] = {}
-        for words, allowed in self._tests(nodes, shape):
-            hits[words] = hits.get(words, False) | ~allowed[rows]
+        for words, allowed in self._tests(nodes, shape, rows):
+            hits[words] = hits.get(words, False) | ~allowed
         return sorted(hits.items())
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         return _context(nodes, (tally for _, tally, _ in self._rules(nodes, shape)))
 
     @staticmethod
-    def _rules(nodes: Columns, shape: Shape) -> Iterator[tuple[PeerRule, Tally, bool]]:
+    def _rules(nodes: Columns, shape: Shape) -> list[tuple[PeerRule, Tally, bool]]:
         """Each rule that applies, with the workloads that it is about and whether it is the shape's own."""
-        neighbours = nodes.accounts.neighbours
-        hard = [rule for rule in shape.peer_affinity if not rule.weight]
-        together = [rule.peers for rule in hard if not rule.apart]
-        for rule in hard:
-            yield rule, neighbours.tally(rule.peers) if rule.apart else neighbours.tally(*together), True
+        neighbours, rules = nodes.accounts.neighbours, []
+        for rule in shape.peer_affinity:
+            if not rule.weight:
+                together = (one.peers for one in shape.peer_affinity if not (one.weight or one.apart))
+                rules.append((rule, neighbours.tally(*([rule.peers] if rule.apart else together)), True))
         for rule, holders in neighbours.rules_about(shape.tags):
             if rule.apart and not rule.weight:
-                yield rule, holders, False
+                rules.append((rule, holders, False))
+        return rules
 
-    def _tests(self, nodes: Columns, shape: Shape) -> Iterator[tuple[str, Mask]]:
+    def _tests(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterator[tuple[str, Mask]]:
         together: list[tuple[PeerRule, Mask]] = []
         for rule, tally, own in self._rules(nodes, shape):
-            near = _in_domain(nodes, rule.topology_key, tally.present) > 0
-            if not rule.apart:
-                together.append((rule, near))
-            elif own:
-                yield f"with a workload that it has anti-affinity to {_where(rule.topology_key)}", ~near
+            key = rule.topology_key
+            near = _by_domain(nodes, key, tally.present) > 0
+            if rule.apart:
+                which = "it has anti-affinity to" if own else "has anti-affinity to it"
+                yield f"with a workload that {which} {_where(key)}", _on_rows(nodes, key, ~near, rows)
             else:
-                yield f"with a workload that has anti-affinity to it {_where(rule.topology_key)}", ~near
+                together.append((rule, near))
         first = all(is_among(rule.peers, shape.tags) and not near.any() for rule, near in together)
         for rule, near in together:
+            key = rule.topology_key
             if first:
-                yield f"without the label {rule.topology_key}", nodes.domains(rule.topology_key) != NO_DOMAIN
+                yield f"without the label {key}", _has_key(nodes, key, rows)
             else:
-                yield f"with no workload that it has affinity to {_where(rule.topology_key)}", near
+                words = f"with no workload that it has affinity to {_where(key)}"
+                yield words, _on_rows(nodes, key, near, rows)
 
 
 class SoftPeerAffinity(Weigher, frozen=True):
@@ -91,41 +114,45 @@ class SoftPeerAffinity(Weigher, frozen=True):
     """
 
     name = "soft-peer-affinity"
+    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if not (rules := self._rules(nodes, shape)):
             return None
-        total = np.zeros(len(nodes), np.int64)
+        parts = []
         for rule, tally in rules:
-            sign = -1 if rule.apart else 1
-            total += sign * rule.weight * _in_domain(nodes, rule.topology_key, tally.staying)
-        scores: Scores = total[rows] / max(rule.weight for rule, _ in rules)
+            key, weight = rule.topology_key, -rule.weight if rule.apart else rule.weight
+            parts.append(_on_rows(nodes, key, weight * _by_domain(nodes, key, tally.staying), rows))
+        scores: Scores = sum(parts[1:], parts[0]) / max(rule.weight for rule, _ in rules)
         return scores
-
-    def context(self, nodes: Columns, shape: Shape) -> Hashable:
-        return _context(nodes, (tally for _, tally in self._rules(nodes, shape)))
 
     @staticmethod
     def _rules(nodes: Columns, shape: Shape) -> list[tuple[PeerRule, Tally]]:
         neighbours = nodes.accounts.neighbours
         own = [(rule, neighbours.tally(rule.peers)) for rule in shape.peer_affinity if rule.weight]
-        return own + [(rule, tally) for rule, tally in neighbours.rules_about(shape.tags) if rule.weight]
+        return own + [one for one in neighbours.rules_about(shape.tags) if one[0].weight]
 
 
-def _skews(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[tuple[Spread, Mask, Ints]]:
-    """Each rule, the rows that have its key, and how many more peers they have than the emptiest domain.
-
-    Only the nodes that have the keys of all the rules are counted.
-    """
+def _skews(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[tuple[Spread, Ints]]:
+    """Each rule, and how many more peers each domain has than the emptiest one."""
     rules = [rule for rule in shape.spread if rule.soft == soft]
-    keyed = [nodes.domains(rule.topology_key) != NO_DOMAIN for rule in rules]
-    for rule, has_key in zip(rules, keyed, strict=True):
-        counted = every([*keyed, *_eligible(nodes, shape, rule)])
-        assert counted is not None
+    keys = tuple(rule.topology_key for rule in rules)
+    for rule in rules:
+        scope = rule.topology_key, keys, rule.selected_only, rule.tolerated_only
+        counted, domains = nodes.derived(
+            ("spread", scope, shape.selector, shape.node_affinity, shape.tolerations),
+            partial(_counted, nodes, shape, rule, keys),
+        )
         staying = nodes.accounts.neighbours.tally(rule.peers).staying
-        counts = _in_domain(nodes, rule.topology_key, staying, counted)
-        domains = np.count_nonzero(np.bincount(nodes.domains(rule.topology_key)[counted]))
-        yield rule, has_key, counts - (counts[counted].min() if domains >= rule.min_domains else 0)
+        counts = _by_domain(nodes, rule.topology_key, staying, counted)
+        yield rule, counts - (counts[domains].min() if len(domains) >= rule.min_domains else 0)
+
+
+def _counted(nodes: Columns, shape: Shape, rule: Spread, keys: Iterable[str]) -> tuple[Mask, RowNumbers]:
+    """The rows that count for a rule, which must have the keys of all the rules, and their domains."""
+    counted = every([*(_has_key(nodes, key, EVERY_ROW) for key in keys), *_eligible(nodes, shape, rule)])
+    assert counted is not None
+    return counted, np.bincount(nodes.domains(rule.topology_key).of_row[counted]).nonzero()[0]
 
 
 def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask]:
@@ -139,39 +166,45 @@ def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask]:
         yield Taints().passes(nodes, shape, EVERY_ROW)
 
 
-def _spread_context(nodes: Columns, shape: Shape, *, soft: bool) -> Hashable:
-    tally = nodes.accounts.neighbours.tally
-    return _context(nodes, (tally(rule.peers) for rule in shape.spread if rule.soft == soft))
-
-
 class TopologySpread(Filter, frozen=True):
     name = "spread"
+    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        return every(~hit for _, hit in self.causes(nodes, shape, rows)) if shape.spread else None
+        if not shape.spread:
+            return None
+        return every(_on_rows(nodes, key, allowed, rows) for key, allowed in self._allowed(nodes, shape))
 
-    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterator[tuple[str, Mask]]:
-        for rule, has_key, skew in _skews(nodes, shape, soft=False):
-            over = skew + is_among(rule.peers, shape.tags) > rule.max_skew
-            yield f"without the label {rule.topology_key}", ~has_key[rows]
-            over_what = "nodes" if rule.topology_key == NAME_KEY else rule.topology_key
-            yield f"that would skew its spread over {over_what}", (has_key & over)[rows]
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for key, allowed in self._allowed(nodes, shape):
+            has_key = _has_key(nodes, key, rows)
+            yield f"without the label {key}", ~has_key
+            words = f"that would skew its spread over {'nodes' if key == NAME_KEY else key}"
+            yield words, has_key & ~_on_rows(nodes, key, allowed, rows)
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
-        return _spread_context(nodes, shape, soft=False) if shape.spread else None
+        tally = nodes.accounts.neighbours.tally
+        return _context(nodes, (tally(rule.peers) for rule in shape.spread if not rule.soft))
+
+    @staticmethod
+    def _allowed(nodes: Columns, shape: Shape) -> Iterator[tuple[str, Mask]]:
+        for rule, skew in _skews(nodes, shape, soft=False):
+            allowed = skew + is_among(rule.peers, shape.tags) <= rule.max_skew
+            allowed[NO_DOMAIN] = False
+            yield rule.topology_key, allowed
 
 
 class SoftSpread(Weigher, frozen=True):
     """-1 for each `maxSkew` peers that the domain has over the emptiest. A node in no domain is the worst."""
 
     name = "soft-spread"
+    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         total: Scores | None = None
-        for rule, has_key, skew in _skews(nodes, shape, soft=True) if shape.spread else ():
-            over = np.where(has_key, np.maximum(skew, 0), skew.max(initial=0) + 1)
-            total = (0 if total is None else total) - over[rows] / rule.max_skew
+        for rule, skew in _skews(nodes, shape, soft=True) if shape.spread else ():
+            over = np.maximum(skew, 0)
+            over[NO_DOMAIN] = over.max() + 1
+            part = _on_rows(nodes, rule.topology_key, over / -rule.max_skew, rows)
+            total = part if total is None else total + part
         return total
-
-    def context(self, nodes: Columns, shape: Shape) -> Hashable:
-        return _spread_context(nodes, shape, soft=True) if shape.spread else None

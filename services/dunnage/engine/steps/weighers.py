@@ -1,12 +1,12 @@
 """The built-in preferences."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
 
-from dunnage.engine.columns import Columns, Mask, Rows, Scores
+from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape, untolerated
 from dunnage.engine.steps import Weigher
 from dunnage.engine.steps.filters import satisfying
@@ -43,6 +43,7 @@ class Fullness(Weigher, frozen=True):
     """The mean use, after placing, of the resources that the workload asks for, or of those in `weights`."""
 
     name = "fullness"
+    cached_by = "size"
     weights: Weights = {}
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
@@ -60,6 +61,7 @@ class Emptiness(Weigher, frozen=True):
     """One less the fullness."""
 
     name = "emptiness"
+    cached_by = "size"
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         use = _mean_use(nodes, shape, rows)
@@ -70,6 +72,7 @@ class Peak(Weigher, frozen=True):
     """Best at `scorePeak` use and on the largest node; the lower of the scores for CPU and memory."""
 
     name = "peak"
+    cached_by = "size"
     min_usage_score: Share = 0.5
     score_peak: Annotated[float, Meta(gt=0, lt=1)] = 0.8
     max_usage_score: Share = 0.0
@@ -89,13 +92,14 @@ class Peak(Weigher, frozen=True):
     @staticmethod
     def _largest(nodes: Columns) -> tuple[tuple[str, int], ...]:
         sizes = ((name, int(nodes.resource(name).limit.max(initial=0))) for name in ("cpu", "memory"))
-        return tuple((name, size) for name, size in sizes if size)
+        return nodes.derived("largest", lambda: tuple((name, size) for name, size in sizes if size))
 
 
 class SpareDevices(Weigher, frozen=True):
     """-1 where the workload would take room that free devices, which it does not use, may need."""
 
     name = "spare-devices"
+    cached_by = "size"
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         spare: Mask | None = None
@@ -122,6 +126,7 @@ class Watermark(Weigher, frozen=True):
     """-1 where placing would call for a move: above the watermark, with something there that can move."""
 
     name = "watermark"
+    cached_by = "size"
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         above = above_watermark(nodes, shape, rows)
@@ -132,6 +137,7 @@ class SoftGroups(Weigher, frozen=True):
     """+1 for each member of a soft-affinity group on the node, -1 for each of a soft-anti-affinity group."""
 
     name = "soft-groups"
+    cached_by = "group"
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         group = shape.group
@@ -145,9 +151,10 @@ class SoftNodeAffinity(Weigher, frozen=True):
     """The share, by weight, of the workload's preferred node rules that the node satisfies."""
 
     name = "soft-node-affinity"
+    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
-        if not (total := sum(rule.weight for rule in shape.node_affinity)):
+        if not (total := shape.node_affinity and sum(rule.weight for rule in shape.node_affinity)):
             return None
         parts = [satisfying(nodes, rule, rows) * (rule.weight / total) for rule in shape.node_affinity]
         return sum(parts[1:], parts[0])
@@ -157,23 +164,31 @@ class SoftTaints(Weigher, frozen=True):
     """-1 for each PreferNoSchedule taint that is not tolerated."""
 
     name = "soft-taints"
+    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         def count(node: NodeRecord) -> int:
             return sum(taint.effect == "PreferNoSchedule" for taint in untolerated(shape.tolerations, node))
 
-        counts = nodes.of_nodes(("soft-taints", shape.tolerations), count, rows)
-        return counts * -1.0 if counts.any() else None
+        return _penalties(nodes, ("soft-taints", shape.tolerations), count, rows)
+
+
+def _penalties(
+    nodes: Columns, key: Hashable, count: Callable[[NodeRecord], int], rows: Rows
+) -> Scores | None:
+    if not nodes.derived(("any", key), lambda: nodes.of_nodes(key, count, EVERY_ROW).any()):
+        return None
+    return nodes.of_nodes(key, count, rows) * -1.0
 
 
 class PackLeft(Weigher, frozen=True):
     """-1 for Avoid and -25 for Deny, which makes a Deny node the last resort."""
 
     name = "pack-left"
+    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
-        penalties = nodes.of_nodes("pack-left", pack_penalty, rows)
-        return penalties * -1.0 if penalties.any() else None
+        return _penalties(nodes, "pack-left", pack_penalty, rows)
 
 
 def pack_penalty(node: NodeRecord) -> int:
@@ -184,6 +199,7 @@ class Failures(Weigher, frozen=True):
     """-1 for each of the workload's recent placements that failed on the node."""
 
     name = "failures"
+    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if not shape.failed_on:

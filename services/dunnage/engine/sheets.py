@@ -1,0 +1,113 @@
+"""Steps' results on every row, kept for each value of what they read, and renewed for the rows that change.
+
+A fleet has far fewer sizes than shapes, so the costly steps, which read only the size, are shared by all
+workloads of one size whatever their labels and constraints.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Rows, Scores
+from dunnage.engine.shape import Shape
+from dunnage.engine.steps import Basis, Filter, Weigher
+from dunnage.engine.steps.filters import Capacity, gaps
+
+# Totals are rounded to this many places, so that rounding errors do not break ties.
+PLACES = 9
+# Rows times sheets. A cell takes about 40 bytes.
+_CACHED_CELLS = 6_000_000
+# Where the key is None, the steps have no opinion.
+_KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
+    "size": attrgetter("charge", "migratable", "alone"),
+    "group": attrgetter("group"),
+    "shape": lambda shape: shape,
+}
+
+
+class Weighted(NamedTuple):
+    """A weigher as a pipeline uses it."""
+
+    step: Weigher
+    multiplier: float
+    squashed: bool
+
+    def part(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if (scores := self.step.scores(nodes, shape, rows)) is None:
+            return None
+        scores = np.tanh(scores) if self.squashed else scores
+        return scores if self.multiplier == 1 else scores * self.multiplier
+
+
+@dataclass(slots=True)
+class Sheet:
+    """It holds until the state next changes, and has only the steps that have had an opinion."""
+
+    context: list[Hashable]
+    size: int
+    clock: int = -1
+    # By the filter's place in the pipeline.
+    passes: dict[int, Mask] = field(default_factory=dict)
+    parts: dict[str, Scores] = field(default_factory=dict)
+    # The rounded sum of the parts.
+    totals: Scores | None = None
+    # How far each row is from having the room, if the capacity filter is among the steps.
+    gaps: Scores | None = None
+
+
+class Sheets:
+    def __init__(
+        self, nodes: Columns, basis: Basis, filters: dict[int, Filter], weighers: list[Weighted]
+    ) -> None:
+        self._nodes, self._key, self._filters, self._weighers = nodes, _KEYS[basis], filters, weighers
+        steps = (*filters.values(), *(one.step for one in weighers))
+        self._contexts = [step.context for step in steps if step.has_context()]
+        # Least recently used first.
+        self._sheets: dict[Hashable, Sheet] = {}
+
+    def of(self, shape: Shape) -> Sheet | None:
+        if (key := self._key(shape)) is None:
+            return None
+        nodes = self._nodes
+        context = [context(nodes, shape) for context in self._contexts]
+        sheet = self._sheets.pop(key, None)
+        if sheet is None or sheet.context != context or sheet.size != len(nodes):
+            self._fill(sheet := Sheet(context, len(nodes)), shape, EVERY_ROW)
+            while len(self._sheets) > min(1024, max(8, _CACHED_CELLS // (len(nodes) + 1))):
+                del self._sheets[next(iter(self._sheets))]
+        elif sheet.clock != nodes.clock:
+            rows = (nodes.changed > sheet.clock).nonzero()[0]
+            self._fill(sheet, shape, rows if len(rows) * 4 < sheet.size else EVERY_ROW)
+        self._sheets[key] = sheet
+        return sheet
+
+    def _fill(self, sheet: Sheet, shape: Shape, rows: Rows) -> None:
+        nodes, size = self._nodes, sheet.size
+        for place, step in self._filters.items():
+            passed: Mask | None
+            if isinstance(step, Capacity):
+                sheet.gaps = np.empty(size) if sheet.gaps is None else sheet.gaps
+                sheet.gaps[rows] = gap = gaps(nodes, shape, rows)
+                passed = gap == 0
+            else:
+                passed = step.passes(nodes, shape, rows)
+            if passed is not None and place not in sheet.passes:
+                sheet.passes[place] = np.ones(size, np.bool_)
+            if place in sheet.passes:
+                sheet.passes[place][rows] = True if passed is None else passed
+        total = None
+        for weighted in self._weighers:
+            name, part = weighted.step.name, weighted.part(nodes, shape, rows)
+            if part is not None:
+                total = part if total is None else total + part
+                if name not in sheet.parts:
+                    sheet.parts[name] = np.zeros(size)
+            if name in sheet.parts:
+                sheet.parts[name][rows] = 0 if part is None else part
+        if sheet.parts:
+            sheet.totals = np.zeros(size) if sheet.totals is None else sheet.totals
+            sheet.totals[rows] = 0 if total is None else np.round(total, PLACES)
+        sheet.clock = nodes.clock
