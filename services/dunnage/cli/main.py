@@ -1,18 +1,20 @@
 """The `dunnage` command. Exit status: 0 done, 1 failed, 2 bad input."""
 
+import ast
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
+from importlib.resources import files
 from typing import Annotated
 
 from typer import Context, Exit, Option, Typer
 
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName
-from dunnage.cli.plugins import load_plugins
 from dunnage.cli.terminal import plain
-from dunnage.engine.steps.catalog import UnknownStep
+from dunnage.engine.errors import UnknownStep
 from dunnage.files.errors import BadFile
 
 # Each module of `commands`, with its heading in the help and its commands.
@@ -49,11 +51,14 @@ def _before(
     """An event-driven placement control plane for fleets of VMs and pods."""
     given = {name: value for name, value in {"config": config, "fleet": fleet}.items() if value is not None}
     context.default_map = {context.invoked_subcommand or "": given}
+    # Imported here, so that `--help` does not load the engine.
+    from dunnage.cli.plugins import load_plugins
+
     load_plugins()
 
 
 def _app(arguments: Sequence[str]) -> Typer:
-    """Imports only the command that is asked for, since the servers' clients load slowly."""
+    """Imports only the command that is asked for, since the engine and the servers' clients load slowly."""
     app = Typer(
         callback=_before,
         no_args_is_help=True,
@@ -64,9 +69,36 @@ def _app(arguments: Sequence[str]) -> Typer:
     asked = [module for module, (_, names) in _COMMANDS.items() if arguments and arguments[0] in names]
     for module in asked or _COMMANDS:
         panel, names = _COMMANDS[module]
-        for name in names:
-            app.command(rich_help_panel=panel)(getattr(import_module(f"dunnage.cli.commands.{module}"), name))
+        if set(arguments).isdisjoint(names):
+            summaries = _docstrings(module)
+            for name in names:
+                app.command(name, help=summaries[name], rich_help_panel=panel)(lambda: None)
+        else:
+            with _hiding("aiohttp"):
+                loaded = import_module(f"dunnage.cli.commands.{module}")
+            for name in names:
+                app.command(rich_help_panel=panel)(getattr(loaded, name))
     return app
+
+
+def _docstrings(module: str) -> dict[str, str | None]:
+    """Of a module's functions, which is all that the list of commands needs, without importing it."""
+    tree = ast.parse(files("dunnage.cli.commands").joinpath(f"{module}.py").read_bytes())
+    return {node.name: ast.get_docstring(node) for node in tree.body if isinstance(node, ast.FunctionDef)}
+
+
+@contextmanager
+def _hiding(package: str) -> Iterator[None]:
+    """Have a package seem not to be installed.
+
+    nats-py loads aiohttp wherever the Kubernetes SDK has brought it, for WebSockets that we do not use.
+    """
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[package] is None:
+            del sys.modules[package]
 
 
 def main() -> None:

@@ -6,10 +6,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from dunnage.engine.columns import EVERY_ROW
+from dunnage.engine.errors import UnknownStep
 from dunnage.engine.offers import Offer
 from dunnage.engine.rules.holds import hold_of
 from dunnage.engine.state import State
-from dunnage.engine.steps.catalog import UnknownStep, pipeline_spec
+from dunnage.engine.steps.catalog import pipeline_spec
 from dunnage.platforms.openstack import demands, keys
 from dunnage.platforms.openstack.cortex.request import (
     Destination,
