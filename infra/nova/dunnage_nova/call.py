@@ -36,7 +36,7 @@ def ask(spec: objects.RequestSpec, weighed: list[Any]) -> list[str] | None:
     """The names of the hosts that may take the server, best first. None leaves the choice to Nova."""
     options, wrapped = settings(), _wrapped(spec)
     wrapped[_DATA]["scheduler_hints"] = hints_for(spec)
-    token = Path(options.token_file).read_text().strip() if options.token_file else options.token
+    token = _read_token(options.token_file) if options.token_file else options.token
     if token and not (token.isascii() and token.isprintable()):
         raise NoAnswer("the token is not one line of ASCII")
     with requests.Session() as session:
@@ -63,6 +63,12 @@ def ask(spec: objects.RequestSpec, weighed: list[Any]) -> list[str] | None:
     if not (isinstance(order, list) and all(isinstance(name, str) for name in order)):
         raise NoAnswer("its `hosts` is not a list of names")
     return order if response.headers.get("Dunnage-Mode", "act") == "act" else None
+
+
+def _read_token(path: str) -> str:
+    """PowerShell and Notepad start a file with a mark that tells its encoding."""
+    data = Path(path).read_bytes()
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
 
 
 def _wrapped(value: Any) -> Any:

@@ -5,7 +5,6 @@ Its SDK is imported only on the way to a cluster.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeVar
 
 from dunnage.cli.errors import BadInput, Failure
@@ -14,6 +13,7 @@ from dunnage.platforms.kubernetes.dump import Objects
 from dunnage.platforms.kubernetes.kinds import MIGRATIONS, NODES, PODS, WATCHED
 from dunnage.platforms.kubernetes.picture import Stance
 from dunnage.platforms.kubernetes.settings import Access, KubernetesSettings
+from dunnage.runtime.extras import lacking
 
 if TYPE_CHECKING:
     from dunnage.platforms.kubernetes.api import Api
@@ -25,8 +25,8 @@ _BEAT_SECONDS = 15.0
 
 
 def require_sdk() -> None:
-    if find_spec("kubernetes") is None:
-        raise Failure("Kubernetes needs the extra `kubernetes`: pip install 'dunnage[kubernetes]'")
+    if advice := lacking("kubernetes", "Kubernetes"):
+        raise Failure(advice)
 
 
 def platform(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +17,7 @@ from dunnage.platforms.oci.client import Account
 from dunnage.platforms.oci.resizer import OciResizer
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.surveyor import OciSurveyor
+from dunnage.runtime.extras import lacking
 from dunnage.runtime.ports import Platform
 
 Nodes = Annotated[
@@ -71,8 +71,8 @@ def with_flags(
         for pool in settings.pools:
             if owners.setdefault(pool.id, name) != name:
                 raise BadInput(f"the fleets {owners[pool.id]} and {name} both scale the pool {pool.id}")
-    if chosen and find_spec("oci") is None:
-        raise Failure("OCI needs the extra `oci`: pip install 'dunnage[oci]'")
+    if chosen and (advice := lacking("oci", "OCI")):
+        raise Failure(advice)
     return whole
 
 

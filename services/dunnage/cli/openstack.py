@@ -5,7 +5,6 @@ Its SDK is imported only on the way to a cloud.
 
 import asyncio
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -15,6 +14,7 @@ from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.terminal import warn
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.openstack.settings import OpenStackSettings
+from dunnage.runtime.extras import lacking
 from dunnage_schemas.base import Name
 from dunnage_schemas.fleetfile import FleetFile
 
@@ -34,8 +34,8 @@ class CloudEntry(OpenStackSettings, frozen=True, kw_only=True):
 
 
 def _require_sdk() -> None:
-    if find_spec("openstack") is None or find_spec("aio_pika") is None:
-        raise Failure("OpenStack needs the extra `openstack`: pip install 'dunnage[openstack]'")
+    if advice := lacking("openstack", "OpenStack"):
+        raise Failure(advice)
 
 
 def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:

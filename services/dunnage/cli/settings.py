@@ -15,7 +15,7 @@ from dunnage.cli.openstack import CloudEntry
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage.files.documents import read_document
-from dunnage.files.errors import BadFile, suggest
+from dunnage.files.errors import suggest
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.prometheus.settings import PrometheusSettings
@@ -48,9 +48,10 @@ _ADDRESSES = (
 )
 
 
-# The places where a slip may leave a secret, and how a fault quotes a value, an alias, a tag or a run-on key.
-_HOLDS_SECRETS = re.compile(r"^(api|nats|redis)|token|password|secret|notifications", re.IGNORECASE)
-_QUOTATION = re.compile(r"""(?<=found )['"].*|(?<=alias )\*\S+|(?<=tag )!\S+|(?<=key )'[^']*[\s:=][^']*'""")
+# The places where a slip may leave a secret. The top of the file is one, since the addresses are there.
+_HOLDS_SECRETS = re.compile(
+    r"^(api|nats|redis|$)|token|password|secret|notifications|prometheus$", re.IGNORECASE
+)
 
 
 class FleetEntry(FleetSettings, frozen=True, kw_only=True):
@@ -97,17 +98,10 @@ class Settings(Schema, frozen=True, kw_only=True):
     def endpoints(self) -> Endpoints:
         """The servers, once the files that lead to them have been tried."""
         urls = self.nats_url or DEFAULT_NATS_URL, self.redis_url or DEFAULT_REDIS_URL
-        endpoints = Endpoints(*urls, self.nats, self.redis)
-        if "@" in urls[0] and (self.nats.user or self.nats.token_file or self.nats.credentials_file):
-            raise BadInput("give the credentials for NATS in its address or under `nats`, not both")
-        if "@" in urls[1] and self.redis.password_file:
-            raise BadInput("give the credentials for Redis in its address or under `redis`, not both")
         try:
-            endpoints.nats_login()
-            endpoints.open_redis()
+            return Endpoints(*urls, self.nats, self.redis)
         except Interrupted as error:
             raise BadInput(str(error)) from None
-        return endpoints
 
     def served(self, only: str | None) -> dict[str, FleetEntry]:
         """The fleets that a process works for."""
@@ -131,12 +125,9 @@ class Settings(Schema, frozen=True, kw_only=True):
 
 
 def read_settings(path: Path | None) -> Settings:
-    try:
-        settings = read_document(path, Settings, warn=warn, check=_faults) if path else Settings()
-    except BadFile as error:
-        if _HOLDS_SECRETS.search(error.place.label):
-            raise BadFile(error.path, error.place, _QUOTATION.sub("(not shown)", error.cause)) from None
-        raise
+    settings = Settings()
+    if path:
+        settings = read_document(path, Settings, warn=warn, check=_faults, secret=_HOLDS_SECRETS.search)
     for field, _, variable, schemes, example in _ADDRESSES:
         if value := os.environ.get(variable):
             if not _is_address(value, schemes):

@@ -1,11 +1,32 @@
 """Reading maps of quantities, and noticing the ones that are valid but surely not meant."""
 
+from typing import Literal, NamedTuple
+
 from dunnage.files.errors import BadValue
 from dunnage.files.scalars import NUMBER, read_string, unexpected
 from dunnage_schemas.quantities import Resources, counts_bytes, parse_amount
 
 # No workload runs in less, and most sizes counted in MiB or GiB are below it.
 _FEWEST_LIKELY_BYTES = 4 * 2**20
+
+
+class Doubt(NamedTuple):
+    kind: Literal["thousandths", "bytes"]
+    cause: str
+
+
+def doubt_about(resource: str, text: str, amount: int) -> Doubt | None:
+    """`amount` is what `text` stands for. Kubernetes itself writes 0.1Gi as 107374182400m."""
+    if not (0 < amount < _FEWEST_LIKELY_BYTES and counts_bytes(resource)):
+        return None
+    if text.endswith("m"):
+        cause = f"{resource}: {text} is in thousandths of a byte; did you mean {text[:-1].strip()}Mi?"
+        return Doubt("thousandths", cause)
+    if NUMBER.fullmatch(text):
+        return Doubt(
+            "bytes", f"{resource}: {text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
+        )
+    return None
 
 
 class AmountReader:
@@ -37,16 +58,7 @@ class AmountReader:
             raise BadValue(f"{resource:.60}: {fault.cause}", resource) from None
         except ValueError as error:
             raise BadValue(str(error), resource) from None
-        if amount and counts_bytes(resource):
-            if text.endswith("m"):
-                cause = f"{text} is in thousandths of a byte; did you mean {text[:-1]}Mi?"
-                self._doubt("thousandths", entries, resource, cause)
-            elif amount < _FEWEST_LIKELY_BYTES and NUMBER.fullmatch(text):
-                cause = f"{text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
-                self._doubt("bytes", entries, resource, cause)
+        if (doubt := doubt_about(resource, text, amount)) and doubt.kind not in self._doubted:
+            self._doubted.add(doubt.kind)
+            self.doubts.append((entries, resource, doubt.cause))
         return amount
-
-    def _doubt(self, kind: str, entries: object, resource: str, cause: str) -> None:
-        if kind not in self._doubted:
-            self._doubted.add(kind)
-            self.doubts.append((entries, resource, f"{resource}: {cause}"))

@@ -21,21 +21,30 @@ def read_document(
     *,
     warn: Warn = warnings.warn,
     check: Callable[[T], Iterable[tuple[str, str]]] | None = None,
+    secret: Callable[[str], object] = lambda _: False,
 ) -> T:
     """Read a file's one document as `kind`. An empty file is an empty map.
 
     `check` yields a path, such as `policy.filters[0]`, and a cause for each fault that only the caller
-    can find. The first is raised as a `BadFile`, like every other fault.
+    can find. The first is raised as a `BadFile`, like every other fault. At a path that is
+    `secret`, a fault does not quote the value.
     """
-    with collector_paused():
-        documents = parse_documents(path, warn) or [Document(path, 0, {}, lambda: iter(()))]
-        if len(documents) > 1:
-            raise BadFile(path, documents[1].place(()), "a second document starts here; only one is allowed")
-        document = documents[0]
-        value = build(document, kind, AmountReader(), warn)
+    try:
+        with collector_paused():
+            document = _only_document(path, warn)
+            value = build(document, kind, AmountReader(), warn)
+    except BadFile as fault:
+        raise (fault.discreet() if secret(fault.place.label) else fault) from None
     for written, cause in check(value) if check else ():
         raise BadFile(path, Place(document.line(document.route(written)), written), cause)
     return value
+
+
+def _only_document(path: Path, warn: Warn) -> Document:
+    documents = parse_documents(path, warn) or [Document(path, 0, {}, lambda: iter(()))]
+    if len(documents) > 1:
+        raise BadFile(path, documents[1].place(()), "a second document starts here; only one is allowed")
+    return documents[0]
 
 
 def build(document: Document, kind: type[T], amounts: AmountReader, warn: Warn) -> T:
@@ -44,7 +53,7 @@ def build(document: Document, kind: type[T], amounts: AmountReader, warn: Warn) 
         value = struct_reader(kind, amounts)(document.tree)
     except BadValue as fault:
         place = Place(document.line(fault.spot), spell(fault.route))
-        raise BadFile(document.path, place, fault.cause) from None
+        raise BadFile(document.path, place, fault.cause, fault.quoted) from None
     while amounts.doubts:
         entries, resource, cause = amounts.doubts.pop(0)
         route = _route_to(entries, document.tree) or ()

@@ -21,13 +21,22 @@ class Place(NamedTuple):
 
 
 class BadFile(Exception):
-    """A file that cannot be used. `place` is a `Place`, only its label, or "" for the whole file."""
+    """A file that cannot be used. `place` is a `Place`, only its label, or "" for the whole file.
 
-    def __init__(self, path: Path, place: Place | str, cause: str) -> None:
+    `quoted` is the part of `cause`, if any, that repeats a value of the file.
+    """
+
+    def __init__(self, path: Path, place: Place | str, cause: str, quoted: str = "") -> None:
         super().__init__(path, place, cause)
         self.path = path
         self.place = Place(None, place) if isinstance(place, str) else place
         self.cause = cause
+        self.quoted = quoted
+
+    def discreet(self) -> "BadFile":
+        """The same fault, without the value."""
+        cause = self.cause.replace(self.quoted, "(not shown)") if self.quoted else self.cause
+        return BadFile(self.path, self.place, cause)
 
     def __str__(self) -> str:
         return describe(self.path, self.place, self.cause)
@@ -37,12 +46,14 @@ class BadValue(Exception):
     """A fault whose file and line are not known yet. Each level that it rises through extends `route`.
 
     `key` is the entry to point at, when the fault lies in a map and the cause already names the entry.
+    `quoted` is as for `BadFile`.
     """
 
-    def __init__(self, cause: str, key: str | None = None) -> None:
+    def __init__(self, cause: str, key: str | None = None, *, quoted: str = "") -> None:
         super().__init__(cause)
         self.cause = cause
         self.key = key
+        self.quoted = quoted
         self.route: Route = ()
 
     def under(self, step: str | int) -> "BadValue":

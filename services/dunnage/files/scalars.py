@@ -21,11 +21,11 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def unexpected(expected: str, value: object) -> BadValue:
-    if isinstance(value, dict | list):
-        found = "a map" if isinstance(value, dict) else "a list"
-    else:
-        found = "nothing" if value is None else f"{read_string(value)!r:.60}"
-    return BadValue(f"expected {expected}, found {found}")
+    if value is None or isinstance(value, dict | list):
+        found = "nothing" if value is None else "a map" if isinstance(value, dict) else "a list"
+        return BadValue(f"expected {expected}, found {found}")
+    quoted = f"{read_string(value)!r:.60}"
+    return BadValue(f"expected {expected}, found {quoted}", quoted=quoted)
 
 
 def read_string(value: object, expected: str = "text") -> str:
@@ -94,7 +94,8 @@ def choice_reader(allowed: Iterable[Any]) -> Reader:
     def read(value: object) -> Any:
         text = read_string(value, expected)
         if text not in choices:
-            raise BadValue(f"{text!r:.60} is not {expected}{suggest(text, choices)}")
+            quoted = f"{text!r:.60}"
+            raise BadValue(f"{quoted} is not {expected}{suggest(text, choices)}", quoted=quoted)
         return choices[text]
 
     return read
@@ -108,7 +109,8 @@ def string_reader(kind: inspect.StrType) -> Reader:
         if not shortest <= len(text) <= longest:
             check_length(kind, len(text), "characters")
         if kind.pattern and not re.search(kind.pattern, text):
-            raise BadValue(f"{text!r:.60} does not match {kind.pattern}")
+            quoted = f"{text!r:.60}"
+            raise BadValue(f"{quoted} does not match {kind.pattern}", quoted=quoted)
         return text
 
     return read

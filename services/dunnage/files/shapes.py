@@ -4,6 +4,7 @@ msgspec's own conversion cannot keep `1.10` as text, refuse unknown keys in file
 of a map that is at fault. So each type is turned once into a function that checks and builds its values.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -78,7 +79,7 @@ class _Readers:
             arguments = {}
             for key, entry in value.items():
                 if key not in fields:
-                    raise BadValue(_unknown_key(key, keys), key)
+                    raise _unknown_key(key, keys)
                 if entry is not None:
                     name, read_entry = fields[key]
                     try:
@@ -165,10 +166,12 @@ def _inner(kind: inspect.Type) -> inspect.Type:
     return kind.type if isinstance(kind, inspect.Metadata) else kind
 
 
-def _unknown_key(key: str, known: list[str]) -> str:
-    if ":" in key:
-        return f"unknown key {key!r:.60}; put a space after the colon"
-    return f"unknown key {key!r:.60}" + (suggest(key, known) or f"; the keys are {', '.join(known)}")
+def _unknown_key(key: str, known: list[str]) -> BadValue:
+    shown = f"{key!r:.60}"
+    hint = "; put a space after the colon" if ":" in key else suggest(key, known)
+    cause = f"unknown key {shown}" + (hint or f"; the keys are {', '.join(known)}")
+    # Such a key has run on into its value.
+    return BadValue(cause, key, quoted=shown if re.search(r"[\s:=]", key) else "")
 
 
 def _custom_reader(kind: type) -> Reader:

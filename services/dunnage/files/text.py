@@ -1,6 +1,7 @@
 """From a path to its text, however it was saved."""
 
 import codecs
+import errno
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -8,6 +9,10 @@ from typing import BinaryIO
 from dunnage.files.errors import STANDARD_INPUT, BadFile, Place, Warn, describe
 
 MAX_BYTES = 2**30
+# For the files that a library reads by itself.
+NOT_UTF8 = (
+    "is not in plain UTF-8, perhaps since PowerShell wrote it; save it as UTF-8 with no byte-order mark"
+)
 
 _CHUNK = 2**24
 # The UTF-32 marks come first, because one of them starts with a UTF-16 mark.
@@ -35,6 +40,15 @@ def read_text(path: Path, warn: Warn) -> str:
     if text.startswith("```"):
         raise BadFile(path, Place(1), "starts with a Markdown fence; remove the ``` lines")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def read_secret(path: str | Path) -> str:
+    """A token or a password, less its line end. Raises `OSError`, which never quotes it."""
+    data = Path(path).read_bytes()
+    try:
+        return data.decode(evident_encoding(data) or "utf-8").lstrip("\ufeff").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise OSError(errno.EILSEQ, "it is not text in UTF-8 or UTF-16", str(path)) from None
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -89,7 +89,8 @@ def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
                 deepest = max(deepest, deepest_before)
             elif kind is AliasEvent:
                 if event.anchor not in anchors:
-                    raise BadValue(f"the alias *{event.anchor} has no complete anchor before it")
+                    alias = f"*{event.anchor}"
+                    raise BadValue(f"the alias {alias} has no complete anchor before it", quoted=alias)
                 value, size, height = anchors[event.anchor]
                 written, aliased = written + 1, aliased + size
                 deepest = max(deepest, len(stack) + height - (key is _MERGE))
@@ -107,13 +108,15 @@ def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
     except BadValue as fault:
         steps = (len(parent) if step is None else step for parent, step, *_ in stack[1:])
         route = tuple("<<" if step is _MERGE else step for step in steps)
-        raise BadFile(path, Place(event.start_mark.line + 1, spell(route)), fault.cause) from None
+        place = Place(event.start_mark.line + 1, spell(route))
+        raise BadFile(path, place, fault.cause, fault.quoted) from None
     return documents
 
 
 def _is_bare(event: Any) -> bool:
     if event.tag not in _TEXT_TAGS | _OTHER_TAGS:
-        raise BadValue(f"the tag {event.tag:.60} is not supported; quote text that starts with '!'")
+        tag = event.tag[:60]
+        raise BadValue(f"the tag {tag} is not supported; quote text that starts with '!'", quoted=tag)
     return event.tag in _OTHER_TAGS
 
 

@@ -1,10 +1,10 @@
 """Who may call the api, and how."""
 
-from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
 
+from dunnage.files.text import read_secret
 from dunnage.runtime.tasks import Interrupted
 from dunnage_schemas.base import Name, Schema
 
@@ -34,7 +34,7 @@ class ApiSettings(Schema, frozen=True, kw_only=True):
         if self.token_file is None:
             return self.token.strip().encode() if self.token else None
         try:
-            token = Path(self.token_file).read_bytes().strip()
+            token = read_secret(self.token_file).strip().encode()
         except OSError as error:
             raise Interrupted(f"cannot read api.tokenFile {self.token_file}: {error.strerror}") from None
         if len(token.split()) != 1:

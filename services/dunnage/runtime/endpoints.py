@@ -2,10 +2,8 @@
 
 import re
 import ssl
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, cast
 from urllib.parse import unquote, urlsplit
@@ -13,10 +11,13 @@ from urllib.parse import unquote, urlsplit
 from msgspec import Meta
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.credentials import CredentialProvider
 
+from dunnage.files.text import read_secret
+from dunnage.runtime.extras import lacking
 from dunnage.runtime.tasks import Interrupted
 from dunnage.runtime.transport import install_transport
 from dunnage_schemas.base import Name, Schema
@@ -81,19 +82,24 @@ def without_secrets(url: str) -> str:
 
 def _secret(path: str) -> str:
     try:
-        return Path(path).read_text().strip()
-    except (OSError, UnicodeDecodeError) as error:
-        raise Interrupted(f"cannot read {path}: {getattr(error, 'strerror', 'it is not text')}") from None
+        return read_secret(path).strip()
+    except OSError as error:
+        raise Interrupted(f"cannot read {path}: {error.strerror}") from None
 
 
-def _rotating(path: str) -> Callable[[], str]:
-    _secret(path)
-    return partial(_secret, path)
+def _check_credentials(path: str) -> None:
+    if not all(part in _secret(path) for part in ("USER JWT", "USER NKEY SEED")):
+        raise Interrupted(f"{path} does not hold a NATS user's JWT and seed")
+    # nats-py reads this file by itself, byte by byte.
+    if re.search(rb"[\r\0]", Path(path).read_bytes()):
+        raise Interrupted(f"{path} is in UTF-16 or has Windows line ends; save it as UTF-8 with LF")
+    if advice := lacking("nkeys", "credentialsFile"):
+        raise Interrupted(advice)
 
 
 class _Password(CredentialProvider):
     def __init__(self, user: str | None, path: str) -> None:
-        self._user, self._read = user, _rotating(path)
+        self._user, self._read = user, partial(_secret, path)
 
     def get_credentials(self) -> tuple[str] | tuple[str, str]:
         return (self._user, self._read()) if self._user else (self._read(),)
@@ -104,13 +110,37 @@ class _Password(CredentialProvider):
 
 @dataclass(frozen=True, slots=True)
 class Endpoints:
-    """Its methods raise `Interrupted` if a file that the settings name cannot be used."""
+    """Making one raises `Interrupted` if an address, or a file that the settings name, cannot be used."""
 
     # One address, or several with commas between them.
     nats_url: str = field(repr=False)
     redis_url: str = field(repr=False)
     nats: NatsSettings = field(default_factory=NatsSettings)
     redis: RedisSettings = field(default_factory=RedisSettings)
+    # Made once, for all of the process's connections.
+    _nats_tls: ssl.SSLContext | None = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        nats, redis = self.nats, self.redis
+        if "@" in self.nats_url and (nats.user or nats.token_file or nats.credentials_file):
+            raise Interrupted("give the credentials for NATS in its address or under `nats`, not both")
+        if "@" in self.redis_url and redis.password_file:
+            raise Interrupted("give the credentials for Redis in its address or under `redis`, not both")
+        for path in (nats.password_file, nats.token_file, redis.password_file, redis.sentinel_password_file):
+            if path:
+                _secret(path)
+        if nats.credentials_file:
+            _check_credentials(nats.credentials_file)
+        object.__setattr__(self, "_nats_tls", nats.tls())
+        scheme = urlsplit(self.redis_url).scheme
+        # Redis's client takes only the names of these files, and would not open them until it connects.
+        if redis.tls() and not scheme.startswith("rediss"):
+            raise Interrupted("the settings give Redis certificates, so its address must start with rediss")
+        try:
+            if "+" not in scheme:
+                parse_url(self.redis_url)
+        except ValueError as error:
+            raise Interrupted(f"the address of Redis cannot be used: {error}") from None
 
     @property
     def nats_servers(self) -> list[str]:
@@ -123,16 +153,12 @@ class Endpoints:
     def nats_login(self) -> dict[str, Any]:
         """Options for `nats.connect`."""
         settings = self.nats
-        options: dict[str, Any] = {"tls": settings.tls()}
+        options: dict[str, Any] = {"tls": self._nats_tls}
         if settings.user and settings.password_file:
-            options |= {"user": settings.user, "password": _rotating(settings.password_file)}
+            options |= {"user": settings.user, "password": partial(_secret, settings.password_file)}
         if settings.token_file:
-            options["token"] = _rotating(settings.token_file)
+            options["token"] = partial(_secret, settings.token_file)
         if settings.credentials_file:
-            if not all(part in _secret(settings.credentials_file) for part in ("USER JWT", "USER NKEY SEED")):
-                raise Interrupted(f"{settings.credentials_file} does not hold a NATS user's JWT and seed")
-            if find_spec("nkeys") is None:
-                raise Interrupted("credentialsFile needs the extra `nkeys`: pip install 'dunnage[nkeys]'")
             options["user_credentials"] = settings.credentials_file
         return options
 
@@ -140,19 +166,14 @@ class Endpoints:
         url, settings = urlsplit(self.redis_url), self.redis
         base, _, kind = url.scheme.partition("+")
         reach: dict[str, Any] = {"socket_connect_timeout": 2, "socket_timeout": 4}
-        if settings.tls() and base != "rediss":
-            raise Interrupted("the settings give Redis certificates, so its address must start with rediss")
-        if settings.tls():
+        if settings.ca_file or settings.cert_file:
             files = settings.ca_file, settings.cert_file, settings.key_file
             reach |= dict(zip(("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"), files, strict=True))
         login: dict[str, Any] = {}
         if settings.password_file:
             login["credential_provider"] = _Password(settings.user, settings.password_file)
         if not kind:
-            try:
-                client: Redis = Redis.from_url(self.redis_url, **reach, **login)
-            except ValueError as error:
-                raise Interrupted(f"the address of Redis cannot be used: {error}") from None
+            client: Redis = Redis.from_url(self.redis_url, **reach, **login)
             return client
         # Every caller starts again by itself, and a write that is repeated here would be refused as stale.
         reach |= {"ssl": base == "rediss", "retry": Retry(NoBackoff(), 0)}

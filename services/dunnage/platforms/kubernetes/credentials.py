@@ -8,6 +8,7 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.config import ConfigException, load_kube_config
 from kubernetes.aio.config.incluster_config import InClusterConfigLoader
 
+from dunnage.files.text import NOT_UTF8
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.runtime.tasks import Interrupted
 
@@ -37,6 +38,8 @@ async def load(access: Access) -> Configuration:
         raise BadCredentials(f"{source}{f':{mark.line + 1}' if mark else ''} is not valid YAML") from None
     except (ConfigException, OSError) as error:
         raise BadCredentials(f"cannot use the credentials in {source}: {error}") from None
+    except UnicodeDecodeError:
+        raise BadCredentials(f"{source} {NOT_UTF8}") from None
     except (AttributeError, KeyError, TypeError, ValueError):
         raise BadCredentials(f"{source} is not a kubeconfig") from None
     if configuration.host == Configuration().host:

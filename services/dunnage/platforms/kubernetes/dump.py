@@ -1,19 +1,23 @@
 """A cluster at one moment as a fleet, from what `kubectl get` prints or from objects that were listed."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from dunnage.engine.policies import as_policy, extended
-from dunnage.files.errors import BadFile, Route, Warn
+from dunnage.files.amounts import Doubt, doubt_about
+from dunnage.files.errors import BadFile, Place, Route, Warn, describe
+from dunnage.files.scalars import read_string
 from dunnage.files.syntax import Document
 from dunnage.platforms.kubernetes.kinds import CLAIMS, WATCHED, Kind
 from dunnage.platforms.kubernetes.picture import Picture, Stance
-from dunnage.platforms.kubernetes.wire import Object
+from dunnage.platforms.kubernetes.wire import Object, Pod, Unreadable
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy, PolicyExtension
+from dunnage_schemas.quantities import parse_amount
 
 Objects = dict[Kind[Any], list[Object]]
 
@@ -28,6 +32,8 @@ class Dump:
     def __init__(self) -> None:
         self.claimed = False
         self.skipped: set[str] = set()
+        # A warning for the first quantity of each kind that is valid but surely not meant.
+        self.doubts: dict[str, str] = {}
         self.objects: dict[Kind[Any], dict[str, Object]] = {}
 
     def claim(self, document: Document) -> bool:
@@ -39,7 +45,7 @@ class Dump:
             if (kind := _BY_NAME.get(name)) is None or tree.get("apiVersion", kind.api) != kind.api:
                 self.skipped.add(f"{name} of {tree['apiVersion']}" if kind else name)
                 continue
-            one, found = kind.decode(_encoder.encode(tree)), self.objects.setdefault(kind, {})
+            one, found = _decoded(kind, tree), self.objects.setdefault(kind, {})
             if name in _NAMESPACED and not one.metadata.namespace:
                 one = replace(one, metadata=replace(one.metadata, namespace="default"))
             if not one.metadata.name or len(one.key) > 512:
@@ -48,7 +54,39 @@ class Dump:
                 raise BadFile(
                     document.path, document.place(route), f"there is already a {name} named {one.key}"
                 )
+            for spot, doubt in _doubts(tree) if isinstance(one, Pod) else ():
+                if doubt.kind not in self.doubts:
+                    place = Place(document.line((*route, *spot)), f"pod {one.key}")
+                    self.doubts[doubt.kind] = describe(document.path, place, doubt.cause)
         return True
+
+
+def _decoded(kind: Kind[Any], tree: Any) -> Object:
+    """In JSON that was written by hand, a label's value may be a number or a boolean, as it may in YAML."""
+    one: Object = kind.decode(_encoder.encode(tree))
+    return kind.decode(_encoder.encode(_as_text(tree))) if isinstance(one, Unreadable) else one
+
+
+def _as_text(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _as_text(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return list(map(_as_text, tree))
+    return None if tree is None else read_string(tree)
+
+
+def _doubts(pod: Any) -> Iterator[tuple[Route, Doubt]]:
+    """A quantity that cannot be read at all is left to the pod's translation."""
+    for section in ("containers", "initContainers"):
+        for number, container in enumerate((pod.get("spec") or {}).get(section) or ()):
+            for bound in ("requests", "limits"):
+                written = ((container.get("resources") or {}).get(bound) or {}).get("memory")
+                # What ends in `i`, as nearly every size does, is beyond doubt.
+                if written is None or (text := str(written)).endswith("i"):
+                    continue
+                with suppress(ValueError):
+                    if doubt := doubt_about("memory", text, parse_amount("memory", text)):
+                        yield ("spec", section, number, "resources", bound, "memory"), doubt
 
 
 def _items(document: Document, route: Route, tree: Any, implied: str) -> Iterator[tuple[Route, str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import oci
 
+from dunnage.files.text import NOT_UTF8
 from dunnage.platforms.oci.cloud import Busy, Denied
 from dunnage.platforms.oci.settings import Auth, OciSettings
 
@@ -70,6 +71,7 @@ def _from_file(settings: OciSettings) -> Credentials:
     except faults.InvalidPrivateKey:
         cause = "its key_file is no private key in PEM, or its pass_phrase is wrong"
     # Their own texts quote the file, which may hold a pass phrase.
-    except (configparser.Error, ValueError, TypeError, KeyError):
-        cause = "it is not an OCI configuration file with an API key"
+    except (configparser.Error, ValueError, TypeError, KeyError) as error:
+        miscoded = isinstance(error, UnicodeDecodeError) or getattr(error, "line", "").startswith("\ufeff")
+        cause = f"it {NOT_UTF8}" if miscoded else "it is not an OCI configuration file with an API key"
     raise Denied(f"cannot sign in with {source}: {cause}")

@@ -14,6 +14,7 @@ from openstack.config.cloud_region import CloudRegion
 from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 from openstack.connection import Connection
 
+from dunnage.files.text import NOT_UTF8, read_secret
 from dunnage.platforms.openstack.errors import BadCredentials, CloudError
 from dunnage.platforms.openstack.settings import OpenStackSettings
 from dunnage.runtime.tasks import describe
@@ -131,8 +132,11 @@ def _loader(settings: OpenStackSettings) -> OpenStackConfig:
 def _vet(candidates: list[str]) -> None:
     """The SDK passes over a file that it cannot read, and may go on to a namesake in another."""
     if path := next((Path(one) for one in candidates if one and Path(one).exists()), None):
-        with path.open() as file:
-            (json.load if path.suffix == ".json" else yaml.safe_load)(file)
+        try:
+            with path.open() as file:
+                (json.load if path.suffix == ".json" else yaml.safe_load)(file)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} {NOT_UTF8}") from None
 
 
 def _secret_files(settings: OpenStackSettings) -> Iterator[str]:
@@ -147,11 +151,11 @@ def _secret(settings: OpenStackSettings) -> dict[str, Any]:
     for path in map(Path, _secret_files(settings)):
         name = path.name.removeprefix("OS_").lower() if path.name.isupper() else path.name
         name = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)
-        if value := path.read_bytes().decode(errors="replace").rstrip("\r\n"):
-            auth[_ALIASES.get(name, name)] = value
+        name = _ALIASES.get(name, name)
+        if (name in _AUTH or name in _NOT_AUTH) and (value := read_secret(path)):
+            auth[name] = value
     options: dict[str, Any] = {name: auth.pop(name) for name in _NOT_AUTH if name in auth}
-    known = {name: value for name, value in auth.items() if name in _AUTH}
-    return options | {"auth": known} if known else options
+    return options | {"auth": auth} if auth else options
 
 
 def _stamp(file: str) -> Hashable:

@@ -8,13 +8,13 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Literal
 
 import aio_pika
 import msgspec
 from aio_pika.abc import AbstractIncomingMessage, AbstractQueue
 
+from dunnage.files.text import read_secret
 from dunnage.platforms.openstack.errors import CloudError
 from dunnage.platforms.openstack.settings import Broker, broker_origin
 from dunnage.runtime.tasks import describe
@@ -58,11 +58,10 @@ def topic_of(body: bytes) -> Topic | None:
 @asynccontextmanager
 async def subscription(broker: Broker) -> AsyncIterator[AbstractQueue]:
     try:
-        url = broker.url or (await asyncio.to_thread(Path(broker.url_file or "").read_bytes)).decode().strip()
+        url = broker.url or (await asyncio.to_thread(read_secret, broker.url_file or "")).strip()
         origin = broker_origin(url)
     except (OSError, ValueError) as error:
-        cause = "it is not text" if isinstance(error, UnicodeError) else describe(error)
-        raise CloudError(f"cannot use {broker.url_file} for notifications: {cause}") from None
+        raise CloudError(f"cannot use {broker.url_file} for notifications: {describe(error)}") from None
     try:
         async with await aio_pika.connect(url, timeout=_CONNECT_SECONDS) as connection:
             channel = await connection.channel()

@@ -5,17 +5,17 @@ import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import httpx
 
+from dunnage.files.text import read_secret
 from dunnage.platforms.prometheus.answers import QueryFailed, Vector, read_vector
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.runtime.tasks import describe
 
 MAX_ANSWER = 32 * 2**20
-_TOKEN = re.compile(rb"[!-~]+")
+_TOKEN = re.compile(r"[!-~]+")
 
 
 class Session:
@@ -63,12 +63,12 @@ def _headers(settings: PrometheusSettings) -> dict[str, str]:
     if settings.token_file is None:
         return {}
     try:
-        token = Path(settings.token_file).read_bytes().strip()
+        token = read_secret(settings.token_file).strip()
     except OSError as error:
         raise QueryFailed(f"cannot read tokenFile {settings.token_file}", error.strerror or "") from None
     if not _TOKEN.fullmatch(token):
         raise QueryFailed(f"tokenFile {settings.token_file} must hold one token and nothing else")
-    return {"Authorization": f"Bearer {token.decode()}"}
+    return {"Authorization": f"Bearer {token}"}
 
 
 def _trust(settings: PrometheusSettings) -> ssl.SSLContext:
