@@ -1,9 +1,10 @@
 """The commands that talk to a running fleet."""
 
+import csv
 import json
 import sys
 
-from dunnage_schemas.inbound import DrainRequest, MoveStart
+from dunnage_schemas.inbound import DrainRequest, MoveStart, NodeRemoval
 from tests.support.fleets import node, nodes, vm, workload
 from tests.support.live import ALL_ACTING, EXAMPLES, all_decided
 
@@ -18,6 +19,10 @@ async def test_apply_get_explain_and_export(live, tmp_path):
     assert ("node" in workloads["db-3"], workloads["db-3"]["state"]) == (False, "unschedulable")
     table = (await live.cli("get", "nodes")).stdout.splitlines()
     assert table[1].split() == ["gpu1", "ready", "1", "2/16", "8Gi/32Gi", "0.5/2", "-"]
+    await live.publish(node("=1+1", cpu=0))
+    sheet = csv.DictReader((await live.cli("get", "nodes", "-o", "csv")).stdout.lstrip("\ufeff").splitlines())
+    assert [(row["name"], row["reserved.cpu"]) for row in sheet][:2] == [("'=1+1", "0"), ("gpu1", "2")]
+    await live.publish(NodeRemoval(name="=1+1"))
 
     explained = (await live.cli("explain", "db-3")).stdout
     assert "2 at the limit of the anti-affinity group db" in explained

@@ -19,6 +19,8 @@ from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage.files.errors import suggest
 from dunnage.files.fleet import write_fleet
+from dunnage.files.spreadsheet import write_csv
+from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.records import Explanation
 
 
@@ -35,7 +37,10 @@ def get(
     project: Annotated[
         str | None, Option(help="Only the workloads of this project or namespace, in detail.", metavar="ID")
     ] = None,
-    output: Output = Format.table,
+    output: Annotated[
+        Literal["table", "json", "csv"],
+        Option("--output", "-o", help="A table for people, JSON for programs, or CSV for spreadsheets."),
+    ] = "table",
     config: Config = None,
     fleet: FleetName = None,
 ) -> None:
@@ -43,8 +48,10 @@ def get(
     if project is not None and kind != Kind.workloads:
         raise BadInput(f"--project is for workloads, not {kind}")
     listed = _views(current_state(config, fleet), kind, project)
-    if output == Format.json:
+    if output == "json":
         print_json(listed)
+    elif output == "csv":
+        sys.stdout.buffer.write(write_csv(to_builtins(listed)))
     elif listed:
         print_views(kind, listed, detailed=project is not None)
     else:
