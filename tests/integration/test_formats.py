@@ -13,10 +13,9 @@ import pytest
 from msgspec import Raw
 from nats.js.api import ObjectMeta
 
-from dunnage.cli import views
 from dunnage.files.archive import open_archive
 from dunnage.files.errors import BadFile
-from dunnage.runtime import backup
+from dunnage.runtime import backup, views
 from dunnage.runtime.log import Entry, Tip
 from dunnage_schemas.codec import decode, to_builtins
 from dunnage_schemas.facts import FACTS, Event
@@ -39,7 +38,7 @@ def assert_it_is_the_recorded_fleet(state):
     shown = {
         "nodes": [views.node_view(state, one) for _, one in sorted(state.nodes.items())],
         "workloads": [views.workload_view(state, one) for one in views.listed_workloads(state)],
-        "moves": views.move_views(state),
+        "moves": list(map(views.move_view, views.listing(state, views.Kind.moves).records)),
         "pools": [views.pool_view(state, one) for one in state.pools.values()],
     }
     assert [kind for kind in shown if not covers(to_builtins(shown[kind]), RECORDED["get"][kind])] == []

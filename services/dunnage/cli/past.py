@@ -1,109 +1,28 @@
 """A fleet's past, from its servers or from an exported file. Nothing here writes to either."""
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from msgspec import DecodeError, Struct
+from msgspec import DecodeError
 
 from dunnage.cli.client import with_fleet
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.files.archive import Archive, open_archive
-from dunnage.files.errors import BadFile, BadValue
+from dunnage.files.errors import BadFile
 from dunnage.files.image import Image
-from dunnage.files.scalars import read_moment
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.tasks import Interrupted, now
+from dunnage.runtime.moments import LONG_AGO, Logged, Moment, live_facts, logged, spelled
 from dunnage_schemas.base import with_zone
-from dunnage_schemas.codec import decode
-from dunnage_schemas.quantities import Duration
 
 T = TypeVar("T")
-# A revision or a time.
-Moment = int | datetime
-
-_LONG_AGO = datetime.min.replace(tzinfo=UTC)
-
-
-class Logged(NamedTuple):
-    revision: int
-    at: datetime
-    event: bytes
-
-    def is_before(self, moment: Moment | None) -> bool:
-        return moment is not None and (
-            self.revision < moment if isinstance(moment, int) else self.at < moment
-        )
-
-    def is_after(self, moment: Moment | None) -> bool:
-        return moment is not None and (
-            self.revision > moment if isinstance(moment, int) else self.at > moment
-        )
-
-
-class _Timed(Struct):
-    time: datetime
-
-
-def _logged(revision: int, event: bytes) -> Logged:
-    at = decode(event, _Timed).time
-    return Logged(revision, with_zone(at) or at, event)
-
-
-def moment_of(flag: str, written: str | None) -> Moment | None:
-    if written is None:
-        return None
-    if re.fullmatch(r"[0-9]{1,18}", written):
-        return int(written)
-    try:
-        if re.match(r"[0-9.]+\s*[dhms]", written):
-            return now() - Duration.parse(written)
-        return with_zone(read_moment(written))
-    except (BadValue, ValueError):
-        raise BadInput(
-            f"{flag}: {written!r:.60} is not a revision, a time such as 2026-01-31T08:00:00Z, "
-            "or a time ago such as 10m"
-        ) from None
-
-
-def check_order(start: Moment | None, end: Moment | None) -> None:
-    if start is not None and type(start) is type(end) and _at(start).is_after(end):
-        raise BadInput("--since is later than --until")
-
-
-def _at(moment: Moment) -> Logged:
-    return Logged(moment, _LONG_AGO, b"") if isinstance(moment, int) else Logged(0, moment, b"")
-
-
-def spelled(at: datetime) -> str:
-    """Exactly, so that it can be given as a moment."""
-    return at.isoformat(timespec="microseconds").replace("+00:00", "Z")
-
-
-async def live_facts(
-    fleet: Fleet, after: int, through: int | None, inbox: int = 0
-) -> AsyncGenerator[Logged, None]:
-    """Reading goes on where it broke off, as it does when a pager holds up the output."""
-    while True:
-        began = after
-        try:
-            async with aclosing(fleet.history.facts(after, through, inbox)) as facts:
-                async for tip, event in facts:
-                    after = tip.revision
-                    yield _logged(after, event)
-            return
-        except Interrupted:
-            if after == began:
-                raise
 
 
 async def _filed_facts(archive: Archive) -> AsyncGenerator[Logged, None]:
     for revision, event in enumerate(archive.facts(), archive.base.revision + 1):
-        yield _logged(revision, event)
+        yield logged(revision, event)
 
 
 class Past:
@@ -112,7 +31,7 @@ class Past:
     def __init__(self, fleet: str, base: Image, facts: AsyncIterator[Logged]) -> None:
         self.fleet = fleet
         # Where reading has got to. The empty state is before every time.
-        self._reached = Logged(base.revision, (base.revision and with_zone(base.at)) or _LONG_AGO, b"")
+        self._reached = Logged(base.revision, (base.revision and with_zone(base.at)) or LONG_AGO, b"")
         # The next fact, if it has been read and found to be too late.
         self.upcoming: Logged | None = None
         self._base, self._facts = base, facts

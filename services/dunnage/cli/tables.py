@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from dunnage.cli.terminal import print_table
-from dunnage.cli.views import View
+from dunnage.runtime.views import View
 from dunnage_schemas.quantities import WHOLE, Resources, counts_bytes
 
 Columns = Mapping[str, Callable[[View], object]]

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from dunnage.cli.views import exported
 from dunnage.files import archive
 from dunnage.files.fleet import read_fleet
 from dunnage.runtime.log import cloud_event
+from dunnage.runtime.views import exported
 from dunnage_schemas import inbound
 from dunnage_schemas.codec import convert
 from dunnage_schemas.facts import FACTS

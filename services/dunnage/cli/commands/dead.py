@@ -16,7 +16,8 @@ from dunnage.files.text import read_text
 from dunnage.runtime.dead import Kept
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.inbox import parse_event
-from dunnage_schemas.codec import decode, to_builtins
+from dunnage.runtime.views import letter_view
+from dunnage_schemas.codec import decode
 from dunnage_schemas.inbound import InboundEvent
 
 
@@ -24,7 +25,7 @@ def dead(output: Output = Format.table, config: Config = None, fleet: FleetName 
     """List the events that were rejected, and why."""
     listed = with_fleet(config, fleet, lambda fleet: fleet.dead.listed())
     if output == Format.json:
-        print_json([{"number": one.number, "at": one.at, **to_builtins(one.letter)} for one in listed])
+        print_json(list(map(letter_view, listed)))
     elif listed:
         rows = (
             (one.number, f"{one.at:%Y-%m-%d %H:%M:%S}", one.event_type, one.letter.reason) for one in listed

@@ -9,15 +9,24 @@ from typing import Annotated
 from typer import Option
 
 from dunnage.cli.errors import BadInput
-from dunnage.cli.listing import Choice, line, named_types
+from dunnage.cli.listing import line
 from dunnage.cli.options import Config, FleetName, Format, LogFile
-from dunnage.cli.past import Logged, Moment, Past, check_order, live_facts, moment_of, with_file, with_log
+from dunnage.cli.past import Past, with_file, with_log
 from dunnage.cli.terminal import ending_with_its_reader, plain, warn
+from dunnage.runtime.choice import Choice, named_types
 from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.moments import (
+    Logged,
+    Moment,
+    between,
+    check_order,
+    kept_revisions,
+    latest,
+    live_facts,
+    moment_of,
+)
 
 _MOMENT = "TIME|REVISION"
-# The last facts of a kind are sought backwards, in stretches that start at this length and double.
-_FIRST_STRETCH = 256
 
 
 def events(
@@ -48,7 +57,7 @@ def events(
     check_order(start, end)
     if follow and (file or end is not None):
         raise BadInput("--follow is for a running fleet, and takes neither a file nor --until")
-    choice = Choice(named_types(types or ()), workload, node, pool)
+    choice = Choice(named_types("--type", types or ()), workload, node, pool)
 
     def wanted(fact: Logged) -> bool:
         return not (fact.is_before(start) or fact.is_after(end)) and choice.takes(fact.event)
@@ -67,15 +76,13 @@ def events(
             show(fact)
 
     async def from_log(fleet: Fleet) -> None:
-        state = (await fleet.log.info()).state
-        _warn_if_dropped(start, state.first_seq)
-        kept = range(max(state.first_seq, 1), state.last_seq + 1)
-        first = await _first(fleet, kept, lambda fact: not fact.is_before(start)) if start else kept.start
-        stop = kept.stop if end is None else await _first(fleet, kept, lambda fact: fact.is_after(end))
-        for fact in await _latest(fleet, range(first, stop), wanted, last) if last is not None else ():
+        kept = await kept_revisions(fleet)
+        _warn_if_dropped(start, kept.start)
+        asked = await between(fleet, kept, start, end)
+        for fact in await latest(fleet, asked, wanted, last) if last is not None else ():
             show(fact)
-        after = first - 1 if last is None else stop - 1
-        async with aclosing(live_facts(fleet, after, None if follow else stop - 1)) as facts:
+        after = (asked.start if last is None else asked.stop) - 1
+        async with aclosing(live_facts(fleet, after, None if follow else asked.stop - 1)) as facts:
             await _sift(facts, wanted, show, None)
 
     if file:
@@ -101,23 +108,3 @@ async def _sift(
         if wanted(fact):
             (show if last is None else kept.append)(fact)
     return kept
-
-
-async def _first(fleet: Fleet, revisions: range, test: Callable[[Logged], bool]) -> int:
-    """The first revision from which on a test holds, found by halving."""
-    while revisions:
-        middle = revisions[len(revisions) // 2]
-        (fact,) = [one async for one in live_facts(fleet, middle - 1, middle)]
-        revisions = range(revisions.start, middle) if test(fact) else range(middle + 1, revisions.stop)
-    return revisions.start
-
-
-async def _latest(
-    fleet: Fleet, revisions: range, wanted: Callable[[Logged], bool], count: int
-) -> list[Logged]:
-    found, length = list[Logged](), _FIRST_STRETCH
-    while revisions and len(found) < count:
-        stretch, revisions, length = revisions[-length:], revisions[:-length], length * 2
-        async with aclosing(live_facts(fleet, stretch[0] - 1, stretch[-1])) as facts:
-            found[:0] = await _sift(facts, wanted, found.append, count - len(found))
-    return found

@@ -1,35 +1,22 @@
 """`get`, `explain` and `export`: reading a running fleet."""
 
 import sys
-from enum import StrEnum
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from dunnage.cli import views
 from dunnage.cli.client import current_state
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName, Format, Output
 from dunnage.cli.tables import devices_text, print_views
 from dunnage.cli.terminal import print_json, print_table, say
-from dunnage.engine.explain import decide
-from dunnage.engine.mobility import history
-from dunnage.engine.rules.holds import second_name
-from dunnage.engine.shape import shape_of
-from dunnage.engine.state import State
 from dunnage.files.errors import suggest
 from dunnage.files.fleet import write_fleet
 from dunnage.files.spreadsheet import write_csv
+from dunnage.runtime import views
+from dunnage.runtime.views import Kind
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.records import Explanation
-
-
-class Kind(StrEnum):
-    nodes = "nodes"
-    workloads = "workloads"
-    moves = "moves"
-    pools = "pools"
-    notes = "notes"
 
 
 def get(
@@ -47,7 +34,8 @@ def get(
     """List a fleet's nodes, workloads, moves, pools or notes."""
     if project is not None and kind != Kind.workloads:
         raise BadInput(f"--project is for workloads, not {kind}")
-    listed = _views(current_state(config, fleet), kind, project)
+    records, view = views.listing(current_state(config, fleet), kind, project)
+    listed = list(map(view, records))
     if output == "json":
         print_json(listed)
     elif output == "csv":
@@ -56,21 +44,6 @@ def get(
         print_views(kind, listed, detailed=project is not None)
     else:
         say(f"There are no {kind}{'' if project is None else f' in the project {project}'}.")
-
-
-def _views(state: State, kind: Kind, project: str | None) -> list[views.View]:
-    match kind:
-        case Kind.nodes:
-            return [views.node_view(state, node) for _, node in sorted(state.nodes.items())]
-        case Kind.workloads:
-            listed = (one for one in views.listed_workloads(state) if project in (None, one.project))
-            return [views.workload_view(state, workload) for workload in listed]
-        case Kind.pools:
-            return [views.pool_view(state, pool) for _, pool in sorted(state.pools.items())]
-        case Kind.moves:
-            return views.move_views(state)
-        case Kind.notes:
-            return [views.note_view(note) for _, note in sorted(state.notes.items())]
 
 
 def export(
@@ -87,35 +60,22 @@ def explain(
 ) -> None:
     """Say why a workload is where it is, or why it is nowhere."""
     state = current_state(config, fleet)
-    record = state.workloads.get(workload)
-    if record is None and workload in state.explanations:
-        _explain_answer(state.explanations[workload], output)
-        return
-    if record is None:
+    view = views.explanation_view(state, workload)
+    if view is None:
         raise Failure(f"there is no workload {workload!r}{suggest(workload, state.workloads)}")
-    view, decision = views.workload_view(state, record), state.explanations.get(workload)
-    current = None if record.node else decide(state.pipeline, workload, shape_of(record))
-    notes = [
-        note for _, note in sorted(state.notes.items()) if (note.about, note.name) == ("workload", workload)
-    ]
-    if record.node:
-        reason = decision.reason if decision else "the platform reported it there; Dunnage did not choose"
-    else:
-        reason = view.get("reason") or state.undecidable or "no scheduler has placed it yet"
-    moves, answer = history(state, workload), state.explanations.get(second_name(workload))
     if output == Format.json:
-        head = {"workload": workload, "state": record.state, "node": record.node, "devices": record.devices}
-        rest = {
-            "decision": decision,
-            "now": current,
-            "answer": answer,
-            "moves": moves,
-            "notes": list(map(views.note_view, notes)),
-        }
-        print_json({**head, "reason": reason, **rest})
-        return
-    where = f" on {record.node} {devices_text(record.devices)}".rstrip() if record.node else ""
-    say(f"{workload} is {record.state}{where}: {reason}")
+        print_json(view)
+    elif view["state"] == "asked":
+        say(f"{workload} was only asked about: {view['reason']}")
+        _print_decision(f"Answered at revision {view['decision'].revision}", view["decision"])
+    else:
+        _print_explanation(view)
+
+
+def _print_explanation(view: views.View) -> None:
+    decision, current, answer = view["decision"], view["now"], view["answer"]
+    where = f" on {view['node']} {devices_text(view['devices'])}".rstrip() if view["node"] else ""
+    say(f"{view['workload']} is {view['state']}{where}: {view['reason']}")
     if decision and decision.at:
         _print_decision(
             f"Decided at revision {decision.revision}, {decision.at:%Y-%m-%d %H:%M:%S} UTC", decision
@@ -124,24 +84,13 @@ def explain(
         _print_decision(f"As the fleet is now, {current.reason}", current)
     if answer:
         _print_decision(f"Answered another scheduler at revision {answer.revision}: {answer.reason}", answer)
-    if moves or notes:
+    if view["moves"] or view["notes"]:
         say()
-    for move in moves:
+    for move in view["moves"]:
         end = f"{move.state} ({move.detail})" if move.detail else move.state
         say(f"Move {move.id} from {move.source} to {move.to}, because {move.reason}: {end}")
-    for note in notes:
-        say(f"The {note.worker}: {note.text}")
-
-
-def _explain_answer(decision: Explanation, output: Format) -> None:
-    """Another scheduler asked about a workload, and that is all that is known of it."""
-    if output == Format.json:
-        head: views.View = {"workload": decision.workload, "state": "asked", "node": None, "devices": {}}
-        rest = {"decision": decision, "now": None, "answer": decision, "moves": (), "notes": ()}
-        print_json({**head, "reason": decision.reason, **rest})
-    else:
-        say(f"{decision.workload} was only asked about: {decision.reason}")
-        _print_decision(f"Answered at revision {decision.revision}", decision)
+    for note in view["notes"]:
+        say(f"The {note['worker']}: {note['text']}")
 
 
 def _print_decision(title: str, decision: Explanation) -> None:

@@ -10,7 +10,6 @@ from typing import Annotated, Literal, TypeVar
 from msgspec.structs import replace
 from typer import Option
 
-from dunnage.cli import views
 from dunnage.cli.commands.simulate import (
     check_passes,
     named_policies,
@@ -20,14 +19,15 @@ from dunnage.cli.commands.simulate import (
 )
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName, LogFile
-from dunnage.cli.past import Moment, Past, check_order, live_past, moment_of, spelled, with_file, with_log
+from dunnage.cli.past import Past, live_past, with_file, with_log
 from dunnage.cli.terminal import counted, ending_with_its_reader, print_json, say
 from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.files.archive import create_archive
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.writing import write_fleet
-from dunnage.runtime import verifying
+from dunnage.runtime import verifying, views
 from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.moments import Moment, check_order, moment_of, spelled
 from dunnage.runtime.tasks import REDIS_OUTAGES, describe, now
 from dunnage.simulation.recording import Recording
 from dunnage.simulation.results import Comparison, Difference, Point, WhatIf

@@ -1,14 +1,21 @@
-"""What `get -o json` and `export` show of the records: the reported fields, and what was decided."""
+"""What the commands and the HTTP API show of the records: the reported fields, and what was decided."""
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import asdict, replace
 
 from dunnage.engine.amounts import limits, occupied, watermarks
-from dunnage.engine.mobility import in_order
+from dunnage.engine.explain import decide
+from dunnage.engine.mobility import history, in_order
 from dunnage.engine.plan import strictest
+from dunnage.engine.rules.holds import second_name
+from dunnage.engine.shape import shape_of
 from dunnage.engine.sizing import members, size_of, standstill
 from dunnage.engine.state import State
+from dunnage.runtime.dead import Kept
 from dunnage.runtime.tasks import now
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import to_builtins
@@ -16,9 +23,45 @@ from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
 
+T = TypeVar("T")
 View = dict[str, Any]
+
+
+class Kind(StrEnum):
+    nodes = "nodes"
+    workloads = "workloads"
+    moves = "moves"
+    pools = "pools"
+    notes = "notes"
+
+
+class Listing(NamedTuple):
+    """Records in order, and how to show one, so that a page costs only its own views."""
+
+    records: Sequence[Any]
+    view: Callable[[Any], View]
+
+
+def listing(state: State, kind: Kind, project: str | None = None) -> Listing:
+    match kind:
+        case Kind.nodes:
+            return Listing(_by_key(state.nodes), partial(node_view, state))
+        case Kind.workloads:
+            listed = [one for one in listed_workloads(state) if project in (None, one.project)]
+            return Listing(listed, partial(workload_view, state))
+        case Kind.pools:
+            return Listing(_by_key(state.pools), partial(pool_view, state))
+        case Kind.moves:
+            proposed = (one for one in state.notes.items() if isinstance(one[1].proposed, PlanMove))
+            return Listing([*in_order(state.moves.values()), *sorted(proposed)], move_view)
+        case Kind.notes:
+            return Listing(_by_key(state.notes), note_view)
+
+
+def _by_key(table: Mapping[str, T]) -> list[T]:
+    return [table[key] for key in sorted(table)]
 
 
 def _view(record: NodeRecord | WorkloadRecord | PoolRecord, kind: type[Schema], **more: object) -> View:
@@ -73,7 +116,7 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
 
 def listed_workloads(state: State) -> list[WorkloadRecord]:
     """By name, less those that are gone and only hold a move's room."""
-    return [workload for _, workload in sorted(state.workloads.items()) if workload.state != "departed"]
+    return [workload for workload in _by_key(state.workloads) if workload.state != "departed"]
 
 
 def pool_view(state: State, pool: PoolRecord) -> View:
@@ -89,22 +132,56 @@ def pool_view(state: State, pool: PoolRecord) -> View:
     )
 
 
-def move_views(state: State) -> list[View]:
-    """Real moves, oldest first, and then those that a worker would make in `act` mode."""
-    moves = in_order(state.moves.values())
-    views: list[View] = [to_builtins(replace(move, explanation=None)) | {"proposed": False} for move in moves]
-    for key, note in sorted(state.notes.items()):
-        if isinstance(move := note.proposed, PlanMove):
-            where = {"id": key, "workload": move.workload, "from": move.source, "to": move.to}
-            views.append(
-                where | {"state": "proposed", "reason": move.reason, "cause": move.cause, "proposed": True}
-            )
-    return views
+def move_view(move: Move | tuple[str, Note]) -> View:
+    """A real move, or a note with its key, of one that a worker would make in `act` mode."""
+    if isinstance(move, Move):
+        view: View = to_builtins(replace(move, explanation=None))
+        return view | {"proposed": False}
+    key, plan = move[0], move[1].proposed
+    assert isinstance(plan, PlanMove)
+    where = {"id": key, "workload": plan.workload, "from": plan.source, "to": plan.to}
+    return where | {"state": "proposed", "reason": plan.reason, "cause": plan.cause, "proposed": True}
 
 
 def note_view(note: Note) -> View:
     view: View = to_builtins(replace(note, proposed=None))
     return view | {"proposed": note.proposed is not None}
+
+
+def letter_view(kept: Kept) -> View:
+    return {"number": kept.number, "at": kept.at, **to_builtins(kept.letter)}
+
+
+def explanation_view(state: State, workload: str) -> View | None:
+    """Why a workload is where it is. Its state is `asked` if another scheduler's question is all we know."""
+    record, decision = state.workloads.get(workload), state.explanations.get(workload)
+    view: View = {"workload": workload, "state": "asked", "node": None, "devices": {}}
+    if record is None:
+        if decision is None:
+            return None
+        rest = {"decision": decision, "now": None, "answer": decision, "moves": (), "notes": ()}
+        return view | {"reason": decision.reason} | rest
+    if record.node:
+        reason = decision.reason if decision else "the platform reported it there; Dunnage did not choose"
+    else:
+        reason = waiting_reason(state, record)
+    notes = (one for one in state.notes.items() if (one[1].about, one[1].name) == ("workload", workload))
+    return view | {
+        "state": record.state,
+        "node": record.node,
+        "devices": record.devices,
+        "reason": reason,
+        "decision": decision,
+        "now": None if record.node else decide(state.pipeline, workload, shape_of(record)),
+        "answer": state.explanations.get(second_name(workload)),
+        "moves": history(state, workload),
+        "notes": [note_view(note) for _, note in sorted(notes)],
+    }
+
+
+def waiting_reason(state: State, workload: WorkloadRecord) -> str:
+    reason: str | None = workload_view(state, workload).get("reason")
+    return reason or state.undecidable or "no scheduler has placed it yet"
 
 
 def _exported_node(node: NodeRecord) -> Node:

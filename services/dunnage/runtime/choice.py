@@ -1,0 +1,58 @@
+"""Choosing among the facts of a log, by their type and by what they name."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from dunnage.files.errors import BadValue, suggest
+from dunnage_schemas import facts
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import FACTS, Event, Fact
+
+
+def named_types(flag: str, words: Iterable[str]) -> frozenset[str]:
+    """A word is a type, or the part before the dot that several have."""
+    types: set[str] = set()
+    for word in (word for listed in words for word in listed.split(",")):
+        named = {one for one in FACTS if word.removesuffix(".*") in (one, one.partition(".")[0])}
+        if not named:
+            raise BadValue(f"{flag}: no fact has the type {word!r:.60}{suggest(word, FACTS)}")
+        types |= named
+    return frozenset(types)
+
+
+def read_fact(event: bytes) -> tuple[str, Fact]:
+    logged = decode(event, Event[Raw])
+    return logged.type, decode(logged.data, FACTS.get(logged.type, Fact))
+
+
+class Choice(NamedTuple):
+    """A fact must meet each part that is given."""
+
+    types: frozenset[str]
+    workload: str | None
+    node: str | None
+    pool: str | None
+
+    def takes(self, event: bytes) -> bool:
+        if self.types and decode(event, Event[Raw]).type not in self.types:
+            return False
+        asked = {"workload": self.workload, "node": self.node, "pool": self.pool}
+        wanted = {(kind, name) for kind, name in asked.items() if name is not None}
+        return not wanted or wanted <= set(_named(read_fact(event)[1]))
+
+
+def _named(fact: Fact) -> Iterable[tuple[str, str | None]]:
+    changes = fact.changes
+    for kind, field in ("workload", "workload"), ("node", "node"), ("node", "source"), ("node", "to"):
+        yield kind, getattr(fact, field, None)
+    yield from (("pool", name) for name in changes.pools)
+    yield from (("node", name) for name in changes.nodes)
+    for name, workload in changes.workloads.items():
+        yield from (("workload", name), ("node", workload.node if workload else None))
+    for metric in filter(None, changes.metrics.values()):
+        yield from (("workload", metric.workload), ("node", metric.node))
+    yield from ((note.about, note.name) for note in changes.notes.values() if note)
+    if isinstance(fact, facts.RequestRefused):
+        yield "node" if fact.request.startswith(("node.", "drain.", "undrain.")) else "workload", fact.name
