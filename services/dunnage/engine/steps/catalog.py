@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from dunnage.engine.errors import UnknownStep
 from dunnage.engine.steps import Filter, Named, Weigher, filters, optional, scales, topology, weighers
 from dunnage_schemas.codec import convert
-from dunnage.engine.errors import UnknownStep
 from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
 
 S = TypeVar("S", bound=Named)
