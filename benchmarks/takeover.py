@@ -20,7 +20,7 @@ async def pauses(deployed: Deployment) -> list[float]:
     for number in range(ROUNDS):
         standby = await asyncio.to_thread(deployed.start, "ledger")
         request = {"type": "workload.observed", "data": {"name": f"w{number}", "requests": {"cpu": 1}}}
-        leader.kill()
+        leader.process.kill()
         began = time.monotonic()
         reply = await connection.request("dunnage.rpc.default.place", json.dumps(request).encode(), 30)
         measured.append(time.monotonic() - began)
