@@ -1,7 +1,8 @@
 """The base class and field types of every schema."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -20,6 +21,21 @@ Devices = dict[Name, tuple[Annotated[int, Meta(ge=0, lt=1024)], ...]]
 
 class Schema(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     """Immutable, with camelCase keys. A field at its default is left out when written."""
+
+
+class Discreet(Schema, frozen=True, kw_only=True):
+    """Settings with fields that may hold a secret, which no `repr` shows."""
+
+    SECRETS: ClassVar[tuple[str, ...]]
+
+    def __rich_repr__(self) -> Iterator[tuple[str, object]]:  # type: ignore[override]
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            yield name, "(not shown)" if value and name in self.SECRETS else value
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())
+        return f"{type(self).__name__}({fields})"
 
 
 def with_zone(moment: datetime | None) -> datetime | None:

@@ -250,7 +250,7 @@ def test_actuator_forgets_calls_that_are_no_longer_due():
 
     async def start():
         mirror = SimpleNamespace(state=State(), live=True)
-        fleet = SimpleNamespace(mirror=mirror, inbox=SimpleNamespace(publish=publish))
+        fleet = SimpleNamespace(name="f", mirror=mirror, inbox=SimpleNamespace(publish=publish))
         return Calls(fleet)
 
     async def play(number):

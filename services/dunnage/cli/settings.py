@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 from urllib.parse import urlsplit
 
 from msgspec.structs import force_setattr, replace
@@ -31,7 +31,8 @@ from dunnage.runtime.endpoints import (
 )
 from dunnage.runtime.settings import FleetSettings
 from dunnage.runtime.tasks import Interrupted
-from dunnage_schemas.base import Schema
+from dunnage.runtime.telemetry import LogFormat, LogLevel, LogSettings
+from dunnage_schemas.base import Discreet
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.subjects import check_fleet_name
 
@@ -84,7 +85,9 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
             raise ValueError("OCI resizes every pool of this fleet, so list them under oci.pools, not pools")
 
 
-class Settings(Schema, frozen=True, kw_only=True):
+class Settings(Discreet, frozen=True, kw_only=True):
+    SECRETS = ("nats_url", "redis_url")
+
     # None stands for the default, which gives way if its port is taken.
     nats_url: str | None = None
     redis_url: str | None = None
@@ -92,6 +95,7 @@ class Settings(Schema, frozen=True, kw_only=True):
     nats: NatsSettings = NatsSettings()
     redis: RedisSettings = RedisSettings()
     api: ApiSettings = ApiSettings()
+    log: LogSettings = LogSettings()
     # With none, there is one `events` fleet, named `default`.
     fleets: dict[str, FleetEntry] = {}
 
@@ -133,7 +137,19 @@ def read_settings(path: Path | None) -> Settings:
             if not _is_address(value, schemes):
                 raise BadInput(f"{variable} is not an address like {example}")
             settings = replace(settings, **{field: value})
-    return replace(settings, api=_api_by_environment(settings.api))
+    return replace(settings, api=_api_by_environment(settings.api), log=_log_by_environment(settings.log))
+
+
+def _log_by_environment(log: LogSettings) -> LogSettings:
+    for field, variable, choices in (
+        ("level", "DUNNAGE_LOG_LEVEL", get_args(LogLevel)),
+        ("format", "DUNNAGE_LOG_FORMAT", get_args(LogFormat)),
+    ):
+        if value := os.environ.get(variable, "").lower():
+            if value not in choices:
+                raise BadInput(f"{variable} must be one of {', '.join(choices)}")
+            log = replace(log, **{field: value})
+    return log
 
 
 def _api_by_environment(api: ApiSettings) -> ApiSettings:

@@ -6,10 +6,12 @@ from msgspec import Meta
 
 from dunnage.files.text import read_secret
 from dunnage.runtime.tasks import Interrupted
-from dunnage_schemas.base import Name, Schema
+from dunnage_schemas.base import Discreet, Name
 
 
-class ApiSettings(Schema, frozen=True, kw_only=True):
+class ApiSettings(Discreet, frozen=True, kw_only=True):
+    SECRETS = ("token",)
+
     token: Annotated[str, Meta(min_length=1)] | None = None
     # It is read for each request, so that a mounted Secret can be rotated.
     token_file: Name | None = None

@@ -6,7 +6,7 @@ server, or a fault in one worker, does not end the process.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from threading import Lock
@@ -19,13 +19,15 @@ from faststream.nats.security import NatsCredentials, NatsSecurity, NatsToken, N
 from nats.aio.client import Client
 
 from dunnage.files.image import NewerFormat
+from dunnage.runtime import vitals
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.endpoints import Endpoints
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.ports import Platform
+from dunnage.runtime.scraping import Sample, exporting
 from dunnage.runtime.settings import FleetSettings
 from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside, describe, persist
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.telemetry import RESTARTS, log
 from dunnage.runtime.web import Site
 
 _PROBE_SECONDS = 2
@@ -81,6 +83,18 @@ class Application:
 
     async def run(self) -> None:
         """Work until cancelled. Raises `Interrupted` if NATS ends the connection for good."""
+        with ExitStack() as exports:
+            for name in self._wirings:
+                exports.enter_context(exporting(name, partial(self._vitals, name)))
+            await self._work()
+
+    async def _vitals(self, name: str) -> list[Sample]:
+        if fleet := self.fleets.get(name):
+            return await vitals.of_workers(fleet, [one for one in self._contexts if one.fleet is fleet])
+        modes = self._wirings[name].settings.modes
+        return vitals.unconnected((worker, modes.of(worker)) for worker in self._workers)
+
+    async def _work(self) -> None:
         nats = await self._broker.connect()
         application = FastStream(self._broker, logger=None)
         try:
@@ -150,6 +164,8 @@ async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) ->
         await work()
 
     structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
+    for cause in ("outage", "fault"):
+        RESTARTS.labels(fleet.name, name, cause)
     await persist(f"the {name}", attempt)
 
 

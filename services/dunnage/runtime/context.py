@@ -1,21 +1,23 @@
 """What a worker is given: one fleet's changes to react to, and a way to propose."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from time import thread_time
 from typing import Any
 
-from dunnage.engine.notes import note_changes
+from dunnage.engine.notes import note_changes, phrase
 from dunnage.engine.planners import Plan
 from dunnage.engine.state import State
+from dunnage.runtime import causes
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.requests import Requests
 from dunnage.runtime.settings import Mode
 from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
-from dunnage_schemas.proposals import Action, Proposal
+from dunnage_schemas.proposals import Action, Close, PlanMove, Proposal, Reopen, Resize, Verdict
 
 # Timers run out with no fact to say so.
 _RECHECK_SECONDS = 1.0
@@ -23,12 +25,14 @@ _RECHECK_SECONDS = 1.0
 _REST_FACTOR = 10
 _MIN_REST_SECONDS = 0.05
 _MAX_STAND_BACK_SECONDS = 60.0
+# Each of these gets a log line. The other actions are too many for that, but at the level `debug`.
+_WEIGHTY = frozenset((PlanMove, Close, Reopen, Resize))
 
 
 class FleetContext:
     def __init__(self, fleet: Fleet, worker: str) -> None:
         self.fleet, self.worker = fleet, worker
-        self.mode: Mode = getattr(fleet.settings.modes, worker, "act")
+        self.mode: Mode = fleet.settings.modes.of(worker)
         self.mirror = fleet.mirror
         # A worker that does not read the shared mirror puts its own test here.
         self.ready: Callable[[], bool] = lambda: self.mirror.live
@@ -62,6 +66,7 @@ class FleetContext:
             state = await self.mirror.until(lambda state: state.revision and not state.undecidable)
             revision, self._began, self._planning = state.revision, self._clock(), 0.0
             self._began_working = thread_time()
+            causes.follow_fact(self.fleet.name, revision)
             yield state
             await asyncio.sleep(max(_MIN_REST_SECONDS, self._planning * _REST_FACTOR) if paced else 0)
             await self._reach(revision + 1)
@@ -80,14 +85,27 @@ class FleetContext:
             self._wasted = thread_time() - self._began_working
             await self._lease.confirm(retake=True)
             self._wasted = 0.0
-        verdict = await self.fleet.ledger.propose(proposals) if proposals else None
+        if not proposals:
+            return
+        verdict = await self.fleet.ledger.propose(proposals)
+        self._report(proposals, verdict)
+        if verdict:
+            await self._reach(verdict.revision)
+
+    def _report(self, proposals: Sequence[Proposal], verdict: Verdict | None) -> None:
         if verdict is None:
+            PROPOSALS.labels(self.fleet.name, self.worker, "unanswered").inc(len(proposals))
             return
         PROPOSALS.labels(self.fleet.name, self.worker, "accepted").inc(len(proposals) - len(verdict.refused))
         PROPOSALS.labels(self.fleet.name, self.worker, "refused").inc(len(verdict.refused))
-        if verdict.refused:
-            log.debug("proposals were refused", reasons=list(verdict.refused.values())[:5])
-        await self._reach(verdict.revision)
+        if log.is_enabled_for(logging.DEBUG) or not _WEIGHTY.isdisjoint(map(type, proposals)):
+            for place, proposal in enumerate(proposals):
+                if isinstance(proposal, Action):
+                    tell, words = log.info if type(proposal) in _WEIGHTY else log.debug, phrase(proposal)[2]
+                    if place in verdict.refused:
+                        tell("a proposal was refused", to=words, cause=verdict.refused[place])
+                    else:
+                        tell("a proposal was accepted", to=words)
 
     async def _reach(self, revision: int) -> None:
         with suppress(TimeoutError):

@@ -23,7 +23,7 @@ from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.streams import open_bucket
 from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside
-from dunnage.runtime.telemetry import LEADING, log
+from dunnage.runtime.telemetry import LEADING, LEASES, log
 
 # A standby takes over within the life of a lease plus one poll.
 LIFE_SECONDS = 5.0
@@ -88,10 +88,13 @@ class Lease:
     @asynccontextmanager
     async def held(self, *meanwhile: Callable[[], Coroutine[Any, Any, object]]) -> AsyncIterator[None]:
         """Wait for the lease, doing `meanwhile`. The block is cancelled if it is lost or handed over."""
+        LEADING.labels(self._fleet.name, self._worker).set(0)
+        taken = LEASES.labels(self._fleet.name, self._worker)
         async with self._standbys.joined():
             async with alongside(*(work() for work in meanwhile)):
                 await self._acquire()
             log.info("leading")
+            taken.inc()
             self._hold(True)
             try:
                 async with alongside(self._keep()):

@@ -23,6 +23,10 @@ class Modes(Schema, frozen=True, kw_only=True):
     packleft: Mode = "observe"
     autoscaler: Mode = "observe"
 
+    def of(self, worker: str) -> Mode:
+        """A worker that has no mode always acts."""
+        return getattr(self, worker, "act")
+
 
 class NodeMetrics(Schema, frozen=True, kw_only=True):
     # For each label that the gauges get, the node label that gives its value.

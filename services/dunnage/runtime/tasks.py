@@ -8,9 +8,11 @@ from typing import Any
 
 import nats.errors
 import redis.exceptions
+from structlog.contextvars import get_contextvars
 
 from dunnage.files.image import NewerFormat
-from dunnage.runtime.telemetry import log
+from dunnage.runtime import causes
+from dunnage.runtime.telemetry import RESTARTS, log
 
 
 class Interrupted(Exception):
@@ -51,10 +53,14 @@ async def persist(what: str, work: Callable[[], Awaitable[object]]) -> None:
             await work()
             return
         except Exception as error:  # noqa: BLE001 - logged, and one fault must not end other fleets' work
-            if isinstance(error, OUTAGES):
+            outage, owner = isinstance(error, OUTAGES), get_contextvars()
+            if "worker" in owner:
+                RESTARTS.labels(owner["fleet"], owner["worker"], "outage" if outage else "fault").inc()
+            if outage:
                 log.warning(f"{what} was interrupted and will start again", cause=describe(error))
             else:
                 log.exception(f"{what} failed and will start again")
+        causes.follow_none()
         pause = 0.05 if clock() - began > 4 * _MAX_PAUSE else min(pause * 2 + 0.05, _MAX_PAUSE)
         await asyncio.sleep(pause)
 

@@ -1,27 +1,68 @@
-"""Logs and Prometheus metrics. Here no label holds the name of a node or workload."""
+"""Logs, and the Prometheus metrics that are counted as things happen. No label here holds a user's text."""
 
 import logging
 import sys
+from typing import Literal
 
 import structlog
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+from dunnage_schemas.base import Schema
+
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["auto", "json", "text"]
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
+disable_created_metrics()  # type: ignore[no-untyped-call]
 FACTS = Counter("dunnage_facts", "Facts that this ledger logged.", ["fleet", "type"])
 DEAD_LETTERS = Counter("dunnage_dead_letters", "Events that this ledger rejected.", ["fleet"])
 PROPOSALS = Counter("dunnage_proposals", "Proposals that a worker sent.", ["fleet", "worker", "outcome"])
 OFFERS = Counter("dunnage_offers", "Requests from another scheduler.", ["fleet", "outcome"])
 PLANNING = Histogram("dunnage_planning_seconds", "The time of one planning pass.", ["fleet", "worker"])
 LEADING = Gauge("dunnage_leading", "1 while this process holds a worker's lease.", ["fleet", "worker"])
+LEASES = Counter("dunnage_leases_taken", "Times that this process took a lease.", ["fleet", "worker"])
+RESTARTS = Counter("dunnage_restarts", "Times that work had to start again.", ["fleet", "worker", "cause"])
+MOVES_FINISHED = Counter("dunnage_moves_finished", "Moves that this ledger ended.", ["fleet", "outcome"])
+CALLS = Counter("dunnage_actuator_calls", "Calls to the platform.", ["fleet", "call", "outcome"])
+CALLING = Histogram("dunnage_actuator_call_seconds", "The time of one such call.", ["fleet", "call"])
+WATCHED = Counter("dunnage_watcher_events", "Events that this watcher published.", ["fleet", "source"])
+WATCHED_AT = Gauge("dunnage_watcher_last_event_timestamp_seconds", "When it last did.", ["fleet", "source"])
 REVISION = Gauge("dunnage_mirror_revision", "The revision that this process has folded.", ["fleet"])
 
 
-def configure_logging(level: int) -> None:
-    """Log to standard error: for people on a terminal, and as JSON lines otherwise."""
+class LogSettings(Schema, frozen=True, kw_only=True):
+    # With none, it is the command's own.
+    level: LogLevel | None = None
+    # `auto` is text on a terminal, and JSON lines otherwise.
+    format: LogFormat = "auto"
+
+
+class _LibraryLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # nats-py causes this whenever a server ends a TLS connection.
+        if "eof_received()" in str(record.msg):
+            return
+        try:
+            level = min(record.levelno // 10 * 10, logging.CRITICAL)
+            failure = {"exc_info": record.exc_info} if record.exc_info else {}
+            log.log(level, record.getMessage(), logger=record.name, **failure)
+        except Exception:  # noqa: BLE001 - logging's own way to report it, which does not fail the library
+            self.handleError(record)
+
+
+# Below this level, libraries write out requests with their tokens.
+_LIBRARIES = _LibraryLines(logging.WARNING)
+
+
+def configure_logging(level: int, settings: LogSettings | None = None) -> None:
+    """Log to standard error, at `level` unless the settings have one. Libraries' lines get the same form."""
+    settings = settings or LogSettings()
     renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
-    if sys.stderr.isatty():
-        renderer = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+    terminal = sys.stderr.isatty()
+    if settings.format == "text" or (settings.format == "auto" and terminal):
+        plain = structlog.dev.plain_traceback
+        renderer = structlog.dev.ConsoleRenderer(colors=terminal, exception_formatter=plain)
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
@@ -30,9 +71,8 @@ def configure_logging(level: int) -> None:
             structlog.processors.format_exc_info,
             renderer,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        wrapper_class=structlog.make_filtering_bound_logger(settings.level or level),
         logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )
-    logging.basicConfig(level=logging.WARNING)
-    # nats-py causes this whenever a server ends a TLS connection.
-    logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
+    logging.getLogger().addHandler(_LIBRARIES)
+    logging.captureWarnings(True)

@@ -3,16 +3,23 @@
 It looks at every node and has one working replica, so it also exports the nodes' gauges.
 """
 
+from collections.abc import Iterable
+
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.packleft import plan_pack_left, withdraw_marks
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
-from dunnage.runtime.gauges import exporting
+from dunnage.runtime.gauges import of_each_node
+from dunnage.runtime.scraping import Sample, exporting
 
 
 async def run(context: FleetContext) -> None:
+    async def gauges() -> Iterable[Sample]:
+        chosen = context.fleet.settings.node_metrics
+        return of_each_node(context.mirror.state, chosen) if chosen and context.mirror.live else ()
+
     async with context.lease():
-        with exporting(context.fleet):
+        with exporting(context.fleet.name, gauges):
             async for state in context.changes():
                 plan = Plan() if context.mode == "off" else plan_pack_left(state)
                 await context.submit(plan, regardless=[] if context.mode == "act" else withdraw_marks(state))

@@ -44,7 +44,7 @@ async def api(monkeypatch):
 
 async def test_the_actuator_backs_off(api):
     mirror = SimpleNamespace(state=State(), live=True)
-    fleet = SimpleNamespace(mirror=mirror, inbox=SimpleNamespace(publish=None))
+    fleet = SimpleNamespace(name="f", mirror=mirror, inbox=SimpleNamespace(publish=None))
     async with calling(fleet) as calls:
         pauses = await api.pauses(lambda: calls.want([Duty("n1", "mark", api.patch)]))
     assert (pauses[:5], pauses[-2:]) == ([2, 2, 2, 4, 6], [30, 30])

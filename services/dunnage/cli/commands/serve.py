@@ -53,7 +53,7 @@ def run(
     if {"watcher", "actuator"}.intersection(chosen):
         fleets = oci.with_flags(fleets, nodes, discoveries, cloud_config)
     application = wiring.application(settings, fleets, chosen)
-    configure_logging(logging.INFO)
+    configure_logging(logging.INFO, settings.log)
 
     async def ready(address: str) -> None:
         log.info("ready", workers=workers, fleets=list(fleets), http=address)
@@ -74,7 +74,7 @@ def up(
     """Run private NATS and Redis servers and every worker, with the data kept in a folder."""
     settings = read_settings(config)
     fleets = oci.with_flags(settings.served(fleet), nodes, discoveries, cloud_config)
-    configure_logging(logging.INFO)
+    configure_logging(logging.INFO, settings.log)
     with _private_servers(settings, data) as (settings, servers):
 
         async def ready(address: str) -> None:
@@ -90,7 +90,7 @@ def demo(
     """Run private servers, every worker and a busy simulated fleet, and tell what happens."""
     with as_file(files("dunnage.cli") / "demo.yaml") as path:
         settings = read_settings(path)
-    configure_logging(logging.WARNING)
+    configure_logging(logging.WARNING, settings.log)
     with (
         TemporaryDirectory(prefix="dunnage-demo-") as data,
         _private_servers(settings, Path(data)) as (settings, servers),

@@ -5,14 +5,16 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from dunnage_schemas.base import Name, Schema
+from dunnage_schemas.base import Discreet, Name, Schema
 from dunnage_schemas.quantities import Duration
 
 File = Annotated[str, Meta(min_length=1)]
 
 
-class Broker(Schema, frozen=True, kw_only=True):
+class Broker(Discreet, frozen=True, kw_only=True):
     """A RabbitMQ that Nova sends its versioned notifications to."""
+
+    SECRETS = ("url",)
 
     url: str | None = None
     url_file: File | None = None

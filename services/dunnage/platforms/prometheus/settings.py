@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from dunnage_schemas.base import Name, Schema
+from dunnage_schemas.base import Discreet, Name, Schema
 from dunnage_schemas.quantities import Duration
 
 Filled = Annotated[str, Meta(min_length=1)]
@@ -38,7 +38,9 @@ class Query(Schema, frozen=True, kw_only=True):
         return {field: label for field, label in fields.items() if label}
 
 
-class PrometheusSettings(Schema, frozen=True, kw_only=True):
+class PrometheusSettings(Discreet, frozen=True, kw_only=True):
+    SECRETS = ("url",)
+
     # Its user, path and parameters may be secret, so messages show `origin`.
     url: str
     queries: Annotated[tuple[Query, ...], Meta(min_length=1)]

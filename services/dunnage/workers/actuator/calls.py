@@ -12,10 +12,11 @@ from contextlib import asynccontextmanager
 from math import inf
 from typing import NamedTuple
 
+from dunnage.runtime import causes
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.ports import Events, NotYet, Underway
 from dunnage.runtime.tasks import end
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.telemetry import CALLING, CALLS, log
 
 _AT_ONCE = 32
 _CALL_SECONDS = 30.0
@@ -33,6 +34,10 @@ class Duty(NamedTuple):
     give_up: Callable[[str | None], Events] = lambda _: ()
     # Nothing in the state shows that it was done, so one success is enough.
     once: bool = False
+    # What metrics and logs call it.
+    kind: str = "other"
+    # The revision of the fact that asks for it, where the state keeps that. Otherwise logs name the newest.
+    cause: int | None = None
 
 
 class Calls:
@@ -65,21 +70,29 @@ class Calls:
 
     async def _perform(self, duty: Duty, ending: Events) -> None:
         wait, failures = _RETRY_SECONDS, self._failures.pop(duty.key, 0)
+        fleet, began, outcome = self._fleet.name, self._clock(), "done"
+        about = {"call": duty.kind, "about": duty.name}
+        causes.follow_fact(fleet, duty.cause or self._revision)
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._fleet.inbox.publish(ending or await duty.call())
             self._put_off.pop(duty.key, None)
             wait = inf if duty.once else _REPEAT_SECONDS
         except NotYet as refusal:
-            self._put_off[duty.key] = str(refusal)
+            self._put_off[duty.key], outcome = str(refusal), "put_off"
         except Underway:
+            outcome = "underway"
             self._put_off.pop(duty.key, None)
         except Exception as error:  # noqa: BLE001 - logged and tried again, without holding up the others
-            log.warning("the platform did not take a call", about=duty.name, cause=repr(error))
+            outcome = "failed"
+            log.warning("the platform did not take a call", **about, cause=repr(error))
             # It may have taken effect, so it is no longer safe to give up.
             self._put_off.pop(duty.key, None)
             self._failures[duty.key] = failures + 1
             wait = min(wait * max(1, failures + 2 - _QUICK_RETRIES), _REPEAT_SECONDS)
+        CALLS.labels(fleet, duty.kind, outcome).inc()
+        CALLING.labels(fleet, duty.kind).observe(self._clock() - began)
+        log.debug("the platform was called", **about, outcome=outcome)
         self._next_try[duty.key] = self._clock() + wait
         del self.running[duty.name]
         self._start_more()

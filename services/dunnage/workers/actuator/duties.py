@@ -32,18 +32,17 @@ def notices(state: State, platform: Platform) -> Iterator[Duty]:
             if node.overcommit_due:
                 # After a write that was undone, the same ratio is due again.
                 asked = ("ratios", node.name, node.seen, *node.overcommit_due.items())
-                yield Duty(node.name, asked, partial(writer.write, node))
+                yield Duty(node.name, asked, partial(writer.write, node), kind="ratios")
     if marker := platform.marker:
         for node in state.nodes.values():
             if node.marks != node.shows.marks or not _closure_is_shown(node):
                 key = ("mark", node.name, node.version, node.drain is None, *sorted(node.marks.items()))
-                yield Duty(node.name, key, partial(marker.mark, node))
+                yield Duty(node.name, key, partial(marker.mark, node), kind="mark")
         for turns in state.backlog.parked.values():
             for *_, arrival, name in turns:
                 workload = state.workloads[name]
-                yield Duty(
-                    name, (arrival, name, workload.reason), partial(marker.explain, workload), once=True
-                )
+                call = partial(marker.explain, workload)
+                yield Duty(name, (arrival, name, workload.reason), call, once=True, kind="explain")
 
 
 def _closure_is_shown(node: NodeRecord) -> bool:
@@ -54,10 +53,11 @@ def _placements(state: State, actuator: Actuator) -> Iterator[Duty]:
     for name in state.flagged.of("granted") - state.flagged.of("placed"):
         workload = state.workloads[name]
         key = ("grant", workload.arrival, workload.reserved, workload.requests)
-        yield Duty(name, key, partial(actuator.grant, workload))
+        yield Duty(name, key, partial(actuator.grant, workload), kind="grant")
     for workload in sorted((state.workloads[name] for name in state.flagged.of("placed")), key=turn_of):
         revision = state.explanations[workload.name].revision
-        yield Duty(workload.name, ("place", revision), partial(actuator.place, workload))
+        call = partial(actuator.place, workload)
+        yield Duty(workload.name, ("place", revision), call, kind="place", cause=revision)
 
 
 def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]:
@@ -71,7 +71,8 @@ def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]
         early = marking and source is not None and source.drain is not None and not _closure_is_shown(source)
         call = partial(_await_closure, move) if early else partial(actuator.move, move, workload)
         key = (move.id, early, move.bookmark)
-        yield Duty(move.workload, key, call, partial(_give_up, state, move, workload))
+        give_up, cause = partial(_give_up, state, move, workload), move.explanation
+        yield Duty(move.workload, key, call, give_up, kind="move", cause=cause.revision if cause else None)
 
 
 async def _await_closure(move: Move) -> Events:
@@ -102,4 +103,5 @@ def _resizes(state: State, provider: PoolProvider, link: FleetLink, *, marking: 
             staying = [node.name for node in members(state, pool.name)]
             asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)
             key = ("resize", pool.name, asked.target, pool.sized, remove)
-            yield Duty(pool.name, key, partial(provider.resize, asked, staying, remove, link))
+            call = partial(provider.resize, asked, staying, remove, link)
+            yield Duty(pool.name, key, call, kind="resize", cause=pool.sized)

@@ -14,12 +14,13 @@ from dunnage.runtime.context import FleetContext
 from dunnage.runtime.retention import keep_bounded
 from dunnage.runtime.tasks import alongside, persist
 from dunnage.workers.ledger.desk import Desk
+from dunnage.workers.ledger.report import reporting
 
 
 async def run(context: FleetContext) -> None:
     fleet, mirror = context.fleet, context.fleet.new_mirror()
     desk = Desk(fleet, mirror)
-    context.ready = lambda: mirror.live or desk.open
+    context.mirror, context.ready = mirror, lambda: mirror.live or desk.open
     async with (
         context.lease(mirror.follow) as lease,
         alongside(
@@ -27,7 +28,8 @@ async def run(context: FleetContext) -> None:
             persist("checkpointing", partial(keep_bounded, fleet, lambda: mirror.tip.revision)),
         ),
     ):
-        await persist("the ledger", partial(desk.serve, lease))
+        with reporting(fleet, mirror):
+            await persist("the ledger", partial(desk.serve, lease))
 
 
 WORKER = Worker(run, mirrored=False)

@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 
 from dunnage.engine.rules import Facts, Invalid, Refused, judge
 from dunnage.engine.state import State
+from dunnage.runtime import causes
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.log import Entry
 from dunnage.runtime.telemetry import log
@@ -22,6 +23,7 @@ class Batch:
     def __init__(self, fleet: Fleet, state: State, now: datetime) -> None:
         self.entries: list[Entry] = []
         self.dead: list[tuple[Msg, str]] = []
+        self.refused: list[tuple[Msg, str]] = []
         # Why events were rejected or their requests refused, by inbox sequence.
         self.refused_events: dict[int, str] = {}
         self._fleet, self._state, self._now = fleet, state, now
@@ -36,10 +38,11 @@ class Batch:
                 state, data, self._now, sequence=sequence, receipt=receipt, at=at, asking=asking
             )
             if facts and isinstance(facts[-1], RequestRefused):
+                self.refused.append((message, facts[-1].reason))
                 self.refused_events[sequence] = facts[-1].reason
             return facts
 
-        if reason := self._whole_or_nothing(observe):
+        if reason := self._whole_or_nothing(observe, message):
             self.dead.append((message, reason))
             self.refused_events[sequence] = reason
             # Logging its position keeps the next ledger from rejecting it again.
@@ -58,7 +61,7 @@ class Batch:
         if reason := self._whole_or_nothing(lambda: judge.settle(self._state, facts)):
             log.error("the ledger could not keep up its own records", cause=reason)
 
-    def _whole_or_nothing(self, work: Callable[[], list[Fact]]) -> str | None:
+    def _whole_or_nothing(self, work: Callable[[], list[Fact]], cause: Msg | None = None) -> str | None:
         try:
             with self._state.speculation() as speculation:
                 entries = [self._fleet.log.entry(fact, self._now) for fact in work()]
@@ -69,7 +72,7 @@ class Batch:
         except (Invalid, Refused) as refusal:
             return str(refusal)
         except Exception as error:  # noqa: BLE001 - one input must not stop the fleet, and it is kept as dead
-            log.exception("a rule failed")
+            log.exception("a rule failed", **(causes.of_message(cause) if cause else {}))
             return f"the ledger failed on it: {error!r}"
         self.entries += entries
         return None

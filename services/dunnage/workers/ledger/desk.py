@@ -1,7 +1,6 @@
 """The leading ledger's loop: take what has come, judge it, log it, answer."""
 
 import asyncio
-from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -16,8 +15,9 @@ from dunnage.runtime.mirror import Mirror
 from dunnage.runtime.proposing import proposals_subject
 from dunnage.runtime.reader import BATCH
 from dunnage.runtime.tasks import OUTAGES, now
-from dunnage.runtime.telemetry import DEAD_LETTERS, FACTS, log
+from dunnage.runtime.telemetry import log
 from dunnage.workers.ledger.batch import Batch
+from dunnage.workers.ledger.report import report
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.proposals import Request, Verdict
 
@@ -138,10 +138,4 @@ class Desk:
         for sequence in list(self._refused_events)[:-_REFUSALS_KEPT]:
             del self._refused_events[sequence]
         self._mirror.tip = await fleet.log.append(self._mirror.tip, batch.entries)
-        for event_type, count in Counter(entry.type for entry in batch.entries).items():
-            FACTS.labels(fleet.name, event_type).inc(count)
-        DEAD_LETTERS.labels(fleet.name).inc(len(batch.dead))
-        if batch.dead:
-            log.warning(
-                "events went to the dead letters", count=len(batch.dead), first=batch.dead[0][1][:500]
-            )
+        report(fleet.name, batch)

@@ -15,6 +15,7 @@ from dunnage.engine.rules.identity import STALE
 from dunnage.engine.rules.placements import decided
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
+from dunnage.runtime import causes
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.inbox import parse_event
 from dunnage.runtime.log import cloud_event
@@ -41,6 +42,7 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
             async with context.requests.answering(context.fleet.settings.request_timeout.total_seconds()):
                 return await _answer(context, payload)
         except Invalid as error:
+            log.info("a placement request was refused", cause=str(error)[:500], **_about(context, payload))
             return _error(context, str(error), retry=False)
         except TimeoutError:
             why = context.mirror.state.undecidable or "the ledger is away or the backlog is long"
@@ -48,8 +50,13 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
         except OUTAGES as error:
             return _error(context, f"the request could not be stored: {describe(error)}", retry=True)
         except Exception as error:  # noqa: BLE001 - logged, and the caller is owed a reply
-            log.exception("a placement request failed")
+            log.exception("a placement request failed", **_about(context, payload))
             return _error(context, f"the scheduler failed: {error!r}", retry=True)
+
+
+def _about(context: FleetContext, payload: bytes) -> dict[str, object]:
+    """A subscriber does not run in its worker's task, whose lines have the first two already."""
+    return {"fleet": context.fleet.name, "worker": context.worker, **causes.of_event(payload)}
 
 
 def _error(context: FleetContext, reason: str, *, retry: bool) -> bytes:

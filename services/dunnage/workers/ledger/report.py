@@ -1,0 +1,45 @@
+"""What the leading ledger tells operators: gauges of the fleet, and counts and lines for each batch."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import get_args
+
+from dunnage.runtime import causes, gauges, vitals
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.mirror import Mirror
+from dunnage.runtime.scraping import Sample, exporting
+from dunnage.runtime.tasks import now
+from dunnage.runtime.telemetry import DEAD_LETTERS, FACTS, MOVES_FINISHED, log
+from dunnage.workers.ledger.batch import Batch
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import Event, MoveFinished
+from dunnage_schemas.records import Outcome
+
+
+@contextmanager
+def reporting(fleet: Fleet, mirror: Mirror) -> Iterator[None]:
+    async def of_state() -> Iterable[Sample]:
+        return gauges.of_fleet(mirror.state, now()) if mirror.state.revision else ()
+
+    # A counter that first appears at 1 shows no increase.
+    DEAD_LETTERS.labels(fleet.name)
+    for outcome in get_args(Outcome):
+        MOVES_FINISHED.labels(fleet.name, outcome)
+    with exporting(fleet.name, of_state), exporting(fleet.name, partial(vitals.of_ledger, fleet, mirror)):
+        yield
+
+
+def report(fleet: str, batch: Batch) -> None:
+    counts = Counter(entry.type for entry in batch.entries)
+    for event_type, count in counts.items():
+        FACTS.labels(fleet, event_type).inc(count)
+    for entry in batch.entries if MoveFinished.TYPE in counts else ():
+        if entry.type == MoveFinished.TYPE:
+            MOVES_FINISHED.labels(fleet, decode(entry.payload, Event[MoveFinished]).data.outcome).inc()
+    for message, reason in batch.dead:
+        DEAD_LETTERS.labels(fleet).inc()
+        log.warning("an event went to the dead letters", cause=reason[:500], **causes.of_message(message))
+    for message, reason in batch.refused:
+        log.info("a request was refused", cause=reason[:500], **causes.of_message(message))
