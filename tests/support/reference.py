@@ -4,19 +4,19 @@ from collections import Counter
 from fractions import Fraction
 from math import ceil, floor
 
-from tests.support import topology
+from tests.support import fragmentation, topology
 from tests.support.audit import broken_constraints, charged, limit, recount, tenants, untolerated
 
 
 def rank(state, workload):
     """How many nodes each filter removes, and the score of each node that is left."""
     everyone = list(state.workloads.values())
-    removed, scores = Counter(), {}
+    removed, scores, profiles = Counter(), {}, fragmentation.profiles(everyone)
     for node in state.nodes.values():
         if refusal := _refusal(state, workload, node, everyone):
             removed[refusal] += 1
         else:
-            scores[node.name] = _score(state, workload, node, everyone)
+            scores[node.name] = _score(state, workload, node, everyone, profiles)
     return removed, scores
 
 
@@ -58,7 +58,7 @@ def _refusal(state, workload, node, everyone):
     return None
 
 
-def _score(state, workload, node, everyone):
+def _score(state, workload, node, everyone, profiles):
     wants = {resource: amount for resource, amount in charged(workload).items() if amount}
     reserved, devices = recount(everyone, node.name)
 
@@ -79,7 +79,7 @@ def _score(state, workload, node, everyone):
     largest = {name: max(limit(one, name) for one in state.nodes.values()) for name in ("cpu", "memory")}
     mean = sum(map(use, wants)) / len(wants) if wants else None
     score = {
-        "pack": mean or 0,
+        "pack": fragmentation.score(profiles, workload, node, everyone) + 0.01 * (mean or 0),
         "spread": 0 if mean is None else 1 - mean,
         "peak": min(peak(name) for name in largest if largest[name]),
     }[state.policy.pipeline]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dunnage.engine.amounts import charge, is_leaving, unmet
 from dunnage.engine.indexes import Index, count
+from dunnage.engine.mix import Mix
 from dunnage.engine.neighbours import Neighbours
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import WHOLE
@@ -86,6 +87,7 @@ class Accounts(dict[str, Account]):
 
     def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
         self.neighbours = Neighbours(workloads)
+        self.mix = Mix(workloads)
         # The nodes that hold or expect a member of each group.
         self.group_nodes = Index[str]()
 

@@ -125,6 +125,7 @@ class Columns:
             for name in self.resources.keys() - self._offered_by.keys():
                 del self.resources[name]
                 self.device_resources.discard(name)
+                self.device_gaps.pop(name, None)
                 self.capped_resources.discard(name)
 
     def resource(self, name: str) -> Resource:
@@ -247,7 +248,9 @@ class Columns:
         self._offered_by: dict[str, int] = {}
         # The resources that some node has had as devices.
         self.device_resources: set[str] = set()
-        # Those for which some node has had a `max_request`.
+        # What is free on each partly used device, a line for each, padded with zeros. Stale without devices.
+        self.device_gaps: dict[str, NDArray[np.int16]] = {}
+        # The resources for which some node has had a `max_request`.
         self.capped_resources: set[str] = set()
         self._absent = Resource.blank(size)
         self._numbers = np.arange(size)
@@ -312,6 +315,16 @@ class Columns:
             used = [account.devices.get((name, number), 0) for number in range(devices)]
             self.resources[name].unused[row] = used.count(0)
             self.resources[name].widest[row] = max(0, WHOLE - min(used, default=WHOLE))
+            self._write_gaps(name, row, [WHOLE - amount for amount in used if 0 < amount < WHOLE])
+
+    def _write_gaps(self, name: str, row: int, gaps: list[int]) -> None:
+        lines = self.device_gaps.get(name)
+        if lines is None or len(lines) < len(gaps):
+            grown = self.device_gaps[name] = np.zeros((len(gaps), len(self)), np.int16)
+            if lines is not None:
+                grown[: len(lines)] = lines
+            lines = grown
+        lines[:, row] = gaps + [0] * (len(lines) - len(gaps))
 
     def _write_offer(self, row: int, node: NodeRecord) -> None:
         self.nodes[row] = node

@@ -217,6 +217,7 @@ class State:
     def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
         self.workloads_by_lineage.file(workload.lineage, name, present)
         self.accounts.neighbours.enter(workload, 1 if present else -1)
+        self.accounts.mix.enter(workload, 1 if present else -1)
         for node in (workload.node, workload.target):
             if node is not None:
                 self.accounts.enter(workload, node, 1 if present else -1)

@@ -118,8 +118,8 @@ def test_a_refusal_gives_each_count_and_the_smallest_shortfall():
 def test_a_placement_gives_the_scores_the_runner_up_and_the_nearest_miss():
     fleet = scheduled(node("a", 4), node("b", 8), node("c", 1), node("d", ready=False), workload("w", cpu=2))
     explanation = fleet.logged("workload.placed")[0].explanation
-    assert (explanation.winner.node, explanation.winner.scores) == ("a", {"fullness": 0.5})
-    assert (explanation.runner_up.node, explanation.runner_up.score) == ("b", 0.25)
+    assert (explanation.winner.node, explanation.winner.scores) == ("a", {"fullness": 0.005})
+    assert (explanation.runner_up.node, explanation.runner_up.score) == ("b", 0.0025)
     assert [(one.filter, one.removed) for one in explanation.filters] == [("readiness", 1), ("capacity", 1)]
     assert (explanation.nearest_miss.node, explanation.nearest_miss.short) == ("c", {"cpu": 1000})
 

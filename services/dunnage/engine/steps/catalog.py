@@ -9,6 +9,7 @@ import msgspec
 
 from dunnage.engine.errors import UnknownStep
 from dunnage.engine.steps import Filter, Named, Weigher, filters, optional, scales, topology, weighers
+from dunnage.engine.steps.fragmentation import Fragmentation
 from dunnage_schemas.codec import convert
 from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
 
@@ -30,11 +31,13 @@ CONSTRAINTS: tuple[Filter, ...] = (
     filters.Capacity(),
 )
 PIPELINES = {
-    "pack": PipelineSpec(weighers=(WeightedStep(name="fullness"),)),
+    "pack": PipelineSpec(
+        weighers=(WeightedStep(name="fragmentation"), WeightedStep(name="fullness", multiplier=0.01))
+    ),
     "spread": PipelineSpec(weighers=(WeightedStep(name="emptiness"),)),
     "peak": PipelineSpec(weighers=(WeightedStep(name="peak"),)),
 }
-# Every pipeline has these unless it names them itself. Each outweighs a pipeline's own score of 0 to 1.
+# Every pipeline has these unless it names them itself. Each outweighs its own score, which spans about 1.
 PREFERENCES = tuple(
     WeightedStep(name=name, multiplier=multiplier)
     for name, multiplier in [
@@ -104,6 +107,7 @@ WEIGHERS = Catalog[Weigher](
     "weigher",
     (
         *weighers.BUILT_IN,
+        Fragmentation,
         topology.SoftPeerAffinity,
         topology.SoftSpread,
         scales.Smallness,

@@ -1,0 +1,198 @@
+"""What the fleet's workloads are like, learned from a sample of those that have a node.
+
+There is a profile of the users of each kind of device, and one of the workloads that use none. Its figures
+are coarse on purpose, since every node is scored again when one of them changes.
+"""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import log2
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dunnage.engine.amounts import charge
+from dunnage.engine.indexes import count
+from dunnage.engine.sample import Sample
+from dunnage.engine.shape import Shape, terms_of
+from dunnage_schemas.quantities import NOTHING, WHOLE
+from dunnage_schemas.records import WorkloadRecord
+
+# Demand is counted in this many parts.
+PARTS = 32
+# Fewer workloads without devices say too little. A device is worth guarding from its first user on.
+_FEWEST = 32
+_UNCONSTRAINED = Shape(NOTHING)
+
+
+class Need(NamedTuple):
+    """How much of a resource goes with the lead resource."""
+
+    resource: str
+    # How much of the lead one unit of it serves.
+    serves: float
+    # The variance of that, in the lead's units, for each unit of the lead.
+    variance: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    # Room is measured in `unit`s of the `lead`: one device, or else the CPU of an average workload.
+    lead: str
+    unit: float
+    # The other resources that most of the workloads ask for.
+    needs: tuple[Need, ...]
+    # The constraints on nodes, each with the parts of the demand for the lead that are under it.
+    constraints: frozenset[tuple[Shape, int]]
+    # The thousandths of a device that a gap can count on, rising, each with its weight. Empty for CPU.
+    shares: tuple[tuple[int, float], ...]
+
+    @cached_property
+    def fill(self) -> NDArray[np.int64]:
+        """For each gap on a device, how much is used on average once shares have come until none fits."""
+        sizes, weights = (
+            np.array([size for size, _ in self.shares]),
+            np.array([one for _, one in self.shares]),
+        )
+        fill, smallest = np.zeros(WHOLE + 1), self.shares[0][0]
+        # A gap depends only on those that are narrower by the smallest share or more.
+        for start in range(smallest, WHOLE + 1, smallest):
+            left = np.arange(start, min(start + smallest, WHOLE + 1))[:, None] - sizes
+            chance = weights * (left >= 0)
+            fill[start : start + smallest] = (chance * (sizes + fill[left])).sum(1) / chance.sum(1)
+        return fill.round().astype(np.int64)
+
+
+class Profiles(NamedTuple):
+    of_cpu: Profile | None = None
+    # In the order of their names.
+    of_devices: tuple[Profile, ...] = ()
+
+
+class _Tally:
+    """Exact sums over the sample of one device's users or, with None, of the workloads without any."""
+
+    def __init__(self, device: str | None) -> None:
+        self._device, self._lead = device, device or "cpu"
+        self._size = 0
+        # By resource: how many ask for it, and the sums of amounts, squares and products with the lead.
+        self._askers: dict[str, int] = {}
+        self._sums: dict[str, int] = {}
+        self._squares: dict[str, int] = {}
+        self._products: dict[str, int] = {}
+        self._constraints: dict[Shape, int] = {}
+        self._shares: dict[int, int] = {}
+        self.changed = False
+
+    def __call__(self, workload: WorkloadRecord, sign: int) -> None:
+        charged = charge(workload)
+        if not (lead := charged.get(self._lead, 0)):
+            return
+        self.changed = True
+        self._size += sign
+        for name, amount in charged.items():
+            count(self._askers, name, sign * (amount > 0))
+            count(self._sums, name, sign * amount)
+            count(self._squares, name, sign * amount * amount)
+            count(self._products, name, sign * amount * lead)
+        if (constraint := _constraint_of(workload)) != _UNCONSTRAINED:
+            count(self._constraints, constraint, sign * lead)
+        if self._device:
+            count(self._shares, min(lead, WHOLE), sign)
+
+    def profile(self) -> Profile | None:
+        if self._size < (1 if self._device else _FEWEST):
+            return None
+        total = self._sums[self._lead]
+        common = (name for name, askers in self._askers.items() if 2 * askers > self._size)
+        parts = ((one, round(PARTS * amount / total)) for one, amount in self._constraints.items())
+        return Profile(
+            self._lead,
+            WHOLE if self._device else _coarse(total / self._size, 2),
+            tuple(self._need(name) for name in sorted(common) if name != self._lead),
+            frozenset(one for one in parts if one[1]),
+            tuple((size, _coarse(self._shares[size], 2)) for size in _plentiful(self._shares)),
+        )
+
+    def _need(self, name: str) -> Need:
+        lead, own = self._sums[self._lead], self._sums[name]
+        # The sum over the workloads of (amount * lead / own - amount of the lead) ** 2, times own ** 2.
+        scatter = (
+            self._squares[name] * lead**2
+            - 2 * self._products[name] * lead * own
+            + self._squares[self._lead] * own**2
+        )
+        return Need(name, _coarse(lead / own, 8), _coarse(scatter / (own**2 * lead), 2))
+
+
+class Mix:
+    """It learns nothing until it is first asked, so a process that never scores does not pay for it."""
+
+    def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
+        self._workloads = workloads
+        self._kinds: dict[str | None, tuple[Sample, _Tally]] | None = None
+        self._known: dict[str | None, Profile | None] = {}
+        self._profiles = Profiles()
+
+    def enter(self, workload: WorkloadRecord, sign: int) -> None:
+        if self._kinds is None or workload.node is None or workload.daemon or workload.ballast:
+            return
+        for device in workload.devices or (None,):
+            if device not in self._kinds:
+                tally = _Tally(device)
+                self._kinds[device] = Sample(tally), tally
+            self._kinds[device][0].enter(workload, sign)
+
+    def profiles(self) -> Profiles:
+        while self._kinds is None or not all(sample.settle() for sample, _ in self._kinds.values()):
+            self._kinds, self._known, self._profiles = {}, {}, Profiles()
+            for workload in self._workloads.values():
+                self.enter(workload, 1)
+        for device, (_, tally) in self._kinds.items():
+            if tally.changed:
+                tally.changed = False
+                if (profile := tally.profile()) != self._known.get(device):
+                    self._known[device] = profile
+                    of_devices = (self._known[name] for name in sorted(filter(None, self._known)))
+                    self._profiles = Profiles(self._known.get(None), tuple(filter(None, of_devices)))
+        return self._profiles
+
+
+def _constraint_of(workload: WorkloadRecord) -> Shape:
+    hard = tuple(rule for rule in workload.node_affinity if not rule.weight)
+    return Shape(
+        NOTHING, terms_of(workload.selector), workload.traits, workload.forbidden_traits, node_affinity=hard
+    )
+
+
+def _coarse(value: float, steps: int) -> float:
+    """The nearest on a scale that doubles in so many steps."""
+    return value and 2 ** (round(log2(value) * steps) / steps)
+
+
+def _plentiful(shares: Mapping[int, int]) -> list[int]:
+    """The sizes, less those at the small end that all fit beside the shares of more than half a device.
+
+    Such shares leave their gaps whatever is decided, so another gap would wait for those sizes in vain.
+    """
+    gaps = Counter({WHOLE - size: number for size, number in shares.items() if 2 * size > WHOLE})
+    widths, smallest = sorted(gaps), WHOLE // 2 + 1
+    for size in sorted((size for size in shares if 2 * size <= WHOLE), reverse=True):
+        waiting = shares[size]
+        while waiting and (place := bisect_left(widths, size)) < len(widths):
+            width = widths[place]
+            taken = min(waiting, gaps[width])
+            waiting -= taken
+            gaps[width] -= taken
+            if not gaps[width]:
+                del widths[place]
+            if not gaps[width - size]:
+                insort(widths, width - size)
+            gaps[width - size] += taken
+        if waiting:
+            smallest = size
+    return sorted(size for size in shares if size >= smallest)
