@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import asdict, replace
 
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import plan_drains, plan_moves
-from dunnage.engine.planners.overcommit import plan_overcommit
-from dunnage.engine.planners.packleft import plan_pack_left
+from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.overcommit import Overcommit
+from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import judge, upkeep
 from dunnage.engine.sizing import size_of
@@ -73,6 +73,7 @@ class Fleet:
     def __init__(self, *events):
         self.state, self.now, self.facts = State(), START, []
         self.scheduler, self.autoscaler = Scheduler(), Autoscaler(overcommitting=True)
+        self.descheduler, self.rater, self.balancer = Descheduler(), Overcommit(), Balancer()
         self._booted = 0
         self.see(*events)
 
@@ -106,19 +107,19 @@ class Fleet:
         return actions
 
     def deschedule(self):
-        return self.carry_out(plan_moves(self.state, self.now))
+        return self.carry_out(self.descheduler.plan(self.state, self.now))
 
     def drain(self):
-        return self.carry_out(plan_drains(self.state, self.now))
+        return self.carry_out(self.descheduler.drains(self.state, self.now))
 
     def scale(self):
         return self.carry_out(self.autoscaler.plan(self.state, self.now))
 
     def overcommit(self):
-        return self.carry_out(plan_overcommit(self.state, self.now))
+        return self.carry_out(self.rater.plan(self.state, self.now))
 
     def pack_left(self):
-        return self.carry_out(plan_pack_left(self.state))
+        return self.carry_out(self.balancer.plan(self.state))
 
     def confirm(self):
         """Report each placement and grant as done."""

@@ -229,10 +229,14 @@ class Columns:
         """The place in `rows` of the one that would stand at `rank` in the order of their names."""
         if len(rows) == 1:
             return 0
+        order = self.name_order(rows)
+        return int(np.argpartition(order, rank)[rank] if rank else order.argmin())
+
+    def name_order(self, rows: RowNumbers) -> Ints:
+        """Numbers that sort as the rows' names do."""
         if self._unordered:
             self._order_names()
-        order = self._order.take(rows)
-        return int(np.argpartition(order, rank)[rank] if rank else order.argmin())
+        return self._order.take(rows)
 
     def _allocate(self, size: int) -> None:
         self.nodes, self.row_of = [None] * size, {}

@@ -10,6 +10,8 @@ from weakref import WeakSet
 
 # By table and key, a record as it was. None stands for no record.
 Before = dict[tuple[str, str], Any]
+# A reader that is further behind is dropped from `readers`, so that an idle one holds no old records.
+_MOST_UNREAD = 100_000
 
 
 class Journal:
@@ -27,10 +29,13 @@ class Journal:
         written, self.written = self.written, {}
         now = ((key, old, self.tables[key[0]].get(key[1])) for key, old in written.items())
         changes = [(key, old, new) for key, old, new in now if old is not new]
-        for reader in self.readers if changes else ():
+        for reader in list(self.readers) if changes else ():
             for key, old, new in changes:
                 if reader.unread.setdefault(key, old) is new:
                     del reader.unread[key]
+            if len(reader.unread) > _MOST_UNREAD:
+                self.readers.remove(reader)
+                reader.unread = {}
 
 
 class Reader:

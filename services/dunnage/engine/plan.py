@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import plan_moves
+from dunnage.engine.planners.demand import seat, waiting
+from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.grants import grant
-from dunnage.engine.planners.headroom import seat, waiting
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import try_placing
@@ -166,10 +166,10 @@ def _place(state: State, outcome: Outcome, progress: Callable[[int], None]) -> N
 
 def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str, str], str]:
     """Run the descheduler to rest, then the autoscaler, until neither acts. Returns what is in their way."""
-    autoscaler = Autoscaler(overcommitting=True)
+    descheduler, autoscaler = Descheduler(), Autoscaler(overcommitting=True)
     scale = {name: Scale(name, 0, []) for name in sorted(state.pools)}
     while True:
-        plan = moving = plan_moves(state, now)
+        plan = moving = descheduler.plan(state, now)
         if not plan.actions:
             plan = autoscaler.plan(state, now)
         if not plan.actions:

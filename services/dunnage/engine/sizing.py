@@ -48,21 +48,25 @@ def members(state: State, pool: str) -> list[NodeRecord]:
     return [node for name in sorted(state.nodes_by_pool.of(pool)) if not (node := state.nodes[name]).removing]
 
 
+def _removing(state: State, pool: str) -> list[str]:
+    closed = (state.nodes_by_pool.of(pool) & names for names in state.nodes_by_drainer.values())
+    return [name for names in closed for name in names if state.nodes[name].removing]
+
+
 def leaving(state: State, pool: str) -> list[str]:
     """The nodes to be removed now. One that has gained a workload meanwhile waits until it is empty again."""
-    names = state.nodes_by_pool.of(pool)
-    return sorted(name for name in names if state.nodes[name].removing and state.accounts.of(name).empty)
+    return sorted(name for name in _removing(state, pool) if state.accounts.of(name).empty)
 
 
 def size_of(state: State, pool: PoolRecord) -> int:
     """The size that the provider should be at: members, and launches that have not registered."""
-    return len(members(state, pool.name)) + len(pool.launches) + len(pool.unjoined)
+    staying = len(state.nodes_by_pool.of(pool.name)) - len(_removing(state, pool.name))
+    return staying + len(pool.launches) + len(pool.unjoined)
 
 
 def wanted_size(state: State, pool: PoolRecord) -> int | None:
     """The size of an unconfirmed resize, for as long as the nodes that are to go are still there."""
-    lingering = len(state.nodes_by_pool.of(pool.name)) - len(members(state, pool.name))
-    return None if pool.target is None else pool.target + lingering
+    return None if pool.target is None else pool.target + len(_removing(state, pool.name))
 
 
 def _overdue(state: State, pool: PoolRecord, now: datetime) -> list[str]:

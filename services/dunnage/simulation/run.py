@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import plan_drains, plan_moves
-from dunnage.engine.planners.overcommit import plan_overcommit
-from dunnage.engine.planners.packleft import plan_pack_left
+from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.overcommit import Overcommit
+from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.state import State
 from dunnage.simulation.bound import fewest_nodes
@@ -46,19 +46,21 @@ class _Run:
         self._state = self._ledger.state
         self._platform = Platform(scenario, self._clock, self._ledger)
         self._scheduler, self._autoscaler = Scheduler(), Autoscaler(overcommitting=True)
-        self._next_expiry, self._recorded = 0.0, bool(scenario.cues)
+        self._descheduler, self._overcommit, self._balancer = Descheduler(), Overcommit(), Balancer()
+        self._next_expiry, self._from_log = 0.0, bool(scenario.cues)
+        # The state's `refits` when the ratios were last set, so that a node from a log gets its own at once.
         self._rated_at = -1
 
     def finish(self, watch: Watch) -> Meter:
         clock, timing, platform = self._clock, self._timing, self._platform
-        if not self._recorded:
+        if not self._from_log:
             self._warm_up()
         platform.warming_up = self._meter.warming_up = False
         moment, passes = 0.0, 0
         while moment <= timing.until:
             moves_ended = platform.moves_ended
             clock.advance(moment)
-            if self._recorded and self._rated_at != self._state.refits:
+            if self._from_log and self._rated_at != self._state.refits:
                 self._set_ratios()
             self._schedule()
             on_the_interval = moment >= passes * timing.interval
@@ -95,16 +97,16 @@ class _Run:
             return
         self._set_ratios()
         if state.nodes_by_drainer.of("operator"):
-            self._submit(plan_drains(state, now))
-        self._submit(plan_moves(state, now))
+            self._submit(self._descheduler.drains(state, now))
+        self._submit(self._descheduler.plan(state, now))
         self._submit(self._autoscaler.plan(state, now))
         if state.policy.pack_left or state.policy.assignment_groups:
-            self._submit(plan_pack_left(state))
+            self._submit(self._balancer.plan(state))
         self._schedule()
 
     def _set_ratios(self) -> None:
         if self._state.policy.overcommit and not self._state.undecidable:
-            self._submit(plan_overcommit(self._state, self._clock.now))
+            self._submit(self._overcommit.plan(self._state, self._clock.now))
             self._rated_at = self._state.refits
 
     def _submit(self, plan: Plan) -> bool:

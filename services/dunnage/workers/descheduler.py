@@ -1,7 +1,7 @@
 """The descheduler. It carries out an operator's drains in any mode."""
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.descheduler import plan_drains, plan_moves
+from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.vacating import reopen_all
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
@@ -10,9 +10,10 @@ from dunnage.runtime.tasks import now
 
 async def run(context: FleetContext) -> None:
     async with context.lease():
+        descheduler = Descheduler()
         async for state in context.changes():
-            drains = plan_drains(state, now())
-            plan = Plan() if context.mode == "off" else plan_moves(state, now(), drains)
+            drains = descheduler.drains(state, now())
+            plan = Plan() if context.mode == "off" else descheduler.plan(state, now(), drains)
             plan.obstacles |= drains.obstacles
             reopened = [] if context.mode == "act" else reopen_all(state, "descheduler")
             await context.submit(plan, regardless=drains.actions + reopened)

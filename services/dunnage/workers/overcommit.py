@@ -1,7 +1,7 @@
 """The overcommit setter."""
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.overcommit import plan_overcommit
+from dunnage.engine.planners.overcommit import Overcommit
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.tasks import now
@@ -9,8 +9,9 @@ from dunnage.runtime.tasks import now
 
 async def run(context: FleetContext) -> None:
     async with context.lease():
+        overcommit = Overcommit()
         async for state in context.changes():
-            await context.submit(Plan() if context.mode == "off" else plan_overcommit(state, now()))
+            await context.submit(Plan() if context.mode == "off" else overcommit.plan(state, now()))
 
 
 WORKER = Worker(run)

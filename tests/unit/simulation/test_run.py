@@ -202,12 +202,7 @@ def test_no_policy_that_serves_everything_beats_the_bound():
 
 
 def test_counting_the_room_before_rehearsing_changes_no_decision(monkeypatch):
-    def anything(room, node):
-        account = room._state.accounts.of(node)
-        return not account.incoming and not account.migrating
-
     counted = run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR)
-    monkeypatch.setattr(Room, "has_some_for", anything)
-    monkeypatch.setattr(Room, "has_enough_for", anything)
+    monkeypatch.setattr(Room, "shortage", lambda *_, **__: [])
     assert counted.moves > 10
     assert run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR) == counted

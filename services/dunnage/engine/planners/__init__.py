@@ -21,14 +21,15 @@ class Share:
 
 
 ALONE = Share()
+# What stands in the way, by the kind and name of what it concerns.
+Obstacles = dict[tuple[str, str], str]
 
 
 @dataclass(slots=True)
 class Plan:
     # In an order in which the ledger can accept them all.
     actions: list[Action] = field(default_factory=list)
-    # What stands in the way, by the kind and name of what it concerns.
-    obstacles: dict[tuple[str, str], str] = field(default_factory=dict)
+    obstacles: Obstacles = field(default_factory=dict)
 
     def attempt(self, state: State, action: Action, now: datetime) -> bool:
         """Add an action if the ledger would accept it, and apply it to `state`, which is in a speculation."""

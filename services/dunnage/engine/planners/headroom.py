@@ -1,58 +1,60 @@
 """Headroom as stand-in workloads, so that a slot counts only if it really fits on a node."""
 
-from collections.abc import Iterable
-from datetime import datetime
+import numpy as np
 
-from dunnage.engine.rules.placements import placed_on
-from dunnage.engine.shape import Shape, shape_of
+from dunnage.engine.amounts import largest
+from dunnage.engine.columns import EVERY_ROW
+from dunnage.engine.planners.memory.news import TIMELESS
+from dunnage.engine.planners.prospects import free, has_plug_in_filters
+from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
+from dunnage_schemas.policy import Headroom
 from dunnage_schemas.records import WorkloadRecord
 
 # Starts the names of things that exist only inside a speculation.
 IMAGINED = "\0"
 
 
-def slots(state: State, now: datetime) -> list[WorkloadRecord]:
+def slots(state: State) -> list[WorkloadRecord]:
     """Largest first, so that the order of the policy's entries does not matter."""
     entries = sorted(
         enumerate(state.policy.headroom), key=lambda entry: list(entry[1].requests.items()), reverse=True
     )
     return [
-        WorkloadRecord(
-            name=f"{IMAGINED}{entry}/{number}",
-            requests=headroom.requests,
-            selector=headroom.selector,
-            traits=headroom.traits,
-            tolerations=headroom.tolerations,
-            state="pending",
-            arrival=0,
-            arrived_at=now,
-        )
+        _slot(headroom, f"{entry}/{number}")
         for entry, headroom in entries
         for number in range(headroom.count)
     ]
 
 
-def seat(state: State, workloads: Iterable[WorkloadRecord]) -> list[WorkloadRecord]:
-    """Place what fits, in a speculation that the caller holds, and return the rest."""
-    misfits: set[Shape] = set()
-    left = []
-    for workload in workloads:
-        shape = shape_of(workload)
-        if shape not in misfits and (node := state.pipeline.choose(shape)):
-            state.put("workloads", workload.name, placed_on(state, workload, node))
-        else:
-            misfits.add(shape)
-            left.append(workload)
-    return left
+def _slot(headroom: Headroom, name: str) -> WorkloadRecord:
+    return WorkloadRecord(
+        name=IMAGINED + name,
+        requests=headroom.requests,
+        selector=headroom.selector,
+        traits=headroom.traits,
+        tolerations=headroom.tolerations,
+        state="pending",
+        arrival=0,
+        arrived_at=TIMELESS,
+    )
 
 
-def waiting(state: State) -> list[WorkloadRecord]:
-    """The workloads that need room. A successor has its own."""
-    return [one for name in state.backlog.names() if (one := state.workloads[name]).target is None]
-
-
-def unseated(state: State, now: datetime) -> int:
-    """How many waiting workloads and headroom slots have no room on the open nodes."""
-    with state.speculation():
-        return len(seat(state, waiting(state) + slots(state, now)))
+def slots_without_room(state: State) -> int | None:
+    """How many slots would find no node, where a count shows that without seating them."""
+    entries = [one for one in state.policy.headroom if one.count]
+    if not entries:
+        return 0
+    if has_plug_in_filters(state):
+        return None
+    nodes, total = state.columns, sum(one.count for one in entries)
+    # Whichever slot is seated on a node, that node loses at most one place of this size.
+    size = {name: amount for name, amount in largest(*(one.requests for one in entries)).items() if amount}
+    divisible = nodes.device_resources.isdisjoint(size)
+    places = np.full(len(nodes), total if divisible else 1)
+    for name, amount in size.items():
+        places = np.minimum(places, np.maximum(free(nodes, name, EVERY_ROW) // amount, 1))
+    room = min(int(places[state.pipeline.fitting(shape_of(_slot(one, "")))].sum()) for one in entries)
+    if room >= total or (divisible and len(entries) == 1):
+        return max(total - room, 0)
+    return None

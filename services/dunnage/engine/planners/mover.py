@@ -1,6 +1,6 @@
 """Finds a workload a destination. Every planner that moves workloads does it through here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
 import numpy as np
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dunnage.engine.amounts import is_leaving
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.columns import EVERY_ROW, Mask
-from dunnage.engine.explain import decide
+from dunnage.engine.explain import explained
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
     SOURCE,
@@ -17,12 +17,10 @@ from dunnage.engine.mobility import (
     history,
     immobility,
     lifted,
-    over_budget,
     overloaded_by,
-    unsuitability,
 )
 from dunnage.engine.planners import Plan
-from dunnage.engine.shape import shape_of
+from dunnage.engine.planners.prospects import Room
 from dunnage.engine.state import State
 from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
@@ -31,10 +29,9 @@ from dunnage_schemas.records import Move, WorkloadRecord
 Shunned = Mapping[str, Mask]
 
 RESTLESS = "always-migrate"
+NO_DESTINATION = "it has no destination"
 # A workload that has to leave is tried this often within a cool-down.
 _URGENT_TRIES = 3
-# Making room looks at this many nodes.
-_NODES_TO_CLEAR = 16
 
 
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
@@ -44,26 +41,46 @@ def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
     return sorted(staying, key=lambda one: turn_of(one)[1:])
 
 
-def stealing(state: State, now: datetime) -> Iterator[Metric]:
-    """The fresh samples of CPU steal that are above the policy's limit, worst first."""
-    if steal := state.policy.steal:
-        high = [
-            (-one.value, key)
-            for key, one in state.metrics.items()
-            if one.name == steal.metric
-            and one.value > steal.above
-            and one.at
-            and now - one.at <= steal.max_age
-        ]
-        yield from (state.metrics[key] for _, key in sorted(high))
+def left_before(state: State, workload: WorkloadRecord) -> list[str]:
+    own = [move.source for move in history(state, workload.name) if move.state == "succeeded"]
+    return own + [move.source for move in workload.past_moves]
+
+
+def _has_choice(fitting: Mask, shunned: Shunned) -> bool:
+    return bool((fitting & ~np.logical_or.reduce(list(shunned.values()))).any())
 
 
 class Mover:
     """Adds moves to a plan, and applies them to a state that is in a speculation."""
 
-    def __init__(self, state: State, plan: Plan, now: datetime) -> None:
+    def __init__(self, state: State, plan: Plan, now: datetime, stealing: Sequence[Metric]) -> None:
         self.state, self.plan, self.now = state, plan, now
-        self._contended = [one.node for one in stealing(state, now) if one.node and not one.workload]
+        self.contended = [one.node for one in stealing if one.node and not one.workload]
+        self._room: tuple[tuple[int, int], Room] | None = None
+
+    @property
+    def step(self) -> tuple[int, int]:
+        """It differs after each action of the plan, and each change to a node."""
+        return self.state.revision, self.state.refits
+
+    @property
+    def room(self) -> Room:
+        """As the plan so far leaves it. It is not to be asked while a workload is lifted or on trial."""
+        if self._room is None or self._room[0] != self.step:
+            self._room = self.step, Room(self.state)
+        return self._room[1]
+
+    @property
+    def budget_is_used(self) -> bool:
+        moves = self.state.moves_by_state
+        return len(moves.of("planned")) + len(moves.of("running")) >= self.state.policy.moves.per_fleet
+
+    def next_timer(self, workloads: Iterable[WorkloadRecord]) -> datetime | None:
+        """When time alone next changes whether these may move, or where to."""
+        state, rest = self.state, self.state.policy.moves.cool_down
+        past = (state.moves[key] for one in workloads for key in state.moves_by_workload.of(one.name))
+        ends = (move.finished_at + wait for move in past if move.finished_at for wait in (rest, 2 * rest))
+        return min((end for end in ends if end > self.now), default=None)
 
     def hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
         """Why a workload is not to be moved now, wherever to."""
@@ -99,28 +116,20 @@ class Mover:
                 left.add(move.source)
         return None
 
-    def _shunned(self, workload: WorkloadRecord, cause: str, also: Shunned) -> Shunned:
+    def _shunned(self, workload: WorkloadRecord, cause: str, also: Shunned, fitting: Mask) -> Shunned:
         """Where a lifted workload is not to go, filters aside. One that must leave takes what there is."""
         nodes, past = self.state.columns, history(self.state, workload.name)
         barred = {SOURCE: nodes.named([workload.node]), **also}
         above = overloaded_by(self.state, workload, EVERY_ROW)
-        left = [] if cause == RESTLESS else self._left(workload)
+        left = [] if cause == RESTLESS else left_before(self.state, workload)
         failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
         shunned = barred | {
             "that it would take above the watermark": nodes.named(()) if above is None else above,
-            "with high CPU steal": nodes.named(self._contended),
+            "with high CPU steal": nodes.named(self.contended),
             "that it has left before": nodes.named(left),
             "that a move has just failed to reach": nodes.named(failed),
         }
-        return barred if cause in URGENT and not self._has_choice(workload, shunned) else shunned
-
-    def _left(self, workload: WorkloadRecord) -> list[str]:
-        own = [move.source for move in history(self.state, workload.name) if move.state == "succeeded"]
-        return own + [move.source for move in workload.past_moves]
-
-    def _has_choice(self, workload: WorkloadRecord, shunned: Shunned) -> bool:
-        fitting = self.state.pipeline.fitting(shape_of(workload))
-        return bool((fitting & ~np.logical_or.reduce(list(shunned.values()))).any())
+        return barred if cause in URGENT and not _has_choice(fitting, shunned) else shunned
 
     def proposal(
         self,
@@ -133,14 +142,15 @@ class Mover:
         """The best move, to one of `rather` if possible and whatever the budget, or why there is none."""
         assert workload.node is not None
         with lifted(self.state, workload) as shape:
-            shunned = self._shunned(workload, cause, shunned)
-            if rather is not None and self._has_choice(
-                workload, narrower := {**shunned, "passed over": ~rather}
+            ranking = self.state.pipeline.rank(shape)
+            shunned = self._shunned(workload, cause, shunned, ranking.passed)
+            if rather is not None and _has_choice(
+                ranking.passed, narrower := {**shunned, "passed over": ~rather}
             ):
                 shunned = narrower
-            explanation = decide(self.state.pipeline, workload.name, shape, shunned=shunned)
+            explanation = explained(self.state.pipeline, workload.name, shape, ranking, shunned=shunned)
         if explanation.winner is None:
-            return f"it has no destination: {explanation.reason}"
+            return f"{NO_DESTINATION}: {explanation.reason}"
         return PlanMove(
             workload=workload.name,
             source=workload.node,
@@ -149,53 +159,6 @@ class Mover:
             reason=reason,
             explanation=replace(explanation, reason=f"it was moved because {reason}; {explanation.reason}"),
         )
-
-    def move(self, workload: WorkloadRecord, cause: str, reason: str, to: str | None = None) -> str | None:
-        """Plan a move, or say what prevents it. Waiting for a turn in the budget does not count."""
-        if hindrance := self.hindrance(workload, cause):
-            return hindrance
-        if over_budget(self.state, workload):
-            return None
-        elsewhere = {"that would not help": ~self.state.columns.named([to])} if to else {}
-        proposal = self.proposal(workload, cause, reason, elsewhere)
-        if isinstance(proposal, str):
-            return proposal
-        self.plan.attempt(self.state, proposal, self.now)
-        return None
-
-    def make_room(self, workload: WorkloadRecord, cause: str) -> bool:
-        """Move another workload off a node that would then suit this one, which follows in a later plan."""
-        state = self.state
-        if self.hindrance(workload, cause):
-            return False
-        for node in self._short_of_room(workload, cause):
-            for blocker in oldest_first(state, node):
-                if self.hindrance(blocker, "make-room"):
-                    continue
-                with lifted(state, blocker):
-                    if unsuitability(state, workload, node, soft=cause not in URGENT):
-                        continue
-                reason = f"{workload.name} needs its room on {node}"
-                crowded = {"that is to be relieved": state.columns.named([workload.node])}
-                proposal = self.proposal(blocker, "make-room", reason, crowded)
-                if isinstance(proposal, PlanMove) and self.plan.attempt(
-                    state, replace(proposal, makes_room_for=workload.name), self.now
-                ):
-                    return True
-        return False
-
-    def _short_of_room(self, workload: WorkloadRecord, cause: str) -> list[str]:
-        """Nodes that refuse a workload for nothing but their load, those with the most room first."""
-        state = self.state
-        with lifted(state, workload) as shape:
-            nodes, roomless = state.columns, state.pipeline.rank(shape).suited
-            left = [] if cause in URGENT else self._left(workload)
-            rows = np.flatnonzero(roomless & ~nodes.named([workload.node, *left, *self._contended]))
-            use = nodes.use()[rows].tolist()
-            return [
-                name
-                for _, name in sorted(zip(use, map(nodes.name, rows.tolist()), strict=True))[:_NODES_TO_CLEAR]
-            ]
 
     def _is_recent(self, move: Move) -> bool:
         """Within two cool-downs, so that the first try after one goes elsewhere."""

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.rules.ratios import MOST_WRITES, TRUCE, is_same, to_write, writes_of
+from dunnage.engine.planners.memory.survey import Finding, Survey
+from dunnage.engine.rules.ratios import MOST_WRITES, TRUCE, is_same, to_write, with_ratios, writes_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
 from dunnage_schemas.policy import OvercommitRule
-from dunnage_schemas.proposals import SetRatios
+from dunnage_schemas.proposals import Action, SetRatios
 from dunnage_schemas.records import NodeRecord
 
 
@@ -30,30 +31,48 @@ def _contested(node: NodeRecord, ratios: dict[str, float], now: datetime) -> str
     )
 
 
-def plan_overcommit(state: State, now: datetime) -> Plan:
+class Overcommit:
     """A ratio below what is in use evicts nothing: the node is reported, and takes no more."""
-    plan = Plan()
-    with state.speculation():
-        for name, node in sorted(state.nodes.items()):
-            ratios = mapped_ratios(node, state.policy.overcommit)
-            if node.writable_ratios is None:
-                differs = any(node.overcommit.get(resource, 1) != ratio for resource, ratio in ratios.items())
-            else:
-                # One that cannot be written just now stays Dunnage's, so that it is restored in the end.
-                writable = {*node.writable_ratios, *node.overcommit_before}
-                ratios = {resource: ratio for resource, ratio in ratios.items() if resource in writable}
-                differs = to_write(node, ratios, now) != node.overcommit_due
-                if contested := _contested(node, ratios, now):
-                    plan.obstacles["ratio", name] = contested
-            if differs or node.overcommit_before.keys() - ratios.keys():
-                plan.attempt(state, SetRatios(node=name, ratios=ratios), now)
-            if node.overcommit or ratios:
-                over = [
-                    one for one in state.over_budget(state.nodes[name]) if one in node.overcommit | ratios
-                ]
-                if over:
-                    plan.obstacles["node", name] = (
-                        f"{name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "
-                        "that alone evicts nothing, and it takes no more"
-                    )
-    return plan
+
+    def __init__(self) -> None:
+        self._survey = Survey[Action]()
+
+    def plan(self, state: State, now: datetime) -> Plan:
+        survey = self._survey
+        survey.update(state, now, lambda name: _examine(state, state.nodes[name], now), _suspects)
+        return Plan(list(survey.work.things), dict(survey.obstacles))
+
+
+def plan_overcommit(state: State, now: datetime) -> Plan:
+    return Overcommit().plan(state, now)
+
+
+def _suspects(state: State) -> Iterable[str]:
+    return state.nodes.keys()
+
+
+def _examine(state: State, node: NodeRecord, now: datetime) -> Finding[Action]:
+    finding: Finding[Action] = Finding({})
+    ratios = mapped_ratios(node, state.policy.overcommit)
+    if node.writable_ratios is None:
+        differs = any(node.overcommit.get(resource, 1) != ratio for resource, ratio in ratios.items())
+    else:
+        # One that cannot be written just now stays Dunnage's, so that it is restored in the end.
+        writable = {*node.writable_ratios, *node.overcommit_before}
+        ratios = {resource: ratio for resource, ratio in ratios.items() if resource in writable}
+        differs = to_write(node, ratios, now) != node.overcommit_due
+        if contested := _contested(node, ratios, now):
+            finding.obstacles["ratio", node.name] = contested
+        truces = (writes.at + TRUCE for writes in node.overcommit_writes.values())
+        finding.until = min((end for end in truces if end > now), default=None)
+    rated = node
+    if (differs or node.overcommit_before.keys() - ratios.keys()) and not state.undecidable:
+        finding.work, rated = SetRatios(node=node.name, ratios=ratios), with_ratios(node, ratios, now)
+    if (concerned := node.overcommit | ratios) and (
+        over := [one for one in state.over_budget(rated) if one in concerned]
+    ):
+        finding.obstacles["node", node.name] = (
+            f"{node.name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "
+            "that alone evicts nothing, and it takes no more"
+        )
+    return finding

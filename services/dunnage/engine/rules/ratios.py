@@ -43,19 +43,22 @@ def to_write(node: NodeRecord, ratios: dict[str, float], now: datetime) -> dict[
     }
 
 
+def with_ratios(node: NodeRecord, ratios: dict[str, float], now: datetime) -> NodeRecord:
+    """Its record once these are the only ratios of it that Dunnage sets."""
+    earlier = node.overcommit | node.overcommit_due | node.overcommit_before
+    record = replace(node, overcommit_before={name: earlier.get(name, 1.0) for name in ratios})
+    if node.writable_ratios is None:
+        return replace(record, overcommit=node.overcommit | node.overcommit_before | ratios)
+    return replace(record, overcommit_due=to_write(node, ratios, now))
+
+
 def set_ratios(state: State, proposal: SetRatios, now: datetime) -> Facts:
     node = state.nodes.get(proposal.node)
     if node is None:
         raise Refused("there is no such node")
     if proposal.ratios.keys() & node.devices.keys():
         raise Refused("devices cannot be overcommitted")
-    earlier = node.overcommit | node.overcommit_due | node.overcommit_before
-    record = replace(node, overcommit_before={name: earlier.get(name, 1.0) for name in proposal.ratios})
-    written = node.overcommit_before | proposal.ratios
-    if node.writable_ratios is None:
-        record = replace(record, overcommit=node.overcommit | written)
-    else:
-        record = replace(record, overcommit_due=to_write(node, proposal.ratios, now))
+    record, written = with_ratios(node, proposal.ratios, now), node.overcommit_before | proposal.ratios
     if record != node:
         yield NodeOvercommitted(node=node.name, ratios=written, changes=Changes(nodes={node.name: record}))
 

@@ -2,15 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from dunnage.engine.planners import Plan
+from dunnage.engine.columns import EVERY_ROW
+from dunnage.engine.matching import Tags, is_among
+from dunnage.engine.planners import Obstacles, Plan
+from dunnage.engine.planners.autoscaler.census import Census, offered
 from dunnage.engine.planners.autoscaler.expanders import Option, choose
-from dunnage.engine.planners.headroom import IMAGINED, seat, slots, waiting
-from dunnage.engine.planners.overcommit import mapped_ratios, plan_overcommit
+from dunnage.engine.planners.demand import Demand, seat, waiting
+from dunnage.engine.planners.headroom import IMAGINED, slots, slots_without_room
+from dunnage.engine.planners.memory.results import WIDE_RULES, Results, on_neighbours
+from dunnage.engine.planners.overcommit import Overcommit, mapped_ratios
 from dunnage.engine.planners.vacating import SAVERS, held_closed
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.rules.placements import placed_on
@@ -18,16 +26,12 @@ from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.sizing import (
     launched,
     lost_machines,
-    members,
-    naming_labels,
     size_of,
     standstill,
     timers_of,
 )
 from dunnage.engine.state import State
-from dunnage_schemas.model import Template
 from dunnage_schemas.proposals import Resize
-from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
 
 _NODES_AT_ONCE = 64
@@ -51,20 +55,33 @@ def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
             )
 
 
+class _Purchase(NamedTuple):
+    """What came of packing onto new nodes, and all that went into it but the workloads on real nodes."""
+
+    given: object
+    added: Counter[str]
+    reasons: dict[str, str]
+    obstacles: Obstacles
+
+
+@dataclass(slots=True)
+class GrowthMemory:
+    census: Census = field(default_factory=Census)
+    demand: Demand = field(default_factory=Demand)
+    overcommit: Overcommit = field(default_factory=Overcommit)
+    last: Results[None, _Purchase] = field(default_factory=Results)
+
+
 class Growth:
     """One pass. With `overcommitting`, new nodes are expected to get the ratios that the policy maps."""
 
-    def __init__(self, state: State, now: datetime, *, overcommitting: bool) -> None:
-        self._state, self._now, self._overcommitting = state, now, overcommitting
+    def __init__(self, state: State, now: datetime, memory: GrowthMemory, *, overcommitting: bool) -> None:
+        self._state, self._now, self._memory, self._overcommitting = state, now, memory, overcommitting
         self._pools = [pool for _, pool in sorted(state.pools.items())]
         self._sizes = {pool.name: size_of(state, pool) for pool in self._pools}
         self._added: Counter[str] = Counter()
+        self._reasons: dict[str, str] = {}
         self._imagined = 0
-        # A label that holds some node's own name is expected to hold each new node's.
-        self._naming = naming_labels(state.nodes.values())
-        # What counts toward the fleet's limits: real nodes, and launches.
-        self._offers: list[Template] = [node for node in state.nodes.values() if not node.removing]
-        self._offers += [pool.template for pool in self._pools for _ in (*pool.launches, *pool.unjoined)]
 
     @staticmethod
     def is_called_for(state: State) -> bool:
@@ -73,51 +90,83 @@ class Growth:
             return bool(state.pools)
         return any(pool.min and size_of(state, pool) < pool.min for pool in state.pools.values())
 
-    def add_to(self, plan: Plan) -> None:
-        state, reasons = self._state, {}
-        for pool in self._pools:
-            if lacking := min(max(0, pool.min - self._sizes[pool.name]), self._allowance(pool)[0]):
-                self._add(pool, lacking)
-                reasons[pool.name] = f"it is below its minimum of {pool.min}"
-        if needy := waiting(state) + slots(state, self._now):
-            with state.speculation():
-                left = self._seat_on_what_is_coming(needy)
-                while option := self._best(
-                    left, {pool.name: self._allowance(pool)[0] for pool in self._pools}
-                ):
-                    self._add(option.pool, option.nodes)
-                    reasons[option.pool.name] = _need(option.helped)
-                    left = self._take(option, left)
-                self._explain(left, plan)
-        for name, count in self._added.items():
-            plan.attempt(
-                state, Resize(pool=name, size=self._sizes[name], add=count, reason=reasons[name]), self._now
-            )
+    @cached_property
+    def _census(self) -> Census:
+        """Of the real nodes: it is first asked for before any is imagined."""
+        self._memory.census.update(self._state)
+        return self._memory.census
 
-    def _seat_on_what_is_coming(self, needy: list[WorkloadRecord]) -> list[WorkloadRecord]:
+    def add_to(self, plan: Plan) -> None:
+        state = self._state
+        for pool in self._pools:
+            lacking = pool.min - self._sizes[pool.name]
+            if lacking > 0 and (lacking := min(lacking, self._allowance(pool)[0])):
+                self._added[pool.name] += lacking
+                self._reasons[pool.name] = f"it is below its minimum of {pool.min}"
+        with state.speculation():
+            if (state.backlog or state.policy.headroom) and (left := self._seat_on_real_nodes()):
+                purchase = self._purchase(left)
+                self._added, self._reasons = purchase.added, purchase.reasons
+                plan.obstacles |= purchase.obstacles
+        for name, count in self._added.items():
+            resize = Resize(pool=name, size=self._sizes[name], add=count, reason=self._reasons[name])
+            plan.attempt(state, resize, self._now)
+
+    def _seat_on_real_nodes(self) -> list[WorkloadRecord]:
+        """Returns the workloads and slots that are left."""
         state = self._state
         # A node that is only being emptied to save cost is reopened for whatever needs it.
         for node in (node for by in SAVERS for node in held_closed(state, by)):
             state.put("nodes", node.name, replace(node, drain=None))
-        overcommitting = self._overcommitting and state.policy.overcommit
-        for action in plan_overcommit(state, self._now).actions if overcommitting else ():
-            attempt(state, action, self._now)
-        left = seat(state, needy)
-        coming = {pool.name: self._coming(pool) for pool in self._pools} if left else {}
+        if self._overcommitting and state.policy.overcommit:
+            for action in self._memory.overcommit.plan(state, self._now).actions:
+                attempt(state, action, self._now)
+        seat(state, self._memory.demand.hopeful(state))
+        left = waiting(state)
+        # Where slots are seated matters only to a rule that counts them among its peers.
+        rules = (rule for one in left for rules in (one.peer_affinity, one.spread) for rule in rules)
+        if slots_without_room(state) == 0 and not any(is_among(rule.peers, Tags()) for rule in rules):
+            return left
+        return left + seat(state, slots(state))
+
+    def _purchase(self, left: list[WorkloadRecord]) -> _Purchase:
+        state, census, last = self._state, self._census, self._memory.last
+        coming = self._coming()
+        allowances = [self._allowance(pool) for pool in self._pools]
+        counted = census.nodes, dict(census.offered), set(census.naming), self._sizes
+        given = left, self._pools, allowances, dict(coming), dict(self._added), counted
+        last.catch_up(state)
+        if None not in last.known or last.known[None].given != given:
+            shapes = set(map(shape_of, left))
+            grounds = [WIDE_RULES, *(ground for shape in shapes for ground in on_neighbours(state, shape))]
+            obstacles = self._seat_on_new_nodes(left, coming)
+            last.add(None, _Purchase(given, self._added, self._reasons, obstacles), grounds)
+        return last.known[None]
+
+    def _seat_on_new_nodes(self, left: list[WorkloadRecord], coming: dict[str, int]) -> Obstacles:
         while option := self._best(left, coming):
             coming[option.pool.name] -= option.nodes
             left = self._take(option, left)
-        return left
+        while option := self._best(left, {pool.name: self._allowance(pool)[0] for pool in self._pools}):
+            self._added[option.pool.name] += option.nodes
+            self._reasons[option.pool.name] = _need(option.helped)
+            left = self._take(option, left)
+        return self._explain(left)
 
-    def _coming(self, pool: PoolRecord) -> int:
-        timeout = timers_of(self._state, pool).provision_timeout
-        since = (*pool.unjoined.values(), *(node.joining_since for node in members(self._state, pool.name)))
-        joining = sum(asked is not None and self._now - asked <= timeout for asked in since)
-        return len(pool.launches) + joining + self._added[pool.name]
-
-    def _add(self, pool: PoolRecord, count: int) -> None:
-        self._added[pool.name] += count
-        self._offers += [pool.template] * count
+    def _coming(self) -> dict[str, int]:
+        """How many nodes each pool has on their way."""
+        nodes, coming = self._state.columns, {}
+        rows = nodes.where("joining", lambda node: bool(node.joining_since and not node.removing), EVERY_ROW)
+        joining = [node for row in np.flatnonzero(rows).tolist() if (node := nodes.nodes[row])]
+        for pool in self._pools:
+            timeout = timers_of(self._state, pool).provision_timeout
+            since = (
+                *pool.unjoined.values(),
+                *(one.joining_since for one in joining if one.pool == pool.name),
+            )
+            in_time = sum(asked is not None and self._now - asked <= timeout for asked in since)
+            coming[pool.name] = len(pool.launches) + in_time + self._added[pool.name]
+        return coming
 
     def _allowance(self, pool: PoolRecord) -> tuple[int, str]:
         """How many more nodes a pool may have, and what sets that bound."""
@@ -132,13 +181,17 @@ class Growth:
                 f"it is at its maximum of {pool.max}",
             )
         ]
+        # Launches count toward the fleet's limits like real nodes.
+        launches = [
+            (one, len(one.launches) + len(one.unjoined) + self._added[one.name]) for one in self._pools
+        ]
         if rules.max_nodes is not None:
-            bounds.append(
-                (rules.max_nodes - len(self._offers), f"the fleet is at its limit of {rules.max_nodes} nodes")
-            )
+            left = rules.max_nodes - self._census.nodes - sum(count for _, count in launches)
+            bounds.append((left, f"the fleet is at its limit of {rules.max_nodes} nodes"))
         for name, limit in rules.max_resources.items():
-            if each := _offered(pool.template, name):
-                left = limit - sum(_offered(offer, name) for offer in self._offers)
+            if each := offered(pool.template, name):
+                expected = sum(offered(one.template, name) * count for one, count in launches)
+                left = limit - self._census.offered.get(name, 0) - expected
                 bounds.append((left // each, f"the fleet is at its limit of {name}"))
         count, bound = min(bounds)
         return max(count, 0), bound
@@ -186,7 +239,7 @@ class Growth:
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
         template, name = pool.delivered or pool.template, f"{IMAGINED}{self._imagined}"
-        node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._naming)))
+        node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._census.naming)))
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)
@@ -194,7 +247,8 @@ class Growth:
         self._state.put("nodes", node.name, node)
         return node.name
 
-    def _explain(self, left: list[WorkloadRecord], plan: Plan) -> None:
+    def _explain(self, left: list[WorkloadRecord]) -> Obstacles:
+        obstacles: Obstacles = {}
         empty = {pool.name: self._imagine(pool) for pool in self._pools} if left else {}
         causes: dict[Shape, str] = {}
         for workload in left:
@@ -205,20 +259,17 @@ class Growth:
                 )
             if workload.name.startswith(IMAGINED):
                 entry = workload.name.removeprefix(IMAGINED).partition("/")[0]
-                plan.obstacles["headroom", entry] = (
+                obstacles["headroom", entry] = (
                     f"no pool can grow for headroom of {workload.requests} ({causes[shape]})"
                 )
             else:
-                plan.obstacles["workload", workload.name] = f"no pool can grow for it ({causes[shape]})"
+                obstacles["workload", workload.name] = f"no pool can grow for it ({causes[shape]})"
+        return obstacles
 
     def _obstacle(self, pool: PoolRecord, shape: Shape, empty: str) -> str:
         refusal = self._state.pipeline.refusal(shape, empty)
         what = "its newest node, which has less than the template," if pool.delivered else "a new node"
         return refusal.replace(empty, what, 1) if refusal else self._allowance(pool)[1]
-
-
-def _offered(template: Template, resource: str) -> int:
-    return template.capacity.get(resource, 0) + template.devices.get(resource, 0) * WHOLE
 
 
 def _need(helped: list[WorkloadRecord]) -> str:

@@ -1,87 +1,79 @@
 """The descheduler: drains first, then the detectors in order of need, then consolidation."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from typing import cast
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.descheduler.detector import Candidate, Detector
+from dunnage.engine.planners.descheduler.detector import Detector
+from dunnage.engine.planners.descheduler.drains import Drained
+from dunnage.engine.planners.descheduler.relief import Relief, Watch
 from dunnage.engine.planners.descheduler.restless import AlwaysMigrate
 from dunnage.engine.planners.descheduler.steal import HighSteal
 from dunnage.engine.planners.descheduler.violations import Violations
-from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, hot_nodes
-from dunnage.engine.planners.mover import Mover, oldest_first
-from dunnage.engine.planners.vacating import Vacating
+from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess
+from dunnage.engine.planners.memory.survey import Finding, Survey
+from dunnage.engine.planners.mover import Mover
+from dunnage.engine.planners.stealing import Stealing
+from dunnage.engine.planners.vacating import Vacating, VacatingMemory
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.state import State
 from dunnage.engine.steps.catalog import DETECTORS
-from dunnage_schemas.policy import Policy
-from dunnage_schemas.records import WorkloadRecord
-
-# Room is sought for this many of the workloads that found no destination.
-_STUCK_TO_HELP = 16
+from dunnage_schemas.model import Metric
 
 
-class _Drained(Detector, frozen=True):
-    name = "drain"
+class Descheduler:
+    def __init__(self) -> None:
+        self._drained, self._violations, self._hot = map(Watch, (Drained(), Violations(), AboveWatermark()))
+        self._unrelieved = Survey[None]()
+        self._stealing, self._vacating = Stealing(), VacatingMemory()
 
-    def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
-        for node in sorted(state.nodes_by_drainer.of("operator")):
-            for workload in oldest_first(state, node):
-                yield Candidate(workload, f"{node} is being drained")
+    def drains(self, state: State, now: datetime) -> Plan:
+        """The moves that an operator's drains call for. They are carried out in any mode."""
+        plan = Plan()
+        if state.nodes_by_drainer.of("operator"):
+            with state.speculation():
+                Relief(Mover(state, plan, now, self._stealing.samples(state, now))).run([self._drained])
+        return plan
+
+    def plan(self, state: State, now: datetime, drains: Plan | None = None) -> Plan:
+        """The moves that the policy calls for, once those of `drains` have had their share of the budget."""
+        plan, stealing = Plan(), self._stealing.samples(state, now)
+        with state.speculation():
+            for action in drains.actions if drains else ():
+                attempt(state, action, now)
+            mover = Mover(state, plan, now, stealing)
+            Relief(mover).run(self._detectors(state, stealing))
+            if state.policy.watermark is not None and not state.active_moves():
+                suspects = self._hot.detector.suspects
+                self._unrelieved.update(state, now, lambda node: _unrelieved(state, node), suspects)
+                plan.obstacles |= self._unrelieved.obstacles
+            vacating = Vacating(mover, "descheduler", "consolidation", self._vacating)
+            for empty in vacating.go_on():
+                vacating.reopen(empty, "it is empty")
+            if state.policy.consolidate:
+                vacating.begin(state.columns.present)
+        return plan
+
+    def _detectors(self, state: State, stealing: list[Metric]) -> list[Detector | Watch]:
+        policy = state.policy
+        return [
+            *([self._violations] if policy.fix_violations else []),
+            *([] if policy.watermark is None else [self._hot]),
+            *([HighSteal(stealing)] if stealing else []),
+            *(cast(Detector, DETECTORS.build(step)) for step in policy.detectors),
+            AlwaysMigrate(),
+        ]
 
 
 def plan_drains(state: State, now: datetime) -> Plan:
-    """The moves that an operator's drains call for. They are carried out in any mode."""
-    plan = Plan()
-    with state.speculation():
-        _relieve(Mover(state, plan, now), [_Drained()])
-    return plan
+    return Descheduler().drains(state, now)
 
 
 def plan_moves(state: State, now: datetime, drains: Plan | None = None) -> Plan:
-    """The moves that the policy calls for, once those of `drains` have had their share of the budget."""
-    plan = Plan()
-    with state.speculation():
-        for action in drains.actions if drains else ():
-            attempt(state, action, now)
-        mover = Mover(state, plan, now)
-        _relieve(mover, _detectors(state.policy))
-        for node in [] if state.active_moves() else hot_nodes(state):
-            above = " and ".join(excess(state, node))
-            plan.obstacles["node", node] = (
-                f"{node} is above its watermark for {above}, and no move was found to relieve it"
-            )
-        vacating = Vacating(mover, "descheduler", "consolidation")
-        for empty in vacating.go_on():
-            vacating.reopen(empty, "it is empty")
-        if state.policy.consolidate:
-            vacating.begin(state.accounts.keys() & state.nodes.keys())
-    return plan
+    return Descheduler().plan(state, now, drains)
 
 
-def _detectors(policy: Policy) -> list[Detector]:
-    built_in = [Violations()] if policy.fix_violations else []
-    plugged_in = [cast(Detector, DETECTORS.build(step)) for step in policy.detectors]
-    return [*built_in, AboveWatermark(), HighSteal(), *plugged_in, AlwaysMigrate()]
-
-
-def _relieve(mover: Mover, detectors: list[Detector]) -> None:
-    state, plan = mover.state, mover.plan
-    stuck: list[tuple[WorkloadRecord, str]] = []
-    for detector in detectors:
-        for candidate, reason, to in detector.detect(state, mover.now):
-            workload = state.workloads[candidate.name]
-            if workload.move or workload.migrating:
-                continue
-            if obstacle := mover.move(workload, detector.name, reason, to):
-                plan.obstacles["workload", workload.name] = (
-                    f"{workload.name} should move because {reason}, but {obstacle}"
-                )
-                if detector.name in (_Drained.name, AboveWatermark.name) and workload.migratable:
-                    stuck.append((workload, detector.name))
-    # A move under way may free the room by itself.
-    for workload, cause in [] if state.active_moves() else stuck[:_STUCK_TO_HELP]:
-        if mover.make_room(workload, cause):
-            del plan.obstacles["workload", workload.name]
-            break
+def _unrelieved(state: State, node: str) -> Finding[None]:
+    above = " and ".join(excess(state, node))
+    words = f"{node} is above its watermark for {above}, and no move was found to relieve it"
+    return Finding({("node", node): words} if above else {})

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from dunnage.engine.mobility import history
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
-from dunnage.engine.planners.mover import oldest_first, stealing
+from dunnage.engine.planners.mover import oldest_first
 from dunnage.engine.state import State
 from dunnage_schemas.model import Metric
 from dunnage_schemas.records import Move
@@ -15,17 +15,26 @@ class HighSteal(Detector, frozen=True):
     """A sample moves one workload at most, since it says nothing of how things are after that move."""
 
     name = "steal"
+    # Worst first.
+    samples: list[Metric]
 
     def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
-        for sample in stealing(state, now):
+        finished: dict[str, list[Move]] = {
+            one.node: [] for one in self.samples if one.node and not one.workload
+        }
+        for move in state.moves.values() if finished else ():
+            if move.finished_at and move.source in finished:
+                finished[move.source].append(move)
+        for sample in self.samples:
             reason = f"the CPU steal of {sample.workload or sample.node} is {sample.value:g}%"
             if sample.workload:
                 workload = state.workloads.get(sample.workload)
                 if workload and workload.node and not _outdated(history(state, workload.name), sample, now):
                     yield Candidate(workload, reason)
-            elif sample.node and not _outdated(
-                (m for m in state.moves.values() if m.source == sample.node), sample, now
-            ):
+            elif sample.node:
+                active = (move for move in state.active_moves() if move.source == sample.node)
+                if _outdated((*finished[sample.node], *active), sample, now):
+                    continue
                 for workload in oldest_first(state, sample.node):
                     if workload.migratable:
                         yield Candidate(workload, reason)

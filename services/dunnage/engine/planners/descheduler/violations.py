@@ -1,28 +1,40 @@
 """Moves workloads that are where their hard constraints would not have put them."""
 
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Collection, Iterable, Iterator
 
-from dunnage.engine.planners.descheduler.detector import Candidate, Detector
-from dunnage.engine.planners.mover import oldest_first
-from dunnage.engine.shape import labels_of, satisfies, selects, terms_of, untolerated
+from dunnage.engine.amounts import is_leaving
+from dunnage.engine.backlog import turn_of
+from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
+from dunnage.engine.shape import labels_of, satisfies, selects, taints_of, terms_of, untolerated
 from dunnage.engine.state import State
 from dunnage.engine.steps.filters import member_limit
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 
-class Violations(Detector, frozen=True):
+class Violations(NodeDetector, frozen=True):
     """Newest first. Of taints only NoExecute counts, since the others concern only new workloads."""
 
     name = "violation"
 
-    def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
-        for name, node in sorted(state.nodes.items()):
-            for workload in reversed(oldest_first(state, name)):
-                if reason := _mismatch(workload, node):
-                    yield Candidate(workload, reason)
-                elif candidate := _out_of_group(state, workload, name):
-                    yield candidate
+    def suspects(self, state: State) -> Iterable[str]:
+        return state.accounts.keys()
+
+    def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
+        record = state.nodes[node]
+        evicting = any(taint.effect == "NoExecute" for taint in taints_of(record))
+        suspects = []
+        for name in state.accounts.of(node).residents:
+            one = state.workloads[name]
+            bound = evicting or one.selector or one.node_affinity or one.traits or one.forbidden_traits
+            reason = _mismatch(one, record) if bound else None
+            if (reason or one.group) and not (one.move or is_leaving(one)):
+                suspects.append((turn_of(one)[1:], one, reason))
+        for _, workload, reason in sorted(suspects, reverse=True):
+            if candidate := Candidate(workload, reason) if reason else _out_of_group(state, workload, node):
+                yield candidate
+
+    def groups(self, state: State, node: str) -> Collection[str]:
+        return [group.name for group in state.accounts.of(node).members if group.policy == "affinity"]
 
 
 def _mismatch(workload: WorkloadRecord, node: NodeRecord) -> str | None:
@@ -30,11 +42,10 @@ def _mismatch(workload: WorkloadRecord, node: NodeRecord) -> str | None:
         return f"{node.name} does not match its selector"
     if not all(satisfies(rule, node) for rule in workload.node_affinity if not rule.weight):
         return f"{node.name} is outside its node affinity"
-    if any(one not in node.traits for one in workload.traits) or any(
-        one in node.traits for one in workload.forbidden_traits
-    ):
+    has = node.traits.__contains__
+    if not all(map(has, workload.traits)) or any(map(has, workload.forbidden_traits)):
         return f"{node.name} does not have the traits that it needs"
-    for taint in untolerated(workload.tolerations, node):
+    for taint in untolerated(workload.tolerations, node) if node.taints or node.marks else ():
         if taint.effect == "NoExecute":
             return f"{node.name} has the taint {taint.key}"
     return None

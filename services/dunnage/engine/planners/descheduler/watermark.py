@@ -1,46 +1,42 @@
 """Sheds load from nodes above their watermark."""
 
 from collections.abc import Iterator
-from datetime import datetime
 
 import numpy as np
 
 from dunnage.engine.amounts import watermarks
-from dunnage.engine.planners.descheduler.detector import Candidate, Detector
+from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
 from dunnage.engine.planners.mover import oldest_first
 from dunnage.engine.state import State
 
 
-def excess(state: State, node: str) -> list[str]:
-    """The resources whose load, not counting what is already leaving, is above the watermark."""
-    account = state.accounts.of(node)
-    marks = watermarks(state.nodes[node], state.policy.watermark)
-    return [name for name, mark in marks.items() if account.load(name) > mark]
+def excess(state: State, name: str) -> list[str]:
+    """The resources whose load, not counting what is already leaving, is above the watermark.
+
+    A node that is being emptied anyway has none.
+    """
+    node, account = state.nodes[name], state.accounts.of(name)
+    marks = {} if node.drain else watermarks(node, state.policy.watermark)
+    return [resource for resource, mark in marks.items() if account.load(resource) > mark]
 
 
-def hot_nodes(state: State) -> list[str]:
-    """Those that are being emptied anyway are left out."""
-    nodes = state.columns
-    hot = np.zeros(len(nodes), np.bool_)
-    for column in nodes.resources.values():
-        hot |= column.load > column.watermark
-    return sorted(
-        name for name in map(nodes.name, np.flatnonzero(hot).tolist()) if state.nodes[name].drain is None
-    )
-
-
-class AboveWatermark(Detector, frozen=True):
+class AboveWatermark(NodeDetector, frozen=True):
     """Oldest first, until enough is leaving. A wish that has not been granted counts as load."""
 
     name = "watermark"
 
-    def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
-        for node in hot_nodes(state):
-            for workload in oldest_first(state, node):
-                above = excess(state, node)
-                if (
-                    workload.migratable
-                    and not workload.ballast
-                    and any(workload.requests.get(name) for name in above)
-                ):
-                    yield Candidate(workload, f"{node} is above its watermark for {' and '.join(above)}")
+    def suspects(self, state: State) -> Iterator[str]:
+        nodes = state.columns
+        hot = np.zeros(len(nodes), np.bool_)
+        for column in nodes.resources.values():
+            # The columns are capped, so only the accounts can tell for a load at the cap.
+            hot |= column.load >= column.watermark
+        return map(nodes.name, np.flatnonzero(hot).tolist())
+
+    def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
+        above = excess(state, node)
+        for workload in oldest_first(state, node) if above else ():
+            if workload.migratable and not workload.ballast and any(map(workload.requests.get, above)):
+                yield Candidate(workload, f"{node} is above its watermark for {' and '.join(above)}")
+                if state.workloads[workload.name].move:
+                    above = excess(state, node)

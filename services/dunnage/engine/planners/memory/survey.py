@@ -1,0 +1,93 @@
+"""What was found on each node by looking at that node alone. Only those that changed are looked at again."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from dunnage.engine.indexes import Index
+from dunnage.engine.planners import Obstacles
+from dunnage.engine.planners.memory.news import Follower
+from dunnage.engine.state import State
+
+T = TypeVar("T")
+
+
+class ByName(Generic[T]):
+    """Things in the order of their names."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self.things: list[T] = []
+
+    def put(self, name: str, thing: T | None) -> None:
+        place = bisect_left(self._names, name)
+        end = place + (self._names[place : place + 1] == [name])
+        self._names[place:end], self.things[place:end] = ([], []) if thing is None else ([name], [thing])
+
+
+@dataclass(slots=True)
+class Finding(Generic[T]):
+    obstacles: Obstacles
+    # What there is to do about the node, if anything.
+    work: T | None = None
+    # When time alone may change it, and the groups whose members on other nodes count too.
+    until: datetime | None = None
+    groups: Collection[str] = ()
+
+
+class Survey(Generic[T]):
+    def __init__(self) -> None:
+        self._follower = Follower()
+        self._clear()
+
+    def _clear(self) -> None:
+        self.findings: dict[str, Finding[T]] = {}
+        # Those of all findings together.
+        self.obstacles: Obstacles = {}
+        self.work = ByName[T]()
+        self._until: dict[str, datetime] = {}
+        self._by_group = Index[str]()
+
+    def update(
+        self,
+        state: State,
+        now: datetime,
+        examine: Callable[[str], Finding[T]],
+        suspects: Callable[[State], Iterable[str]],
+    ) -> None:
+        """`suspects` gives every node on which there may be something to find."""
+        news = self._follower.news(state, now)
+        if news is None:
+            self._clear()
+            stale = set(suspects(state))
+        else:
+            stale = news.nodes.union(
+                (name for name, until in self._until.items() if until <= now),
+                *(self._by_group.of(one.group.name) for one in news.workloads if one.group),
+            )
+        for name in self.findings.keys() & stale:
+            self._drop(name)
+        for name in sorted(stale):
+            if name in state.nodes:
+                self._keep(name, examine(name))
+
+    def _keep(self, name: str, finding: Finding[T]) -> None:
+        if finding.obstacles or finding.work is not None or finding.until or finding.groups:
+            self.findings[name] = finding
+            self.obstacles |= finding.obstacles
+            self.work.put(name, finding.work)
+            if finding.until:
+                self._until[name] = finding.until
+            for group in finding.groups:
+                self._by_group.file(group, name, True)
+
+    def _drop(self, name: str) -> None:
+        finding = self.findings.pop(name)
+        for key in finding.obstacles:
+            del self.obstacles[key]
+        self.work.put(name, None)
+        self._until.pop(name, None)
+        for group in finding.groups:
+            self._by_group.file(group, name, False)
