@@ -20,6 +20,7 @@ from dunnage.files.errors import BadFile, BadValue
 # Each module of `commands`, with its heading in the help and its commands.
 _COMMANDS = {
     "serve": ("Run", ("demo", "up", "run")),
+    "status": ("Use", ("status",)),
     "apply": ("Use", ("apply",)),
     "read": ("Use", ("get", "explain", "export")),
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),

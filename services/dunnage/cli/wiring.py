@@ -2,10 +2,8 @@
 
 import socket
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from ipaddress import ip_address
 from pathlib import Path
 
 from nats.aio.client import Client
@@ -24,7 +22,7 @@ from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
-from dunnage.runtime.access import ApiSettings
+from dunnage.runtime.access import ApiSettings, is_loopback
 from dunnage.runtime.application import FleetWiring, Worker
 from dunnage.runtime.ports import Platform, Watcher
 from dunnage.runtime.process import Process
@@ -94,10 +92,7 @@ def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
 
 
 def _is_loopback(address: str) -> bool:
-    host = host_and_port(address)[0]
-    with suppress(ValueError):
-        return ip_address(host).is_loopback
-    return host == "localhost"
+    return is_loopback(host_and_port(address)[0])
 
 
 def _cortex(entry: CortexEntry | None) -> api.CortexWiring | None:

@@ -1,5 +1,7 @@
 """Who may call the api, and how."""
 
+from contextlib import suppress
+from ipaddress import ip_address
 from typing import Annotated
 
 from msgspec import Meta
@@ -7,6 +9,12 @@ from msgspec import Meta
 from dunnage.files.text import read_secret
 from dunnage.runtime.tasks import Interrupted
 from dunnage_schemas.base import Discreet, Name
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 class ApiSettings(Discreet, frozen=True, kw_only=True):

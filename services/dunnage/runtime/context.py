@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from time import thread_time
-from typing import Any
+from typing import Any, Literal
 
 from dunnage.engine.notes import note_changes, phrase
 from dunnage.engine.planners import Plan
@@ -18,6 +18,9 @@ from dunnage.runtime.requests import Requests
 from dunnage.runtime.settings import Mode
 from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
 from dunnage_schemas.proposals import Action, Close, PlanMove, Proposal, Reopen, Resize, Verdict
+
+# A replica that needs no lease is `active`.
+Role = Literal["leading", "standby", "active"]
 
 # Timers run out with no fact to say so.
 _RECHECK_SECONDS = 1.0
@@ -41,6 +44,10 @@ class FleetContext:
         self._lease: Lease | None = None
         # When the pass began, by the clock and in CPU time, how long it took, and what a lost lease wasted.
         self._began = self._began_working = self._planning = self._wasted = 0.0
+
+    @property
+    def role(self) -> Role:
+        return "active" if self._lease is None else "leading" if self._lease.holding else "standby"
 
     @asynccontextmanager
     async def lease(self, *meanwhile: Callable[[], Coroutine[Any, Any, object]]) -> AsyncIterator[Lease]:

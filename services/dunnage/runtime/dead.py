@@ -51,6 +51,9 @@ class DeadLetters:
                 kept.append(Kept(message.metadata.sequence.stream, event.time, event.data))
         return kept
 
+    async def count(self) -> int:
+        return (await self._nats.jetstream().stream_info(self._stream)).state.messages
+
     async def drop(self, kept: Kept) -> None:
         await self._nats.jetstream().delete_msg(self._stream, kept.number)
 

@@ -27,7 +27,7 @@ from dunnage.runtime.telemetry import LEADING, LEASES, log
 
 # A standby takes over within the life of a lease plus one poll.
 LIFE_SECONDS = 5.0
-_BUCKET = "dunnage-leases"
+BUCKET = "dunnage-leases"
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _DEFERRING_SECONDS = 1.5
@@ -40,9 +40,13 @@ class LeaseLost(Interrupted):
         super().__init__("the lease was lost")
 
 
+async def open_leases(fleet: Fleet) -> KeyValue:
+    return await open_bucket(fleet.nats, BUCKET, LIFE_SECONDS, fleet.replicas)
+
+
 async def is_held(fleet: Fleet, worker: str) -> bool:
     with suppress(NotFoundError):
-        await (await fleet.nats.jetstream().key_value(_BUCKET)).get(f"{fleet.name}.{worker}")
+        await (await fleet.nats.jetstream().key_value(BUCKET)).get(f"{fleet.name}.{worker}")
         return True
     return False
 
@@ -74,12 +78,12 @@ class Lease:
     def __init__(self, fleet: Fleet, worker: str, able: Callable[[], bool]) -> None:
         """It offers itself as a standby only while it is `able` to take over at once."""
         self._fleet, self._worker, self._key = fleet, worker, f"{fleet.name}.{worker}"
-        self._holder, self._holding = uuid4().hex.encode(), False
+        self._holder, self.holding = uuid4().hex.encode(), False
         self._standbys = Peers(
             fleet.nats,
             fleet.name,
             f"{worker}.standby",
-            lambda: not self._holding and able(),
+            lambda: not self.holding and able(),
             lambda: _HELD.counts[worker],
         )
         self._bucket: KeyValue
@@ -114,12 +118,12 @@ class Lease:
             await self._renew(retake=retake)
 
     def _hold(self, holding: bool) -> None:
-        self._holding = holding
+        self.holding = holding
         _HELD.add(self._worker, 1 if holding else -1)
         LEADING.labels(self._fleet.name, self._worker).set(holding)
 
     async def _acquire(self) -> None:
-        self._bucket = await open_bucket(self._fleet.nats, _BUCKET, LIFE_SECONDS, self._fleet.replicas)
+        self._bucket = await open_leases(self._fleet)
         while True:
             if _HELD.counts[self._worker]:
                 await asyncio.sleep(_POLL_SECONDS)

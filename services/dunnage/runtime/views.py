@@ -201,14 +201,31 @@ def _exported_workload(workload: WorkloadRecord) -> Workload:
     )
 
 
+def exporter(state: State) -> Callable[[], FleetFile]:
+    """Takes the state as it is now, and leaves the long part to a function that any thread may call."""
+    nodes, workloads, pools, metrics = (
+        dict(state.nodes),
+        dict(state.workloads),
+        dict(state.pools),
+        dict(state.metrics),
+    )
+    policy = state.policy if state.tables["policy"] else None
+
+    def export() -> FleetFile:
+        reported = (
+            one for one in _by_key(workloads) if one.state != "departed" and (one.seen or not one.hold)
+        )
+        return FleetFile(
+            nodes=tuple(_exported_node(node) for node in _by_key(nodes) if not node.removing),
+            workloads=tuple(map(_exported_workload, sorted(reported, key=lambda one: one.arrival))),
+            pools=tuple(replace(as_reported(pool, Pool), size=None) for pool in _by_key(pools)),
+            metrics=tuple(_by_key(metrics)),
+            policy=policy,
+        )
+
+    return export
+
+
 def exported(state: State) -> FleetFile:
     """The fleet as a file, in which a workload has `reserved` all that it may hold. Holds are left out."""
-    reported = (one for one in listed_workloads(state) if one.seen or not one.hold)
-    workloads = sorted(reported, key=lambda workload: workload.arrival)
-    return FleetFile(
-        nodes=tuple(_exported_node(node) for _, node in sorted(state.nodes.items()) if not node.removing),
-        workloads=tuple(map(_exported_workload, workloads)),
-        pools=tuple(replace(as_reported(pool, Pool), size=None) for _, pool in sorted(state.pools.items())),
-        metrics=tuple(metric for _, metric in sorted(state.metrics.items())),
-        policy=state.policy if state.tables["policy"] else None,
-    )
+    return exporter(state)()

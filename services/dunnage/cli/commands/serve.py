@@ -76,12 +76,15 @@ def up(
     fleets = oci.with_flags(settings.served(fleet), nodes, discoveries, cloud_config)
     configure_logging(logging.INFO, settings.log)
     with _private_servers(settings, data) as (settings, servers):
+        workers = wiring.all_workers(settings)
 
         async def ready(address: str) -> None:
-            _announce(settings, address, f"Dunnage is up, with its data in {data}.")
+            _announce(
+                settings, address, f"Dunnage is up, with its data in {data}.", dashboard="api" in workers
+            )
             await _watch(servers)
 
-        _serve(wiring.application(settings, fleets, wiring.all_workers(settings)), settings, ready)
+        _serve(wiring.application(settings, fleets, workers), settings, ready)
 
 
 def demo(
@@ -95,10 +98,11 @@ def demo(
         TemporaryDirectory(prefix="dunnage-demo-") as data,
         _private_servers(settings, Path(data)) as (settings, servers),
     ):
-        application = wiring.application(settings, settings.fleets, wiring.all_workers(settings))
+        workers = wiring.all_workers(settings)
+        application = wiring.application(settings, settings.fleets, workers)
 
         async def ready(address: str) -> None:
-            _announce(settings, address, "The demo is running.")
+            _announce(settings, address, "The demo is running.", dashboard="api" in workers)
             async with alongside(_watch(servers)):
                 assert application.main
                 await narrate(application.main.fleets[DEFAULT_FLEET])
@@ -125,6 +129,7 @@ def _serve(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         with wiring.listen(settings) as listener:
             host, port, *_ = listener.getsockname()
+            host = f"[{host}]" if ":" in host else host
             async with alongside(application.serve(listener)), alongside(when_ready(f"{host}:{port}")):
                 await (stop.wait() if duration is None else wait(stop, duration))
                 await application.wind_down()
@@ -170,8 +175,10 @@ def _port(url: str | None, default: str) -> int | None:
     return port if url or (port and port_is_free(port)) else None
 
 
-def _announce(settings: Settings, address: str, headline: str) -> None:
+def _announce(settings: Settings, address: str, headline: str, *, dashboard: bool) -> None:
     say(f"{headline} Ctrl-C stops it.")
+    if dashboard:
+        say(f"Dashboard: http://{address}/")
     say(f"Health and metrics: http://{address}/readyz and /metrics")
     say("Try `dunnage get nodes` in another terminal, with:")
     say(f"  export DUNNAGE_NATS_URL={settings.nats_url} DUNNAGE_REDIS_URL={settings.redis_url}")

@@ -1,4 +1,4 @@
-"""The api: answers Nova's scheduler over HTTP, and loads the Cortex pipelines that it answers with."""
+"""The api: the HTTP API and the dashboard, and Nova's call with the Cortex pipelines that answer it."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +14,7 @@ from dunnage.runtime.web import Secure, Site
 from dunnage.workers.api.advisor import Advisor
 from dunnage.workers.api.pipelines import Pipelines, Source
 from dunnage.workers.api.routes import routes
+from dunnage.workers.api.served import Fleets
 
 
 class CortexWiring(NamedTuple):
@@ -24,18 +25,18 @@ class CortexWiring(NamedTuple):
 
 def worker(settings: ApiSettings, fleets: Mapping[str, CortexWiring | None], secure: Secure | None) -> Worker:
     """A fleet with no Cortex settings is answered for with the pipelines that it has, and keeps them."""
-    advisors: dict[str, Advisor | None] = dict.fromkeys(fleets)
+    served = Fleets(fleets)
 
     async def run(context: FleetContext) -> None:
         cortex = fleets[context.fleet.name]
         pipelines = Pipelines(context, _sources(cortex) if cortex else {})
-        advisors[context.fleet.name] = Advisor(
-            context, cortex.settings if cortex else CortexSettings(), pipelines
+        served.start(
+            context.fleet, Advisor(context, cortex.settings if cortex else CortexSettings(), pipelines)
         )
         if cortex:
             await pipelines.keep()
 
-    return Worker(run, site=Site(partial(routes, settings, advisors), secure))
+    return Worker(run, site=Site(partial(routes, settings, served), secure))
 
 
 def _sources(cortex: CortexWiring) -> dict[str, Source | None]:

@@ -1,0 +1,57 @@
+"""`status`: is a fleet healthy, and what is it doing?"""
+
+from typer import Exit
+
+from dunnage.cli.client import with_fleet
+from dunnage.cli.errors import Failure
+from dunnage.cli.options import Config, FleetName, Format, Output
+from dunnage.cli.settings import read_settings
+from dunnage.cli.terminal import counted, print_json, print_table, say
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.health import Health, examine, out_of_reach
+
+
+def status(output: Output = Format.table, config: Config = None, fleet: FleetName = None) -> None:
+    """Say whether a fleet is healthy, and what it is doing. Exits with 1 if it is not."""
+
+    async def read(fleet: Fleet) -> Health:
+        return await examine(fleet, await fleet.mirror.catch_up())
+
+    try:
+        health = with_fleet(config, fleet, read)
+    except Failure as error:
+        health = out_of_reach(read_settings(config).choose(fleet), str(error))
+    (print_json if output == Format.json else _tell)(health)
+    if not health.healthy:
+        raise Exit(1)
+
+
+def _tell(health: Health) -> None:
+    say(f"The fleet {health.fleet} is {'healthy' if health.healthy else 'not healthy'}.")
+    for problem in health.problems:
+        say(f"  problem: {problem}")
+    for warning in health.warnings:
+        say(f"  warning: {warning}")
+    if not (health.activity and health.inbox):
+        return
+    doing, inbox = health.activity, health.inbox
+    oldest = f", the oldest for {inbox.oldest_seconds:g} s" if inbox.waiting else ""
+    redis = "not read" if health.redis_behind is None else f"{health.redis_behind:,} behind"
+    lines = {
+        "Fleet": f"{counted(doing.nodes, 'node')}, {counted(doing.workloads, 'workload')}",
+        "Waiting": f"{doing.pending:,} pending, {doing.unschedulable:,} unschedulable",
+        "Moves": f"{doing.moving:,} under way",
+        "Notes": f"{doing.proposed:,} proposed in observe mode, {counted(doing.obstacles, 'obstacle')}",
+        "Log": f"revision {health.revision}, Redis {redis}",
+        "Inbox": f"{inbox.waiting:,} waiting{oldest}, {counted(health.dead_letters or 0, 'dead letter')}",
+    }
+    say()
+    for title, text in lines.items():
+        say(f"{title:<9}{text}")
+    rows: list[tuple[object, ...]] = [
+        (one.worker, one.mode, one.role, "yes" if one.ready else "no", one.behind, one.process)
+        for one in health.workers
+    ]
+    rows += [(worker, None, "missing", "no", None, None) for worker in health.missing]
+    say()
+    print_table(["worker", "mode", "role", "ready", "behind", "process"], rows)

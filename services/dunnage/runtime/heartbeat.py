@@ -1,0 +1,100 @@
+"""Each process tells, once a second and for each of its fleets, how its workers are doing.
+
+A beat is a key beside the leases, so it expires as they do. Nothing is decided by it.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+from uuid import uuid4
+
+from msgspec import DecodeError, Struct
+from nats.js.errors import NotFoundError
+
+from dunnage.runtime.context import FleetContext, Role
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.lease import BUCKET, open_leases
+from dunnage.runtime.settings import Mode
+from dunnage.runtime.streams import API_SECONDS
+from dunnage.runtime.tasks import OUTAGES
+from dunnage_schemas.codec import decode, encode
+
+_BEAT_SECONDS = 1.0
+_FAREWELL_SECONDS = 0.5
+
+
+class Replica(Struct, frozen=True):
+    """One worker in one process."""
+
+    worker: str
+    # Its host and process id.
+    process: str
+    mode: Mode
+    role: Role
+    ready: bool
+    # How many revisions of the log it has yet to read. Null if it does not read the log.
+    behind: int | None
+
+
+class Beat(Struct, frozen=True):
+    replicas: tuple[Replica, ...]
+    # The workers that the fleet has work for, by this process's settings.
+    wanted: dict[str, Literal["act", "observe"]]
+    # The inbox sequence up to which it knows events to be judged. Those that change nothing are not logged.
+    judged: int
+
+
+def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
+    platform, modes = fleet.platform, fleet.settings.modes
+    wanted: dict[str, Literal["act", "observe"]] = {"ledger": "act"}
+    if platform.watcher or platform.feeds or platform.surveyor:
+        wanted["watcher"] = "act"
+    if platform.actuator or platform.pools or platform.marker:
+        wanted["actuator"] = "act"
+    return wanted | {
+        name: mode for name in modes.__struct_fields__ if (mode := getattr(modes, name)) != "off"
+    }
+
+
+def _beat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Beat:
+    process = f"{socket.gethostname()}:{os.getpid()}"
+
+    def replica(context: FleetContext) -> Replica:
+        mirror, ready = context.mirror, context.ready()
+        reads = mirror.live or mirror.tip.revision or not ready
+        behind = max(0, end - mirror.tip.revision) if reads else None
+        return Replica(context.worker, process, context.mode, context.role, ready, behind)
+
+    return Beat(
+        tuple(map(replica, contexts)), _wanted(fleet), max(one.mirror.state.inbox for one in contexts)
+    )
+
+
+async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
+    bucket, key = await open_leases(fleet), f"{fleet.name}.beat.{uuid4().hex}"
+    try:
+        while True:
+            # Under the same key after an outage, so that no process is listed twice.
+            with suppress(*OUTAGES):
+                await bucket.put(key, encode(_beat(fleet, contexts, await fleet.log.last_revision())))
+            await asyncio.sleep(_BEAT_SECONDS)
+    finally:
+        if fleet.nats.is_connected:
+            with suppress(*OUTAGES):
+                async with asyncio.timeout(_FAREWELL_SECONDS):
+                    await bucket.delete(key)
+
+
+async def beats(fleet: Fleet) -> list[Beat]:
+    """The last beat of each process that was heard within the life of a lease."""
+    jetstream, stream, heard = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{BUCKET}", []
+    with suppress(NotFoundError):
+        info = await jetstream.stream_info(stream, f"$KV.{BUCKET}.{fleet.name}.beat.*")
+        for subject in info.state.subjects or ():
+            # A key may have expired meanwhile, and a deleted one is empty.
+            with suppress(NotFoundError, DecodeError):
+                heard.append(decode((await jetstream.get_last_msg(stream, subject)).data or b"", Beat))
+    return heard

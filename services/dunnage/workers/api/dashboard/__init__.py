@@ -1,0 +1,67 @@
+"""The dashboard: the files of its page, and the data that the page asks for. None of it is public surface.
+
+The files hold nothing of a fleet and need no token. The page asks the user for one, and sends it as a header.
+"""
+
+from collections import defaultdict
+from importlib.resources import files
+from pathlib import PurePath
+
+from litestar import Response, get
+from litestar.handlers import HTTPRouteHandler
+
+from dunnage.runtime.moments import between, kept_revisions
+from dunnage.workers.api.dashboard.heatmap import HeatMaps
+from dunnage.workers.api.dashboard.panels import panels
+from dunnage.workers.api.dashboard.timeline import Timeline
+from dunnage.workers.api.guard import Guard
+from dunnage.workers.api.query import Query, Request
+from dunnage.workers.api.replies import Reply, reply
+from dunnage.workers.api.served import Fleets
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+def handlers(fleets: Fleets, guard: Guard) -> list[HTTPRouteHandler]:
+    guards = [guard.site, guard.token]
+    maps, timelines = defaultdict[str, HeatMaps](HeatMaps), defaultdict[str, Timeline](Timeline)
+
+    # It is 200 either way, since a browser logs every 401 as an error.
+    @get("/dashboard/data/session", guards=[guard.site])
+    async def session(request: Request) -> Reply:
+        return reply({"fleets": fleets.names if guard.admits(request) else None})
+
+    @get("/dashboard/data/view", guards=guards)
+    async def view(request: Request) -> Reply:
+        query = Query(
+            request, "at", "by", "resource", "layout", "node", "workload", "find", "waiting", "notes"
+        )
+        served, revision = fleets.served(query.fleet), None
+        fleet = served.fleet
+        # A moment before the log's start stands for that start, since the log may have been trimmed since.
+        if (moment := query.moment("at")) is not None and (kept := await kept_revisions(fleet)):
+            revision = max(kept.start, (await between(fleet, kept, None, moment)).stop - 1)
+        async with served.state(revision) as state:
+            shown = await panels(state, query, served.pace)
+            return reply(shown | {"map": await maps[fleet.name].drawn(state, query, served.pace)})
+
+    @get("/dashboard/data/timeline", guards=guards)
+    async def timeline(request: Request) -> Reply:
+        query = Query(request, "span")
+        served = fleets.served(query.fleet)
+        return reply(await timelines[served.fleet.name].charted(served, query.number("span")))
+
+    static = [one for one in files(__package__).joinpath("static").iterdir() if _media_type(one.name)]
+    return [session, view, timeline, *(_file(one.name, one.read_bytes()) for one in static)]
+
+
+def _media_type(name: str) -> str | None:
+    return _MEDIA_TYPES.get(PurePath(name).suffix)
+
+
+def _file(name: str, content: bytes) -> HTTPRouteHandler:
+    @get("/" if name == "index.html" else f"/dashboard/{name}")
+    async def file() -> Reply:
+        return Response(content, media_type=_media_type(name))
+
+    return file

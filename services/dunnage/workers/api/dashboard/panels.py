@@ -1,0 +1,97 @@
+"""What the dashboard's lists show of a state: one page of each, however large the fleet."""
+
+from heapq import merge, nlargest, nsmallest
+from itertools import islice
+
+from dunnage.engine.amounts import limits
+from dunnage.engine.mobility import planned_in
+from dunnage.engine.state import State
+from dunnage.runtime import views
+from dunnage.runtime.health import activity_of
+from dunnage.runtime.views import View
+from dunnage.workers.api.dashboard.heatmap import Amount, main_first
+from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.query import Query
+from dunnage_schemas.records import WorkloadRecord
+
+PAGE = 25
+MAX_POOLS = 50
+_MAX_RESIDENTS = 250
+_RECORDS_A_SLICE = 2000
+
+
+async def panels(state: State, query: Query, pace: Pace) -> View:
+    workload, pools = query.text("workload"), views.listing(state, views.Kind.pools)
+    # All but the search is read without awaiting, and so at one revision.
+    shown = {
+        "revision": state.revision,
+        "activity": activity_of(state),
+        "waiting": _waiting(state, query.number("waiting") or 0),
+        "notes": _notes(state, query.number("notes") or 0),
+        "moves": list(map(views.move_view, nlargest(PAGE, state.moves.values(), key=planned_in))),
+        "pools": {"total": len(pools.records), "rows": list(map(pools.view, pools.records[:MAX_POOLS]))},
+        "node": _node(state, query.text("node") or ""),
+        "workload": _workload(state, workload) if workload else None,
+    }
+    return shown | {"found": await _found(state, (query.text("find") or "").casefold(), pace)}
+
+
+def _span(page: int, total: int) -> tuple[int, int]:
+    """A page that is no longer there stands for the last one."""
+    start = min(page, max(total - 1, 0) // PAGE) * PAGE
+    return start, start + PAGE
+
+
+def _page(rows: list[View], start: int, total: int) -> View:
+    return {"rows": rows, "page": start // PAGE, "start": start, "total": total}
+
+
+def _brief(workload: WorkloadRecord) -> View:
+    requests = str(workload.requests)
+    return {"name": workload.name, "state": workload.state, "node": workload.node, "requests": requests}
+
+
+def _waiting(state: State, page: int) -> View:
+    queues = (state.backlog.pending, state.backlog.foreign, *state.backlog.parked.values())
+    start, stop = _span(page, total := sum(map(len, queues)))
+    workloads = (state.workloads[turn[-1]] for turn in islice(merge(*queues), start, stop))
+    return _page(
+        [_brief(one) | {"reason": views.waiting_reason(state, one)} for one in workloads], start, total
+    )
+
+
+def _notes(state: State, page: int) -> View:
+    """What would be done comes before what stands in the way."""
+    start, stop = _span(page, len(state.notes))
+    keys = nsmallest(stop, ((note.proposed is None, key) for key, note in state.notes.items()))[start:]
+    return _page([views.note_view(state.notes[key]) for _, key in keys], start, len(state.notes))
+
+
+def _node(state: State, name: str) -> View | None:
+    if (node := state.nodes.get(name)) is None:
+        return None
+    account, offered = state.accounts.of(name), limits(node)
+    return views.node_view(state, node) | {
+        "amounts": [
+            Amount.of(one, account.reserved.get(one, 0), offered[one]) for one in main_first(offered)
+        ],
+        "charged": len(account.names),
+        "residents": [_brief(state.workloads[one]) for one in nsmallest(_MAX_RESIDENTS, account.names)],
+    }
+
+
+def _workload(state: State, name: str) -> View | None:
+    view, record = views.explanation_view(state, name), state.workloads.get(name)
+    return view and view | {"requests": str(record.requests) if record else ""}
+
+
+async def _found(state: State, text: str, pace: Pace) -> View:
+    """The newest workloads and the first nodes whose names hold a text."""
+    workloads, newest, total = list(state.workloads.values()), list[WorkloadRecord](), 0
+    async for start in pace.over(range(0, len(workloads), _RECORDS_A_SLICE)):
+        part = workloads[start : start + _RECORDS_A_SLICE]
+        part = [one for one in part if text in one.name.casefold()] if text else part
+        newest, total = sorted(newest + part, key=lambda one: one.arrival)[-PAGE:], total + len(part)
+    nodes = [name for name in state.nodes if text in name.casefold()] if text else []
+    first = nsmallest(PAGE, nodes)
+    return {"workloads": list(map(_brief, reversed(newest))), "nodes": first, "total": total + len(nodes)}

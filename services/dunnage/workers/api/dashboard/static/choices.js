@@ -1,0 +1,35 @@
+// What the reader has chosen to see. It is kept after the # of the address, so that a link shows the same.
+
+const NAMES = ["fleet", "at", "span", "by", "shade", "node", "workload", "find", "waiting", "notes"];
+const VALID = {
+  at: (text) => !Number.isNaN(Date.parse(text)),
+  span: (text) => /^\d{1,9}$/.test(text),
+  waiting: (text) => /^\d{1,9}$/.test(text),
+  notes: (text) => /^\d{1,9}$/.test(text),
+};
+const listeners = [];
+let recording;
+
+/** Each is a text, and empty by default. */
+export const choices = {};
+
+export const onChoice = (listener) => listeners.push(listener);
+
+export function choose(changes) {
+  Object.assign(choices, changes);
+  // Browsers limit how often the address may change, and a slider would exceed that.
+  clearTimeout(recording);
+  recording = setTimeout(() => history.replaceState(null, "", `#${written(choices)}`), 200);
+  for (const listener of listeners) listener(changes);
+}
+
+export const written = (values) => String(new URLSearchParams(Object.entries(values).filter(([, value]) => value)));
+
+function fromAddress() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  const valid = (name, text) => (text && (VALID[name]?.(text) ?? true) ? text : "");
+  return Object.fromEntries(NAMES.map((name) => [name, valid(name, given.get(name))]));
+}
+
+Object.assign(choices, fromAddress());
+addEventListener("hashchange", () => choose(fromAddress()));

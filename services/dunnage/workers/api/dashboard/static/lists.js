@@ -1,0 +1,71 @@
+// The headline figures, and the lists of waiting workloads, notes and moves.
+
+import { choose } from "./choices.js";
+import { $, empty, fill, h, link, pill } from "./dom.js";
+import { counted, number, percent, portion, resourceName } from "./format.js";
+
+const MAX_RESOURCE_FIGURES = 3;
+
+export function showLists(view) {
+  showFigures(view);
+  showPage("waiting", view.waiting, waitingRow, "Every workload has a node.");
+  showPage("notes", view.notes, noteRow, "Nothing is proposed, and nothing stands in a worker’s way.");
+  fill($("moves"), view.moves.length ? h("ul.rows", view.moves.map(moveRow)) : empty("There are no recent moves."));
+}
+
+function showFigures({ activity, map }) {
+  const figure = (title, value, note, tone = "plain") =>
+    h("div.card", h("dt", title), h(`dd.value.${tone}`, value), h("dd.note", note));
+  const waiting = activity.pending + activity.unschedulable;
+  const having = (condition) => map.condition.split(condition).length - 1;
+  const ailing = [[having("n"), "not ready"], [having("o"), "over budget"], [having("c"), "closed"]]
+    .filter(([count]) => count)
+    .map(([count, words]) => `${number(count)} ${words}`);
+  fill(
+    $("figures"),
+    figure("Nodes", number(activity.nodes), ailing.join(", ") || (activity.nodes ? "all ready" : "none yet")),
+    figure("Workloads", number(activity.workloads), `${number(activity.workloads - waiting)} on nodes`),
+    figure("Waiting", number(waiting), `${number(activity.unschedulable)} fit nowhere`, activity.unschedulable ? "bad" : "plain"),
+    figure("Moving", number(activity.moving), activity.paused ? "paused" : counted(activity.proposed, "proposal")),
+    map.totals
+      .slice(0, MAX_RESOURCE_FIGURES)
+      .map((total) => figure(`${resourceName(total.name)} reserved`, percent(total), portion(total))),
+  );
+}
+
+function showPage(list, { rows, page, start, total }, row, otherwise) {
+  fill($(list), rows.length ? h("ul.rows", rows.map(row)) : empty(otherwise));
+  const turn = (to, label, sign, possible) =>
+    h("button", { type: "button", "aria-label": label, "aria-disabled": !possible, "data-key": label, "data-page": to }, sign);
+  const pages = [
+    `${number(start + 1)}–${number(start + rows.length)} of ${number(total)}`,
+    turn(page - 1, "Previous page", "‹", page > 0),
+    turn(page + 1, "Next page", "›", start + rows.length < total),
+  ];
+  fill($(`${list}-pages`), rows.length < total && pages);
+}
+
+for (const list of ["waiting", "notes"]) {
+  $(`${list}-pages`).addEventListener("click", ({ target }) => {
+    if (target.getAttribute("aria-disabled") !== "false") return;
+    choose({ [list]: target.dataset.page });
+    $(list).scrollTop = 0;
+  });
+}
+
+const waitingRow = ({ name, state, requests, reason }) =>
+  h("li", h("div.line", h("span", link("workload", name), " ", h("span.muted", requests)), pill(state)), h("p.muted", reason));
+
+export function noteRow({ worker, about, name, text, proposed }) {
+  const subject = about === "node" || about === "workload" ? link(about, name, text) : h("span.name", name);
+  return h("li", h("div.line", subject, pill(proposed ? "proposed" : "obstacle")), h("p.muted", `The ${worker}${proposed ? "" : ":"} ${text}`));
+}
+
+export function moveRow({ id, workload, from, to, state, reason, detail }) {
+  const way = h("span.muted", link("node", from, id), " to ", link("node", to, id));
+  return h(
+    "li",
+    h("div.line", h("span", link("workload", workload, id), " ", way), pill(state)),
+    h("p.muted", detail ? `${reason}; ${detail}` : reason),
+  );
+}

@@ -1,0 +1,66 @@
+"""Who is answered: whoever has the token, if one is set, and never a web page of another site.
+
+A browser lets any page send requests to a loopback port, and lets a page read the answers once its own name
+resolves there. The first shows in the Origin and Sec-Fetch-Site headers, the second in Host.
+"""
+
+from contextlib import suppress
+from hmac import compare_digest
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar.connection import ASGIConnection
+from litestar.exceptions import NotAuthorizedException, PermissionDeniedException, ServiceUnavailableException
+from litestar.handlers import BaseRouteHandler
+
+from dunnage.runtime.access import ApiSettings, is_loopback
+from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.telemetry import log
+
+Connection = ASGIConnection[Any, Any, Any, Any]
+
+
+class Guard:
+    """Its public methods but `admits` are Litestar guards. They are coroutines so as to need no thread."""
+
+    def __init__(self, settings: ApiSettings) -> None:
+        self._settings = settings
+
+    def admits(self, connection: Connection) -> bool:
+        try:
+            token = self._settings.current_token()
+        except Interrupted as error:
+            log.error("the api refuses every request", cause=str(error))
+            raise ServiceUnavailableException("the api cannot read its token") from None
+        scheme, _, given = connection.headers.get("authorization", "").partition(" ")
+        valid = scheme.lower() == "bearer" and compare_digest(given.strip().encode("latin-1"), token or b"")
+        return token is None or bool(token and valid)
+
+    async def token(self, connection: Connection, _: BaseRouteHandler) -> None:
+        if not self.admits(connection):
+            raise NotAuthorizedException(
+                "give the api's bearer token", headers={"WWW-Authenticate": "Bearer"}
+            )
+
+    async def site(self, connection: Connection, _: BaseRouteHandler) -> None:
+        headers, settings = connection.headers, self._settings
+        host, origin = headers.get("host", ""), headers.get("origin")
+        foreign = origin is not None and origin.partition("://")[2].lower() != host.lower()
+        if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise PermissionDeniedException("a page of another origin may not use this api")
+        if not (settings.token or settings.token_file or settings.open or _names_loopback(host)):
+            raise PermissionDeniedException(
+                "with no token, this api answers only as localhost or a loopback address: "
+                "set api.tokenFile, or opt out with api.open"
+            )
+
+    async def site_of_browser(self, connection: Connection, handler: BaseRouteHandler) -> None:
+        """For a POST that programs may send under any host name. A browser's always has an Origin."""
+        if "origin" in connection.headers:
+            await self.site(connection, handler)
+
+
+def _names_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    return False

@@ -1,0 +1,31 @@
+"""Long reads in short slices, so that the workers on the same event loop keep most of it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from time import perf_counter
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_WORK_SECONDS = 0.004
+_REST_SECONDS = 0.005
+
+
+class Pace:
+    """Readers rest one after another, so that many of them get no more time together than one would."""
+
+    def __init__(self) -> None:
+        self._resting, self._due = asyncio.Lock(), 0.0
+
+    async def rest_if_due(self) -> None:
+        if perf_counter() >= self._due:
+            async with self._resting:
+                await asyncio.sleep(_REST_SECONDS)
+            self._due = perf_counter() + _WORK_SECONDS
+
+    async def over(self, items: Iterable[T]) -> AsyncIterator[T]:
+        """The fleet may change between two items, so give a copy of its tables and not the tables."""
+        for item in items:
+            if perf_counter() >= self._due:
+                await self.rest_if_due()
+            yield item

@@ -1,0 +1,139 @@
+"""The routes that read a fleet. Each gives what its command does with `-o json`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from litestar import Response, get
+from litestar.exceptions import NotFoundException
+from litestar.handlers import HTTPRouteHandler
+
+from dunnage.engine.state import State
+from dunnage.files.errors import BadValue
+from dunnage.files.fleet import write_fleet
+from dunnage.runtime import views
+from dunnage.runtime.choice import Choice, named_types
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.health import examine, out_of_reach
+from dunnage.runtime.moments import Moment, between, check_order, kept_revisions, latest, live_facts
+from dunnage.runtime.tasks import OUTAGES, describe
+from dunnage.workers.api.publishing import BATCH_TYPE
+from dunnage.workers.api.query import Query, Request
+from dunnage.workers.api.replies import Reply, reply
+from dunnage.workers.api.served import Fleets, Served
+from dunnage_schemas.codec import encode
+
+_DEFAULT_FACTS, _MAX_FACTS = 1000, 10_000
+# One request looks at no more of the log than this, and gives no more bytes of it than the next.
+_MAX_SEARCHED = 100_000
+_MAX_BYTES = 32 * 2**20
+
+
+def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
+    @asynccontextmanager
+    async def asked_state(query: Query) -> AsyncIterator[State]:
+        served, moment = fleets.served(query.fleet), query.moment("at")
+        async with served.state(await _revision(served.fleet, moment)) as state:
+            yield state
+
+    def lister(kind: views.Kind) -> HTTPRouteHandler:
+        @get(f"/{kind}")
+        async def listed(request: Request) -> Reply:
+            own = ["project"] if kind == views.Kind.workloads else []
+            query = Query(request, "at", "offset", "limit", *own)
+            offset, limit = query.number("offset") or 0, query.number("limit")
+            async with asked_state(query) as state:
+                records, view = views.listing(state, kind, query.text("project"))
+                headers = _told(state) | {"Dunnage-Total": str(len(records))}
+                parts = [encode(view(one)) async for one in fleets.pace.over(records[offset:][:limit])]
+            return reply(_array(parts), headers=headers)
+
+        return listed
+
+    @get("/fleets")
+    async def names(request: Request) -> Reply:
+        Query(request)
+        return reply(fleets.names)
+
+    @get("/status")
+    async def status(request: Request) -> Reply:
+        name = fleets.choose(Query(request).fleet)
+        try:
+            # Not the current state, since a mirror that is behind is among the things to report.
+            fleet = fleets.served(name).fleet
+            return reply(await examine(fleet, fleet.mirror.state))
+        except OUTAGES as error:
+            return reply(out_of_reach(name, describe(error)))
+
+    @get("/explain")
+    async def explain(request: Request) -> Reply:
+        query = Query(request, "workload", "at")
+        if not (workload := query.text("workload")):
+            raise BadValue("workload: give the name of one")
+        async with asked_state(query) as state:
+            if (view := views.explanation_view(state, workload)) is None:
+                raise NotFoundException(f"there is no workload {workload!r:.520}")
+            return reply(view, headers=_told(state))
+
+    @get("/export")
+    async def export(request: Request) -> Reply:
+        async with asked_state(Query(request, "at")) as state:
+            exported, headers = views.exporter(state), _told(state)
+        return reply(await asyncio.to_thread(lambda: write_fleet(exported(), "json").encode()), 200, headers)
+
+    @get("/dead")
+    async def dead(request: Request) -> Reply:
+        letters = await fleets.served(Query(request).fleet).fleet.dead.listed()
+        return reply(_array([encode(views.letter_view(one)) async for one in fleets.pace.over(letters)]))
+
+    @get("/events")
+    async def events(request: Request) -> Reply:
+        query = Query(request, "type", "workload", "node", "pool", "since", "until", "last", "limit")
+        found, following = await _facts(fleets.served(query.fleet), query)
+        return Response(_array(found), media_type=BATCH_TYPE, headers={"Dunnage-Next": str(following)})
+
+    return [names, status, *map(lister, views.Kind), explain, export, dead, events]
+
+
+def _array(parts: list[bytes]) -> bytes:
+    return b"[%b]" % b",".join(parts)
+
+
+def _told(state: State) -> dict[str, str]:
+    return {"Dunnage-Revision": str(state.revision)}
+
+
+async def _revision(fleet: Fleet, moment: Moment | None) -> int | None:
+    if moment is None:
+        return None
+    kept = await kept_revisions(fleet)
+    if isinstance(moment, int) and moment >= kept.stop:
+        raise BadValue(f"at: the log ends at revision {kept.stop - 1}")
+    if not (through := await between(fleet, kept, None, moment)):
+        raise BadValue(f"at: nothing is kept from before revision {kept.start}")
+    return through[-1]
+
+
+async def _facts(served: Served, query: Query) -> tuple[list[bytes], int]:
+    """The chosen facts, and the revision from which to go on."""
+    start, end = query.moment("since"), query.moment("until")
+    check_order(start, end, "")
+    last, limit = query.number("last", 0, _MAX_FACTS), query.number("limit", 1, _MAX_FACTS)
+    if last is not None and limit:
+        raise BadValue("give either last or limit")
+    choice = Choice(named_types("type", query.texts("type")), *map(query.text, ("workload", "node", "pool")))
+    fleet, found, size = served.fleet, list[bytes](), 0
+    asked = await between(fleet, await kept_revisions(fleet), start, end)
+    if last is not None:
+        newest = await latest(fleet, asked[-_MAX_SEARCHED:], lambda fact: choice.takes(fact.event), last)
+        return [fact.event for fact in newest], asked.stop
+    stop = min(asked.stop, asked.start + _MAX_SEARCHED)
+    async with aclosing(live_facts(fleet, asked.start - 1, stop - 1)) as facts:
+        async for fact in facts:
+            if choice.takes(fact.event):
+                found.append(fact.event)
+                size += len(fact.event)
+                if len(found) == (limit or _DEFAULT_FACTS) or size > _MAX_BYTES:
+                    return found, fact.revision + 1
+            await served.pace.rest_if_due()
+    return found, stop

@@ -1,0 +1,94 @@
+"""A fleet's state at an earlier revision, at a bounded cost.
+
+One such state is kept for each fleet, and only while it is used. It moves forward by folding the log, back
+by undoing what it folded, and otherwise starts again from a checkpoint. Readers take turns.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+from dunnage.engine.state import State
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.moments import live_facts
+from dunnage.runtime.tasks import Interrupted
+from dunnage.workers.api.pacing import Pace
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import TABLES, Event, Fact
+
+_UNDOABLE_FACTS = 100_000
+_KEPT_SECONDS = 120
+_MAX_READERS = 8
+
+# The inbox position before a fact, and the table, key and earlier record of each that it changed.
+_Undo = tuple[int, list[tuple[str, str, Any]]]
+
+
+class Rewind:
+    def __init__(self, fleet: Fleet, pace: Pace) -> None:
+        self._fleet, self._pace = fleet, pace
+        self._state: State | None = None
+        self._undo = deque[_Undo](maxlen=_UNDOABLE_FACTS)
+        self._turn, self._readers = asyncio.Lock(), 0
+        self._expiry: asyncio.TimerHandle | None = None
+
+    @asynccontextmanager
+    async def at(self, revision: int) -> AsyncIterator[State]:
+        """The log must have the revision. The state is good only inside the block."""
+        if self._readers >= _MAX_READERS:
+            raise Interrupted("too many requests wait for an earlier state")
+        self._readers += 1
+        try:
+            async with self._turn:
+                if self._expiry:
+                    self._expiry.cancel()
+                try:
+                    yield await self._fleet.history.steadily(lambda: self._reach(revision))
+                finally:
+                    self._expiry = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget)
+        finally:
+            self._readers -= 1
+
+    def _forget(self) -> None:
+        self._state = None
+        self._undo.clear()
+
+    async def _reach(self, revision: int) -> State:
+        state = await self._start_for(revision)
+        async for _ in self._pace.over(range(revision, state.revision)):
+            state.inbox, records = self._undo.pop()
+            for table, key, record in reversed(records):
+                state.put(table, key, record)
+            state.revision -= 1
+        async with aclosing(live_facts(self._fleet, state.revision, revision, state.inbox)) as facts:
+            async for logged in facts:
+                fact = decode(logged.event, Event[Fact]).data
+                self._undo.append(_undo_of(state, fact))
+                state.apply(fact)
+                await self._pace.rest_if_due()
+        return state
+
+    async def _start_for(self, revision: int) -> State:
+        """The kept state, unless it cannot get there or a checkpoint is far nearer."""
+        fleet, state = self._fleet, self._state
+        earlier = [one for one in await fleet.checkpoints.listed() if one.revision <= revision]
+        if state and state.revision - len(self._undo) <= revision:
+            followed = state.revision + 1 >= (await fleet.log.info()).state.first_seq
+            if followed and not (earlier and earlier[-1].revision - state.revision > earlier[-1].records):
+                return state
+        del state
+        self._forget()
+        image = await (fleet.checkpoints.load(earlier[-1]) if earlier else fleet.history.base())
+        if image.revision > revision:
+            raise Interrupted(f"the log no longer reaches back to revision {revision}")
+        self._state = await asyncio.to_thread(image.state)
+        return self._state
+
+
+def _undo_of(state: State, fact: Fact) -> _Undo:
+    keys = [(table, key) for table in TABLES for key in getattr(fact.changes, table)]
+    if fact.explanation:
+        keys.append(("explanations", fact.explanation.workload))
+    return state.inbox, [(table, key, state.tables[table].get(key)) for table, key in keys]

@@ -1,0 +1,69 @@
+"""The fleets that this api answers for, and their states as a request is to see them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+from litestar.exceptions import NotFoundException
+
+from dunnage.engine.state import State
+from dunnage.platforms.openstack.cortex.request import Malformed
+from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.tasks import Interrupted
+from dunnage.workers.api.advisor import Advisor
+from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.rewind import Rewind
+
+_CATCH_UP_SECONDS = 5.0
+
+
+class Served:
+    def __init__(self, fleet: Fleet, advisor: Advisor, pace: Pace) -> None:
+        self._fleet, self.advisor, self.pace = fleet, advisor, pace
+        self._rewind = Rewind(fleet, pace)
+
+    @property
+    def fleet(self) -> Fleet:
+        """Raises `Interrupted` while NATS is away, when the client would only keep what is sent."""
+        if not self._fleet.nats.is_connected:
+            raise Interrupted("not connected to NATS")
+        return self._fleet
+
+    async def current(self) -> State:
+        """At least at the revision that the log has now."""
+        end = await self.fleet.log.last_revision()
+        try:
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                return await self._fleet.mirror.until(lambda state: state.revision >= end)
+        except TimeoutError:
+            raise Interrupted("the api has not caught up with the log") from None
+
+    @asynccontextmanager
+    async def state(self, revision: int | None) -> AsyncIterator[State]:
+        """The state at a revision that the log has, or else the current one."""
+        if revision is None:
+            yield await self.current()
+        else:
+            async with self._rewind.at(revision) as state:
+                yield state
+
+
+class Fleets:
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names, self.pace = list(names), Pace()
+        self._started: dict[str, Served] = {}
+
+    def start(self, fleet: Fleet, advisor: Advisor) -> None:
+        self._started[fleet.name] = Served(fleet, advisor, self.pace)
+
+    def choose(self, name: str | None) -> str:
+        if not name and len(self.names) > 1:
+            raise Malformed("fleet", f"there are several; choose one with ?fleet=: {', '.join(self.names)}")
+        if name and name not in self.names:
+            raise NotFoundException(f"this api serves no fleet {name!r:.80}")
+        return name or self.names[0]
+
+    def served(self, name: str | None) -> Served:
+        if (served := self._started.get(self.choose(name))) is None:
+            raise Interrupted("the api is starting, or has not reached NATS yet")
+        return served
