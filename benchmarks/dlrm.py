@@ -6,16 +6,19 @@ The trace is disaggregated_DLRM_trace.csv of cluster-trace-gpu-v2025, in github.
 import sys
 import time
 from argparse import ArgumentParser
+from functools import partial
 from pathlib import Path
 
-from dunnage.cli.commands.simulate import print_comparison, run_with_progress
+from dunnage.cli.comparing import print_comparison, with_progress
 from dunnage.cli.terminal import warn
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
 from dunnage.files.fleet import read_fleet
 from dunnage.files.traces import read_trace
 from dunnage.simulation.results import Comparison
+from dunnage.simulation.run import simulate
 from dunnage.simulation.scenario import Timing, last_moment, scenario_of
+from dunnage.simulation.summary import rows
 from dunnage_schemas.policy import Policy
 
 HERE = Path(__file__).parent
@@ -30,9 +33,10 @@ def main(path: Path) -> None:
     results, times = [], []
     for name in ("pack", "spread"):
         policy, began = read_document(HERE / f"dlrm-{name}.yaml", Policy), time.perf_counter()
-        results.append(run_with_progress(scenario, name, policy))
+        results.append(with_progress(name, timing, partial(simulate, scenario, name, policy)))
         times.append(f"{name} {time.perf_counter() - began:.0f} s")
-    print_comparison(Comparison(path.name, len(trace), timing, results))
+    comparison = Comparison(path.name, len(trace), timing, results)
+    print_comparison(comparison, rows(comparison))
     print(f"\nRun time: {', '.join(times)}.")
 
 

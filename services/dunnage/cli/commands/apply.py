@@ -62,9 +62,8 @@ def apply(
     if output == Format.json:
         print_json(result)
         return
-    parts = [counted(count, kind[:-1]) for kind, count in counts.items() if count] + ["a policy"] * bool(
-        given.policy
-    )
+    parts = [counted(count, kind[:-1]) for kind, count in counts.items() if count]
+    parts += ["a policy"] if given.policy else []
     say(f"Applied {', '.join(parts) or 'an empty file'}; the log is at revision {result['revision']}.")
     if wait:
         say(f"{result['placed']:,} on a node, {result['unschedulable']:,} unschedulable.")
@@ -97,7 +96,7 @@ async def _publish(fleet: Fleet, events: Sequence[Schema], timeout: float) -> in
 
 async def _decided(fleet: Fleet, names: Sequence[str], revision: int, timeout: float) -> dict[str, int]:
     def pending(state: State) -> int:
-        return sum(turn[-1] in wanted for turn in state.backlog.pending)
+        return sum(name in wanted for *_, name in state.backlog.pending)
 
     def advanced(state: State) -> bool:
         return state.revision >= revision and pending(state) < left

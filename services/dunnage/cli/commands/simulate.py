@@ -1,32 +1,28 @@
 """`simulate`: a trace through the planners on a virtual clock, with no servers."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from dunnage.cli.comparing import check_passes, named_policies, print_comparison, seconds_of, with_progress
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.inputs import given_fleet
 from dunnage.cli.options import Format, NodeTables, Output
-from dunnage.cli.terminal import counted, plain, print_json, print_table, progress, say, warn
-from dunnage.engine.steps.catalog import PIPELINES, policy_faults
-from dunnage.files.documents import read_document
+from dunnage.cli.terminal import counted, plain, print_json, warn
+from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.files.errors import BadFile
 from dunnage.files.traces import Stay, read_trace
 from dunnage.simulation.report import html_report
-from dunnage.simulation.results import Comparison, Result
-from dunnage.simulation.run import Watch
+from dunnage.simulation.results import Comparison
 from dunnage.simulation.run import simulate as run_policy
 from dunnage.simulation.scenario import Timing, last_moment, scenario_of
-from dunnage.simulation.summary import caveats, conditions, duration, rows
+from dunnage.simulation.summary import rows
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy
-from dunnage_schemas.quantities import Duration
 
 _MAX_SECONDS = 3650 * 86400
-_MAX_PASSES = 10_000_000
 
 
 def simulate(
@@ -85,39 +81,6 @@ def simulate(
             raise Failure(f"the report cannot be written to {html}: {error.strerror}") from None
 
 
-def print_comparison(comparison: Comparison, table: list[list[str]]) -> None:
-    header, *body = table
-    say(conditions(comparison))
-    say()
-    print_table(header, body)
-    for caveat in caveats(comparison):
-        say()
-        say(caveat)
-
-
-def with_progress(name: str, timing: Timing, run: Callable[[Watch], Result]) -> Result:
-    # The bar reads square brackets as markup.
-    label = name.replace("[", "(").replace("]", ")")
-    with progress(f"Simulating {label}, in minutes", int(timing.until // 60)) as done:
-        return run(lambda seconds, _: done(int(seconds // 60)))
-
-
-def named_policies(given: list[str]) -> dict[str, Policy]:
-    """A built-in pipeline's name stands for a policy that has that pipeline and nothing else."""
-    policies: dict[str, Policy] = {}
-    for word in given:
-        path = Path(word)
-        if (name := plain(path.stem)) in policies:
-            raise BadInput(f"two policies are named {name!r}; a policy is named after its file")
-        if word in PIPELINES:
-            policies[name] = Policy(pipeline=word)
-        elif path.name == word != "-" and not path.suffix and not path.exists():
-            raise BadInput(f"--policy {word}: this is neither a file nor one of {', '.join(PIPELINES)}")
-        else:
-            policies[name] = read_document(path, Policy, warn=warn, check=policy_faults)
-    return policies
-
-
 def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
     stays = read_trace(trace, warn=warn)
     if not stays:
@@ -135,29 +98,12 @@ def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
     return stays
 
 
-def seconds_of(flag: str, written: str, *, positive: bool = False) -> float:
-    try:
-        seconds = Duration.parse(written).total_seconds()
-    except ValueError as error:
-        raise BadInput(f"{flag}: {error}") from None
-    if positive and not seconds:
-        raise BadInput(f"{flag} must be more than 0")
-    return seconds
-
-
 def _check_length(trace: Path, timing: Timing) -> None:
     if timing.until < 0.001:
         raise BadFile(trace, "", "it has no start or end after 0; add some, or give --until")
     if timing.until > _MAX_SECONDS:
         raise BadFile(trace, "", "it lasts over ten years; times are seconds from the start of the trace")
     check_passes(timing)
-
-
-def check_passes(timing: Timing) -> None:
-    if timing.until / timing.interval > _MAX_PASSES:
-        raise BadInput(
-            f"{duration(timing.until)} is over {_MAX_PASSES:,} intervals; raise --interval or lower --until"
-        )
 
 
 def _check_report_path(html: Path, inputs: list[Path | None]) -> None:
