@@ -47,6 +47,13 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     # When its removal last failed, or an operator kept it from being emptied.
     spared_at: datetime | None = None
 
+    @property
+    def own_ratios(self) -> dict[str, float]:
+        """The ratios that it would have without Dunnage, less those of 1."""
+        return {
+            name: ratio for name, ratio in (self.overcommit | self.overcommit_before).items() if ratio != 1
+        }
+
 
 class Hold(Schema, frozen=True, kw_only=True):
     """Room that is kept because another scheduler was advised to take it."""

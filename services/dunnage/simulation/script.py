@@ -224,11 +224,10 @@ def _extension(key: str, stored: Policy) -> PolicyExtension:
 
 def _untouched(record: NodeRecord) -> Node:
     """The node without the ratios and marks that Dunnage gave it."""
-    ratios = {
-        name: ratio for name, ratio in (record.overcommit | record.overcommit_before).items() if ratio != 1
-    }
     node = as_reported(record, Node)
-    return replace(node, uid=None, version=None, overcommit=ratios, writable_ratios=None, shows=Showing())
+    return replace(
+        node, uid=None, version=None, overcommit=record.own_ratios, writable_ratios=None, shows=Showing()
+    )
 
 
 def _wish(record: WorkloadRecord, name: str, first: Workload | None = None) -> Workload:

@@ -13,6 +13,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, TypeVar
 
 from dunnage.platforms.oci.cloud import (
+    ENDING,
     Busy,
     Denied,
     Hardware,
@@ -121,7 +122,7 @@ class PoolClient(Client):
     async def read(self) -> Reading:
         """The etag is read first, so a write that it guards knows of everything that was read after it."""
         pool = await self.call(lambda api: api.pool(self.id))
-        if pool.state in ("TERMINATING", "TERMINATED", "STOPPING", "STOPPED"):
+        if pool.state in (*ENDING, "STOPPING", "STOPPED"):
             raise Denied(f"it is {pool.state}")
         if pool.kind != "INSTANCE":
             raise Denied(f"it is a {pool.kind} pool, whose size does not count instances")

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+# The states of a pool or an instance that is gone, or as good as gone.
+ENDING = ("TERMINATING", "TERMINATED")
+
 
 class Trouble(Exception):
     """A call failed. The text is for the operator."""
@@ -85,7 +88,7 @@ class Reading:
     @property
     def present(self) -> list[Instance]:
         """Those that the pool's size counts."""
-        return [one for one in self.instances if one.state not in ("TERMINATING", "TERMINATED")]
+        return [one for one in self.instances if one.state not in ENDING]
 
     @property
     def members(self) -> list[Instance]:

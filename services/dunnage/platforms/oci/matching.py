@@ -152,10 +152,10 @@ class Rosters:
     """Makes a roster anew only when a node has changed."""
 
     def __init__(self, settings: OciSettings) -> None:
-        self._annotated = bool(settings.use_non_member_annotation)
+        self._heeds_annotation = bool(settings.use_non_member_annotation)
         self._last: tuple[State, int, Roster] | None = None
 
     def of(self, state: State) -> Roster:
         if self._last is None or self._last[0] is not state or self._last[1] != state.refits:
-            self._last = state, state.refits, Roster(state, use_non_member_annotation=self._annotated)
+            self._last = state, state.refits, Roster(state, use_non_member_annotation=self._heeds_annotation)
         return self._last[2]

@@ -11,7 +11,7 @@ from typing import Any
 
 from dunnage.engine.state import State
 from dunnage.platforms.oci.client import Account, Client
-from dunnage.platforms.oci.cloud import Trouble
+from dunnage.platforms.oci.cloud import ENDING, Trouble
 from dunnage.platforms.oci.follower import Follower
 from dunnage.platforms.oci.matching import Rosters
 from dunnage.platforms.oci.settings import Terms, kind_of
@@ -83,7 +83,7 @@ class OciSurveyor:
             wanted = {
                 pool.id: terms
                 for pool in found
-                if pool.state not in ("TERMINATING", "TERMINATED")
+                if pool.state not in ENDING
                 and (terms := settings.terms_of(pool.id, pool.compartment, pool.tags))
             }
             if not wanted and wanted != self._wanted:

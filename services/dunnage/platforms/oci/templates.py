@@ -102,7 +102,5 @@ def learn(state: State, nodes: Sequence[NodeRecord]) -> Template:
             for taint in first.taints
             if not _PASSING.match(taint.key) and all(taint in node.taints for node in nodes)
         ),
-        overcommit={
-            name: ratio for name, ratio in (first.overcommit | first.overcommit_before).items() if ratio != 1
-        },
+        overcommit=first.own_ratios,
     )

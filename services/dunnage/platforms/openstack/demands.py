@@ -46,7 +46,7 @@ def server_workload(
 ) -> Workload:
     """A server's requests and hard constraints. `zone` is the one that it is tied to, if any."""
     specs = flavor.extra_specs
-    required = {*_traits(specs, "required"), *_traits(image_properties, "required")}
+    required = {*traits_of(specs, "required"), *traits_of(image_properties, "required")}
     if isinstance(listed := image_properties.get("traits_required"), list):
         required.update(map(str, listed))
     if "accel:device_profile" in specs:
@@ -58,7 +58,7 @@ def server_workload(
         labels={keys.DOMAIN: domain} if domain else {},
         selector=_capabilities(specs) | ({keys.ZONE: zone} if zone else {}),
         traits=tuple(sorted(required)),
-        forbidden_traits=tuple(sorted(_traits(specs, "forbidden"))),
+        forbidden_traits=tuple(sorted(traits_of(specs, "forbidden"))),
         node_affinity=image_rules(image_properties),
         group=group,
         pipeline=inferred_pipeline(specs),
@@ -128,20 +128,25 @@ def _count(written: object) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
 
 
-def _traits(specs: Mapping[str, object], value: str) -> Iterator[str]:
+def traits_of(specs: Mapping[str, object], value: str) -> Iterator[str]:
     return (key.removeprefix("trait:") for key in specs if key.startswith("trait:") and specs[key] == value)
 
 
+def values_of(spec: str) -> list[str]:
+    """What an extra spec allows by equality or `<or>`. With another operator, nothing."""
+    operator, *words = spec.split() or [""]
+    if operator not in _OPERATORS:
+        return [spec]
+    return words[::2] if operator in ("<or>", "s==") else []
+
+
 def _capabilities(specs: Mapping[str, str]) -> Selector:
-    """Equality and `<or>`. Other capabilities and operators are left to Nova's own filter."""
-    selector: Selector = {}
-    for key, label in _CAPABILITIES.items():
-        if words := specs.get(key, "").split():
-            if words[0] not in _OPERATORS:
-                selector[label] = _spellings(specs[key])
-            elif words[0] in ("<or>", "s==") and words[1:]:
-                selector[label] = _spellings(*words[1::2])
-    return selector
+    """Other capabilities are left to Nova's own filter."""
+    return {
+        label: _spellings(*values)
+        for key, label in _CAPABILITIES.items()
+        if specs.get(key, "").strip() and (values := values_of(specs[key]))
+    }
 
 
 def _spellings(*values: str) -> tuple[str, ...]:

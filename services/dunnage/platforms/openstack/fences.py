@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dunnage.engine.matching import meets
 from dunnage.platforms.openstack import keys
+from dunnage.platforms.openstack.demands import traits_of, values_of
 from dunnage.platforms.openstack.hosts import HYPERVISOR_VERSION
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
 from dunnage_schemas.model import Node, Workload
@@ -75,18 +76,9 @@ def move_rules(
 
 
 def _required(aggregate: keys.Aggregate) -> set[str]:
-    listed = aggregate.metadata.items()
-    return {
-        key.removeprefix("trait:")
-        for key, value in listed
-        if key.startswith("trait:") and value == "required"
-    }
+    return set(traits_of(aggregate.metadata, "required"))
 
 
 def _offers(aggregate: keys.Aggregate, key: str, wanted: str) -> bool:
-    """Equality and `<or>`. Nova's other operators match nothing here, and are left to Nova."""
-    words = wanted.split()
-    values = words[1::2] if words[:1] in (["<or>"], ["s=="]) else [wanted]
-    return key in aggregate.metadata and any(
-        one.strip() in values for one in aggregate.metadata[key].split(",")
-    )
+    offered = aggregate.metadata[key].split(",") if key in aggregate.metadata else ()
+    return any(one.strip() in values_of(wanted) for one in offered)

@@ -34,9 +34,11 @@ class Reports:
         self.workloads: dict[str, Workload] = {}
         self._situations: dict[str, Situation] = {}
         self._fences = fences_of((), ())
+        # The servers that Nova listed as deleted in the last round.
         self._gone: set[str] = set()
         # By host and consumer, what was unexplained in the last round. None before the first.
         self._strangers: set[tuple[str, str]] | None = None
+        # Whether a whole picture has yet removed what the fleet had from before.
         self._swept = False
         # Whether the last round saw something half done, of whose end Nova sends no notification.
         self.unsettled = False

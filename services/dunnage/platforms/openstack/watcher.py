@@ -37,6 +37,7 @@ class CloudWatcher:
         # It outlives a watch, so that trouble with NATS does not have the cloud surveyed again and again.
         self._picture: Picture | None = None
         self._surveying: asyncio.Task[Picture] | None = None
+        # When the next survey and the next reading of the hosts are due, by the loop's clock.
         self._survey_at = self._hosts_at = 0.0
         self._prompted = asyncio.Event()
         self._trouble: str | None = None

@@ -72,7 +72,7 @@ class Simulated:
     async def place(self, workload: WorkloadRecord) -> Events:
         if fails(self._settings, workload.name, workload.failed_on):
             return [PlacementFailure(workload=workload.name, node=workload.node, reason="a simulated fault")]
-        if _is_foreign(workload):
+        if _is_applied(workload):
             return [as_reported(workload, Workload)]
         await self._change(
             lambda w: w.start(workload.name, workload.node, workload.devices, workload.reserved)
@@ -80,13 +80,13 @@ class Simulated:
         return []
 
     async def grant(self, workload: WorkloadRecord) -> Events:
-        if _is_foreign(workload):
+        if _is_applied(workload):
             return [as_reported(workload, Workload)]
         await self._change(lambda world: world.resize_workload(workload.name, workload.reserved))
         return []
 
     async def move(self, move: Move, workload: WorkloadRecord) -> Events:
-        if _is_foreign(workload):
+        if _is_applied(workload):
             return [MoveFinish(id=move.id, outcome="succeeded")]
         await self._change(
             lambda world: world.migrate(move, time.time() + self._settings.move_time.total_seconds())
@@ -129,5 +129,6 @@ def _differences(old: dict[tuple[type, str], Schema], new: dict[tuple[type, str]
     return [*gone, *(event for key, event in new.items() if old.get(key) != event)]
 
 
-def _is_foreign(workload: Workload) -> bool:
+def _is_applied(workload: Workload) -> bool:
+    """Whether it came from outside, as from an applied file."""
     return not (workload.uid or "").startswith(_UID)

@@ -54,9 +54,8 @@ class World(Struct):
     def advance(self, now: float, settings: SimulatedSettings, *, demand: bool) -> None:
         due = int((now - self.began_at) / TICK_SECONDS) + 1
         for tick in range(max(self.tick, due - _MAX_CATCH_UP), due) if demand else ():
-            for workload, lifetime in list(arrivals(settings, tick, self.made + 1))[
-                : MAX_WORKLOADS - len(self.lives)
-            ]:
+            room = MAX_WORKLOADS - len(self.lives)
+            for workload, lifetime in list(arrivals(settings, tick, self.made + 1))[:room]:
                 self.made += 1
                 grows_at = now + lifetime / 3 if workload.step else None
                 self.lives[workload.name] = Life(
