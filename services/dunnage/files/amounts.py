@@ -1,5 +1,6 @@
 """Reading maps of quantities, and noticing the ones that are valid but surely not meant."""
 
+import re
 from typing import Literal, NamedTuple
 
 from dunnage.files.errors import BadValue
@@ -8,6 +9,8 @@ from dunnage_schemas.quantities import Resources, counts_bytes, parse_amount
 
 # No workload runs in less, and most sizes counted in MiB or GiB are below it.
 _FEWEST_LIKELY_BYTES = 4 * 2**20
+# With an `i` or a `B`, a unit of bytes can mean only one thing, whatever its case.
+_BYTE_UNIT = re.compile(r"(?<=[\d.\s])([kmgtpe])(?:(i)b?|b)\Z", re.IGNORECASE)
 
 
 class Doubt(NamedTuple):
@@ -27,6 +30,10 @@ def doubt_about(resource: str, text: str, amount: int) -> Doubt | None:
             "bytes", f"{resource}: {text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
         )
     return None
+
+
+def _usual_case(text: str) -> str:
+    return _BYTE_UNIT.sub(lambda unit: unit[1].upper() + ("i" if unit[2] else ""), text)
 
 
 class AmountReader:
@@ -53,7 +60,7 @@ class AmountReader:
             raise BadValue("a resource needs a name", resource)
         try:
             text = read_string(entries[resource], "a quantity").strip()
-            amount = parse_amount(resource, text)
+            amount = parse_amount(resource, _usual_case(text) if counts_bytes(resource) else text)
         except BadValue as fault:
             raise BadValue(f"{resource:.60}: {fault.cause}", resource) from None
         except ValueError as error:

@@ -41,7 +41,9 @@ def read_document(
 
 
 def _only_document(path: Path, warn: Warn) -> Document:
-    documents = parse_documents(path, warn) or [Document(path, 0, {}, lambda: iter(()))]
+    if not (documents := parse_documents(path, warn)):
+        warn(describe(path, Place(), "is empty, so every default applies"))
+        return Document(path, 0, {}, lambda: iter(()))
     if len(documents) > 1:
         raise BadFile(path, documents[1].place(()), "a second document starts here; only one is allowed")
     return documents[0]

@@ -173,6 +173,26 @@ def test_thousandths_of_a_byte_get_a_warning(save, capsys, reader, text, place):
     assert warning.endswith("512m is in thousandths of a byte; did you mean 512Mi?")
 
 
+@pytest.mark.parametrize(
+    ("typed", "amount"),
+    [
+        ("64GB", 64 * 10**9),
+        ("64 GiB", 64 * GI),
+        ("64gb", 64 * 10**9),
+        ("64 GIB", 64 * GI),
+        ("512mb", 512 * 10**6),
+    ],
+)
+def test_a_unit_of_bytes_may_be_in_any_case(save, typed, amount):
+    (node,) = given_fleet(None, [save("n.csv", f"name,memory\nn,{typed}")], None).nodes
+    assert node.capacity["memory"] == amount
+
+
+def test_empty_settings_get_a_warning(save, capsys):
+    assert read_settings(save("s.yaml", "")) == read_settings(None)
+    assert capsys.readouterr().err == "warning: s.yaml: is empty, so every default applies\n"
+
+
 def test_thousandths_that_kubernetes_itself_writes_get_none(save, capsys):
     planned(save("k.yaml", DUMP.replace("64 GiB", "107374182400m")))
     assert capsys.readouterr().err == ""

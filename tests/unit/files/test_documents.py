@@ -85,7 +85,8 @@ def test_empty_value_means_absent(save):
 
 @pytest.mark.parametrize(("name", "content"), [("s.yaml", ""), ("s.yaml", "# a\n---\n"), ("s.json", " \n")])
 def test_empty_file_is_an_empty_map(save, name, content):
-    assert read_document(save(name, content), Settings) == Settings()
+    with pytest.warns(UserWarning, match="is empty"):
+        assert read_document(save(name, content), Settings) == Settings()
 
 
 def test_merged_keys_yield_to_own_keys_and_to_earlier_merges(save):
