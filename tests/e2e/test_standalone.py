@@ -200,3 +200,16 @@ def test_steps_of_third_parties_register_through_entry_points(dunnage, tmp_path)
     plan = json.loads(dunnage("plan", "f.json", "-o", "json", PYTHONPATH=str(tmp_path)))
     assert plan["placements"][0]["node"] == "bb"
     assert plan["moves"] == [{"workload": "old", "from": "a", "to": "bb", "reason": "a is haunted"}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [(["--help"], {"numpy", "nats", "redis", "faststream", "litestar"}), (["run", "--help"], {"aiohttp"})],
+)
+def test_help_imports_no_sdk_and_little_else(arguments, unused):
+    python, *module = DUNNAGE
+    done = subprocess.run([python, "-X", "importtime", *module, *arguments], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    packages = {name.partition(".")[0] for name in imported if "." in name}
+    assert (done.returncode, "typer" in packages, "Run workers against" in done.stdout) == (0, True, True)
+    assert packages.isdisjoint({"kubernetes", "openstack", "keystoneauth1", "aio_pika", "oci", *unused})

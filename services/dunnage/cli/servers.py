@@ -197,7 +197,8 @@ def _require(*names: str) -> Path:
     program = find_program(*names)
     if program is None:
         raise ServerError(
-            f"{names[0]} was not found. Run `make setup` in Dunnage's source folder, or install the servers: "
+            f"{names[0]} was not found. Run `make setup` in Dunnage's source folder and put its "
+            ".servers/bin on PATH, or install the servers: "
             "`sudo apt-get install nats-server redis-server` on Debian and Ubuntu, "
             "`brew install nats-server redis` on macOS."
         )
