@@ -11,10 +11,7 @@ from dunnage.files.documents import build, collector_paused
 from dunnage.files.errors import BadFile, Place, Warn, where
 from dunnage.files.records import Record, read_nodes, read_workloads
 from dunnage.files.syntax import Document, parse_documents
-from dunnage.files.writing import write_fleet
 from dunnage_schemas.fleetfile import FleetFile
-
-__all__ = ["read_fleet", "write_fleet"]
 
 Claim = Callable[[Document], bool]
 

@@ -4,7 +4,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from dunnage.files.errors import BadFile
-from dunnage.files.fleet import read_fleet, write_fleet
+from dunnage.files.fleet import read_fleet
+from dunnage.files.writing import write_fleet
 from dunnage_schemas.codec import convert, to_builtins
 from dunnage_schemas.fleetfile import FleetFile
 

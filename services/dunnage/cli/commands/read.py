@@ -11,8 +11,8 @@ from dunnage.cli.options import Config, FleetName, Format, Output
 from dunnage.cli.tables import devices_text, print_views
 from dunnage.cli.terminal import print_json, print_table, say
 from dunnage.files.errors import suggest
-from dunnage.files.fleet import write_fleet
 from dunnage.files.spreadsheet import write_csv
+from dunnage.files.writing import write_fleet
 from dunnage.runtime import views
 from dunnage.runtime.views import Kind
 from dunnage_schemas.codec import to_builtins

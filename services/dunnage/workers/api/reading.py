@@ -10,7 +10,7 @@ from litestar.handlers import HTTPRouteHandler
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
-from dunnage.files.fleet import write_fleet
+from dunnage.files.writing import write_fleet
 from dunnage.runtime import views
 from dunnage.runtime.choice import Choice, named_types
 from dunnage.runtime.fleet import Fleet
