@@ -19,8 +19,11 @@ Ratio = Annotated[float, Meta(ge=0.001, le=1000)]
 Devices = dict[Name, tuple[Annotated[int, Meta(ge=0, lt=1024)], ...]]
 
 
-class Schema(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
-    """Immutable, with camelCase keys. A field at its default is left out when written."""
+class Schema(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, gc=False):
+    """Immutable, with camelCase keys. A field at its default is left out when written.
+
+    None is ever part of a cycle, so the garbage collector is spared a fleet's millions of records.
+    """
 
 
 class Discreet(Schema, frozen=True, kw_only=True):

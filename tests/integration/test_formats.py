@@ -16,7 +16,8 @@ from nats.js.api import ObjectMeta
 from dunnage.files.archive import open_archive
 from dunnage.files.errors import BadFile
 from dunnage.runtime import backup, views
-from dunnage.runtime.log import Entry, Tip
+from dunnage.runtime.log import Entry
+from dunnage.runtime.tail import Tip
 from dunnage_schemas.codec import decode, to_builtins
 from dunnage_schemas.facts import FACTS, Event
 from tests.support.fleets import nodes, workload

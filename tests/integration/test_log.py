@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.image import NewerFormat
-from dunnage.runtime.log import Entry, Tip
+from dunnage.runtime.log import Entry
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, alongside, now
 from dunnage.workers import ledger
 from dunnage_schemas.inbound import SyncFinish, SyncStart
@@ -171,7 +172,7 @@ async def test_a_stranger_s_message_in_the_log_leaves_the_snapshot_s_inbox_posit
     await live.start("ledger")
 
     async def stored():
-        state, tip = await live.fleet.snapshot.image()
+        state, tip, _ = await live.fleet.snapshot.contents()
         return tip.revision >= junk.seq and state
 
     assert (await eventually(stored)).inbox == 3

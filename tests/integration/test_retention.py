@@ -4,8 +4,9 @@ import pytest
 from nats.js import api
 from nats.js.object_store import ObjectStore
 
+from dunnage.files.image import Image
 from dunnage.runtime import retention
-from dunnage.runtime.log import Tip
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import alongside
 from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support.fleets import nodes, workload
@@ -69,7 +70,7 @@ async def test_with_redis_emptied_and_the_ledger_gone_a_checkpoint_brings_everyt
     assert (await live.fleet.new_mirror().catch_up()).tables == before
     await live.start("ledger")
     await live.assert_redis_equals_the_log()
-    assert (await live.fleet.snapshot.image())[0].state().tables == before
+    assert (await live.fleet.snapshot.contents())[0].state().tables == before
 
 
 async def test_a_mirror_that_the_log_has_left_behind_loads_again(live):
@@ -118,7 +119,7 @@ async def test_the_checkpoints_of_an_earlier_log_count_for_nothing(live):
     live.configure()
     await live.start("ledger")
     await live.publish(nodes(100))
-    assert (await live.fleet.checkpoints.newest())[1] == Tip()
+    assert (await live.fleet.checkpoints.newest(Image()))[1] == Tip()
     async with alongside(live.fleet.mirror.follow()):
         state = await live.fleet.mirror.until(lambda state: len(state.nodes) == 100)
     assert state.workloads == {}
@@ -138,4 +139,4 @@ async def test_a_read_of_the_checkpoints_that_goes_unanswered_is_made_again(live
         return await answer(*arguments, **options)
 
     monkeypatch.setattr(ObjectStore, call, flaky)
-    assert (await live.fleet.checkpoints.newest(), lost) == ((image, tip), [])
+    assert (await live.fleet.checkpoints.newest(Image()), lost) == ((image, tip), [])

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from dunnage.files import spool
 from dunnage.files.archive import create_archive, open_archive
 from dunnage.files.image import Image
-from dunnage.runtime import backup, snapshot
+from dunnage.runtime import backup
 from dunnage.runtime.tasks import Interrupted, alongside, persist
 from tests.support.fleets import nodes
 
@@ -36,13 +37,13 @@ async def test_a_checkpoint_that_a_paused_ledger_saves_late_does_not_cost_the_ne
     await save(live.fleet, end)
     await checkpoints.trim_to(await save(live.fleet, 15))
     assert [one.revision for one in await checkpoints.listed()] == [15, end]
-    assert len((await checkpoints.newest())[0].state().nodes) == 30
+    assert len((await checkpoints.newest(Image()))[0].state().nodes) == 30
 
 
 async def test_a_failed_second_save_of_a_revision_leaves_the_first(live):
     end, checkpoints = await logged(live, 3), live.fleet.checkpoints
     await checkpoints.trim_to(await save(live.fleet, end))
-    image, tip = await checkpoints.newest()
+    image, tip = await checkpoints.newest(Image())
     await lose_chunks(live, (await checkpoints.save(image, tip, None)).since)
     assert await live.fleet.history.base() == image
 
@@ -69,7 +70,7 @@ async def test_a_rebuild_notices_that_redis_lost_one_of_its_writes(live, monkeyp
         if len(calls) != 3:
             await run(*arguments)
 
-    monkeypatch.setattr(snapshot, "_RECORDS_PER_WRITE", 2)
+    monkeypatch.setattr(spool, "_RECORDS_AT_ONCE", 2)
     monkeypatch.setattr(kept, "_run", lose_the_third)
     async with alongside(persist("the snapshot", lambda: kept.keep(live.fleet.log, live.fleet.checkpoints))):
         await live.assert_redis_equals_the_log()

@@ -21,7 +21,7 @@ from dunnage.cli.servers import free_port
 from dunnage.cli.settings import FleetEntry, Settings
 from dunnage.runtime.endpoints import Endpoints
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.log import Tip
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import OUTAGES, end
 from dunnage_schemas.codec import convert, decode
 from dunnage_schemas.facts import FACTS, Event, Fact
@@ -200,8 +200,9 @@ class Live:
     async def assert_redis_equals_the_log(self):
         async def caught_up():
             with suppress(*OUTAGES):
-                image, tip = await self.fleet.snapshot.image()
-                return image.state() if tip.revision == await self.fleet.log.last_revision() else None
+                image, tip, whole = await self.fleet.snapshot.contents()
+                end = await self.fleet.log.last_revision()
+                return image.state() if tip.revision == end and (whole or not end) else None
 
         async def fold():
             folded = (await self.fleet.history.base()).state()

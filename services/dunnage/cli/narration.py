@@ -10,7 +10,7 @@ from dunnage.cli.tables import devices_text
 from dunnage.cli.terminal import counted, say
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.log import Tip
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import alongside, now
 from dunnage_schemas import facts
 from dunnage_schemas.codec import decode

@@ -20,7 +20,7 @@ from dunnage_schemas.base import with_zone
 T = TypeVar("T")
 
 
-async def _filed_facts(archive: Archive) -> AsyncGenerator[Logged, None]:
+async def _filed_facts(archive: Archive[Image]) -> AsyncGenerator[Logged, None]:
     for revision, event in enumerate(archive.facts(), archive.base.revision + 1):
         yield logged(revision, event)
 

@@ -9,16 +9,27 @@ from dunnage.engine.pipeline import Pipeline
 from dunnage.engine.ranking import Ranking
 from dunnage.engine.shape import Shape
 from dunnage.engine.steps.filters import Capacity, lacking
+from dunnage.engine.stopwatch import Stopwatch
 from dunnage_schemas.records import Explanation, Filtered, Miss, Ranked
 
 _MAX_REASON = 1000
 
 
 def decide(
-    pipeline: Pipeline, workload: str, shape: Shape, *, lean: float = 0, shunned: Mapping[str, Mask] = {}
+    pipeline: Pipeline,
+    workload: str,
+    shape: Shape,
+    *,
+    lean: float = 0,
+    shunned: Mapping[str, Mask] = {},
+    stopwatch: Stopwatch | None = None,
 ) -> Explanation:
     """Choose the best node and say why. A move's `shunned` rows are under words that follow a count."""
-    return explained(pipeline, workload, shape, pipeline.rank(shape), lean, shunned)
+    lap = stopwatch.lap if stopwatch and stopwatch.start() else None
+    explanation = explained(pipeline, workload, shape, pipeline.rank(shape, lap=lap), lean, shunned)
+    if stopwatch:
+        stopwatch.stop()
+    return explanation
 
 
 def explained(

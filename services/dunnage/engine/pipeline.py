@@ -13,6 +13,7 @@ from dunnage.engine.steps import Basis, Filter
 from dunnage.engine.steps.catalog import CONSTRAINTS, FILTERS, PREFERENCES, WEIGHERS, pipeline_spec
 from dunnage.engine.steps.filters import NodeAffinity
 from dunnage.engine.steps.own import OwnPipeline
+from dunnage.engine.stopwatch import Lap
 
 
 class Pipeline:
@@ -75,7 +76,13 @@ class Pipeline:
         return tuple([context(self.nodes, shape) for context in self._contexts])
 
     def rank(
-        self, shape: Shape, among: Mask | None = None, *, in_place: bool = False, rivals: Mask | None = None
+        self,
+        shape: Shape,
+        among: Mask | None = None,
+        *,
+        in_place: bool = False,
+        rivals: Mask | None = None,
+        lap: Lap | None = None,
     ) -> Ranking:
         """Rank every node, or those `among` some. `in_place` checks only node affinity.
 
@@ -83,8 +90,10 @@ class Pipeline:
         """
         nodes = self.nodes
         nodes.refresh()
-        sheets = [sheet for cache in self._sheets if (sheet := cache.of(shape))]
-        masks = self._masks(shape, sheets, NodeAffinity if in_place else None)
+        if lap:
+            lap(None)
+        sheets = [sheet for cache in self._sheets if (sheet := cache.of(shape, lap))]
+        masks = self._masks(shape, sheets, NodeAffinity if in_place else None, lap)
         passed = suited = nodes.present if among is None else among
         left = considered = len(nodes.row_of) if among is None else int(np.count_nonzero(among))
         removals = []
@@ -95,11 +104,12 @@ class Pipeline:
                 passed, left = after, left - removed
         rows = passed.nonzero()[0]
         if rivals is None:
-            parts = self._uncached_parts(shape, rows)
+            parts = self._uncached_parts(shape, rows, lap)
         else:
             compared = np.logical_and.reduce([rivals, *(mask for _, mask in masks)]).nonzero()[0]
             parts = {
-                name: one[passed[compared]] for name, one in self._uncached_parts(shape, compared).items()
+                name: one[passed[compared]]
+                for name, one in self._uncached_parts(shape, compared, lap).items()
             }
         cached_parts = {name: part for sheet in sheets for name, part in sheet.parts.items()}
         totals, gaps = self._totals(sheets, parts, rows), sheets[0].gaps
@@ -123,7 +133,7 @@ class Pipeline:
         return None if place is None else self.nodes.name(ranking.rows[place])
 
     def _masks(
-        self, shape: Shape, sheets: list[Sheet], only: type[Filter] | None
+        self, shape: Shape, sheets: list[Sheet], only: type[Filter] | None, lap: Lap | None
     ) -> list[tuple[Filter, Mask]]:
         cached = {place: mask for sheet in sheets for place, mask in sheet.passes.items()}
         masks = []
@@ -132,14 +142,20 @@ class Pipeline:
                 mask = cached.get(place) if step.cached_by else step.passes(self.nodes, shape, EVERY_ROW)
                 if mask is not None:
                     masks.append((step, mask))
+                if lap and not step.cached_by:
+                    lap(step.name)
         return masks
 
-    def _uncached_parts(self, shape: Shape, rows: RowNumbers) -> dict[str, Scores]:
-        return {
-            one.step.name: part
-            for one in self._uncached
-            if (part := one.part(self.nodes, shape, rows)) is not None
-        }
+    def _uncached_parts(self, shape: Shape, rows: RowNumbers, lap: Lap | None) -> dict[str, Scores]:
+        if lap:
+            lap(None)
+        parts = {}
+        for one in self._uncached:
+            if (part := one.part(self.nodes, shape, rows)) is not None:
+                parts[one.step.name] = part
+            if lap:
+                lap(one.step.name)
+        return parts
 
     def _totals(self, sheets: list[Sheet], parts: dict[str, Scores], rows: RowNumbers) -> Scores:
         by_size = sheets[0].totals

@@ -15,6 +15,7 @@ from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape
 from dunnage.engine.steps import Basis, Filter, Weigher
 from dunnage.engine.steps.filters import Capacity, gaps
+from dunnage.engine.stopwatch import Lap
 
 # Totals are rounded to this many places, so that rounding errors do not break ties.
 PLACES = 9
@@ -68,23 +69,23 @@ class Sheets:
         # Least recently used first.
         self._sheets: dict[Hashable, Sheet] = {}
 
-    def of(self, shape: Shape) -> Sheet | None:
+    def of(self, shape: Shape, lap: Lap | None) -> Sheet | None:
         if (key := self._key(shape)) is None:
             return None
         nodes = self._nodes
         context = [context(nodes, shape) for context in self._contexts]
         sheet = self._sheets.pop(key, None)
         if sheet is None or sheet.context != context or sheet.size != len(nodes):
-            self._fill(sheet := Sheet(context, len(nodes)), shape, EVERY_ROW)
+            self._fill(sheet := Sheet(context, len(nodes)), shape, EVERY_ROW, lap)
             while len(self._sheets) > min(1024, max(8, _CACHED_CELLS // (len(nodes) + 1))):
                 del self._sheets[next(iter(self._sheets))]
         elif sheet.clock != nodes.clock:
             rows = (nodes.changed > sheet.clock).nonzero()[0]
-            self._fill(sheet, shape, rows if len(rows) * 4 < sheet.size else EVERY_ROW)
+            self._fill(sheet, shape, rows if len(rows) * 4 < sheet.size else EVERY_ROW, lap)
         self._sheets[key] = sheet
         return sheet
 
-    def _fill(self, sheet: Sheet, shape: Shape, rows: Rows) -> None:
+    def _fill(self, sheet: Sheet, shape: Shape, rows: Rows, lap: Lap | None) -> None:
         nodes, size = self._nodes, sheet.size
         for place, step in self._filters.items():
             passed: Mask | None
@@ -98,6 +99,8 @@ class Sheets:
                 sheet.passes[place] = np.ones(size, np.bool_)
             if place in sheet.passes:
                 sheet.passes[place][rows] = True if passed is None else passed
+            if lap:
+                lap(step.name)
         total = None
         for weighted in self._weighers:
             name, part = weighted.step.name, weighted.part(nodes, shape, rows)
@@ -107,6 +110,8 @@ class Sheets:
                     sheet.parts[name] = np.zeros(size)
             if name in sheet.parts:
                 sheet.parts[name][rows] = 0 if part is None else part
+            if lap:
+                lap(name)
         if sheet.parts:
             sheet.totals = np.zeros(size) if sheet.totals is None else sheet.totals
             sheet.totals[rows] = 0 if total is None else np.round(total, PLACES)

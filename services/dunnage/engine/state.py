@@ -4,7 +4,7 @@ Every change goes through `put`, which keeps the indexes true and, inside a spec
 itself. The order of a table's keys depends on its history, so no decision may rest on it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,18 +17,19 @@ from dunnage.engine.accounts import Accounts
 from dunnage.engine.amounts import charge, is_leaving, limits
 from dunnage.engine.backlog import Backlog
 from dunnage.engine.columns import Columns
+from dunnage.engine.explanations import Explanations
 from dunnage.engine.indexes import Index
 from dunnage.engine.journal import Journal
 from dunnage.engine.matching import tags_of
 from dunnage.engine.pipeline import Pipeline
 from dunnage.engine.policies import in_force
+from dunnage.engine.sharing import Sharing
 from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
 from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import (
-    Explanation,
     Move,
     NodeRecord,
     PoolRecord,
@@ -59,16 +60,16 @@ class State:
         self.easings = 0
         self.refits = 0
 
-        self.tables: dict[str, dict[str, Any]] = {table: {} for table in TABLES}
-        self.nodes: dict[str, NodeRecord] = self.tables["nodes"]
-        self.workloads: dict[str, WorkloadRecord] = self.tables["workloads"]
-        self.explanations: dict[str, Explanation] = self.tables["explanations"]
-        self.moves: dict[str, Move] = self.tables["moves"]
-        self.pools: dict[str, PoolRecord] = self.tables["pools"]
-        self.metrics: dict[str, Metric] = self.tables["metrics"]
-        self.notes: dict[str, Note] = self.tables["notes"]
-        self.tombstones: dict[str, Tombstone] = self.tables["tombstones"]
-        self.receipts: dict[str, datetime] = self.tables["receipts"]
+        self.nodes: dict[str, NodeRecord] = {}
+        self.workloads: dict[str, WorkloadRecord] = {}
+        self.explanations = Explanations()
+        self.moves: dict[str, Move] = {}
+        self.pools: dict[str, PoolRecord] = {}
+        self.metrics: dict[str, Metric] = {}
+        self.notes: dict[str, Note] = {}
+        self.tombstones: dict[str, Tombstone] = {}
+        self.receipts: dict[str, datetime] = {}
+        self.tables: dict[str, MutableMapping[str, Any]] = {name: vars(self).get(name, {}) for name in TABLES}
 
         self.accounts = Accounts(self.workloads)
         self.backlog = Backlog()
@@ -84,6 +85,7 @@ class State:
         self.notes_by_worker = Index[str]()
 
         self._columns = Columns(self.nodes, self.accounts)
+        self._sharing = Sharing(self.nodes, self.workloads)
         self._pipelines: dict[str | None, Pipeline] = {}
         self._undo: list[tuple[str, str, Any]] | None = None
         self._journal: ref[Journal] | None = None
@@ -154,12 +156,21 @@ class State:
         self.inbox = fact.inbox
         self.change(fact.changes)
         if fact.explanation:
-            self.put("explanations", fact.explanation.workload, fact.explanation)
+            self.keep("explanations", fact.explanation.workload, fact.explanation)
 
     def change(self, changes: Changes) -> None:
         for table, records in zip(TABLES, astuple(changes), strict=True):
-            for key, record in records.items():
-                self.put(table, key, record)
+            if records:
+                for key, record in records.items():
+                    self.keep(table, key, record)
+
+    def keep(self, table: str, key: str, record: Any) -> None:
+        """Like `put`, for a record that is there to stay, and so is worth making small."""
+        if table == "explanations":
+            key = self._sharing.name(key)
+        elif table == "workloads" and record is not None:
+            self._sharing.enter(key, record)
+        self.put(table, key, record)
 
     def put(self, table: str, key: str, record: Any) -> None:
         """Store a record, or with None delete it."""

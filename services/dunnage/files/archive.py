@@ -17,16 +17,18 @@ from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Literal
+from typing import IO, Generic, Literal, TypeVar
 
 from msgspec import DecodeError, Raw, Struct
 
 from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
-from dunnage.files.image import DamagedRecord, Image, NewerFormat, check_format, effect_of
+from dunnage.files.image import DamagedRecord, Fold, Image, NewerFormat, Stored, check_format, effect_of
 from dunnage.files.text import evident_encoding
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Event
+
+F = TypeVar("F", bound=Fold)
 
 # Room for the largest message that NATS can be set to take, in base64.
 MAX_LINE = 2**27
@@ -58,12 +60,12 @@ class _Line(Struct):
 
 
 class Writer:
-    def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: Image) -> None:
+    def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: Stored) -> None:
         self.revision = base.revision
         self._sink, self._source, self._lines = sink, f"/dunnage/{fleet}", 0
         self._at = base.at or datetime.now(UTC)
         self._write("started", _Mark(base.revision, base.inbox))
-        for table, records in base.tables.items():
+        for table, records in base.parts():
             for part in _parts(records):
                 self._write("records", {"changes": {table: part}})
 
@@ -109,11 +111,12 @@ class _Recoded:
 _Source = IO[bytes] | gzip.GzipFile | _Recoded
 
 
-class Archive:
+class Archive(Generic[F]):
     """Read once, from its start. Every fault is a `BadFile`."""
 
-    def __init__(self, path: Path, source: _Source) -> None:
-        self.fleet, self.base = "", Image()
+    def __init__(self, path: Path, source: _Source, base: F) -> None:
+        """`base` is empty, and is given the state at the starting revision."""
+        self.fleet, self.base = "", base
         # Complete once `facts` has ended.
         self.messages: list[Message] = []
         self._path, self._number, self._framed = path, 0, False
@@ -147,7 +150,7 @@ class Archive:
             if line.type == "archive.started" and not self._framed:
                 start, self._framed = decode(line.data, _Mark), True
                 check_format(start.format)
-                self.base = Image(start.revision, start.inbox, at=line.time)
+                self.base.revision, self.base.inbox, self.base.at = start.revision, start.inbox, line.time
             elif line.type == "archive.records" and self._framed:
                 self.base.write(effect_of(text).records)
             else:
@@ -187,7 +190,7 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[Archive]:
+def open_archive(path: Path) -> Iterator[Archive[Image]]:
     """A file, compressed with gzip or not, or standard input for `-`."""
     with ExitStack() as stack:
         try:
@@ -198,10 +201,10 @@ def open_archive(path: Path) -> Iterator[Archive]:
         except OSError as error:
             raise BadFile(path, "", f"cannot be read: {error.strerror}") from None
         if start.startswith(b"\x1f\x8b"):
-            yield Archive(path, gzip.GzipFile(fileobj=source))
+            yield Archive(path, gzip.GzipFile(fileobj=source), Image())
         else:
             encoding = evident_encoding(start) or "utf-8"
-            yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding))
+            yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding), Image())
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.judge import settle
 from dunnage.files.archive import Archive, Message, create_archive
 from dunnage.files.errors import STANDARD_INPUT
+from dunnage.files.image import Image
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.log import Tip
 from dunnage.runtime.reader import stored
 from dunnage.runtime.streams import (
     check_open,
@@ -26,6 +26,7 @@ from dunnage.runtime.streams import (
     restored_subject,
     stream_name,
 )
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, now
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import RecordsKept
@@ -70,7 +71,7 @@ async def has_data(fleet: Fleet) -> bool:
     return False
 
 
-async def restore(fleet: Fleet, archive: Archive) -> int:
+async def restore(fleet: Fleet, archive: Archive[Image]) -> int:
     """Replace whatever is stored of the fleet, and return the last revision. No worker may be running.
 
     Until the last step the log takes no subject but that of restored facts, so no ledger can write to it.

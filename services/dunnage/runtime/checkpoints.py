@@ -22,14 +22,16 @@ from nats.js.object_store import ObjectStore
 
 from dunnage.files.archive import Archive, Writer
 from dunnage.files.errors import BadFile
-from dunnage.files.image import Image, check_format
-from dunnage.runtime.log import Log, Tip
+from dunnage.files.image import Fold, Image, Stored, check_format
+from dunnage.runtime.log import Log
 from dunnage.runtime.streams import create_replicated, stream_name
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, now
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Fold)
 
 # The client waits for ever for a listing or an object that it will not get.
 _PATIENCE_SECONDS = 10
@@ -74,12 +76,15 @@ class Checkpoints:
         found = (decode((one.description or "").encode(), Checkpoint) for one in whole)
         return sorted([one for one in found if await self._log.holds(one.tip)], key=lambda one: one.revision)
 
-    async def newest(self) -> tuple[Image, Tip]:
+    async def newest(self, empty: F) -> tuple[F, Tip]:
         """With none, it is the empty state before the log's start."""
         listed = await self.listed()
-        return (await self.load(listed[-1]), listed[-1].tip) if listed else (Image(), Tip())
+        return (await self.fill(empty, listed[-1]), listed[-1].tip) if listed else (empty, Tip())
 
     async def load(self, checkpoint: Checkpoint) -> Image:
+        return await self.fill(Image(), checkpoint)
+
+    async def fill(self, empty: F, checkpoint: Checkpoint) -> F:
         check_format(checkpoint.format)
 
         async def fetch(store: ObjectStore) -> BytesIO:
@@ -88,10 +93,11 @@ class Checkpoints:
 
         size = (await self._read(lambda store: store.get_info(checkpoint.name))).size or 0
         packed = await self._read(fetch, size)
-        return await asyncio.to_thread(_unpacked, checkpoint.revision, packed)
+        return await asyncio.to_thread(_unpacked, checkpoint.revision, packed, empty)
 
-    async def save(self, image: Image, tip: Tip, replicas: int | None) -> Checkpoint:
+    async def save(self, image: Stored, tip: Tip, replicas: int | None) -> Checkpoint:
         packed = await asyncio.to_thread(_packed, self._log.fleet, image)
+        records = sum((await asyncio.to_thread(image.sizes)).values())
         try:
             store = await self._jetstream.object_store(self._bucket)
         except NotFoundError:
@@ -102,7 +108,7 @@ class Checkpoints:
             )
         since = (await self._jetstream.stream_info(self.stream)).state.last_seq + 1
         name = f"{tip.revision}-{uuid4().hex}"
-        checkpoint = Checkpoint(*tip, image.at or now(), sum(map(len, image.tables.values())), since, name)
+        checkpoint = Checkpoint(*tip, image.at or now(), records, since, name)
         await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
         return checkpoint
 
@@ -110,7 +116,7 @@ class Checkpoints:
         """Have the log start at a checkpoint, once that has been read back. Returns those that are left."""
         if base not in await self.listed():
             raise Interrupted(f"the checkpoint at revision {base.revision} is gone")
-        await self.load(base)
+        await self.fill(Fold(), base)
         await self._log.trim(base.tip)
         # Listed again, since another ledger may have saved one meanwhile.
         left = await self.listed()
@@ -128,17 +134,17 @@ class Checkpoints:
         raise Interrupted(f"NATS does not answer for the checkpoints in {self._bucket}")
 
 
-def _packed(fleet: str, image: Image) -> bytes:
+def _packed(fleet: str, image: Stored) -> bytes:
     packed = BytesIO()
     with gzip.GzipFile("", "wb", 1, packed) as sink:
         Writer(sink, fleet, image).finish()
     return packed.getvalue()
 
 
-def _unpacked(revision: int, packed: BytesIO) -> Image:
+def _unpacked(revision: int, packed: BytesIO, empty: F) -> F:
     packed.seek(0)
     try:
-        archive = Archive(Path(str(revision)), gzip.GzipFile(fileobj=packed))
+        archive = Archive(Path(str(revision)), gzip.GzipFile(fileobj=packed), empty)
         list(archive.facts())
     except BadFile as error:
         raise Interrupted(f"the checkpoint at revision {revision} is damaged: {error.cause}") from None

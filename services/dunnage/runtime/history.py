@@ -4,9 +4,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
-from dunnage.files.image import Image, effect_of
+from dunnage.files.image import Fold, Image, effect_of
 from dunnage.runtime.checkpoints import Checkpoints
-from dunnage.runtime.log import Log, Tip, step
+from dunnage.runtime.log import Log, step
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import OUTAGES, Interrupted
 from dunnage_schemas.facts import RecordsKept
 
@@ -68,7 +69,7 @@ class History:
                     if tip.revision == through:
                         return
 
-    async def advance(self, image: Image, through: int) -> Tip:
+    async def advance(self, image: Fold, through: int) -> Tip:
         """Fold facts into an image that is before `through`."""
         tip = Tip()
         async with aclosing(self.facts(image.revision, through, image.inbox)) as facts:

@@ -1,7 +1,9 @@
 """A fleet's inbox: publishing to it, and reading its events."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from difflib import get_close_matches
 from hashlib import sha256
@@ -20,8 +22,12 @@ from dunnage_schemas.base import Schema, with_zone
 from dunnage_schemas.codec import convert, decode, encode
 from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
 from dunnage_schemas.limits import TOO_DEEP, excess, is_too_deep
+from dunnage_schemas.records import Explanation
 
 _ASKING = "Dunnage-Asking"
+_DECISION = "Dunnage-Decision"
+# JetStream takes 64 KiB of headers.
+_MAX_DECISION = 16_384
 _LISTINGS = ("sync.listed", "sync.finished")
 
 
@@ -101,6 +107,20 @@ class Inbox:
                 burst = []
             burst.append((self._prefix + kind, payload, {_ASKING: "true"} if asking else None))
         return sequences + await publish_burst(self._nats, burst)
+
+    async def ask(self, kind: str, payload: bytes, decision: Explanation | None) -> int:
+        """Store a placement request's event, with the decision that the ledger is to judge along with it."""
+        headers = {_ASKING: "true"}
+        if decision and len(written := b64encode(encode(decision))) <= _MAX_DECISION:
+            headers[_DECISION] = written.decode()
+        return (await publish_burst(self._nats, [(self._prefix + kind, payload, headers)]))[0]
+
+    @staticmethod
+    def decision(message: Msg) -> Explanation | None:
+        if message.headers and _DECISION in message.headers:
+            with suppress(ValueError, DecodeError):
+                return decode(b64decode(message.headers[_DECISION]), Explanation)
+        return None
 
     @staticmethod
     def is_asking(message: Msg) -> bool:

@@ -21,8 +21,9 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 
 from dunnage.files.image import check_format
-from dunnage.runtime.reader import Reader, foreign_consumers
+from dunnage.runtime.reader import Reader, foreign_consumers, sequences
 from dunnage.runtime.streams import API_SECONDS, BURST, Outgoing, publish_burst, restored_subject, stream_name
+from dunnage.runtime.tail import Tail, Tip
 from dunnage.runtime.tasks import Interrupted
 from dunnage.runtime.telemetry import log
 from dunnage_schemas import subjects
@@ -33,13 +34,6 @@ _ID = "Nats-Msg-Id"
 _FORMAT = "Dunnage-Format"
 _HEADER_ROOM = 1024
 _FILLERS_AT_ONCE = 10_000
-
-
-class Tip(NamedTuple):
-    """The end of a prefix of the log. Its id tells this log from another with the same revisions."""
-
-    revision: int = 0
-    id: str = ""
 
 
 class Entry(NamedTuple):
@@ -55,16 +49,14 @@ class Log:
     def __init__(self, nats: Client, fleet: str) -> None:
         self.fleet = fleet
         self._nats, self._jetstream = nats, nats.jetstream(timeout=API_SECONDS)
-        self._stream, self._burst = stream_name("log", fleet), 0
+        self._stream, self.tail = stream_name("log", fleet), Tail()
+        # None until the stream's settings have been read.
+        self.replicated: bool | None = None
 
     @property
     def max_entry(self) -> int:
         """The largest payload that the server takes, in bytes."""
         return self._nats.max_payload - _HEADER_ROOM
-
-    @property
-    def replicated(self) -> bool:
-        return self._burst == 1
 
     def entry(self, fact: Fact, at: datetime) -> Entry:
         return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact, at))
@@ -73,7 +65,7 @@ class Log:
         info = await self._jetstream.stream_info(self._stream)
         if info.cluster and info.cluster.replicas and not info.cluster.leader:
             raise Interrupted("the log has no leader among its replicas")
-        self._burst = 1 if (info.config.num_replicas or 1) > 1 else BURST
+        self.replicated = (info.config.num_replicas or 1) > 1
         return info
 
     async def last_revision(self) -> int:
@@ -128,18 +120,25 @@ class Log:
         """
         if not entries and await self.last_revision() != tip.revision:
             raise Interrupted("another ledger has written to the log")
-        if not self._burst:
+        if self.replicated is None:
             await self.info()
-        for first in range(0, len(entries), size := self._burst):
-            attempt, fence = uuid4().hex, {"Nats-Expected-Last-Sequence": str(tip.revision)}
-            burst: list[Outgoing] = []
-            for entry in entries[first : first + size]:
-                tip = Tip(tip.revision + 1, f"{attempt}-{len(burst)}")
-                headers = {_ID: tip.id, _FORMAT: str(FORMAT), **fence}
-                burst.append((subjects.log(self.fleet, entry.type), entry.payload, headers))
-                fence = {"Nats-Expected-Last-Msg-Id": tip.id}
-            if (await publish_burst(self._nats, burst))[-1] != tip.revision:
-                raise Interrupted("the log did not store a burst where it belongs")
+        size = 1 if self.replicated else BURST
+        for first in range(0, len(entries), size):
+            tip = await self._append_burst(tip, entries[first : first + size])
+        return tip
+
+    async def _append_burst(self, tip: Tip, entries: Sequence[Entry]) -> Tip:
+        attempt, fence = uuid4().hex, {"Nats-Expected-Last-Sequence": str(tip.revision)}
+        tips = [Tip(tip.revision + 1 + place, f"{attempt}-{place}") for place in range(len(entries))]
+        burst: list[Outgoing] = []
+        for entry, after in zip(entries, tips, strict=True):
+            headers = {_ID: after.id, _FORMAT: str(FORMAT), **fence}
+            burst.append((subjects.log(self.fleet, entry.type), entry.payload, headers))
+            fence = {"Nats-Expected-Last-Msg-Id": after.id}
+        if (await publish_burst(self._nats, burst))[-1] != tips[-1].revision:
+            raise Interrupted("the log did not store a burst where it belongs")
+        for entry, after in zip(entries, tips, strict=True):
+            self.tail.add(tip, tip := after, entry.payload)
         return tip
 
     async def start_at(self, revision: int) -> None:
@@ -172,7 +171,7 @@ class Log:
 
 def step(tip: Tip, message: Msg) -> tuple[Tip, bytes | None]:
     """The tip after the next message of the log, and its event unless no ledger wrote it."""
-    revision, headers = message.metadata.sequence.stream, message.headers or {}
+    revision, headers = sequences(message)[0], message.headers or {}
     if revision != tip.revision + 1:
         raise Interrupted(f"the log lacks revisions {tip.revision + 1} to {revision - 1}")
     tip = Tip(revision, headers.get(_ID, ""))

@@ -10,11 +10,13 @@ from time import monotonic
 from msgspec import DecodeError, Struct
 
 from dunnage.engine.state import State
+from dunnage.files.image import Decoding
 from dunnage.runtime.checkpoints import Checkpoints
-from dunnage.runtime.log import Log, Tip, step
+from dunnage.runtime.log import Log, step
 from dunnage.runtime.snapshot import Snapshot
+from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import REDIS_OUTAGES, describe
-from dunnage.runtime.telemetry import REVISION, log
+from dunnage.runtime.telemetry import log
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact
 
@@ -80,18 +82,15 @@ class Mirror:
 
     async def _from_snapshot(self) -> tuple[State, Tip] | None:
         try:
-            image, tip = await self._snapshot.image()
-            if tip.revision and await self._log.holds(tip):
-                return await asyncio.to_thread(image.state), tip
+            return await self._snapshot.load(self._log, self._checkpoints)
         except (DecodeError, *REDIS_OUTAGES) as error:
             log.warning("Redis cannot be read, so the state is folded from the log", cause=describe(error))
         return None
 
     async def _from_checkpoint(self) -> tuple[State, Tip]:
-        image, tip = await self._checkpoints.newest()
-        return await asyncio.to_thread(image.state), tip
+        decoding, tip = await self._checkpoints.newest(Decoding())
+        return decoding.state(), tip
 
     def _announce(self) -> None:
-        REVISION.labels(self._log.fleet).set(self.tip.revision)
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()

@@ -20,11 +20,20 @@ from dunnage.runtime.tasks import OUTAGES, Interrupted, wait
 from dunnage_schemas.codec import decode
 
 BATCH = 256
+# The newer form of a delivery's reply subject starts with two more: a domain and an account.
+_OLD_REPLY_TOKENS = 9
 _NAME_PREFIX = "dunnage-reader-"
 # A cluster may put a consumer on a server that is down, so there one is soon asked for again.
 _CLUSTER_WAITS = (0.3, 0.3, 0.3, 0.3, 0.6, 0.6, API_SECONDS)
 # After this long without a message, the reader asks the server whether it has missed one.
 IDLE_SECONDS = 1.0
+
+
+def sequences(message: Msg) -> tuple[int, int]:
+    """Its place in the stream and among the consumer's deliveries, at a fifth of the cost of `metadata`."""
+    tokens = message.reply.split(".")
+    first = 5 if len(tokens) == _OLD_REPLY_TOKENS else 7
+    return int(tokens[first]), int(tokens[first + 1])
 
 
 class Reader:
@@ -54,7 +63,8 @@ class Reader:
 
     async def take(self, most: int = BATCH) -> list[Msg]:
         """The next messages. The list is empty if none came for a while, or if the owner set `arrived`."""
-        await wait(self.arrived, IDLE_SECONDS)
+        if not self.arrived.is_set():
+            await wait(self.arrived, IDLE_SECONDS)
         batch, self._waiting = self._waiting[:most], self._waiting[most:]
         if not self._waiting:
             self.arrived.clear()
@@ -68,11 +78,12 @@ class Reader:
         fresh = []
         for message in batch:
             self._taken += 1
-            if not message.reply or message.metadata.sequence.consumer != self._taken:
+            in_stream, delivered = sequences(message) if message.reply else (0, 0)
+            if delivered != self._taken:
                 raise Interrupted(f"the reading of {self._stream} was broken off")
             # The server starts early when asked for a sequence that it does not have yet.
-            if message.metadata.sequence.stream > self.position:
-                self.position = message.metadata.sequence.stream
+            if in_stream > self.position:
+                self.position = in_stream
                 fresh.append(message)
         await self._ask()
         return fresh

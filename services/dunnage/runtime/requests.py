@@ -13,6 +13,8 @@ class Requests:
     def __init__(self) -> None:
         self._limits: set[asyncio.Timeout] = set()
         self._deadline = inf
+        # Held while a request's decision is on its way to the log, so that it is not made a second time.
+        self.deciding = asyncio.Lock()
 
     @asynccontextmanager
     async def answering(self, seconds: float) -> AsyncIterator[None]:

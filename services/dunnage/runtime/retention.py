@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
-from dunnage.files.image import Image
+from dunnage.files.spool import Spool
 from dunnage.runtime.checkpoints import Checkpoint
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.settings import Retention
@@ -41,7 +41,7 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
 
 
 async def _make_checkpoint(fleet: Fleet, newest: Checkpoint | None, revision: int) -> Checkpoint:
-    image = await fleet.checkpoints.load(newest) if newest else Image()
+    image = await fleet.checkpoints.fill(Spool(), newest) if newest else Spool()
     return await fleet.checkpoints.save(image, await fleet.history.advance(image, revision), fleet.replicas)
 
 

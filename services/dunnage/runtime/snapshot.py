@@ -7,21 +7,27 @@ each hash's size, under its key, so that one which Redis has evicted is missed.
 
 import asyncio
 from collections.abc import Iterable
-from itertools import islice
+from contextlib import aclosing
 from typing import Any
 from uuid import uuid4
 
 from redis.asyncio import Redis
 
-from dunnage.files.image import Image, check_format, effect_of
+from dunnage.engine.state import State
+from dunnage.files.image import Decoding, Image, Records, check_format, effect_of
+from dunnage.files.spool import Spool
 from dunnage.runtime.checkpoints import Checkpoints
-from dunnage.runtime.log import Log, Tip, step
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.history import History
+from dunnage.runtime.log import Log
+from dunnage.runtime.reader import IDLE_SECONDS
+from dunnage.runtime.tail import Tip
+from dunnage.runtime.tasks import Interrupted, wait
 from dunnage_schemas.facts import FORMAT, TABLES
 
 # Lets facts gather into one write.
 _GATHER_SECONDS = 0.01
-_RECORDS_PER_WRITE = 1000
+_FACTS_PER_WRITE = 512
+_RECORDS_PER_READ = 2000
 
 # Lua does not roll back, so every check comes before the first write.
 _GUARD = """
@@ -77,10 +83,32 @@ class Snapshot:
             raise written
         check_format(written or 0)
 
-    async def image(self) -> tuple[Image, Tip]:
-        """The records at the head. A snapshot of which part is missing counts as empty."""
-        image, tip, whole = await self.contents()
-        return (image, tip) if whole else (Image(), Tip())
+    async def load(self, source: Log, checkpoints: Checkpoints) -> tuple[State, Tip] | None:
+        """The state at the head, unless the snapshot is empty, partial, rolled back or of another log.
+
+        It is read in pieces while the ledger writes on, so that neither Redis nor this process is held up.
+        Facts hold whole records, so folding in those that were logged meanwhile makes the pieces agree.
+        """
+        head, whole = await self._head()
+        if not (whole and await source.holds(first := _tip(head))):
+            return None
+        decoding, last = Decoding(first.revision, int(head.get(b"inbox", 0))), first
+        for table in TABLES:
+            cursor = 0 if self._size(head, table) else None
+            while cursor is not None:
+                async with self._redis.pipeline(transaction=True) as transaction:
+                    transaction.hgetall(self.key("head"))
+                    transaction.hscan(self.key(table), cursor, count=_RECORDS_PER_READ)
+                    head, (cursor, records) = await transaction.execute()
+                if last.revision > (last := _tip(head)).revision:
+                    return None
+                for key, record in records.items():
+                    decoding.put(table, key.decode(errors="replace"), record)
+                cursor = cursor or None
+        if last != first and await History(source, checkpoints).advance(decoding, last.revision) != last:
+            return None
+        state = decoding.state()
+        return (state, last) if self._is_whole(head, (len(state.tables[name]) for name in TABLES)) else None
 
     async def contents(self) -> tuple[Image, Tip, bool]:
         """Whatever is there, and whether each hash has the size that the head gives."""
@@ -103,39 +131,46 @@ class Snapshot:
         tip, inbox = _tip(head), int(head.get(b"inbox", 0))
         if not (whole and await source.holds(tip)):
             tip, inbox = await self._rebuild(head, checkpoints)
-        async with source.reader(tip).opened() as reader:
-            while True:
-                messages, before = await reader.take(), tip
-                records: dict[tuple[str, str], bytes] = {}
-                for message in messages:
-                    tip, event = step(tip, message)
-                    if event is not None:
-                        inbox, _, written = effect_of(event)
-                        records |= written
-                if messages:
-                    await self._write(before, tip, inbox, records)
-                else:
-                    head, whole = await self._head()
-                    if _tip(head) != tip or (tip.revision and not whole):
-                        raise Interrupted(_CHANGED)
-                if not reader.arrived.is_set():
+        history, tail = History(source, checkpoints), source.tail
+        while True:
+            end, batch = await source.last_revision(), []
+            async with aclosing(history.facts(tip.revision, end, inbox)) as facts:
+                async for fact in facts:
+                    batch.append(fact)
+                    if len(batch) == _FACTS_PER_WRITE or fact[0].revision == end:
+                        (tip, inbox), batch = await self._advance(tip, batch), []
+            while await wait(tail.arrived, IDLE_SECONDS):
+                if len(tail) < _FACTS_PER_WRITE:
                     await asyncio.sleep(_GATHER_SECONDS)
+                if not (batch := tail.take(tip, _FACTS_PER_WRITE)):
+                    break
+                tip, inbox = await self._advance(tip, batch)
+            head, whole = await self._head()
+            if _tip(head) != tip or (tip.revision and not whole):
+                raise Interrupted(_CHANGED)
+            if not await source.holds(tip):
+                raise Interrupted("the log no longer has the snapshot's revision")
+
+    async def _advance(self, tip: Tip, facts: list[tuple[Tip, bytes]]) -> tuple[Tip, int]:
+        records: Records = {}
+        for _, event in facts:
+            inbox, _, written = effect_of(event)
+            records |= written
+        await self._write(tip, facts[-1][0], inbox, records)
+        return facts[-1][0], inbox
 
     async def _rebuild(self, head: Head, checkpoints: Checkpoints) -> tuple[Tip, int]:
         """Start from the newest checkpoint. Each write leaves a new id, so a lost one is missed."""
-        image, tip = await checkpoints.newest()
+        spool, tip = await checkpoints.newest(Spool())
         turn = Tip(0, uuid4().hex)
         listed = (key.decode() for key in head if key.startswith(self.key("").encode()))
-        keys = list(dict.fromkeys([*map(self.key, ("head", *TABLES, *image.tables)), *listed]))
+        keys = list(dict.fromkeys([*map(self.key, ("head", *TABLES, *spool.sizes())), *listed]))
         await self._run(_CLEAR, keys, [*_tip(head), turn.id])
-        rest = (
-            ((table, key), one) for table, records in image.tables.items() for key, one in records.items()
-        )
-        while part := dict(islice(rest, _RECORDS_PER_WRITE)):
+        for table, records in spool.parts():
             before, turn = turn, Tip(0, uuid4().hex)
-            await self._write(before, turn, 0, part)
-        await self._write(turn, tip, image.inbox, {})
-        return tip, image.inbox
+            await self._write(before, turn, 0, {(table, key): one for key, one in records.items()})
+        await self._write(turn, tip, spool.inbox, {})
+        return tip, spool.inbox
 
     async def revision(self) -> int:
         return _tip((await self._head())[0]).revision
@@ -149,12 +184,12 @@ class Snapshot:
         return head, self._is_whole(head, sizes)
 
     def _is_whole(self, head: Head, sizes: Iterable[int]) -> bool:
-        expected = [int(head.get(self.key(table).encode(), 0)) for table in TABLES]
-        return _tip(head).revision > 0 and expected == list(sizes)
+        return _tip(head).revision > 0 and [self._size(head, table) for table in TABLES] == list(sizes)
 
-    async def _write(
-        self, before: Tip, after: Tip, inbox: int, records: dict[tuple[str, str], bytes]
-    ) -> None:
+    def _size(self, head: Head, table: str) -> int:
+        return int(head.get(self.key(table).encode(), 0))
+
+    async def _write(self, before: Tip, after: Tip, inbox: int, records: Records) -> None:
         places = {table: place for place, table in enumerate({*TABLES, *(table for table, _ in records)}, 2)}
         arguments: list[int | str | bytes] = [*before, *after, inbox, FORMAT]
         for (table, key), record in records.items():

@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
 from typing import TypeVar
 from uuid import uuid4
+from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.errors import NoRespondersError
 from nats.js import api
 from nats.js.errors import APIError, BadRequestError, BucketNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
 
-from dunnage.runtime.tasks import OUTAGES, Interrupted
+from dunnage.runtime.tasks import Interrupted
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode
 
@@ -136,18 +138,30 @@ class _Ack(Struct):
 _NO_STREAM = _Ack(error=_Refusal("no stream takes its subject"))
 
 
-async def _publish_one(nats: Client, message: Outgoing) -> int:
-    """Like a burst of one, but with no subscription of its own, which a cluster would have to spread."""
-    subject, payload, headers = message
-    try:
-        ack = decode((await nats.request(subject, payload, API_SECONDS, headers=headers)).data, _Ack)
-    except NoRespondersError:
-        ack = _NO_STREAM
-    except TimeoutError:
-        raise Interrupted(f"NATS did not acknowledge a message within {API_SECONDS} s") from None
-    if ack.error:
-        raise Interrupted(f"NATS refused a message: {ack.error.description}")
-    return ack.seq
+@dataclass(slots=True)
+class _Burst:
+    size: int
+    # Why it was refused, if it was.
+    outcome: asyncio.Future[str | None]
+    sequences: list[int] = field(default_factory=list)
+
+
+class _Bursts(dict[str, _Burst]):
+    """Those of one connection that await acknowledgements, by their reply subjects."""
+
+    def __init__(self, address: str) -> None:
+        self.address, self.numbers = address, count()
+
+    async def acknowledged(self, reply: Msg) -> None:
+        if (burst := self.get(reply.subject)) and not burst.outcome.done():
+            ack = decode(reply.data, _Ack) if reply.data else _NO_STREAM
+            burst.sequences.append(ack.seq)
+            if ack.error or len(burst.sequences) == burst.size:
+                burst.outcome.set_result(ack.error.description if ack.error else None)
+
+
+# One lasting subscription serves them all: a new one is costly, and a cluster has to spread it.
+_BURSTS = WeakKeyDictionary[Client, _Bursts]()
 
 
 async def publish_burst(nats: Client, messages: Sequence[Outgoing]) -> list[int]:
@@ -155,28 +169,24 @@ async def publish_burst(nats: Client, messages: Sequence[Outgoing]) -> list[int]
 
     nats-py's `publish_async` is not used, because a refusal never reaches its future.
     """
-    if len(messages) < 2:
-        return [await _publish_one(nats, message) for message in messages]
-    address, sequences = nats.new_inbox(), []
-    outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-
-    async def acknowledged(reply: Msg) -> None:
-        ack = decode(reply.data, _Ack) if reply.data else _NO_STREAM
-        sequences.append(ack.seq)
-        if (ack.error or len(sequences) == len(messages)) and not outcome.done():
-            outcome.set_result(ack.error.description if ack.error else None)
-
-    subscription = await nats.subscribe(address, cb=acknowledged)
+    if not messages:
+        return []
+    if (bursts := _BURSTS.get(nats)) is None:
+        bursts = _Bursts(nats.new_inbox())
+        await nats.subscribe(f"{bursts.address}.*", cb=bursts.acknowledged)
+        _BURSTS[nats] = bursts
+    address = f"{bursts.address}.{next(bursts.numbers)}"
+    seconds = ACK_SECONDS if len(messages) > 1 else API_SECONDS
+    burst = bursts[address] = _Burst(len(messages), asyncio.get_running_loop().create_future())
     try:
-        async with asyncio.timeout(ACK_SECONDS):
+        async with asyncio.timeout(seconds):
             for subject, payload, headers in messages:
                 await nats.publish(subject, payload, reply=address, headers=headers)
-            refusal = await outcome
+            refusal = await burst.outcome
     except TimeoutError:
-        raise Interrupted(f"NATS did not acknowledge a message within {ACK_SECONDS} s") from None
+        raise Interrupted(f"NATS did not acknowledge a message within {seconds} s") from None
     finally:
-        with suppress(*OUTAGES):
-            await subscription.unsubscribe()
+        del bursts[address]
     if refusal is not None:
         raise Interrupted(f"NATS refused a message: {refusal}")
-    return sorted(sequences)
+    return sorted(burst.sequences)

@@ -20,6 +20,9 @@ DEAD_LETTERS = Counter("dunnage_dead_letters", "Events that this ledger rejected
 PROPOSALS = Counter("dunnage_proposals", "Proposals that a worker sent.", ["fleet", "worker", "outcome"])
 OFFERS = Counter("dunnage_offers", "Requests from another scheduler.", ["fleet", "outcome"])
 PLANNING = Histogram("dunnage_planning_seconds", "The time of one planning pass.", ["fleet", "worker"])
+_BRIEF = (1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 1)
+DECISIONS = Histogram("dunnage_decision_seconds", "The time of one decision.", ["fleet"], buckets=_BRIEF)
+STEPS = Histogram("dunnage_step_seconds", "The time of one step, sampled.", ["fleet", "step"], buckets=_BRIEF)
 LEADING = Gauge("dunnage_leading", "1 while this process holds a worker's lease.", ["fleet", "worker"])
 LEASES = Counter("dunnage_leases_taken", "Times that this process took a lease.", ["fleet", "worker"])
 RESTARTS = Counter("dunnage_restarts", "Times that work had to start again.", ["fleet", "worker", "cause"])
@@ -28,7 +31,6 @@ CALLS = Counter("dunnage_actuator_calls", "Calls to the platform.", ["fleet", "c
 CALLING = Histogram("dunnage_actuator_call_seconds", "The time of one such call.", ["fleet", "call"])
 WATCHED = Counter("dunnage_watcher_events", "Events that this watcher published.", ["fleet", "source"])
 WATCHED_AT = Gauge("dunnage_watcher_last_event_timestamp_seconds", "When it last did.", ["fleet", "source"])
-REVISION = Gauge("dunnage_mirror_revision", "The revision that this process has folded.", ["fleet"])
 
 
 class LogSettings(Schema, frozen=True, kw_only=True):

@@ -12,11 +12,11 @@ from nats.aio.transport import TcpTransport
 
 class _Transport(TcpTransport):
     def write(self, payload: bytes) -> None:
-        self.writelines([payload])
+        if self._io_writer and not self._io_writer.is_closing():
+            self._io_writer.write(payload)
 
     def writelines(self, payload: Iterable[bytes]) -> None:
-        if self._io_writer and not self._io_writer.is_closing():
-            self._io_writer.writelines(payload)
+        self.write(b"".join(payload))
 
 
 def install_transport() -> None:

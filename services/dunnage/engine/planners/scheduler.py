@@ -20,20 +20,27 @@ from dunnage.engine.mobility import awaits_predecessor, fits_reservation
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
 from dunnage.engine.rules.placements import aside, placed_on
+from dunnage.engine.rules.workloads import arriving
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
+from dunnage.engine.stopwatch import Stopwatch
+from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import Park, Place
 from dunnage_schemas.records import Explanation, WorkloadRecord
 
 BATCH = 128
 
 
-def try_placing(state: State, workload: WorkloadRecord, lean: float = 0) -> Place | Park:
+def try_placing(
+    state: State, workload: WorkloadRecord, lean: float = 0, stopwatch: Stopwatch | None = None
+) -> Place | Park:
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
     reserved = fits_reservation(state, workload)
     with aside(state, workload) as shape:
         elsewhere = {"not reserved for it": ~state.columns.named([workload.target])} if reserved else {}
-        explanation = decide(state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere)
+        explanation = decide(
+            state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere, stopwatch=stopwatch
+        )
         if explanation.winner is None:
             return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
         node = explanation.winner.node
@@ -68,7 +75,8 @@ class _Misfit:
 class Scheduler:
     """What it remembers only spares it from trying parked shapes in vain."""
 
-    def __init__(self) -> None:
+    def __init__(self, stopwatch: Stopwatch | None = None) -> None:
+        self._stopwatch = stopwatch
         self._bind(State())
 
     def _bind(self, state: State) -> None:
@@ -100,12 +108,24 @@ class Scheduler:
                 if workload.state == "unschedulable" and not state.pipeline.fitting(shape_of(workload)).any():
                     retries.discard(shape_of(workload))
                     continue
-                plan.actions.append(try_placing(state, workload, share.index / share.count))
+                plan.actions.append(try_placing(state, workload, share.index / share.count, self._stopwatch))
                 if len(plan.actions) >= BATCH:
                     break
         if not plan.actions and share.index == 0:
             plan.actions.extend(islice(self._outdated_reasons(), BATCH))
         return plan
+
+    def foresee(self, state: State, report: Workload, now: datetime) -> Explanation | None:
+        """The decision for a workload that is yet to be logged, if it is new, fits, and would be first."""
+        if state is not self._state:
+            self._bind(state)
+        known = report.name in state.workloads or report.node or report.foreign
+        may_succeed = report.lineage and "running" in state.moves_by_state
+        if state.undecidable or known or may_succeed or state.backlog.pending or self._due_shapes():
+            return None
+        shape = shape_of(arriving(report, now))
+        explanation = decide(state.pipeline, report.name, shape, stopwatch=self._stopwatch)
+        return explanation if explanation.winner else None
 
     def _ready(self, now: datetime) -> Iterator[Turn]:
         state = self._state

@@ -66,6 +66,17 @@ def place(state: State, proposal: Place, now: datetime) -> Facts:
     yield decided(record, replace(proposal.explanation, revision=state.revision + 1, at=now))
 
 
+def foreseen(state: State, explanation: Explanation) -> Place | None:
+    """The proposal for a decision that came with its workload, if that has just arrived and is first."""
+    workload, waiting = state.workloads.get(explanation.workload), state.backlog.pending
+    if not (workload and explanation.winner and workload.arrival == state.revision):
+        return None
+    if not waiting or waiting[0][-1] != workload.name:
+        return None
+    node = explanation.winner.node
+    return Place(workload=workload.name, arrival=workload.arrival, node=node, explanation=explanation)
+
+
 def park(state: State, proposal: Park, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
     with aside(state, workload) as shape:

@@ -74,6 +74,11 @@ def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: date
         yield from moves.end(state, move, "failed", "something else took the workload's name", now)
 
 
+def arriving(report: Workload, now: datetime) -> WorkloadRecord:
+    """The record that a new workload would get, but for its revision."""
+    return _updated(None, report, now, 0)
+
+
 def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revision: int) -> WorkloadRecord:
     fields = reported_fields(report, old)
     fields["reserved"], fields["held"] = grants.after_report(old, report)

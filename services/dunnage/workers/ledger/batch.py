@@ -9,6 +9,7 @@ from msgspec import Raw
 from nats.aio.msg import Msg
 
 from dunnage.engine.rules import Facts, Invalid, Refused, judge
+from dunnage.engine.rules.placements import foreseen
 from dunnage.engine.state import State
 from dunnage.runtime import causes
 from dunnage.runtime.fleet import Fleet
@@ -48,6 +49,10 @@ class Batch:
             # Logging its position keeps the next ledger from rejecting it again.
             state.inbox = sequence
             self.rule(iter([RecordsKept()]))
+        elif decision := self._fleet.inbox.decision(message):
+            # If it is refused, the workload waits for a scheduler like any other.
+            if self._fleet.settings.modes.scheduler == "act" and (proposal := foreseen(state, decision)):
+                self._whole_or_nothing(partial(judge.accept, state, proposal, self._now), message)
 
     def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:
         """Why those that were refused were, by their place."""

@@ -5,6 +5,7 @@ from dunnage.engine.planners.scheduler import Scheduler, plan_all_placements
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.tasks import now
+from dunnage.runtime.timing import DecisionTimer
 from dunnage.workers.scheduler.requests import subscribe
 
 
@@ -13,10 +14,12 @@ async def run(context: FleetContext) -> None:
 
 
 async def _act(context: FleetContext) -> None:
-    scheduler = Scheduler()
+    scheduler = Scheduler(DecisionTimer(context.fleet.name))
     async with context.peers() as peers:
-        async for state in context.changes(paced=False):
-            await context.submit(scheduler.plan(state, now(), peers.share()))
+        async for _ in context.changes(paced=False):
+            async with context.requests.deciding:
+                plan = scheduler.plan(context.mirror.state, now(), peers.share())
+            await context.submit(plan)
 
 
 async def _observe(context: FleetContext) -> None:

@@ -1,15 +1,19 @@
 """Placement by request and reply.
 
 A request's event goes through the inbox like any other, so it is ordered with them and outlives this
-process. The reply is sent once the decision is logged.
+process. The reply is sent once the decision is logged. While nothing else waits, the decision is made first
+and goes with the event, so that the ledger logs both at once.
 """
 
+import asyncio
+from contextlib import nullcontext, suppress
 from typing import Any
 from uuid import uuid4
 
 from faststream.nats import NatsBroker
 from msgspec.structs import replace
 
+from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid
 from dunnage.engine.rules.identity import STALE
 from dunnage.engine.rules.placements import decided
@@ -17,10 +21,12 @@ from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage.runtime import causes
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.inbox import parse_event
 from dunnage.runtime.log import cloud_event
 from dunnage.runtime.tasks import OUTAGES, describe, now
 from dunnage.runtime.telemetry import log
+from dunnage.runtime.timing import DecisionTimer
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import Error
 from dunnage_schemas.model import Workload
@@ -28,9 +34,13 @@ from dunnage_schemas.records import Explanation
 
 _EVENT = "workload.observed"
 _AT_ONCE = 1024
+# After this, the ledger is asked what became of a request that took its decision along.
+_SOON_SECONDS = 0.02
 
 
 def subscribe(broker: NatsBroker, context: FleetContext) -> None:
+    scheduler = Scheduler(DecisionTimer(context.fleet.name))
+
     async def undecoded(message: Any) -> Any:
         return message.body
 
@@ -40,7 +50,7 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
     async def place(payload: bytes) -> bytes:
         try:
             async with context.requests.answering(context.fleet.settings.request_timeout.total_seconds()):
-                return await _answer(context, payload)
+                return await _answer(context, scheduler, payload)
         except Invalid as error:
             log.info("a placement request was refused", cause=str(error)[:500], **_about(context, payload))
             return _error(context, str(error), retry=False)
@@ -63,11 +73,17 @@ def _error(context: FleetContext, reason: str, *, retry: bool) -> bytes:
     return cloud_event(context.fleet.name, uuid4().hex, Error(reason=reason[:2000], retry=retry), now())
 
 
-async def _answer(context: FleetContext, payload: bytes) -> bytes:
+async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -> bytes:
     fleet, workload = context.fleet, parse_event(_EVENT, payload).data
     assert isinstance(workload, Workload)
-    await fleet.mirror.until(lambda _: True)
-    verdict = await fleet.ledger.judged(await fleet.inbox.forward([(_EVENT, payload)], asking=True))
+    state = await fleet.mirror.until(lambda _: True)
+    alone = context.mode == "act" and not context.requests.deciding.locked()
+    decision = scheduler.foresee(state, workload, now()) if alone else None
+    async with context.requests.deciding if decision else nullcontext():
+        sequence = await fleet.inbox.ask(_EVENT, payload, decision)
+        if decision and await _is_soon_placed(fleet, workload.name, sequence):
+            return _reply(fleet, fleet.mirror.state, workload.name)
+    verdict = await fleet.ledger.judged([sequence])
     for reason in verdict.refused_events.values():
         if not reason.startswith(STALE):
             raise Invalid(reason)
@@ -78,7 +94,22 @@ async def _answer(context: FleetContext, payload: bytes) -> bytes:
     state = await fleet.mirror.until(
         lambda state: state.revision >= verdict.revision and _settled(state, workload.name)
     )
-    record = state.workloads.get(workload.name)
+    return _reply(fleet, state, workload.name)
+
+
+async def _is_soon_placed(fleet: Fleet, name: str, sequence: int) -> bool:
+    def is_placed(state: State) -> bool:
+        return state.inbox >= sequence and name in state.flagged.of("placed")
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SOON_SECONDS):
+            await fleet.mirror.until(is_placed)
+            return True
+    return False
+
+
+def _reply(fleet: Fleet, state: State, name: str) -> bytes:
+    record = state.workloads.get(name)
     if record is None:
         raise Invalid("the workload was removed, or its event was dropped as stale or for a repeated id")
     explanation = state.explanations.get(record.name) or Explanation(

@@ -1,0 +1,44 @@
+"""The facts that this process has just logged, so that it need not read them back for the snapshot."""
+
+import asyncio
+from collections import deque
+from typing import NamedTuple
+
+_KEPT = 8192
+
+
+class Tip(NamedTuple):
+    """The end of a prefix of the log. Its id tells this log from another with the same revisions."""
+
+    revision: int = 0
+    id: str = ""
+
+
+class Tail:
+    """It has only facts that NATS has acknowledged, in order, but it may lack any of them."""
+
+    def __init__(self) -> None:
+        # Set while facts are waiting.
+        self.arrived = asyncio.Event()
+        self._facts: deque[tuple[Tip, Tip, bytes]] = deque(maxlen=_KEPT)
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+    def add(self, before: Tip, after: Tip, event: bytes) -> None:
+        self._facts.append((before, after, event))
+        self.arrived.set()
+
+    def take(self, tip: Tip, most: int) -> list[tuple[Tip, bytes]]:
+        """The facts that follow `tip`. With none, the log may have some all the same."""
+        facts, taken = self._facts, []
+        while facts and facts[0][1].revision <= tip.revision:
+            facts.popleft()
+        while facts and facts[0][0] == tip and len(taken) < most:
+            _, tip, event = facts.popleft()
+            taken.append((tip, event))
+        if not taken:
+            facts.clear()
+        if not facts:
+            self.arrived.clear()
+        return taken
