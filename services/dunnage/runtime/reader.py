@@ -37,12 +37,13 @@ def sequences(message: Msg) -> tuple[int, int]:
 
 
 class Reader:
-    def __init__(self, nats: Client, stream: str, after: int) -> None:
+    def __init__(self, nats: Client, stream: str, after: int, subject: str | None = None) -> None:
+        """With `subject`, which may have wildcards, it gives only the messages that match."""
         # The last sequence given out.
         self.position = after
         # Set while messages are waiting. An owner with other things to wait for may set it too.
         self.arrived = asyncio.Event()
-        self._nats, self._stream = nats, stream
+        self._nats, self._stream, self._subject = nats, stream, subject
         self._name, self._address = "", nats.new_inbox()
         self._waiting: list[Msg] = []
         self._asked = self._taken = 0
@@ -97,6 +98,7 @@ class Reader:
         config = api.ConsumerConfig(
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
             opt_start_seq=self.position + 1,
+            filter_subject=self._subject,
             ack_policy=api.AckPolicy.NONE,
             inactive_threshold=30,
             mem_storage=True,
