@@ -3,7 +3,7 @@
 from collections import Counter
 from fractions import Fraction
 from functools import cache
-from math import ceil, log2, sqrt
+from math import ceil, gcd, log2, sqrt
 
 from dunnage.engine.sample import ticket_of
 from dunnage.engine.shape import labels_of, satisfies, selects, terms_of
@@ -52,7 +52,7 @@ def score(profiles, workload, node, everyone):
                 left[next(n for n, gap in enumerate(left) if gap >= min(own, 1000))] -= min(own, 1000)
             rooms = [sum(round(profile.fill(gap)) for gap in each) for each in (gaps[kind], left)]
         else:
-            rooms = [max(0, free.get("cpu", 0)) for free in (before, after)]
+            rooms = [profile.fill_cpu(max(0, free.get("cpu", 0))) for free in (before, after)]
         taken = profile.usable(rooms[0], before) - profile.usable(rooms[1], after)
         stranded += (taken * profile.demand(node) - own) / profile.unit
     return -stranded / (1 + abs(stranded)) / 2
@@ -85,7 +85,18 @@ class _Profile:
             elif share <= 500:
                 smallest = share
         self.weights = {size: _coarse(n, 2) for size, n in Counter(shares).items() if size >= smallest}
+        if not device:
+            sizes = Counter(ask[lead] for ask in asks)
+            self.weights = {size: _coarse(n, 2) for size, n in sizes.items() if n >= len(asks) / 32}
         self.fill = cache(self._fill)
+
+    def fill_cpu(self, gap):
+        if not self.weights:
+            return gap
+        grain = gcd(*self.weights)
+        gap -= gap % grain
+        like = min(gap, 16 * min(self.weights) - grain, 4095 * grain)
+        return gap - like + self.fill(like)
 
     def _fill(self, gap):
         fitting = {size: weight for size, weight in self.weights.items() if size <= gap}

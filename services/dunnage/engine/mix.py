@@ -4,25 +4,19 @@ There is a profile of the users of each kind of device, and one of the workloads
 are coarse on purpose, since every node is scored again when one of them changes.
 """
 
-from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from math import log2
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dunnage.engine.amounts import charge
+from dunnage.engine.filling import Sizes, plentiful
 from dunnage.engine.indexes import count
 from dunnage.engine.sample import Sample
 from dunnage.engine.shape import Shape, terms_of
 from dunnage_schemas.quantities import NOTHING, WHOLE
 from dunnage_schemas.records import WorkloadRecord
 
-# Demand is counted in this many parts.
+# Demand is counted in this many parts, and a size of CPU counts if one workload in this many has it.
 PARTS = 32
 # Fewer workloads without devices say too little. A device is worth guarding from its first user on.
 _FEWEST = 32
@@ -39,8 +33,7 @@ class Need(NamedTuple):
     variance: float
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(NamedTuple):
     # Room is measured in `unit`s of the `lead`: one device, or else the CPU of an average workload.
     lead: str
     unit: float
@@ -48,23 +41,8 @@ class Profile:
     needs: tuple[Need, ...]
     # The constraints on nodes, each with the parts of the demand for the lead that are under it.
     constraints: frozenset[tuple[Shape, int]]
-    # The thousandths of a device that a gap can count on, rising, each with its weight. Empty for CPU.
-    shares: tuple[tuple[int, float], ...]
-
-    @cached_property
-    def fill(self) -> NDArray[np.int64]:
-        """For each gap on a device, how much is used on average once shares have come until none fits."""
-        sizes, weights = (
-            np.array([size for size, _ in self.shares]),
-            np.array([one for _, one in self.shares]),
-        )
-        fill, smallest = np.zeros(WHOLE + 1), self.shares[0][0]
-        # A gap depends only on those that are narrower by the smallest share or more.
-        for start in range(smallest, WHOLE + 1, smallest):
-            left = np.arange(start, min(start + smallest, WHOLE + 1))[:, None] - sizes
-            chance = weights * (left >= 0)
-            fill[start : start + smallest] = (chance * (sizes + fill[left])).sum(1) / chance.sum(1)
-        return fill.round().astype(np.int64)
+    # The amounts of the lead that a gap can count on.
+    sizes: Sizes
 
 
 class Profiles(NamedTuple):
@@ -78,14 +56,14 @@ class _Tally:
 
     def __init__(self, device: str | None) -> None:
         self._device, self._lead = device, device or "cpu"
-        self._size = 0
+        self._count = 0
         # By resource: how many ask for it, and the sums of amounts, squares and products with the lead.
         self._askers: dict[str, int] = {}
         self._sums: dict[str, int] = {}
         self._squares: dict[str, int] = {}
         self._products: dict[str, int] = {}
         self._constraints: dict[Shape, int] = {}
-        self._shares: dict[int, int] = {}
+        self._sizes: dict[int, int] = {}
         self.changed = False
 
     def __call__(self, workload: WorkloadRecord, sign: int) -> None:
@@ -93,7 +71,7 @@ class _Tally:
         if not (lead := charged.get(self._lead, 0)):
             return
         self.changed = True
-        self._size += sign
+        self._count += sign
         for name, amount in charged.items():
             count(self._askers, name, sign * (amount > 0))
             count(self._sums, name, sign * amount)
@@ -101,21 +79,24 @@ class _Tally:
             count(self._products, name, sign * amount * lead)
         if (constraint := _constraint_of(workload)) != _UNCONSTRAINED:
             count(self._constraints, constraint, sign * lead)
-        if self._device:
-            count(self._shares, min(lead, WHOLE), sign)
+        count(self._sizes, min(lead, WHOLE) if self._device else lead, sign)
 
     def profile(self) -> Profile | None:
-        if self._size < (1 if self._device else _FEWEST):
+        if self._count < (1 if self._device else _FEWEST):
             return None
         total = self._sums[self._lead]
-        common = (name for name, askers in self._askers.items() if 2 * askers > self._size)
+        common = (name for name, askers in self._askers.items() if 2 * askers > self._count)
         parts = ((one, round(PARTS * amount / total)) for one, amount in self._constraints.items())
+        if self._device:
+            sizes = plentiful(self._sizes)
+        else:
+            sizes = sorted(size for size, number in self._sizes.items() if PARTS * number >= self._count)
         return Profile(
             self._lead,
-            WHOLE if self._device else _coarse(total / self._size, 2),
+            WHOLE if self._device else _coarse(total / self._count, 2),
             tuple(self._need(name) for name in sorted(common) if name != self._lead),
             frozenset(one for one in parts if one[1]),
-            tuple((size, _coarse(self._shares[size], 2)) for size in _plentiful(self._shares)),
+            tuple((size, _coarse(self._sizes[size], 2)) for size in sizes),
         )
 
     def _need(self, name: str) -> Need:
@@ -172,27 +153,3 @@ def _constraint_of(workload: WorkloadRecord) -> Shape:
 def _coarse(value: float, steps: int) -> float:
     """The nearest on a scale that doubles in so many steps."""
     return value and 2 ** (round(log2(value) * steps) / steps)
-
-
-def _plentiful(shares: Mapping[int, int]) -> list[int]:
-    """The sizes, less those at the small end that all fit beside the shares of more than half a device.
-
-    Such shares leave their gaps whatever is decided, so another gap would wait for those sizes in vain.
-    """
-    gaps = Counter({WHOLE - size: number for size, number in shares.items() if 2 * size > WHOLE})
-    widths, smallest = sorted(gaps), WHOLE // 2 + 1
-    for size in sorted((size for size in shares if 2 * size <= WHOLE), reverse=True):
-        waiting = shares[size]
-        while waiting and (place := bisect_left(widths, size)) < len(widths):
-            width = widths[place]
-            taken = min(waiting, gaps[width])
-            waiting -= taken
-            gaps[width] -= taken
-            if not gaps[width]:
-                del widths[place]
-            if not gaps[width - size]:
-                insort(widths, width - size)
-            gaps[width - size] += taken
-        if waiting:
-            smallest = size
-    return sorted(size for size in shares if size >= smallest)

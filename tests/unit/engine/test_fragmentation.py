@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from dunnage.engine.columns import EVERY_ROW
+from dunnage.engine.filling import device_fill
 from dunnage.engine.mix import Mix, Profiles
 from dunnage.engine.sample import Sample, ticket_of
 from dunnage.engine.shape import shape_of
 from dunnage.engine.steps.fragmentation import Fragmentation
-from dunnage_schemas.quantities import Resources
+from dunnage_schemas.quantities import MAX_AMOUNT, Resources
 from tests.support import fragmentation, reference
 from tests.support.fleets import Fleet, node, nodes, workload
 
@@ -48,6 +49,25 @@ def test_a_vm_goes_where_it_leaves_cpu_and_memory_in_the_proportion_that_the_fle
     assert explanation.winner.scores["fragmentation"] > 0.25
 
 
+def test_a_vm_leaves_a_gap_that_other_vms_fit():
+    fleet = Fleet(
+        [node(name, cpu=32) for name in "ab"],
+        workload("on-a", cpu=16, on="a"),
+        workload("on-b", cpu=10, on="b"),
+        elsewhere(100, cpu=16),
+    )
+    assert explained(fleet, workload("w", cpu=6)).winner.node == "b"
+
+
+@pytest.mark.parametrize("size", ["1m", "4000001m", MAX_AMOUNT // 1000])
+def test_a_mix_of_extreme_sizes_still_ranks_nodes(size):
+    odd = elsewhere(50, "odd", cpu=size, memory=MAX_AMOUNT, overcommit={"cpu": 1.5})
+    fleet = Fleet(node("a"), odd, elsewhere(50, cpu=size), elsewhere(3, "share", cpu=size, gpu=0.001))
+    fleet.see(node("b", gpu=1))
+    assert explained(fleet, workload("plain")).winner.node == "a"
+    assert explained(fleet, workload("w", gpu=0.5)).winner.node == "b"
+
+
 def test_a_few_workloads_are_packed_by_fullness_alone():
     explanation = explained(Fleet(lopsided_vm_hosts()), workload("w", cpu=4, memory="4Gi"))
     assert (explanation.winner.node, list(explanation.winner.scores)) == ("short-of-cpu", ["fullness"])
@@ -71,7 +91,7 @@ def test_a_share_leaves_a_gap_that_other_shares_fit():
 def test_a_gap_does_not_count_on_shares_that_fit_beside_large_ones():
     large, small = elsewhere(40, "large", gpu=0.8), elsewhere(10, "small", gpu=0.1)
     (profile,) = Fleet(small, large).state.accounts.mix.profiles().of_devices
-    assert (profile.fill[300], profile.fill[900]) == (0, 800)
+    assert device_fill(profile.sizes)[[300, 900]].tolist() == [0, 800]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +136,7 @@ def mixed_workload(chance, name):
     gpu = chance.choice([None, None, None, None, 0.1, 0.25, 0.3, 0.5, 0.65, 1, 2])
     selector = chance.choice([{}, {}, {"zone": "a"}])
     return workload(
-        name, chance.choice([0.5, 1, 4]), f"{chance.choice([1, 4, 16])}Gi", gpu, selector=selector
+        name, chance.choice([1, 1.5, 4]), f"{chance.choice([1, 4, 16])}Gi", gpu, selector=selector
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from dunnage.engine.columns import EVERY_ROW, Columns, Rows, Scores
 from dunnage.engine.devices import devices_needed
+from dunnage.engine.filling import device_fill, filled
 from dunnage.engine.mix import PARTS, Profile
 from dunnage.engine.shape import Shape
 from dunnage.engine.steps import Weigher
@@ -53,11 +54,12 @@ class Fragmentation(Weigher, frozen=True):
 
 def _stranded_cpu(nodes: Columns, profile: Profile, shape: Shape, rows: Rows) -> Scores:
     room = _free(nodes, profile.lead, shape, rows)
-    return _stranded(nodes, profile, shape, rows, np.maximum(room, 0, out=room))
+    np.maximum(room, 0, out=room)
+    return _stranded(nodes, profile, shape, rows, filled(profile.sizes, room) if profile.sizes else room)
 
 
 def _stranded_devices(nodes: Columns, profile: Profile, shape: Shape, rows: Rows) -> Scores:
-    fill, amount = profile.fill, shape.charge.get(profile.lead, 0)
+    fill, amount = device_fill(profile.sizes), shape.charge.get(profile.lead, 0)
     gaps = nodes.device_gaps[profile.lead][:, rows]
     room = np.empty((2, gaps.shape[1]))
     room[:] = fill.take(gaps).sum(0) + nodes.resource(profile.lead).unused[rows] * fill[WHOLE]
