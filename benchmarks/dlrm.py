@@ -32,12 +32,12 @@ def main(path: Path) -> None:
     scenario = scenario_of(read_fleet(HERE / "dlrm-fleet.yaml", warn=warn), trace, timing)
     results, times = [], []
     for name in ("pack", "spread"):
-        policy, began = read_document(HERE / f"dlrm-{name}.yaml", Policy), time.perf_counter()
+        policy, began = read_document(HERE / f"dlrm-{name}.yaml", Policy), time.process_time()
         results.append(with_progress(name, timing, partial(simulate, scenario, name, policy)))
-        times.append(f"{name} {time.perf_counter() - began:.0f} s")
+        times.append(f"{name} {time.process_time() - began:.0f} s")
     comparison = Comparison(path.name, len(trace), timing, results)
     print_comparison(comparison, rows(comparison))
-    print(f"\nRun time: {', '.join(times)}.")
+    print(f"\nCPU time: {', '.join(times)}.")
 
 
 if __name__ == "__main__":
