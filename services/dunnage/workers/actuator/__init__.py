@@ -7,6 +7,7 @@ never holds up a placement.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
 
 from dunnage.engine.state import State
 from dunnage.runtime.application import Worker
@@ -18,6 +19,9 @@ from dunnage.runtime.tasks import alongside
 from dunnage.workers.actuator.calls import Duty, calling
 from dunnage.workers.actuator.duties import notices, orders
 from dunnage_schemas.proposals import StartMove
+
+# A long list of duties is worked on for this many times as long as it took to make, before it is made again.
+_BUSY_FACTOR = 20
 
 
 async def run(context: FleetContext) -> None:
@@ -34,12 +38,14 @@ async def _work(
     platform = context.fleet.platform
     async with calling(context.fleet) as calls:
         async for state in context.changes(paced=not urgent):
-            share = peers.share()
+            share, began = peers.share(), monotonic()
             calls.want(duty for duty in duties(state, platform) if share.owns(duty.name))
+            listing = monotonic() - began
             planned = sorted(state.moves_by_state.of("planned")) if urgent and platform.actuator else []
             await context.propose(
                 [StartMove(id=one) for one in planned if share.owns(state.moves[one].workload)]
             )
+            await calls.busy_for(listing * _BUSY_FACTOR)
 
 
 WORKER = Worker(run)

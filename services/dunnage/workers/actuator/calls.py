@@ -1,8 +1,7 @@
 """Makes the calls that are due.
 
 Calls about different names run in parallel and those about one name in turn. A call that bears no fruit is
-repeated, less and less often if it keeps failing. None starts once the state has moved on from the one
-that called for it.
+repeated, less and less often if it keeps failing. None starts once the state no longer calls for it.
 """
 
 import asyncio
@@ -12,10 +11,11 @@ from contextlib import asynccontextmanager
 from math import inf
 from typing import NamedTuple
 
+from dunnage.engine.state import State
 from dunnage.runtime import causes
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.ports import Events, NotYet, Underway
-from dunnage.runtime.tasks import end
+from dunnage.runtime.tasks import end, wait
 from dunnage.runtime.telemetry import CALLING, CALLS, log
 
 _AT_ONCE = 32
@@ -38,6 +38,8 @@ class Duty(NamedTuple):
     kind: str = "other"
     # The revision of the fact that asks for it, where the state keeps that. Otherwise logs name the newest.
     cause: int | None = None
+    # Whether a later state still calls for it. Without this, it waits to be wanted again after any change.
+    holds: Callable[[State], bool] = lambda _: False
 
 
 class Calls:
@@ -46,6 +48,7 @@ class Calls:
         self._fleet, self._clock = fleet, asyncio.get_running_loop().time
         self._queue: deque[Duty] = deque()
         self._revision = -1
+        self._drained = asyncio.Event()
         self._next_try: dict[Hashable, float] = {}
         self._put_off: dict[Hashable, str] = {}
         self._failures: dict[Hashable, int] = {}
@@ -57,19 +60,29 @@ class Calls:
         self._next_try = {key: at for key, at in self._next_try.items() if key in keys}
         self._put_off = {key: why for key, why in self._put_off.items() if key in keys}
         self._failures = {key: count for key, count in self._failures.items() if key in keys}
+        self._drained.clear()
         self._start_more()
 
+    async def busy_for(self, seconds: float) -> None:
+        """Wait so long, or until no wanted call is left to start."""
+        if self._queue:
+            await wait(self._drained, seconds)
+
     def _start_more(self) -> None:
-        mirror = self._fleet.mirror
-        current = mirror.live and mirror.state.revision == self._revision
-        while current and self._queue and len(self.running) < _AT_ONCE:
+        state = self._fleet.mirror.state
+        if not self._fleet.mirror.live or state.undecidable:
+            self._queue.clear()
+        while self._queue and len(self.running) < _AT_ONCE:
             duty = self._queue.popleft()
-            if duty.name not in self.running and self._next_try.get(duty.key, 0) <= self._clock():
+            due = duty.name not in self.running and self._next_try.get(duty.key, 0) <= self._clock()
+            if due and (state.revision == self._revision or duty.holds(state)):
                 ending = duty.give_up(self._put_off.get(duty.key))
                 self.running[duty.name] = asyncio.create_task(self._perform(duty, ending))
+        if not self._queue:
+            self._drained.set()
 
     async def _perform(self, duty: Duty, ending: Events) -> None:
-        wait, failures = _RETRY_SECONDS, self._failures.pop(duty.key, 0)
+        pause, failures = _RETRY_SECONDS, self._failures.pop(duty.key, 0)
         fleet, began, outcome = self._fleet.name, self._clock(), "done"
         about = {"call": duty.kind, "about": duty.name}
         causes.follow_fact(fleet, duty.cause or self._revision)
@@ -77,7 +90,7 @@ class Calls:
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._fleet.inbox.publish(ending or await duty.call())
             self._put_off.pop(duty.key, None)
-            wait = inf if duty.once else _REPEAT_SECONDS
+            pause = inf if duty.once else _REPEAT_SECONDS
         except NotYet as refusal:
             self._put_off[duty.key], outcome = str(refusal), "put_off"
         except Underway:
@@ -89,11 +102,11 @@ class Calls:
             # It may have taken effect, so it is no longer safe to give up.
             self._put_off.pop(duty.key, None)
             self._failures[duty.key] = failures + 1
-            wait = min(wait * max(1, failures + 2 - _QUICK_RETRIES), _REPEAT_SECONDS)
+            pause = min(pause * max(1, failures + 2 - _QUICK_RETRIES), _REPEAT_SECONDS)
         CALLS.labels(fleet, duty.kind, outcome).inc()
         CALLING.labels(fleet, duty.kind).observe(self._clock() - began)
         log.debug("the platform was called", **about, outcome=outcome)
-        self._next_try[duty.key] = self._clock() + wait
+        self._next_try[duty.key] = self._clock() + pause
         del self.running[duty.name]
         self._start_more()
 

@@ -56,8 +56,12 @@ def _placements(state: State, actuator: Actuator) -> Iterator[Duty]:
         yield Duty(name, key, partial(actuator.grant, workload), kind="grant")
     for workload in sorted((state.workloads[name] for name in state.flagged.of("placed")), key=turn_of):
         revision = state.explanations[workload.name].revision
-        call = partial(actuator.place, workload)
-        yield Duty(workload.name, ("place", revision), call, kind="place", cause=revision)
+        call, holds = partial(actuator.place, workload), partial(_is_unchanged, workload)
+        yield Duty(workload.name, ("place", revision), call, kind="place", cause=revision, holds=holds)
+
+
+def _is_unchanged(workload: WorkloadRecord, state: State) -> bool:
+    return state.workloads.get(workload.name) is workload
 
 
 def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]:
