@@ -7,7 +7,7 @@ RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
 .PHONY: help demo test chaos failover e2e-servers e2e-operator e2e-kubernetes e2e-openstack lint schemas setup clean
-.PHONY: environment dev-environment servers test-servers kubernetes-servers openstack-servers
+.PHONY: environment dev-environment servers test-servers browser kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -30,7 +30,7 @@ failover: dev-environment servers ## Lose the leader of three NATS nodes, and a 
 e2e-servers: dev-environment servers ## Test TLS, permissions, hanging and clustered servers, and several fleets
 	@$(RUN) pytest -n 2 -o testpaths=tests/servers $(ARGS)
 
-e2e-operator: dev-environment servers ## Test what an operator touches: install, manual, dashboard and deployment
+e2e-operator: dev-environment servers browser ## Test what an operator touches: install, manual, dashboard and deployment
 	@$(RUN) pytest -n 2 -o testpaths=tests/operator $(ARGS)
 
 e2e-kubernetes: dev-environment servers kubernetes-servers ## Test against a real Kubernetes control plane (needs micromamba)
@@ -66,6 +66,9 @@ servers:
 
 test-servers:
 	@infra/setup/servers.sh --tests
+
+browser:
+	@infra/setup/browser.sh
 
 kubernetes-servers:
 	@infra/setup/conda.sh kubernetes etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-client=1.34.3

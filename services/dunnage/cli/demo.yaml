@@ -3,7 +3,7 @@ fleets:
   default:
     platform: simulated
     simulated: {nodes: 4, arrivalsPerSecond: 1.2, lifetime: 12s, spike: 30, spikeEvery: 45s, bootTime: 2s, failureRate: 0.03}
-    modes: {descheduler: act, overcommit: act, packleft: act, autoscaler: act}
+    modes: {descheduler: act, overcommit: observe, packleft: act, autoscaler: act}
     pools:
       - name: general
         max: 10

@@ -12,11 +12,14 @@ from typing import get_args
 from dunnage.runtime.choice import read_fact
 from dunnage.runtime.log import step
 from dunnage.runtime.moments import fact_at, kept_revisions, logged
+from dunnage.runtime.reader import Reader
+from dunnage.runtime.streams import stream_name
 from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import now
 from dunnage.runtime.views import View
 from dunnage.workers.api.dashboard.panels import MAX_POOLS
 from dunnage.workers.api.served import Served
+from dunnage_schemas import subjects
 from dunnage_schemas.facts import Fact, MoveFinished, PoolResized
 from dunnage_schemas.records import Outcome
 
@@ -66,7 +69,8 @@ class Timeline:
         if self._read[kind] >= kept.stop - 1:
             return True
         taken = 0
-        async with served.fleet.log.reader(Tip(self._read[kind]), kind).opened() as reader:
+        stream, subject = stream_name("log", served.fleet.name), subjects.log(served.fleet.name, kind)
+        async with Reader(served.fleet.nats, stream, self._read[kind], subject).opened() as reader:
             while await reader.pending():
                 if taken >= _READ_AT_ONCE:
                     return False

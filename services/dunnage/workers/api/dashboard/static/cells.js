@@ -2,6 +2,8 @@
 
 import { counted, number } from "./format.js";
 
+export const PACK = { U: "Use", A: "Avoid", D: "Deny" };
+
 const TITLE_HEIGHT = 22;
 const GROUP_GAP = 8;
 const MARGIN = 3;
@@ -75,10 +77,10 @@ export function paint(pen, grid, map, { by, byPack }) {
     pen.fillStyle = colours.named("text");
     const title = shortened(pen, groupName(band, by), grid.width / 2);
     const after = MARGIN + pen.measureText(title).width + 8;
-    pen.fillText(title, MARGIN, band.top - 11);
+    pen.fillText(title, MARGIN, band.top - 12);
     pen.font = `12px ${colours.font}`;
     pen.fillStyle = colours.named("muted");
-    pen.fillText(counted(band.count, "node"), after, band.top - 11);
+    pen.fillText(counted(band.count, "node"), after, band.top - 12);
     for (let index = band.first; index < band.first + band.count; index++) {
       const [use, pack, condition] = [map.use[index], map.pack[index], map.condition[index]];
       const shaded = byPack ? colours.pack[pack] : condition === "o" ? colours.over : colours.heat[Math.min(use, 100)];
@@ -111,7 +113,10 @@ function paintCell(pen, [x, y, width, height], { name, use, pack, condition }, s
   pen.fillText(shortened(pen, name, width - 2 * inset), x + inset, y + height * 0.3);
   pen.font = `600 15px ${colours.font}`;
   pen.fillText(use < 0 ? "–" : `${use}%`, x + inset, y + height * 0.68);
-  paintMark(pen, pack, x + width - inset - 5, y + height * 0.68, 5);
+  pen.font = `11px ${colours.font}`;
+  const word = width > 120 && PACK[pack];
+  if (word) pen.fillText(word, x + width - inset - 16 - pen.measureText(word).width, y + height * 0.68);
+  paintMark(pen, pack, x + width - inset - 5, y + height * 0.68, 4.5);
 }
 
 /** A dot for Use, a stroke for Avoid and a cross for Deny. */

@@ -1,12 +1,11 @@
 // The heat map of the nodes: its controls, its cursor for mouse and keyboard, and the same in words.
 
-import { arrange, bandOf, boxOf, groupName, indexAt, paint } from "./cells.js";
+import { PACK, arrange, bandOf, boxOf, groupName, indexAt, paint } from "./cells.js";
 import { choices, choose } from "./choices.js";
 import { $, fill, offer, table } from "./dom.js";
 import { number, resourceName } from "./format.js";
 import { inspect } from "./inspector.js";
 
-const PACK = { U: "Use", A: "Avoid", D: "Deny" };
 const CONDITIONS = { n: "not ready", o: "over budget", c: "closed" };
 
 const canvas = $("map");

@@ -71,7 +71,7 @@ function funnel(title, { nodes, pipeline, filters = [], winner, runnerUp, neares
   return [
     h("h3", title),
     table(".bars.funnel", ["Filter", h("span.unseen", "Share"), "Removed", "Left"], [start, ...rows], [2, 3]),
-    winner && [h("h3", "Scores, by the pipeline ", h("span.name", pipeline)), scores([winner, runnerUp].filter(Boolean), title)],
+    winner && [h("h3", "Scores, pipeline “", h("span.name", pipeline), "”"), scores([winner, runnerUp].filter(Boolean), title)],
     nearestMiss && [h("h3", "Nearest miss"), miss(nearestMiss, title)],
   ];
 }

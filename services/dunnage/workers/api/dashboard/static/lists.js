@@ -58,7 +58,8 @@ const waitingRow = ({ name, state, requests, reason }) =>
 
 export function noteRow({ worker, about, name, text, proposed }) {
   const subject = about === "node" || about === "workload" ? link(about, name, text) : h("span.name", name);
-  return h("li", h("div.line", subject, pill(proposed ? "proposed" : "obstacle")), h("p.muted", `The ${worker}${proposed ? "" : ":"} ${text}`));
+  const head = h("div.line", h("span", subject, " ", h("span.muted", worker)), pill(proposed ? "proposed" : "obstacle"));
+  return h("li", head, h("p.muted", text));
 }
 
 export function moveRow({ id, workload, from, to, state, reason, detail }) {

@@ -62,13 +62,17 @@ function viewChoices() {
   return { fleet, at: at && new Date(at).toISOString(), by, resource, node, workload, find, waiting, notes };
 }
 
+// What of a view the charts show too.
+const charted = ({ moves, pools }) => JSON.stringify([moves.map((move) => move.state), pools.rows.map((pool) => pool.target)]);
+
 async function readView(stillWanted) {
   const asked = viewChoices();
-  const unchanged = view && written(asked) === written(view.asked) && (asked.at || view.revision >= health?.revision);
+  const unchanged = view && written(asked) === written(view.asked) && (asked.at || view.revision === health?.revision);
   if (unchanged && !troubles.has("view")) return;
   const answer = await ask("dashboard/data/view", { ...asked, layout: String(view?.map.layout ?? "") }, REWIND_SECONDS);
   if (!stillWanted()) return;
   answer.map.names ??= view.map.names;
+  if (view && charted(view) !== charted(answer)) refresh.timeline();
   view = { ...answer, asked };
   document.querySelector("main").hidden = false;
   showLists(view);

@@ -1,0 +1,204 @@
+"""The dashboard in headless Chromium. Every page must also stay on its server and log no error."""
+
+import asyncio
+import re
+from urllib.parse import urlencode
+
+from playwright.async_api import expect
+
+from dunnage.cli.servers import free_port
+from dunnage_schemas.inbound import DrainRequest, MoveFinish, MoveRequest, NodeRemoval
+from tests.support.api import served
+from tests.support.browser import dashboard
+from tests.support.fleets import node, nodes, policy, pool, vm, workload
+from tests.support.live import all_decided, eventually
+
+MARKUP = "<img src=x onerror=alert(1)>\"'</script>"
+PATH = "../a/b?c=d&e=%41#f+g"
+
+
+def figure(page, title):
+    return page.locator("#figures .card", has=page.get_by_text(title, exact=True)).locator(".value")
+
+
+async def tab_to(page, locator):
+    """Each stop on the way must show that it has the focus."""
+    for _ in range(80):
+        await page.keyboard.press("Tab")
+        assert await page.evaluate(
+            "() => document.activeElement === document.body"
+            " || getComputedStyle(document.activeElement).outlineStyle !== 'none'"
+        )
+        if await locator.evaluate("element => element === document.activeElement"):
+            return
+    raise AssertionError(f"Tab does not reach {locator}")
+
+
+async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(live):
+    workers = ("ledger", "scheduler", "descheduler", "packleft", "autoscaler", "api")
+    async with served(live, *workers, modes={"packleft": "act", "autoscaler": "act"}) as api:
+        zoned = [node(f"n{n}", labels={"zone": zone}) for n, zone in enumerate("aab", 1)]
+        await live.publish(policy(watermark=0.7, packLeft={"fullPercent": 80, "numAvoid": 1}), zoned)
+        await live.publish(vm("hot", 5, "n1"), vm("warm", 4, "n1"), vm("roamer", 1, "n2"), workload("small"))
+        await live.publish(workload("big", 99), pool(min=2), MoveRequest(workload="roamer", to="n3"))
+        (move,) = (await live.state()).moves
+        await live.publish(MoveFinish(id=move, outcome="succeeded"))
+        async with dashboard(api.base_url) as page:
+            press = page.keyboard.press
+            await expect(page.locator("#health")).to_contain_text("Healthy")
+            await expect(page.locator("#workers tr", has_text="ledger")).to_contain_text("actleading0")
+            await expect(page.locator("#waiting")).to_contain_text("0 of 3 nodes fit")
+            await expect(page.locator("#notes")).to_contain_text("would move")
+            await expect(
+                page.get_by_role("img", name="Moves over time: 1 succeeded, 0 failed")
+            ).to_be_visible()
+            await expect(
+                page.get_by_role("img", name="Size of general over time: 0 to 2 nodes")
+            ).to_be_visible()
+
+            await tab_to(page, page.locator("#by"))
+            await press("ArrowDown")
+            await expect(page.locator("#groups tbody th")).to_have_text(["a", "b"])
+            await tab_to(page, page.locator("#map"))
+            await expect(page.locator("#spoken")).to_have_text("n1 · a · 90% reserved · pack-left Deny")
+            await press("ArrowRight")
+            await expect(page.locator("#spoken")).to_contain_text("n2 · a")
+            await press("PageDown")
+            await press("Enter")
+            await expect(page.locator("#detail h2")).to_have_text("n3")
+            await expect(page.locator("#detail")).to_contain_text("roamer")
+            await press("Escape")
+            await expect(page.locator("#map")).to_be_focused()
+
+            await press("/")
+            await page.keyboard.type("SMA")
+            await expect(page.locator("#detail li")).to_have_count(1)
+            await press("Tab")
+            await press("Enter")
+            decision = (await live.state()).explanations["small"]
+            await expect(page.locator(".funnel tbody th")).to_have_text(
+                ["all nodes", *(one.filter for one in decision.filters)]
+            )
+            await expect(page.locator(".scores tr").last).to_contain_text(f"{decision.winner.score:.3f}")
+
+            await tab_to(page, big := page.locator("#waiting").get_by_role("button", name="big"))
+            await live.publish(workload("bigger", 200, priority=1, selector={"zone": "c"}))
+            await expect(figure(page, "Waiting")).to_have_text("2")
+            await expect(page.locator("#waiting li")).to_have_count(2)
+            await expect(big.last).to_be_focused()
+            await press("Enter")
+            await expect(page.locator("#detail")).to_contain_text(re.compile("Nearest miss.* lacks cpu"))
+
+
+async def test_the_slider_shows_the_fleet_as_it_was(live):
+    async with served(live) as api, dashboard(api.base_url) as page:
+        await expect(page.locator("#readout")).to_have_text("The fleet has no nodes.")
+        await live.publish(nodes(3))
+        await expect(figure(page, "Nodes")).to_have_text("3")
+        await page.get_by_role("button", name="Freeze").click()
+        await expect(page.locator("#shown")).to_contain_text("As at")
+        frozen = await eventually(lambda: "at=" in page.url and page.url)
+        await live.publish(NodeRemoval(name="n1"), DrainRequest(node="n2"))
+
+        await page.locator("#slider").press("Home")
+        await expect(page.locator("#shown")).to_contain_text(re.compile("As at .*, revision 1$"))
+        await expect(figure(page, "Nodes")).to_have_text("0")
+        await expect(page.locator("#reach")).to_contain_text("The log reaches back to")
+        await page.locator("#slider").press("End")
+        await expect(page.locator("#shown")).to_contain_text("Live")
+        await expect(page.locator("#figures")).to_contain_text("Nodes21 closed")
+        await eventually(lambda: "at=" not in page.url)
+        await page.goto(frozen)
+        await expect(figure(page, "Nodes")).to_have_text("3")
+
+
+async def test_hostile_names_stay_text_in_the_page_and_in_addresses(live):
+    async with served(live, "ledger", "scheduler", "api") as api:
+        labels = {MARKUP: MARKUP, "__proto__": PATH}
+        await live.publish(pool(MARKUP), node(MARKUP, pool=MARKUP, labels=labels), node("constructor", 1))
+        await live.publish(workload(PATH, 5), workload(MARKUP, 99), workload("__proto__"))
+        await live.until(all_decided(3))
+        async with dashboard(f"{api.base_url}/#{urlencode({'workload': PATH, 'at': MARKUP})}") as page:
+            await expect(page.locator("#detail h2")).to_have_text(PATH)
+            await page.locator("#detail").get_by_role("button", name=MARKUP).first.click()
+            await expect(page.locator("#detail h2")).to_have_text(MARKUP)
+            await expect(page.locator("#detail")).to_contain_text(f"__proto__={PATH}")
+            await page.locator("#by").select_option(f"label:{MARKUP}")
+            await expect(page.locator("#groups tbody th")).to_have_text([MARKUP, f"No {MARKUP}"])
+            await page.locator("#waiting").get_by_role("button", name=MARKUP).click()
+            await eventually(lambda: "workload=%3Cimg" in page.url)
+            await page.reload()
+            await expect(page.locator("#detail .line").first).to_have_text(f"{MARKUP}unschedulable")
+            await expect(page.locator("#pools strong")).to_have_text(MARKUP)
+            assert await page.locator("main img, main script").count() == 0
+        assert "default-src 'none'" in (await api.get("/")).headers["Content-Security-Policy"]
+
+
+async def test_a_token_is_asked_for_and_is_in_no_address_and_fleets_can_be_switched(live, tmp_path):
+    (token := tmp_path / "token").write_text("first-secret")
+    async with (
+        served(live, api={"tokenFile": str(token)}, fleets={f"{live.name}-b": {}}) as api,
+        dashboard(api.base_url, outages=True, color_scheme="dark") as page,
+    ):
+
+        async def give(text):
+            await expect(page.locator("#token")).to_be_focused()
+            await page.locator("#token").fill(text)
+            await page.keyboard.press("Enter")
+
+        await live.publish(nodes(2))
+        await give("no-secret")
+        await expect(page.locator("#refused")).to_have_text("That is not the token.")
+        await give("first-secret")
+        await expect(figure(page, "Nodes")).to_have_text("2")
+        await page.reload()
+        await page.get_by_label("Fleet", exact=True).select_option(f"{live.name}-b")
+        await expect(figure(page, "Nodes")).to_have_text("0")
+
+        token.write_text("second-secret")
+        await expect(page.locator("main")).to_be_hidden()
+        await give("second-secret")
+        await expect(page.locator("main")).to_be_visible()
+        assert "secret" not in repr([page.url, page.addresses, await page.context.cookies()])
+
+        await expect(page.locator("html")).to_have_css("color-scheme", "dark")
+        await page.get_by_role("button", name="Dark colours").click()
+        await expect(page.locator("html")).to_have_css("color-scheme", "light")
+
+
+async def test_it_says_when_the_fleet_or_its_server_is_down_and_recovers(fragile):
+    port = free_port()
+    process = await fragile.spawn("run", "ledger", "api", port=port).ready()
+    await fragile.publish(nodes(2))
+    async with dashboard(f"http://127.0.0.1:{port}/", outages=True) as page:
+        trouble = page.locator("#trouble")
+        await expect(trouble).to_have_text("Not healthy: no scheduler is running.")
+        fragile.servers.nats.kill()
+        await expect(trouble).to_contain_text("Not live: not connected to NATS. What you see was read at")
+        process.kill()
+        await expect(trouble).to_contain_text("Not live: the server does not answer.")
+        await expect(figure(page, "Nodes")).to_have_text("2")
+        await asyncio.to_thread(fragile.servers.nats.start)
+        fragile.spawn("run", "all", port=port)
+        await expect(trouble).to_be_hidden()
+        await expect(page.locator("#shown")).to_contain_text("Live")
+
+
+async def test_ten_thousand_nodes_and_a_long_queue_come_small_and_in_pages(live):
+    async with served(live) as api:
+        await live.publish([node(f"n{n:05}", labels={"rack": f"r{n // 40:03}"}) for n in range(10_000)])
+        await live.publish([workload(f"w{n:03}") for n in range(60)])
+        first = await api.get("/dashboard/data/view")
+        again = await api.get("/dashboard/data/view", params={"layout": first.json()["map"]["layout"]})
+        assert (len(first.content) < 150_000, len(again.content) < 60_000) == (True, True)
+        async with dashboard(f"{api.base_url}/#by=label:rack") as page:
+            await expect(figure(page, "Nodes")).to_have_text("10,000")
+            await page.locator("#map").press("End")
+            await expect(page.locator("#spoken")).to_contain_text("n09999 · 227 smaller groups")
+            await page.locator("#map").click(position={"x": 6, "y": 25})
+            await expect(page.locator("#detail h2")).to_have_text("n00000")
+            for words in ("26–50 of 60", "51–60 of 60"):  # noqa: RUF001
+                await page.get_by_role("button", name="Next page").click()
+                await expect(page.locator("#waiting-pages")).to_contain_text(words)
+            await expect(page.locator("#waiting li").last).to_contain_text("w059")
+            assert await page.locator("*").count() < 1500
