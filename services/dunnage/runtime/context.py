@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from time import thread_time
 from typing import Any, Literal
@@ -16,12 +16,15 @@ from dunnage.runtime.lease import Lease
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.requests import Requests
 from dunnage.runtime.settings import Mode
+from dunnage.runtime.tasks import OUTAGES
 from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
 from dunnage_schemas.proposals import Action, Close, PlanMove, Proposal, Reopen, Resize, Verdict
 
 # A replica that needs no lease is `active`.
 Role = Literal["leading", "standby", "active"]
 
+# A worker that keeps failing does so again well within this time.
+_FAULT_SECONDS = 10.0
 # Timers run out with no fact to say so.
 _RECHECK_SECONDS = 1.0
 # A paced worker rests this many times as long as it planned, and so leaves the core to the scheduler.
@@ -42,8 +45,22 @@ class FleetContext:
         self._clock = asyncio.get_running_loop().time
         self.requests = Requests()
         self._lease: Lease | None = None
+        self._fault: tuple[float, str] | None = None
         # When the pass began, by the clock and in CPU time, how long it took, and what a lost lease wasted.
         self._began = self._began_working = self._planning = self._wasted = 0.0
+
+    async def work(self, run: Callable[["FleetContext"], Awaitable[None]]) -> None:
+        try:
+            await run(self)
+        except Exception as error:
+            if not isinstance(error, OUTAGES):
+                self._fault = self._clock(), type(error).__name__
+            raise
+
+    @property
+    def fault(self) -> str | None:
+        """The kind of error that has just ended its work, unless that was a server's outage."""
+        return self._fault[1] if self._fault and self._clock() - self._fault[0] < _FAULT_SECONDS else None
 
     @property
     def role(self) -> Role:

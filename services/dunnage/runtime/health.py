@@ -146,7 +146,9 @@ def _of_workers(replicas: Sequence[Replica], missing: dict[str, str]) -> Finding
         if not working and all(one.ready for one in own):
             yield True, f"no {worker} leads yet"
         for one in own:
-            if not one.ready:
+            if one.fault:
+                yield True, f"the {worker} in {one.process} failed with {one.fault}, and its log says why"
+            elif not one.ready:
                 yield not working, f"the {worker} in {one.process} is not ready"
             elif (one.behind or 0) > MAX_BEHIND:
                 yield (

@@ -33,10 +33,13 @@ class Replica(Struct, frozen=True):
     # Its host and process id.
     process: str
     mode: Mode
-    role: Role
+    # `idle` is a watcher or an actuator whose platform has nothing for it to do.
+    role: Literal[Role, "idle"]
     ready: bool
     # How many revisions of the log it has yet to read. Null if it does not read the log.
     behind: int | None
+    # The kind of error with which it has just failed, and been started again.
+    fault: str | None = None
 
 
 class Beat(Struct, frozen=True):
@@ -60,17 +63,17 @@ def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
 
 
 def _beat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Beat:
-    process = f"{socket.gethostname()}:{os.getpid()}"
+    process, wanted = f"{socket.gethostname()}:{os.getpid()}", _wanted(fleet)
 
     def replica(context: FleetContext) -> Replica:
         mirror, ready = context.mirror, context.ready()
         reads = mirror.live or mirror.tip.revision or not ready
         behind = max(0, end - mirror.tip.revision) if reads else None
-        return Replica(context.worker, process, context.mode, context.role, ready, behind)
+        idle = context.worker in ("watcher", "actuator") and context.worker not in wanted
+        role: Literal[Role, "idle"] = "idle" if idle else context.role
+        return Replica(context.worker, process, context.mode, role, ready, behind, context.fault)
 
-    return Beat(
-        tuple(map(replica, contexts)), _wanted(fleet), max(one.mirror.state.inbox for one in contexts)
-    )
+    return Beat(tuple(map(replica, contexts)), wanted, max(one.mirror.state.inbox for one in contexts))
 
 
 async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
