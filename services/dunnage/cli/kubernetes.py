@@ -35,6 +35,7 @@ def platform(
     """The watcher reports the node annotations that start with one of `annotated`."""
     require_sdk()
     from dunnage.platforms.kubernetes.actuator import ClusterActuator
+    from dunnage.platforms.kubernetes.announcer import Announcer
     from dunnage.platforms.kubernetes.api import Api
     from dunnage.platforms.kubernetes.marker import ClusterMarker
     from dunnage.platforms.kubernetes.watcher import ClusterWatcher
@@ -45,12 +46,12 @@ def platform(
         settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
     )
     beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
-    marker = ClusterMarker(api, settings.scheduler_name)
+    announcer = Announcer(api, settings.scheduler_name)
     return Platform(
         watcher=ClusterWatcher(api, stance, beat),
-        actuator=ClusterActuator(api, marker),
-        marker=marker,
-        closers=(api.close,),
+        actuator=ClusterActuator(api, announcer),
+        marker=ClusterMarker(api, announcer),
+        closers=(announcer.close, api.close),
     )
 
 

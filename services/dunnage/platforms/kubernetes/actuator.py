@@ -4,10 +4,11 @@ An answer that leaves open whether a call took effect is raised, so the room sta
 repeated. Only a refusal that the pod itself bears out is reported as a failure.
 """
 
+from dunnage.platforms.kubernetes.announcer import Announcer
 from dunnage.platforms.kubernetes.api import Api, ApiError
 from dunnage.platforms.kubernetes.approvals import approve
 from dunnage.platforms.kubernetes.kinds import MIGRATIONS, PODS
-from dunnage.platforms.kubernetes.marker import ClusterMarker, pod_of
+from dunnage.platforms.kubernetes.marker import pod_of
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.wire import Pod
 from dunnage.runtime.ports import Events, NotYet
@@ -16,8 +17,8 @@ from dunnage_schemas.records import Move, WorkloadRecord
 
 
 class ClusterActuator:
-    def __init__(self, api: Api, marker: ClusterMarker) -> None:
-        self._api, self._marker = api, marker
+    def __init__(self, api: Api, announcer: Announcer) -> None:
+        self._api, self._announcer = api, announcer
 
     async def place(self, workload: WorkloadRecord) -> Events:
         binding = {
@@ -35,11 +36,11 @@ class ClusterActuator:
             if pod and pod.spec.node_name:
                 return []
             if pod:
-                await self._marker.tell(
+                await self._announcer.tell(
                     workload, "FailedScheduling", f"Binding to {workload.node} failed: {error}"
                 )
             return [PlacementFailure(workload=workload.name, node=workload.node, reason=str(error))]
-        await self._marker.tell(
+        self._announcer.tell_later(
             workload, "Scheduled", f"Successfully assigned {workload.name} to {workload.node}"
         )
         return []
@@ -64,7 +65,7 @@ class ClusterActuator:
             if await self._undisturbed(workload):
                 return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
         else:
-            await self._marker.tell(
+            await self._announcer.tell(
                 workload, "Moving", f"Moving from {move.source} to {move.to}: {move.reason}"
             )
         return []

@@ -2,6 +2,8 @@
 
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import yaml
 from kubernetes.aio.client import Configuration
@@ -46,6 +48,10 @@ async def load(access: Access) -> Configuration:
         raise BadCredentials(f"{source} names no server")
     if TOKEN in configuration.api_key:
         configuration.api_key[TOKEN] = configuration.api_key[TOKEN].strip()
+    # Left to itself, the client would look for a proxy anew for each request, in another thread.
+    server = urlsplit(configuration.host)
+    proxied = server.scheme in getproxies() and not proxy_bypass(server.hostname or "")
+    configuration.client_session_kwargs = {"trust_env": proxied}
     return configuration
 
 

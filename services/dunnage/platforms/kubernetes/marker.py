@@ -2,14 +2,13 @@
 
 from typing import Any
 
+from dunnage.platforms.kubernetes.announcer import Announcer, timestamp
 from dunnage.platforms.kubernetes.api import STRATEGIC, Api
-from dunnage.platforms.kubernetes.kinds import EVENTS, NODES, PODS
+from dunnage.platforms.kubernetes.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.rewriting import rewrite
 from dunnage.platforms.kubernetes.translate import marks
 from dunnage.platforms.kubernetes.wire import Node, Pod
 from dunnage.runtime.ports import Events
-from dunnage.runtime.tasks import Interrupted, now
-from dunnage.runtime.telemetry import log
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 _NO_PREEMPTION = "Dunnage has no preemption, so it evicts no pod of lower priority to make room"
@@ -21,13 +20,9 @@ async def pod_of(api: Api, workload: WorkloadRecord) -> Pod | None:
     return pod if pod and pod.metadata.uid == workload.uid else None
 
 
-def _timestamp() -> str:
-    return f"{now():%Y-%m-%dT%H:%M:%SZ}"
-
-
 class ClusterMarker:
-    def __init__(self, api: Api, scheduler_name: str) -> None:
-        self._api, self._scheduler_name = api, scheduler_name
+    def __init__(self, api: Api, announcer: Announcer) -> None:
+        self._api, self._announcer = api, announcer
 
     async def mark(self, node: NodeRecord) -> Events:
         def patch(found: Node) -> dict[str, Any] | None:
@@ -55,35 +50,10 @@ class ClusterMarker:
                 "reason": "Unschedulable",
                 "message": message,
             }
-            since = {} if shown and shown.status == "False" else {"lastTransitionTime": _timestamp()}
+            since = {} if shown and shown.status == "False" else {"lastTransitionTime": timestamp()}
             version = {"resourceVersion": pod.metadata.resource_version}
             return {"metadata": version, "status": {"conditions": [condition | since]}}
 
         if "/" in workload.name and await rewrite(self._api, PODS, workload.name, patch, "status", STRATEGIC):
-            await self.tell(workload, "FailedScheduling", message or "")
+            await self._announcer.tell(workload, "FailedScheduling", message or "")
         return []
-
-    async def tell(self, workload: WorkloadRecord, reason: str, message: str) -> None:
-        """Write an event about a pod. One that is lost is no reason to do anything again."""
-        namespace, _, name = workload.name.partition("/")
-        event = {
-            "metadata": {"generateName": f"{name[:50].rstrip('.-')}-"},
-            "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "namespace": namespace,
-                "name": name,
-                "uid": workload.uid,
-            },
-            "type": "Warning" if reason.startswith("Failed") else "Normal",
-            "reason": reason,
-            "message": message[:1024],
-            "source": {"component": self._scheduler_name},
-            "reportingComponent": self._scheduler_name,
-            "count": 1,
-            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), _timestamp()),
-        }
-        try:
-            await self._api.call("POST", EVENTS.path(f"{namespace}/"), event)
-        except Interrupted as error:
-            log.warning("an event was not written", about=workload.name, cause=str(error))

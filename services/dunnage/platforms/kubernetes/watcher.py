@@ -25,7 +25,9 @@ from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart
 from dunnage_schemas.model import Node
 
 Update = Listed[Any] | Changed[Any] | Lost
-_QUEUED = 64
+_QUEUED = 256
+# After a batch, changes gather for this long. Each batch costs every worker some work, whatever its size.
+_GATHER_SECONDS = 0.04
 _EVENTS_AT_ONCE = 1000
 
 
@@ -64,6 +66,8 @@ class ClusterWatcher:
                 if not progress.syncing:
                     regrouped = any(isinstance(one, Node | NodeRemoval | SyncFinish) for one in events)
                     keeper.look(groups=regrouped or any(kind is GROUPS for kind, _ in updates))
+                if not queue.full():
+                    await asyncio.sleep(_GATHER_SECONDS)
         finally:
             await end(*tasks)
 
