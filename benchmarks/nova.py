@@ -1,0 +1,106 @@
+"""CPU for one filter and weigh pass, against Nova's HostManager on the same hosts and requests."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from msgspec.structs import replace
+
+from benchmarks import fleets
+from benchmarks.report import Table, show
+from dunnage.engine.explain import decide
+from dunnage.engine.pipeline import Pipeline
+from dunnage.engine.planners.scheduler import try_placing
+from dunnage.engine.rules import judge
+from dunnage.engine.shape import shape_of
+from dunnage.engine.state import State
+from dunnage_schemas.model import Workload
+from dunnage_schemas.quantities import WHOLE, Resources
+
+REQUESTS, PLACED_BETWEEN = 30, 20
+_NOVA_PYTHON = Path(__file__).parents[1] / ".servers/openstack/bin/python"
+_MIB = 2**20
+
+
+def _as_vm(workload: Workload) -> Workload:
+    """With whole cores, and only the constraints that Nova's filters have."""
+    cores = -(-workload.requests["cpu"] // WHOLE)
+    return Workload(
+        name=workload.name,
+        uid=workload.uid,
+        requests=Resources({"cpu": cores * WHOLE, "memory": workload.requests["memory"]}),
+        selector=workload.selector,
+        group=workload.group,
+    )
+
+
+def _hosts(state: State) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "cpu": node.capacity["cpu"] // WHOLE,
+            "memory": node.capacity["memory"] // _MIB,
+            "usedCpu": (account := state.accounts.of(name)).reserved.get("cpu", 0) // WHOLE,
+            "usedMemory": account.reserved.get("memory", 0) // _MIB,
+            "servers": [state.workloads[one].uid for one in account.residents],
+            "labels": {key: node.labels[key] for key in ("zone", "kind")},
+        }
+        for name, node in state.nodes.items()
+    ]
+
+
+def _request(state: State, vm: Workload) -> dict[str, Any]:
+    members = [one for one in state.workloads.values() if vm.group and one.group == vm.group and one.node]
+    return {
+        "cpu": vm.requests["cpu"] // WHOLE,
+        "memory": vm.requests["memory"] // _MIB,
+        "selector": {
+            key: one if isinstance(one, str) else " ".join(f"<or> {value}" for value in one)
+            for key, one in vm.selector.items()
+        },
+        "group": vm.group
+        and {"members": [one.uid for one in members], "hosts": [one.node for one in members]},
+    }
+
+
+def _place(state: State, vms: list[Workload]) -> None:
+    for vm in vms:
+        judge.observe(state, vm, fleets.NOW)
+        try_placing(state, state.workloads[vm.name])
+
+
+def _row(count: int) -> list[str]:
+    services = fleets.Services()
+    state = fleets.state_of(replace(node, taints=(), devices={}) for node in fleets.nodes(count))
+    _place(state, [_as_vm(one) for one in services.workloads(2 * count)])
+    vms = [_as_vm(one) for one in services.workloads(REQUESTS)]
+    given = json.dumps({"hosts": _hosts(state), "requests": [_request(state, vm) for vm in vms]})
+    script = Path(__file__).with_name("nova_pass.py")
+    theirs = json.loads(subprocess.check_output([_NOVA_PYTHON, "-I", script], input=given, text=True))
+    usual, uncached = [], []
+    for vm, their in zip(vms, theirs, strict=True):
+        judge.observe(state, vm, fleets.NOW)
+        # Other placements come and go, so that what is cached is out of date as it would be in service.
+        with state.speculation():
+            _place(state, [_as_vm(one) for one in services.workloads(PLACED_BETWEEN)])
+        for pipeline, times in ((state.pipeline, usual), (Pipeline(state.pipeline.nodes), uncached)):
+            began = time.process_time()
+            explanation = decide(pipeline, vm.name, shape_of(state.workloads[vm.name]))
+            times.append(time.process_time() - began)
+        fitting = explanation.nodes - sum(one.removed for one in explanation.filters)
+        assert fitting == their["fitting"], f"Nova finds {their['fitting']} hosts for {vm}, and we {fitting}"
+    peer = mean(one["seconds"] for one in theirs)
+    ours = [f"{mean(times) * 1e3:.2f} ({peer / mean(times):,.0f} times less)" for times in (usual, uncached)]
+    return [f"{count:,}", f"{peer * 1e3:,.0f}", *ours]
+
+
+def measure() -> list[Table]:
+    header = ["Hosts", "Nova", "Dunnage", "Dunnage with no cached scores"]
+    return [Table("CPU for one filter and weigh pass, in ms", header, [_row(1_000), _row(10_000)])]
+
+
+if __name__ == "__main__":
+    show(measure())
