@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from time import thread_time
 from typing import Any, Literal
 
-from dunnage.engine.notes import note_changes, phrase
+from dunnage.engine.notes import Notes, phrase
 from dunnage.engine.planners import Plan
 from dunnage.engine.state import State
 from dunnage.runtime import causes
@@ -44,6 +44,7 @@ class FleetContext:
         self.ready: Callable[[], bool] = lambda: self.mirror.live
         self._clock = asyncio.get_running_loop().time
         self.requests = Requests()
+        self._notes = Notes(worker)
         self._lease: Lease | None = None
         self._fault: tuple[float, str] | None = None
         # When the pass began, by the clock and in CPU time, how long it took, and what a lost lease wasted.
@@ -98,7 +99,7 @@ class FleetContext:
     async def submit(self, plan: Plan, *, regardless: Sequence[Action] = ()) -> None:
         """Carry out a plan or only report it, as the mode says. `regardless` is carried out in any mode."""
         acting = self.mode == "act"
-        notes = note_changes(self.mirror.state, self.worker, plan.obstacles, () if acting else plan.actions)
+        notes = self._notes.changes(self.mirror.state, plan.obstacles, () if acting else plan.actions)
         await self.propose([*regardless, *(plan.actions if acting else ()), *notes])
 
     async def propose(self, proposals: Sequence[Proposal]) -> None:
