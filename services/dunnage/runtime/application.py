@@ -112,7 +112,7 @@ class Application:
                 for close in fleet.platform.closers:
                     await close()
 
-    async def unready(self, fleet: str | None = None) -> str | None:
+    async def unready(self, fleet: str | None, redis: bool) -> str | None:
         if self._stopping:
             return "the process is stopping"
         if self._nats is None or not self._nats.is_connected:
@@ -123,7 +123,7 @@ class Application:
         for context in self._contexts:
             if context.fleet in fleets and not context.ready():
                 return f"the {context.worker} of the fleet {context.fleet.name} is starting"
-        return await _trouble("Redis", [one.snapshot.check for one in fleets])
+        return await _trouble("Redis", [one.snapshot.check for one in fleets]) if redis else None
 
     async def wind_down(self) -> None:
         self._stopping = True

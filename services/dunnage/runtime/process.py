@@ -6,10 +6,12 @@ that has routes stays with the HTTP server, on mirrors of its own.
 """
 
 import asyncio
+import gc
 import socket
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from threading import Thread
 from typing import Any, TypeVar
 
@@ -22,6 +24,8 @@ from dunnage.runtime.web import serving
 
 T = TypeVar("T")
 _ANSWER_SECONDS = 5.0
+# At Python's own setting, the collector goes over each batch of facts many times before it is dropped.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class _Apart:
@@ -59,10 +63,11 @@ class _Apart:
                 stop.set_result(None)
             await outlast(asyncio.to_thread(thread.join, _ANSWER_SECONDS))
 
-    async def unready(self, fleet: str | None = None) -> str | None:
+    async def unready(self, fleet: str | None, redis: bool) -> str | None:
         if fleet not in (None, self._fleet):
             return None
-        return await self._ask(self._application.unready, f"the fleet {self._fleet} is starting or busy")
+        question = partial(self._application.unready, fleet, redis)
+        return await self._ask(question, f"the fleet {self._fleet} is starting or busy")
 
     async def wind_down(self) -> None:
         await self._ask(self._application.wind_down, None)
@@ -96,14 +101,16 @@ class Process:
 
     async def serve(self, listener: socket.socket) -> None:
         """Like `run`. The routes answer from the start, also while NATS cannot be reached."""
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         async with serving(listener, self.unready, self._site):
             await self.run()
 
-    async def unready(self, fleet: str | None = None) -> str | None:
-        """Why the process cannot work for one fleet, or for all of them."""
+    async def unready(self, fleet: str | None = None, redis: bool = True) -> str | None:
+        """Why the process cannot work for one fleet, or for all of them. Redis counts only if `redis`."""
         if fleet is not None and fleet not in self._names:
             return "this process serves no such fleet"
-        return next(filter(None, await asyncio.gather(*(part.unready(fleet) for part in self._parts))), None)
+        reasons = await asyncio.gather(*(part.unready(fleet, redis) for part in self._parts))
+        return next(filter(None, reasons), None)
 
     async def wind_down(self) -> None:
         """Take no more requests, and answer those that have come. Cancelling then hands back the rest."""

@@ -16,8 +16,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from dunnage.runtime.tasks import Interrupted, alongside
 from dunnage.runtime.telemetry import log
 
-# Gives the reason why the process is not ready, for one fleet or for all, if it is not.
-Probe = Callable[[str | None], Awaitable[str | None]]
+# Gives the reason why the process is not ready, for one fleet or for all, and with or without Redis.
+Probe = Callable[[str | None, bool], Awaitable[str | None]]
 
 
 class Certificate:
@@ -71,7 +71,8 @@ def _health(unready: Probe) -> Router:
 
     @route("/readyz", http_method=["GET", "HEAD"], media_type="text/plain")
     async def ready(request: Request[Any, Any, Any]) -> Response[str]:
-        reason = await unready(request.query_params.get("fleet") or None)
+        query = request.query_params
+        reason = await unready(query.get("fleet") or None, query.get("redis") != "optional")
         return Response(f"{reason or 'ok'}\n", status_code=503 if reason else 200)
 
     @route("/metrics", http_method=["GET", "HEAD"])
