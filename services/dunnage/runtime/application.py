@@ -23,6 +23,7 @@ from dunnage.runtime import vitals
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.endpoints import Endpoints
 from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.heartbeat import keep_beating
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.scraping import Sample, exporting
 from dunnage.runtime.settings import FleetSettings
@@ -148,7 +149,10 @@ class Application:
             if worker.subscribe:
                 worker.subscribe(self._broker, context)
             self._contexts.append(context)
-            works[worker_name] = partial(worker.run, context)
+            works[worker_name] = partial(context.work, worker.run)
+        works["heartbeat"] = partial(
+            keep_beating, fleet, [one for one in self._contexts if one.fleet is fleet]
+        )
         return [partial(_keep, fleet, job, work) for job, work in works.items()]
 
     async def _report(self, error: Exception) -> None:
