@@ -7,8 +7,9 @@ import jsonschema
 import pytest
 
 from dunnage.platforms.openstack.cortex.request import ROUTE
+from dunnage.runtime import views
 from dunnage.runtime.access import ApiSettings
-from dunnage.workers.api import openapi
+from dunnage.workers.api import openapi, pacing
 from dunnage.workers.api.publishing import BATCH_TYPE, EVENT_TYPE, MAX_BATCH
 from dunnage.workers.api.routes import routes
 from dunnage.workers.api.served import Fleets
@@ -120,6 +121,22 @@ async def test_lists_and_facts_come_in_pages_and_bad_parameters_are_named(live):
         ]:
             response = await api.get(f"/v1/{path}")
             assert (response.status_code, cause in as_described(response)["error"]) == (status, True), path
+
+
+async def test_other_work_goes_on_during_a_long_read(live, monkeypatch):
+    monkeypatch.setattr(pacing, "_WORK_SECONDS", 0)
+    loop, order = asyncio.get_running_loop(), []
+
+    def view(_state, record):
+        order.append("view")
+        loop.call_soon(order.append, "other")
+        return {"name": record.name}
+
+    async with served(live) as api:
+        await live.publish(nodes(3))
+        monkeypatch.setattr(views, "node_view", view)
+        await api.get("/v1/nodes")
+    assert order == ["view", "other"] * 3
 
 
 async def test_an_earlier_state_is_the_same_however_it_is_reached(live):

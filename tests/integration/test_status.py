@@ -3,9 +3,11 @@
 import asyncio
 
 import pytest
+import structlog
 
 from dunnage.cli.servers import free_port
-from dunnage.runtime import health
+from dunnage.runtime import health, mirror
+from dunnage.runtime.context import FleetContext
 from dunnage.runtime.heartbeat import Replica
 from dunnage_schemas.inbound import PauseRequest
 from tests.support.fleets import nodes, workload
@@ -14,6 +16,7 @@ from tests.support.live import all_decided, eventually
 
 @pytest.fixture
 def status(live, cli, monkeypatch):
+    monkeypatch.setattr(mirror, "log", structlog.wrap_logger(structlog.ReturnLogger()))
     for name, value in live.environment().items():
         monkeypatch.setenv(name, value)
     return lambda *more, **how: asyncio.to_thread(cli, "status", "-c", live.settings, *more, **how)
@@ -49,6 +52,13 @@ async def test_it_lists_each_replica_and_is_unhealthy_once_a_needed_worker_is_go
 
     await stop()
     assert "problem: no scheduler is running" in (await status(status=1)).out
+
+
+async def test_a_worker_that_keeps_crashing_is_a_problem_and_one_without_work_is_idle(live, monkeypatch):
+    monkeypatch.setattr(FleetContext, "submit", lambda *_, **__: 1 / 0)
+    await live.start("ledger", "overcommit", "watcher")
+    found = await comes_to(live, lambda found: "failed with ZeroDivisionError" in str(found.problems))
+    assert [one.role for one in found.workers if one.worker == "watcher"] == ["idle"]
 
 
 async def test_with_no_worker_the_inbox_is_seen_to_back_up(live, status, monkeypatch):

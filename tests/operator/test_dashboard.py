@@ -39,7 +39,9 @@ async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(li
     async with served(live, *workers, modes={"packleft": "act", "autoscaler": "act"}) as api:
         zoned = [node(f"n{n}", labels={"zone": zone}) for n, zone in enumerate("aab", 1)]
         await live.publish(policy(watermark=0.7, packLeft={"fullPercent": 80, "numAvoid": 1}), zoned)
-        await live.publish(vm("hot", 5, "n1"), vm("warm", 4, "n1"), vm("roamer", 1, "n2"), workload("small"))
+        await live.publish(
+            vm("hot", 5, "n1"), vm("warm", 4, "n1"), vm("roamer", 1, "n2"), workload("small", 2)
+        )
         await live.publish(workload("big", 99), pool(min=2), MoveRequest(workload="roamer", to="n3"))
         (move,) = (await live.state()).moves
         await live.publish(MoveFinish(id=move, outcome="succeeded"))
@@ -60,7 +62,7 @@ async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(li
             await press("ArrowDown")
             await expect(page.locator("#groups tbody th")).to_have_text(["a", "b"])
             await tab_to(page, page.locator("#map"))
-            await expect(page.locator("#spoken")).to_have_text("n1 · a · 90% reserved · pack-left Deny")
+            await expect(page.locator("#spoken")).to_have_text("n1 · a · 90% reserved · pack-left Use")
             await press("ArrowRight")
             await expect(page.locator("#spoken")).to_contain_text("n2 · a")
             await press("PageDown")
@@ -72,13 +74,11 @@ async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(li
 
             await press("/")
             await page.keyboard.type("SMA")
-            await expect(page.locator("#detail li")).to_have_count(1)
+            await expect(page.locator("#detail button")).to_have_text(["small"])
             await press("Tab")
             await press("Enter")
             decision = (await live.state()).explanations["small"]
-            await expect(page.locator(".funnel tbody th")).to_have_text(
-                ["all nodes", *(one.filter for one in decision.filters)]
-            )
+            await expect(page.locator(".funnel tbody tr")).to_have_text(["all nodes3", "capacity\u221212"])
             await expect(page.locator(".scores tr").last).to_contain_text(f"{decision.winner.score:.3f}")
 
             await tab_to(page, big := page.locator("#waiting").get_by_role("button", name="big"))
@@ -116,7 +116,7 @@ async def test_hostile_names_stay_text_in_the_page_and_in_addresses(live):
     async with served(live, "ledger", "scheduler", "api") as api:
         labels = {MARKUP: MARKUP, "__proto__": PATH}
         await live.publish(pool(MARKUP), node(MARKUP, pool=MARKUP, labels=labels), node("constructor", 1))
-        await live.publish(workload(PATH, 5), workload(MARKUP, 99), workload("__proto__"))
+        await live.publish(workload(PATH, 5), workload(MARKUP, 99), workload("\u202egnp.exe"))
         await live.until(all_decided(3))
         async with dashboard(f"{api.base_url}/#{urlencode({'workload': PATH, 'at': MARKUP})}") as page:
             await expect(page.locator("#detail h2")).to_have_text(PATH)
@@ -130,6 +130,8 @@ async def test_hostile_names_stay_text_in_the_page_and_in_addresses(live):
             await page.reload()
             await expect(page.locator("#detail .line").first).to_have_text(f"{MARKUP}unschedulable")
             await expect(page.locator("#pools strong")).to_have_text(MARKUP)
+            await page.locator("#back").click()
+            await expect(page.locator("#detail li").first).to_contain_text("\\u202egnp.exe")
             assert await page.locator("main img, main script").count() == 0
         assert "default-src 'none'" in (await api.get("/")).headers["Content-Security-Policy"]
 
@@ -187,7 +189,7 @@ async def test_it_says_when_the_fleet_or_its_server_is_down_and_recovers(fragile
 async def test_ten_thousand_nodes_and_a_long_queue_come_small_and_in_pages(live):
     async with served(live) as api:
         await live.publish([node(f"n{n:05}", labels={"rack": f"r{n // 40:03}"}) for n in range(10_000)])
-        await live.publish([workload(f"w{n:03}") for n in range(60)])
+        await live.publish(workload("load", on="n00007"), [workload(f"w{n:03}") for n in range(60)])
         first = await api.get("/dashboard/data/view")
         again = await api.get("/dashboard/data/view", params={"layout": first.json()["map"]["layout"]})
         assert (len(first.content) < 150_000, len(again.content) < 60_000) == (True, True)
@@ -196,7 +198,7 @@ async def test_ten_thousand_nodes_and_a_long_queue_come_small_and_in_pages(live)
             await page.locator("#map").press("End")
             await expect(page.locator("#spoken")).to_contain_text("n09999 · 227 smaller groups")
             await page.locator("#map").click(position={"x": 6, "y": 25})
-            await expect(page.locator("#detail h2")).to_have_text("n00000")
+            await expect(page.locator("#detail h2")).to_have_text("n00007")
             for words in ("26–50 of 60", "51–60 of 60"):  # noqa: RUF001
                 await page.get_by_role("button", name="Next page").click()
                 await expect(page.locator("#waiting-pages")).to_contain_text(words)

@@ -4,10 +4,12 @@ The files hold nothing of a fleet and need no token. The page asks the user for 
 """
 
 from collections import defaultdict
+from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
 
 from litestar import Response, get
+from litestar.exceptions import NotFoundException
 from litestar.handlers import HTTPRouteHandler
 
 from dunnage.runtime.moments import between, kept_revisions
@@ -51,17 +53,17 @@ def handlers(fleets: Fleets, guard: Guard) -> list[HTTPRouteHandler]:
         served = fleets.served(query.fleet)
         return reply(await timelines[served.fleet.name].charted(served, query.number("span")))
 
-    static = [one for one in files(__package__).joinpath("static").iterdir() if _media_type(one.name)]
-    return [session, view, timeline, *(_file(one.name, one.read_bytes()) for one in static)]
+    @get(["/", "/dashboard/{name:str}"])
+    async def file(request: Request) -> Reply:
+        name = request.path_params.get("name", "index.html")
+        if name not in _static():
+            raise NotFoundException
+        return Response(_static()[name], media_type=_MEDIA_TYPES[PurePath(name).suffix])
+
+    return [session, view, timeline, file]
 
 
-def _media_type(name: str) -> str | None:
-    return _MEDIA_TYPES.get(PurePath(name).suffix)
-
-
-def _file(name: str, content: bytes) -> HTTPRouteHandler:
-    @get("/" if name == "index.html" else f"/dashboard/{name}")
-    async def file() -> Reply:
-        return Response(content, media_type=_media_type(name))
-
-    return file
+@cache
+def _static() -> dict[str, bytes]:
+    listed = files(__package__).joinpath("static").iterdir()
+    return {one.name: one.read_bytes() for one in listed if PurePath(one.name).suffix in _MEDIA_TYPES}

@@ -1,6 +1,6 @@
 // The heat map's geometry and painting: where each node's cell is, and what it looks like.
 
-import { counted, number } from "./format.js";
+import { counted, number, visible } from "./format.js";
 
 export const PACK = { U: "Use", A: "Avoid", D: "Deny" };
 
@@ -8,10 +8,15 @@ const TITLE_HEIGHT = 22;
 const GROUP_GAP = 8;
 const MARGIN = 3;
 // The first size at which the fleet fits is taken. The wide ones have room for a name.
-const SIZES = [[132, 64], [108, 52], ...[40, 32, 26, 21, 17, 14, 12, 10, 9, 8, 7].map((side) => [side, side])];
+const SIZES = [
+  [132, 64],
+  [108, 52],
+  ...[40, 32, 26, 21, 17, 14, 12, 10, 9, 8, 7].map((side) => [side, side]),
+];
 const WANTED_HEIGHT = 340;
 
-export const groupName = ({ name, merged }, by) => name ?? (merged ? `${number(merged)} smaller groups` : `No ${by}`);
+export const groupName = ({ name, merged }, by) =>
+  name ?? (merged ? `${number(merged)} smaller groups` : `No ${by}`);
 
 /** Each group is a band of rows. Gives the cells' size, the bands, and the height of it all. */
 export function arrange(groups, width) {
@@ -25,7 +30,14 @@ export function arrange(groups, width) {
       top = band.top + Math.ceil(group.count / columns) * down + GROUP_GAP;
       return band;
     });
-    arranged = { across: across > down ? Math.floor((width - 2 * MARGIN) / columns) : across, down, columns, bands, width, height: top };
+    arranged = {
+      across: across > down ? Math.floor((width - 2 * MARGIN) / columns) : across,
+      down,
+      columns,
+      bands,
+      width,
+      height: top,
+    };
     if (top <= WANTED_HEIGHT) break;
   }
   return arranged;
@@ -52,7 +64,10 @@ export function indexAt(grid, x, y) {
 function palette() {
   const style = getComputedStyle(document.body);
   const named = (name) => style.getPropertyValue(`--${name}`).trim();
-  const channels = (name) => named(name).match(/\w\w/g).map((pair) => parseInt(pair, 16));
+  const channels = (name) =>
+    named(name)
+      .match(/\w\w/g)
+      .map((pair) => parseInt(pair, 16));
   // A fill, and the ink that can be read on it.
   const shade = ([red, green, blue]) => ({
     fill: `rgb(${red} ${green} ${blue})`,
@@ -65,7 +80,15 @@ function palette() {
   });
   const plain = (name) => shade(channels(name));
   const pack = { U: plain("pack-use"), A: plain("pack-avoid"), D: plain("pack-deny") };
-  return { named, heat, pack, over: plain("alarm"), none: plain("unshaded"), hollow: plain("card"), font: style.fontFamily };
+  return {
+    named,
+    heat,
+    pack,
+    over: plain("alarm"),
+    none: plain("unshaded"),
+    hollow: plain("card"),
+    font: style.fontFamily,
+  };
 }
 
 /** Paints every cell. `by` is the grouping in words. */
@@ -83,9 +106,19 @@ export function paint(pen, grid, map, { by, byPack }) {
     pen.fillText(counted(band.count, "node"), after, band.top - 12);
     for (let index = band.first; index < band.first + band.count; index++) {
       const [use, pack, condition] = [map.use[index], map.pack[index], map.condition[index]];
-      const shaded = byPack ? colours.pack[pack] : condition === "o" ? colours.over : colours.heat[Math.min(use, 100)];
+      const shaded = byPack
+        ? colours.pack[pack]
+        : condition === "o"
+          ? colours.over
+          : colours.heat[Math.min(use, 100)];
       const shade = condition === "n" ? colours.hollow : (shaded ?? colours.none);
-      paintCell(pen, boxOf(grid, index, band), { name: map.names[index], use, pack, condition }, shade, colours);
+      paintCell(
+        pen,
+        boxOf(grid, index, band),
+        { name: map.names[index], use, pack, condition },
+        shade,
+        colours,
+      );
     }
   }
 }
@@ -95,19 +128,25 @@ function paintCell(pen, [x, y, width, height], { name, use, pack, condition }, s
   pen.beginPath();
   if (condition === "o") {
     const cut = height * 0.4;
-    const corners = [[0, 0], [width - cut, 0], [width, cut], [width, height], [0, height]];
+    const corners = [
+      [0, 0],
+      [width - cut, 0],
+      [width, cut],
+      [width, height],
+      [0, height],
+    ];
     for (const [right, down] of corners) pen.lineTo(x + right, y + down);
   } else {
     pen.roundRect(x, y, width, height, condition === "c" ? height / 2 : Math.floor(height / 9));
   }
   pen.fill();
-  pen.lineWidth = height > 16 ? 1.5 : 1;
+  pen.lineWidth = height > 16 ? 1.5 : height > 9 ? 1 : 0.75;
   if (condition === "n") {
     pen.strokeStyle = colours.named("alarm");
     pen.stroke();
   }
   pen.fillStyle = pen.strokeStyle = shade.ink;
-  if (width === height) return paintMark(pen, pack, x + width / 2, y + height / 2, Math.max(height / 5, 1.7));
+  if (width === height) return paintMark(pen, pack, x + width / 2, y + height / 2, Math.max(height / 5, 1.5));
   const inset = condition === "c" ? 16 : 9;
   pen.font = `11px ${colours.font}`;
   pen.fillText(shortened(pen, name, width - 2 * inset), x + inset, y + height * 0.3);
@@ -124,7 +163,7 @@ function paintMark(pen, pack, x, y, reach) {
   if (pack === "-") return;
   pen.beginPath();
   if (pack === "U") {
-    pen.arc(x, y, reach * 0.8, 0, 2 * Math.PI);
+    pen.arc(x, y, reach * 0.65, 0, 2 * Math.PI);
     return pen.fill();
   }
   for (const side of pack === "D" ? [1, -1] : [1]) {
@@ -135,7 +174,8 @@ function paintMark(pen, pack, x, y, reach) {
 }
 
 /** Keeps both ends, since names tend to differ at the last. */
-function shortened(pen, text, width) {
+function shortened(pen, name, width) {
+  const text = visible(name);
   if (pen.measureText(text).width <= width) return text;
   const letters = [...text];
   const cut = (kept) => `${letters.slice(0, kept).join("")}…${letters.slice(-kept).join("")}`;

@@ -8,16 +8,28 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export function showCharts(timeline, view) {
   if (!timeline) return;
-  const at = view.asked.at && (Date.parse(view.asked.at) / 1000 - timeline.start) / (timeline.end - timeline.start);
+  const at =
+    view.asked.at && (Date.parse(view.asked.at) / 1000 - timeline.start) / (timeline.end - timeline.start);
   const chart = (label, caption, width, height, shapes) => [
     svg(
       "svg",
-      { class: "chart", role: "img", "aria-label": label, viewBox: `0 ${-height} ${width} ${height}`, preserveAspectRatio: "none" },
+      {
+        class: "chart",
+        role: "img",
+        "aria-label": label,
+        viewBox: `0 ${-height} ${width} ${height}`,
+        preserveAspectRatio: "none",
+      },
       svg("path", { class: "grid", d: `M0 ${-height}H${width}M0 ${-height / 2}H${width}` }),
       shapes,
       at && at >= 0 && at <= 1 ? svg("path", { class: "cursor", d: `M${at * width} 0V${-height}` }) : null,
     ),
-    h("div.ends", h("span", clock(1000 * timeline.start)), h("span", timeline.whole ? caption : "reading the log…"), h("span", "now")),
+    h(
+      "div.ends",
+      h("span", clock(1000 * timeline.start)),
+      h("span", timeline.whole ? caption : "reading the log…"),
+      h("span", "now"),
+    ),
   ];
   fill($("moves-chart"), movesChart(timeline.moves, chart));
 
@@ -25,7 +37,12 @@ export function showCharts(timeline, view) {
   const { rows, total } = view.pools;
   fill(
     $("pools"),
-    total ? h("ul.rows", rows.map((pool) => poolRow(pool, sizes.get(pool.name) ?? [], chart))) : empty("The fleet has no pools."),
+    total
+      ? h(
+          "ul.rows",
+          rows.map((pool) => poolRow(pool, sizes.get(pool.name) ?? [], chart)),
+        )
+      : empty("The fleet has no pools."),
     total > rows.length && h("p.muted", `and ${number(total - rows.length)} more`),
   );
 }
@@ -38,7 +55,9 @@ function movesChart(moves, chart) {
       const height = moves[outcome][bucket];
       top += height;
       const title = svg("title", {}, `${number(height)} ${outcome}`);
-      return height ? svg("rect", { class: outcome, x: bucket + 0.1, y: -top, width: 0.8, height }, title) : null;
+      return height
+        ? svg("rect", { class: outcome, x: bucket + 0.1, y: -top, width: 0.8, height }, title)
+        : null;
     });
   });
   const counts = OUTCOMES.map((outcome) => `${number(sum(moves[outcome]))} ${outcome}`).join(", ");
@@ -61,8 +80,18 @@ function poolRow(pool, sizes, chart) {
   const coming = pool.target === pool.size ? "" : `, going to ${number(pool.target)}`;
   return h(
     "li",
-    h("div.line", h("strong.name", pool.name), pill("", `${counted(pool.size, "node")}${coming} · ${pool.min} to ${pool.max} allowed`)),
+    h(
+      "div.line",
+      h("strong.name", pool.name),
+      pill("", `${counted(pool.size, "node")}${coming} · ${pool.min} to ${pool.max} allowed`),
+    ),
     pool.error && h("p.bad.small", pool.error),
-    chart(`Size of ${pool.name} over time: ${caption}`, caption, sizes.length || 1, 1.1 * Math.max(most, 1), shapes),
+    chart(
+      `Size of ${pool.name} over time: ${caption}`,
+      caption,
+      sizes.length || 1,
+      1.1 * Math.max(most, 1),
+      shapes,
+    ),
   );
 }

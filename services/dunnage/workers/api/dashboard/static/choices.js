@@ -1,8 +1,9 @@
 // What the reader has chosen to see. It is kept after the # of the address, so that a link shows the same.
 
-const NAMES = ["fleet", "at", "span", "by", "shade", "node", "workload", "find", "waiting", "notes"];
+const NAMES = ["fleet", "at", "span", "by", "shade", "order", "node", "workload", "find", "waiting", "notes"];
 const VALID = {
   at: (text) => !Number.isNaN(Date.parse(text)),
+  order: (text) => text === "name" || text === "load",
   span: (text) => /^\d{1,9}$/.test(text),
   waiting: (text) => /^\d{1,9}$/.test(text),
   notes: (text) => /^\d{1,9}$/.test(text),
@@ -23,7 +24,8 @@ export function choose(changes) {
   for (const listener of listeners) listener(changes);
 }
 
-export const written = (values) => String(new URLSearchParams(Object.entries(values).filter(([, value]) => value)));
+export const written = (values) =>
+  String(new URLSearchParams(Object.entries(values).filter(([, value]) => value)));
 
 function fromAddress() {
   const given = new URLSearchParams(location.hash.slice(1));

@@ -1,12 +1,14 @@
 // Building the page. Text only ever becomes text nodes and attribute values, never markup.
 
+import { visible } from "./format.js";
+
 export const $ = (id) => document.getElementById(id);
 
 function made(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (value !== undefined) element.setAttribute(name, value);
   }
-  element.append(...present(children));
+  element.append(...present(children).map((child) => (typeof child === "string" ? visible(child) : child)));
   return element;
 }
 
@@ -39,13 +41,20 @@ export function refocus(container, key) {
 
 /** `options` are pairs of value and text. */
 export function offer(select, options, chosen) {
-  fill(select, options.map(([value, text]) => h("option", { value }, text)));
+  fill(
+    select,
+    options.map(([value, text]) => h("option", { value }, text)),
+  );
   if (select.value !== chosen) select.value = chosen;
 }
 
 /** A button that shows a node or a workload in the inspector. `place` tells it from a twin in its list. */
 export const link = (kind, name, place = "") =>
-  h("button.name", { type: "button", "data-kind": kind, "data-name": name, "data-key": `${place}/${kind}/${name}` }, name);
+  h(
+    "button.name",
+    { type: "button", "data-kind": kind, "data-name": name, "data-key": `${place}/${kind}/${name}` },
+    name,
+  );
 
 const TONES = new Map([
   ...["running", "succeeded", "leading", "Use"].map((word) => [word, "good"]),
@@ -69,11 +78,22 @@ export function meter(...shares) {
 
 /** Each row starts with its heading. `numeric` lists the columns that are aligned right. */
 export function table(classes, titles, rows, numeric = []) {
-  const cell = (tag, content, column, scope) => h(tag + (numeric.includes(column) ? ".number" : ""), { scope }, content);
-  const body = (content, column) => (column ? cell("td", content, column) : cell("th", content, column, "row"));
+  const cell = (tag, content, column, scope) =>
+    h(tag + (numeric.includes(column) ? ".number" : ""), { scope }, content);
+  const body = (content, column) =>
+    column ? cell("td", content, column) : cell("th", content, column, "row");
   return h(
     `table${classes}`,
-    h("thead", h("tr", titles.map((title, column) => cell("th", title, column, "col")))),
-    h("tbody", rows.map((row) => h("tr", row.map(body)))),
+    h(
+      "thead",
+      h(
+        "tr",
+        titles.map((title, column) => cell("th", title, column, "col")),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map((row) => h("tr", row.map(body))),
+    ),
   );
 }

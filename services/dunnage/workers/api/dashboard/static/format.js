@@ -4,13 +4,21 @@ const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const CLOCK = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
 
-export const number = (value) => NUMBER.format(value);
+export const number = (value) => NUMBER.format(value < 1000 ? value : Math.round(value));
+
+/** Spells out control characters and those that turn the text around, so that no name passes for another. */
+export const visible = (text) =>
+  text.replace(
+    /[\p{Cc}\p{Bidi_Control}]/gu,
+    (sign) => `\\u${sign.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export const percent = ({ reserved, limit }) => `${limit ? Math.floor((100 * reserved) / limit) : 0}%`;
 
-export const resourceName = (name) => (name === "memory" ? "Memory" : /^[cg]pu$/.test(name) ? name.toUpperCase() : name);
+export const resourceName = (name) =>
+  name === "memory" ? "Memory" : /^[cg]pu$/.test(name) ? name.toUpperCase() : name;
 
 /** "12 of 64 GiB" */
 export function portion({ name, bytes, reserved, limit }) {

@@ -12,7 +12,7 @@ export function showHealth(health, unknown) {
   const replicas = health.workers.map((one) => [
     one.worker,
     one.mode,
-    pill(one.ready ? one.role : "not ready"),
+    pill(one.fault ? "failed" : one.ready ? one.role : "not ready"),
     one.behind === null ? "–" : number(one.behind),
     h("span", { title: one.process }, one.process),
   ]);
@@ -22,7 +22,9 @@ export function showHealth(health, unknown) {
     h(
       "div.pills",
       pill("", `Inbox: ${number(inbox.waiting)} waiting`),
-      redisBehind === null ? pill("failed", "Redis: not read") : pill("", `Redis: ${number(redisBehind)} behind`),
+      redisBehind === null
+        ? pill("failed", "Redis: not read")
+        : pill("", `Redis: ${number(redisBehind)} behind`),
       pill(deadLetters ? "obstacle" : "", counted(deadLetters, "dead letter")),
     ),
     h(
@@ -37,5 +39,7 @@ export function showHealth(health, unknown) {
 function verdict(health, unknown) {
   if (unknown) return ["bad", "? Out of reach"];
   if (!health.healthy) return ["bad", "✕ Not healthy"];
-  return health.warnings.length ? ["warn", `! Healthy, ${counted(health.warnings.length, "warning")}`] : ["good", "✓ Healthy"];
+  return health.warnings.length
+    ? ["warn", `! Healthy, ${counted(health.warnings.length, "warning")}`]
+    : ["good", "✓ Healthy"];
 }

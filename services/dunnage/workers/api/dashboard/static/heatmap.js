@@ -6,6 +6,8 @@ import { $, fill, offer, table } from "./dom.js";
 import { number, resourceName } from "./format.js";
 import { inspect } from "./inspector.js";
 
+// More cells than this are only noise in the order of their names.
+const MOST_BY_NAME = 200;
 const CONDITIONS = { n: "not ready", o: "over budget", c: "closed" };
 
 const canvas = $("map");
@@ -18,8 +20,10 @@ let cursor = null;
 const grouping = () => choices.by.replace(/^label:/, "") || "pool";
 
 export function showMap(fresh) {
-  map = fresh;
-  const including = (options, value, text) => (options.some(([one]) => one === value) ? options : [...options, [value, text]]);
+  $("order").value = choices.order || (fresh.names.length > MOST_BY_NAME ? "load" : "name");
+  map = $("order").value === "load" ? byLoad(fresh) : fresh;
+  const including = (options, value, text) =>
+    options.some(([one]) => one === value) ? options : [...options, [value, text]];
   const labels = map.labels.map((key) => [`label:${key}`, `label ${key}`]);
   offer($("by"), including([["", "pool"], ["zone", "zone"], ...labels], choices.by, grouping()), choices.by);
   const resources = map.totals.map(({ name }) => [`resource:${name}`, resourceName(name)]);
@@ -27,6 +31,23 @@ export function showMap(fresh) {
   offer($("shade"), including(shades, choices.shade, choices.shade), choices.shade);
   redrawMap();
   showGroups();
+}
+
+/** In each group, nodes in trouble come first, and then each pack-left state from full to empty. */
+function byLoad({ names, use, pack, condition, ...rest }) {
+  const groupOf = rest.groups.flatMap((group, place) => Array(group.count).fill(place));
+  const rank = names.map((_, index) => 4 * "noc-".indexOf(condition[index]) + "UAD-".indexOf(pack[index]));
+  const order = [...names.keys()].sort(
+    (a, b) => groupOf[a] - groupOf[b] || rank[a] - rank[b] || use[b] - use[a],
+  );
+  const ordered = (values) => order.map((index) => values[index]);
+  return {
+    ...rest,
+    names: ordered(names),
+    use: ordered(use),
+    pack: ordered(pack).join(""),
+    condition: ordered(condition).join(""),
+  };
 }
 
 export function redrawMap() {
@@ -60,13 +81,19 @@ function showCursor() {
     pen.roundRect(x - 2, y - 2, width + 4, height + 4, height / 7);
     pen.stroke();
   }
-  const hint = map.names.length ? "Point at a node, or use the arrow keys. Click or Enter shows it." : "The fleet has no nodes.";
+  const hint = map.names.length
+    ? "Point at a node, or use the arrow keys. Click or Enter shows it."
+    : "The fleet has no nodes.";
   fill($("readout"), at < 0 ? hint : inWords(at));
 }
 
 function inWords(index) {
   const [use, pack] = [map.use[index], PACK[map.pack[index]]];
-  const facts = [use >= 0 && `${use}% reserved`, pack && `pack-left ${pack}`, CONDITIONS[map.condition[index]]];
+  const facts = [
+    use >= 0 && `${use}% reserved`,
+    pack && `pack-left ${pack}`,
+    CONDITIONS[map.condition[index]],
+  ];
   return [map.names[index], groupName(bandOf(grid, index), grouping()), ...facts].filter(Boolean).join(" · ");
 }
 
@@ -74,14 +101,29 @@ function showGroups() {
   let first = 0;
   const rows = map.groups.map((group) => {
     const part = (values) => values.slice(first, first + group.count);
-    const counts = (values, signs) => Object.keys(signs).map((sign) => number(part(values).split(sign).length - 1));
+    const counts = (values, signs) =>
+      Object.keys(signs).map((sign) => number(part(values).split(sign).length - 1));
     const uses = part(map.use).filter((use) => use >= 0);
     const mean = uses.length ? `${Math.round(uses.reduce((total, use) => total + use) / uses.length)}%` : "–";
-    const row = [groupName(group, grouping()), number(group.count), mean, ...counts(map.pack, PACK), ...counts(map.condition, CONDITIONS)];
+    const row = [
+      groupName(group, grouping()),
+      number(group.count),
+      mean,
+      ...counts(map.pack, PACK),
+      ...counts(map.condition, CONDITIONS),
+    ];
     first += group.count;
     return row;
   });
-  const titles = ["Group", "Nodes", "Mean reserved", ...Object.values(PACK), "Not ready", "Over budget", "Closed"];
+  const titles = [
+    "Group",
+    "Nodes",
+    "Mean reserved",
+    ...Object.values(PACK),
+    "Not ready",
+    "Over budget",
+    "Closed",
+  ];
   fill($("groups"), table(".groups", titles, rows, [...titles.keys()].slice(1)));
 }
 
@@ -96,8 +138,14 @@ function stepFrom(index, key) {
   return {
     ArrowLeft: Math.max(index - 1, 0),
     ArrowRight: Math.min(index + 1, map.names.length - 1),
-    ArrowUp: index - grid.columns >= band.first ? index - grid.columns : within(above, (one) => lastRow(one) + column),
-    ArrowDown: index < lastRow(band) ? within(band, () => index + grid.columns) : within(below, (one) => one.first + column),
+    ArrowUp:
+      index - grid.columns >= band.first
+        ? index - grid.columns
+        : within(above, (one) => lastRow(one) + column),
+    ArrowDown:
+      index < lastRow(band)
+        ? within(band, () => index + grid.columns)
+        : within(below, (one) => one.first + column),
     PageUp: (above ?? band).first,
     PageDown: below?.first ?? last(band),
     Home: 0,
@@ -130,7 +178,10 @@ canvas.addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
-canvas.addEventListener("focus", () => map.names.length && canvas.matches(":focus-visible") && announce(cursorIndex()));
+canvas.addEventListener(
+  "focus",
+  () => map.names.length && canvas.matches(":focus-visible") && announce(cursorIndex()),
+);
 canvas.addEventListener("pointermove", ({ offsetX, offsetY }) => moveTo(indexAt(grid, offsetX, offsetY)));
 canvas.addEventListener("pointerleave", () => moveTo(-1));
 canvas.addEventListener("click", ({ offsetX, offsetY }) => {
@@ -138,7 +189,7 @@ canvas.addEventListener("click", ({ offsetX, offsetY }) => {
   if (index >= 0) inspect("node", map.names[index]);
 });
 
-for (const choice of ["by", "shade"]) {
+for (const choice of ["by", "shade", "order"]) {
   $(choice).addEventListener("change", ({ target }) => choose({ [choice]: target.value }));
 }
 addEventListener("resize", redrawMap);

@@ -11,7 +11,8 @@ let subject = "";
 
 export function inspect(kind, name) {
   const from = document.activeElement;
-  if (!$("inspector").contains(from)) opener = { part: from.closest(".scroll") ?? from, key: from.dataset.key };
+  if (!$("inspector").contains(from))
+    opener = { part: from.closest(".scroll") ?? from, key: from.dataset.key };
   choose({ node: "", workload: "", [kind]: name });
   $("detail").focus({ preventScroll: true });
   $("inspector").scrollIntoView({ block: "nearest" });
@@ -25,8 +26,10 @@ function close() {
 
 export function showInspector(view) {
   const { node, workload, find, at } = view.asked;
-  const absent = (kind, name) => empty(`There ${at ? "was" : "is"} no ${kind} “${name}” ${at ? "at this time" : "now"}.`);
-  if (workload) fill($("detail"), view.workload ? workloadDetail(view.workload) : absent("workload", workload));
+  const absent = (kind, name) =>
+    empty(`There ${at ? "was" : "is"} no ${kind} “${name}” ${at ? "at this time" : "now"}.`);
+  if (workload)
+    fill($("detail"), view.workload ? workloadDetail(view.workload) : absent("workload", workload));
   else if (node) fill($("detail"), view.node ? nodeDetail(view.node) : absent("node", node));
   else fill($("detail"), results(view.found, find));
   $("back").hidden = !(node || workload);
@@ -40,13 +43,34 @@ function results({ workloads, nodes, total }, text) {
   const rest = total - workloads.length - nodes.length;
   if (!total) return empty(text ? "No name holds that text." : "The fleet has no workloads.");
   return [
-    nodes.length > 0 && [h("h3", "Nodes"), h("ul.rows", nodes.map((name) => h("li", link("node", name))))],
-    workloads.length > 0 && [h("h3", "Newest workloads: pick one to see its decision"), h("ul.rows", workloads.map(workloadRow))],
+    nodes.length > 0 && [
+      h("h3", "Nodes"),
+      h(
+        "ul.rows",
+        nodes.map((name) => h("li", link("node", name))),
+      ),
+    ],
+    workloads.length > 0 && [
+      h("h3", "Newest workloads: pick one to see its decision"),
+      h("ul.rows", workloads.map(workloadRow)),
+    ],
     rest > 0 && h("p.muted.small", `and ${number(rest)} more, which a search narrows down`),
   ];
 }
 
-function workloadDetail({ workload, state, node, devices, requests, reason, decision, now, answer, moves, notes }) {
+function workloadDetail({
+  workload,
+  state,
+  node,
+  devices,
+  requests,
+  reason,
+  decision,
+  now,
+  answer,
+  moves,
+  notes,
+}) {
   const numbers = Object.entries(devices).map(([name, used]) => `, ${name} ${used.join(" and ")}`);
   const decided = (one) => `${one.at ? `at ${clock(one.at)}, ` : ""}revision ${number(one.revision ?? 0)}`;
   return [
@@ -65,13 +89,21 @@ function funnel(title, { nodes, pipeline, filters = [], winner, runnerUp, neares
   let left = nodes;
   const rows = filters.map(({ filter, removed }) => {
     left -= removed;
-    return [filter, meter(left / nodes, removed / nodes), removed ? `−${number(removed)}` : "0", number(left)];
+    return [
+      filter,
+      meter(left / nodes, removed / nodes),
+      removed ? `−${number(removed)}` : "0",
+      number(left),
+    ];
   });
   const start = ["all nodes", meter(1), "", number(nodes)];
   return [
     h("h3", title),
     table(".bars.funnel", ["Filter", h("span.unseen", "Share"), "Removed", "Left"], [start, ...rows], [2, 3]),
-    winner && [h("h3", "Scores, pipeline “", h("span.name", pipeline), "”"), scores([winner, runnerUp].filter(Boolean), title)],
+    winner && [
+      h("h3", "Scores, pipeline “", h("span.name", pipeline), "”"),
+      scores([winner, runnerUp].filter(Boolean), title),
+    ],
     nearestMiss && [h("h3", "Nearest miss"), miss(nearestMiss, title)],
   ];
 }
@@ -87,11 +119,17 @@ function scores(ranked, place) {
   // A score below zero is drawn like the nodes that a filter removes.
   const cell = (value) => h("div.score", meter(value / largest, -value / largest), value.toFixed(3));
   const titles = ranked.map((one, rank) => [rank ? "Next: " : "Best: ", link("node", one.node, place)]);
-  return table(".bars.scores", ["Weigher", ...titles], lines.map(([title, values]) => [title, ...values.map(cell)]));
+  return table(
+    ".bars.scores",
+    ["Weigher", ...titles],
+    lines.map(([title, values]) => [title, ...values.map(cell)]),
+  );
 }
 
 function miss({ node, filter, short = {} }, place) {
-  const lacks = Object.entries(short).map(([name, amount]) => `${name} ${amount}`).join(", ");
+  const lacks = Object.entries(short)
+    .map(([name, amount]) => `${name} ${amount}`)
+    .join(", ");
   return h("p", link("node", node, `${place}/miss`), lacks ? ` lacks ${lacks}` : ` was removed by ${filter}`);
 }
 
@@ -102,7 +140,11 @@ function nodeDetail(node) {
     ...node.taints.map(({ key, value, effect }) => `taint ${key}=${value}:${effect}`),
     ...Object.entries(node.overcommit).map(([name, ratio]) => `${name} overcommit ×${ratio}`),
   ];
-  const amounts = node.amounts.map((one) => [resourceName(one.name), meter(one.reserved / one.limit), portion(one)]);
+  const amounts = node.amounts.map((one) => [
+    resourceName(one.name),
+    meter(one.reserved / one.limit),
+    portion(one),
+  ]);
   const why = node.fault ?? (node.drain && `Closed by the ${node.drain.by}: ${node.drain.reason}`);
   return [
     h("h2.name", node.name),
@@ -116,10 +158,14 @@ function nodeDetail(node) {
     ),
     why && h("p.reason", why),
     table(".bars", ["Resource", h("span.unseen", "Share"), "Reserved"], amounts, [2]),
-    h("div.pills", tags.map((tag) => pill("", tag))),
+    h(
+      "div.pills",
+      tags.map((tag) => pill("", tag)),
+    ),
     h("h3", counted(node.charged, "workload")),
     h("ul.rows", node.residents.map(workloadRow)),
-    node.charged > node.residents.length && h("p.muted.small", `and ${number(node.charged - node.residents.length)} more`),
+    node.charged > node.residents.length &&
+      h("p.muted.small", `and ${number(node.charged - node.residents.length)} more`),
   ];
 }
 

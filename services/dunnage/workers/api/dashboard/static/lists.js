@@ -10,7 +10,10 @@ export function showLists(view) {
   showFigures(view);
   showPage("waiting", view.waiting, waitingRow, "Every workload has a node.");
   showPage("notes", view.notes, noteRow, "Nothing is proposed, and nothing stands in a worker’s way.");
-  fill($("moves"), view.moves.length ? h("ul.rows", view.moves.map(moveRow)) : empty("There are no recent moves."));
+  fill(
+    $("moves"),
+    view.moves.length ? h("ul.rows", view.moves.map(moveRow)) : empty("There are no recent moves."),
+  );
 }
 
 function showFigures({ activity, map }) {
@@ -18,15 +21,28 @@ function showFigures({ activity, map }) {
     h("div.card", h("dt", title), h(`dd.value.${tone}`, value), h("dd.note", note));
   const waiting = activity.pending + activity.unschedulable;
   const having = (condition) => map.condition.split(condition).length - 1;
-  const ailing = [[having("n"), "not ready"], [having("o"), "over budget"], [having("c"), "closed"]]
+  const ailing = [
+    [having("n"), "not ready"],
+    [having("o"), "over budget"],
+    [having("c"), "closed"],
+  ]
     .filter(([count]) => count)
     .map(([count, words]) => `${number(count)} ${words}`);
   fill(
     $("figures"),
     figure("Nodes", number(activity.nodes), ailing.join(", ") || (activity.nodes ? "all ready" : "none yet")),
     figure("Workloads", number(activity.workloads), `${number(activity.workloads - waiting)} on nodes`),
-    figure("Waiting", number(waiting), `${number(activity.unschedulable)} fit nowhere`, activity.unschedulable ? "bad" : "plain"),
-    figure("Moving", number(activity.moving), activity.paused ? "paused" : counted(activity.proposed, "proposal")),
+    figure(
+      "Waiting",
+      number(waiting),
+      `${number(activity.unschedulable)} fit nowhere`,
+      activity.unschedulable ? "bad" : "plain",
+    ),
+    figure(
+      "Moving",
+      number(activity.moving),
+      activity.paused ? "paused" : counted(activity.proposed, "proposal"),
+    ),
     map.totals
       .slice(0, MAX_RESOURCE_FIGURES)
       .map((total) => figure(`${resourceName(total.name)} reserved`, percent(total), portion(total))),
@@ -36,7 +52,11 @@ function showFigures({ activity, map }) {
 function showPage(list, { rows, page, start, total }, row, otherwise) {
   fill($(list), rows.length ? h("ul.rows", rows.map(row)) : empty(otherwise));
   const turn = (to, label, sign, possible) =>
-    h("button", { type: "button", "aria-label": label, "aria-disabled": !possible, "data-key": label, "data-page": to }, sign);
+    h(
+      "button",
+      { type: "button", "aria-label": label, "aria-disabled": !possible, "data-key": label, "data-page": to },
+      sign,
+    );
   const pages = [
     `${number(start + 1)}–${number(start + rows.length)} of ${number(total)}`,
     turn(page - 1, "Previous page", "‹", page > 0),
@@ -54,11 +74,19 @@ for (const list of ["waiting", "notes"]) {
 }
 
 const waitingRow = ({ name, state, requests, reason }) =>
-  h("li", h("div.line", h("span", link("workload", name), " ", h("span.muted", requests)), pill(state)), h("p.muted", reason));
+  h(
+    "li",
+    h("div.line", h("span", link("workload", name), " ", h("span.muted", requests)), pill(state)),
+    h("p.muted", reason),
+  );
 
 export function noteRow({ worker, about, name, text, proposed }) {
   const subject = about === "node" || about === "workload" ? link(about, name, text) : h("span.name", name);
-  const head = h("div.line", h("span", subject, " ", h("span.muted", worker)), pill(proposed ? "proposed" : "obstacle"));
+  const head = h(
+    "div.line",
+    h("span", subject, " ", h("span.muted", worker)),
+    pill(proposed ? "proposed" : "obstacle"),
+  );
   return h("li", head, h("p.muted", text));
 }
 

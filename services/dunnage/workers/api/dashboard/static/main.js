@@ -8,15 +8,18 @@ import { showHealth } from "./health.js";
 import { redrawMap, showMap } from "./heatmap.js";
 import { showInspector } from "./inspector.js";
 import { showLists } from "./lists.js";
-import { Locked, ask, repeat, useToken } from "./server.js";
+import { Locked, Unwanted, ask, repeat, useToken } from "./server.js";
 import { showSlider } from "./slider.js";
 import { watchTheme } from "./theme.js";
 
-const REWIND_SECONDS = 300;
+// A large fleet may take this long to rewind.
+const VIEW_SECONDS = 300;
 const TIMELINE_MS = 4000;
 
 // `fleets` is null until the server has let us in. `view.asked` holds the choices that the view answers.
 let fleets, health, view, timeline, heardAt;
+// Lets the reader return to the present without waiting for the past.
+let rewinding;
 // Why the last request of each kind failed.
 const troubles = new Map();
 
@@ -27,7 +30,7 @@ const guarded = (kind, task) => async () => {
     troubles.delete(kind);
   } catch (error) {
     if (error instanceof Locked) lock();
-    else troubles.set(kind, error.message);
+    else if (!(error instanceof Unwanted)) troubles.set(kind, error.message);
   }
   showStanding();
 };
@@ -63,15 +66,24 @@ function viewChoices() {
 }
 
 // What of a view the charts show too.
-const charted = ({ moves, pools }) => JSON.stringify([moves.map((move) => move.state), pools.rows.map((pool) => pool.target)]);
+const charted = ({ moves, pools }) =>
+  JSON.stringify([moves.map((move) => move.state), pools.rows.map((pool) => pool.target)]);
 
 async function readView(stillWanted) {
   const asked = viewChoices();
-  const unchanged = view && written(asked) === written(view.asked) && (asked.at || view.revision === health?.revision);
+  const unchanged =
+    view && written(asked) === written(view.asked) && (asked.at || view.revision === health?.revision);
   if (unchanged && !troubles.has("view")) return;
-  const answer = await ask("dashboard/data/view", { ...asked, layout: String(view?.map.layout ?? "") }, REWIND_SECONDS);
+  rewinding = asked.at ? new AbortController() : undefined;
+  const known = view?.map;
+  const answer = await ask(
+    "dashboard/data/view",
+    { ...asked, layout: String(known?.layout ?? "") },
+    VIEW_SECONDS,
+    rewinding,
+  );
   if (!stillWanted()) return;
-  answer.map.names ??= view.map.names;
+  answer.map.names ??= known.names;
   if (view && charted(view) !== charted(answer)) refresh.timeline();
   view = { ...answer, asked };
   document.querySelector("main").hidden = false;
@@ -89,7 +101,8 @@ async function readTimeline(stillWanted) {
 }
 
 function showStanding() {
-  const failure = troubles.get("session") ?? troubles.get("health") ?? troubles.get("view") ?? troubles.get("timeline");
+  const failure =
+    troubles.get("session") ?? troubles.get("health") ?? troubles.get("view") ?? troubles.get("timeline");
   const since = view && heardAt ? ` What you see was read at ${clock(heardAt)}.` : "";
   const problems = fleets && health?.problems.length ? `Not healthy: ${health.problems.join("; ")}.` : "";
   fill($("trouble"), failure ? `Not live: ${failure}.${since} Trying again…` : problems);
@@ -101,7 +114,11 @@ function showStanding() {
   $("health").hidden = !(fleets && health);
   if (!fleets) return;
   document.title = `${choices.fleet} · Dunnage`;
-  offer($("fleet"), fleets.map((name) => [name, name]), choices.fleet);
+  offer(
+    $("fleet"),
+    fleets.map((name) => [name, name]),
+    choices.fleet,
+  );
   if (health) showHealth(health, troubles.has("health"));
   if (view && timeline) showSlider(timeline, view, Boolean(failure));
 }
@@ -120,7 +137,8 @@ onChoice((changes) => {
     refresh.health();
   }
   if ("fleet" in changes || "span" in changes) refresh.timeline();
-  if ("shade" in changes) redrawMap();
+  if (view && ("shade" in changes || "order" in changes)) showMap(view.map);
+  if (!choices.at) rewinding?.abort(new Unwanted());
   refresh.view();
   showStanding();
 });

@@ -10,22 +10,31 @@ const MAX_REST_MS = 10_000;
 
 export class Locked extends Error {}
 
+/** The reason with which to abort a request whose answer is of no use any more. */
+export class Unwanted extends Error {}
+
 export function useToken(token) {
   // A header holds bytes.
   sessionStorage.setItem(TOKEN, String.fromCharCode(...new TextEncoder().encode(token.trim())));
 }
 
-export async function ask(path, parameters = {}, seconds = 10) {
+export async function ask(path, parameters = {}, seconds = 10, request = new AbortController()) {
+  const limit = setTimeout(() => request.abort(), seconds * 1000);
   const token = sessionStorage.getItem(TOKEN);
   let response, body;
   try {
     response = await fetch(`${path}?${written(parameters)}`, {
       headers: token ? { Authorization: `Bearer ${token}` } : {},
-      signal: AbortSignal.timeout(seconds * 1000),
+      signal: request.signal,
     });
     body = await response.json();
   } catch {
-    throw new Error(response ? `the server answered with the status ${response.status}` : "the server does not answer");
+    if (request.signal.reason instanceof Unwanted) throw request.signal.reason;
+    throw new Error(
+      response ? `the server answered with the status ${response.status}` : "the server does not answer",
+    );
+  } finally {
+    clearTimeout(limit);
   }
   if (response.status === 401) throw new Locked();
   if (!response.ok) throw new Error(body.error);

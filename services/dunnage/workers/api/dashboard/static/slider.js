@@ -16,15 +16,23 @@ export function showSlider(timeline, view, outdated) {
   const at = choices.at && Date.parse(choices.at);
   if (!dragging) {
     period = { start: 1000 * timeline.start, length: 1000 * (timeline.end - timeline.start) };
-    slider.value = at ? Math.min(Math.round((STEPS * (at - period.start)) / period.length), STEPS - 1) : STEPS;
+    slider.value = at
+      ? Math.min(Math.round((STEPS * (at - period.start)) / period.length), STEPS - 1)
+      : STEPS;
   }
   slider.setAttribute("aria-valuetext", at ? clock(at) : "live");
   $("span").value = choices.span;
   const reach = `log reaches back to ${clock(1000 * timeline.reach)}`;
-  fill($("reach"), timeline.start > timeline.reach ? `From ${clock(period.start)}; the ${reach}` : `The ${reach}`);
+  fill(
+    $("reach"),
+    timeline.start > timeline.reach ? `From ${clock(period.start)}; the ${reach}` : `The ${reach}`,
+  );
   const reached = (at ? new Date(at).toISOString() : "") === view.asked.at;
   const when = at ? `As at ${clock(Math.max(at, 1000 * timeline.reach))}` : outdated ? "Not live" : "Live";
-  fill($("shown"), reached ? `${when}, revision ${number(view.revision)}` : `Going to ${at ? clock(at) : "the present"}…`);
+  fill(
+    $("shown"),
+    reached ? `${when}, revision ${number(view.revision)}` : `Going to ${at ? clock(at) : "the present"}…`,
+  );
   fill($("live"), at ? "Back to live" : "Freeze");
   $("live").classList.toggle("primary", Boolean(at));
   document.body.classList.toggle("past", Boolean(at || view.asked.at));
@@ -39,6 +47,8 @@ slider.addEventListener("input", () => {
   choose({ at: share < 1 ? new Date(period.start + share * period.length).toISOString() : "" });
 });
 
-$("live").addEventListener("click", () => choose({ at: choices.at ? "" : new Date(Date.now() + skew).toISOString() }));
+$("live").addEventListener("click", () =>
+  choose({ at: choices.at ? "" : new Date(Date.now() + skew).toISOString() }),
+);
 
 $("span").addEventListener("change", ({ target }) => choose({ span: target.value }));
