@@ -7,7 +7,7 @@ RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
 .PHONY: help demo test chaos failover e2e-servers e2e-operator e2e-kubernetes e2e-openstack lint schemas setup clean
-.PHONY: environment dev-environment servers test-servers browser kubernetes-servers openstack-servers
+.PHONY: environment dev-environment servers test-servers browser compose helm kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -30,10 +30,10 @@ failover: dev-environment servers ## Lose the leader of three NATS nodes, and a 
 e2e-servers: dev-environment servers ## Test TLS, permissions, hanging and clustered servers, and several fleets
 	@$(RUN) pytest -n 2 -o testpaths=tests/servers $(ARGS)
 
-e2e-operator: dev-environment servers browser ## Test what an operator touches: install, manual, dashboard and deployment
+e2e-operator: dev-environment test-servers browser compose ## Test what an operator touches: install, manual, dashboard and deployment (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/operator $(ARGS)
 
-e2e-kubernetes: dev-environment servers kubernetes-servers ## Test against a real Kubernetes control plane (needs micromamba)
+e2e-kubernetes: dev-environment servers kubernetes-servers helm ## Test against a real Kubernetes control plane (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/kubernetes $(ARGS)
 
 e2e-openstack: dev-environment servers kubernetes-servers openstack-servers ## Test against a real Keystone, Placement and Nova (needs micromamba)
@@ -69,6 +69,12 @@ test-servers:
 
 browser:
 	@infra/setup/browser.sh
+
+compose:
+	@infra/setup/conda.sh compose docker-compose=5.5.1
+
+helm:
+	@infra/setup/conda.sh helm kubernetes-helm=4.2.0
 
 kubernetes-servers:
 	@infra/setup/conda.sh kubernetes etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-client=1.34.3

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: servers.sh [--tests]
 # Provides nats-server and redis-server where the machine has none: Debian's packages unpacked
-# into .servers, or Homebrew's on macOS. The tests also need prometheus.
+# into .servers, or Homebrew's on macOS. The tests also need prometheus, promtool and redis-cli.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -51,9 +51,20 @@ provide() {
     fi
 }
 
+# Usage: companion PROGRAM OTHER, where OTHER came in the same packages as PROGRAM.
+companion() {
+    if [ -f ".servers/bin/$1" ]; then
+        sed "/^exec/s|bin/$1|bin/$2|" ".servers/bin/$1" >".servers/bin/$2"
+        chmod +x ".servers/bin/$2"
+    fi
+    works "$2" || echo "$2 is missing, and some tests need it. Put it on PATH." >&2
+}
+
 works nats-server || provide nats-server nats-server
 # Debian's redis-server is a link to a program in redis-tools.
 works redis-server || works valkey-server || provide redis redis-server redis-tools
 if [ "${1:-}" = --tests ]; then
     works prometheus || provide prometheus prometheus
+    works promtool || companion prometheus promtool
+    works redis-cli || companion redis-server redis-cli
 fi

@@ -13,7 +13,8 @@ from dunnage.cli.servers import HOST, Server, ServerError, free_port
 
 ROOT = Path(__file__).parents[3]
 PROGRAMS = ROOT / ".servers" / "kubernetes" / "bin"
-MANIFESTS = [ROOT / "infra" / "kubernetes", Path(__file__).with_name("neonvm-crds.yaml")]
+NEONVM = Path(__file__).with_name("neonvm-crds.yaml")
+MANIFESTS = [ROOT / "infra" / "kubernetes", NEONVM]
 # Not the node lifecycle controller, which would find that no kubelet reports and evict everything.
 CONTROLLERS = (
     "replicaset deployment statefulset daemonset disruption garbage-collector namespace"
@@ -155,8 +156,8 @@ def _run(*command, stdin=None):
 
 
 @contextmanager
-def control_plane(folder):
-    """A running control plane that has the shipped manifests and NeonVM's kinds."""
+def control_plane(folder, manifests=MANIFESTS):
+    """A running control plane that has, by default, the shipped manifests and NeonVM's kinds."""
     folder.mkdir(exist_ok=True)
     plane = ControlPlane(folder)
     with ExitStack() as stack:
@@ -164,7 +165,7 @@ def control_plane(folder):
             stack.callback(server.kill)
         plane.etcd.start()
         plane.api.start()
-        plane.kubectl("create", *(f"--filename={path}" for path in MANIFESTS))
+        plane.kubectl("create", *(f"--filename={path}" for path in manifests))
         # The garbage collector looks for new kinds only twice a minute, so it starts after them.
         plane.kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
         plane.controllers.start()

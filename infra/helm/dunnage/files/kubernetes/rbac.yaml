@@ -1,0 +1,128 @@
+# Dunnage's account, and one role for each job. Leave out the role and binding of a job that you do not use.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: dunnage
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: dunnage
+  namespace: dunnage
+---
+# Always needed. Alone, it is enough for `dunnage plan --kubeconfig` and for workers in observe mode.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dunnage-read
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces, persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes]
+    verbs: [list, watch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
+  - apiGroups: [assignments.kube-valet.io]
+    resources: [nodeassignmentgroups]
+    verbs: [list, watch]
+  - apiGroups: [vm.neon.tech]
+    resources: [virtualmachinemigrations]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dunnage-read
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-read}
+subjects:
+  - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
+---
+# The scheduler: binds pods, and says why others wait.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dunnage-schedule
+rules:
+  - apiGroups: [""]
+    resources: [pods/binding, events]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dunnage-schedule
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-schedule}
+subjects:
+  - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
+---
+# Moves: evicts pods, within their disruption budgets.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dunnage-move
+rules:
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dunnage-move
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-move}
+subjects:
+  - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
+---
+# Pack-left, drains and `dunnage release`: labels, taints and cordons nodes, and keeps the groups' finalizers and status.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dunnage-nodes
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  - apiGroups: [assignments.kube-valet.io]
+    resources: [nodeassignmentgroups]
+    verbs: [get, patch]
+  - apiGroups: [assignments.kube-valet.io]
+    resources: [nodeassignmentgroups/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dunnage-nodes
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-nodes}
+subjects:
+  - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
+---
+# NeonVM: approves grants, and starts and cleans up migrations.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dunnage-neonvm
+rules:
+  - apiGroups: [vm.neon.tech]
+    resources: [virtualmachines]
+    verbs: [get, patch]
+  - apiGroups: [vm.neon.tech]
+    resources: [virtualmachinemigrations]
+    verbs: [get, create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dunnage-neonvm
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-neonvm}
+subjects:
+  - {kind: ServiceAccount, name: dunnage, namespace: dunnage}

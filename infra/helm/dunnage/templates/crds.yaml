@@ -1,0 +1,15 @@
+{{- range list "kubernetes/crds.yaml" "cortex/crd.yaml" }}
+{{- $crd := $.Files.Get (printf "files/%s" .) | fromYaml }}
+{{- if get $.Values.crds $crd.spec.names.plural }}
+{{- $found := lookup $crd.apiVersion $crd.kind "" $crd.metadata.name }}
+{{- $owner := dig "metadata" "annotations" dict $found }}
+{{- $ours := and (eq (get $owner "meta.helm.sh/release-name") $.Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") $.Release.Namespace) }}
+{{- if or (not $found) $ours }}
+{{- $_ := set $crd.metadata "labels" (include "dunnage.labels" $ | fromYaml) }}
+{{- /* Deleting a definition would delete the user's objects. */}}
+{{- $_ := set $crd.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+---
+{{ toYaml $crd }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,1 @@
+../helm/dunnage/files/alerts.yaml
