@@ -404,3 +404,11 @@ def test_consolidation_prefers_a_destination_that_it_will_not_empty_in_turn():
         ("a", "n1", "n3"),
         ("b", "n2", "n3"),
     ]
+
+
+def test_consolidation_begins_with_the_node_that_takes_the_fewest_moves():
+    small = [vm(f"small{number}", 1, "n1") for number in range(3)]
+    fleet = Fleet(
+        policy(consolidate=True), nodes(3), small, vm("large", 5, "n2"), workload("fixed", 4, on="n3")
+    )
+    assert moved(fleet.deschedule())[0] == ("large", "n2", "n3")

@@ -93,7 +93,7 @@ def test_move_holds_both_nodes_for_the_move_time():
 
 
 def test_next_move_starts_when_the_last_ends_and_not_at_the_next_interval():
-    trace = [stay("a", 0.5, node="n1"), stay("b", 0.5, node="n1"), stay("c", 3, node="n2")]
+    trace = [stay("a", 0.5, node="n1"), stay("b", 0.5, node="n1"), stay("c", 3, node="n2", migratable=False)]
     policy = {"consolidate": True, "moves": {"perNode": 1}}
     result = run(nodes(2), trace, policy, move_time=450, interval=HOUR)
     assert (result.moves, result.busy_node_hours) == (2, 1.25)

@@ -95,7 +95,9 @@ def within(state: State, reach: Reach, rows: Rows = EVERY_ROW) -> Mask:
 def free(nodes: Columns, resource: str, rows: Rows, *, soft: bool = False) -> Ints:
     column = nodes.resource(resource)
     room = column.limit[rows] - column.reserved[rows]
-    return np.maximum(np.minimum(room, column.watermark[rows] - column.load[rows]) if soft else room, 0)
+    if soft:
+        room = np.minimum(room, column.watermark[rows] - column.load[rows])
+    return room.clip(0)
 
 
 class Room:

@@ -16,7 +16,7 @@ from dunnage.engine.columns import EVERY_ROW, Columns, Mask
 from dunnage.engine.matching import is_among, tags_of
 from dunnage.engine.planners.demand import Demand
 from dunnage.engine.planners.memory.results import ANYTHING, Results, on_group, on_neighbours, on_node
-from dunnage.engine.planners.mover import Mover, oldest_first
+from dunnage.engine.planners.mover import Mover, Shunned, oldest_first
 from dunnage.engine.planners.prospects import Reach, has_plug_in_filters, need_of, within
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
@@ -50,7 +50,7 @@ def drained(nodes: Columns) -> Mask:
 
 
 def least_needed_first(state: State, among: Mask, passing: Container[str] = ()) -> Iterator[NodeRecord]:
-    """Those that pack-left is emptying, then the least used, then the dearest.
+    """Those that pack-left is emptying, then those that take the fewest moves, the least used, the dearest.
 
     The order is that of the state at the start. A node is left out if it is in `passing` when its turn comes.
     """
@@ -62,7 +62,8 @@ def least_needed_first(state: State, among: Mask, passing: Container[str] = ()) 
         if pool.cost:
             cost[in_pool(nodes, pool.name)[rows]] = pool.cost
     penalty = nodes.of_nodes("pack-left", pack_penalty, rows)
-    for row in rows[np.lexsort((nodes.name_order(rows), -cost, nodes.use()[rows], -penalty))].tolist():
+    keys = -penalty, nodes.population[rows], nodes.use()[rows], -cost, nodes.name_order(rows)
+    for row in rows[np.lexsort(keys[::-1])].tolist():
         if (node := nodes.nodes[row]) and node.name not in passing:
             yield node
 
@@ -196,6 +197,9 @@ class Vacating:
     def _reach(self, node: NodeRecord) -> Reach:
         return "pooled" if node.pool in self._state.pools else "unpooled"
 
+    def _idle(self, node: NodeRecord) -> Shunned:
+        return {"not worth filling": ~within(self._state, self._reach(node))}
+
     def _moves_to_empty(self, node: NodeRecord) -> list[PlanMove]:
         """With none, the node is remembered as a dead end."""
         state, mover, account = self._state, self._mover, self._state.accounts.of(node.name)
@@ -229,8 +233,7 @@ class Vacating:
             _are_related(stuck, one) for one in residents if one is not stuck
         ):
             return False
-        idle = {"not worth filling": ~within(self._state, self._reach(node))}
-        return isinstance(self._mover.proposal(stuck, self._cause, "", idle), str)
+        return isinstance(self._mover.proposal(stuck, self._cause, "", self._idle(node)), str)
 
     def _rehearse(self, node: NodeRecord) -> list[PlanMove] | _Failure:
         """The moves that are left to empty a node, largest first, or why it cannot be done."""
@@ -243,7 +246,8 @@ class Vacating:
         for workload in residents:
             if hindrance := mover.hindrance(workload, self._cause):
                 return _Failure(f"{workload.name} cannot leave: {hindrance}")
-        moves, idle = [], {"not worth filling": ~within(state, self._reach(node))} if residents else {}
+        moves: list[PlanMove] = []
+        idle = self._idle(node)
         with state.speculation():
             if node.drain is None:
                 state.put("nodes", node.name, replace(node, drain=Drain(by=self._by, reason="")))

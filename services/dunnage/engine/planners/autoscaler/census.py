@@ -11,7 +11,8 @@ from dunnage_schemas.records import NodeRecord
 
 def offered(template: Template, resource: str) -> int:
     """Before overcommit."""
-    return template.capacity.get(resource, 0) + template.devices.get(resource, 0) * WHOLE
+    capacity: int = template.capacity.get(resource, 0)
+    return capacity + template.devices.get(resource, 0) * WHOLE
 
 
 class Census:
