@@ -174,6 +174,9 @@ def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
             **state_parts("mirror", mirror),
             **attributes("scheduler", fleet.scheduler, "_state"),
             **attributes("autoscaler", fleet.autoscaler),
+            **attributes("descheduler", fleet.descheduler),
+            **attributes("overcommit", fleet.rater),
+            **attributes("pack-left", fleet.balancer),
         },
     )
     assert mirror.tables == fleet.state.tables

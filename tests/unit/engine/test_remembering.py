@@ -1,8 +1,10 @@
 """What a planner remembers only spares it work."""
 
 from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from dunnage.engine import journal
 from dunnage.engine.notes import Notes, note_changes
@@ -16,8 +18,9 @@ from dunnage.engine.planners.prospects import Room
 from dunnage.engine.state import State
 from dunnage.engine.steps import Filter
 from dunnage.engine.steps.catalog import FILTERS
-from dunnage_schemas.inbound import WorkloadRemoval
-from tests.support.fleets import Fleet, moved, node, nodes, policy, vm, workload
+from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
+from dunnage_schemas.model import Metric
+from tests.support.fleets import Fleet, flat, moved, node, nodes, policy, pool, vm, workload
 from tests.support.histories import History
 
 
@@ -97,6 +100,76 @@ def live_through(history, steps):
 def test_after_any_history_each_plan_is_that_of_a_fresh_planner(seed, as_if_large, monkeypatch):
     monkeypatch.setitem(FILTERS._kinds, Parity.name, Parity)
     live_through(History(seed, [{"name": Parity.name}] * (seed % 6 == 5)), steps=40)
+
+
+def zoned(name, zone, cpu):
+    return node(name, cpu=cpu, labels={"zone": zone})
+
+
+def rule(app, **fields):
+    return [{"peers": {"labels": [{"key": "app", "values": [app]}]}, "topologyKey": "zone", **fields}]
+
+
+def peer(**fields):
+    return workload("peer", 0, on="tiny", labels={"app": "peer"}, **fields)
+
+
+# What keeps `w` from the roomy node, and what then frees it, though neither that node nor its own changes.
+OPENINGS = {
+    "its peer leaves": ({"peerAffinity": rule("peer", apart=True)}, peer(), WorkloadRemoval(name="peer")),
+    "its peer changes zones": ({"peerAffinity": rule("peer", apart=True)}, peer(), zoned("tiny", "c", 1)),
+    "its peer comes": ({"peerAffinity": rule("peer")}, [], peer()),
+    "its opponent leaves": ({}, peer(peerAffinity=rule("w", apart=True)), WorkloadRemoval(name="peer")),
+    "its spread evens": (
+        {"spread": rule("peer")},
+        [peer(), replace(peer(), name="b")],
+        WorkloadRemoval(name="b"),
+    ),
+    "a sample ages": ({}, Metric(name="cpu_steal_pct", value=50, node="roomy"), timedelta(minutes=6)),
+    "a failure is forgotten": ({}, [MoveRequest(workload="w"), "failed"], timedelta(minutes=11)),
+}
+
+
+@pytest.mark.parametrize("cause", [{"watermark": 0.5}, {"consolidate": True}])
+@pytest.mark.parametrize(("fields", "before", "opening"), OPENINGS.values(), ids=OPENINGS)
+def test_a_change_elsewhere_frees_a_stuck_workload(cause, fields, before, opening, as_if_large, monkeypatch):
+    monkeypatch.setattr(relief, "_LEAST_EXPLAINED", 0)
+    machines = [zoned("own", "a", 10), zoned("roomy", "b", 100), zoned("tiny", "b", 1)]
+    load = [vm("w", 6, "own", labels={"app": "w"}, **fields), workload("fixed", on="roomy")]
+    fleet = Fleet(policy(**cause, steal={}), machines, load)
+    for event in flat([before]):
+        if event == "failed":
+            fleet.finish_moves(event)
+            assert moved(fleet.deschedule()) == []
+            fleet.wait(minutes=11)
+        else:
+            fleet.see(event)
+    assert moved(fleet.deschedule()) == []
+    if isinstance(opening, timedelta):
+        fleet.now += opening
+    else:
+        fleet.see(opening)
+    assert moved(fleet.deschedule()) == [("w", "own", "roomy")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "newcomer", "grows"),
+    [({"peerAffinity": rule("peer")}, peer(), True), ({}, peer(peerAffinity=rule("w", apart=True)), False)],
+)
+def test_a_workload_on_a_real_node_changes_whether_a_pool_would_help(fields, newcomer, grows):
+    growing = pool(template={"capacity": {"cpu": 10}, "labels": {"zone": "b"}})
+    fleet = Fleet(growing, zoned("tiny", "b", 1), workload("w", 6, labels={"app": "w"}, **fields))
+    assert bool(fleet.autoscaler.plan(fleet.state, fleet.now).actions) != grows
+    fleet.see(newcomer)
+    assert bool(fleet.scale().actions) == grows
+
+
+def test_an_affinity_group_that_gains_a_new_home_draws_the_members_of_unchanged_nodes():
+    group = {"name": "g", "policy": "affinity"}
+    fleet = Fleet(policy(fixViolations=True), nodes(2), vm("w", 1, "n1", group=group))
+    assert moved(fleet.deschedule()) == []
+    fleet.see([workload(name, on="n2", group=group) for name in "ab"])
+    assert moved(fleet.deschedule()) == [("w", "n1", "n2")]
 
 
 def calls_of(monkeypatch, owner, name):
