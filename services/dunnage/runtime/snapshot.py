@@ -75,13 +75,10 @@ class Snapshot:
         """Raises unless the server that has this fleet answers, with data of a format that we read."""
         # A cluster's client learns of a fail-over only from a call that fails, so none is cancelled.
         if self._checking is None or self._checking.done():
-            self._checking = asyncio.gather(
-                self._redis.hget(self.key("head"), "format"), return_exceptions=True
-            )
-        (written,) = await asyncio.shield(self._checking)
-        if isinstance(written, BaseException):
-            raise written
-        check_format(written or 0)
+            self._checking = asyncio.ensure_future(self._redis.hget(self.key("head"), "format"))
+            # Its caller may be gone by the time that it fails.
+            self._checking.add_done_callback(lambda done: done.cancelled() or done.exception())
+        check_format(await asyncio.shield(self._checking) or 0)
 
     async def load(self, source: Log, checkpoints: Checkpoints) -> tuple[State, Tip] | None:
         """The state at the head, unless the snapshot is empty, partial, rolled back or of another log.
@@ -96,19 +93,23 @@ class Snapshot:
         for table in TABLES:
             cursor = 0 if self._size(head, table) else None
             while cursor is not None:
-                async with self._redis.pipeline(transaction=True) as transaction:
-                    transaction.hgetall(self.key("head"))
-                    transaction.hscan(self.key(table), cursor, count=_RECORDS_PER_READ)
-                    head, (cursor, records) = await transaction.execute()
+                head, cursor, records = await self._piece(table, cursor)
                 if last.revision > (last := _tip(head)).revision:
                     return None
                 for key, record in records.items():
                     decoding.put(table, key.decode(errors="replace"), record)
-                cursor = cursor or None
         if last != first and await History(source, checkpoints).advance(decoding, last.revision) != last:
             return None
         state = decoding.state()
         return (state, last) if self._is_whole(head, (len(state.tables[name]) for name in TABLES)) else None
+
+    async def _piece(self, table: str, cursor: int) -> tuple[Head, int | None, dict[bytes, bytes]]:
+        """Some records, with the head that they were read at and where to go on, if anywhere."""
+        async with self._redis.pipeline(transaction=True) as transaction:
+            transaction.hgetall(self.key("head"))
+            transaction.hscan(self.key(table), cursor, count=_RECORDS_PER_READ)
+            head, (cursor, records) = await transaction.execute()
+        return head, cursor or None, records
 
     async def contents(self) -> tuple[Image, Tip, bool]:
         """Whatever is there, and whether each hash has the size that the head gives."""

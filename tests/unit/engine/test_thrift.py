@@ -1,0 +1,59 @@
+"""What saves time or memory changes no record and no decision."""
+
+from dunnage.engine import explanations
+from dunnage.engine.explain import decide
+from dunnage.engine.planners.scheduler import Scheduler
+from dunnage.engine.shape import shape_of
+from dunnage.engine.steps.weighers import Fullness
+from dunnage_schemas.codec import encode
+from tests.support.fleets import Fleet, node, nodes, workload
+
+
+def test_a_packed_explanation_reads_as_it_was_logged(monkeypatch):
+    def placed():
+        fleet = Fleet(nodes(3, cpu=4), [workload(f"ü{number}", cpu=3) for number in range(5)])
+        fleet.schedule()
+        return fleet.state.explanations
+
+    plain = placed()
+    monkeypatch.setattr(explanations, "_RECENT", 1)
+    packed = placed()
+    assert sum(isinstance(one, bytes) for one in packed._stored.values()) == 4
+    assert dict(packed) == dict(plain)
+
+
+def test_replicas_share_their_parts_and_keep_their_own_order_of_labels():
+    orders = {"a": {"x": "1", "y": "2"}, "b": {"x": "1", "y": "2"}, "c": {"y": "2", "x": "1"}}
+    stored = Fleet(
+        node("n1"), [workload(name, on="n1", labels=one) for name, one in orders.items()]
+    ).state.workloads
+    assert stored["a"].labels is stored["b"].labels
+    assert b'"labels":{"y":"2","x":"1"}' in encode(stored["c"])
+    assert b"devices" not in encode(stored["c"])
+
+
+def test_workloads_of_one_size_share_their_scores_whatever_their_labels(monkeypatch):
+    scored, scores = [], Fullness.scores
+
+    def counting(self, columns, shape, rows):
+        scored.append(len(columns.present[rows]))
+        return scores(self, columns, shape, rows)
+
+    monkeypatch.setattr(Fullness, "scores", counting)
+    Fleet(nodes(100), [workload(f"w{number}", labels={"own": str(number)}) for number in range(5)]).schedule()
+    assert scored[1:] == [1, 1, 1, 1]
+
+
+def test_a_foreseen_decision_is_the_one_that_the_logged_workload_gets():
+    fleet, asked = Fleet(nodes(3), workload("there", on="n2")), workload("w")
+    foreseen = Scheduler().foresee(fleet.state, asked, fleet.now)
+    fleet.see(asked)
+    assert foreseen == decide(fleet.state.pipeline, "w", shape_of(fleet.state.workloads["w"]))
+
+
+def test_nothing_is_foreseen_ahead_of_a_workload_that_fits_again():
+    fleet = Fleet(node("n1", cpu=1), workload("parked", cpu=2))
+    fleet.schedule()
+    assert Scheduler().foresee(fleet.state, workload("w", cpu=1), fleet.now)
+    fleet.see(node("n1", cpu=2))
+    assert Scheduler().foresee(fleet.state, workload("w", cpu=1), fleet.now) is None
