@@ -9,6 +9,7 @@ import pytest
 import structlog
 from rich.pretty import pretty_repr
 
+from dunnage.cli import wiring
 from dunnage.cli.errors import BadInput
 from dunnage.cli.settings import Settings, read_settings
 from dunnage.runtime import causes, scraping
@@ -70,6 +71,21 @@ async def test_only_the_leading_ledger_exports_the_fleet_and_nodes_are_opt_in(li
     found = await scrape(live.name)
     assert "dunnage_workloads" not in found.names
     assert found.value("dunnage_leading", worker="ledger") == 0
+
+
+async def test_a_process_says_which_server_it_lacks_even_if_it_has_never_reached_it(fragile):
+    stop = await fragile.start("ledger")
+    fragile.servers.redis.kill()
+    found = await scrape(fragile.name)
+    assert found.by("server", "dunnage_server_up") == {"nats": 1, "redis": 0}
+    assert (found.value("dunnage_worker_ready"), found.value("dunnage_redis_lag_facts")) == (1, None)
+
+    await stop()
+    fragile.servers.nats.kill()
+    settings = Settings(nats_url=fragile.servers.nats.url, redis_url=fragile.servers.redis.url)
+    async with alongside(wiring.application(settings, settings.served(fragile.name), ["packleft"]).run()):
+        await comes_to(fragile, 0, "dunnage_worker_ready", worker="packleft", mode="observe")
+        assert (await scrape(fragile.name)).by("server", "dunnage_server_up") == {"nats": 0}
 
 
 async def test_lag_shows_what_each_reader_has_yet_to_take(live, monkeypatch):

@@ -114,6 +114,16 @@ def test_settings_arrive_as_written(rendered, tmp_path):
     assert found["ClusterRoleBinding", "second-dunnage-read"]["roleRef"]["name"] == "dunnage-read"
 
 
+def test_the_manuals_values_give_settings_whose_files_are_mounted(rendered, tmp_path):
+    example = (ROOT / "docs" / "deployment.md").read_text().split("```text")[1].split("```")[0]
+    found = rendered(**yaml.safe_load(example))
+    (path := tmp_path / "settings.json").write_text(found["ConfigMap", "dunnage"]["data"]["settings.json"])
+    (container,) = found["Deployment", "dunnage-scheduler"]["spec"]["template"]["spec"]["containers"]
+    folder = read_settings(path).redis.password_file.rpartition("/")[0]
+    assert folder in [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert container["resources"] == {"requests": {"cpu": 1, "memory": "256Mi"}, "limits": {"memory": "2Gi"}}
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
