@@ -36,9 +36,13 @@ _URGENT_TRIES = 3
 
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
     """The workloads on a node that are not leaving it."""
-    residents = (state.workloads[name] for name in state.accounts.of(node).residents)
-    staying = (one for one in residents if not one.move and not is_leaving(one))
-    return sorted(staying, key=lambda one: turn_of(one)[1:])
+    residents = map(state.workloads.__getitem__, state.accounts.of(node).residents)
+    return sorted([one for one in residents if not (one.move or is_leaving(one))], key=age_of)
+
+
+def age_of(workload: WorkloadRecord) -> tuple[object, ...]:
+    """Sorts the oldest first."""
+    return turn_of(workload)[1:]
 
 
 def left_before(state: State, workload: WorkloadRecord) -> list[str]:
@@ -78,7 +82,9 @@ class Mover:
     def next_timer(self, workloads: Iterable[WorkloadRecord]) -> datetime | None:
         """When time alone next changes whether these may move, or where to."""
         state, rest = self.state, self.state.policy.moves.cool_down
-        past = (state.moves[key] for one in workloads for key in state.moves_by_workload.of(one.name))
+        if not (moved := [one.name for one in workloads if one.name in state.moves_by_workload]):
+            return None
+        past = (state.moves[key] for name in moved for key in state.moves_by_workload[name])
         ends = (move.finished_at + wait for move in past if move.finished_at for wait in (rest, 2 * rest))
         return min((end for end in ends if end > self.now), default=None)
 

@@ -92,6 +92,10 @@ def within(state: State, reach: Reach, rows: Rows = EVERY_ROW) -> Mask:
     return in_use | fixed if reach == "pooled" else in_use & fixed
 
 
+def drained(nodes: Columns, rows: Rows = EVERY_ROW) -> Mask:
+    return nodes.where("drained", lambda node: node.drain is not None, rows)
+
+
 def free(nodes: Columns, resource: str, rows: Rows, *, soft: bool = False) -> Ints:
     column = nodes.resource(resource)
     room = column.limit[rows] - column.reserved[rows]
@@ -192,7 +196,7 @@ class Room:
 def met_on(state: State, needs: Iterable[Need], rows: RowNumbers) -> Iterator[Need]:
     """The needs that one of a few rows meets."""
     nodes = state.columns
-    rows = rows[~nodes.where("drained", lambda node: node.drain is not None, rows)]
+    rows = rows[~drained(nodes, rows)]
     if not len(rows):
         return iter(())
     most = {

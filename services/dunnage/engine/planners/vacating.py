@@ -17,7 +17,7 @@ from dunnage.engine.matching import is_among, tags_of
 from dunnage.engine.planners.demand import Demand
 from dunnage.engine.planners.memory.results import ANYTHING, Results, on_group, on_neighbours, on_node
 from dunnage.engine.planners.mover import Mover, Shunned, oldest_first
-from dunnage.engine.planners.prospects import Reach, has_plug_in_filters, need_of, within
+from dunnage.engine.planners.prospects import Reach, drained, has_plug_in_filters, need_of, within
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
 from dunnage.engine.sizing import has_settled, timers_of
@@ -43,10 +43,6 @@ def reopen_all(state: State, by: Drainer) -> list[Action]:
 
 def in_pool(nodes: Columns, pool: str) -> Mask:
     return nodes.where(("pool", pool), lambda node: node.pool == pool, EVERY_ROW)
-
-
-def drained(nodes: Columns) -> Mask:
-    return nodes.where("drained", lambda node: node.drain is not None, EVERY_ROW)
 
 
 def least_needed_first(state: State, among: Mask, passing: Container[str] = ()) -> Iterator[NodeRecord]:

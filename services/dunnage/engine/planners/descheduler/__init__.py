@@ -10,7 +10,7 @@ from dunnage.engine.planners.descheduler.relief import Relief, Watch
 from dunnage.engine.planners.descheduler.restless import AlwaysMigrate
 from dunnage.engine.planners.descheduler.steal import HighSteal
 from dunnage.engine.planners.descheduler.violations import Violations
-from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess
+from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, too_high
 from dunnage.engine.planners.memory.survey import Finding, Survey
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.stealing import Stealing
@@ -74,6 +74,6 @@ def plan_moves(state: State, now: datetime, drains: Plan | None = None) -> Plan:
 
 
 def _unrelieved(state: State, node: str) -> Finding[None]:
-    above = " and ".join(excess(state, node))
-    words = f"{node} is above its watermark for {above}, and no move was found to relieve it"
+    above = excess(state, node)
+    words = f"{too_high(node, above)}, and no move was found to relieve it"
     return Finding({("node", node): words} if above else {})

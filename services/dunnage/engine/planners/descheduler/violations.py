@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from dunnage.engine.amounts import is_leaving
-from dunnage.engine.backlog import turn_of
 from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
+from dunnage.engine.planners.mover import age_of
 from dunnage.engine.shape import labels_of, satisfies, selects, taints_of, terms_of, untolerated
 from dunnage.engine.state import State
 from dunnage.engine.steps.filters import member_limit
@@ -22,14 +22,24 @@ class Violations(NodeDetector, frozen=True):
     def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
         record = state.nodes[node]
         evicting = any(taint.effect == "NoExecute" for taint in taints_of(record))
-        suspects = []
-        for name in state.accounts.of(node).residents:
-            one = state.workloads[name]
-            bound = evicting or one.selector or one.node_affinity or one.traits or one.forbidden_traits
-            reason = _mismatch(one, record) if bound else None
-            if (reason or one.group) and not (one.move or is_leaving(one)):
-                suspects.append((turn_of(one)[1:], one, reason))
-        for _, workload, reason in sorted(suspects, reverse=True):
+        bound = [
+            one
+            for one in map(state.workloads.__getitem__, state.accounts.of(node).residents)
+            if evicting
+            or one.selector
+            or one.group
+            or one.node_affinity
+            or one.traits
+            or one.forbidden_traits
+        ]
+        suspects = [
+            (one, reason)
+            for one in bound
+            if (reason := _mismatch(one, record) or (evicting and _eviction(one, record))) or one.group
+        ]
+        for workload, reason in sorted(suspects, key=lambda suspect: age_of(suspect[0]), reverse=True):
+            if workload.move or is_leaving(workload):
+                continue
             if candidate := Candidate(workload, reason) if reason else _out_of_group(state, workload, node):
                 yield candidate
 
@@ -40,12 +50,18 @@ class Violations(NodeDetector, frozen=True):
 def _mismatch(workload: WorkloadRecord, node: NodeRecord) -> str | None:
     if workload.selector and not selects(terms_of(workload.selector), labels_of(node)):
         return f"{node.name} does not match its selector"
-    if not all(satisfies(rule, node) for rule in workload.node_affinity if not rule.weight):
-        return f"{node.name} is outside its node affinity"
-    has = node.traits.__contains__
-    if not all(map(has, workload.traits)) or any(map(has, workload.forbidden_traits)):
-        return f"{node.name} does not have the traits that it needs"
-    for taint in untolerated(workload.tolerations, node) if node.taints or node.marks else ():
+    for rule in workload.node_affinity:
+        if not (rule.weight or satisfies(rule, node)):
+            return f"{node.name} is outside its node affinity"
+    if workload.traits or workload.forbidden_traits:
+        traits = set(node.traits)
+        if not (traits.issuperset(workload.traits) and traits.isdisjoint(workload.forbidden_traits)):
+            return f"{node.name} does not have the traits that it needs"
+    return None
+
+
+def _eviction(workload: WorkloadRecord, node: NodeRecord) -> str | None:
+    for taint in untolerated(workload.tolerations, node):
         if taint.effect == "NoExecute":
             return f"{node.name} has the taint {taint.key}"
     return None

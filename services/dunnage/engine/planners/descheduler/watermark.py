@@ -20,6 +20,10 @@ def excess(state: State, name: str) -> list[str]:
     return [resource for resource, mark in marks.items() if account.load(resource) > mark]
 
 
+def too_high(node: str, resources: list[str]) -> str:
+    return f"{node} is above its watermark for {' and '.join(resources)}"
+
+
 class AboveWatermark(NodeDetector, frozen=True):
     """Oldest first, until enough is leaving. A wish that has not been granted counts as load."""
 
@@ -35,8 +39,9 @@ class AboveWatermark(NodeDetector, frozen=True):
 
     def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
         above = excess(state, node)
+        reason = too_high(node, above)
         for workload in oldest_first(state, node) if above else ():
             if workload.migratable and not workload.ballast and any(map(workload.requests.get, above)):
-                yield Candidate(workload, f"{node} is above its watermark for {' and '.join(above)}")
+                yield Candidate(workload, reason)
                 if state.workloads[workload.name].move:
-                    above = excess(state, node)
+                    reason = too_high(node, above := excess(state, node))

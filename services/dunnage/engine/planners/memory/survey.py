@@ -77,7 +77,8 @@ class Survey(Generic[T]):
         if finding.obstacles or finding.work is not None or finding.until or finding.groups:
             self.findings[name] = finding
             self.obstacles |= finding.obstacles
-            self.work.put(name, finding.work)
+            if finding.work is not None:
+                self.work.put(name, finding.work)
             if finding.until:
                 self._until[name] = finding.until
             for group in finding.groups:
