@@ -154,7 +154,7 @@ def test_the_keys_of_settings_and_fleet_files_are_those_of_the_manual():
     keys = keys_of(Settings, FleetFile)
     assert keys - words(*PAGES) == set()
     listed = {key for page in PAGES for key in first_column(page, r"Key\b.*|Under (?!`\[).*")}
-    assert {part for key in listed for part in key.split(".")} - keys == set()
+    assert {part for key in listed for part in re.findall(r"\w+", key)} - keys == set()
 
 
 def test_every_environment_variable_is_in_the_manual():

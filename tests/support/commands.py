@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+import structlog
 
 from dunnage.cli import client
 from dunnage.cli.main import main
@@ -29,6 +30,10 @@ def cli(monkeypatch, capsys):
     monkeypatch.setattr(client, "configure_logging", lambda _: None)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
 
+    # Workers in this process would log to the standard output that is read here.
+    earlier = structlog.get_config()
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["dunnage", *map(str, arguments)])
         capsys.readouterr()
@@ -38,4 +43,5 @@ def cli(monkeypatch, capsys):
         assert ended.value.code == status, done
         return done
 
-    return run
+    yield run
+    structlog.configure(**earlier)
