@@ -57,6 +57,7 @@ def running(environment, *arguments, stop=signal.SIGTERM):
 def test_the_demo_places_grows_sheds_and_shrinks_and_stops_its_servers(environment, ports):
     with running(environment, "demo", stop=signal.SIGINT) as read_until:
         for text in (
+            "Dashboard: http://127.0.0.1:",
             "placed ",
             "pool grows",
             "is above its watermark",
