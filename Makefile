@@ -6,7 +6,8 @@ ARGS ?=
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test chaos failover e2e-servers e2e-operator e2e-kubernetes e2e-openstack lint schemas setup clean
+.PHONY: help demo test chaos failover e2e-servers e2e-operator e2e-kubernetes e2e-openstack
+.PHONY: bench lint schemas setup clean
 .PHONY: environment dev-environment servers test-servers browser compose helm kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
@@ -38,6 +39,10 @@ e2e-kubernetes: dev-environment servers kubernetes-servers helm ## Test against 
 
 e2e-openstack: dev-environment servers kubernetes-servers openstack-servers ## Test against a real Keystone, Placement and Nova (needs micromamba)
 	@$(RUN) pytest -o testpaths=tests/openstack -o timeout=600 $(ARGS)
+
+bench: servers kubernetes-servers openstack-servers ## Measure against kube-scheduler, Nova and other limits (ARGS="--help" lists the parts)
+	@$(RUN) pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[bench]"
+	@$(RUN) python -m benchmarks $(ARGS)
 
 lint: dev-environment ## Check style, types, import layers and the generated schemas
 	@$(RUN) ruff check .

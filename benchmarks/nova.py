@@ -79,13 +79,17 @@ def _row(count: int) -> list[str]:
     vms = [_as_vm(one) for one in services.workloads(REQUESTS)]
     given = json.dumps({"hosts": _hosts(state), "requests": [_request(state, vm) for vm in vms]})
     script = Path(__file__).with_name("nova_pass.py")
-    theirs = json.loads(subprocess.check_output([_NOVA_PYTHON, "-I", script], input=given, text=True))
+    theirs = json.loads(
+        subprocess.check_output([_NOVA_PYTHON, "-I", "-W", "ignore", script], input=given, text=True)
+    )
     usual, uncached = [], []
     for vm, their in zip(vms, theirs, strict=True):
         judge.observe(state, vm, fleets.NOW)
         # Other placements come and go, so that what is cached is out of date as it would be in service.
         with state.speculation():
             _place(state, [_as_vm(one) for one in services.workloads(PLACED_BETWEEN)])
+        # Bringing the hosts' own figures up to date is no part of either side's pass.
+        state.pipeline.nodes.refresh()
         for pipeline, times in ((state.pipeline, usual), (Pipeline(state.pipeline.nodes), uncached)):
             began = time.process_time()
             explanation = decide(pipeline, vm.name, shape_of(state.workloads[vm.name]))

@@ -57,7 +57,7 @@ def host_state(host, aggregates):
 def request_spec(request):
     wanted = {f"aggregate_instance_extra_specs:{key}": value for key, value in request["selector"].items()}
     group = request["group"] and objects.InstanceGroup(
-        policy="anti-affinity", rules={}, members=request["group"]["members"], hosts=request["group"]["hosts"]
+        policy="anti-affinity", policies=["anti-affinity"], rules={}, **request["group"]
     )
     return objects.RequestSpec(
         instance_uuid=str(uuid4()),

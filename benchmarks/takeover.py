@@ -6,7 +6,9 @@ import statistics
 import time
 
 import nats
+
 from benchmarks.deployment import Deployment, deployment
+from benchmarks.report import Table, show
 
 ROUNDS = 10
 
@@ -30,7 +32,12 @@ async def pauses(deployed: Deployment) -> list[float]:
     return measured
 
 
-if __name__ == "__main__":
+def measure() -> list[Table]:
     with deployment() as deployed:
         seconds = asyncio.run(pauses(deployed))
-    print(f"{ROUNDS} kills: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
+    row = [ROUNDS, f"{statistics.median(seconds):.1f}", f"{max(seconds):.1f}"]
+    return [Table("From killing the ledger to a reply, in s", ["Kills", "Median", "Longest"], [row])]
+
+
+if __name__ == "__main__":
+    show(measure())

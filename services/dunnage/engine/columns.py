@@ -163,7 +163,8 @@ class Columns:
 
     def of_nodes(self, key: Hashable, value: Callable[[NodeRecord], int], rows: Rows) -> NDArray[np.int8]:
         """A count from 0 to 127 for each node record, cached under `key` until that record changes."""
-        column, whole_at = self._cached.pop(key, None) or (np.full(len(self), _UNKNOWN, np.int8), None)
+        known = self._cached.pop(key, None)
+        column, whole_at = known or (np.full(len(self), _UNKNOWN, np.int8), None)
         if len(self._cached) >= _MAX_CACHED:
             del self._cached[next(iter(self._cached))]
         self._cached[key] = column, whole_at

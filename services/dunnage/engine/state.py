@@ -132,7 +132,7 @@ class State:
         return f"the fleet is stale: nothing was heard for {status.stale_after}" if status.stale else None
 
     def journal(self) -> Journal:
-        journal = self._journal and self._journal()
+        journal = self._journal() if self._journal else None
         if journal is None:
             self._journal = ref(journal := Journal(self.tables))
         return journal

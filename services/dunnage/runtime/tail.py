@@ -31,7 +31,7 @@ class Tail:
 
     def take(self, tip: Tip, most: int) -> list[tuple[Tip, bytes]]:
         """The facts that follow `tip`. With none, the log may have some all the same."""
-        facts, taken = self._facts, []
+        facts, taken = self._facts, list[tuple[Tip, bytes]]()
         while facts and facts[0][1].revision <= tip.revision:
             facts.popleft()
         while facts and facts[0][0] == tip and len(taken) < most:

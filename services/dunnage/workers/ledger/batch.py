@@ -18,6 +18,7 @@ from dunnage.runtime.telemetry import log
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
 from dunnage_schemas.proposals import Proposal
+from dunnage_schemas.records import Explanation
 
 
 class Batch:
@@ -50,9 +51,12 @@ class Batch:
             state.inbox = sequence
             self.rule(iter([RecordsKept()]))
         elif decision := self._fleet.inbox.decision(message):
-            # If it is refused, the workload waits for a scheduler like any other.
-            if self._fleet.settings.modes.scheduler == "act" and (proposal := foreseen(state, decision)):
-                self._whole_or_nothing(partial(judge.accept, state, proposal, self._now), message)
+            self._foreseen(decision)
+
+    def _foreseen(self, decision: Explanation) -> None:
+        """If it is refused, the workload waits for a scheduler like any other."""
+        if self._fleet.settings.modes.scheduler == "act" and (proposal := foreseen(self._state, decision)):
+            self._whole_or_nothing(partial(judge.accept, self._state, proposal, self._now))
 
     def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:
         """Why those that were refused were, by their place."""
