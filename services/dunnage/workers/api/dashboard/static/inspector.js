@@ -117,7 +117,7 @@ function scores(ranked, place) {
   ];
   const largest = Math.max(...lines.flatMap(([, values]) => values.map(Math.abs)));
   // A score below zero is drawn like the nodes that a filter removes.
-  const cell = (value) => h("div.score", meter(value / largest, -value / largest), value.toFixed(3));
+  const cell = (value) => h("div.score", meter(value / largest, -value / largest), value.toFixed(4));
   const titles = ranked.map((one, rank) => [rank ? "Next: " : "Best: ", link("node", one.node, place)]);
   return table(
     ".bars.scores",

@@ -2,7 +2,7 @@
 
 import { choose } from "./choices.js";
 import { $, empty, fill, h, link, pill } from "./dom.js";
-import { counted, number, percent, portion, resourceName } from "./format.js";
+import { number, percent, portion, resourceName } from "./format.js";
 
 const MAX_RESOURCE_FIGURES = 3;
 
@@ -35,13 +35,13 @@ function showFigures({ activity, map }) {
     figure(
       "Waiting",
       number(waiting),
-      `${number(activity.unschedulable)} fit nowhere`,
+      `${number(activity.unschedulable)} unschedulable`,
       activity.unschedulable ? "bad" : "plain",
     ),
     figure(
       "Moving",
       number(activity.moving),
-      activity.paused ? "paused" : counted(activity.proposed, "proposal"),
+      activity.paused ? "paused" : "planned or running",
     ),
     map.totals
       .slice(0, MAX_RESOURCE_FIGURES)
