@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.memory.survey import Finding, Survey
+from dunnage.engine.planners.memory.inspection import Finding, Inspection
 from dunnage.engine.rules.ratios import MOST_WRITES, TRUCE, is_same, to_write, with_ratios, writes_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
@@ -35,12 +35,12 @@ class Overcommit:
     """A ratio below what is in use evicts nothing: the node is reported, and takes no more."""
 
     def __init__(self) -> None:
-        self._survey = Survey[Action]()
+        self._inspection = Inspection[Action]()
 
     def plan(self, state: State, now: datetime) -> Plan:
-        survey = self._survey
-        survey.update(state, now, lambda name: _examine(state, state.nodes[name], now), _suspects)
-        return Plan(list(survey.work.things), dict(survey.obstacles))
+        inspection = self._inspection
+        inspection.update(state, now, lambda name: _examine(state, state.nodes[name], now), _suspects)
+        return Plan(list(inspection.work.things), dict(inspection.obstacles))
 
 
 def plan_overcommit(state: State, now: datetime) -> Plan:
@@ -51,9 +51,11 @@ def _suspects(state: State) -> Iterable[str]:
     return state.nodes.keys()
 
 
-def _examine(state: State, node: NodeRecord, now: datetime) -> Finding[Action]:
-    finding: Finding[Action] = Finding({})
+def _examine(state: State, node: NodeRecord, now: datetime) -> Finding[Action] | None:
     ratios = mapped_ratios(node, state.policy.overcommit)
+    if not (ratios or node.overcommit or node.overcommit_before or node.overcommit_due):
+        return None
+    finding: Finding[Action] = Finding({})
     if node.writable_ratios is None:
         differs = any(node.overcommit.get(resource, 1) != ratio for resource, ratio in ratios.items())
     else:

@@ -11,8 +11,8 @@ from dunnage.engine.amounts import exact, scaled
 from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Scores
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.demand import Demand
+from dunnage.engine.planners.memory.inspection import ByName
 from dunnage.engine.planners.memory.news import RowFollower
-from dunnage.engine.planners.memory.survey import ByName
 from dunnage.engine.shape import selects, shape_of, terms_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Mark, PackState

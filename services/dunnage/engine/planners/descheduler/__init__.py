@@ -6,12 +6,12 @@ from typing import cast
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.descheduler.detector import Detector
 from dunnage.engine.planners.descheduler.drains import Drained
-from dunnage.engine.planners.descheduler.relief import Relief, Watch
+from dunnage.engine.planners.descheduler.relief import Patrol, Relief
 from dunnage.engine.planners.descheduler.restless import AlwaysMigrate
 from dunnage.engine.planners.descheduler.steal import HighSteal
 from dunnage.engine.planners.descheduler.violations import Violations
 from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, too_high
-from dunnage.engine.planners.memory.survey import Finding, Survey
+from dunnage.engine.planners.memory.inspection import Finding, Inspection
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.stealing import Stealing
 from dunnage.engine.planners.vacating import Vacating, VacatingMemory
@@ -23,8 +23,8 @@ from dunnage_schemas.model import Metric
 
 class Descheduler:
     def __init__(self) -> None:
-        self._drained, self._violations, self._hot = map(Watch, (Drained(), Violations(), AboveWatermark()))
-        self._unrelieved = Survey[None]()
+        self._drained, self._violations, self._hot = map(Patrol, (Drained(), Violations(), AboveWatermark()))
+        self._unrelieved = Inspection[None]()
         self._stealing, self._vacating = Stealing(), VacatingMemory()
 
     def drains(self, state: State, now: datetime) -> Plan:
@@ -54,7 +54,7 @@ class Descheduler:
                 vacating.begin(state.columns.present)
         return plan
 
-    def _detectors(self, state: State, stealing: list[Metric]) -> list[Detector | Watch]:
+    def _detectors(self, state: State, stealing: list[Metric]) -> list[Detector | Patrol]:
         policy = state.policy
         return [
             *([self._violations] if policy.fix_violations else []),

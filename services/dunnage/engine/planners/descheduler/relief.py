@@ -7,8 +7,8 @@ from dunnage.engine.mobility import URGENT, over_budget
 from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.descheduler.clearing import make_room
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector, NodeDetector
+from dunnage.engine.planners.memory.inspection import Finding, Inspection
 from dunnage.engine.planners.memory.results import Results, on_group, on_neighbours, on_node
-from dunnage.engine.planners.memory.survey import Finding, Survey
 from dunnage.engine.planners.mover import NO_DESTINATION, Mover
 from dunnage.engine.planners.prospects import need_of
 from dunnage.engine.shape import shape_of
@@ -17,7 +17,7 @@ from dunnage_schemas.records import WorkloadRecord
 # Room is sought for this many of the workloads that found no destination for one of these causes.
 _STUCK_TO_HELP = 16
 _HELPED = ("drain", "watermark")
-# The rest is in nodes ranked, so that small fleets meet neither limit.
+# Each of these is divided by the number of nodes, so that a small fleet seldom meets it.
 # A pass says how every node refuses a workload for this many, and of the others only that they are stuck.
 _TO_EXPLAIN, _LEAST_EXPLAINED = 50_000, 8
 # A pass ends once this many searches have found a node that is busy with other moves.
@@ -31,13 +31,13 @@ class _DeadEnd(NamedTuple):
     obstacles: Obstacles
 
 
-class Watch:
+class Patrol:
     """A node detector, with what it has found so far."""
 
     def __init__(self, detector: NodeDetector) -> None:
         self.detector = detector
         # There is work on a node if it has a candidate that is free to move.
-        self.survey = Survey[str]()
+        self.inspection = Inspection[str]()
         self.dead_ends = Results[str, _DeadEnd]()
 
 
@@ -51,10 +51,10 @@ class Relief:
         self._to_explain = max(_LEAST_EXPLAINED, _TO_EXPLAIN // nodes)
         self._to_wait_for = max(2 * mover.state.policy.moves.per_fleet, _TO_WAIT_FOR // nodes)
 
-    def run(self, detectors: Iterable[Detector | Watch]) -> None:
+    def run(self, detectors: Iterable[Detector | Patrol]) -> None:
         mover = self._mover
         for one in detectors:
-            if isinstance(one, Watch):
+            if isinstance(one, Patrol):
                 mover.plan.obstacles |= self._node_by_node(one)
             else:
                 self._try(one.name, one.detect(self._state, mover.now), mover.plan.obstacles)
@@ -67,19 +67,19 @@ class Relief:
         """No more moves are sought, so only what hinders a workload by itself is left to report."""
         return self._mover.budget_is_used or not self._to_wait_for
 
-    def _node_by_node(self, watch: Watch) -> Obstacles:
-        state, mover, detector, survey = self._state, self._mover, watch.detector, watch.survey
-        survey.update(state, mover.now, lambda node: self._examine(detector, node), detector.suspects)
-        obstacles, step = dict(survey.obstacles), None
-        for node in () if self._is_over else survey.work.things:
+    def _node_by_node(self, patrol: Patrol) -> Obstacles:
+        state, mover, detector, inspection = self._state, self._mover, patrol.detector, patrol.inspection
+        inspection.update(state, mover.now, lambda node: self._examine(detector, node), detector.suspects)
+        obstacles, step = dict(inspection.obstacles), None
+        for node in () if self._is_over else inspection.work.things:
             if not self._to_explain and step is None:
-                watch.dead_ends.catch_up(state, mover.now, mover.contended)
+                patrol.dead_ends.catch_up(state, mover.now, mover.contended)
                 step = mover.step
-            if step and (known := watch.dead_ends.known.get(node)):
+            if step and (known := patrol.dead_ends.known.get(node)):
                 obstacles |= known.obstacles
                 self._note(known.stuck, detector.name)
                 continue
-            finding, found = survey.findings[node], Obstacles()
+            finding, found = inspection.findings[node], Obstacles()
             stuck = self._try(detector.name, detector.detect_on(state, node), found)
             for key in finding.obstacles:
                 del obstacles[key]
@@ -90,7 +90,7 @@ class Relief:
                     *map(on_group, finding.groups),
                     *self._grounds(stuck, detector.name),
                 ]
-                watch.dead_ends.add(node, _DeadEnd(stuck, found), grounds, finding.until)
+                patrol.dead_ends.add(node, _DeadEnd(stuck, found), grounds, finding.until)
             if self._is_over:
                 break
             if step != mover.step:

@@ -22,6 +22,8 @@ class ByName(Generic[T]):
         self.things: list[T] = []
 
     def put(self, name: str, thing: T | None) -> None:
+        if thing is None and not self.things:
+            return
         place = bisect_left(self._names, name)
         end = place + (self._names[place : place + 1] == [name])
         self._names[place:end], self.things[place:end] = ([], []) if thing is None else ([name], [thing])
@@ -37,7 +39,7 @@ class Finding(Generic[T]):
     groups: Collection[str] = ()
 
 
-class Survey(Generic[T]):
+class Inspection(Generic[T]):
     def __init__(self) -> None:
         self._follower = Follower()
         self._clear()
@@ -54,7 +56,7 @@ class Survey(Generic[T]):
         self,
         state: State,
         now: datetime,
-        examine: Callable[[str], Finding[T]],
+        examine: Callable[[str], Finding[T] | None],
         suspects: Callable[[State], Iterable[str]],
     ) -> None:
         """`suspects` gives every node on which there may be something to find."""
@@ -70,8 +72,8 @@ class Survey(Generic[T]):
         for name in self.findings.keys() & stale:
             self._drop(name)
         for name in sorted(stale):
-            if name in state.nodes:
-                self._keep(name, examine(name))
+            if name in state.nodes and (finding := examine(name)):
+                self._keep(name, finding)
 
     def _keep(self, name: str, finding: Finding[T]) -> None:
         if finding.obstacles or finding.work is not None or finding.until or finding.groups:
