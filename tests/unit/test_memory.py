@@ -16,7 +16,7 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from dunnage.engine import columns, neighbours, sheets
+from dunnage.engine import columns, neighbours, sharing, sheets
 from dunnage.engine.notes import note_changes
 from dunnage.engine.planners.descheduler import plan_moves
 from dunnage.engine.rules import holds, judge
@@ -131,6 +131,7 @@ def goings(state, tag):
 def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
     monkeypatch.setattr(columns, "_MAX_CACHED", 4)
     monkeypatch.setattr(neighbours, "_MAX_TALLIES", 4)
+    monkeypatch.setattr(sharing, "_MIN_PARTS", 0)
     monkeypatch.setattr(sheets, "_CACHED_CELLS", 0)
     rules = [{"hasntTrait": "X", "overcommit": {"memory": 2}}]
     fleet = Fleet(policy(watermark=0.8, consolidate=True, fixViolations=True, overcommit=rules, packLeft={}))

@@ -79,7 +79,8 @@ def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, lean: float
 
 def standing(pipeline: Pipeline, ranking: Ranking, place: int) -> Ranked:
     row = ranking.rows.item(place)
-    parts = [(name, part.item(row)) for name, part in ranking.cached_parts.items()]
+    # These have single precision, and are read as the shortest decimals that stand for them.
+    parts = [(name, float(str(part[row]))) for name, part in ranking.cached_parts.items() if part.item(row)]
     parts += [(name, part.item(place)) for name, part in ranking.parts.items()]
     scores = {name: round(float(part), 6) for name, part in sorted(parts) if part}
     return Ranked(node=pipeline.nodes.name(row), score=round(ranking.totals.item(place), 6), scores=scores)

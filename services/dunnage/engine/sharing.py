@@ -1,4 +1,4 @@
-"""Has the records of workloads share their equal parts, which halves what a large fleet takes."""
+"""Has the records of nodes and workloads share their equal parts, which halves what a large fleet takes."""
 
 from collections.abc import Hashable, Mapping
 from operator import attrgetter
@@ -15,6 +15,7 @@ _OWN_MAPS = ("devices", "target_devices", "overcommit", "details")
 _common_maps, _common_values, _own_maps = (
     attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
 )
+_NODE_MAPS = ("devices", "overcommit", "annotations", "marks", "overcommit_before", "overcommit_due")
 _MIN_PARTS = 1024
 _EMPTY: Mapping[str, Any] = {}
 
@@ -29,6 +30,11 @@ class Sharing:
         stored = self._workloads.get(key)
         return stored.name if stored else key
 
+    def enter_node(self, node: NodeRecord) -> None:
+        for field in _NODE_MAPS:
+            if not getattr(node, field):
+                force_setattr(node, field, _EMPTY)
+
     def enter(self, key: str, workload: WorkloadRecord) -> None:
         """Swap its parts for equal ones. Nobody can tell, since records are never changed."""
         if workload.name == key:
@@ -38,7 +44,7 @@ class Sharing:
         if node := self._nodes.get(workload.node):
             force_setattr(workload, "node", node.name)
         parts = self._parts
-        if len(parts) > max(_MIN_PARTS, len(self._workloads) // 4):
+        if len(parts) > max(_MIN_PARTS, len(self._workloads) // 8):
             parts.clear()
         for field, one in zip(_COMMON_MAPS, _common_maps(workload), strict=True):
             force_setattr(workload, field, parts.setdefault((dict, *one.items()), one) if one else _EMPTY)

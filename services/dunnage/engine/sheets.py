@@ -19,8 +19,8 @@ from dunnage.engine.stopwatch import Lap
 
 # Totals are rounded to this many places, so that rounding errors do not break ties.
 PLACES = 9
-# Rows times sheets. A cell takes about 40 bytes.
-_CACHED_CELLS = 6_000_000
+# Rows times sheets. A cell takes about 30 bytes, since only the totals have double precision.
+_CACHED_CELLS = 11_000_000
 # Where the key is None, the steps have no opinion.
 _KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
     "size": attrgetter("charge", "migratable", "alone"),
@@ -90,7 +90,7 @@ class Sheets:
         for place, step in self._filters.items():
             passed: Mask | None
             if isinstance(step, Capacity):
-                sheet.gaps = np.empty(size) if sheet.gaps is None else sheet.gaps
+                sheet.gaps = np.empty(size, np.float32) if sheet.gaps is None else sheet.gaps
                 sheet.gaps[rows] = gap = gaps(nodes, shape, rows)
                 passed = gap == 0
             else:
@@ -107,7 +107,7 @@ class Sheets:
             if part is not None:
                 total = part if total is None else total + part
                 if name not in sheet.parts:
-                    sheet.parts[name] = np.zeros(size)
+                    sheet.parts[name] = np.zeros(size, np.float32)
             if name in sheet.parts:
                 sheet.parts[name][rows] = 0 if part is None else part
             if lap:

@@ -170,6 +170,8 @@ class State:
             key = self._sharing.name(key)
         elif table == "workloads" and record is not None:
             self._sharing.enter(key, record)
+        elif table == "nodes" and record is not None:
+            self._sharing.enter_node(record)
         self.put(table, key, record)
 
     def put(self, table: str, key: str, record: Any) -> None:

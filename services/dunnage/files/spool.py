@@ -8,7 +8,7 @@ from weakref import finalize
 from dunnage.files.image import Part, Records, Stored
 
 _RECORDS_AT_ONCE = 2000
-_MEMORY_KIB = 64 * 1024
+_MEMORY_KIB = 16 * 1024
 
 
 class Spool(Stored):

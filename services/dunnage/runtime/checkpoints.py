@@ -7,11 +7,12 @@ ledger may save one late or a second time, so none takes another's place, and th
 import asyncio
 import gzip
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
-from io import BytesIO
+from io import BufferedIOBase
 from pathlib import Path
-from typing import TypeVar
+from tempfile import SpooledTemporaryFile
+from typing import TypeVar, cast
 from uuid import uuid4
 
 from msgspec import Struct
@@ -37,6 +38,7 @@ F = TypeVar("F", bound=Fold)
 _PATIENCE_SECONDS = 10
 _ATTEMPTS = 4
 _BYTES_A_SECOND = 2**20
+_BYTES_IN_MEMORY = 2**24
 
 
 class Checkpoint(Struct, frozen=True):
@@ -87,16 +89,22 @@ class Checkpoints:
     async def fill(self, empty: F, checkpoint: Checkpoint) -> F:
         check_format(checkpoint.format)
 
-        async def fetch(store: ObjectStore) -> BytesIO:
-            await store.get(checkpoint.name, packed := BytesIO())
+        async def fetch(store: ObjectStore) -> BufferedIOBase:
+            # Each attempt has a file of its own, since an abandoned one may still be written to.
+            await store.get(checkpoint.name, packed := files.enter_context(_scratch()))
             return packed
 
         size = (await self._read(lambda store: store.get_info(checkpoint.name))).size or 0
-        packed = await self._read(fetch, size)
-        return await asyncio.to_thread(_unpacked, checkpoint.revision, packed, empty)
+        with ExitStack() as files:
+            packed = await self._read(fetch, size)
+            return await asyncio.to_thread(_unpack, checkpoint.revision, packed, empty)
 
     async def save(self, image: Stored, tip: Tip, replicas: int | None) -> Checkpoint:
-        packed = await asyncio.to_thread(_packed, self._log.fleet, image)
+        with _scratch() as packed:
+            await asyncio.to_thread(_pack, self._log.fleet, image, packed)
+            return await self._put(packed, image, tip, replicas)
+
+    async def _put(self, packed: BufferedIOBase, image: Stored, tip: Tip, replicas: int | None) -> Checkpoint:
         records = sum((await asyncio.to_thread(image.sizes)).values())
         try:
             store = await self._jetstream.object_store(self._bucket)
@@ -134,17 +142,20 @@ class Checkpoints:
         raise Interrupted(f"NATS does not answer for the checkpoints in {self._bucket}")
 
 
-def _packed(fleet: str, image: Stored) -> bytes:
-    packed = BytesIO()
+def _scratch() -> BufferedIOBase:
+    return cast(BufferedIOBase, SpooledTemporaryFile(_BYTES_IN_MEMORY))
+
+
+def _pack(fleet: str, image: Stored, packed: BufferedIOBase) -> None:
     with gzip.GzipFile("", "wb", 1, packed) as sink:
         Writer(sink, fleet, image).finish()
-    return packed.getvalue()
+    packed.seek(0)
 
 
-def _unpacked(revision: int, packed: BytesIO, empty: F) -> F:
+def _unpack(revision: int, packed: BufferedIOBase, empty: F) -> F:
     packed.seek(0)
     try:
-        archive = Archive(Path(str(revision)), gzip.GzipFile(fileobj=packed), empty)
+        archive = Archive(Path(str(revision)), gzip.GzipFile("", "rb", fileobj=packed), empty)
         list(archive.facts())
     except BadFile as error:
         raise Interrupted(f"the checkpoint at revision {revision} is damaged: {error.cause}") from None
