@@ -1,10 +1,16 @@
+import logging
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from dunnage.cli.servers import local_servers  # noqa: E402
+from dunnage.runtime.telemetry import configure_logging  # noqa: E402
 from tests.support.commands import cli  # noqa: E402, F401
 from tests.support.live import deployment  # noqa: E402
+
+# Workers that run inside a test would otherwise write among the output of the commands that it runs.
+configure_logging(logging.INFO)
 
 
 @pytest.fixture(scope="session")

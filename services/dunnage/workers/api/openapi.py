@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from functools import cache
+from functools import lru_cache
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -26,7 +26,7 @@ def _generated(name: str) -> Any:
     return json.loads(text.replace("#/$defs/", _SCHEMAS))
 
 
-@cache
+@lru_cache(maxsize=64)
 def document() -> bytes:
     described = yaml.safe_load(files(__package__).joinpath("openapi.yaml").read_bytes())
     events = _generated("asyncapi.json")["components"]

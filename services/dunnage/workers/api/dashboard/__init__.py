@@ -4,7 +4,7 @@ The files hold nothing of a fleet and need no token. The page asks the user for 
 """
 
 from collections import defaultdict
-from functools import cache
+from functools import lru_cache
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -63,7 +63,7 @@ def handlers(fleets: Fleets, guard: Guard) -> list[HTTPRouteHandler]:
     return [session, view, timeline, file]
 
 
-@cache
+@lru_cache(maxsize=64)
 def _static() -> dict[str, bytes]:
     listed = files(__package__).joinpath("static").iterdir()
     return {one.name: one.read_bytes() for one in listed if PurePath(one.name).suffix in _MEDIA_TYPES}
