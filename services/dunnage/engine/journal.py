@@ -4,7 +4,7 @@ A change that was undone meanwhile, as in an abandoned speculation, is not told.
 middle of a speculation too, and is told of its end like of any other change.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -22,6 +22,15 @@ class Journal:
         # What has been written since any reader last looked.
         self.written: Before = {}
         self.readers: WeakSet[Reader] = WeakSet()
+        # The tables that some reader asked for.
+        self.followed: set[str] = set()
+
+    def before_write(self, table: str, key: str, old: Any) -> None:
+        if table in self.followed:
+            # Readers may all stop looking, for as long as a fleet syncs or a replica stands by.
+            if len(self.written) >= _MOST_UNREAD:
+                self.hand_out()
+            self.written.setdefault((table, key), old)
 
     def hand_out(self) -> None:
         if not self.written:
@@ -39,8 +48,10 @@ class Journal:
 
 
 class Reader:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, tables: Iterable[str]) -> None:
+        """It is told of these tables, and of any that other readers follow."""
         journal.hand_out()
+        journal.followed.update(tables)
         journal.readers.add(self)
         self.journal = journal
         self.unread: Before = {}

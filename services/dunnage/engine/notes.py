@@ -65,7 +65,7 @@ class Notes:
         if self._reader is not None and self._reader in state.journal().readers:
             self._unsettled.update(key for table, key in self._reader.read() if table == "notes")
         else:
-            self._reader, self._unsettled = Reader(state.journal()), {*own, *self._wanted}
+            self._reader, self._unsettled = Reader(state.journal(), ["notes"]), {*own, *self._wanted}
         changes = []
         for key in sorted(self._unsettled):
             wanted, stored = self._wanted.get(key), state.notes.get(key)

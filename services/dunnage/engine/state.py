@@ -208,7 +208,7 @@ class State:
         records, index = self.tables[table], self._indexers.get(table)
         old = records.get(key)
         if self._journal and (journal := self._journal()):
-            journal.written.setdefault((table, key), old)
+            journal.before_write(table, key, old)
         if index and old is not None:
             index(key, old, False)
         if record is None:

@@ -236,3 +236,31 @@ def test_a_state_keeps_no_journal_once_its_planners_are_gone():
     fleet = Fleet(policy(watermark=0.5, consolidate=True), nodes(2), vm("w", 6, "n1"))
     plan_moves(fleet.state, fleet.now)
     assert fleet.state._journal() is None
+
+
+def test_a_journal_that_nobody_reads_stays_small(monkeypatch):
+    """As in a standby that once led, or while a fleet syncs."""
+    monkeypatch.setattr(journal, "_MOST_UNREAD", 10)
+    fleet = Fleet(policy(overcommit=[{"hasTrait": "T", "overcommit": {"cpu": 2}}]), nodes(1))
+    fleet.overcommit()
+    for number in range(50):
+        fleet.see(workload(f"w{number}", on="n1"), WorkloadRemoval(name=f"w{number}"))
+        assert len(fleet.state.journal().written) <= 10
+    fleet.see(node("n1", traits=["T"]))
+    assert len(fleet.overcommit().actions) == 1
+
+
+def test_a_journal_holds_only_the_tables_that_a_reader_follows():
+    fleet, notes = Fleet(nodes(1)), Notes("scheduler")
+    changes = notes.changes(fleet.state, {("node", "n1"): "words"}, ())
+    fleet.see(workload("w", on="n1"))
+    fleet.accept(changes)
+    assert [table for table, _ in fleet.state.journal().written] == ["notes"]
+
+
+def test_a_detector_whose_destination_is_busy_does_not_hold_up_the_next(as_if_large):
+    astray = [vm(f"w{number}", 1, f"n{number}", selector={"zone": "a"}) for number in range(1, 21)]
+    hot = [zoned("hot", "b", 10), zoned("cool", "b", 100), vm("big", 9, "hot", selector={"zone": "b"})]
+    rules = policy(fixViolations=True, watermark=0.8, moves={"perFleet": 3})
+    fleet = Fleet(rules, nodes(20), zoned("home", "a", 100), astray, hot)
+    assert moved(fleet.deschedule())[2:] == [("big", "hot", "cool")]

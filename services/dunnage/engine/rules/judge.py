@@ -59,11 +59,10 @@ def observe(
     request and not from the platform, and its sender is told if it is dropped as stale.
     """
     repeated = receipt in state.receipts
-    facts = (
-        []
-        if repeated
-        else settle(state, _asked(state, data, now) if asking else _observed(state, data, at or now, now))
-    )
+    facts: list[Fact] = []
+    if not repeated:
+        rule = _from_requester(state, data, now) if asking else _observed(state, data, at or now, now)
+        facts = settle(state, rule)
     if receipt is not None and not repeated:
         facts = facts or settle(state, [RecordsKept()])
         facts[-1] = replace(facts[-1], changes=replace(facts[-1].changes, receipts={receipt: now}))
@@ -91,7 +90,7 @@ def attempt(state: State, proposal: proposals.Proposal, now: datetime) -> bool:
     return True
 
 
-def _asked(state: State, data: Schema, now: datetime) -> Facts:
+def _from_requester(state: State, data: Schema, now: datetime) -> Facts:
     if isinstance(data, Node | Workload):
         kind, records = ("node", state.nodes) if isinstance(data, Node) else ("workload", state.workloads)
         if is_stale(state, kind, data, records.get(data.name)):

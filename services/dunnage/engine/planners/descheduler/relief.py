@@ -20,7 +20,7 @@ _HELPED = ("drain", "watermark")
 # Each of these is divided by the number of nodes, so that a small fleet seldom meets it.
 # A pass says how every node refuses a workload for this many, and of the others only that they are stuck.
 _TO_EXPLAIN, _LEAST_EXPLAINED = 50_000, 8
-# A pass ends once this many searches have found a node that is busy with other moves.
+# A detector's turn ends once this many searches have found a node that is busy with other moves.
 _TO_WAIT_FOR = 250_000
 
 
@@ -49,11 +49,13 @@ class Relief:
         self._to_help: list[tuple[WorkloadRecord, str]] = []
         nodes = max(len(mover.state.nodes), 1)
         self._to_explain = max(_LEAST_EXPLAINED, _TO_EXPLAIN // nodes)
-        self._to_wait_for = max(2 * mover.state.policy.moves.per_fleet, _TO_WAIT_FOR // nodes)
+        self._patience = max(2 * mover.state.policy.moves.per_fleet, _TO_WAIT_FOR // nodes)
+        self._to_wait_for = self._patience
 
     def run(self, detectors: Iterable[Detector | Patrol]) -> None:
         mover = self._mover
         for one in detectors:
+            self._to_wait_for = self._patience
             if isinstance(one, Patrol):
                 mover.plan.obstacles |= self._node_by_node(one)
             else:

@@ -13,6 +13,7 @@ from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 # The time for what does not depend on it.
 TIMELESS = datetime.min.replace(tzinfo=UTC)
+_TABLES = ("nodes", "workloads", "moves", "metrics", "pools", "policy")
 
 
 @dataclass(slots=True)
@@ -40,7 +41,7 @@ class Follower:
         earlier, self._at = self._at, now
         standing, self._standing = self._standing, (state.status.paused, state.undecidable)
         if self._reader is None or self._reader not in state.journal().readers:
-            self._reader = Reader(state.journal())
+            self._reader = Reader(state.journal(), _TABLES)
             return None
         news = News()
         for (table, key), old in self._reader.read().items():
