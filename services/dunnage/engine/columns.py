@@ -4,7 +4,6 @@ A change only notes the node's name. `refresh` rewrites the noted rows, so a sta
 nothing for its columns. Rows are reused, so a row's number means nothing: ties are broken by name.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnage.engine.accounts import Account, Accounts
+from dunnage.engine.alphabet import Alphabet
 from dunnage.engine.amounts import limits, watermarks
 from dunnage.engine.domains import Domains
 from dunnage.engine.indexes import count
@@ -235,9 +235,7 @@ class Columns:
 
     def name_order(self, rows: RowNumbers) -> Ints:
         """Numbers that sort as the rows' names do."""
-        if self._unordered:
-            self._order_names()
-        return self._order.take(rows)
+        return self._alphabet.places(rows)
 
     def _allocate(self, size: int) -> None:
         self.nodes, self.row_of = [None] * size, {}
@@ -264,22 +262,14 @@ class Columns:
         self._cached: dict[Hashable, tuple[NDArray[np.int8], int | None]] = {}
         self._derived: dict[Hashable, Any] = {}
         self._domains: dict[str, Domains] = {}
-        # `_order` gives each row's place in `_names`, which is sorted and lacks only the `_unordered`.
-        self._order: Ints = np.zeros(size, np.int64)
-        self._names: list[str] = []
-        self._unordered: set[str] = set()
+        self._alphabet = Alphabet(self.row_of, size)
         self._stale.update(self._source)
 
     def _release(self, name: str) -> None:
         row = self.row_of.pop(name)
         self._clear(row)
         self._spare.append(row)
-        if name in self._unordered:
-            self._unordered.remove(name)
-        else:
-            place = bisect_left(self._names, name)
-            del self._names[place]
-            self._order -= self._order > place
+        self._alphabet.remove(name)
 
     def _clear(self, row: int) -> None:
         if node := self.nodes[row]:
@@ -304,7 +294,7 @@ class Columns:
         row = self.row_of.get(node.name)
         if row is None:
             row = self.row_of[node.name] = self._spare.pop()
-            self._unordered.add(node.name)
+            self._alphabet.add(node.name)
         if self.nodes[row] is not node:
             self._clear(row)
             self._write_offer(row, node)
@@ -350,15 +340,3 @@ class Columns:
         for name, devices in node.devices.items():
             self.resources[name].devices[row] = devices
             self.device_resources.add(name)
-
-    def _order_names(self) -> None:
-        if len(self._unordered) > 32:
-            self._names = sorted(self.row_of)
-            self._order[[self.row_of[name] for name in self._names]] = np.arange(len(self._names))
-        else:
-            for name in self._unordered:
-                place = bisect_left(self._names, name)
-                self._names.insert(place, name)
-                self._order += self._order >= place
-                self._order[self.row_of[name]] = place
-        self._unordered.clear()
