@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, TypeVar
 from msgspec import Meta, Struct
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
+Filled = Annotated[str, Meta(min_length=1)]
 Text = Annotated[str, Meta(max_length=4096)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]

@@ -4,16 +4,15 @@ import re
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from dunnage_schemas.base import Integer, Name, Schema
+from dunnage.runtime.addresses import split_address
+from dunnage_schemas.base import Filled, Integer, Name, Schema
 from dunnage_schemas.model import PoolSize, Scaling, Taint
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 Auth = Literal["configFile", "instancePrincipal", "workloadIdentity"]
-Filled = Annotated[str, Meta(min_length=1)]
 
 _REFRESH = timedelta(minutes=2)
 _OCID = re.compile(r"ocid\d+\.([a-z]+)\.[a-z0-9]+\.[a-z0-9-]*(?:\.[a-z0-9-]*)?\.[\w-]{1,200}", re.ASCII)
@@ -127,11 +126,7 @@ class OciSettings(Schema, frozen=True, kw_only=True):
 
 def _is_endpoint(url: str) -> bool:
     """Plain HTTP is only for a proxy or a stand-in on this machine."""
-    try:
-        parts = urlsplit(url)
-        reachable = bool(parts.hostname) and parts.port != 0
-    except ValueError:
+    if (parts := split_address(url, ("http", "https"))) is None:
         return False
-    local = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "localhost", "::1")
     bare = "@" not in url and parts.path in ("", "/") and not (parts.query or parts.fragment)
-    return reachable and bare and (local or parts.scheme == "https")
+    return bare and (parts.scheme == "https" or parts.hostname in ("127.0.0.1", "localhost", "::1"))

@@ -1,14 +1,10 @@
 """Which cloud a fleet is, how to log in to it, and how often to read it."""
 
-from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from typing import Literal
 
-from msgspec import Meta
-
-from dunnage_schemas.base import Discreet, Name, Schema
+from dunnage.runtime.addresses import origin_of, split_address
+from dunnage_schemas.base import Discreet, Filled, Name, Schema
 from dunnage_schemas.quantities import Duration
-
-File = Annotated[str, Meta(min_length=1)]
 
 
 class Broker(Discreet, frozen=True, kw_only=True):
@@ -17,7 +13,7 @@ class Broker(Discreet, frozen=True, kw_only=True):
     SECRETS = ("url",)
 
     url: str | None = None
-    url_file: File | None = None
+    url_file: Filled | None = None
     exchange: Name = "nova"
     topic: Name = "versioned_notifications"
 
@@ -31,14 +27,14 @@ class Broker(Discreet, frozen=True, kw_only=True):
 class OpenStackSettings(Schema, frozen=True, kw_only=True):
     # With none of the next three, it is the cloud that OS_CLOUD or the other OS_ variables describe.
     cloud: Name | None = None
-    clouds_file: File | None = None
+    clouds_file: Filled | None = None
     # A folder with a file for each value, as a mounted Secret has.
-    secret_folder: File | None = None
+    secret_folder: Filled | None = None
     region: Name | None = None
     interface: Literal["public", "internal", "admin"] | None = None
-    ca_file: File | None = None
-    cert_file: File | None = None
-    key_file: File | None = None
+    ca_file: Filled | None = None
+    cert_file: Filled | None = None
+    key_file: Filled | None = None
     timeout: Duration = Duration(seconds=60)
     interval: Duration = Duration(seconds=10)
     resync: Duration = Duration(minutes=15)
@@ -58,14 +54,9 @@ class OpenStackSettings(Schema, frozen=True, kw_only=True):
 
 def broker_origin(url: str) -> str:
     """A broker's address without its user and password. Raises `ValueError`, which does not quote it."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("amqp", "amqps") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        usable = False
-    # A `/`, `?` or `#` in a password ends the host early, and part of the secret would pass for the host.
-    if not usable or "@" in parts.path + parts.query + parts.fragment or "," in parts.netloc:
+    parts = split_address(url, ("amqp", "amqps"))
+    if parts is None or "," in parts.netloc:
         raise ValueError(
             "the url is not one address like amqp://user:password@rabbitmq:5672/; percent-encode its password"
         )
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    return origin_of(parts)

@@ -5,10 +5,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from dunnage_schemas.base import Discreet, Name, Schema
+from dunnage.runtime.addresses import origin_of, split_address
+from dunnage_schemas.base import Discreet, Filled, Name, Schema
 from dunnage_schemas.quantities import Duration
-
-Filled = Annotated[str, Meta(min_length=1)]
 
 
 class Query(Schema, frozen=True, kw_only=True):
@@ -50,11 +49,11 @@ class PrometheusSettings(Discreet, frozen=True, kw_only=True):
     ca_file: Filled | None = None
 
     def __post_init__(self) -> None:
-        if not _is_url(self.url):
+        parts = split_address(self.url, ("http", "https"))
+        if parts is None or " " in self.url or not self.url.isprintable():
             raise ValueError(
                 "url is not an address like http://prometheus:9090; percent-encode a password in it"
             )
-        parts = urlsplit(self.url)
         if self.token_file and "@" in parts.netloc:
             raise ValueError("give tokenFile or a user in the url, not both")
         if self.ca_file and parts.scheme != "https":
@@ -64,16 +63,4 @@ class PrometheusSettings(Discreet, frozen=True, kw_only=True):
 
     @property
     def origin(self) -> str:
-        parts = urlsplit(self.url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-
-
-def _is_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        reachable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    # A `/`, `?` or `#` in a password ends the host early, and part of the secret would pass for the host.
-    whole = "@" not in parts.path + parts.query + parts.fragment
-    return reachable and whole and url.isprintable() and " " not in url
+        return origin_of(urlsplit(self.url))
