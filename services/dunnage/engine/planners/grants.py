@@ -2,9 +2,10 @@
 
 from datetime import datetime
 
-from dunnage.engine.amounts import charge, exact, limits, occupied
+from dunnage.engine.amounts import charge, exact, occupied
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.planners import ALONE, Plan, Share
+from dunnage.engine.rules.grants import room_to_grow
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Grant
 from dunnage_schemas.quantities import Resources
@@ -23,12 +24,11 @@ def grant(state: State, plan: Plan, now: datetime, share: Share = ALONE) -> None
 
 def _grantable(state: State, workload: WorkloadRecord, node: NodeRecord) -> Resources:
     assert workload.reserved is not None
-    account, offered, granted = state.accounts.of(node.name), limits(node), dict(workload.reserved)
+    granted = dict(workload.reserved)
     for name, wish in workload.requests.items():
         if wish != granted[name] and name not in node.devices:
-            free = 0 if node.fault else max(0, offered.get(name, 0) - account.reserved.get(name, 0))
             # What it is already charged for, such as a decrease that is unconfirmed, needs no room.
-            charged = charge(workload)[name] + free
+            charged = charge(workload)[name] + room_to_grow(state, node, name)
             room = (
                 max(int(charged * exact(workload.overcommit.get(name, 1))), occupied(workload)[name])
                 - granted[name]

@@ -10,7 +10,7 @@ from dunnage_schemas.inbound import GrantConfirmation
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import Grant
 from dunnage_schemas.quantities import NOTHING, Resources
-from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 
 def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resources | None, Resources | None]:
@@ -46,6 +46,12 @@ def confirm(state: State, report: GrantConfirmation) -> Facts:
         yield WorkloadUpdated(workload=workload.name, changes=changes)
 
 
+def room_to_grow(state: State, node: NodeRecord, resource: str) -> int:
+    """A node with a fault has none, since it is not known what runs there."""
+    unreserved = limits(node).get(resource, 0) - state.accounts.of(node.name).reserved.get(resource, 0)
+    return 0 if node.fault else max(0, unreserved)
+
+
 def grant(state: State, proposal: Grant) -> Facts:
     workload = state.workloads.get(proposal.workload)
     if workload is None or workload.reserved is None or workload.node not in state.nodes:
@@ -64,10 +70,9 @@ def grant(state: State, proposal: Grant) -> Facts:
     record = replace(
         workload, reserved=proposal.reserved, held=largest(occupied(workload), proposal.reserved)
     )
-    account, offered, before = state.accounts.of(node.name), limits(node), charge(workload)
+    before = charge(workload)
     for name, amount in charge(record).items():
-        free = 0 if node.fault else max(0, offered.get(name, 0) - account.reserved.get(name, 0))
-        if amount - before[name] > free:
+        if amount - before[name] > room_to_grow(state, node, name):
             raise Refused(f"{node.name} is short of {name}")
     if proposal.reserved != workload.reserved:
         changes = Changes(workloads={workload.name: record})
