@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from dunnage.engine import journal
+from dunnage.engine import journal, mix
 from dunnage.engine.notes import Notes, note_changes
 from dunnage.engine.planners import demand
 from dunnage.engine.planners.autoscaler import Autoscaler, growth
@@ -99,6 +99,8 @@ def live_through(history, steps):
 @pytest.mark.parametrize("seed", range(12))
 def test_after_any_history_each_plan_is_that_of_a_fresh_planner(seed, as_if_large, monkeypatch):
     monkeypatch.setitem(FILTERS._kinds, Parity.name, Parity)
+    # So that `pack` scores by a learned mix in a fleet this small.
+    monkeypatch.setattr(mix, "_FEWEST", 4)
     live_through(History(seed, [{"name": Parity.name}] * (seed % 6 == 5)), steps=40)
 
 
