@@ -59,6 +59,11 @@ def is_among(peers: Peers, tags: Tags) -> bool:
     return in_scope and meets(peers.labels, dict(tags.labels))
 
 
+def anchor_of(peers: Peers) -> Requirement | None:
+    """A requirement that lists the values of a label which all of the peers have."""
+    return next((one for one in peers.labels if one.operator == "In"), None)
+
+
 class PeersIndex(Generic[T]):
     """Things that concern some peers, filed under a label that all of those must have."""
 
@@ -66,7 +71,7 @@ class PeersIndex(Generic[T]):
         self._filed: dict[tuple[str, str] | None, dict[T, Peers]] = {}
 
     def file(self, thing: T, peers: Peers, present: bool) -> None:
-        anchor = next((one for one in peers.labels if one.operator == "In"), None)
+        anchor = anchor_of(peers)
         for key in {(anchor.key, value) for value in anchor.values} if anchor else [None]:
             if present:
                 self._filed.setdefault(key, {})[thing] = peers

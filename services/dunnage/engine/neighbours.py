@@ -9,11 +9,13 @@ from itertools import count as counter
 
 from dunnage.engine.amounts import is_leaving
 from dunnage.engine.indexes import Index, count
-from dunnage.engine.matching import PeersIndex, Tags, is_among, tags_of
+from dunnage.engine.matching import PeersIndex, Tags, anchor_of, is_among, tags_of
 from dunnage_schemas.constraints import PeerRule, Peers
 from dunnage_schemas.records import WorkloadRecord
 
 _MAX_TALLIES = 4096
+# Labels by which workloads are indexed. Peers that go by any other are looked for in their projects.
+_MAX_FILED = 16
 _stamps = counter()
 
 
@@ -39,7 +41,8 @@ class Neighbours:
         # For each port number and protocol, its users by node and address.
         self.ports: dict[tuple[int, str], dict[tuple[str, str], int]] = {}
         self._workloads = workloads
-        self._by_project = Index[str]()
+        # Those with a node, by their value of each label that has been asked about. None is for the project.
+        self._filed: dict[str | None, Index[str]] = {}
         # Least recently used first.
         self._tallies: dict[tuple[Peers, ...], Tally] = {}
         self._tallied = PeersIndex[tuple[Peers, ...]]()
@@ -50,7 +53,8 @@ class Neighbours:
     def enter(self, workload: WorkloadRecord, sign: int) -> None:
         if workload.node is None and workload.target is None:
             return
-        self._by_project.file(workload.project, workload.name, sign > 0)
+        for label, index in self._filed.items():
+            index.file(_value(workload, label), workload.name, sign > 0)
         if self._tallies:
             tags = tags_of(workload)
             for key in self._tallied.concerning(tags):
@@ -96,6 +100,21 @@ class Neighbours:
             self._held.file(rule, rule.peers, False)
 
     def _candidates(self, peers: Peers) -> Iterable[WorkloadRecord]:
-        if peers.projects is None or peers.project_labels is not None:
-            return self._workloads.values()
-        return (self._workloads[name] for one in set(peers.projects) for name in self._by_project.of(one))
+        anchor = anchor_of(peers)
+        if anchor and (anchor.key in self._filed or len(self._filed) < _MAX_FILED):
+            return self._having(anchor.key, anchor.values)
+        if peers.projects is not None and peers.project_labels is None:
+            return self._having(None, peers.projects)
+        return self._workloads.values()
+
+    def _having(self, label: str | None, values: Iterable[str]) -> list[WorkloadRecord]:
+        if label not in self._filed:
+            index = self._filed[label] = Index[str]()
+            for workload in self._workloads.values():
+                if workload.node is not None or workload.target is not None:
+                    index.file(_value(workload, label), workload.name, True)
+        return [self._workloads[name] for value in set(values) for name in self._filed[label].of(value)]
+
+
+def _value(workload: WorkloadRecord, label: str | None) -> str | None:
+    return workload.project if label is None else workload.labels.get(label)

@@ -89,13 +89,6 @@ class State:
         self._pipelines: dict[str | None, Pipeline] = {}
         self._undo: list[tuple[str, str, Any]] | None = None
         self._journal: ref[Journal] | None = None
-        self._indexers: dict[str, Callable[[str, Any, bool], None]] = {
-            "nodes": self._index_node,
-            "workloads": self._index_workload,
-            "moves": self._index_move,
-            "metrics": self._index_metric,
-            "notes": lambda key, note, present: self.notes_by_worker.file(note.worker, key, present),
-        }
 
     @property
     def status(self) -> Status:
@@ -205,18 +198,18 @@ class State:
                 outer.extend(undo)
 
     def _replace(self, table: str, key: str, record: Any) -> Any:
-        records, index = self.tables[table], self._indexers.get(table)
+        records, index = self.tables[table], _INDEXERS.get(table)
         old = records.get(key)
         if self._journal and (journal := self._journal()):
             journal.before_write(table, key, old)
         if index and old is not None:
-            index(key, old, False)
+            index(self, key, old, False)
         if record is None:
             records.pop(key, None)
         else:
             records[key] = record
             if index:
-                index(key, record, True)
+                index(self, key, record, True)
         if table == "policy":
             self._pipelines = {}
             self._columns.follow(in_force(records))
@@ -258,6 +251,19 @@ class State:
         elif metric.node:
             self.metrics_by_owner.file(("node", metric.node), key, present)
             self._columns.measure(metric.node, metric, present)
+
+    def _index_note(self, key: str, note: Note, present: bool) -> None:
+        self.notes_by_worker.file(note.worker, key, present)
+
+
+# Not bound to a state, which would then be part of a cycle, and outlive its use by much.
+_INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
+    "nodes": State._index_node,
+    "workloads": State._index_workload,
+    "moves": State._index_move,
+    "metrics": State._index_metric,
+    "notes": State._index_note,
+}
 
 
 def _eases(old: WorkloadRecord | None, new: WorkloadRecord | None) -> bool:

@@ -1,11 +1,15 @@
 """What saves time or memory changes no record and no decision."""
 
-from dunnage.engine import explanations
+import gc
+import weakref
+
+from dunnage.engine import explanations, neighbours
 from dunnage.engine.explain import decide
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.shape import shape_of
 from dunnage.engine.steps.weighers import Fullness
 from dunnage_schemas.codec import encode
+from dunnage_schemas.constraints import Peers, Requirement
 from tests.support.fleets import Fleet, node, nodes, workload
 
 
@@ -57,3 +61,26 @@ def test_nothing_is_foreseen_ahead_of_a_workload_that_fits_again():
     assert Scheduler().foresee(fleet.state, workload("w", cpu=1), fleet.now)
     fleet.see(node("n1", cpu=2))
     assert Scheduler().foresee(fleet.state, workload("w", cpu=1), fleet.now) is None
+
+
+def test_a_new_rule_looks_only_at_the_workloads_with_its_label(monkeypatch):
+    placed = [workload(f"w{number}", on="n1", labels={"app": f"a{number % 10}"}) for number in range(50)]
+    fleet, looked = Fleet(node("n1"), placed), []
+    tally = fleet.state.accounts.neighbours.tally
+    assert tally(Peers(labels=(Requirement(key="app", values=("a1",)),))).present == {"n1": 5}
+    fleet.see(workload("w1", on="n1", labels={"app": "a2"}))
+    monkeypatch.setattr(neighbours, "is_among", lambda _, tags: looked.append(tags) or True)
+    assert tally(Peers(labels=(Requirement(key="app", values=("a2",)),))).present == {"n1": 6}
+    assert len(looked) == 6
+
+
+def test_a_state_that_is_dropped_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        fleet = Fleet(nodes(3), workload("w"))
+        Scheduler().plan(fleet.state, fleet.now)
+        parts = weakref.ref(fleet.state), weakref.ref(fleet.state.columns)
+        del fleet
+        assert [part() for part in parts] == [None, None]
+    finally:
+        gc.enable()

@@ -18,7 +18,9 @@ from dunnage.workers.ledger.report import reporting
 
 
 async def run(context: FleetContext) -> None:
-    fleet, mirror = context.fleet, context.fleet.new_mirror()
+    fleet = context.fleet
+    # It has a mirror of its own, and keeps that when it loses the lease, since a large one is slow to load.
+    mirror = fleet.new_mirror() if context.mirror is fleet.mirror else context.mirror
     desk = Desk(fleet, mirror)
     context.mirror, context.ready = mirror, lambda: mirror.live or desk.open
     async with (
