@@ -140,3 +140,17 @@ async def test_a_read_of_the_checkpoints_that_goes_unanswered_is_made_again(live
 
     monkeypatch.setattr(ObjectStore, call, flaky)
     assert (await live.fleet.checkpoints.newest(Image()), lost) == ((image, tip), [])
+
+
+async def test_a_checkpoint_is_not_built_on_one_of_a_log_that_was_lost_under_the_ledger(live):
+    live.configure(retention={"checkpointEvery": 20})
+    await live.start("ledger")
+    await live.publish(nodes(30))
+    await eventually(live.fleet.checkpoints.listed)
+    await live.jetstream.purge_stream(f"dunnage-in-{live.name}")
+    await live.jetstream.delete_stream(f"dunnage-log-{live.name}")
+    await live.fleet.ensure_streams()
+    await live.publish([workload(f"w{number}") for number in range(100)])
+    made = (await eventually(live.fleet.checkpoints.listed))[-1]
+    await live.fleet.history.advance(folded := Image(), made.revision)
+    assert await live.fleet.checkpoints.load(made) == folded

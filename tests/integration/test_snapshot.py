@@ -1,5 +1,7 @@
 """Redis is read in pieces while the ledger writes on, and written from what the ledger has just logged."""
 
+import asyncio
+
 import pytest
 
 from dunnage.runtime import snapshot, tail
@@ -58,6 +60,17 @@ async def test_a_snapshot_that_loses_a_hash_while_it_is_read_is_not_used(live, l
     assert await load_with(lose) is None
 
 
+async def test_a_snapshot_whose_log_is_lost_while_it_is_read_is_not_used(live, load_with):
+    async def lose(stop):
+        await live.publish(node("late"))
+        await live.assert_redis_equals_the_log()
+        await stop()
+        await live.jetstream.delete_stream(f"dunnage-log-{live.name}")
+        await live.fleet.ensure_streams()
+
+    assert await asyncio.wait_for(load_with(lose), 20) is None
+
+
 async def test_facts_that_the_ledger_no_longer_has_at_hand_are_read_from_the_log(live, monkeypatch):
     monkeypatch.setattr(tail, "_KEPT", 3)
     await live.start("ledger")
@@ -71,3 +84,13 @@ def test_the_tail_gives_nothing_that_follows_another_log():
     facts.add(Tip(1, "old"), Tip(2, "old"), b"fact")
     assert facts.take(Tip(1, "new"), 10) == []
     assert not facts.arrived.is_set()
+
+
+def test_the_tail_drops_the_oldest_of_large_facts(monkeypatch):
+    monkeypatch.setattr(tail, "_KEPT_BYTES", 25)
+    facts = tail.Tail()
+    for first in (0, 10):
+        for revision in range(first, first + 10):
+            facts.add(Tip(revision), Tip(revision + 1), b"0123456789")
+        assert len(facts) == 2
+        assert [tip.revision - first for tip, _ in facts.take(Tip(first + 8), 10)] == [9, 10]

@@ -12,7 +12,7 @@ from dunnage.files.spool import Spool
 from dunnage.runtime.checkpoints import Checkpoint
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.settings import Retention
-from dunnage.runtime.tasks import now
+from dunnage.runtime.tasks import Interrupted, now
 from dunnage.runtime.telemetry import log
 
 _LOOK_SECONDS = 1.0
@@ -42,7 +42,10 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
 
 async def _make_checkpoint(fleet: Fleet, newest: Checkpoint | None, revision: int) -> Checkpoint:
     image = await fleet.checkpoints.fill(Spool(), newest) if newest else Spool()
-    return await fleet.checkpoints.save(image, await fleet.history.advance(image, revision), fleet.replicas)
+    tip = await fleet.history.advance(image, revision)
+    if newest and not await fleet.log.holds(newest.tip):
+        raise Interrupted(f"the checkpoint at revision {newest.revision} is no longer of this log")
+    return await fleet.checkpoints.save(image, tip, fleet.replicas)
 
 
 def _is_due(retention: Retention, newest: Checkpoint | None, revision: int, begun: datetime) -> bool:

@@ -98,7 +98,12 @@ class Snapshot:
                     return None
                 for key, record in records.items():
                     decoding.put(table, key.decode(errors="replace"), record)
-        if last != first and await History(source, checkpoints).advance(decoding, last.revision) != last:
+        if last != first and not (
+            # The log may have been trimmed or replaced meanwhile, and might never reach `last`.
+            await source.holds(first)
+            and await source.holds(last)
+            and await History(source, checkpoints).advance(decoding, last.revision) == last
+        ):
             return None
         state = decoding.state()
         return (state, last) if self._is_whole(head, (len(state.tables[name]) for name in TABLES)) else None
