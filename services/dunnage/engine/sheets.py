@@ -39,6 +39,8 @@ class Weighted(NamedTuple):
     def part(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if (scores := self.step.scores(nodes, shape, rows)) is None:
             return None
+        # A plug-in may give a mask or small counts, whose sums would overflow.
+        scores = np.asarray(scores, np.float64)
         scores = np.tanh(scores) if self.squashed else scores
         return scores if self.multiplier == 1 else scores * self.multiplier
 

@@ -4,6 +4,8 @@ from msgspec import ValidationError
 from dunnage.engine.planners import Share
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid, Refused
+from dunnage.engine.steps.catalog import WEIGHERS
+from dunnage.plugin import Weigher
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Fact
 from dunnage_schemas.inbound import NodeRemoval, PlacementFailure, WorkloadRemoval
@@ -341,3 +343,18 @@ def test_one_replica_decides_where_priorities_differ():
         [],
         [],
     ]
+
+
+@pytest.mark.parametrize(("column", "each"), [("where", 1), ("of_nodes", 100)])
+def test_plug_ins_may_score_with_masks_and_small_counts(monkeypatch, column, each):
+    class Second(Weigher, frozen=True):
+        name = "second"
+
+        def scores(self, nodes, shape, rows):
+            return getattr(nodes, column)("second", lambda node: each * (node.name == "n2"), rows)
+
+    monkeypatch.setitem(WEIGHERS._kinds, "second", Second)
+    twice = {"weighers": [{"name": "second"}, {"name": "second", "alias": "again"}]}
+    fleet = scheduled(policy(pipeline="twice", pipelines={"twice": twice}), nodes(2), workload("w"))
+    winner = fleet.state.explanations["w"].winner
+    assert (winner.node, winner.score) == ("n2", 2 * each)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from dunnage.engine import columns
+from dunnage.engine.domains import Domains
 from dunnage_schemas.inbound import DrainRequest, MoveRequest, WorkloadRemoval
 from tests.support.fleets import Fleet, node, nodes, policy, pool, vm, workload
 
@@ -143,3 +145,28 @@ def test_another_schedulers_workload_is_not_placed_but_its_pool_grows():
     assert fleet.where() == {"w1": None, "w2": None}
     fleet.scale()
     assert fleet.size() == 1
+
+
+def test_a_selector_reads_only_labels():
+    fleet = placed(nodes(2), workload("w", selector={"@name": "n2"}))
+    assert fleet.where("w") is None
+
+
+def test_thousands_of_label_keys_do_not_each_get_a_column(monkeypatch):
+    written, write = [], Domains.write
+    monkeypatch.setattr(Domains, "write", lambda *arguments: written.append(write(*arguments)))
+    labels = {f"k{number}": "v" for number in range(2000)}
+    rule = {"anyOf": [[{"key": key, "operator": "Exists"} for key in labels]]}
+    wanting = [workload("a", selector=labels), workload("b", nodeAffinity=[rule])]
+    fleet = placed(nodes(2), node("z", labels=labels), wanting, workload("c", 99, selector=labels))
+    assert (fleet.where(), written) == ({"a": "z", "b": "z", "c": None}, [])
+
+
+def test_affinity_holds_while_the_domains_are_numbered_anew(monkeypatch):
+    monkeypatch.setattr(columns, "_MAX_CACHED", 2)
+    rules = [{"peers": PEERS, "topologyKey": key} for key in ("zone", "@fleet", "@name")]
+    fleet = Fleet(zoned("a"), workload("web", on="n1", labels=WEB))
+    fleet.state.columns.domains("zone")
+    fleet.see(node("n1", labels={"zone": "b"}), workload("w", peerAffinity=rules))
+    fleet.schedule()
+    assert fleet.where("w") == "n1"

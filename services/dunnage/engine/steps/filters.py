@@ -8,14 +8,17 @@ import numpy as np
 from dunnage.engine.accounts import Account
 from dunnage.engine.columns import Columns, Ints, Mask, Rows, Scores
 from dunnage.engine.devices import devices_needed
-from dunnage.engine.shape import Shape, Terms, untolerated
+from dunnage.engine.shape import Shape, Terms, labels_of, satisfies, selects, untolerated
 from dunnage.engine.steps import Filter
-from dunnage_schemas.constraints import NodeRule, Port
+from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, NodeRule, Port
 from dunnage_schemas.model import Group, Taint
 from dunnage_schemas.quantities import MAX_AMOUNT, WHOLE, Resources
 from dunnage_schemas.records import NodeRecord
 
 Causes = Iterable[tuple[str, Mask | None]]
+
+# A label's column takes a pass over the fleet to make. A rule on more labels than this is tested by node.
+_FEW_KEYS = 16
 
 
 class Blocked(Filter, frozen=True):
@@ -53,15 +56,23 @@ class Selectors(Filter, frozen=True):
         return selected(nodes, shape.selector, rows) if shape.selector else None
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        test = _selected_by_node if len(shape.selector) > _FEW_KEYS else selected
         for key, allowed in shape.selector:
-            yield f"without the label {key}={'|'.join(allowed)}", ~selected(nodes, ((key, allowed),), rows)
+            yield f"without the label {key}={'|'.join(allowed)}", ~test(nodes, ((key, allowed),), rows)
 
 
 def selected(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
     def derive() -> Mask:
         return _all(nodes, (nodes.domains(key).having(allowed) for key, allowed in terms))
 
+    # The domains also have the keys that stand for no label, which a selector does not see.
+    if len(terms) > _FEW_KEYS or any(key in (NAME_KEY, FLEET_KEY) for key, _ in terms):
+        return _selected_by_node(nodes, terms, rows)
     return nodes.derived(("selector", terms), derive)[rows]
+
+
+def _selected_by_node(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
+    return nodes.where(("selector", terms), lambda node: selects(terms, labels_of(node)), rows)
 
 
 class NodeAffinity(Filter, frozen=True):
@@ -90,6 +101,8 @@ def satisfying(nodes: Columns, rule: NodeRule, rows: Rows) -> Mask:
             satisfied |= _all(nodes, (nodes.domains(one.key).meeting(one) for one in term))
         return satisfied
 
+    if len({one.key for term in rule.any_of for one in term}) > _FEW_KEYS:
+        return nodes.where(("rule", rule.any_of), partial(satisfies, rule), rows)
     return nodes.derived(("rule", rule.any_of), derive)[rows]
 
 

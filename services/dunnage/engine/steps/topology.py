@@ -88,7 +88,8 @@ class PeerAffinity(Filter, frozen=True):
         return rules
 
     def _tests(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterator[tuple[str, Mask]]:
-        together: list[tuple[PeerRule, Mask]] = []
+        together: list[tuple[str, Mask]] = []
+        first = True
         for rule, tally, own in self._rules(nodes, shape):
             key = rule.topology_key
             near = _by_domain(nodes, key, tally.present) > 0
@@ -96,15 +97,14 @@ class PeerAffinity(Filter, frozen=True):
                 which = "it has anti-affinity to" if own else "has anti-affinity to it"
                 yield f"with a workload that {which} {_where(key)}", _on_rows(nodes, key, ~near, rows)
             else:
-                together.append((rule, near))
-        first = all(is_among(rule.peers, shape.tags) and not near.any() for rule, near in together)
-        for rule, near in together:
-            key = rule.topology_key
+                # Asking for another key's domains may number this one's anew.
+                together.append((key, _on_rows(nodes, key, near, rows)))
+                first = first and is_among(rule.peers, shape.tags) and not near.any()
+        for key, joined in together:
             if first:
                 yield f"without the label {key}", _has_key(nodes, key, rows)
             else:
-                words = f"with no workload that it has affinity to {_where(key)}"
-                yield words, _on_rows(nodes, key, near, rows)
+                yield f"with no workload that it has affinity to {_where(key)}", joined
 
 
 class SoftPeerAffinity(Weigher, frozen=True):
