@@ -54,6 +54,9 @@ async def test_options(choose, live, tmp_path):
         assert await choose(**usual) == "a c b"
         secure = {"url": f"https://{access['https']}", "token": None, "token_file": str(token)}
         assert await choose(**usual | secure, ca_file=access["certFile"]) == "a c b"
+        for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+            token.write_text("\ufeffsecret\r\n", encoding)
+            assert await choose(**usual | {"token": None, "token_file": str(token)}) == "a c b", encoding
         assert await choose(**usual, send_weights=True) == NOVAS_ORDER
         assert await choose(**usual, pipeline="plain") == NOVAS_ORDER
 
