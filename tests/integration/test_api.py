@@ -149,6 +149,25 @@ async def test_token_is_asked_for_and_can_be_rotated(live, tmp_path):
         assert [await ask("second"), (await api.get("/readyz")).status_code] == [503, 200]
 
 
+async def test_the_read_token_reads_and_neither_publishes_nor_holds_room(live, tmp_path):
+    async def answers(token):
+        headers = {"Authorization": f"Bearer {token}"}
+        async with httpx.AsyncClient(base_url=base, headers=headers, trust_env=False) as client:
+            reads = [await client.get(path) for path in ("/v1/nodes", "/dashboard/data/view")]
+            published = await client.post("/v1/events", json=[])
+        return [one.status_code for one in (*reads, published)] + [await api.ask("a", headers=headers)]
+
+    (path := tmp_path / "token").write_text("viewer\n")
+    async with served(live, api={"token": "operator", "readTokenFile": str(path)}) as api:
+        base = (await api.get("/healthz")).url.join("/")
+        await live.publish(host("a"))
+        assert await answers("viewer") == [200, 200, 403, 403]
+        assert await answers("other") == [401] * 4
+        path.unlink()
+        assert await answers("viewer") == [503] * 4
+        assert await answers("operator") == [200, 200, 202, "a"]
+
+
 async def test_https_is_served_beside_http_with_a_certificate_that_can_be_renewed(live, tmp_path):
     async def healthy(authority):
         async with httpx.AsyncClient(
@@ -212,6 +231,13 @@ def test_start_up_names_a_token_or_certificate_that_is_missing(tmp_path, capsys)
 
     with pytest.raises(BadInput, match=r"cannot read api\.tokenFile"):
         wire(api={"tokenFile": str(tmp_path / "none")})
+    (reading := tmp_path / "reading").write_text("secret")
+    with pytest.raises(BadInput, match="restricts nobody"):
+        wire(api={"readTokenFile": str(reading)})
+    with pytest.raises(BadInput, match="may also publish"):
+        wire(api={"token": "secret", "readTokenFile": str(reading)})
+    with pytest.raises(BadInput, match=r"cannot read api\.readTokenFile"):
+        wire(api={"token": "secret", "readTokenFile": str(tmp_path / "none")})
     with pytest.raises(BadInput, match="cannot use the certificate"):
         wire(api={"https": "127.0.0.1:9443", "certFile": __file__, "keyFile": __file__})
     wire(http="127.0.0.1:8480")

@@ -80,8 +80,11 @@ def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
                 f"the api needs a token to listen on {address}, which is not loopback: "
                 "set api.tokenFile or DUNNAGE_API_TOKEN, or opt out with api.open or DUNNAGE_API_OPEN=true"
             )
+    if access.read_token_file and not (access.token or access.token_file):
+        raise BadInput("api.readTokenFile restricts nobody without api.tokenFile or DUNNAGE_API_TOKEN")
     try:
-        access.current_token()
+        if (token := access.current_token()) and token == access.current_read_token():
+            raise BadInput("api.readTokenFile holds the token that may also publish; give it another")
         if access.https and access.cert_file and access.key_file:
             certificate = Certificate(Path(access.cert_file), Path(access.key_file))
             certificate.context()

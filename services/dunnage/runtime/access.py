@@ -23,6 +23,8 @@ class ApiSettings(Discreet, frozen=True, kw_only=True):
     token: Annotated[str, Meta(min_length=1)] | None = None
     # It is read for each request, so that a mounted Secret can be rotated.
     token_file: Name | None = None
+    # A second token, which may read and do nothing else.
+    read_token_file: Name | None = None
     # Lets it listen beyond loopback with no token.
     open: bool = False
     # A second address, `host:port`, that serves the same routes with this certificate.
@@ -43,10 +45,18 @@ class ApiSettings(Discreet, frozen=True, kw_only=True):
         """None if no token is asked for. Raises `Interrupted`."""
         if self.token_file is None:
             return self.token.strip().encode() if self.token else None
-        try:
-            token = read_secret(self.token_file).strip().encode()
-        except OSError as error:
-            raise Interrupted(f"cannot read api.tokenFile {self.token_file}: {error.strerror}") from None
-        if len(token.split()) != 1:
-            raise Interrupted(f"api.tokenFile {self.token_file} must hold one token and nothing else")
-        return token
+        return _token_in(self.token_file, "tokenFile")
+
+    def current_read_token(self) -> bytes | None:
+        """None if there is none. Raises `Interrupted`."""
+        return _token_in(self.read_token_file, "readTokenFile") if self.read_token_file else None
+
+
+def _token_in(path: str, key: str) -> bytes:
+    try:
+        token = read_secret(path).strip().encode()
+    except OSError as error:
+        raise Interrupted(f"cannot read api.{key} {path}: {error.strerror}") from None
+    if len(token.split()) != 1:
+        raise Interrupted(f"api.{key} {path} must hold one token and nothing else")
+    return token

@@ -1,9 +1,10 @@
-"""Who is answered: whoever has the token, if one is set, and never a web page of another site.
+"""Who is answered: whoever has a token, if one is set, and never a web page of another site.
 
 A browser lets any page send requests to a loopback port, and lets a page read the answers once its own name
 resolves there. The first shows in the Origin and Sec-Fetch-Site headers, the second in Host.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from hmac import compare_digest
 from typing import Any
@@ -27,20 +28,20 @@ class Guard:
         self._settings = settings
 
     def admits(self, connection: Connection) -> bool:
-        try:
-            token = self._settings.current_token()
-        except Interrupted as error:
-            log.error("the api refuses every request", cause=str(error))
-            raise ServiceUnavailableException("the api cannot read its token") from None
-        scheme, _, given = connection.headers.get("authorization", "").partition(" ")
-        valid = scheme.lower() == "bearer" and compare_digest(given.strip().encode("latin-1"), token or b"")
-        return token is None or bool(token and valid)
+        """Whether it may read."""
+        return self._may_write(connection) or _bears(connection, _current(self._settings.current_read_token))
+
+    def _may_write(self, connection: Connection) -> bool:
+        token = _current(self._settings.current_token)
+        return token is None or _bears(connection, token)
 
     async def token(self, connection: Connection, _: BaseRouteHandler) -> None:
         if not self.admits(connection):
             raise NotAuthorizedException(
                 "give the api's bearer token", headers={"WWW-Authenticate": "Bearer"}
             )
+        if connection.scope.get("method") != "GET" and not self._may_write(connection):
+            raise PermissionDeniedException("this token may only read")
 
     async def site(self, connection: Connection, _: BaseRouteHandler) -> None:
         headers, settings = connection.headers, self._settings
@@ -58,6 +59,21 @@ class Guard:
         """For a POST that programs may send under any host name. A browser's always has an Origin."""
         if "origin" in connection.headers:
             await self.site(connection, handler)
+
+
+def _current(token: Callable[[], bytes | None]) -> bytes | None:
+    try:
+        return token()
+    except Interrupted as error:
+        log.error("the api refuses a request", cause=str(error))
+        raise ServiceUnavailableException("the api cannot read its token") from None
+
+
+def _bears(connection: Connection, token: bytes | None) -> bool:
+    scheme, _, given = connection.headers.get("authorization", "").partition(" ")
+    return bool(
+        token and scheme.lower() == "bearer" and compare_digest(given.strip().encode("latin-1"), token)
+    )
 
 
 def _names_loopback(host: str) -> bool:
