@@ -11,6 +11,9 @@ from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import WorkloadRecord
 
+# Most nodes' sets of daemons and arrivals are empty, and share this one.
+_NOBODY = frozenset[str]()
+
 
 def _count_all(counts: dict[str, int], amounts: Mapping[str, int], sign: int) -> None:
     for resource, amount in amounts.items():
@@ -23,8 +26,8 @@ class Account:
 
     # The workloads whose `node` this is, daemons apart, and those whose move ends here.
     residents: set[str] = field(default_factory=set)
-    daemons: set[str] = field(default_factory=set)
-    incoming: set[str] = field(default_factory=set)
+    daemons: frozenset[str] = _NOBODY
+    incoming: frozenset[str] = _NOBODY
     # How many of them are migratable.
     movable: int = 0
     # The charges of them all. It exceeds the node's limit only through overload that was observed.
@@ -58,8 +61,12 @@ class Account:
         return sum(number for stated, number in self.members.items() if stated.name == group)
 
     def enter(self, workload: WorkloadRecord, sign: int, *, incoming: bool) -> None:
-        names = self.incoming if incoming else self.daemons if workload.daemon else self.residents
-        (names.add if sign > 0 else names.remove)(workload.name)
+        if incoming:
+            self.incoming = self.incoming ^ {workload.name} or _NOBODY
+        elif workload.daemon:
+            self.daemons = self.daemons ^ {workload.name} or _NOBODY
+        else:
+            (self.residents.add if sign > 0 else self.residents.remove)(workload.name)
         self.movable += sign * workload.migratable
         charged = charge(workload)
         _count_all(self.reserved, charged, sign)

@@ -113,7 +113,7 @@ class Columns:
         if not self._stale:
             return
         if len(self._source) > len(self):
-            self._allocate(len(self._source) * 5 // 4 + 8)
+            self._allocate(len(self._source) * 9 // 8 + 8)
         self.clock += 1
         stale, self._stale = self._stale, set()
         for name in [name for name in stale if name not in self._source and name in self.row_of]:

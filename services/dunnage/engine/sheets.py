@@ -20,7 +20,7 @@ from dunnage.engine.stopwatch import Lap
 # Totals are rounded to this many places, so that rounding errors do not break ties.
 PLACES = 9
 # Rows times sheets. A cell takes about 30 bytes, since only the totals have double precision.
-_CACHED_CELLS = 11_000_000
+_CACHED_CELLS = 10_000_000
 # Where the key is None, the steps have no opinion.
 _KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
     "size": attrgetter("charge", "migratable", "alone"),

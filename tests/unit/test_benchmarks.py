@@ -1,0 +1,24 @@
+"""The benchmarks are not run here, but they must keep up with the code that they measure."""
+
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks import __main__ as runner
+from benchmarks import fleets
+from dunnage.engine.planners.scheduler import plan_all_placements
+from dunnage_schemas.proposals import Place
+
+# They need Nova's environment, and the solver.
+APART = {"nova_pass", "consolidation"}
+
+
+def test_every_benchmark_imports_and_make_bench_finds_what_it_runs():
+    names = {path.stem for path in Path(runner.__file__).parent.glob("[a-z]*.py")}
+    modules = {name: import_module(f"benchmarks.{name}") for name in names - APART}
+    assert set(runner.NAMES) <= names
+    assert all(callable(modules[name].measure) for name in set(runner.NAMES) - APART)
+
+
+def test_the_mixed_workloads_all_fit_the_mixed_fleet():
+    state = fleets.state_of(fleets.nodes(200), fleets.Services().workloads(200))
+    assert [type(action) for action in plan_all_placements(state, fleets.NOW).actions] == [Place] * 200
