@@ -31,7 +31,8 @@ x-worker: &worker
         print(answer.read().decode()); raise SystemExit(answer.status != 200)
     interval: 10s
     timeout: 8s
-    start_period: 1m
+    # Every worker loads the whole fleet first. The first good answer ends the wait.
+    start_period: 10m
   restart: unless-stopped
   read_only: true
   tmpfs: [/tmp]
@@ -74,8 +75,8 @@ services:
     command: [run, api]
     environment:
       <<: *environment
-      # Inside its container it listens beyond loopback. With a token, it asks for that all the same.
-      DUNNAGE_API_OPEN: "true"
+      # Inside its container it listens beyond loopback. To be called by another name than localhost, it needs a token.
+      DUNNAGE_API_OPEN: localhost
       DUNNAGE_API_TOKEN: ${DUNNAGE_API_TOKEN:-}
     # To scale this service, give a range: DUNNAGE_API_PORT=8480-8482.
     ports: ["127.0.0.1:${DUNNAGE_API_PORT:-8480}:8480"]

@@ -10,7 +10,7 @@ import pytest
 from dunnage.cli import wiring
 from dunnage.cli.errors import BadInput
 from dunnage.cli.servers import free_port
-from dunnage.cli.settings import Settings
+from dunnage.cli.settings import Settings, read_settings
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.platforms.openstack.cortex.sources import read_objects
@@ -247,6 +247,14 @@ def test_start_up_names_a_token_or_certificate_that_is_missing(tmp_path, capsys)
             wire(**beyond)
         wire(**beyond, api={"token": "secret"})
         wire(**beyond, api={"open": True})
+
+
+@pytest.mark.parametrize(("written", "taken"), [("localhost", "localhost"), ("true", True), ("False", False)])
+def test_open_is_read_alike_from_the_file_and_the_environment(written, taken, tmp_path, monkeypatch):
+    (path := tmp_path / "settings.yaml").write_text(f"api: {{open: {written}}}")
+    assert read_settings(path).api.open == taken
+    monkeypatch.setenv("DUNNAGE_API_OPEN", written)
+    assert read_settings(None).api.open == taken
 
 
 def test_all_workers_start_without_the_api_where_http_is_opened_only_for_probes(capsys):

@@ -87,9 +87,9 @@ def test_each_worker_is_a_service_that_can_be_scaled_and_only_loopback_is_publis
     assert configured(DUNNAGE_API_PORT="8480-8482")["api"]["ports"][0]["published"] == "8480-8482"
 
 
-def test_without_a_token_the_api_is_told_to_do_without():
+def test_without_a_token_the_api_answers_only_as_localhost():
     variables = configured()["api"]["environment"]
-    assert (variables["DUNNAGE_API_TOKEN"], variables["DUNNAGE_API_OPEN"]) == ("", "true")
+    assert (variables["DUNNAGE_API_TOKEN"], variables["DUNNAGE_API_OPEN"]) == ("", "localhost")
 
 
 @pytest.mark.timeout(300)

@@ -158,9 +158,9 @@ def _api_by_environment(api: ApiSettings) -> ApiSettings:
             raise BadInput("DUNNAGE_API_TOKEN must be one word")
         api = replace(api, token=token, token_file=None)
     if opened := os.environ.get("DUNNAGE_API_OPEN", "").lower():
-        if opened not in ("true", "1", "false", "0"):
-            raise BadInput("DUNNAGE_API_OPEN must be true or false")
-        api = replace(api, open=opened in ("true", "1"))
+        if opened not in ("true", "1", "false", "0", "localhost"):
+            raise BadInput("DUNNAGE_API_OPEN must be true or false, or localhost")
+        api = replace(api, open="localhost" if opened == "localhost" else opened in ("true", "1"))
     return api
 
 

@@ -146,10 +146,13 @@ class _Readers:
         # A value that fits no member goes to this one, which says what was expected.
         usual = readers.get(inspect.StrType) or next(filter(None, (*readers.values(), for_map, for_list)))
         optional = kind.includes_none
+        words = {word for one in members if isinstance(one, inspect.LiteralType) for word in one.values}
 
         def read(value: object) -> object:
             if value is None and optional:
                 return None
+            if isinstance(value, str) and value in words:
+                return str(value)
             if for_map and type(value) is dict:
                 return for_map(value)
             if for_list and type(value) is list:

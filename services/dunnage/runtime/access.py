@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -25,8 +25,8 @@ class ApiSettings(Discreet, frozen=True, kw_only=True):
     token_file: Name | None = None
     # A second token, which may read and do nothing else.
     read_token_file: Name | None = None
-    # Lets it listen beyond loopback with no token.
-    open: bool = False
+    # Lets it listen beyond loopback with no token. `localhost` is for a port that is forwarded from loopback.
+    open: bool | Literal["localhost"] = False
     # A second address, `host:port`, that serves the same routes with this certificate.
     https: str | None = None
     cert_file: Name | None = None

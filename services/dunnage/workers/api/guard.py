@@ -49,10 +49,10 @@ class Guard:
         foreign = origin is not None and origin.partition("://")[2].lower() != host.lower()
         if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise PermissionDeniedException("a page of another origin may not use this api")
-        if not (settings.token or settings.token_file or settings.open or _names_loopback(host)):
+        if not (settings.token or settings.token_file or settings.open is True or _names_loopback(host)):
             raise PermissionDeniedException(
                 "with no token, this api answers only as localhost or a loopback address: "
-                "set api.tokenFile, or opt out with api.open"
+                "set api.tokenFile, or opt out with api.open: true"
             )
 
     async def site_of_browser(self, connection: Connection, handler: BaseRouteHandler) -> None:
