@@ -13,6 +13,7 @@ import yaml
 from dunnage.cli.programs import find_program
 from dunnage.cli.servers import HOST, Server, free_port
 from dunnage.platforms.openstack.cortex.request import ROUTE
+from dunnage.runtime.health import MAX_BEHIND
 from tests.support.containers import ROOT
 from tests.support.live import eventually
 from tests.support.metrics import Samples
@@ -47,6 +48,11 @@ def test_each_alert_is_tested_both_ways_and_has_a_line_in_the_manual():
     assert tested == {(name, fires) for name in ALERTS for fires in (True, False)}
     listed = re.findall(r"^\| `(Dunnage\w+)` \| (\w+) \|", MANUAL, re.MULTILINE)
     assert dict(listed) == {name: rule["labels"]["severity"] for name, rule in ALERTS.items()}
+
+
+@pytest.mark.parametrize("alert", ["DunnageMirrorBehind", "DunnageRedisBehind"])
+def test_alerts_and_status_agree_on_what_is_too_far_behind(alert):
+    assert ALERTS[alert]["expr"].endswith(f"> {MAX_BEHIND}")
 
 
 def labels_by_metric(samples):

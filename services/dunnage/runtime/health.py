@@ -13,8 +13,8 @@ from dunnage.runtime.heartbeat import Beat, Replica, beats
 from dunnage.runtime.streams import API_SECONDS, stream_name
 from dunnage.runtime.tasks import OUTAGES, now
 
-# Beyond these, being behind is a fault and no longer a burst of work.
-MAX_BEHIND = 10_000
+# Beyond these, being behind is a fault and no longer a burst of work. The alert rules have the same number.
+MAX_BEHIND = 5_000
 MAX_WAIT_SECONDS = 30
 _REDIS_SECONDS = 2
 # Taken for granted when no process says what the fleet's settings want.
