@@ -38,7 +38,9 @@ def covers(found, recorded):
 def assert_it_is_the_recorded_fleet(state):
     shown = {
         "nodes": [views.node_view(state, one) for _, one in sorted(state.nodes.items())],
-        "workloads": [views.workload_view(state, one) for one in views.listed_workloads(state)],
+        "workloads": [
+            views.workload_view(state, one) for one in views.listed_workloads(state.workloads.values())
+        ],
         "moves": list(map(views.move_view, views.listing(state, views.Kind.moves).records)),
         "pools": [views.pool_view(state, one) for one in state.pools.values()],
     }

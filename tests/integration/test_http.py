@@ -139,6 +139,22 @@ async def test_other_work_goes_on_during_a_long_read(live, monkeypatch):
     assert order == ["view", "other"] * 3
 
 
+async def test_workloads_are_sorted_in_slices_and_come_in_one_order(live, monkeypatch):
+    monkeypatch.setattr(pacing, "_ITEMS_A_SLICE", 2)
+    sizes, whole = [], views.listed_workloads
+
+    def listed(some, project):
+        sizes.append(len(some))
+        return whole(some, project)
+
+    async with served(live) as api:
+        await live.publish([workload(name, project="p") for name in "ecadb"], workload("aa"))
+        monkeypatch.setattr(views, "listed_workloads", listed)
+        page = await api.get("/v1/workloads?project=p&offset=1&limit=3")
+    assert ([one["name"] for one in page.json()], page.headers["Dunnage-Total"]) == (["b", "c", "d"], "5")
+    assert sizes == [2, 2, 2]
+
+
 async def test_an_earlier_state_is_the_same_however_it_is_reached(live):
     async def shown(**params):
         return [(await api.get(f"/v1/{kind}", params=params)).json() for kind in ("nodes", "workloads")]
@@ -222,6 +238,8 @@ async def test_a_full_inbox_keeps_a_prefix_and_the_reply_says_how_long(live):
         ({}, {"Origin": "http://127.0.0.1:1"}, 403),
         ({}, {"Host": "rebound.test", "Origin": "http://rebound.test"}, 403),
         ({"open": True}, {"Host": "proxied.test"}, 200),
+        ({"open": "localhost"}, {"Host": "localhost:8480"}, 200),
+        ({"open": "localhost"}, {"Host": "rebound.test", "Origin": "http://rebound.test"}, 403),
         ({"open": True}, {"Origin": "null", "Sec-Fetch-Site": "cross-site"}, 403),
         ({"token": "t"}, {"Authorization": "Bearer u"}, 401),
         ({"token": "t"}, {"Authorization": "Bearer t", "Host": "named.test"}, 200),

@@ -1,8 +1,9 @@
 """What the commands and the HTTP API show of the records: the reported fields, and what was decided."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import asdict, replace
@@ -27,6 +28,7 @@ from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
 
 T = TypeVar("T")
 View = dict[str, Any]
+BY_NAME = attrgetter("name")
 
 
 class Kind(StrEnum):
@@ -49,8 +51,7 @@ def listing(state: State, kind: Kind, project: str | None = None) -> Listing:
         case Kind.nodes:
             return Listing(_by_key(state.nodes), partial(node_view, state))
         case Kind.workloads:
-            listed = [one for one in listed_workloads(state) if project in (None, one.project)]
-            return Listing(listed, partial(workload_view, state))
+            return Listing(listed_workloads(state.workloads.values(), project), partial(workload_view, state))
         case Kind.pools:
             return Listing(_by_key(state.pools), partial(pool_view, state))
         case Kind.moves:
@@ -114,9 +115,10 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
     )
 
 
-def listed_workloads(state: State) -> list[WorkloadRecord]:
+def listed_workloads(workloads: Iterable[WorkloadRecord], project: str | None = None) -> list[WorkloadRecord]:
     """By name, less those that are gone and only hold a move's room."""
-    return [workload for workload in _by_key(state.workloads) if workload.state != "departed"]
+    listed = (one for one in workloads if one.state != "departed" and project in (None, one.project))
+    return sorted(listed, key=BY_NAME)
 
 
 def pool_view(state: State, pool: PoolRecord) -> View:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from itertools import islice
 from time import perf_counter
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ T = TypeVar("T")
 
 _WORK_SECONDS = 0.004
 _REST_SECONDS = 0.005
+_ITEMS_A_SLICE = 2000
 
 
 class Pace:
@@ -29,3 +31,8 @@ class Pace:
             if perf_counter() >= self._due:
                 await self.rest_if_due()
             yield item
+
+    def slices(self, items: Iterable[T]) -> AsyncIterator[list[T]]:
+        """Like `over`, for items that each take too little time to look at the clock for."""
+        rest = iter(items)
+        return self.over(iter(lambda: list(islice(rest, _ITEMS_A_SLICE)), []))

@@ -3,6 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from heapq import merge
+from itertools import islice
 
 from litestar import Response, get
 from litestar.exceptions import NotFoundException
@@ -17,6 +20,7 @@ from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.health import examine, out_of_reach
 from dunnage.runtime.moments import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.tasks import OUTAGES, describe
+from dunnage.workers.api.pacing import Pace
 from dunnage.workers.api.publishing import BATCH_TYPE
 from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply
@@ -43,10 +47,14 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
             query = Query(request, "at", "offset", "limit", *own)
             offset, limit = query.number("offset") or 0, query.number("limit")
             async with asked_state(query) as state:
-                records, view = views.listing(state, kind, query.text("project"))
-                headers = _told(state) | {"Dunnage-Total": str(len(records))}
-                parts = [encode(view(one)) async for one in fleets.pace.over(records[offset:][:limit])]
-            return reply(_array(parts), headers=headers)
+                headers, stop = _told(state), None if limit is None else offset + limit
+                if kind == views.Kind.workloads:
+                    total, (records, view) = await _workloads(state, query.text("project"), stop, fleets.pace)
+                else:
+                    records, view = views.listing(state, kind)
+                    total = len(records)
+                parts = [encode(view(one)) async for one in fleets.pace.over(records[offset:stop])]
+            return reply(_array(parts), headers=headers | {"Dunnage-Total": str(total)})
 
         return listed
 
@@ -93,6 +101,17 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
         return Response(_array(found), media_type=BATCH_TYPE, headers={"Dunnage-Next": str(following)})
 
     return [names, status, *map(lister, views.Kind), explain, export, dead, events]
+
+
+async def _workloads(
+    state: State, project: str | None, stop: int | None, pace: Pace
+) -> tuple[int, views.Listing]:
+    """How many there are, and those before `stop`. Sorting them all at once would hold up the workers."""
+    slices = pace.slices(list(state.workloads.values()))
+    runs = [views.listed_workloads(some, project) async for some in slices]
+    merged = islice(merge(*runs, key=views.BY_NAME), stop)
+    first = [one async for some in pace.slices(merged) for one in some]
+    return sum(map(len, runs)), views.Listing(first, partial(views.workload_view, state))
 
 
 def _array(parts: list[bytes]) -> bytes:

@@ -17,7 +17,6 @@ from dunnage_schemas.records import WorkloadRecord
 PAGE = 25
 MAX_POOLS = 50
 _MAX_RESIDENTS = 250
-_RECORDS_A_SLICE = 2000
 
 
 async def panels(state: State, query: Query, pace: Pace) -> View:
@@ -87,10 +86,9 @@ def _workload(state: State, name: str) -> View | None:
 
 async def _found(state: State, text: str, pace: Pace) -> View:
     """The newest workloads and the first nodes whose names hold a text."""
-    workloads, newest, total = list(state.workloads.values()), list[WorkloadRecord](), 0
-    async for start in pace.over(range(0, len(workloads), _RECORDS_A_SLICE)):
-        part = workloads[start : start + _RECORDS_A_SLICE]
-        part = [one for one in part if text in one.name.casefold()] if text else part
+    newest, total = list[WorkloadRecord](), 0
+    async for some in pace.slices(list(state.workloads.values())):
+        part = [one for one in some if text in one.name.casefold()] if text else some
         newest, total = sorted(newest + part, key=lambda one: one.arrival)[-PAGE:], total + len(part)
     nodes = [name for name in state.nodes if text in name.casefold()] if text else []
     first = nsmallest(PAGE, nodes)
