@@ -13,14 +13,13 @@ from dunnage.engine.filling import Sizes, plentiful
 from dunnage.engine.indexes import count
 from dunnage.engine.sample import Sample
 from dunnage.engine.shape import Shape, terms_of
-from dunnage_schemas.quantities import NOTHING, WHOLE
+from dunnage_schemas.quantities import NOTHING, WHOLE, Resources
 from dunnage_schemas.records import WorkloadRecord
 
 # Demand is counted in this many parts, and a size of CPU counts if one workload in this many has it.
 PARTS = 32
 # Fewer workloads without devices say too little. A device is worth guarding from its first user on.
 _FEWEST = 32
-_UNCONSTRAINED = Shape(NOTHING)
 
 
 class Need(NamedTuple):
@@ -64,24 +63,29 @@ class _Tally:
         self._products: dict[str, int] = {}
         self._constraints: dict[Shape, int] = {}
         self._sizes: dict[int, int] = {}
-        self.changed = False
+        # What has come or gone and is not yet in the sums, by charge and constraint.
+        self.changes: dict[tuple[Resources, Shape | None], int] = {}
 
     def __call__(self, workload: WorkloadRecord, sign: int) -> None:
-        charged = charge(workload)
+        count(self.changes, (charge(workload), _constraint_of(workload)), sign)
+
+    def _add(self, charged: Resources, constraint: Shape | None, number: int) -> None:
         if not (lead := charged.get(self._lead, 0)):
             return
-        self.changed = True
-        self._count += sign
+        self._count += number
         for name, amount in charged.items():
-            count(self._askers, name, sign * (amount > 0))
-            count(self._sums, name, sign * amount)
-            count(self._squares, name, sign * amount * amount)
-            count(self._products, name, sign * amount * lead)
-        if (constraint := _constraint_of(workload)) != _UNCONSTRAINED:
-            count(self._constraints, constraint, sign * lead)
-        count(self._sizes, min(lead, WHOLE) if self._device else lead, sign)
+            count(self._askers, name, number * (amount > 0))
+            count(self._sums, name, number * amount)
+            count(self._squares, name, number * amount * amount)
+            count(self._products, name, number * amount * lead)
+        if constraint:
+            count(self._constraints, constraint, number * lead)
+        count(self._sizes, min(lead, WHOLE) if self._device else lead, number)
 
     def profile(self) -> Profile | None:
+        while self.changes:
+            kind, number = self.changes.popitem()
+            self._add(*kind, number)
         if self._count < (1 if self._device else _FEWEST):
             return None
         total = self._sums[self._lead]
@@ -134,17 +138,17 @@ class Mix:
             for workload in self._workloads.values():
                 self.enter(workload, 1)
         for device, (_, tally) in self._kinds.items():
-            if tally.changed:
-                tally.changed = False
-                if (profile := tally.profile()) != self._known.get(device):
-                    self._known[device] = profile
-                    of_devices = (self._known[name] for name in sorted(filter(None, self._known)))
-                    self._profiles = Profiles(self._known.get(None), tuple(filter(None, of_devices)))
+            if tally.changes and (profile := tally.profile()) != self._known.get(device):
+                self._known[device] = profile
+                of_devices = (self._known[name] for name in sorted(filter(None, self._known)))
+                self._profiles = Profiles(self._known.get(None), tuple(filter(None, of_devices)))
         return self._profiles
 
 
-def _constraint_of(workload: WorkloadRecord) -> Shape:
-    hard = tuple(rule for rule in workload.node_affinity if not rule.weight)
+def _constraint_of(workload: WorkloadRecord) -> Shape | None:
+    hard = workload.node_affinity and tuple(rule for rule in workload.node_affinity if not rule.weight)
+    if not (hard or workload.selector or workload.traits or workload.forbidden_traits):
+        return None
     return Shape(
         NOTHING, terms_of(workload.selector), workload.traits, workload.forbidden_traits, node_affinity=hard
     )

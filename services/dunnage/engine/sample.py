@@ -29,8 +29,8 @@ class Sample:
     def __init__(self, tally: Callable[[WorkloadRecord, int], None]) -> None:
         """`tally` is told of each workload that joins the sample, with 1, or leaves it, with -1."""
         self._tally = tally
-        # The ticket, arrival and record of every workload with a ticket up to `_kept`, by name.
-        self._pool: dict[str, tuple[int, int, WorkloadRecord]] = {}
+        # The ticket, arrival, name and record of every workload with a ticket up to `_kept`, by name.
+        self._pool: dict[str, tuple[int, int, str, WorkloadRecord]] = {}
         self._kept = _TICKETS
         self._trim_at = 2 * _ANCHORS * _REACH * _RESERVE
         # The highest ticket and the latest arrival among the anchors, when they were last drawn.
@@ -41,7 +41,7 @@ class Sample:
         if (ticket := ticket_of(workload.name)) > self._kept:
             return
         if sign > 0:
-            self._pool[workload.name] = ticket, workload.arrival, workload
+            self._pool[workload.name] = ticket, workload.arrival, workload.name, workload
         else:
             del self._pool[workload.name]
         if ticket <= self._anchor * _REACH and workload.arrival <= self._newest:
@@ -58,12 +58,12 @@ class Sample:
         return min(self._anchor * _REACH, _TICKETS) <= self._kept
 
     def _draw(self) -> None:
-        anchors = nsmallest(_ANCHORS, (entry[:2] for entry in self._pool.values()))
+        anchors = nsmallest(_ANCHORS, self._pool.values())
         old_reach, old_newest = self._anchor * _REACH, self._newest
         self._anchor = anchors[-1][0] if len(anchors) == _ANCHORS else _TICKETS
-        self._newest, self._drawn = max((arrival for _, arrival in anchors), default=-1), True
+        self._newest, self._drawn = max((arrival for _, arrival, *_ in anchors), default=-1), True
         reach, newest = self._anchor * _REACH, self._newest
-        for ticket, arrival, workload in self._pool.values():
+        for ticket, arrival, _, workload in self._pool.values():
             if sign := (ticket <= reach and arrival <= newest) - (
                 ticket <= old_reach and arrival <= old_newest
             ):

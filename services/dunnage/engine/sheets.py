@@ -116,5 +116,5 @@ class Sheets:
                 lap(name)
         if sheet.parts:
             sheet.totals = np.zeros(size) if sheet.totals is None else sheet.totals
-            sheet.totals[rows] = 0 if total is None else np.round(total, PLACES)
+            sheet.totals[rows] = 0 if total is None else total.round(PLACES)
         sheet.clock = nodes.clock
