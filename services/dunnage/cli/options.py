@@ -12,6 +12,7 @@ class Format(StrEnum):
     json = "json"
 
 
+MOMENT = "TIME|REVISION"
 Config = Annotated[Path | None, Option("--config", "-c", help="A settings file.", metavar="FILE")]
 FleetName = Annotated[
     str | None, Option("--fleet", help="The fleet, where there are several.", metavar="NAME")

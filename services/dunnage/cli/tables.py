@@ -15,6 +15,10 @@ def devices_text(devices: Mapping[str, Sequence[int]]) -> str:
     return " ".join(f"{name}:{','.join(map(str, numbers))}" for name, numbers in devices.items())
 
 
+def ratios_text(ratios: Mapping[str, float]) -> str:
+    return " ".join(f"{name}:{ratio:g}" for name, ratio in ratios.items())
+
+
 def _amount(resource: str, amount: int) -> str:
     """Short, and so not always exact."""
     if not counts_bytes(resource):
@@ -60,9 +64,7 @@ def _node_columns(nodes: Sequence[View]) -> Columns:
         "status": _status,
         **_fields("workloads"),
         **{f"{resource} reserved": _use(resource) for resource in resources},
-        "overcommit": lambda node: " ".join(
-            f"{name}:{ratio:g}" for name, ratio in node["overcommit"].items()
-        ),
+        "overcommit": lambda node: ratios_text(node["overcommit"]),
         "pack-left": lambda node: node.get("packLeft"),
         **_fields("pool"),
     }

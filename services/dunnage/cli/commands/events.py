@@ -10,7 +10,7 @@ from typer import Option
 
 from dunnage.cli.errors import BadInput
 from dunnage.cli.listing import line
-from dunnage.cli.options import Config, FleetName, Format, LogFile
+from dunnage.cli.options import MOMENT, Config, FleetName, Format, LogFile
 from dunnage.cli.past import Past, with_file, with_log
 from dunnage.cli.terminal import ending_with_its_reader, plain, warn
 from dunnage.runtime.choice import Choice, named_types
@@ -26,8 +26,6 @@ from dunnage.runtime.moments import (
     moment_of,
 )
 
-_MOMENT = "TIME|REVISION"
-
 
 def events(
     file: LogFile = None,
@@ -40,8 +38,8 @@ def events(
     workload: Annotated[str | None, Option(help="Only facts about this workload.", metavar="NAME")] = None,
     node: Annotated[str | None, Option(help="Only facts that name this node.", metavar="NAME")] = None,
     pool: Annotated[str | None, Option(help="Only facts that change this pool.", metavar="NAME")] = None,
-    since: Annotated[str | None, Option(help="From this moment on.", metavar=_MOMENT)] = None,
-    until: Annotated[str | None, Option(help="Up to this moment.", metavar=_MOMENT)] = None,
+    since: Annotated[str | None, Option(help="From this moment on.", metavar=MOMENT)] = None,
+    until: Annotated[str | None, Option(help="Up to this moment.", metavar=MOMENT)] = None,
     last: Annotated[
         int | None, Option("--last", "-n", min=0, max=10**9, help="Only the last so many.", metavar="N")
     ] = None,

@@ -9,7 +9,7 @@ from typer import Option
 
 from dunnage.cli.inputs import fleet_to_plan
 from dunnage.cli.options import FleetPath, Format, Kubeconfig, KubeContext, NodeTables, Output, WorkloadTables
-from dunnage.cli.tables import devices_text
+from dunnage.cli.tables import devices_text, ratios_text
 from dunnage.cli.terminal import counted, print_json, print_table, progress, say, warn
 from dunnage.engine.plan import Outcome, plan_fleet
 from dunnage.platforms.kubernetes.settings import Access
@@ -51,10 +51,7 @@ def _print(outcome: Outcome) -> None:
             print_table(header, listed)
             say()
 
-    ratios = (
-        (one.node, " ".join(f"{name}:{ratio:g}" for name, ratio in one.ratios.items()))
-        for one in outcome.overcommit
-    )
+    ratios = ((one.node, ratios_text(one.ratios)) for one in outcome.overcommit)
     section("Overcommit", ["node", "ratios"], ratios)
     section("Grants", ["workload", "reserved"], ((one.workload, one.reserved) for one in outcome.grants))
     placements = ((one.workload, one.node, devices_text(one.devices)) for one in outcome.placements)

@@ -10,7 +10,7 @@ from typer import Option
 
 from dunnage.cli.comparing import seconds_of
 from dunnage.cli.errors import BadInput
-from dunnage.cli.options import Config, FleetName, LogFile
+from dunnage.cli.options import MOMENT, Config, FleetName, LogFile
 from dunnage.cli.past import Past, live_past, with_file, with_log
 from dunnage.cli.terminal import counted, ending_with_its_reader
 from dunnage.cli.verification import print_verification, verified
@@ -25,8 +25,6 @@ from dunnage.runtime.tasks import now
 from dunnage_schemas.fleetfile import FleetFile
 
 T = TypeVar("T")
-
-_MOMENT = "TIME|REVISION"
 
 
 def replay(
@@ -47,10 +45,10 @@ def replay(
     ] = None,
     since: Annotated[
         str | None,
-        Option(help="Start an export or a what-if from the fleet as it was then.", metavar=_MOMENT),
+        Option(help="Start an export or a what-if from the fleet as it was then.", metavar=MOMENT),
     ] = None,
     until: Annotated[
-        str | None, Option(help="Stop here. By itself, write the fleet as it was then.", metavar=_MOMENT)
+        str | None, Option(help="Stop here. By itself, write the fleet as it was then.", metavar=MOMENT)
     ] = None,
     boot_time: Annotated[
         str | None, Option(help="For a what-if; by default, as logged.", metavar="TIME")
