@@ -1,4 +1,5 @@
 import logging
+import signal
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests.support.live import deployment  # noqa: E402
 
 # Workers that run inside a test would otherwise write among the output of the commands that it runs.
 configure_logging(logging.INFO)
+# A shell's background job ignores this signal, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
