@@ -64,3 +64,13 @@ async def test_requests_at_once_never_share_the_last_room(live):
     await live.publish(nodes(3, cpu=1))
     replies = await asyncio.gather(*(live.place(workload(f"w{number}", cpu=1)) for number in range(6)))
     assert sorted(reply["data"].get("node", "") for reply in replies) == ["", "", "", "n1", "n2", "n3"]
+
+
+async def test_a_reply_has_its_requests_correlation_id_and_a_request_needs_no_reply_subject(live):
+    await live.start("ledger", "scheduler")
+    await live.publish(nodes(2))
+    subject, headers = f"dunnage.rpc.{live.name}.place", {"correlation_id": "mine"}
+    reply = await live.nats.request(subject, encode_event(workload("asked")), 40, headers=headers)
+    assert reply.headers == headers
+    await live.nats.publish(subject, encode_event(workload("told")))
+    await live.until(lambda state: "told" in state.flagged.of("placed"))

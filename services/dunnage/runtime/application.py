@@ -108,6 +108,8 @@ class Application:
         finally:
             self._nats = None
             await _disconnect(application, nats)
+            for context in self._contexts:
+                await context.requests.abandon()
             await self._redis.aclose()
             for fleet in self.fleets.values():
                 for close in fleet.platform.closers:

@@ -1,10 +1,14 @@
 """The requests that a worker is answering, so that a process which stops can answer them first."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from math import inf
+from typing import Any
 
+from dunnage.runtime.tasks import end
+
+_AT_ONCE = 1024
 _GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 
@@ -13,8 +17,23 @@ class Requests:
     def __init__(self) -> None:
         self._limits: set[asyncio.Timeout] = set()
         self._deadline = inf
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._room = asyncio.Semaphore(_AT_ONCE)
         # Held while a request's decision is on its way to the log, so that it is not made a second time.
         self.deciding = asyncio.Lock()
+
+    async def start(self, answer: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Answer in a task of its own, once fewer than the limit are under way."""
+        await self._room.acquire()
+        self._tasks.add(task := asyncio.create_task(answer()))
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        self._room.release()
+
+    async def abandon(self) -> None:
+        await end(*self._tasks)
 
     @asynccontextmanager
     async def answering(self, seconds: float) -> AsyncIterator[None]:

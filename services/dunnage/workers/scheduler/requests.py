@@ -7,11 +7,14 @@ and goes with the event, so that the ledger logs both at once.
 
 import asyncio
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from faststream.message import StreamMessage
 from faststream.nats import NatsBroker
 from msgspec.structs import replace
+from nats.aio.msg import Msg
 
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid
@@ -33,7 +36,6 @@ from dunnage_schemas.model import Workload
 from dunnage_schemas.records import Explanation
 
 _EVENT = "workload.observed"
-_AT_ONCE = 1024
 # After this, the ledger is asked what became of a request that took its decision along.
 _SOON_SECONDS = 0.02
 
@@ -42,26 +44,39 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
     scheduler = Scheduler(DecisionTimer(context.fleet.name))
 
     async def undecoded(message: Any) -> Any:
-        return message.body
+        return message
 
+    async def respond(request: StreamMessage[Msg]) -> None:
+        reply = await _outcome(context, scheduler, request.body)
+        if request.reply_to:
+            # FastStream's own clients tell replies apart by this.
+            headers = {"correlation_id": request.correlation_id}
+            with suppress(*OUTAGES):
+                await context.fleet.nats.publish(request.reply_to, reply, headers=headers)
+
+    # FastStream's own concurrency and replies would add a tenth to a request's time.
     @broker.subscriber(
-        subjects.place(context.fleet.name), queue="scheduler", max_workers=_AT_ONCE, decoder=undecoded
+        subjects.place(context.fleet.name), queue="scheduler", no_reply=True, decoder=undecoded
     )
-    async def place(payload: bytes) -> bytes:
-        try:
-            async with context.requests.answering(context.fleet.settings.request_timeout.total_seconds()):
-                return await _answer(context, scheduler, payload)
-        except Invalid as error:
-            log.info("a placement request was refused", cause=str(error)[:500], **_about(context, payload))
-            return _error(context, str(error), retry=False)
-        except TimeoutError:
-            why = context.mirror.state.undecidable or "the ledger is away or the backlog is long"
-            return _error(context, f"no decision in time, though one may still come: {why}", retry=True)
-        except OUTAGES as error:
-            return _error(context, f"the request could not be stored: {describe(error)}", retry=True)
-        except Exception as error:  # noqa: BLE001 - logged, and the caller is owed a reply
-            log.exception("a placement request failed", **_about(context, payload))
-            return _error(context, f"the scheduler failed: {error!r}", retry=True)
+    async def place(request: StreamMessage[Msg]) -> None:
+        await context.requests.start(partial(respond, request))
+
+
+async def _outcome(context: FleetContext, scheduler: Scheduler, payload: bytes) -> bytes:
+    try:
+        async with context.requests.answering(context.fleet.settings.request_timeout.total_seconds()):
+            return await _answer(context, scheduler, payload)
+    except Invalid as error:
+        log.info("a placement request was refused", cause=str(error)[:500], **_about(context, payload))
+        return _error(context, str(error), retry=False)
+    except TimeoutError:
+        why = context.mirror.state.undecidable or "the ledger is away or the backlog is long"
+        return _error(context, f"no decision in time, though one may still come: {why}", retry=True)
+    except OUTAGES as error:
+        return _error(context, f"the request could not be stored: {describe(error)}", retry=True)
+    except Exception as error:  # noqa: BLE001 - logged, and the caller is owed a reply
+        log.exception("a placement request failed", **_about(context, payload))
+        return _error(context, f"the scheduler failed: {error!r}", retry=True)
 
 
 def _about(context: FleetContext, payload: bytes) -> dict[str, object]:
