@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import time
 from contextlib import suppress
+from itertools import product
 from statistics import median
 
 import nats
@@ -19,9 +20,11 @@ from benchmarks.report import Table, percentile, show
 from dunnage_schemas import subjects
 from dunnage_schemas.inbound import encode_event
 
-NODES, REQUESTS, WARM_UP = 10_000, 1_000, 1_000
-# Between two requests, which go to the echo and to Dunnage in turn.
-PAUSE_SECONDS = 0.01
+REQUESTS, WARM_UP = 1_000, 1_000
+# Nodes, and the seconds between a reply and the next request.
+CASES = (1_000, 0.02), (10_000, 0.02), (10_000, 0.002)
+# The echo and Dunnage take turns of so many requests, so that the work which trails ours slows only ours.
+_TURN = 50
 
 
 def _echo(url: str) -> None:
@@ -35,7 +38,7 @@ def _echo(url: str) -> None:
     uvloop.run(serve())
 
 
-async def _seconds(deployed: Deployment, nodes: int) -> tuple[list[float], list[float]]:
+async def _seconds(deployed: Deployment, nodes: int, pause: float) -> tuple[list[float], list[float]]:
     connection, services = await nats.connect(deployed.nats_url), fleets.Services()
     await publish(connection, events([*fleets.nodes(nodes), *services.workloads(WARM_UP)]))
     await logged(connection, WARM_UP, "workload.placed", "workload.unschedulable")
@@ -45,33 +48,34 @@ async def _seconds(deployed: Deployment, nodes: int) -> tuple[list[float], list[
             break
     await deployed.at_rest()
     times: dict[str, list[float]] = {"echo": [], subjects.place(FLEET): []}
-    for payload in map(encode_event, services.workloads(REQUESTS)):
-        for subject, measured in times.items():
-            await asyncio.sleep(PAUSE_SECONDS)
+    for _ in range(REQUESTS // _TURN):
+        payloads = list(map(encode_event, services.workloads(_TURN)))
+        for (subject, measured), payload in product(times.items(), payloads):
+            await asyncio.sleep(pause)
             began = time.perf_counter()
             reply = await connection.request(subject, payload, 10)
             measured.append(time.perf_counter() - began)
-        assert json.loads(reply.data)["type"] == "workload.placed", reply.data
+            assert reply.data == payload or json.loads(reply.data)["type"] == "workload.placed", reply.data
     await connection.close()
     bare, ours = times.values()
     return bare, ours
 
 
-def measure(sizes: tuple[int, ...] = (1_000, NODES)) -> list[Table]:
+def measure() -> list[Table]:
     rows = []
-    for nodes in sizes:
+    for nodes, pause in CASES:
         with deployment() as deployed:
             echo = multiprocessing.get_context("spawn").Process(target=_echo, args=[deployed.nats_url])
             echo.start()
             try:
                 deployed.start("ledger")
                 deployed.start("scheduler")
-                bare, ours = uvloop.run(_seconds(deployed, nodes))
+                bare, ours = uvloop.run(_seconds(deployed, nodes, pause))
             finally:
                 echo.kill()
         figures = [f"{percentile(one, share) * 1e3:.2f}" for one in (bare, ours) for share in (0.5, 0.99)]
-        rows.append([f"{nodes:,}", *figures, f"{median(ours) / median(bare):.1f}"])
-    header = ["Nodes", "Bare median", "Bare p99", "Our median", "Our p99", "Ratio of medians"]
+        rows.append([f"{nodes:,}", f"{pause * 1e3:g}", *figures, f"{median(ours) / median(bare):.1f}"])
+    header = ["Nodes", "Pause", "Bare median", "Bare p99", "Our median", "Our p99", "Ratio of medians"]
     return [Table("Request and reply, in ms", header, rows)]
 
 
