@@ -20,7 +20,9 @@ from dunnage.engine.state import State
 from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import WHOLE, Resources
 
-REQUESTS, PLACED_BETWEEN = 30, 20
+REQUESTS, PLACED_BETWEEN = 300, 20
+# Nearly each of so many first requests has a size or a constraint that no cache has seen.
+COLD = 30
 _NOVA_PYTHON = Path(__file__).parents[1] / ".servers/openstack/bin/python"
 _MIB = 2**20
 
@@ -96,13 +98,16 @@ def _row(count: int) -> list[str]:
             times.append(time.process_time() - began)
         fitting = explanation.nodes - sum(one.removed for one in explanation.filters)
         assert fitting == their["fitting"], f"Nova finds {their['fitting']} hosts for {vm}, and we {fitting}"
-    peer = mean(one["seconds"] for one in theirs)
-    ours = [f"{mean(times) * 1e3:.2f} ({peer / mean(times):,.0f} times less)" for times in (usual, uncached)]
-    return [f"{count:,}", f"{peer * 1e3:,.0f}", *ours]
+    peer = [one["seconds"] for one in theirs]
+
+    def compared(ours: list[float]) -> str:
+        return f"{mean(ours) * 1e3:.2f} ({mean(peer[: len(ours)]) / mean(ours):,.0f} times less)"
+
+    return [f"{count:,}", f"{mean(peer) * 1e3:,.0f}", *map(compared, (usual, usual[:COLD], uncached))]
 
 
 def measure() -> list[Table]:
-    header = ["Hosts", "Nova", "Dunnage", "Dunnage with no cached scores"]
+    header = ["Hosts", "Nova", "Dunnage", f"Its first {COLD} requests", "With no cached scores"]
     return [Table("CPU for one filter and weigh pass, in ms", header, [_row(1_000), _row(10_000)])]
 
 
