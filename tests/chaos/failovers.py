@@ -165,9 +165,11 @@ async def _are_paired(nodes):
 
 
 async def _follows(node):
+    """One that does not answer does not: Sentinel closes a node's connections when it changes its role."""
     with suppress(RedisError):
         async with Redis.from_url(node.url) as redis:
             return (await redis.info("replication")).get("master_link_status") == "up"
+    return False
 
 
 class Sentinel(_ReplicatedRedis):
