@@ -16,7 +16,7 @@ from dunnage.runtime.lease import Lease
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.requests import Requests
 from dunnage.runtime.settings import Mode
-from dunnage.runtime.tasks import OUTAGES
+from dunnage.runtime.tasks import OUTAGES, end
 from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
 from dunnage_schemas.proposals import Action, Close, PlanMove, Proposal, Reopen, Resize, Verdict
 
@@ -31,6 +31,10 @@ _RECHECK_SECONDS = 1.0
 _REST_FACTOR = 10
 _MIN_REST_SECONDS = 0.05
 _MAX_STAND_BACK_SECONDS = 60.0
+# nats-py writes from a task of its own, which needs a turn before planning takes the loop.
+_SENDING_SECONDS = 0.001
+# A much longer pass would keep the ledger's answer unread until it is given up on.
+_MAX_FOLLOWED_SECONDS = 0.5
 # Each of these gets a log line. The other actions are too many for that, but at the level `debug`.
 _WEIGHTY = frozenset((PlanMove, Close, Reopen, Resize))
 
@@ -89,12 +93,15 @@ class FleetContext:
         """The state after each run of facts, and every second without any, while it may be decided on."""
         while True:
             state = await self.mirror.until(lambda state: state.revision and not state.undecidable)
-            revision, self._began, self._planning = state.revision, self._clock(), 0.0
-            self._began_working = thread_time()
-            causes.follow_fact(self.fleet.name, revision)
+            revision = state.revision
+            self._begin_pass()
             yield state
             await asyncio.sleep(max(_MIN_REST_SECONDS, self._planning * _REST_FACTOR) if paced else 0)
             await self._reach(revision + 1)
+
+    def _begin_pass(self) -> None:
+        self._began, self._began_working, self._planning = self._clock(), thread_time(), 0.0
+        causes.follow_fact(self.fleet.name, self.mirror.state.revision)
 
     async def submit(self, plan: Plan, *, regardless: Sequence[Action] = ()) -> None:
         """Carry out a plan or only report it, as the mode says. `regardless` is carried out in any mode."""
@@ -102,20 +109,47 @@ class FleetContext:
         notes = self._notes.changes(self.mirror.state, plan.obstacles, () if acting else plan.actions)
         await self.propose([*regardless, *(plan.actions if acting else ()), *notes])
 
+    async def submit_and_follow(self, plan: Plan, follow: Callable[[Plan], Awaitable[Plan]]) -> Plan:
+        """Carry out a plan, and have the next one made while the ledger judges it.
+
+        That one is empty unless all of the first was accepted, so that nothing overtakes what was not.
+        """
+        await self._end_pass()
+        judging, following, spent = asyncio.create_task(self._have_judged(plan.actions)), Plan(), 0.0
+        try:
+            if self._planning < _MAX_FOLLOWED_SECONDS:
+                await asyncio.sleep(_SENDING_SECONDS)
+                self._begin_pass()
+                following = await follow(plan)
+                spent = self._clock() - self._began
+            accepted = await judging
+        finally:
+            await end(judging)
+        # The wait was no part of the pass.
+        self._began = self._clock() - spent
+        return following if accepted and self.mirror.live else Plan()
+
     async def propose(self, proposals: Sequence[Proposal]) -> None:
         """Send proposals, and wait until the mirror shows what came of them."""
+        await self._end_pass()
+        if proposals:
+            await self._have_judged(proposals)
+
+    async def _end_pass(self) -> None:
         self._planning = self._clock() - self._began
         PLANNING.labels(self.fleet.name, self.worker).observe(self._planning)
         if self._lease:
             self._wasted = thread_time() - self._began_working
             await self._lease.confirm(retake=True)
             self._wasted = 0.0
-        if not proposals:
-            return
+
+    async def _have_judged(self, proposals: Sequence[Proposal]) -> bool:
+        """Whether all were accepted."""
         verdict = await self.fleet.ledger.propose(proposals)
         self._report(proposals, verdict)
         if verdict:
             await self._reach(verdict.revision)
+        return verdict is not None and not verdict.refused
 
     def _report(self, proposals: Sequence[Proposal], verdict: Verdict | None) -> None:
         if verdict is None:

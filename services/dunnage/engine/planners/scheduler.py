@@ -6,7 +6,7 @@ matters, because priorities differ or a retry is due, the first replica decides 
 """
 
 import heapq
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -25,7 +25,7 @@ from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage.engine.stopwatch import Stopwatch
 from dunnage_schemas.model import Workload
-from dunnage_schemas.proposals import Park, Place
+from dunnage_schemas.proposals import Action, Park, Place
 from dunnage_schemas.records import Explanation, WorkloadRecord
 
 BATCH = 128
@@ -84,34 +84,38 @@ class Scheduler:
         self._misfits: dict[Shape, _Misfit] = {}
         self._reasons_checked = -1
 
-    def plan(self, state: State, now: datetime, share: Share = ALONE) -> Plan:
+    def plan(self, state: State, now: datetime, share: Share = ALONE, sent: Sequence[Action] = ()) -> Plan:
+        """One batch. It follows the placements in `sent`, whether or not the state shows them yet."""
         if state is not self._state:
             self._bind(state)
         plan = Plan()
         if state.undecidable:
             return plan
-        retries = self._due_shapes()
-        fresh = list(islice(self._ready(now), BATCH * share.count))
+        retries, reach = self._due_shapes(), BATCH + len(sent)
+        fresh = list(islice(self._ready(now), reach * share.count))
         one_priority = not fresh or fresh[0][0] == fresh[-1][0]
         if one_priority and not retries:
             turns: Iterable[Turn] = [turn for turn in fresh if share.owns(turn[-1])]
         elif share.index == 0:
             turns = heapq.merge(
-                fresh, *(_while_due(state.backlog.parked[s][:BATCH], s, retries) for s in retries)
+                fresh, *(_while_due(state.backlog.parked[s][:reach], s, retries) for s in retries)
             )
         else:
             turns = ()
         with state.speculation():
+            _assume(state, sent)
             grant(state, plan, now, share)
             for turn in turns:
                 workload = state.workloads[turn[-1]]
+                if workload.node:
+                    continue
                 if workload.state == "unschedulable" and not state.pipeline.fitting(shape_of(workload)).any():
                     retries.discard(shape_of(workload))
                     continue
                 plan.actions.append(try_placing(state, workload, share.index / share.count, self._stopwatch))
                 if len(plan.actions) >= BATCH:
                     break
-        if not plan.actions and share.index == 0:
+        if not (plan.actions or sent) and share.index == 0:
             plan.actions.extend(islice(self._outdated_reasons(), BATCH))
         return plan
 
@@ -168,6 +172,22 @@ class Scheduler:
                     )
         if not outdated:
             self._reasons_checked = state.refits
+
+
+def can_be_followed(plan: Plan) -> bool:
+    """Whether more may wait, and the next batch can be decided before the ledger has judged this one."""
+    return len(plan.actions) >= BATCH and all(isinstance(action, Place) for action in plan.actions)
+
+
+def _assume(state: State, sent: Sequence[Action]) -> None:
+    """Checking them again would cost as much as it does the ledger."""
+    for place in sent:
+        if isinstance(place, Place) and place.node in state.nodes:
+            workload = state.workloads.get(place.workload)
+            if workload and workload.arrival == place.arrival and workload.node is None:
+                with aside(state, workload):
+                    record = placed_on(state, workload, place.node)
+                state.put("workloads", workload.name, record)
 
 
 def _while_due(turns: list[Turn], shape: Shape, due: set[Shape]) -> Iterator[Turn]:

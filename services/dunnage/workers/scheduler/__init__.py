@@ -1,7 +1,7 @@
 """The scheduler: places workloads and settles grants. Its replicas share one fleet's work."""
 
-from dunnage.engine.planners import Plan
-from dunnage.engine.planners.scheduler import Scheduler, plan_all_placements
+from dunnage.engine.planners import ALONE, Plan
+from dunnage.engine.planners.scheduler import Scheduler, can_be_followed, plan_all_placements
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.tasks import now
@@ -16,9 +16,16 @@ async def run(context: FleetContext) -> None:
 async def _act(context: FleetContext) -> None:
     scheduler = Scheduler(DecisionTimer(context.fleet.name))
     async with context.peers() as peers:
-        async for _ in context.changes(paced=False):
+
+        async def decide(sent: Plan) -> Plan:
             async with context.requests.deciding:
-                plan = scheduler.plan(context.mirror.state, now(), peers.share())
+                return scheduler.plan(context.mirror.state, now(), peers.share(), sent.actions)
+
+        async for _ in context.changes(paced=False):
+            plan = await decide(Plan())
+            # Among replicas, most batches have a refusal, which would waste the one that follows.
+            while peers.share() == ALONE and can_be_followed(plan):
+                plan = await context.submit_and_follow(plan, decide)
             await context.submit(plan)
 
 
