@@ -1,6 +1,7 @@
 """A decision with its reasons: the winner's scores, what each filter removed, and the nearest miss."""
 
 from collections.abc import Iterator, Mapping
+from math import isfinite
 
 import numpy as np
 
@@ -83,6 +84,8 @@ def standing(pipeline: Pipeline, ranking: Ranking, place: int) -> Ranked:
     parts = [(name, float(str(part[row]))) for name, part in ranking.cached_parts.items() if part.item(row)]
     parts += [(name, part.item(place)) for name, part in ranking.parts.items()]
     scores = {name: round(float(part), 6) for name, part in sorted(parts) if part}
+    if not all(map(isfinite, scores.values())):
+        raise pipeline.unusable_score()
     return Ranked(node=pipeline.nodes.name(row), score=round(ranking.totals.item(place), 6), scores=scores)
 
 

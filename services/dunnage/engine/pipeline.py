@@ -1,6 +1,7 @@
 """Filters and weighers run over the columns. Every node is considered, each time."""
 
 from collections.abc import Hashable
+from math import isnan
 from typing import get_args
 
 import numpy as np
@@ -123,8 +124,13 @@ class Pipeline:
         """
         if not len(totals) or (top := totals[totals.argmax()]) == -np.inf:
             return None
+        if isnan(top):
+            raise self.unusable_score()
         tied = (totals == top).nonzero()[0]
         return int(tied[self.nodes.place_by_name(ranking.rows[tied], int(len(tied) * lean))])
+
+    def unusable_score(self) -> ValueError:
+        return ValueError(f"a weigher of the pipeline {self.name} gave a score that is NaN or beyond ±3e38")
 
     def choose(self, shape: Shape) -> str | None:
         """The best node for a shape, without an explanation."""
@@ -164,5 +170,5 @@ class Pipeline:
         if others:
             totals = np.round(sum(others, totals), PLACES)
             if not np.isfinite(totals).all():
-                raise ValueError(f"a weigher of the pipeline {self.name} gave a score that is not finite")
+                raise self.unusable_score()
         return totals

@@ -358,3 +358,20 @@ def test_plug_ins_may_score_with_masks_and_small_counts(monkeypatch, column, eac
     fleet = scheduled(policy(pipeline="twice", pipelines={"twice": twice}), nodes(2), workload("w"))
     winner = fleet.state.explanations["w"].winner
     assert (winner.node, winner.score) == ("n2", 2 * each)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("basis", ["size", "shape"])
+@pytest.mark.parametrize("score", [float("nan"), float("inf"), 1e39, -1e39])
+def test_a_score_that_no_fact_could_hold_is_an_error_that_names_the_pipeline(monkeypatch, basis, score):
+    class Wild(Weigher, frozen=True):
+        name = "wild"
+        cached_by = basis
+
+        def scores(self, nodes, shape, rows):
+            return nodes.present[rows].choose([0, score])
+
+    monkeypatch.setitem(WEIGHERS._kinds, "wild", Wild)
+    own = policy(pipeline="own", pipelines={"own": {"weighers": [{"name": "wild"}]}})
+    with pytest.raises(ValueError, match="pipeline own gave a score that is NaN or beyond"):
+        scheduled(own, nodes(2), workload("w"))
