@@ -137,11 +137,14 @@ class Mix:
             self._kinds, self._known, self._profiles = {}, {}, Profiles()
             for workload in self._workloads.values():
                 self.enter(workload, 1)
-        for device, (_, tally) in self._kinds.items():
+        for device, (sample, tally) in list(self._kinds.items()):
             if tally.changes and (profile := tally.profile()) != self._known.get(device):
                 self._known[device] = profile
                 of_devices = (self._known[name] for name in sorted(filter(None, self._known)))
                 self._profiles = Profiles(self._known.get(None), tuple(filter(None, of_devices)))
+            if not sample:
+                del self._kinds[device]
+                self._known.pop(device, None)
         return self._profiles
 
 

@@ -37,6 +37,10 @@ class Sample:
         self._anchor, self._newest = _TICKETS, -1
         self._drawn = True
 
+    def __bool__(self) -> bool:
+        """Whether any workload is entered, once it has settled."""
+        return bool(self._pool)
+
     def enter(self, workload: WorkloadRecord, sign: int) -> None:
         if (ticket := ticket_of(workload.name)) > self._kept:
             return

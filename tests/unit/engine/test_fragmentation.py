@@ -12,6 +12,7 @@ from dunnage.engine.mix import Mix, Profiles
 from dunnage.engine.sample import Sample, ticket_of
 from dunnage.engine.shape import shape_of
 from dunnage.engine.steps.fragmentation import Fragmentation
+from dunnage_schemas.inbound import WorkloadRemoval
 from dunnage_schemas.quantities import MAX_AMOUNT, Resources
 from tests.support import fragmentation, reference
 from tests.support.fleets import Fleet, node, nodes, workload
@@ -210,3 +211,13 @@ def test_the_mix_is_learned_anew_when_all_that_were_kept_for_the_sample_have_lef
         mix.enter(workloads.pop(name), -1)
     assert mix.profiles().of_cpu
     assert mix.profiles() == Mix(workloads).profiles()
+
+
+def test_a_kind_of_device_is_forgotten_with_its_last_user_and_learned_again_from_the_next():
+    fleet = Fleet(elsewhere(1, gpu=1))
+    mix = fleet.state.accounts.mix
+    learned = mix.profiles()
+    fleet.see(WorkloadRemoval(name="old0"))
+    assert (mix.profiles(), mix._kinds, mix._known) == (Profiles(), {}, {})
+    fleet.see(elsewhere(1, gpu=1))
+    assert mix.profiles() == learned != Profiles()
