@@ -9,7 +9,7 @@ import pytest
 import uvloop
 from nats.js.errors import APIError
 
-from dunnage.engine.planners.descheduler import plan_moves
+from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.runtime import mirror
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.endpoints import Endpoints
@@ -75,7 +75,7 @@ async def test_a_planner_that_wakes_after_another_took_its_lease_proposes_nothin
         FleetContext(live.fleet, "descheduler"),
         await live.jetstream.key_value("dunnage-leases"),
     )
-    plan = plan_moves(await live.state(), now())
+    plan = Descheduler().plan(await live.state(), now())
     async with context.lease() as lease:
         await leases.put(f"{live.name}.descheduler", b"another")
         lease._renewed_at -= 60

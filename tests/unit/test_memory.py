@@ -18,7 +18,7 @@ from msgspec.structs import astuple
 
 from dunnage.engine import columns, neighbours, sharing, sheets
 from dunnage.engine.notes import note_changes
-from dunnage.engine.planners.descheduler import plan_moves
+from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.rules import holds, judge
 from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.kinds import WATCHED
@@ -143,7 +143,9 @@ def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
         for place, event in enumerate(comings(tag)):
             fleet.see(event, receipt=f"{tag}-{place}")
         fleet.accept(
-            note_changes(state, "descheduler", {("node", tag): tag}, plan_moves(state, fleet.now).actions)
+            note_changes(
+                state, "descheduler", {("node", tag): tag}, Descheduler().plan(state, fleet.now).actions
+            )
         )
         fleet.deschedule()
         fleet.start_moves()

@@ -1,7 +1,7 @@
 import pytest
 
 from dunnage.engine.notes import note_changes
-from dunnage.engine.planners.descheduler import plan_moves
+from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.rules import Refused
 from dunnage_schemas.inbound import (
     CancelRequest,
@@ -74,10 +74,12 @@ def test_ten_candidates_and_one_free_slot_give_one_move_which_observing_only_not
     load = [vm(f"w{number}", 1, "n1") for number in range(10)]
     fleet = Fleet(policy(watermark=0.5), nodes(2), workload("fixed", 4, on="n2"), load)
     before = dict(fleet.state.workloads)
-    observed = plan_moves(fleet.state, fleet.now)
+    observed = Descheduler().plan(fleet.state, fleet.now)
     fleet.accept(note_changes(fleet.state, "descheduler", {}, observed.actions))
     assert (fleet.state.workloads, fleet.state.moves) == (before, {})
-    assert note_changes(fleet.state, "descheduler", {}, plan_moves(fleet.state, fleet.now).actions) == []
+    assert (
+        note_changes(fleet.state, "descheduler", {}, Descheduler().plan(fleet.state, fleet.now).actions) == []
+    )
     assert [note.proposed for note in fleet.state.notes.values()] == fleet.deschedule().actions
     assert moved(observed) == [("w0", "n1", "n2")]
 
@@ -221,7 +223,7 @@ def test_budgets_bound_the_moves_under_way(budget, count):
 
 def test_the_ledger_holds_the_budget_against_two_planners():
     fleet = Fleet(policy(watermark=0.5, moves={"perFleet": 1}), nodes(3), vm("a", 3, "n1"), vm("b", 3, "n1"))
-    plan = plan_moves(fleet.state, fleet.now)
+    plan = Descheduler().plan(fleet.state, fleet.now)
     fleet.see(MoveRequest(workload="b", to="n3"))
     with pytest.raises(Refused, match="budget"):
         fleet.accept(plan.actions)

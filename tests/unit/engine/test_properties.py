@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dunnage.engine.explain import decide
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import plan_drains, plan_moves
+from dunnage.engine.planners.descheduler import Descheduler, plan_drains
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler, plan_all_placements
@@ -157,7 +157,7 @@ def test_planning_changes_nothing_and_does_not_depend_on_history(policy, pool, s
             reloaded.put(table, key, records[key])
     reloaded.revision = fleet.state.revision
     before = everything(fleet.state)
-    for planner in (plan_all_placements, plan_drains, plan_moves, plan_overcommit):
+    for planner in (plan_all_placements, plan_drains, Descheduler().plan, plan_overcommit):
         assert planner(fleet.state, fleet.now) == planner(reloaded, fleet.now)
     assert plan_pack_left(fleet.state) == plan_pack_left(reloaded)
     assert Autoscaler().plan(fleet.state, fleet.now) == Autoscaler().plan(reloaded, fleet.now)

@@ -10,7 +10,7 @@ from dunnage.engine import journal, mix
 from dunnage.engine.notes import Notes, note_changes
 from dunnage.engine.planners import demand
 from dunnage.engine.planners.autoscaler import Autoscaler, growth
-from dunnage.engine.planners.descheduler import plan_drains, plan_moves, relief, violations
+from dunnage.engine.planners.descheduler import Descheduler, plan_drains, relief, violations
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
@@ -62,7 +62,7 @@ def plans_checked_against_fresh_planners(fleet):
             patch.setattr(module, "slots_without_room", lambda _: None)
         autoscaler = Autoscaler(overcommitting=True, unneeded_since=fleet.autoscaler.unneeded_since)
         drains = plan_drains(state, now)
-        fresh = [drains, plan_moves(state, now, drains), autoscaler.plan(state, now)]
+        fresh = [drains, Descheduler().plan(state, now, drains), autoscaler.plan(state, now)]
         fresh += [plan_overcommit(state, now), plan_pack_left(state)]
     plans = [
         fleet.descheduler.drains(state, now),
@@ -236,7 +236,7 @@ def test_a_planner_that_has_fallen_far_behind_is_dropped_and_starts_afresh(monke
 
 def test_a_state_keeps_no_journal_once_its_planners_are_gone():
     fleet = Fleet(policy(watermark=0.5, consolidate=True), nodes(2), vm("w", 6, "n1"))
-    plan_moves(fleet.state, fleet.now)
+    Descheduler().plan(fleet.state, fleet.now)
     assert fleet.state._journal() is None
 
 

@@ -69,10 +69,6 @@ def plan_drains(state: State, now: datetime) -> Plan:
     return Descheduler().drains(state, now)
 
 
-def plan_moves(state: State, now: datetime, drains: Plan | None = None) -> Plan:
-    return Descheduler().plan(state, now, drains)
-
-
 def _unrelieved(state: State, node: str) -> Finding[None]:
     above = excess(state, node)
     words = f"{too_high(node, above)}, and no move was found to relieve it"
