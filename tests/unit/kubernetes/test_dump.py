@@ -80,6 +80,7 @@ def test_pod_level_requests_replace_only_the_resources_that_they_name(read):
         ),
         ({"priority": 2_000_000_000}, "system-critical"),
         ({"priority": 2_000_000_000, "annotations": {SAFE: "true"}}, None),
+        ({"annotations": {SAFE: "on-completion"}}, "safe-to-evict"),
         ({"annotations": {"karpenter.sh/do-not-disrupt": "true", SAFE: "true"}}, "do-not-disrupt"),
         ({"annotations": {"descheduler.alpha.kubernetes.io/prefer-no-eviction": ""}}, "prefer-no-eviction"),
     ],

@@ -7,13 +7,14 @@ from dunnage.platforms.kubernetes.wire import Budget, Owner, Pod
 
 _SAFE = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 # Each annotation, with the value that it must have, if any.
-_OPT_OUT = {
-    _SAFE: "false",
-    "karpenter.sh/do-not-disrupt": "true",
-    "karpenter.sh/do-not-evict": "true",
-    "descheduler.alpha.kubernetes.io/prefer-no-eviction": None,
-}
-_OPT_IN = {_SAFE: "true", "descheduler.alpha.kubernetes.io/evict": None}
+_OPT_OUT = [
+    (_SAFE, "false"),
+    (_SAFE, "on-completion"),
+    ("karpenter.sh/do-not-disrupt", "true"),
+    ("karpenter.sh/do-not-evict", "true"),
+    ("descheduler.alpha.kubernetes.io/prefer-no-eviction", None),
+]
+_OPT_IN = [(_SAFE, "true"), ("descheduler.alpha.kubernetes.io/evict", None)]
 _SYSTEM_CRITICAL = 2_000_000_000
 
 
@@ -60,9 +61,9 @@ def pin_of(pod: Pod, around: Surroundings) -> str | None:
     return None
 
 
-def _annotated(pod: Pod, wanted: dict[str, str | None]) -> str | None:
+def _annotated(pod: Pod, wanted: list[tuple[str, str | None]]) -> str | None:
     given = pod.metadata.annotations
-    return next((key for key, value in wanted.items() if key in given and value in (None, given[key])), None)
+    return next((key for key, value in wanted if key in given and value in (None, given[key])), None)
 
 
 def _local_volume(pod: Pod) -> str | None:
