@@ -4,6 +4,7 @@ import asyncio
 import re
 from urllib.parse import urlencode
 
+import pytest
 from playwright.async_api import expect
 
 from dunnage.cli.servers import free_port
@@ -34,6 +35,25 @@ async def tab_to(page, locator):
     raise AssertionError(f"Tab does not reach {locator}")
 
 
+async def header_is_complete(page):
+    """Until then the page may move under the mouse."""
+    await expect(page.locator("#health")).to_be_visible()
+    await expect(page.locator("#time")).to_be_visible()
+
+
+async def give_token(page, text):
+    await expect(page.locator("#token")).to_be_focused()
+    await page.locator("#token").fill(text)
+    await page.keyboard.press("Enter")
+
+
+async def held(page, address):
+    """Keeps the next such request from being answered, and gives a way to wait for it."""
+    routes = []
+    await page.route(address, lambda route: routes.append(route), times=1)
+    return lambda: eventually(lambda: routes and routes[0])
+
+
 async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(live):
     workers = ("ledger", "scheduler", "descheduler", "packleft", "autoscaler", "api")
     async with served(live, *workers, modes={"packleft": "act", "autoscaler": "act"}) as api:
@@ -54,15 +74,16 @@ async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(li
             await expect(
                 page.get_by_role("img", name="Moves over time: 1 succeeded, 0 failed")
             ).to_be_visible()
-            await expect(
-                page.get_by_role("img", name="Size of general over time: 0 to 2 nodes")
-            ).to_be_visible()
+            # The time with no nodes shows only while it is longer than the chart's first step.
+            sizes = re.compile("Size of general over time: (0 to )?2 nodes")
+            await expect(page.get_by_role("img", name=sizes)).to_be_visible()
 
             await tab_to(page, page.locator("#by"))
             await press("ArrowDown")
             await expect(page.locator("#groups tbody th")).to_have_text(["a", "b"])
             await tab_to(page, page.locator("#map"))
-            await expect(page.locator("#spoken")).to_have_text("n1 · a · 90% reserved · pack-left Use")
+            await expect(page.locator("#spoken")).to_contain_text("n1 · a · 90% reserved")
+            await expect(page.locator("#readout")).to_have_text("n1 · a · 90% reserved · pack-left Use")
             await press("ArrowRight")
             await expect(page.locator("#spoken")).to_contain_text("n2 · a")
             await press("PageDown")
@@ -79,7 +100,8 @@ async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(li
             await press("Enter")
             decision = (await live.state()).explanations["small"]
             await expect(page.locator(".funnel tbody tr")).to_have_text(["all nodes3", "capacity\u221212"])
-            await expect(page.locator(".scores tr").last).to_contain_text(f"{decision.winner.score:.3f}")
+            total = await page.locator(".scores tr").last.locator(".score").first.text_content()
+            assert float(total) == pytest.approx(decision.winner.score, abs=1e-4)
 
             await tab_to(page, big := page.locator("#waiting").get_by_role("button", name="big"))
             await live.publish(workload("bigger", 200, priority=1, selector={"zone": "c"}))
@@ -93,6 +115,7 @@ async def test_it_shows_each_part_of_a_fleet_and_follows_it_by_keyboard_alone(li
 async def test_the_slider_shows_the_fleet_as_it_was(live):
     async with served(live) as api, dashboard(api.base_url) as page:
         await expect(page.locator("#readout")).to_have_text("The fleet has no nodes.")
+        await live.until(lambda state: state.revision)
         await live.publish(nodes(3))
         await expect(figure(page, "Nodes")).to_have_text("3")
         await page.get_by_role("button", name="Freeze").click()
@@ -142,16 +165,10 @@ async def test_a_token_is_asked_for_and_is_in_no_address_and_fleets_can_be_switc
         served(live, api={"tokenFile": str(token)}, fleets={f"{live.name}-b": {}}) as api,
         dashboard(api.base_url, outages=True, color_scheme="dark") as page,
     ):
-
-        async def give(text):
-            await expect(page.locator("#token")).to_be_focused()
-            await page.locator("#token").fill(text)
-            await page.keyboard.press("Enter")
-
         await live.publish(nodes(2))
-        await give("no-secret")
+        await give_token(page, "no-secret")
         await expect(page.locator("#refused")).to_have_text("That is not the token.")
-        await give("first-secret")
+        await give_token(page, "first-secret")
         await expect(figure(page, "Nodes")).to_have_text("2")
         await page.reload()
         await page.get_by_label("Fleet", exact=True).select_option(f"{live.name}-b")
@@ -159,7 +176,7 @@ async def test_a_token_is_asked_for_and_is_in_no_address_and_fleets_can_be_switc
 
         token.write_text("second-secret")
         await expect(page.locator("main")).to_be_hidden()
-        await give("second-secret")
+        await give_token(page, "second-secret")
         await expect(page.locator("main")).to_be_visible()
         assert "secret" not in repr([page.url, page.addresses, await page.context.cookies()])
 
@@ -181,7 +198,7 @@ async def test_it_says_when_the_fleet_or_its_server_is_down_and_recovers(fragile
         await expect(trouble).to_contain_text("Not live: the server does not answer.")
         await expect(figure(page, "Nodes")).to_have_text("2")
         await asyncio.to_thread(fragile.servers.nats.start)
-        fragile.spawn("run", "all", port=port)
+        await fragile.spawn("run", "all", port=port).ready()
         await expect(trouble).to_be_hidden()
         await expect(page.locator("#shown")).to_contain_text("Live")
 
@@ -195,6 +212,7 @@ async def test_ten_thousand_nodes_and_a_long_queue_come_small_and_in_pages(live)
         assert (len(first.content) < 150_000, len(again.content) < 60_000) == (True, True)
         async with dashboard(f"{api.base_url}/#by=label:rack") as page:
             await expect(figure(page, "Nodes")).to_have_text("10,000")
+            await header_is_complete(page)
             await page.locator("#map").press("End")
             await expect(page.locator("#spoken")).to_contain_text("n09999 · 227 smaller groups")
             await page.locator("#map").click(position={"x": 6, "y": 25})
@@ -204,3 +222,113 @@ async def test_ten_thousand_nodes_and_a_long_queue_come_small_and_in_pages(live)
                 await expect(page.locator("#waiting-pages")).to_contain_text(words)
             await expect(page.locator("#waiting li").last).to_contain_text("w059")
             assert await page.locator("*").count() < 1500
+
+
+async def test_a_click_counts_though_its_list_changes_meanwhile(live):
+    async with served(live) as api, dashboard(api.base_url) as page:
+        await live.publish(workload("first"))
+        await header_is_complete(page)
+        await page.locator("#waiting").get_by_role("button", name="first").hover()
+        await page.mouse.down()
+        await live.publish(workload("second"))
+        await expect(page.locator("#waiting li")).to_have_count(2)
+        await page.mouse.up()
+        await expect(page.locator("#detail h2")).to_have_text("first")
+
+
+async def test_notes_without_links_can_be_scrolled_by_keyboard(live):
+    async with served(live, "ledger", "autoscaler", "api") as api, dashboard(api.base_url) as page:
+        await live.publish([pool(f"p{n}", min=1) for n in range(9)])
+        await expect(page.locator("#notes li")).to_have_count(9)
+        await tab_to(page, page.locator("#notes"))
+        await page.keyboard.press("End")
+        await expect(page.locator("#notes li").last).to_be_in_viewport()
+
+
+async def test_the_map_follows_its_width_though_the_window_keeps_its_own(live):
+    async with served(live) as api, dashboard(api.base_url) as page:
+        await live.publish(nodes(3))
+        await expect(figure(page, "Nodes")).to_have_text("3")
+        # As a scroll bar does, of which a headless browser has none.
+        await page.evaluate("document.body.style.paddingRight = '15px'")
+        width = await page.locator("#map-frame").evaluate("frame => frame.clientWidth")
+        await expect(page.locator("#map")).to_have_js_property("width", width)
+
+
+async def test_freezing_keeps_what_is_shown_though_an_answer_was_slow(live):
+    async with served(live) as api, dashboard(api.base_url) as page:
+        await expect(figure(page, "Nodes")).to_have_text("0")
+        slow = await (await held(page, "**/timeline?*"))()
+        answer = await slow.fetch()
+        await live.publish(nodes(3))
+        await expect(figure(page, "Nodes")).to_have_text("3")
+        await page.route("**/timeline?*", lambda _: None)
+        # It took an hour to arrive.
+        late = await answer.json()
+        await slow.fulfill(
+            json=late | {"start": late["start"] - 3600, "end": late["end"] - 3600, "whole": False}
+        )
+        await expect(page.locator("#moves-chart")).to_contain_text("reading the log")
+        await page.get_by_role("button", name="Freeze").click()
+        await expect(page.locator("#shown")).to_contain_text("As at")
+        await expect(figure(page, "Nodes")).to_have_text("3")
+
+
+async def test_a_view_that_never_comes_is_given_up_and_the_picture_is_dated(live):
+    async with served(live) as api, dashboard(api.base_url, outages=True, timezone_id="UTC") as page:
+        await page.clock.install(time="2030-01-01T08:00:00Z")
+        await page.reload()
+        await expect(page.locator("#shown")).to_contain_text("Live")
+        lost = []
+        await page.route("**/view?*", lambda route: lost.append(route))
+        await page.locator("#find").fill("n")
+        await eventually(lambda: lost)
+        await live.publish(nodes(3))
+        await page.clock.set_system_time("2030-01-01T09:00:00Z")
+        await page.clock.fast_forward(61_000)
+        await expect(page.locator("#trouble")).to_contain_text("Not live")
+        await live.start("scheduler")
+        await expect(page.locator("#workers")).to_contain_text("scheduleract")
+        await expect(page.locator("#trouble")).to_contain_text("What you see was read at 08:")
+        await page.unroute("**/view?*")
+        await page.clock.fast_forward(61_000)
+        await expect(figure(page, "Nodes")).to_have_text("3")
+
+
+async def test_a_fleet_is_never_shown_with_the_pools_and_workers_of_another(live):
+    other = f"{live.name}-b"
+    async with served(live, fleets={other: {}}) as api, dashboard(api.base_url) as page:
+        await live.publish(pool(), nodes(2))
+        await expect(page.locator("#pools")).to_contain_text("general")
+        await expect(page.locator("#workers")).to_contain_text("ledger")
+        await page.route(re.compile(f"(timeline|status).fleet={other}"), lambda _: None)
+        await page.get_by_label("Fleet", exact=True).select_option(other)
+        await expect(figure(page, "Nodes")).to_have_text("0")
+        await expect(page.locator("#pools, #moves-chart, #workers")).to_have_text(["", "", ""])
+
+
+async def test_the_fleets_on_offer_follow_the_server(live):
+    async with served(live) as api, dashboard(api.base_url) as page:
+        await expect(page.locator("#fleet option")).to_have_text([live.name])
+        await page.route("**/session?*", lambda route: route.fulfill(json={"fleets": [live.name, "added"]}))
+        await expect(page.locator("#fleet option")).to_have_text([live.name, "added"])
+
+
+async def test_a_late_refusal_of_the_old_token_does_not_lock_out_the_new_one(live, tmp_path):
+    (token := tmp_path / "token").write_text("old")
+    async with (
+        served(live, api={"tokenFile": str(token)}) as api,
+        dashboard(api.base_url, outages=True) as page,
+    ):
+        await give_token(page, "old")
+        await expect(figure(page, "Nodes")).to_have_text("0")
+        asked = await held(page, "**/view?*")
+        await page.locator("#find").fill("n")
+        late = await asked()
+        await live.publish(nodes(2))
+        token.write_text("new")
+        await give_token(page, "new")
+        await expect(page.locator("main")).to_be_visible()
+        await late.fulfill(status=401, json={"error": "give the api's bearer token"})
+        await expect(figure(page, "Nodes")).to_have_text("2")
+        await expect(page.locator("#login")).to_be_hidden()

@@ -8,6 +8,7 @@ from dunnage.engine.mobility import planned_in
 from dunnage.engine.state import State
 from dunnage.runtime import views
 from dunnage.runtime.health import activity_of
+from dunnage.runtime.tasks import now
 from dunnage.runtime.views import View
 from dunnage.workers.api.dashboard.heatmap import Amount, main_first
 from dunnage.workers.api.pacing import Pace
@@ -24,6 +25,7 @@ async def panels(state: State, query: Query, pace: Pace) -> View:
     # All but the search is read without awaiting, and so at one revision.
     shown = {
         "revision": state.revision,
+        "readAt": now().timestamp(),
         "activity": activity_of(state),
         "waiting": _waiting(state, query.number("waiting") or 0),
         "notes": _notes(state, query.number("notes") or 0),

@@ -24,14 +24,23 @@ export function h(selector, ...rest) {
 export const svg = (tag, attributes, ...children) =>
   made(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Replaces a container's children if they differ. Focus stays on the control with the same `data-key`. */
+/** Gives a container these children. Focus stays on the control with the same `data-key`. */
 export function fill(container, ...children) {
-  const fresh = h("div", children).childNodes;
-  const old = container.childNodes;
-  if (fresh.length === old.length && [...fresh].every((node, index) => node.isEqualNode(old[index]))) return;
   const focused = container.contains(document.activeElement) ? document.activeElement : null;
-  container.replaceChildren(...fresh);
-  if (focused && focused !== container) refocus(container, focused.dataset.key);
+  mend(container, h("div", children));
+  if (focused && !focused.isConnected) refocus(container, focused.dataset.key);
+}
+
+/** Replaces only what differs, since a click or a selection is lost with the nodes that it began on. */
+function mend(parent, model) {
+  const [old, fresh] = [[...parent.childNodes], [...model.childNodes]];
+  for (const extra of old.slice(fresh.length)) extra.remove();
+  for (const [index, node] of fresh.entries()) {
+    if (index >= old.length) parent.append(node);
+    else if (node.isEqualNode(old[index])) continue;
+    else if (node.cloneNode().isEqualNode(old[index].cloneNode())) mend(old[index], node);
+    else old[index].replaceWith(node);
+  }
 }
 
 export function refocus(container, key) {

@@ -193,3 +193,7 @@ for (const choice of ["by", "shade", "order"]) {
   $(choice).addEventListener("change", ({ target }) => choose({ [choice]: target.value }));
 }
 addEventListener("resize", redrawMap);
+// Drawing changes the frame's height, which an observer's own call may not do.
+new ResizeObserver(() => {
+  if ($("map-frame").clientWidth !== grid?.width) requestAnimationFrame(redrawMap);
+}).observe($("map-frame"));

@@ -12,12 +12,15 @@ import { Locked, Unwanted, ask, repeat, useToken } from "./server.js";
 import { showSlider } from "./slider.js";
 import { watchTheme } from "./theme.js";
 
+const VIEW_SECONDS = 30;
 // A large fleet may take this long to rewind.
-const VIEW_SECONDS = 300;
+const REWIND_SECONDS = 300;
 const TIMELINE_MS = 4000;
 
 // `fleets` is null until the server has let us in. `view.asked` holds the choices that the view answers.
-let fleets, health, view, timeline, heardAt;
+let fleets, health, view, timeline;
+// When the view was last known to be up to date.
+let heardAt;
 // Lets the reader return to the present without waiting for the past.
 let rewinding;
 // Why the last request of each kind failed.
@@ -43,20 +46,24 @@ function lock() {
 }
 
 async function enter() {
-  if (fleets || !$("login").hidden) return;
-  ({ fleets } = await ask("dashboard/data/session"));
-  if (!fleets) throw new Locked();
+  if (!$("login").hidden) return;
+  const answer = await ask("dashboard/data/session");
+  if (!answer.fleets || !$("login").hidden) throw new Locked();
+  const inside = Boolean(fleets);
+  fleets = answer.fleets;
+  if (inside) return;
   $("token").value = "";
   fill($("refused"));
   choose({ fleet: choices.fleet || fleets[0] });
 }
 
 async function readHealth(stillWanted) {
+  const began = Date.now();
   const answer = await ask("v1/status", { fleet: choices.fleet });
   if (!stillWanted()) return;
   health = answer;
   if (!health.activity) throw new Error(health.problems[0]);
-  heardAt = Date.now();
+  if (health.revision === view?.revision) heardAt = began;
 }
 
 function viewChoices() {
@@ -79,13 +86,14 @@ async function readView(stillWanted) {
   const answer = await ask(
     "dashboard/data/view",
     { ...asked, layout: String(known?.layout ?? "") },
-    VIEW_SECONDS,
+    asked.at ? REWIND_SECONDS : VIEW_SECONDS,
     rewinding,
   );
   if (!stillWanted()) return;
   answer.map.names ??= known.names;
   if (view && charted(view) !== charted(answer)) refresh.timeline();
   view = { ...answer, asked };
+  heardAt = Date.now();
   document.querySelector("main").hidden = false;
   showLists(view);
   showMap(view.map);
@@ -130,9 +138,15 @@ const refresh = {
   timeline: repeat(guarded("timeline", readTimeline), TIMELINE_MS),
 };
 
+function forgetFleet() {
+  health = view = timeline = undefined;
+  // The view may come before the answers that fill these.
+  for (const part of ["workers", "moves-chart", "pools"]) fill($(part));
+}
+
 onChoice((changes) => {
   if ("fleet" in changes) {
-    if (changes.fleet !== view?.asked.fleet) health = view = timeline = undefined;
+    if (changes.fleet !== view?.asked.fleet) forgetFleet();
     if (fleets && !choices.fleet) choices.fleet = fleets[0];
     refresh.health();
   }

@@ -10,7 +10,7 @@ const MAX_REST_MS = 10_000;
 
 export class Locked extends Error {}
 
-/** The reason with which to abort a request whose answer is of no use any more. */
+/** A request's answer is of no use any more. It is also the reason with which to abort one. */
 export class Unwanted extends Error {}
 
 export function useToken(token) {
@@ -36,6 +36,7 @@ export async function ask(path, parameters = {}, seconds = 10, request = new Abo
   } finally {
     clearTimeout(limit);
   }
+  if (token !== sessionStorage.getItem(TOKEN)) throw new Unwanted();
   if (response.status === 401) throw new Locked();
   if (!response.ok) throw new Error(body.error);
   return body;

@@ -9,8 +9,10 @@ const STEPS = Number(slider.max);
 // In milliseconds. It stands still while the slider is dragged.
 let period;
 let dragging = false;
-// How far the server's clock is ahead of ours.
+// How far the server's clock is ahead of ours, less the time that its answer took to arrive.
 let skew = 0;
+// When the view was read, by the server's clock. Freezing never goes back before that.
+let readAt = 0;
 
 export function showSlider(timeline, view, outdated) {
   const at = choices.at && Date.parse(choices.at);
@@ -37,6 +39,7 @@ export function showSlider(timeline, view, outdated) {
   $("live").classList.toggle("primary", Boolean(at));
   document.body.classList.toggle("past", Boolean(at || view.asked.at));
   skew = timeline.skew;
+  readAt = Math.ceil(1000 * view.readAt);
 }
 
 slider.addEventListener("pointerdown", () => (dragging = true));
@@ -48,7 +51,7 @@ slider.addEventListener("input", () => {
 });
 
 $("live").addEventListener("click", () =>
-  choose({ at: choices.at ? "" : new Date(Date.now() + skew).toISOString() }),
+  choose({ at: choices.at ? "" : new Date(Math.max(Date.now() + skew, readAt)).toISOString() }),
 );
 
 $("span").addEventListener("change", ({ target }) => choose({ span: target.value }));
