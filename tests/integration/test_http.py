@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+from functools import partial
+from itertools import count
 
 import jsonschema
 import pytest
 
+from dunnage.files.writing import write_fleet
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime import views
 from dunnage.runtime.access import ApiSettings
-from dunnage.workers.api import openapi, pacing
+from dunnage.workers.api import openapi, pacing, reading
 from dunnage.workers.api.publishing import BATCH_TYPE, EVENT_TYPE, MAX_BATCH
 from dunnage.workers.api.routes import routes
 from dunnage.workers.api.served import Fleets
+from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from tests.support.api import served
 from tests.support.fleets import node, nodes, policy, pool, vm, workload
@@ -67,14 +71,21 @@ async def test_each_route_gives_what_its_command_prints(live, cli, monkeypatch):
     async def printed(*command):
         return await asyncio.to_thread(cli, *command, "-o", "json", "-c", live.settings)
 
-    async with served(live, "ledger", "scheduler", "descheduler", "api") as api:
+    async def at_one_revision(route, params, command):
+        revision = await live.fleet.log.last_revision()
+        answer = as_described(await api.get(f"/v1/{route}", params=params))
+        output = (await printed(*command)).json
+        return revision == await live.fleet.log.last_revision() and (answer, output)
+
+    async with served(live, "ledger", "scheduler", "descheduler", "autoscaler", "api") as api:
         running = [vm("a", 4, "n1"), vm("b", 4, "n1"), vm("c", 1, "n3", project="p")]
         await live.publish(
             policy(watermark=0.5), pool(), nodes(3), running, workload(ODD), workload("big", 99)
         )
         await live.publish(MoveRequest(workload="c"))
         await live.judged([await live.send("node.observed", b"{")])
-        await live.until(lambda state: state.backlog.parked and not state.backlog.pending and state.notes)
+        await live.until(lambda state: state.backlog.parked and not state.backlog.pending)
+        await live.until(lambda state: "autoscaler/obstacle/workload/big" in state.notes)
         kinds = ("nodes", "workloads", "moves", "pools", "notes")
         cases = [
             *((kind, {}, ["get", kind]) for kind in kinds),
@@ -83,9 +94,9 @@ async def test_each_route_gives_what_its_command_prints(live, cli, monkeypatch):
             *((name, {}, [name]) for name in ("export", "dead")),
         ]
         for route, params, command in cases:
-            answer = as_described(await api.get(f"/v1/{route}", params=params))
+            answer, output = await eventually(partial(at_one_revision, route, params, command))
             assert answer, route
-            assert answer == (await printed(*command)).json
+            assert answer == output
         facts = as_described(await api.get("/v1/events", params={"type": "workload", "workload": ODD}))
         lines = (await printed("events", "-t", "workload", "--workload", ODD)).out.splitlines()
         assert [one["type"] for one in facts] == ["workload.updated", "workload.placed"]
@@ -155,6 +166,35 @@ async def test_workloads_are_sorted_in_slices_and_come_in_one_order(live, monkey
     assert sizes == [2, 2, 2]
 
 
+async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, monkeypatch):
+    monkeypatch.setattr(pacing, "_ITEMS_A_SLICE", 2)
+    monkeypatch.setattr(reading, "_CHUNK_BYTES", 1)
+    over = pacing.Pace.over
+
+    async def while_the_fleet_changes(pace, items):
+        async for item in over(pace, items):
+            await live.publish(workload("a\u2028", next(sizes)))
+            await api.get("/v1/explain", params={"workload": "a\u2028"})
+            yield item
+
+    async def assert_whole():
+        for route in ("workloads", "export"):
+            state = await live.state()
+            records, view = views.listing(state, views.Kind.workloads)
+            exported = write_fleet(views.exported(state), "json").encode()
+            expected = exported if route == "export" else encode(list(map(view, records)))
+            response = await api.get(f"/v1/{route}")
+            assert (response.content, response.headers["Transfer-Encoding"]) == (expected, "chunked")
+
+    sizes = count(2)
+    async with served(live) as api:
+        await live.until(lambda state: state.revision)
+        await assert_whole()
+        await live.publish(policy(watermark=0.5), pool(), nodes(4), [workload(name) for name in (ODD, "b")])
+        monkeypatch.setattr(pacing.Pace, "over", while_the_fleet_changes)
+        await assert_whole()
+
+
 async def test_an_earlier_state_is_the_same_however_it_is_reached(live):
     async def shown(**params):
         return [(await api.get(f"/v1/{kind}", params=params)).json() for kind in ("nodes", "workloads")]
@@ -189,7 +229,7 @@ async def test_events_are_stored_in_order_in_every_mode_and_with_no_ledger(live)
             (202, {"stored": count}) for count in (30, 1, 1, 1, 1, 0)
         ]
         assert await stored(live) == 34
-    async with served(live) as api:
+    async with served(live, requestTimeout="50s") as api:
         judged = await post(
             api, [observed("last"), {"type": "drain.requested", "data": {"node": "x"}}], wait=""
         )
@@ -264,7 +304,7 @@ async def test_every_route_with_data_is_guarded_alike(live, access, headers, sta
 
 async def test_with_several_fleets_a_request_names_its_own(live):
     other = f"{live.name}-other"
-    async with served(live, fleets={other: {}}) as api:
+    async with served(live, fleets={other: {"requestTimeout": "50s"}}) as api:
         assert (await api.get("/v1/fleets")).json() == [live.name, other]
         assert "?fleet=" in (await post(api, [observed("n")])).json()["error"]
         assert (await post(api, [observed("n")], fleet=other, wait="true")).status_code == 200

@@ -1,15 +1,18 @@
 """The routes that read a fleet. Each gives what its command does with `-o json`."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from heapq import merge
 from itertools import islice
+from typing import Any
 
 from litestar import Response, get
 from litestar.exceptions import NotFoundException
 from litestar.handlers import HTTPRouteHandler
+from litestar.response import Stream
+from msgspec.structs import asdict
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
@@ -26,11 +29,14 @@ from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply
 from dunnage.workers.api.served import Fleets, Served
 from dunnage_schemas.codec import encode
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.records import WorkloadRecord
 
 _DEFAULT_FACTS, _MAX_FACTS = 1000, 10_000
 # One request looks at no more of the log than this, and gives no more bytes of it than the next.
 _MAX_SEARCHED = 100_000
 _MAX_BYTES = 32 * 2**20
+_CHUNK_BYTES = 2**16
 
 
 def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
@@ -43,20 +49,26 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
     def lister(kind: views.Kind) -> HTTPRouteHandler:
         @get(f"/{kind}")
         async def listed(request: Request) -> Reply:
-            own = ["project"] if kind == views.Kind.workloads else []
-            query = Query(request, "at", "offset", "limit", *own)
-            offset, limit = query.number("offset") or 0, query.number("limit")
+            query = Query(request, "at", "offset", "limit")
+            page = slice(*_page(query))
             async with asked_state(query) as state:
-                headers, stop = _told(state), None if limit is None else offset + limit
-                if kind == views.Kind.workloads:
-                    total, (records, view) = await _workloads(state, query.text("project"), stop, fleets.pace)
-                else:
-                    records, view = views.listing(state, kind)
-                    total = len(records)
-                parts = [encode(view(one)) async for one in fleets.pace.over(records[offset:stop])]
-            return reply(_array(parts), headers=headers | {"Dunnage-Total": str(total)})
+                headers, (records, view) = _told(state), views.listing(state, kind)
+                parts = [encode(view(one)) async for one in fleets.pace.over(records[page])]
+            return reply(_array(parts), headers=headers | {"Dunnage-Total": str(len(records))})
 
         return listed
+
+    @get("/workloads")
+    async def workloads(request: Request) -> Stream:
+        query = Query(request, "at", "offset", "limit", "project")
+        page, project = _page(query), query.text("project")
+        async with asked_state(query) as state:
+            headers, records, view = _told(state), list(state.workloads.values()), _workload_viewer(state)
+        # Sorting them all at once would hold up the workers.
+        runs = [views.listed_workloads(some, project) async for some in fleets.pace.slices(records)]
+        chosen = islice(merge(*runs, key=views.BY_NAME), *page)
+        headers["Dunnage-Total"] = str(sum(map(len, runs)))
+        return _streamed(_array_in_chunks(map(view, chosen), fleets.pace), headers)
 
     @get("/fleets")
     async def names(request: Request) -> Reply:
@@ -84,10 +96,10 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
             return reply(view, headers=_told(state))
 
     @get("/export")
-    async def export(request: Request) -> Reply:
+    async def export(request: Request) -> Stream:
         async with asked_state(Query(request, "at")) as state:
             exported, headers = views.exporter(state), _told(state)
-        return reply(await asyncio.to_thread(lambda: write_fleet(exported(), "json").encode()), 200, headers)
+        return _streamed(_file_in_chunks(await asyncio.to_thread(exported), fleets.pace), headers)
 
     @get("/dead")
     async def dead(request: Request) -> Reply:
@@ -100,18 +112,60 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
         found, following = await _facts(fleets.served(query.fleet), query)
         return Response(_array(found), media_type=BATCH_TYPE, headers={"Dunnage-Next": str(following)})
 
-    return [names, status, *map(lister, views.Kind), explain, export, dead, events]
+    lists = [workloads if kind == views.Kind.workloads else lister(kind) for kind in views.Kind]
+    return [names, status, *lists, explain, export, dead, events]
 
 
-async def _workloads(
-    state: State, project: str | None, stop: int | None, pace: Pace
-) -> tuple[int, views.Listing]:
-    """How many there are, and those before `stop`. Sorting them all at once would hold up the workers."""
-    slices = pace.slices(list(state.workloads.values()))
-    runs = [views.listed_workloads(some, project) async for some in slices]
-    merged = islice(merge(*runs, key=views.BY_NAME), stop)
-    first = [one async for some in pace.slices(merged) for one in some]
-    return sum(map(len, runs)), views.Listing(first, partial(views.workload_view, state))
+def _page(query: Query) -> tuple[int, int | None]:
+    offset, limit = query.number("offset") or 0, query.number("limit")
+    return offset, None if limit is None else offset + limit
+
+
+def _workload_viewer(state: State) -> Callable[[WorkloadRecord], views.View]:
+    """Shows workloads as of now, however the state goes on. Of the state, a view reads only the notes."""
+    kept = State()
+    kept.notes.update(state.notes)
+    return partial(views.workload_view, kept)
+
+
+def _streamed(chunks: AsyncIterator[bytes], headers: dict[str, str]) -> Stream:
+    return Stream(chunks, media_type="application/json", headers=headers)
+
+
+async def _array_in_chunks(items: Iterable[object], pace: Pace) -> AsyncIterator[bytes]:
+    chunk, comma = bytearray(b"["), b""
+    async for item in pace.over(items):
+        chunk += comma + encode(item)
+        comma = b","
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk + b"]")
+
+
+async def _file_in_chunks(fleet: FleetFile, pace: Pace) -> AsyncIterator[bytes]:
+    """What `write_fleet` gives, put together from the lines of files that each hold one slice."""
+
+    async def lines(section: str, value: Any) -> list[bytes]:
+        """The section's first line, those of its contents, and its last."""
+        text = await asyncio.to_thread(write_fleet, FleetFile(**{section: value}), "json")
+        return text.encode().split(b"\n")[1:-2]
+
+    before = b"{\n"
+    for section, value in asdict(fleet).items():
+        if not value:
+            continue
+        if isinstance(value, tuple):
+            last = b""
+            async for some in pace.slices(value):
+                first, *contents, end = await lines(section, tuple(some))
+                yield (b",\n" if last else before + first + b"\n") + b"\n".join(contents)
+                last = b"\n" + end
+            yield last
+        else:
+            yield before + b"\n".join(await lines(section, value))
+        before = b",\n"
+    yield b"{}\n" if before == b"{\n" else b"\n}\n"
 
 
 def _array(parts: list[bytes]) -> bytes:
