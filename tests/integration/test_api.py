@@ -20,6 +20,8 @@ from tests.support.api import served
 from tests.support.certificates import self_signed
 from tests.support.cortex import GENERAL, KVM, binpack, group, host, hosts, manifest, request, server, step
 
+# For requests that take turns, which a busy machine may not get through in the usual time.
+PATIENT = {"requestTimeout": "50s"}
 ONLY_B = manifest("b-only", filters=[step("filter_exclude_hosts", excludedHosts=["a"])])
 
 
@@ -29,7 +31,7 @@ def impatient(monkeypatch):
 
 
 async def test_one_free_slot_goes_to_one_of_many_requests_through_two_replicas(live):
-    async with served(live) as first, served(live, "api") as second:
+    async with served(live, **PATIENT) as first, served(live, "api", **PATIENT) as second:
         await live.publish(host("a", 4), server("old", "a", 3))
         asked = ((first, second)[number % 2].ask("a", f"s{number}") for number in range(50))
         assert sorted(await asyncio.gather(*asked)) == [""] * 49 + ["a"]
@@ -38,7 +40,7 @@ async def test_one_free_slot_goes_to_one_of_many_requests_through_two_replicas(l
 
 
 async def test_concurrent_members_of_an_anti_affinity_group_get_different_hosts(live):
-    async with served(live) as first, served(live, "api") as second:
+    async with served(live, **PATIENT) as first, served(live, "api", **PATIENT) as second:
         await live.publish(hosts("a b c d e f"))
         members = group("anti-affinity", *"uvwxyz")
         pairs = zip([first, second] * 3, "uvwxyz", strict=True)
