@@ -216,6 +216,13 @@ def test_first_server_stops_when_the_second_cannot_start(tmp_path: Path, busy_po
     assert port_is_free(port)
 
 
+def test_free_port_is_not_given_out_twice() -> None:
+    """Of so many that are picked at random, some would be the same."""
+    ports = [free_port() for _ in range(400)]
+    assert len(set(ports)) == len(ports)
+    assert all(map(port_is_free, ports))
+
+
 def test_free_port_lost_in_a_race_is_replaced(
     tmp_path: Path, busy_port: int, monkeypatch: pytest.MonkeyPatch
 ) -> None:

@@ -42,9 +42,12 @@ class _PortBusyError(ServerError):
 
 
 def free_port() -> int:
-    """A port that is free now. Another process may still take it first."""
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
+    """A port for a server that sets SO_REUSEADDR, as all usual ones do.
+
+    It is left in TIME_WAIT, so for a minute Linux gives it to nobody who asks for any free port.
+    """
+    with socket.create_server((HOST, 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return int(probe.getsockname()[1])
 
 
