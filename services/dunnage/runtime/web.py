@@ -18,6 +18,8 @@ from dunnage.runtime.telemetry import log
 
 # Gives the reason why the process is not ready, for one fleet or for all, and with or without Redis.
 Probe = Callable[[str | None, bool], Awaitable[str | None]]
+# Longer than clients and proxies keep an idle connection, or one might use it just as it is closed.
+_IDLE_SECONDS = 75
 
 
 class Certificate:
@@ -107,7 +109,14 @@ async def serving(listener: socket.socket, unready: Probe, site: Site | None = N
 async def _serve(
     application: Litestar, listener: socket.socket, certificate: Certificate | None = None
 ) -> None:
-    config = uvicorn.Config(application, lifespan="off", ws="none", log_config=None, access_log=False)
+    config = uvicorn.Config(
+        application,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+    )
     config.load()
     config.ssl = certificate.context() if certificate else None
     server = _Server(config)
