@@ -12,7 +12,7 @@ from dunnage.files.writing import write_fleet
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime import views
 from dunnage.runtime.access import ApiSettings
-from dunnage.workers.api import openapi, pacing, reading
+from dunnage.workers.api import chunks, openapi, pacing
 from dunnage.workers.api.publishing import BATCH_TYPE, EVENT_TYPE, MAX_BATCH
 from dunnage.workers.api.routes import routes
 from dunnage.workers.api.served import Fleets
@@ -168,7 +168,7 @@ async def test_workloads_are_sorted_in_slices_and_come_in_one_order(live, monkey
 
 async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, monkeypatch):
     monkeypatch.setattr(pacing, "_ITEMS_A_SLICE", 2)
-    monkeypatch.setattr(reading, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1)
     over = pacing.Pace.over
 
     async def while_the_fleet_changes(pace, items):

@@ -1,42 +1,37 @@
 """The routes that read a fleet. Each gives what its command does with `-o json`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from heapq import merge
 from itertools import islice
-from typing import Any
 
 from litestar import Response, get
 from litestar.exceptions import NotFoundException
 from litestar.handlers import HTTPRouteHandler
 from litestar.response import Stream
-from msgspec.structs import asdict
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
-from dunnage.files.writing import write_fleet
 from dunnage.runtime import views
 from dunnage.runtime.choice import Choice, named_types
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.health import examine, out_of_reach
 from dunnage.runtime.moments import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.tasks import OUTAGES, describe
-from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.chunks import array_in_chunks, file_in_chunks, streamed
 from dunnage.workers.api.publishing import BATCH_TYPE
 from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply
 from dunnage.workers.api.served import Fleets, Served
 from dunnage_schemas.codec import encode
-from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.records import WorkloadRecord
 
 _DEFAULT_FACTS, _MAX_FACTS = 1000, 10_000
 # One request looks at no more of the log than this, and gives no more bytes of it than the next.
 _MAX_SEARCHED = 100_000
 _MAX_BYTES = 32 * 2**20
-_CHUNK_BYTES = 2**16
 
 
 def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
@@ -68,7 +63,7 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
         runs = [views.listed_workloads(some, project) async for some in fleets.pace.slices(records)]
         chosen = islice(merge(*runs, key=views.BY_NAME), *page)
         headers["Dunnage-Total"] = str(sum(map(len, runs)))
-        return _streamed(_array_in_chunks(map(view, chosen), fleets.pace), headers)
+        return streamed(array_in_chunks(map(view, chosen), fleets.pace), headers)
 
     @get("/fleets")
     async def names(request: Request) -> Reply:
@@ -99,7 +94,7 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
     async def export(request: Request) -> Stream:
         async with asked_state(Query(request, "at")) as state:
             exported, headers = views.exporter(state), _told(state)
-        return _streamed(_file_in_chunks(await asyncio.to_thread(exported), fleets.pace), headers)
+        return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pace), headers)
 
     @get("/dead")
     async def dead(request: Request) -> Reply:
@@ -126,46 +121,6 @@ def _workload_viewer(state: State) -> Callable[[WorkloadRecord], views.View]:
     kept = State()
     kept.notes.update(state.notes)
     return partial(views.workload_view, kept)
-
-
-def _streamed(chunks: AsyncIterator[bytes], headers: dict[str, str]) -> Stream:
-    return Stream(chunks, media_type="application/json", headers=headers)
-
-
-async def _array_in_chunks(items: Iterable[object], pace: Pace) -> AsyncIterator[bytes]:
-    chunk, comma = bytearray(b"["), b""
-    async for item in pace.over(items):
-        chunk += comma + encode(item)
-        comma = b","
-        if len(chunk) >= _CHUNK_BYTES:
-            yield bytes(chunk)
-            chunk.clear()
-    yield bytes(chunk + b"]")
-
-
-async def _file_in_chunks(fleet: FleetFile, pace: Pace) -> AsyncIterator[bytes]:
-    """What `write_fleet` gives, put together from the lines of files that each hold one slice."""
-
-    async def lines(section: str, value: Any) -> list[bytes]:
-        """The section's first line, those of its contents, and its last."""
-        text = await asyncio.to_thread(write_fleet, FleetFile(**{section: value}), "json")
-        return text.encode().split(b"\n")[1:-2]
-
-    before = b"{\n"
-    for section, value in asdict(fleet).items():
-        if not value:
-            continue
-        if isinstance(value, tuple):
-            last = b""
-            async for some in pace.slices(value):
-                first, *contents, end = await lines(section, tuple(some))
-                yield (b",\n" if last else before + first + b"\n") + b"\n".join(contents)
-                last = b"\n" + end
-            yield last
-        else:
-            yield before + b"\n".join(await lines(section, value))
-        before = b",\n"
-    yield b"{}\n" if before == b"{\n" else b"\n}\n"
 
 
 def _array(parts: list[bytes]) -> bytes:
