@@ -28,3 +28,18 @@ async def test_the_room_goes_to_the_highest_priorities_whatever_comes_of_the_fir
     await live.start("scheduler")
     await live.until(all_decided(len(names)))
     assert [fact.workload for fact in await live.facts("workload.placed")] == names[:ROOM]
+
+
+async def test_a_higher_priority_that_comes_during_one_batch_is_served_before_the_next(live, monkeypatch):
+    propose, late = LedgerClient.propose, [workload("urgent", priority=1)]
+
+    async def after_an_arrival(client, proposals):
+        if late:
+            await live.publish(late.pop())
+        return await propose(client, proposals)
+
+    monkeypatch.setattr(LedgerClient, "propose", after_an_arrival)
+    await live.start("ledger")
+    await live.publish(node("n1", cpu=2 * BATCH), [workload(f"w{number}") for number in range(2 * BATCH)])
+    await live.start("scheduler")
+    assert (await live.until(all_decided(2 * BATCH + 1))).workloads["urgent"].node == "n1"

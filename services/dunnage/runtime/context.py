@@ -109,13 +109,13 @@ class FleetContext:
         notes = self._notes.changes(self.mirror.state, plan.obstacles, () if acting else plan.actions)
         await self.propose([*regardless, *(plan.actions if acting else ()), *notes])
 
-    async def submit_and_follow(self, plan: Plan, follow: Callable[[Plan], Awaitable[Plan]]) -> Plan:
+    async def submit_and_follow(self, plan: Plan, follow: Callable[[Plan], Awaitable[Plan]]) -> Plan | None:
         """Carry out a plan, and have the next one made while the ledger judges it.
 
-        That one is empty unless all of the first was accepted, so that nothing overtakes what was not.
+        That one is dropped unless all of the first was accepted, so that nothing overtakes what was not.
         """
         await self._end_pass()
-        judging, following, spent = asyncio.create_task(self._have_judged(plan.actions)), Plan(), 0.0
+        judging, following, spent = asyncio.create_task(self._have_judged(plan.actions)), None, 0.0
         try:
             if self._planning < _MAX_FOLLOWED_SECONDS:
                 await asyncio.sleep(_SENDING_SECONDS)
@@ -127,7 +127,7 @@ class FleetContext:
             await end(judging)
         # The wait was no part of the pass.
         self._began = self._clock() - spent
-        return following if accepted and self.mirror.live else Plan()
+        return following if accepted and self.mirror.live else None
 
     async def propose(self, proposals: Sequence[Proposal]) -> None:
         """Send proposals, and wait until the mirror shows what came of them."""

@@ -92,7 +92,7 @@ class Scheduler:
         if state.undecidable:
             return plan
         retries, reach = self._due_shapes(), BATCH + len(sent)
-        fresh = list(islice(self._ready(now), reach * share.count))
+        fresh = list(islice(_ready(state, now), reach * share.count))
         one_priority = not fresh or fresh[0][0] == fresh[-1][0]
         if one_priority and not retries:
             turns: Iterable[Turn] = [turn for turn in fresh if share.owns(turn[-1])]
@@ -130,13 +130,6 @@ class Scheduler:
         shape = shape_of(arriving(report, now))
         explanation = decide(state.pipeline, report.name, shape, stopwatch=self._stopwatch)
         return explanation if explanation.winner else None
-
-    def _ready(self, now: datetime) -> Iterator[Turn]:
-        state = self._state
-        for turn in state.backlog.pending:
-            workload = state.workloads[turn[-1]]
-            if (workload.not_before or now) <= now and not awaits_predecessor(state, workload):
-                yield turn
 
     def _due_shapes(self) -> set[Shape]:
         state, misfits, due = self._state, {}, set()
@@ -177,6 +170,21 @@ class Scheduler:
 def can_be_followed(plan: Plan) -> bool:
     """Whether more may wait, and the next batch can be decided before the ledger has judged this one."""
     return len(plan.actions) >= BATCH and all(isinstance(action, Place) for action in plan.actions)
+
+
+def overtakes(plan: Plan, state: State, now: datetime) -> bool:
+    """Whether a workload that is not in the plan now waits with a higher priority than one that is."""
+    named = {action.workload for action in plan.actions if isinstance(action, Place | Park)}
+    other = next((state.workloads[turn[-1]] for turn in _ready(state, now) if turn[-1] not in named), None)
+    planned = filter(None, map(state.workloads.get, named))
+    return other is not None and any(one.priority < other.priority for one in planned)
+
+
+def _ready(state: State, now: datetime) -> Iterator[Turn]:
+    for turn in state.backlog.pending:
+        workload = state.workloads[turn[-1]]
+        if (workload.not_before or now) <= now and not awaits_predecessor(state, workload):
+            yield turn
 
 
 def _assume(state: State, sent: Sequence[Action]) -> None:

@@ -1,7 +1,7 @@
 """The scheduler: places workloads and settles grants. Its replicas share one fleet's work."""
 
 from dunnage.engine.planners import ALONE, Plan
-from dunnage.engine.planners.scheduler import Scheduler, can_be_followed, plan_all_placements
+from dunnage.engine.planners.scheduler import Scheduler, can_be_followed, overtakes, plan_all_placements
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.tasks import now
@@ -25,8 +25,12 @@ async def _act(context: FleetContext) -> None:
             plan = await decide(Plan())
             # Among replicas, most batches have a refusal, which would waste the one that follows.
             while peers.share() == ALONE and can_be_followed(plan):
-                plan = await context.submit_and_follow(plan, decide)
-            await context.submit(plan)
+                following = await context.submit_and_follow(plan, decide)
+                if following is None or overtakes(following, context.mirror.state, now()):
+                    break
+                plan = following
+            else:
+                await context.submit(plan)
 
 
 async def _observe(context: FleetContext) -> None:
