@@ -56,12 +56,14 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
     @get("/workloads")
     async def workloads(request: Request) -> Stream:
         query = Query(request, "at", "offset", "limit", "project")
-        page, project = _page(query), query.text("project")
+        (offset, stop), project = _page(query), query.text("project")
         async with asked_state(query) as state:
             headers, records, view = _told(state), list(state.workloads.values()), _workload_viewer(state)
-        # Sorting them all at once would hold up the workers.
+        # Sorting or skipping them all at once would hold up the workers.
         runs = [views.listed_workloads(some, project) async for some in fleets.pace.slices(records)]
-        chosen = islice(merge(*runs, key=views.BY_NAME), *page)
+        chosen = islice(merge(*runs, key=views.BY_NAME), stop)
+        async for _ in fleets.pace.slices(islice(chosen, offset)):
+            pass
         headers["Dunnage-Total"] = str(sum(map(len, runs)))
         return streamed(array_in_chunks(map(view, chosen), fleets.pace), headers)
 
