@@ -111,9 +111,16 @@ async def test_a_grant_that_is_withdrawn_before_it_is_written_gives_its_room_bac
 async def test_a_migrations_target_gets_the_reserved_node_and_the_migration_is_cleaned_up(
     cluster, live, dunnage, neon
 ):
+    async def runs():
+        return (await cluster.get("VirtualMachine", "db")).get("status", {}).get("phase") == "Running"
+
     await cluster.create(node("n1"), virtual_machine("db", 2, labels=MIGRATES))
-    await dunnage()
+    stop = await dunnage()
     source = await neon.runner("db")
+    await eventually(runs)
+    # A new watcher stores the source's last version, which its target's coming does not change.
+    await stop()
+    await dunnage()
     await cluster.create(node("n2", 8), node("n3"), pod("filler", 2, on="n3"))
     await live.until(lambda state: len(state.accounts) == 2 and len(state.nodes) == 3 and not state.flagged)
     await live.cli("move", f"default/{source}", "--to", "n2")

@@ -131,3 +131,20 @@ def test_the_successor_inherits_the_cool_down(fleet):
     plan = fleet.deschedule()
     assert plan.actions == []
     assert any("cooling down" in text for text in plan.obstacles.values())
+
+
+def test_the_old_one_may_be_seen_to_migrate_and_to_stop_with_no_new_version(fleet):
+    """A platform may tell that from other objects, such as the successor."""
+    fleet.see(web("old", "n1", version=5))
+    fleet.see(web("old", "n1", version=5, migrating=True), web("new"))
+    fleet.schedule()
+    assert fleet.where("new") == "n3"
+    fleet.see(WorkloadRemoval(name="new"), web("old", "n1", version=5))
+    assert not fleet.state.workloads["old"].migrating
+
+
+def test_a_repeated_report_does_not_revive_a_migration_that_has_failed(fleet):
+    migrating = web("old", "n1", version=5, migrating=True)
+    fleet.see(migrating)
+    fleet.finish_moves("failed")
+    assert fleet.see(migrating) == []

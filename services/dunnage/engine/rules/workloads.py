@@ -40,9 +40,10 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
     if old and old.state == "departed":
         yield from _succeed(state, old, report, now)
     elif old and old.state == "running":
-        # A report at the stored version predates whatever move has ended since.
-        if (asking and not report.node) or (report.version is not None and report.version == old.version):
+        if asking and not report.node:
             report = replace(report, node=old.node, devices=old.devices, migrating=old.migrating)
+        elif report.version is not None and report.version == old.version:
+            report = _repeated(state, old, report)
         if old.move:
             yield from moves.follow(state, state.moves[old.move], report, now)
     elif old and old.state in _UNSEEN and not report.node and (misfit := _misfit(state, old, report, now)):
@@ -58,6 +59,16 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
             explanations={report.name: None} if outdated else {},
         )
         yield WorkloadUpdated(workload=report.name, changes=changes)
+
+
+def _repeated(state: State, old: WorkloadRecord, report: Workload) -> Workload:
+    """A report at the stored version predates whatever move has ended since.
+
+    But that a workload is being replaced may be told from its successor, while its own version stays.
+    """
+    leaving = old.migrating or (old.move and state.moves[old.move].state == "running")
+    migrating = report.migrating if old.lineage and leaving else old.migrating
+    return replace(report, node=old.node, devices=old.devices, migrating=migrating)
 
 
 def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: datetime) -> Facts:
