@@ -1,9 +1,11 @@
 """The commands that talk to a running fleet."""
 
+import asyncio
 import csv
 import json
 import sys
 
+from dunnage.cli.commands import operate
 from dunnage_schemas.inbound import DrainRequest, MoveStart, NodeRemoval
 from tests.support.fleets import node, nodes, vm, workload
 from tests.support.live import ALL_ACTING, EXAMPLES, all_decided
@@ -104,6 +106,24 @@ async def test_move_cancel_pause_and_resume(live):
     moves = [[one[key] for key in ("workload", "from", "to", "state")] for one in await live.get("moves")]
     assert moves == [["a", "n1", "n2", "cancelled"], ["b", "n1", "n2", "running"]]
     assert not (await live.state()).status.paused
+
+
+async def test_a_move_is_told_though_a_successor_has_taken_it_over_by_then(live, cli, monkeypatch):
+    request = operate.request
+
+    async def slowly(fleet, *arguments):
+        begun = MoveStart(id=(await request(fleet, *arguments)).workloads["old"].move)
+        replaced = [vm("old", 1, "n1", lineage="web", ending=True), vm("new", 1, None, lineage="web")]
+        await fleet.ledger.judged(await fleet.inbox.publish([begun, *replaced]))
+        return await fleet.mirror.catch_up()
+
+    monkeypatch.setattr(operate, "request", slowly)
+    monkeypatch.setenv("DUNNAGE_NATS_URL", live.servers.nats.url)
+    monkeypatch.setenv("DUNNAGE_REDIS_URL", live.servers.redis.url)
+    await live.start("ledger")
+    await live.publish(nodes(2), vm("old", 1, "n1", lineage="web"))
+    assert "takes old from n1 to n2" in (await asyncio.to_thread(cli, "move", "old", "-c", live.settings)).out
+    assert [move.successor for move in (await live.state()).moves.values()] == ["new"]
 
 
 async def test_the_placement_example_needs_only_nats(live):

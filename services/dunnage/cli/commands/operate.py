@@ -8,7 +8,7 @@ from dunnage.cli.client import request, with_fleet, within
 from dunnage.cli.errors import Failure
 from dunnage.cli.options import Config, FleetName, Timeout
 from dunnage.cli.terminal import counted, say
-from dunnage.engine.mobility import history
+from dunnage.engine.mobility import in_order
 from dunnage.engine.planners.descheduler import plan_drains
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
@@ -107,7 +107,8 @@ def move(
 
     async def work(fleet: Fleet) -> None:
         state = await request(fleet, MoveRequest(workload=workload, to=to), f"cannot move {workload}")
-        if not (moves := history(state, workload)):
+        # Its history may have passed to a successor already.
+        if not (moves := in_order(one for one in state.moves.values() if one.workload == workload)):
             raise Failure(f"{workload} was removed")
         planned = moves[-1]
         say(f"Move {planned.id} takes {workload} from {planned.source} to {planned.to}.")
