@@ -70,12 +70,19 @@ async def _create(http: aiohttp.ClientSession, path: str, items: Iterable[dict[s
     await asyncio.gather(*map(take, [iter(items)] * 16))
 
 
-async def _changes(http: aiohttp.ClientSession, path: str, selector: str, kind: bytes) -> AsyncIterator[None]:
-    query = {"watch": "1", "fieldSelector": selector}
-    async with http.get(path, params=query, headers=_NAMES_ONLY) as response:
-        async for line in response.content:
-            if line.startswith(b'{"type":"%s"' % kind):
-                yield
+async def _bindings(http: aiohttp.ClientSession) -> AsyncIterator[None]:
+    """A pod leaves this watch when it is bound. The server closes a watch that falls behind."""
+    query = {"watch": "1", "fieldSelector": "spec.nodeName="}
+    while True:
+        line = last = b""
+        async with http.get(_PODS, params=query, headers=_NAMES_ONLY) as response:
+            async for line in response.content:
+                if line.startswith(b'{"type":"DELETED"'):
+                    last = line
+                    yield
+        if not last:
+            raise RuntimeError(f"the watch ended without a binding, after {line[:500]!r}")
+        query["resourceVersion"] = json.loads(last)["object"]["metadata"]["resourceVersion"]
 
 
 async def _run(plane: ControlPlane, stack: ExitStack, scheduler: str, nodes: int, constrained: bool) -> Run:
@@ -90,8 +97,7 @@ async def _run(plane: ControlPlane, stack: ExitStack, scheduler: str, nodes: int
         workloads = fleets.Services().workloads(PODS)
         await _create(http, _PODS, (pod_of(one, scheduler, constrained=constrained) for one in workloads))
         starting = asyncio.create_task(asyncio.to_thread(SCHEDULERS[scheduler], plane, stack))
-        # A pod leaves this watch when it is bound.
-        bindings = _changes(http, _PODS, "spec.nodeName=", b"DELETED")
+        bindings = _bindings(http)
         await anext(bindings)
         began, plane_began = time.monotonic(), cpu_seconds(plane.api.pid) + cpu_seconds(plane.etcd.pid)
         own_began = (own_cpu := await starting)()
