@@ -2,11 +2,12 @@
 PYTHON ?= python3
 ARGS ?=
 
-# Not exported to the set-up scripts, which must see the machine's own Python and servers.
-RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; exec
+# The path is not exported to the set-up scripts, which must see the machine's own Python and servers.
+# They compile no bytecode, since little of the SDKs is ever imported, so Python must keep what it compiles.
+RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; unset PYTHONDONTWRITEBYTECODE; exec
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test chaos failover e2e-servers e2e-operator e2e-kubernetes e2e-openstack
+.PHONY: help demo test chaos failover e2e e2e-servers e2e-operator e2e-kubernetes e2e-openstack
 .PHONY: bench lint schemas setup clean
 .PHONY: environment dev-environment servers test-servers browser compose helm kubernetes-servers openstack-servers
 .NOTPARALLEL:
@@ -27,6 +28,9 @@ failover: dev-environment servers ## Lose the leader of three NATS nodes, and a 
 	@$(RUN) python -m tests.chaos --on three-nats --faults 3
 	@$(RUN) python -m tests.chaos --on sentinel --faults 1
 	@$(RUN) python -m tests.chaos --on redis-cluster --faults 1
+
+e2e: dev-environment servers ## Test the commands and the workers as processes, with one fault of each kind
+	@$(RUN) pytest -n 2 -o testpaths="tests/chaos tests/e2e" $(ARGS)
 
 e2e-servers: dev-environment servers ## Test TLS, permissions, hanging and clustered servers, and several fleets
 	@$(RUN) pytest -n 2 -o testpaths=tests/servers $(ARGS)

@@ -63,6 +63,7 @@ echo "Installing $project into .venv"
 rm -f "$installed"
 # pip takes a package that it was killed in the middle of for a whole one, so that calls for a new .venv.
 mv "$created" "$created.pending"
-.venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable "$project"
+.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+    --constraint constraints.txt --editable "$project"
 mv "$created.pending" "$created"
 echo "$checksum $project" >"$installed"
