@@ -31,6 +31,13 @@ async def churn(live, first, last, names=1000):
         )
 
 
+async def outgrow_a_checkpoint(live):
+    """The first may come late, and nothing is trimmed until enough facts have followed one."""
+    await churn(live, 0, 20)
+    await eventually(live.fleet.checkpoints.listed)
+    await churn(live, 20, 60)
+
+
 async def starts_after(live, revision):
     async def trimmed():
         return (await live.fleet.log.info()).state.first_seq > revision
@@ -62,6 +69,7 @@ async def test_with_redis_emptied_and_the_ledger_gone_a_checkpoint_brings_everyt
     stop = await live.start("ledger")
     await live.publish(nodes(1200))
     await churn(live, 0, 10)
+    await eventually(live.fleet.checkpoints.listed)
     await live.publish([workload("late", cpu) for cpu in range(1, 60)])
     await starts_after(live, 1)
     await stop()
@@ -78,7 +86,7 @@ async def test_a_mirror_that_the_log_has_left_behind_loads_again(live):
     await live.start("ledger")
     await live.publish(nodes(1))
     behind = (await live.state()).revision
-    await churn(live, 0, 60)
+    await outgrow_a_checkpoint(live)
     await starts_after(live, behind + 1)
     assert sorted((await live.state()).workloads) == [f"w{n}" for n in range(55, 60)]
 
@@ -90,7 +98,7 @@ async def test_what_a_durable_consumer_has_not_acknowledged_is_kept(live, capsys
     idle = api.ConsumerConfig(durable_name="idle", filter_subject=f"dunnage.log.{live.name}.pool.resized")
     await live.jetstream.add_consumer(stream, idle)
     platform = await live.jetstream.pull_subscribe(f"dunnage.log.{live.name}.>", "platform", stream)
-    await churn(live, 0, 60)
+    await outgrow_a_checkpoint(live)
     await eventually(lambda: "kept for a consumer that is behind" in "".join(capsys.readouterr()))
     messages = await platform.fetch(await live.fleet.log.last_revision())
     assert messages[0].metadata.sequence.stream == 1
