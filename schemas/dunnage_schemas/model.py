@@ -156,6 +156,8 @@ class Workload(Schema, frozen=True, kw_only=True):
     spread: tuple[Spread, ...] = ()
     ports: tuple[Port, ...] = ()
     tolerates_cordon: bool = False
+    # It may be placed on a node that is not ready, as what makes a node ready must be.
+    tolerates_unready: bool = False
     # The filters of this pipeline apply to it too, if the policy has one of that name.
     pipeline: Name | None = None
     # A hard constraint that cannot be expressed here. While it is set, the workload is not placed or moved.
@@ -172,6 +174,18 @@ class Workload(Schema, frozen=True, kw_only=True):
     ending: bool = False
     # The platform moves it by starting another workload of this lineage, which takes the reserved room.
     lineage: Name | None = None
+    # The workloads of one service are replicas of each other. They are spread, and moves keep them serving.
+    service: Name | None = None
+    # Whether it serves. This says nothing of a workload that has not been seen on a node.
+    ready: bool = True
+    # The platform can start its successor while it still runs.
+    starts_first: bool = False
+    # Its owner accepts that it is down for a move, even if it is its service's only replica.
+    interruptible: bool = False
+    # Why Dunnage is not to move it of its own accord for now, such as a disruption budget that is used up.
+    deferred: Text | None = None
+    # The move for which the platform has stopped counting it as a replica, so that a successor starts.
+    detached_for: Name | None = None
     # Why the platform says that it is broken. A move that ends so has failed, wherever it ends.
     fault: Text | None = None
     # Its recent moves as the platform remembers them, oldest first.

@@ -14,6 +14,7 @@ from dunnage_schemas.quantities import NOTHING, Duration, Resources
 FLEET_GROUP = "fleet"
 
 Expander = Literal["priority", "price", "least-waste", "most-workloads", "most-pods"]
+TopologyKeys = Annotated[tuple[Name, ...], Meta(max_length=4)]
 
 
 def _refuse_repeats(what: str, names: Iterable[str]) -> None:
@@ -70,6 +71,8 @@ class MoveLimits(Schema, frozen=True, kw_only=True):
     overrun_after: Duration = Duration(minutes=30)
     # How long a move waits for the platform to allow it, and then for a removed workload's successor.
     patience: Duration = Duration(minutes=2)
+    # How long a successor has to become ready.
+    ready_within: Duration = Duration(minutes=10)
 
 
 class OvercommitRule(Schema, frozen=True, kw_only=True):
@@ -144,10 +147,13 @@ class Autoscaling(Scaling, frozen=True, kw_only=True):
 
 
 class Policy(Schema, frozen=True, kw_only=True):
-    """Every key is optional, and a feature whose key is absent is off."""
+    """Every key is optional. A feature whose key is absent is off, except for the spreading of replicas."""
 
     pipeline: Name = "pack"
     pipelines: dict[Name, PipelineSpec] = {}
+    # The node labels over which a service's replicas are spread, widest domain first. None leaves that to
+    # the platform, or else means zones and then nodes. An empty list switches spreading off.
+    spread_over: TopologyKeys | None = None
     watermark: Share | None = None
     consolidate: bool = False
     steal: Steal | None = None
@@ -172,6 +178,7 @@ class PolicyExtension(Schema, frozen=True, kw_only=True):
     pipelines: dict[Name, PipelineSpec] = {}
     # These count only where the policy says nothing itself.
     steal: Steal | None = None
+    spread_over: TopologyKeys | None = None
     template_defaults: Resources = NOTHING
 
     def __post_init__(self) -> None:

@@ -184,6 +184,10 @@ class Move(Schema, frozen=True, kw_only=True):
     heir: str | None = None
     # What the platform had logged, before it began, so as to tell this move from earlier ones.
     bookmark: str | None = None
+    # The old workload is ended only once its successor is ready, and is put back if the move fails.
+    starts_first: bool = False
+    # The workload was ready, so the move has succeeded only once its successor is.
+    awaits_ready: bool = False
 
     @property
     def holder(self) -> str:

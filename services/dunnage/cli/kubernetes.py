@@ -46,7 +46,7 @@ def platform(
         settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
     )
     beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
-    announcer = Announcer(api, settings.scheduler_name)
+    announcer = Announcer(api, settings.scheduler_names[0])
     return Platform(
         watcher=ClusterWatcher(api, stance, beat),
         actuator=ClusterActuator(api, announcer),

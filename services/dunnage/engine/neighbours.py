@@ -1,4 +1,4 @@
-"""Who is on which node, as far as peer rules, spread and ports ask.
+"""Who is on which node, as far as peer rules, spread, services and ports ask.
 
 A tally of some peers is made when it is first asked for, and then kept up with every change.
 """
@@ -40,6 +40,9 @@ class Neighbours:
     def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
         # For each port number and protocol, its users by node and address.
         self.ports: dict[tuple[int, str], dict[tuple[str, str], int]] = {}
+        # Every workload of each service, also those that have no node.
+        self.replicas = Index[str]()
+        self._of_service: dict[str, Tally] = {}
         self._workloads = workloads
         # Those with a node, by their value of each label that has been asked about. None is for the project.
         self._filed: dict[str | None, Index[str]] = {}
@@ -51,6 +54,12 @@ class Neighbours:
         self._held = PeersIndex[PeerRule]()
 
     def enter(self, workload: WorkloadRecord, sign: int) -> None:
+        if service := workload.service:
+            self.replicas.file(service, workload.name, sign > 0)
+            if service not in self.replicas:
+                self._of_service.pop(service, None)
+            elif service in self._of_service:
+                self._of_service[service].enter(workload, sign)
         if workload.node is None and workload.target is None:
             return
         for label, index in self._filed.items():
@@ -84,6 +93,15 @@ class Neighbours:
                     tally.enter(workload, 1)
             self._tallied.file(key, key[0], True)
         self._tallies[key] = tally
+        return tally
+
+    def service_tally(self, service: str) -> Tally:
+        """Where a service's replicas are."""
+        if (tally := self._of_service.get(service)) is None:
+            tally = Tally()
+            for name in self.replicas.of(service):
+                tally.enter(self._workloads[name], 1)
+                self._of_service[service] = tally
         return tally
 
     def rules_about(self, tags: Tags) -> list[tuple[PeerRule, Tally]]:

@@ -5,9 +5,15 @@ from functools import reduce
 
 from msgspec.structs import replace
 
+from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.policy import Autoscaling, Policy, PolicyExtension
 from dunnage_schemas.quantities import Resources
+
+
+def spread_keys(policy: Policy) -> tuple[str, ...]:
+    """The topology keys over which a service's replicas are spread, unless they have rules of their own."""
+    return ("zone", NAME_KEY) if policy.spread_over is None else policy.spread_over
 
 
 def as_policy(extension: PolicyExtension) -> Policy:
@@ -16,6 +22,7 @@ def as_policy(extension: PolicyExtension) -> Policy:
         assignment_groups=extension.assignment_groups,
         pipelines=extension.pipelines,
         steal=extension.steal,
+        spread_over=extension.spread_over,
         autoscaler=Autoscaling(template_defaults=extension.template_defaults),
     )
 
@@ -28,6 +35,7 @@ def extended(policy: Policy, part: Policy) -> Policy:
         assignment_groups=tuple(groups.values()),
         pipelines=policy.pipelines | part.pipelines,
         steal=policy.steal or part.steal,
+        spread_over=part.spread_over if policy.spread_over is None else policy.spread_over,
         autoscaler=replace(policy.autoscaler, template_defaults=defaults),
     )
 

@@ -39,6 +39,8 @@ class Shape(NamedTuple):
     source: str | None = None
     # Its room is judged as if nothing else were on a node.
     alone: bool = False
+    service: str | None = None
+    tolerates_unready: bool = False
 
 
 def shape_of(workload: WorkloadRecord) -> Shape:
@@ -60,6 +62,9 @@ def shape_of(workload: WorkloadRecord) -> Shape:
         workload.blocked,
         workload.pipeline,
         workload.node if workload.pipeline and workload.state == "running" else None,
+        False,
+        workload.service,
+        workload.tolerates_unready,
     )
 
 

@@ -10,7 +10,16 @@ from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 # The replicas of a service have the same. Each map here has only text in it, so equal ones are written alike.
 _COMMON_MAPS = ("labels", "project_labels", "selector")
-_COMMON_VALUES = ("project", "group", "tolerations", "traits", "node_affinity", "peer_affinity", "spread")
+_COMMON_VALUES = (
+    "project",
+    "service",
+    "group",
+    "tolerations",
+    "traits",
+    "node_affinity",
+    "peer_affinity",
+    "spread",
+)
 _OWN_MAPS = ("devices", "target_devices", "overcommit", "details")
 _common_maps, _common_values, _own_maps = (
     attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)

@@ -74,7 +74,7 @@ class State:
         self.accounts = Accounts(self.workloads)
         self.backlog = Backlog()
         # Workloads that are `placed`, `expected`, `resizing` (wish differs from grant), `granted`
-        # (unconfirmed) or `restless` (always to be moved).
+        # (unconfirmed), `restless` (always to be moved) or `detached` (so that a successor starts).
         self.flagged = Index[str]()
         self.workloads_by_lineage = Index[str]()
         self.nodes_by_pool = Index[str]()
@@ -240,6 +240,8 @@ class State:
             self.flagged.file("granted", name, present)
         if workload.always_migrate:
             self.flagged.file("restless", name, present)
+        if workload.detached_for:
+            self.flagged.file("detached", name, present)
 
     def _index_move(self, move_id: str, move: Move, present: bool) -> None:
         self.moves_by_state.file(move.state, move_id, present)

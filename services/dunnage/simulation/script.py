@@ -218,6 +218,7 @@ def _extension(key: str, stored: Policy) -> PolicyExtension:
         assignment_groups=stored.assignment_groups,
         pipelines=stored.pipelines,
         steal=stored.steal,
+        spread_over=stored.spread_over,
         template_defaults=stored.autoscaler.template_defaults,
     )
 

@@ -110,6 +110,23 @@ class SpareDevices(Weigher, frozen=True):
         return None if spare is None else spare * -1.0
 
 
+def crowds_devices(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+    """The rows where the workload would take CPU or memory that goes with free devices which it does not use.
+
+    Each free device is owed its even share of the node's CPU and memory.
+    """
+    crowded: Mask | None = None
+    for device in nodes.device_resources:
+        if shape.charge.get(device):
+            continue
+        devices = nodes.resource(device)
+        idle = (devices.limit[rows] - devices.reserved[rows]) / np.maximum(devices.limit[rows], 1)
+        for resource in filter(shape.charge.get, ("cpu", "memory")):
+            short = (devices.widest[rows] > 0) & (1 - _use_after(nodes, shape, resource, rows) < idle)
+            crowded = short if crowded is None else crowded | short
+    return crowded
+
+
 def above_watermark(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
     """The rows on which the workload would take a resource that it asks for above the watermark."""
     above: Mask | None = None

@@ -67,7 +67,7 @@ def _unreadable(tree: Any, cause: str) -> Unreadable:
 
 
 NODES = Kind("Node", "v1", "nodes", wire.Node)
-PODS = Kind("Pod", "v1", "pods", wire.Pod, field_selector="status.phase!=Succeeded,status.phase!=Failed")
+PODS = Kind("Pod", "v1", "pods", wire.Pod, field_selector="status.phase!=Succeeded")
 NAMESPACES = Kind("Namespace", "v1", "namespaces", Object)
 CLAIMS = Kind("PersistentVolumeClaim", "v1", "persistentvolumeclaims", wire.Claim)
 VOLUMES = Kind("PersistentVolume", "v1", "persistentvolumes", wire.Volume)

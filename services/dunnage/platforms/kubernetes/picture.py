@@ -19,6 +19,7 @@ from dunnage.platforms.kubernetes.wire import Custom, Object, Pod, Unreadable
 from dunnage_schemas import limits
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.inbound import NodeRemoval, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.policy import AssignmentGroup, PolicyExtension
@@ -61,6 +62,7 @@ class Picture:
 
     def events(self) -> list[Schema]:
         """What differs from the last time. A node that had a fault opens only after its pods are told."""
+        self.store.catch_up()
         faulty = {name for name in self._unread_on if name in self.nodes}
         policies = list(self._extend())
         failures = [neon.failure_of(one) for _, one in self._changed(MIGRATIONS) if isinstance(one, Custom)]
@@ -113,7 +115,11 @@ class Picture:
             self._taken_over = taken_over
             self.store.dirty[NODES].update(dict.fromkeys(self.store.of(NODES)))
         extensions = [
-            PolicyExtension(source="kubernetes", template_defaults=nodes.template_defaults(self.store))
+            PolicyExtension(
+                source="kubernetes",
+                spread_over=("topology.kubernetes.io/zone", NAME_KEY),
+                template_defaults=nodes.template_defaults(self.store),
+            )
         ]
         if self.store.knows(GROUPS):
             in_order = tuple(group for _, group in sorted(self.groups.items()))
@@ -130,7 +136,9 @@ class Picture:
         self.unapproved.pop(key, None)
         pod = pod if pod and pods.takes_room(pod) else None
         foreign = bool(
-            pod and not self.stance.sole_scheduler and pods.scheduler_name(pod) != settings.scheduler_name
+            pod
+            and not self.stance.sole_scheduler
+            and pods.scheduler_name(pod) not in settings.scheduler_names
         )
         ballast = key.partition("/")[0] in settings.ignored_namespaces
         with self.store.translating(PODS, key):

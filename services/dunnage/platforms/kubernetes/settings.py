@@ -1,5 +1,9 @@
 """Which cluster a fleet is, and which of its pods are ours."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from dunnage_schemas.base import Name, Schema
 
 
@@ -12,8 +16,13 @@ class Access(Schema, frozen=True, kw_only=True):
 
 
 class KubernetesSettings(Access, frozen=True, kw_only=True):
-    scheduler_name: Name = "dunnage"
+    # The pods that name this scheduler, or one of these, are Dunnage's to place.
+    scheduler_name: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] = "dunnage"
     # Their pods count for fit, but not toward the watermark.
     ignored_namespaces: tuple[Name, ...] = ()
     # The node label that names a node's pool.
     pool_label: Name = "dunnage/pool"
+
+    @property
+    def scheduler_names(self) -> tuple[str, ...]:
+        return (self.scheduler_name,) if isinstance(self.scheduler_name, str) else self.scheduler_name

@@ -58,6 +58,9 @@ class Store:
         self._touch((kind.plural, key))
         self.dirty.setdefault(kind, {})[key] = None
 
+    def catch_up(self) -> None:
+        """Call before `dirty` is read."""
+
     @contextmanager
     def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
         """What is asked within the block is what this object's translation now rests on."""

@@ -37,6 +37,13 @@ def lineage_of(pod: Pod) -> str | None:
     return f"{family}/{pod.metadata.name}" if controller.kind == "StatefulSet" else family
 
 
+def service_of(pod: Pod) -> str | None:
+    controller = controller_of(pod)
+    if controller is None or controller.kind in ("DaemonSet", "Node", "Job", "VirtualMachine"):
+        return None
+    return f"{pod.metadata.namespace}/{controller.kind}/{controller.name}"
+
+
 def is_closed(budget: Budget) -> bool:
     """Whether it needs all its pods. A budget that is only used up for now is left to the eviction API."""
     status = budget.status

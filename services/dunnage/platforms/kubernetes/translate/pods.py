@@ -14,6 +14,8 @@ from dunnage.platforms.kubernetes.wire import Pod, Unreadable
 from dunnage_schemas.model import Taint, Workload
 from dunnage_schemas.quantities import NOTHING, Resources
 
+_NOT_READY = Taint(key="node.kubernetes.io/not-ready")
+
 
 def takes_room(pod: Pod | Unreadable) -> bool:
     """A finished pod is free. One that is terminating is not, unless it never had a node."""
@@ -48,6 +50,8 @@ def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool)
         spread=tuple(affinity.spread_rules(pod)),
         ports=ports_of(pod),
         tolerates_cordon=any(tolerates(one, Taint(key=CORDON_TAINT)) for one in tolerations),
+        tolerates_unready=any(tolerates(one, _NOT_READY) for one in tolerations),
+        service=eviction.service_of(pod),
         blocked="; ".join((*_unmodelled(pod), *storage.obstacles))[:1000] or None,
         pinned=pinned,
         foreign=foreign,
