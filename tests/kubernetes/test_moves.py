@@ -59,7 +59,7 @@ async def test_the_replacement_takes_the_reserved_room_before_a_rival(cluster, l
     audit.assert_no_double_booking(await live.facts())
 
 
-async def test_a_drain_cordons_moves_what_may_move_and_names_the_rest(cluster, live, dunnage):
+async def test_a_drain_closes_moves_what_may_move_and_names_the_rest(cluster, live, dunnage):
     cluster.kubelet()
     scratch = {"volumes": [{"name": "scratch", "emptyDir": {}}]}
     safe = "cluster-autoscaler.kubernetes.io/safe-to-evict"
@@ -95,10 +95,11 @@ async def test_a_drain_cordons_moves_what_may_move_and_names_the_rest(cluster, l
     placements = await running(cluster, 11)
     moved = sorted(name.partition("-")[0] for name, on in placements.items() if on == "n2")
     assert moved == ["agent", "expendable", "free", "free"]
-    assert (await cluster.get("Node", "n1"))["spec"]["unschedulable"]
+    assert [taint["key"] for taint in (await cluster.get("Node", "n1"))["spec"]["taints"]] == [
+        "dunnage/closed"
+    ]
     await live.cli("undrain", "n1")
-    opened = await cluster.until("Node", "n1", lambda one: not one["spec"].get("unschedulable"))
-    assert "dunnage/cordoned" not in opened["metadata"].get("annotations", {})
+    await cluster.until("Node", "n1", lambda opened: not opened["spec"].get("taints"))
 
 
 async def test_an_eviction_waits_for_a_budget_that_is_used_up_for_now(cluster, live, dunnage):
@@ -182,7 +183,7 @@ async def test_beside_kube_scheduler_it_empties_a_node_and_asks_for_capacity(clu
     await dunnage(modes=modes, policy={"consolidate": True}, pools=pools)
     [move] = ended(await live.until(ended))
     assert (move.state, await cluster.bound(move.successor)) == ("succeeded", "n2")
-    await cluster.until("Node", "n1", lambda one: not one["spec"].get("unschedulable"))
+    await cluster.until("Node", "n1", lambda opened: not opened["spec"].get("taints"))
 
     await cluster.create(pod("large", 12, **theirs))
     await live.until(lambda state: state.pools["big"].target == 1)

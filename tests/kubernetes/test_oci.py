@@ -48,9 +48,10 @@ class Registrar:
                     self._names[instance.id] = instance.name
                     await self._cluster.create(self._ways.pop(0)(instance))
             for name in (self._names[one] for one in self._cloud.terminated[len(self.last_seen) :]):
-                cordoned = (await self._cluster.get("Node", name))["spec"].get("unschedulable")
+                taints = (await self._cluster.get("Node", name))["spec"].get("taints", [])
+                closed = {"key": "dunnage/closed", "effect": "NoSchedule"} in taints
                 pods = await self._cluster.list("Pod", fieldSelector=f"spec.nodeName={name}")
-                self.last_seen.append((cordoned, [one["metadata"]["name"].partition("-")[0] for one in pods]))
+                self.last_seen.append((closed, [one["metadata"]["name"].partition("-")[0] for one in pods]))
                 await self._cluster.delete("Node", name)
             await asyncio.sleep(0.05)
 

@@ -185,3 +185,16 @@ def test_a_pod_that_cannot_be_translated_is_reported_and_its_node_takes_nothing(
 def test_a_bad_dump_is_refused_with_its_cause(read, objects, cause):
     with pytest.raises(BadFile, match=cause):
         read(*objects)
+
+
+@pytest.mark.parametrize(
+    "closure",
+    [
+        {"taints": [{"key": "dunnage/closed", "effect": "NoSchedule"}]},
+        {"unschedulable": True, "annotations": {"dunnage/cordoned": "true"}},
+    ],
+)
+def test_a_node_that_dunnage_has_closed_takes_no_pod_in_a_plan(read, closure):
+    fleet = read(node("closed", **closure), node("open"), pod("a", on="closed"), pod("b"))
+    assert [(found.cordoned, found.taints) for found in fleet.nodes] == [(True, ()), (False, ())]
+    assert [placed.node for placed in plan_fleet(fleet, START).placements] == ["open"]

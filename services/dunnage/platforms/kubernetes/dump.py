@@ -12,9 +12,10 @@ from dunnage.files.amounts import Doubt, doubt_about
 from dunnage.files.errors import BadFile, Place, Route, Warn, describe
 from dunnage.files.scalars import read_string
 from dunnage.files.syntax import Document
-from dunnage.platforms.kubernetes.kinds import CLAIMS, WATCHED, Kind
+from dunnage.platforms.kubernetes.kinds import CLAIMS, NODES, WATCHED, Kind
 from dunnage.platforms.kubernetes.picture import Picture, Stance
-from dunnage.platforms.kubernetes.wire import Object, Pod, Unreadable
+from dunnage.platforms.kubernetes.translate import marks
+from dunnage.platforms.kubernetes.wire import Node, Object, Pod, Unreadable
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import parse_amount
@@ -121,5 +122,9 @@ def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
     workloads = sorted(
         picture.workloads.values(), key=lambda w: w.created_at.timestamp() if w.created_at else 0
     )
-    nodes = (*picture.nodes.values(), *added.nodes)
-    return replace(added, nodes=nodes, workloads=(*workloads, *added.workloads), policy=policy)
+    # The cluster does not say why Dunnage closed a node, so the plan only keeps new pods off it.
+    closed = {node.key for node in objects.get(NODES, ()) if isinstance(node, Node) and marks.is_closed(node)}
+    nodes = [replace(node, cordoned=True) if name in closed else node for name, node in picture.nodes.items()]
+    return replace(
+        added, nodes=(*nodes, *added.nodes), workloads=(*workloads, *added.workloads), policy=policy
+    )

@@ -1,4 +1,4 @@
-"""Shows decisions in the cluster: marks and cordons on nodes, and events and conditions on pods."""
+"""Shows decisions in the cluster: labels and taints on nodes, and events and conditions on pods."""
 
 from typing import Any
 

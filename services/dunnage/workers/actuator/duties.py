@@ -46,7 +46,8 @@ def notices(state: State, platform: Platform) -> Iterator[Duty]:
 
 
 def _closure_is_shown(node: NodeRecord) -> bool:
-    return bool(node.shows.closed or node.cordoned) if node.drain else node.shows.closed is False
+    """An operator's cordon does not count, since the operator may lift it at any time."""
+    return node.shows.closed is (node.drain is not None)
 
 
 def _placements(state: State, actuator: Actuator) -> Iterator[Duty]:

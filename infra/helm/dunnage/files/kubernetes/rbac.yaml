@@ -82,7 +82,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-
 subjects:
   - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
 ---
-# Pack-left, drains and `dunnage release`: labels, taints and cordons nodes, and keeps the groups' finalizers and status.
+# Pack-left, drains and `dunnage release`: labels and taints nodes, and keeps the groups' finalizers and status.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,6 +1,7 @@
-"""Marks and cordons as a node's labels, taints and annotations, under kube-valet's keys.
+"""A node's marks, and that it is closed, as its labels, taints and annotations.
 
-Annotations say which of them Dunnage wrote, so that kube-valet's and an operator's own are left alone.
+Marks have kube-valet's keys, and an annotation says which of them Dunnage wrote. A node is closed with a
+taint of Dunnage's own, because a cordon is one flag that cannot say who set it.
 """
 
 from collections.abc import Collection, Mapping
@@ -12,7 +13,9 @@ from dunnage_schemas.model import Mark, Showing
 ASSIGNMENT_PREFIX = "nag.assignments.kube-valet.io/"
 PACK_PREFIX = "nag.packleft.scheduling.kube-valet.io/"
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
+_CLOSED_TAINT = "dunnage/closed"
 _GROUPS = "dunnage/groups"
+# Dunnage never writes this annotation. It marks a cordon with which an earlier version closed the node.
 _CORDONED = "dunnage/cordoned"
 _PACK_EFFECTS = {"Avoid": "PreferNoSchedule", "Deny": "NoSchedule"}
 
@@ -33,6 +36,11 @@ def our_groups(node: Node, taken_over: Collection[str]) -> set[str]:
 
 def is_our_cordon(node: Node) -> bool:
     return node.spec.unschedulable and _CORDONED in node.metadata.annotations
+
+
+def closing_keys(node: Node) -> set[str]:
+    """The keys of the taints that a node has only if Dunnage has closed it."""
+    return {_CLOSED_TAINT, CORDON_TAINT} if is_our_cordon(node) else {_CLOSED_TAINT}
 
 
 def _spelled(marks: Mapping[str, Mark]) -> tuple[dict[str, str], Taints]:
@@ -62,9 +70,20 @@ def showing(node: Node, groups: Collection[str]) -> Showing:
             pack_left=cast(Any, state) if state in ("Use", *_PACK_EFFECTS) else None,
         )
         marks[group] = Mark() if _changes(node, {group}, {group: mark}) != ({}, None) else mark
-    # An annotation that outlived its cordon would claim the next one that an operator sets.
-    stale = _CORDONED in node.metadata.annotations and not node.spec.unschedulable
-    return Showing(marks=marks, closed=None if stale else is_our_cordon(node))
+    return Showing(marks=marks, closed=_shown_closed(node))
+
+
+def _shown_closed(node: Node) -> bool | None:
+    """None if the node has to be written again, whether it is to be closed or open."""
+    effects = [taint.get("effect") for taint in node.spec.taints if taint.get("key") == _CLOSED_TAINT]
+    if _CORDONED in node.metadata.annotations or effects not in ([], ["NoSchedule"]):
+        return None
+    return bool(effects)
+
+
+def is_closed(node: Node) -> bool:
+    """Whether anything of Dunnage's keeps pods off the node, however it is written."""
+    return is_our_cordon(node) or any(taint.get("key") == _CLOSED_TAINT for taint in node.spec.taints)
 
 
 def _changes(
@@ -89,14 +108,18 @@ def patch_for(
 ) -> dict[str, Any] | None:
     """A merge patch that leaves just `marks` of our `groups`, or None if nothing differs.
 
-    It applies only to this version of the node, since it replaces the whole list of taints.
+    It applies only to this version of the node, since it replaces the whole list of taints. A cordon of ours
+    goes in the same patch that adds the taint, so a closed node is never open in between.
     """
     labels, taints = _changes(node, {*groups, *marks}, marks)
+    if _shown_closed(node) is not closed:
+        ours, so_far = closing_keys(node), node.spec.taints if taints is None else taints
+        taints = [taint for taint in so_far if taint.get("key") not in ours]
+        taints += [{"key": _CLOSED_TAINT, "effect": "NoSchedule"}] if closed else []
     spec: dict[str, Any] = {} if taints is None else {"taints": taints}
-    cordoning = closed and (is_our_cordon(node) or not node.spec.unschedulable)
-    if cordoning != is_our_cordon(node):
-        spec["unschedulable"] = cordoning or None
-    wanted = {_GROUPS: ",".join(sorted(marks)) or None, _CORDONED: "true" if cordoning else None}
+    if is_our_cordon(node):
+        spec["unschedulable"] = None
+    wanted = {_GROUPS: ",".join(sorted(marks)) or None, _CORDONED: None}
     annotations = {key: value for key, value in wanted.items() if node.metadata.annotations.get(key) != value}
     if not (labels or spec or annotations):
         return None

@@ -54,10 +54,8 @@ def node_of(
 
 
 def _taints(node: wire.Node, groups: Collection[str]) -> Iterator[Taint]:
-    """Our pack-left taints and our cordon are for other schedulers. The engine has its own record."""
-    hidden = {marks.PACK_PREFIX + group for group in groups}
-    if marks.is_our_cordon(node):
-        hidden.add(marks.CORDON_TAINT)
+    """Our pack-left and closing taints are for other schedulers. The engine has its own record."""
+    hidden = {marks.PACK_PREFIX + group for group in groups} | marks.closing_keys(node)
     for taint in node.spec.taints:
         if taint.get("key") not in hidden:
             yield convert({part: value for part, value in taint.items() if value}, Taint)
