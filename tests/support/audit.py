@@ -64,7 +64,9 @@ def broken_constraints(workload, node, others):
     labels = node.labels | {f"assignment/{group}": mark.assignment for group, mark in node.marks.items()}
     if workload.blocked:
         yield "blocked"
-    if not node.ready or node.drain or node.fault or (node.cordoned and not workload.tolerates_cordon):
+    unready = not (node.ready or (workload.tolerates_unready and workload.state != "running"))
+    closed = node.removing if workload.daemon and workload.tolerates_cordon else node.drain
+    if unready or closed or node.fault or (node.cordoned and not workload.tolerates_cordon):
         yield "readiness"
     for key, allowed in workload.selector.items():
         if labels.get(key) not in ([allowed] if isinstance(allowed, str) else allowed):

@@ -17,7 +17,25 @@ def rank(state, workload):
             removed[refusal] += 1
         else:
             scores[node.name] = _score(state, workload, node, everyone, profiles)
-    return removed, scores
+    return removed, _with_replicas_spread(state, workload, everyone, scores)
+
+
+def _with_replicas_spread(state, workload, everyone, scores):
+    if not (workload.service and scores) or workload.spread:
+        return scores
+    replicas = [one for one in everyone if one.service == workload.service]
+    if not any(_staying(replicas, one.target or one.node) for one in replicas if one.target or one.node):
+        return scores
+    on_node = {name: len(_staying(replicas, name)) for name in state.nodes}
+    zones = {name: node.labels.get("zone") for name, node in state.nodes.items()}
+    levels = {
+        name: sum(count for other, count in on_node.items() if zones[other] == zones[name])
+        * (max(on_node.values()) + 1)
+        + on_node[name]
+        for name in scores
+    }
+    least = min(levels[name] for name in scores if round(max(scores.values()) - scores[name], 9) < 4)
+    return {name: score + 4 * (1 - max(levels[name] - least, 0)) for name, score in scores.items()}
 
 
 def _staying(everyone, node):
@@ -95,6 +113,7 @@ def _score(state, workload, node, everyone, profiles):
         sign = {"soft-affinity": 6, "soft-anti-affinity": -6}.get(workload.group.policy, 0)
         score += sign * len(_fellows(workload, _staying(everyone, node.name)))
     score += 6 * topology.preference(workload, node, state.nodes, everyone)
+    score -= 0 if node.ready else 500
     score -= 12 * len(untolerated(workload, node))
     movable = workload.migratable or any(one.migratable for one, _ in tenants(everyone, node.name))
     if (

@@ -6,13 +6,20 @@ from datetime import datetime
 from dunnage.engine.shape import Shape, shape_of
 from dunnage_schemas.records import WorkloadRecord
 
-# Negated priority, age, arrival and name.
+# Negated rank, age, arrival and name.
 Turn = tuple[int, datetime, int, str]
+# It is more than any two priorities differ by.
+_DAEMON_RANK = 2**64
+
+
+def rank_of(workload: WorkloadRecord) -> int:
+    """Its priority, but a daemon goes before all other work, since it has no other node to go to."""
+    return workload.priority + _DAEMON_RANK if workload.daemon else workload.priority
 
 
 def turn_of(workload: WorkloadRecord) -> Turn:
-    """Sorts by priority and then age."""
-    return (-workload.priority, workload.created_at or workload.arrived_at, workload.arrival, workload.name)
+    """Sorts by rank and then age."""
+    return (-rank_of(workload), workload.created_at or workload.arrived_at, workload.arrival, workload.name)
 
 
 class Backlog:

@@ -40,11 +40,13 @@ class Pipeline:
             if step.multiplier
         ]
         self._contexts = [step.context for step in self.filters if step.has_context()]
-        self._uncached = [one for one in self.weighers if one.step.relative or not one.step.cached_by]
+        self._yielding = [weigher for weigher in self.weighers if weigher.step.yielding]
+        summed = [weigher for weigher in self.weighers if not weigher.step.yielding]
+        self._uncached = [one for one in summed if one.step.relative or not one.step.cached_by]
         self._sheets = []
         for basis in get_args(Basis):
             filters = {place: step for place, step in enumerate(self.filters) if step.cached_by == basis}
-            weighers = [one for one in self.weighers if one.step.cached_by == basis and not one.step.relative]
+            weighers = [one for one in summed if one.step.cached_by == basis and not one.step.relative]
             if filters or weighers:
                 self._sheets.append(Sheets(nodes, basis, filters, weighers))
 
@@ -115,6 +117,11 @@ class Pipeline:
         cached_parts = {name: part for sheet in sheets for name, part in sheet.parts.items()}
         totals, gaps = self._totals(sheets, parts, rows), sheets[0].gaps
         assert gaps is not None
+        for weigher in self._yielding if len(rows) else ():
+            if (part := weigher.yielding_part(nodes, shape, rows, totals)) is not None:
+                parts[weigher.step.name], totals = part, (totals + part).round(PLACES)
+            if lap:
+                lap(weigher.step.name)
         return Ranking(considered, removals, passed, suited, rows, totals, cached_parts, parts, gaps)
 
     def best(self, ranking: Ranking, totals: Scores, lean: float = 0) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from dunnage.engine.backlog import rank_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.demand import seat, waiting
@@ -153,7 +154,7 @@ def _settle_grants(state: State, now: datetime) -> dict[str, Resources]:
 
 def _place(state: State, outcome: Outcome, progress: Callable[[int], None]) -> None:
     ours = (workload for workload in waiting(state) if not workload.foreign)
-    for workload in sorted(ours, key=lambda workload: (-workload.priority, workload.arrival)):
+    for workload in sorted(ours, key=lambda workload: (-rank_of(workload), workload.arrival)):
         decision = try_placing(state, workload)
         record = state.workloads[workload.name]
         if record.node:

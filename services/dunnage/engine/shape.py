@@ -12,6 +12,8 @@ from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 # A node in an assignment group has the label, and perhaps the taint, of this prefix and the group's name.
 ASSIGNMENT_KEY = "assignment/"
+# A spread that honours taints sees this one on a node that is being emptied.
+CLOSED = Taint(key="dunnage/closed")
 
 Terms = tuple[tuple[str, tuple[str, ...]], ...]
 
@@ -40,7 +42,9 @@ class Shape(NamedTuple):
     # Its room is judged as if nothing else were on a node.
     alone: bool = False
     service: str | None = None
+    # Only a workload that has yet to start has this, since none is moved to a node that is not ready.
     tolerates_unready: bool = False
+    daemon: bool = False
 
 
 def shape_of(workload: WorkloadRecord) -> Shape:
@@ -64,7 +68,8 @@ def shape_of(workload: WorkloadRecord) -> Shape:
         workload.node if workload.pipeline and workload.state == "running" else None,
         False,
         workload.service,
-        workload.tolerates_unready,
+        workload.tolerates_unready and workload.state != "running",
+        workload.daemon,
     )
 
 

@@ -44,6 +44,19 @@ class Weighted(NamedTuple):
         scores = np.tanh(scores) if self.squashed else scores
         return scores if self.multiplier == 1 else scores * self.multiplier
 
+    def yielding_part(self, nodes: Columns, shape: Shape, rows: Rows, totals: Scores) -> Scores | None:
+        """The part of a weigher that scores in levels, given the other weighers' totals on these rows.
+
+        The contenders are the rows within one multiplier of the best total. Their best level scores 1, as
+        does any better one, and each level below it scores 1 less.
+        """
+        if (levels := self.step.scores(nodes, shape, rows)) is None:
+            return None
+        levels, step = levels if self.multiplier > 0 else -levels, abs(self.multiplier)
+        contenders = levels[totals > totals.max() - step + 10**-PLACES / 2]
+        part: Scores = (np.minimum(levels - (contenders if len(contenders) else levels).max(), 0) + 1) * step
+        return part
+
 
 @dataclass(slots=True)
 class Sheet:

@@ -60,6 +60,8 @@ def need_of(state: State, workload: WorkloadRecord, *, soft: bool = False, reach
         node_affinity=workload.node_affinity,
         ports=workload.ports,
         tolerates_cordon=workload.tolerates_cordon,
+        tolerates_unready=workload.tolerates_unready,
+        daemon=workload.daemon,
     )
     return Need(shape, soft and not workload.ballast, reach)
 

@@ -1,8 +1,9 @@
-"""Settles grants, and then places waiting workloads, by priority and then age.
+"""Settles grants, and then places waiting workloads: daemons first, then by priority and then by age.
 
 A workload is due when it is pending, or when it is unschedulable and a node now fits it. That follows from
 the state alone, so replicas agree on it. They share out new workloads of one priority; wherever order
-matters, because priorities differ or a retry is due, the first replica decides alone.
+matters, because priorities differ or a retry is due, the first replica decides alone. One replica decides
+all workloads of a service, since it must know where each went in order to spread them.
 """
 
 import heapq
@@ -14,7 +15,7 @@ from itertools import islice
 import numpy as np
 from msgspec.structs import replace
 
-from dunnage.engine.backlog import Turn
+from dunnage.engine.backlog import Turn, rank_of
 from dunnage.engine.explain import decide
 from dunnage.engine.mobility import awaits_predecessor, fits_reservation
 from dunnage.engine.planners import ALONE, Plan, Share
@@ -95,7 +96,7 @@ class Scheduler:
         fresh = list(islice(_ready(state, now), reach * share.count))
         one_priority = not fresh or fresh[0][0] == fresh[-1][0]
         if one_priority and not retries:
-            turns: Iterable[Turn] = [turn for turn in fresh if share.owns(turn[-1])]
+            turns: Iterable[Turn] = [turn for turn in fresh if _is_in(share, state.workloads[turn[-1]])]
         elif share.index == 0:
             turns = heapq.merge(
                 fresh, *(_while_due(state.backlog.parked[s][:reach], s, retries) for s in retries)
@@ -120,7 +121,12 @@ class Scheduler:
         return plan
 
     def foresee(self, state: State, report: Workload, now: datetime) -> Explanation | None:
-        """The decision for a workload that is yet to be logged, if it is new, fits, and would be first."""
+        """The decision for a workload that is yet to be logged, if it is new, fits, and would be first.
+
+        A service's replica is left to the queue, since others may be asked for at the same moment.
+        """
+        if report.service:
+            return None
         if state is not self._state:
             self._bind(state)
         known = report.name in state.workloads or report.node or report.foreign
@@ -173,11 +179,15 @@ def can_be_followed(plan: Plan) -> bool:
 
 
 def overtakes(plan: Plan, state: State, now: datetime) -> bool:
-    """Whether a workload that is not in the plan now waits with a higher priority than one that is."""
+    """Whether a workload that is not in the plan now waits with a higher rank than one that is."""
     named = {action.workload for action in plan.actions if isinstance(action, Place | Park)}
     other = next((state.workloads[turn[-1]] for turn in _ready(state, now) if turn[-1] not in named), None)
     planned = filter(None, map(state.workloads.get, named))
-    return other is not None and any(one.priority < other.priority for one in planned)
+    return other is not None and any(rank_of(workload) < rank_of(other) for workload in planned)
+
+
+def _is_in(share: Share, workload: WorkloadRecord) -> bool:
+    return share.owns(workload.service or workload.name)
 
 
 def _ready(state: State, now: datetime) -> Iterator[Turn]:

@@ -57,6 +57,9 @@ class Weigher(PipelineStep, frozen=True):
 
     # Its scores compare the nodes that passed the filters, so `rows` are always exactly those.
     relative: ClassVar[bool] = False
+    # Its scores are whole levels, of any number. A level outweighs the other weighers where their totals
+    # differ by less than its multiplier, and all levels together give way to any greater difference.
+    yielding: ClassVar[bool] = False
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         """A score for each of the rows. None means zero for all."""

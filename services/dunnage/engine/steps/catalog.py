@@ -43,12 +43,14 @@ PREFERENCES = tuple(
     for name, multiplier in [
         ("spare-devices", 1.5),
         ("pack-left", 3),
+        ("spread-replicas", 4),
         ("soft-groups", 6),
         ("soft-peer-affinity", 6),
         ("soft-spread", 6),
         ("soft-node-affinity", 9),
         ("soft-taints", 12),
         ("watermark", 24),
+        ("ready-nodes", 500),
         ("failures", 1000),
     ]
 )
@@ -110,6 +112,7 @@ WEIGHERS = Catalog[Weigher](
         Fragmentation,
         topology.SoftPeerAffinity,
         topology.SoftSpread,
+        topology.SpreadReplicas,
         scales.Smallness,
         scales.MetricScale,
     ),

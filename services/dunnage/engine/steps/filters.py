@@ -1,6 +1,6 @@
 """The hard constraints that concern one node at a time."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -33,18 +33,28 @@ class Blocked(Filter, frozen=True):
 
 
 class Readiness(Filter, frozen=True):
+    """A daemon that tolerates a cordon also starts on a draining node, whose workloads still need it."""
+
     name = "readiness"
     cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
-        if shape.tolerates_cordon:
-            return nodes.where("running", lambda node: node.ready and not (node.drain or node.fault), rows)
-        return nodes.open[rows]
+        if not (shape.tolerates_cordon or shape.tolerates_unready):
+            return nodes.open[rows]
+        passed = nodes.present[rows]
+        for _, hit in self.causes(nodes, shape, rows):
+            passed = passed & ~hit
+        return passed
 
-    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
-        yield "not ready", nodes.where("unready", lambda node: not node.ready, rows)
-        yield "cordoned", nodes.where("cordoned", lambda node: node.cordoned, rows)
-        yield "being drained", nodes.where("drained", lambda node: node.drain is not None, rows)
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterator[tuple[str, Mask]]:
+        if not shape.tolerates_unready:
+            yield "not ready", nodes.where("unready", lambda node: not node.ready, rows)
+        if not shape.tolerates_cordon:
+            yield "cordoned", nodes.where("cordoned", lambda node: node.cordoned, rows)
+        if shape.daemon and shape.tolerates_cordon:
+            yield "being removed", nodes.where("removing", lambda node: node.removing, rows)
+        else:
+            yield "being drained", nodes.where("drained", lambda node: node.drain is not None, rows)
         yield "with something that could not be read", nodes.where("faulty", lambda n: bool(n.fault), rows)
 
 

@@ -1,4 +1,4 @@
-"""The steps that count other workloads across domains: peer affinity and spread, hard and soft.
+"""The steps that count other workloads across domains: peer affinity, spread, and a service's replicas.
 
 A node's result depends on the other nodes of its domain, so a filter's context is the state of its tallies.
 All is worked out by domain, and only then spread over the rows.
@@ -15,7 +15,8 @@ from dunnage.engine.columns import EVERY_ROW, Columns, Ints, Mask, RowNumbers, R
 from dunnage.engine.domains import NO_DOMAIN
 from dunnage.engine.matching import is_among
 from dunnage.engine.neighbours import Tally
-from dunnage.engine.shape import Shape
+from dunnage.engine.policies import spread_keys
+from dunnage.engine.shape import CLOSED, Shape, tolerates
 from dunnage.engine.steps import Filter, Weigher
 from dunnage.engine.steps.filters import Causes, Selectors, Taints, every, satisfying
 from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, PeerRule, Spread
@@ -164,6 +165,8 @@ def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask]:
                 yield satisfying(nodes, one, EVERY_ROW)
     if rule.tolerated_only:
         yield Taints().passes(nodes, shape, EVERY_ROW)
+        if not any(tolerates(toleration, CLOSED) for toleration in shape.tolerations):
+            yield ~nodes.where("drained", lambda node: node.drain is not None, EVERY_ROW)
 
 
 class TopologySpread(Filter, frozen=True):
@@ -208,3 +211,32 @@ class SoftSpread(Weigher, frozen=True):
             part = _on_rows(nodes, rule.topology_key, over / -rule.max_skew, rows)
             total = part if total is None else total + part
         return total
+
+
+class SpreadReplicas(Weigher, frozen=True):
+    """Orders nodes by the service's replicas in their widest domain, then in the next, and so on.
+
+    The nodes that lack a label are one domain. A workload's own spread rules replace this.
+    """
+
+    name = "spread-replicas"
+    cached_by = None
+    yielding = True
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if shape.service is None or shape.spread or not (keys := spread_keys(nodes.policy)):
+            return None
+        if not (staying := nodes.accounts.neighbours.service_tally(shape.service).staying):
+            return None
+        hosts, replicas = nodes.counted(staying)
+        levels: Scores | None = None
+        for key in keys:
+            if key == NAME_KEY:
+                counts = np.bincount(hosts, replicas, len(nodes))
+                near = counts[rows]
+            else:
+                domains = nodes.domains(key)
+                counts = np.bincount(domains.of_row[hosts], replicas, len(domains))
+                near = counts.take(domains.of_row[rows])
+            levels = -near if levels is None else levels * (counts.max(initial=0) + 1) - near
+        return levels

@@ -212,6 +212,18 @@ def pack_penalty(node: NodeRecord) -> int:
     return max((_PACK_PENALTY[mark.pack_left] for mark in node.marks.values()), default=0)
 
 
+class ReadyNodes(Weigher, frozen=True):
+    """-1 where the node is not ready, for a workload that tolerates that."""
+
+    name = "ready-nodes"
+    cached_by = None
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if not shape.tolerates_unready:
+            return None
+        return _penalties(nodes, "unready", lambda node: not node.ready, rows)
+
+
 class Failures(Weigher, frozen=True):
     """-1 for each of the workload's recent placements that failed on the node."""
 
@@ -238,5 +250,6 @@ BUILT_IN: tuple[type[Weigher], ...] = (
     SoftNodeAffinity,
     SoftTaints,
     PackLeft,
+    ReadyNodes,
     Failures,
 )

@@ -19,7 +19,7 @@ V = TypeVar("V")
 
 # What a result can rest on, besides needs, peers, rules, and nodes and groups by name.
 ANYTHING = "anything"
-_TOPOLOGY = "which nodes there are, with their labels and taints"
+_TOPOLOGY = "which nodes there are, with their labels and taints, and which are closed"
 WIDE_RULES = "the workloads that keep others from more than their own node"
 
 
@@ -123,4 +123,4 @@ def on_neighbours(state: State, shape: Shape) -> Iterator[Hashable]:
 
 
 def _topology(node: NodeRecord | None) -> object:
-    return node and (labels_of(node), list(taints_of(node)))
+    return node and (labels_of(node), list(taints_of(node)), node.drain is None)
