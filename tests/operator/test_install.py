@@ -75,7 +75,7 @@ def test_a_wheel(source, shell):
         assert shlex.split(advice(shell, line, extra))[-1] == f"dunnage[{extra}] @ {wheel.as_uri()}"
     # As in an image that was built from a wheel.
     wheel.unlink()
-    assert " pip install 'kubernetes>=" in advice(shell, "dunnage plan --kubeconfig absent", "kubernetes")
+    assert " pip install 'aiohttp" in advice(shell, "dunnage plan --kubeconfig absent", "kubernetes")
 
     plan = json.loads(shell.run("dunnage plan source/examples/plugin/fleet.yaml -o json"))
     assert [(one["workload"], one["node"]) for one in plan["placements"]] == [("web", "new")]

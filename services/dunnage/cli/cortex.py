@@ -1,6 +1,6 @@
 """A fleet's Cortex settings, and its manifests in a cluster."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from dunnage.cli import kubernetes
 from dunnage.platforms.kubernetes.settings import Access
@@ -14,13 +14,18 @@ class CortexEntry(CortexSettings, frozen=True, kw_only=True):
     cluster: Access | None = None
 
 
-async def follow_cluster(access: Access) -> AsyncGenerator[Reading, None]:
+def cluster_follower(access: Access) -> Callable[[], AsyncGenerator[Reading, None]]:
+    """However often the following is started again, the cluster is the one that was resolved now."""
     kubernetes.require_sdk()
     from dunnage.platforms.kubernetes.objects import ClusterObjects
 
     cluster = ClusterObjects(access)
-    try:
-        async for objects in cluster.follow(KIND):
-            yield read_objects(objects)
-    finally:
-        await cluster.close()
+
+    async def follow() -> AsyncGenerator[Reading, None]:
+        try:
+            async for objects in cluster.follow(KIND):
+                yield read_objects(objects)
+        finally:
+            await cluster.close()
+
+    return follow

@@ -1,10 +1,12 @@
 """The Kubernetes platform, put together for the workers and for the commands that need no servers.
 
-Its SDK is imported only on the way to a cluster.
+The packages of its extra are imported only on the way to a cluster.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from dunnage.cli.errors import BadInput, Failure
@@ -40,32 +42,54 @@ def platform(
     from dunnage.platforms.kubernetes.marker import ClusterMarker
     from dunnage.platforms.kubernetes.watcher import ClusterWatcher
     from dunnage.runtime.ports import Platform
+    from dunnage.runtime.tie import Tie
 
-    api, modes = Api(settings), fleet.modes
+    api, modes, tie = Api(settings), fleet.modes, Tie(mismatch)
+    acting = api.guarded(tie.check_mirrored)
     stance = Stance(
         settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
     )
     beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
-    announcer = Announcer(api, settings.scheduler_names[0])
+    announcer = Announcer(acting, settings.scheduler_names[0])
     return Platform(
-        watcher=ClusterWatcher(api, stance, beat),
-        actuator=ClusterActuator(api, announcer),
-        marker=ClusterMarker(api, announcer),
+        watcher=ClusterWatcher(api, tie, stance, beat),
+        actuator=ClusterActuator(acting, announcer),
+        marker=ClusterMarker(acting, announcer),
+        tie=tie,
         closers=(announcer.close, api.close),
     )
 
 
-def visit(access: Access, work: Callable[["Api"], Awaitable[T]]) -> T:
-    """Connect for one command."""
+def mismatch(expected: str, found: str) -> str:
+    return (
+        f"the fleet is tied to the cluster {expected}, but its kubeconfig leads to the cluster {found}. "
+        f"Mend the kubeconfig, or move the fleet on purpose with `kubernetes.replacesCluster: {expected}`"
+    )
+
+
+def tied_cluster(config: Path, fleet: str) -> str | None:
+    """The identity of a fleet's cluster, for a command that also has to work once the servers are gone."""
+    from dunnage.cli.client import current_state
+
+    try:
+        return current_state(config, fleet).status.origin
+    except Failure as error:
+        warn(f"it is not checked that this is the cluster of the fleet {fleet}: {error}")
+        return None
+
+
+def visit(access: Access, work: Callable[["Api"], Awaitable[T]], cluster: str | None = None) -> T:
+    """Connect for one command. With the identity of a `cluster`, no request goes to any other."""
     require_sdk()
+    from dunnage.platforms.kubernetes.access import BadCredentials
     from dunnage.platforms.kubernetes.api import Api
-    from dunnage.platforms.kubernetes.credentials import BadCredentials
     from dunnage.runtime.tasks import Interrupted
+    from dunnage.runtime.tie import Tie
 
     async def connected() -> T:
-        api = Api(access)
+        api = Api(access, attended=True)
         try:
-            return await work(api)
+            return await work(api.guarded(partial(Tie(mismatch).check, cluster)) if cluster else api)
         finally:
             await api.close()
 

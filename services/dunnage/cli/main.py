@@ -92,7 +92,7 @@ def _docstrings(module: str) -> dict[str, str | None]:
 def _hiding(package: str) -> Iterator[None]:
     """Have a package seem not to be installed.
 
-    nats-py loads aiohttp wherever the Kubernetes SDK has brought it, for WebSockets that we do not use.
+    nats-py loads aiohttp wherever the extra for Kubernetes has brought it, for WebSockets that we do not use.
     """
     sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     try:

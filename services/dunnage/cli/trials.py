@@ -10,7 +10,7 @@ import httpx
 from nats.js.errors import NotFoundError
 
 from dunnage.cli import kubernetes, openstack
-from dunnage.cli.cortex import follow_cluster
+from dunnage.cli.cortex import cluster_follower
 from dunnage.cli.errors import BadInput
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -53,11 +53,13 @@ def _own_url(settings: Settings) -> str:
 
 
 async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) -> AsyncIterator[Finding]:
+    identity = None
     if entry.platform == "openstack":
         for finding in await openstack.verify(entry.openstack):
             yield finding
     if entry.platform == "kubernetes":
-        yield await _cluster(entry.kubernetes)
+        finding, identity = await _cluster(entry.kubernetes)
+        yield finding
     if entry.cortex and entry.cortex.cluster:
         for finding in await _cluster_pipelines(entry.cortex.cluster):
             yield finding
@@ -69,30 +71,34 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
         yield False, describe(error)
     else:
         yield True, f"NATS and Redis have it, with {counted(len(state.nodes), 'node')}"
+        tied = state.status.origin
+        if identity and tied and tied not in (identity, entry.kubernetes.replaces_cluster):
+            yield False, kubernetes.mismatch(tied, identity)
         for pipeline in (None, *sorted(state.policy.pipelines)):
             yield (finding := await _ask(settings, name, url, sorted(state.nodes), pipeline))
             if not finding[0]:
                 return
 
 
-async def _cluster(access: Access) -> Finding:
+async def _cluster(access: Access) -> tuple[Finding, str | None]:
+    """With the cluster's identity, if it can be read."""
     kubernetes.require_sdk()
     from dunnage.platforms.kubernetes.api import Api
 
-    api = Api(access)
+    api = Api(access, attended=True)
     try:
         for kind in (NODES, PODS):
             await api.call("GET", kind.path(), query={"limit": "1"})
+        return (True, "the cluster lists its nodes and pods"), await api.identity()
     except OUTAGES as error:
-        return False, describe(error)
+        return (False, describe(error)), None
     finally:
         await api.close()
-    return True, "the cluster lists its nodes and pods"
 
 
 async def _cluster_pipelines(access: Access) -> list[Finding]:
     try:
-        async with asyncio.timeout(_CLUSTER_SECONDS), aclosing(follow_cluster(access)) as readings:
+        async with asyncio.timeout(_CLUSTER_SECONDS), aclosing(cluster_follower(access)()) as readings:
             reading = await anext(readings)
     except TimeoutError:
         return [(False, "the cluster did not list its Pipeline objects")]

@@ -9,7 +9,7 @@ from pathlib import Path
 from nats.aio.client import Client
 
 from dunnage.cli import kubernetes, oci, openstack
-from dunnage.cli.cortex import CortexEntry, follow_cluster
+from dunnage.cli.cortex import CortexEntry, cluster_follower
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -103,8 +103,7 @@ def _cortex(entry: CortexEntry | None) -> api.CortexWiring | None:
         return None
     if entry.cluster is None:
         return api.CortexWiring(entry)
-    kubernetes.require_sdk()
-    return api.CortexWiring(entry, partial(follow_cluster, entry.cluster))
+    return api.CortexWiring(entry, cluster_follower(entry.cluster))
 
 
 def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:

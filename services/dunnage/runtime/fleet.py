@@ -43,6 +43,8 @@ class Fleet:
         self.ledger = LedgerClient(nats, name)
         # Shared by every worker of the process but the ledger, which writes to a mirror of its own.
         self.mirror = self.new_mirror()
+        if self.platform.tie:
+            self.platform.tie.attach(self)
 
     def new_mirror(self) -> Mirror:
         return Mirror(self.log, self.snapshot, self.checkpoints)

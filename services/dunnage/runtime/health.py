@@ -89,7 +89,10 @@ async def examine(fleet: Fleet, state: State) -> Health:
     inbox = await _backlog(fleet, max([state.inbox, *(beat.judged for beat in heard)]))
     redis, dead = await _redis_behind(fleet, revision), await fleet.dead.count()
     findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
-    problems = [text for serious, text in findings if serious]
+    stopped = sorted(
+        f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heard if beat.mismatch
+    )
+    problems = [*stopped, *(text for serious, text in findings if serious)]
     warnings = [text for serious, text in findings if not serious]
     return Health(
         fleet.name,

@@ -48,6 +48,8 @@ class Beat(Struct, frozen=True):
     wanted: dict[str, Literal["act", "observe"]]
     # The inbox sequence up to which it knows events to be judged. Those that change nothing are not logged.
     judged: int
+    # Why it does not call the platform, if that is not the one that the fleet is tied to.
+    mismatch: str | None = None
 
 
 def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
@@ -73,7 +75,8 @@ def _beat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Beat:
         role: Literal[Role, "idle"] = "idle" if idle else context.role
         return Replica(context.worker, process, context.mode, role, ready, behind, context.fault)
 
-    return Beat(tuple(map(replica, contexts)), wanted, max(one.mirror.state.inbox for one in contexts))
+    judged, tie = max(context.mirror.state.inbox for context in contexts), fleet.platform.tie
+    return Beat(tuple(map(replica, contexts)), wanted, judged, tie.problem if tie else None)
 
 
 async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:

@@ -3,13 +3,22 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from dunnage_schemas.inbound import SyncFinish, SyncListing
+from dunnage_schemas.inbound import SyncFinish, SyncListing, SyncStart
 
 # Ends a sync that nobody started, so it changes nothing, but it keeps a quiet fleet from going stale.
 HEARTBEAT = SyncFinish(id="heartbeat")
 
 # Even with every character escaped, a part fits in NATS's default limit of 1 MiB.
 _PART_CHARACTERS = 150_000
+
+
+def tie_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:
+    """To be published inside the platform's own sync, before its objects: they will all be of this origin.
+
+    With `forget`, the same event removes every node and workload, which are those of another origin.
+    """
+    live = frozenset[str]() if forget else None
+    return [SyncStart(id="origin"), SyncFinish(id="origin", nodes=live, workloads=live, origin=origin)]
 
 
 def sweep_events(

@@ -11,8 +11,6 @@ from dunnage.files.archive import open_archive
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
 from dunnage.files.traces import read_trace
-from dunnage.platforms.kubernetes import credentials as kubernetes
-from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.oci.cloud import Denied
 from dunnage.platforms.oci.credentials import sign_in
 from dunnage.platforms.oci.settings import OciSettings
@@ -208,10 +206,8 @@ def test_an_export_that_ends_within_a_character_is_refused(save):
         facts(save("e.jsonl", EXPORT.encode("utf-16")[:-1]))
 
 
-async def test_a_file_that_a_library_cannot_read_is_refused_with_the_remedy(save):
+def test_a_file_that_a_library_cannot_read_is_refused_with_the_remedy(save):
     remedy = "save it as UTF-8"
-    with pytest.raises(kubernetes.BadCredentials, match=remedy):
-        await kubernetes.load(Access(kubeconfig=str(save("kubeconfig", "kind: Config".encode("utf-16")))))
     with pytest.raises(BadCredentials, match=remedy):
         openstack.Login(OpenStackSettings(clouds_file=str(save("clouds.yaml", "clouds:".encode("utf-16")))))
     for encoding in ("utf-16", "utf-8-sig"):

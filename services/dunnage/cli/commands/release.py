@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from typer import Option
 
 from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.kubernetes import visit
+from dunnage.cli.kubernetes import tied_cluster, visit
 from dunnage.cli.options import Config, FleetName, Kubeconfig, KubeContext
 from dunnage.cli.settings import read_settings
 from dunnage.cli.terminal import counted, say
@@ -27,13 +27,13 @@ def release(
     fleet: FleetName = None,
 ) -> None:
     """Remove Dunnage's marks, cordons and finalizers from a Kubernetes cluster. Stop the workers first."""
-    access = Access()
+    access, cluster = Access(), None
     if config:
         settings = read_settings(config)
         entry = settings.served(name := settings.choose(fleet))[name]
         if entry.platform != "kubernetes":
             raise BadInput(f"the fleet {name} is not a Kubernetes cluster: its platform is {entry.platform}")
-        access = entry.kubernetes
+        access, cluster = entry.kubernetes, tied_cluster(config, name)
     elif fleet:
         raise BadInput("--fleet names a fleet of a settings file; give that with -c, or use --kubeconfig")
     if kubeconfig:
@@ -54,4 +54,4 @@ def release(
         if not done:
             say("Nothing in the cluster is Dunnage's.")
 
-    visit(replace(access, context=context or access.context), work)
+    visit(replace(access, context=context or access.context), work, cluster)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.policies import as_policy
 from dunnage.engine.rules import Facts, Invalid, nodes, pools, workloads
+from dunnage.engine.rules.identity import forget
 from dunnage.engine.state import State
 from dunnage.engine.steps.catalog import policy_faults
 from dunnage_schemas.codec import encode
@@ -95,6 +96,9 @@ def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
     """Only the platform's own sync, which has no id, makes a fleet synced."""
     yield from sweep(state, finish, now)
     status = state.status
+    if finish.origin and status.origin not in (None, finish.origin):
+        # They would drop the old origin's objects if the fleet went back to it.
+        yield from forget("tombstones", state.tombstones)
     syncs = {name: other for name, other in status.syncs.items() if name != finish.id}
     synced, origin = status.synced or not finish.id, finish.origin or status.origin
     yield from restate(state, replace(status, syncs=syncs, synced=synced, origin=origin), "a sync finished")

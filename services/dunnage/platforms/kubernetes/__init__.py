@@ -1,1 +1,1 @@
-"""Kubernetes: `translate` and `picture` are pure, and only `credentials` and `api` touch the SDK."""
+"""Kubernetes: `translate` and `picture` are pure, and only `api` and `access` need the extra's packages."""

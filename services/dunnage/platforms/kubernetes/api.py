@@ -1,34 +1,41 @@
-"""Requests to one API server, through the official client but with our own, quicker decoding.
+"""Requests to one API server.
 
-Whatever goes wrong is raised as `Interrupted`: an `ApiError` if the server answered.
+Whatever goes wrong is raised as `Interrupted`: an `ApiError` if the server answered. A write may have taken
+effect all the same, unless its error is an `ApiError` that is not `is_passing`.
 """
 
-import asyncio
-import ssl
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from copy import copy
+from time import monotonic
 from typing import TypeVar
 
 import aiohttp
 import msgspec
-from kubernetes.aio.client import ApiClient
 
-from dunnage.platforms.kubernetes import credentials
-from dunnage.platforms.kubernetes.kinds import Kind
+from dunnage.platforms.kubernetes.access.connections import Connection, NotConnected, Pool, Request
+from dunnage.platforms.kubernetes.access.credentials import Credential, Credentials
+from dunnage.platforms.kubernetes.kinds import NAMESPACES, Kind
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.kubernetes.wire import Object, Unreadable, Wire
-from dunnage.runtime.endpoints import without_secrets
-from dunnage.runtime.tasks import Interrupted, describe
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.tasks import Interrupted
 
 W = TypeVar("W", bound=Object)
+# It is given the identity of the cluster that answers, and raises `Interrupted` if that is the wrong one.
+Guard = Callable[[str], None]
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
 OPERATIONS = "application/json-patch+json"
 
-_RELOAD_SECONDS = 60.0
-_PATIENT = aiohttp.ClientTimeout(sock_connect=10, sock_read=70)
+# The shipped roles may list namespaces, but not get one.
+_IDENTITY = Request("GET", NAMESPACES.path(), {"fieldSelector": "metadata.name=kube-system"})
+# A proxy that ends TLS can change its target under an open connection, so a busy one is asked again.
+_IDENTITY_SECONDS = 10.0
+
+
+class _Namespaces(Wire, frozen=True):
+    items: tuple[Object, ...] = ()
 
 
 class _Cause(Wire, frozen=True):
@@ -62,17 +69,26 @@ class ApiError(Interrupted):
 
     @property
     def is_passing(self) -> bool:
-        """Whether it says more about the server or our token than about the request."""
-        return self.status in (401, 408, 429, 502, 503, 504)
+        """Whether it is no verdict on the request. After any 5xx, a write may have been committed."""
+        return self.status in (401, 408, 429) or self.status >= 500
 
 
 class Api:
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        self._client: ApiClient | None = None
-        self._transport: object = None
-        self._loaded_at = 0.0
-        self._loading = asyncio.Lock()
+    def __init__(self, access: Access, *, attended: bool = False) -> None:
+        """With `attended`, a person runs a command, and a credential plug-in may use the terminal."""
+        self._credentials, self._pool = Credentials(access, attended=attended), Pool()
+        self._guard: Guard | None = None
+
+    def guarded(self, guard: Guard) -> "Api":
+        """The same connections, on which a request is sent only once `guard` has passed their cluster."""
+        guarded = copy(self)
+        guarded._guard = guard
+        return guarded
+
+    async def identity(self) -> str:
+        """The uid of the namespace kube-system, which lasts as long as the cluster does."""
+        async with self._response(_IDENTITY, None) as response:
+            return _identity_in(await response.read())
 
     async def get(self, kind: Kind[W], key: str) -> W | None:
         try:
@@ -93,7 +109,10 @@ class Api:
         content_type: str = "application/json",
         query: Mapping[str, str] = {},
     ) -> bytes:
-        async with self._response(method, path, body, content_type, query) as response:
+        request = Request(
+            method, path, query, None if body is None else msgspec.json.encode(body), content_type
+        )
+        async with self._response(request, self._guard) as response:
             return await response.read()
 
     async def patch(self, path: str, changes: object, style: str = MERGE) -> None:
@@ -109,73 +128,66 @@ class Api:
                 *whole, rest = (rest + chunk).split(b"\n")
                 yield whole
 
-        async with self._response("GET", path, None, "application/json", query) as response:
+        async with self._response(Request("GET", path, query), self._guard) as response:
             yield lines(response)
 
     async def close(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.close()  # type: ignore[no-untyped-call]
+        await self._credentials.close()
+        await self._pool.close()
 
     @asynccontextmanager
-    async def _response(
-        self, method: str, path: str, body: object, content_type: str, query: Mapping[str, str]
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        clock = asyncio.get_running_loop().time
-        fresh_since = clock() - _RELOAD_SECONDS
+    async def _response(self, request: Request, guard: Guard | None) -> AsyncIterator[aiohttp.ClientResponse]:
         for last_try in (False, True):
-            client, sent_at = await self._connected(fresh_since), clock()
-            request = await client.param_serialize(
-                method,
-                path,
-                query_params=list(query.items()),
-                header_params={"Accept": "application/json", "Content-Type": content_type},
-                body=body,
-                auth_settings=[credentials.TOKEN],
-            )
-            with _outages(client):
-                async with (await client.call_api(*request, _request_timeout=_PATIENT)).response as response:
-                    if response.status < 300:
-                        yield response
-                        return
-                    if last_try or response.status != 401:
-                        raise ApiError.of(await response.read(), response.status)
-            fresh_since = sent_at
-
-    async def _connected(self, fresh_since: float) -> ApiClient:
-        async with self._loading:
-            if self._client is None or self._loaded_at <= fresh_since:
+            credential = await self._credentials.get()
+            async with self._pool.connection(credential) as connection:
                 try:
-                    await self._reload()
-                except credentials.BadCredentials as error:
-                    if self._client is None:
+                    response = await _send(connection, credential, request, guard)
+                except ApiError as error:
+                    if error.status == 401:
+                        self._credentials.refuse(credential)
+                    if last_try or error.status != 401:
                         raise
-                    log.warning("the last credentials stay in use", cause=str(error))
-                self._loaded_at = asyncio.get_running_loop().time()
-            assert self._client is not None
-            return self._client
-
-    async def _reload(self) -> None:
-        configuration = await credentials.load(self._access)
-        try:
-            transport = credentials.transport(configuration)
-            if self._client and transport == self._transport:
-                self._client.configuration.api_key.update(configuration.api_key)
-                return
-            client = ApiClient(configuration)
-        except (OSError, ssl.SSLError) as error:
-            raise credentials.BadCredentials(f"a certificate or key cannot be used: {error}") from None
-        client.user_agent = "dunnage"
-        await self.close()
-        self._client, self._transport = client, transport
+                else:
+                    async with response:
+                        yield response
+                    return
 
 
-@contextmanager
-def _outages(client: ApiClient) -> Iterator[None]:
+async def _send(
+    connection: Connection, credential: Credential, request: Request, guard: Guard | None
+) -> aiohttp.ClientResponse:
+    """An address may come to lead elsewhere, so each new connection is first asked which cluster it is."""
+    if guard:
+        if connection.identity and monotonic() - connection.identified_at < _IDENTITY_SECONDS:
+            guard(connection.identity)
+            with suppress(NotConnected):
+                return await _accepted(await connection.send(credential, request, may_connect=False))
+        connection.identity, connection.identified_at = await _identify(connection, credential), monotonic()
+        guard(connection.identity)
+    return await _accepted(await connection.send(credential, request))
+
+
+async def _identify(connection: Connection, credential: Credential) -> str:
     try:
-        yield
-    except (aiohttp.ClientError, OSError, TimeoutError) as error:
-        host = without_secrets(client.configuration.host)
-        # The text of a response's error may quote the request's headers.
-        cause = error.message if isinstance(error, aiohttp.ClientResponseError) else describe(error)
-        raise Interrupted(f"cannot reach the API server at {host}: {cause}") from None
+        async with await _accepted(await connection.send(credential, _IDENTITY)) as response:
+            return _identity_in(await response.read())
+    except ApiError as error:
+        if error.status == 401:
+            raise
+        # The caller would take a 403 or a 404 for the answer to its own request.
+        raise Interrupted(f"cannot tell which cluster this is: {error}") from None
+
+
+async def _accepted(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+    if response.status < 300:
+        return response
+    async with response:
+        raise ApiError.of(await response.read(), response.status)
+
+
+def _identity_in(listing: bytes) -> str:
+    with suppress(msgspec.DecodeError):
+        for namespace in msgspec.json.decode(listing, type=_Namespaces).items:
+            if namespace.metadata.name == "kube-system" and namespace.metadata.uid:
+                return namespace.metadata.uid
+    raise Interrupted("cannot tell which cluster this is: the server lists no namespace kube-system")

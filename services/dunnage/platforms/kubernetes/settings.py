@@ -22,6 +22,8 @@ class KubernetesSettings(Access, frozen=True, kw_only=True):
     ignored_namespaces: tuple[Name, ...] = ()
     # The node label that names a node's pool.
     pool_label: Name = "dunnage/pool"
+    # A fleet that is tied to the cluster with this identity may leave it for the one that is now reached.
+    replaces_cluster: Name | None = None
 
     @property
     def scheduler_names(self) -> tuple[str, ...]:

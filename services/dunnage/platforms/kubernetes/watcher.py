@@ -3,23 +3,28 @@
 Ordered: the changes of each kind. Kinds are independent, so a pod that is seen before its claim is blocked
 until that comes. Decisions pause, in a sync, whenever a kind that they rest on is not being followed.
 In parallel: the housekeeping, which looks at the cluster only as far as it has been published.
+Nothing is read from a cluster but the one that the fleet is tied to.
 A large cluster takes longer to translate than a lease lasts, so each batch is translated in a thread.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from functools import partial
+from time import monotonic
 from typing import Any
 
 from dunnage.platforms.kubernetes.api import Api
 from dunnage.platforms.kubernetes.housekeeping import Housekeeper
 from dunnage.platforms.kubernetes.informer import Changed, Listed, Lost, follow
-from dunnage.platforms.kubernetes.kinds import GROUPS, NAMESPACES, NODES, PODS, WATCHED, Kind
+from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, PODS, WATCHED, Kind
 from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage.platforms.kubernetes.translate.identity import version_of
-from dunnage.runtime.listing import HEARTBEAT, sweep_events
+from dunnage.runtime.listing import HEARTBEAT, sweep_events, tie_events
 from dunnage.runtime.ports import Events
-from dunnage.runtime.tasks import end
+from dunnage.runtime.tasks import Interrupted, end
 from dunnage.runtime.telemetry import log
+from dunnage.runtime.tie import Tie
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart
 from dunnage_schemas.model import Node
@@ -29,18 +34,43 @@ _QUEUED = 256
 # After a batch, changes gather for this long. Each batch costs every worker some work, whatever its size.
 _GATHER_SECONDS = 0.04
 _EVENTS_AT_ONCE = 1000
+_RETRY_SECONDS = 1.0
 
 
 class ClusterWatcher:
-    def __init__(self, api: Api, stance: Stance, beat_seconds: float) -> None:
-        self._api, self._stance, self._beat_seconds = api, stance, beat_seconds
+    def __init__(self, api: Api, tie: Tie, stance: Stance, beat_seconds: float) -> None:
+        self._api, self._tie, self._stance, self._beat_seconds = api, tie, stance, beat_seconds
 
     async def watch(self) -> AsyncIterator[Events]:
+        yield [SyncStart()]
+        stored, trouble, beat_at = await self._tie.stored(), "", monotonic()
+        while True:
+            try:
+                origin = await self._api.identity()
+                if stored not in (None, self._stance.settings.replaces_cluster):
+                    self._tie.check(stored, origin)
+                break
+            except Interrupted as error:
+                if trouble != str(error):
+                    log.warning("the cluster is not followed", cause=(trouble := str(error)))
+            await asyncio.sleep(_RETRY_SECONDS)
+            if monotonic() - beat_at > self._beat_seconds:
+                beat_at = monotonic()
+                yield [SyncStart()]
+        if origin != stored:
+            log.info("the fleet is tied to this cluster", identity=origin, replaces=stored)
+            yield tie_events(origin, forget=stored is not None)
+        async with aclosing(self._follow(origin)) as batches:
+            async for events in batches:
+                yield events
+
+    async def _follow(self, origin: str) -> AsyncGenerator[Events, None]:
+        api = self._api.guarded(partial(self._tie.check, origin))
         queue: asyncio.Queue[tuple[Kind[Any], Update] | Exception | None] = asyncio.Queue(_QUEUED)
 
         async def relay(kind: Kind[Any]) -> None:
             try:
-                async for update in follow(self._api, kind, kind.decode):
+                async for update in follow(api, kind, kind.decode):
                     await queue.put((kind, update))
             except Exception as error:  # noqa: BLE001 - raised by the reader of the queue
                 await queue.put(error)
@@ -50,9 +80,8 @@ class ClusterWatcher:
                 await asyncio.sleep(self._beat_seconds)
                 await queue.put(None)
 
-        progress = _Progress(Picture(self._stance, log.warning))
-        keeper = Housekeeper(self._api, progress.picture)
-        yield [SyncStart()]
+        progress = _Progress(Picture(self._stance, log.warning), origin)
+        keeper = Housekeeper(api, progress.picture)
         tasks = [asyncio.create_task(work) for work in (*map(relay, WATCHED), beat(), keeper.run())]
         try:
             while True:
@@ -75,8 +104,8 @@ class ClusterWatcher:
 class _Progress:
     """How far the picture has got, and the syncs that follow from that."""
 
-    def __init__(self, picture: Picture) -> None:
-        self.picture, self.syncing = picture, True
+    def __init__(self, picture: Picture, origin: str) -> None:
+        self.picture, self.syncing, self._origin = picture, True, origin
         self._unlisted = set(WATCHED)
         self._lost: set[Kind[Any]] = set()
         self._swept = False
@@ -107,9 +136,7 @@ class _Progress:
         if not self.syncing:
             return [*events, HEARTBEAT] if beat else events
         # The sync may have timed out meanwhile, and the sweep needs it open.
-        events = [SyncStart(), *events]
-        system = self.picture.store.of(NAMESPACES).get("kube-system")
-        origin = system.metadata.uid if system else None
+        events, origin = [SyncStart(), *events], self._origin
         if not self._swept:
             events += sweep_events("workloads", self.picture.workloads, self.picture.versions[PODS], origin)
             events += sweep_events("nodes", self.picture.nodes, self.picture.versions[NODES], origin)
