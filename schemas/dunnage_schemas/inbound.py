@@ -30,7 +30,10 @@ class NodeRemoval(Removal, frozen=True, kw_only=True):
 
 
 class WorkloadRemoval(Removal, frozen=True, kw_only=True):
-    """A workload is gone."""
+    """A workload is gone. With `rejectedBy`, it ended because that node would not start it."""
+
+    rejected_by: Name | None = None
+    reason: Text | None = None
 
 
 class PoolRemoval(Removal, frozen=True, kw_only=True):

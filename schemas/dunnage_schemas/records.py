@@ -28,6 +28,18 @@ class RatioWrites(Schema, frozen=True, kw_only=True):
     at: datetime
 
 
+class Rejection(Schema, frozen=True, kw_only=True):
+    """A node would not start a workload that was placed on it."""
+
+    workload: str
+    reason: str
+    at: datetime
+    # The fact that logged it.
+    revision: int
+    # How many tries of the workload's owner had then been rejected in a row, on any node.
+    streak: int = 1
+
+
 class NodeRecord(Node, frozen=True, kw_only=True):
     # The revision of the last observation that changed it.
     seen: int = 0
@@ -46,6 +58,8 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     joining_since: datetime | None = None
     # When its removal last failed, or an operator kept it from being emptied.
     spared_at: datetime | None = None
+    # Its last rejection of each owner, for a while. An owner is a lineage, or else a workload's name.
+    rejections: dict[str, Rejection] = {}
 
     @property
     def own_ratios(self) -> dict[str, float]:

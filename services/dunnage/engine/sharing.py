@@ -24,7 +24,15 @@ _OWN_MAPS = ("devices", "target_devices", "overcommit", "details")
 _common_maps, _common_values, _own_maps = (
     attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
 )
-_NODE_MAPS = ("devices", "overcommit", "annotations", "marks", "overcommit_before", "overcommit_due")
+_NODE_MAPS = (
+    "devices",
+    "overcommit",
+    "annotations",
+    "marks",
+    "overcommit_before",
+    "overcommit_due",
+    "rejections",
+)
 _MIN_PARTS = 1024
 _EMPTY: Mapping[str, Any] = {}
 

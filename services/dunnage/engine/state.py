@@ -79,6 +79,7 @@ class State:
         self.workloads_by_lineage = Index[str]()
         self.nodes_by_pool = Index[str]()
         self.nodes_by_drainer = Index[str]()
+        self.nodes_by_rejected = Index[str]()
         self.moves_by_state = Index[str]()
         self.moves_by_workload = Index[str]()
         self.metrics_by_owner = Index[tuple[str, str]]()
@@ -219,6 +220,8 @@ class State:
         self._columns.enter(name, present)
         self.nodes_by_pool.file(node.pool, name, present)
         self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
+        for owner in node.rejections:
+            self.nodes_by_rejected.file(owner, name, present)
 
     def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
         self.workloads_by_lineage.file(workload.lineage, name, present)

@@ -12,6 +12,7 @@ from dunnage.engine.amounts import limits, occupied, watermarks
 from dunnage.engine.explain import decide
 from dunnage.engine.mobility import history, in_order
 from dunnage.engine.plan import strictest
+from dunnage.engine.rejections import why_back_off, with_rejections
 from dunnage.engine.rules.holds import second_name
 from dunnage.engine.shape import shape_of
 from dunnage.engine.sizing import members, size_of, standstill
@@ -94,6 +95,7 @@ def node_view(state: State, node: NodeRecord) -> View:
         machine=node.machine,
         packLeft=strictest(node.marks),
         marks=node.marks or None,
+        rejections=list(node.rejections.values()) or None,
     )
 
 
@@ -167,6 +169,7 @@ def explanation_view(state: State, workload: str) -> View | None:
         reason = decision.reason if decision else "the platform reported it there; Dunnage did not choose"
     else:
         reason = waiting_reason(state, record)
+    shape = with_rejections(state, record, shape_of(record))
     notes = (one for one in state.notes.items() if (one[1].about, one[1].name) == ("workload", workload))
     return view | {
         "state": record.state,
@@ -174,7 +177,7 @@ def explanation_view(state: State, workload: str) -> View | None:
         "devices": record.devices,
         "reason": reason,
         "decision": decision,
-        "now": None if record.node else decide(state.pipeline, workload, shape_of(record)),
+        "now": None if record.node else decide(state.pipeline, workload, shape),
         "answer": state.explanations.get(second_name(workload)),
         "moves": history(state, workload),
         "notes": [note_view(note) for _, note in sorted(notes)],
@@ -183,7 +186,12 @@ def explanation_view(state: State, workload: str) -> View | None:
 
 def waiting_reason(state: State, workload: WorkloadRecord) -> str:
     reason: str | None = workload_view(state, workload).get("reason")
-    return reason or state.undecidable or "no scheduler has placed it yet"
+    return (
+        why_back_off(state, workload, now())
+        or reason
+        or state.undecidable
+        or "no scheduler has placed it yet"
+    )
 
 
 def _exported_node(node: NodeRecord) -> Node:

@@ -20,6 +20,7 @@ from dunnage.engine.explain import decide
 from dunnage.engine.mobility import awaits_predecessor, fits_reservation
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
+from dunnage.engine.rejections import latest_rejection, why_back_off, with_rejections
 from dunnage.engine.rules.placements import aside, placed_on
 from dunnage.engine.rules.workloads import arriving
 from dunnage.engine.shape import Shape, shape_of
@@ -38,6 +39,7 @@ def try_placing(
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
     reserved = fits_reservation(state, workload)
     with aside(state, workload) as shape:
+        shape = with_rejections(state, workload, shape)
         elsewhere = {"not reserved for it": ~state.columns.named([workload.target])} if reserved else {}
         explanation = decide(
             state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere, stopwatch=stopwatch
@@ -50,6 +52,8 @@ def try_placing(
         move = state.moves[workload.move]
         reason = f"it replaces {move.workload}, which was moved to {node} because {move.reason}"
         explanation = replace(explanation, reason=reason)
+    elif rejection := latest_rejection(state, workload):
+        explanation = replace(explanation, reason=f"{explanation.reason}; earlier, {rejection}")
     state.put("workloads", workload.name, record)
     return Place(workload=workload.name, arrival=workload.arrival, node=node, explanation=explanation)
 
@@ -108,7 +112,7 @@ class Scheduler:
             grant(state, plan, now, share)
             for turn in turns:
                 workload = state.workloads[turn[-1]]
-                if workload.node:
+                if workload.node or why_back_off(state, workload, now):
                     continue
                 if workload.state == "unschedulable" and not state.pipeline.fitting(shape_of(workload)).any():
                     retries.discard(shape_of(workload))
@@ -133,7 +137,8 @@ class Scheduler:
         may_succeed = report.lineage and "running" in state.moves_by_state
         if state.undecidable or known or may_succeed or state.backlog.pending or self._due_shapes():
             return None
-        shape = shape_of(arriving(report, now))
+        workload = arriving(report, now)
+        shape = with_rejections(state, workload, shape_of(workload))
         explanation = decide(state.pipeline, report.name, shape, stopwatch=self._stopwatch)
         return explanation if explanation.winner else None
 
@@ -162,6 +167,8 @@ class Scheduler:
         outdated = False
         for shape, turns in sorted(state.backlog.parked.items(), key=lambda parked: parked[1][0]):
             explanation = decide(state.pipeline, "", shape)
+            if explanation.winner:
+                continue
             current = _stoppers(explanation)
             for *_, arrival, name in turns:
                 if name not in state.explanations or _stoppers(state.explanations[name]) != current:
@@ -193,7 +200,8 @@ def _is_in(share: Share, workload: WorkloadRecord) -> bool:
 def _ready(state: State, now: datetime) -> Iterator[Turn]:
     for turn in state.backlog.pending:
         workload = state.workloads[turn[-1]]
-        if (workload.not_before or now) <= now and not awaits_predecessor(state, workload):
+        backs_off = (workload.not_before or now) > now or why_back_off(state, workload, now)
+        if not (backs_off or awaits_predecessor(state, workload)):
             yield turn
 
 

@@ -1,23 +1,30 @@
-"""Giving a workload a node, finding that it has none, and taking back a placement that failed."""
+"""Giving a workload a node, finding that it has none, and recording a placement that failed."""
 
 from contextlib import AbstractContextManager, nullcontext
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from dunnage.engine.amounts import charge, occupied
 from dunnage.engine.devices import assign
 from dunnage.engine.mobility import awaits_predecessor, fits_reservation, lifted
+from dunnage.engine.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, WorkloadPlaced, WorkloadReleased, WorkloadUnschedulable
-from dunnage_schemas.inbound import PlacementFailure
+from dunnage_schemas.facts import (
+    Changes,
+    NodeUpdated,
+    WorkloadPlaced,
+    WorkloadReleased,
+    WorkloadUnschedulable,
+)
+from dunnage_schemas.inbound import PlacementFailure, WorkloadRemoval
 from dunnage_schemas.proposals import Park, Place
-from dunnage_schemas.records import Explanation, WorkloadRecord
+from dunnage_schemas.records import Explanation, Rejection, WorkloadRecord
 
-# The wait after each failure in a row, in seconds. The last one repeats.
-_BACK_OFF = (0, 1, 2, 4, 8, 16, 32, 60)
+# A node remembers the rejections of this many owners, each with this much of its reason.
+_MAX_REJECTIONS, _MAX_REASON = 32, 300
 
 
 def placed_on(state: State, workload: WorkloadRecord, node: str) -> WorkloadRecord:
@@ -59,6 +66,8 @@ def _waiting(state: State, proposal: Place | Park) -> WorkloadRecord:
 
 def place(state: State, proposal: Place, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
+    if refusal := why_back_off(state, workload, now, proposal.node):
+        raise Refused(refusal)
     with aside(state, workload) as shape:
         if refusal := state.pipeline.refusal(shape, proposal.node):
             raise Refused(refusal)
@@ -112,10 +121,33 @@ def fail(state: State, failure: PlacementFailure, now: datetime) -> Facts:
         return
     revision = state.explanations[workload.name].revision
     if failure.node in (None, workload.node) and failure.revision in (None, revision):
-        failed_on = (*workload.failed_on, workload.node)[-len(_BACK_OFF) :]
-        wait = timedelta(seconds=_BACK_OFF[len(failed_on) - 1])
+        failed_on = (*workload.failed_on, workload.node)[-len(BACK_OFF) :]
+        wait = wait_after(len(failed_on))
         workload = replace(workload, failed_on=failed_on, not_before=now + wait if wait else None)
         yield released(workload, f"the placement on {failed_on[-1]} failed: {failure.reason}")
+
+
+def reject(state: State, workload: WorkloadRecord, removal: WorkloadRemoval, now: datetime) -> Facts:
+    """Count a rejection against the workload's owner. Workloads that were placed together count once."""
+    node = state.nodes.get(removal.rejected_by or "")
+    if node is None or workload.daemon:
+        return
+    decision, rejections = state.explanations.get(workload.name), rejections_of(state, workload)
+    placed_in = decision.revision if decision else workload.arrival
+    earlier = {name: last.streak for name, last in rejections.items() if last.revision < placed_in}
+    if node.name in rejections and node.name not in earlier:
+        return
+    rejection = Rejection(
+        workload=workload.name,
+        reason=(removal.reason or "no reason given")[:_MAX_REASON],
+        at=now,
+        revision=state.revision + 1,
+        streak=1 + max(earlier.values(), default=0),
+    )
+    entries = node.rejections | {owner_of(workload): rejection}
+    latest = sorted(entries.items(), key=lambda entry: entry[1].revision)[-_MAX_REJECTIONS:]
+    record = replace(node, rejections=dict(latest))
+    yield NodeUpdated(node=node.name, changes=Changes(nodes={node.name: record}))
 
 
 def released(workload: WorkloadRecord, reason: str) -> WorkloadReleased:

@@ -10,11 +10,12 @@ from dunnage.engine.rules import Facts, moves, succession
 from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.identity import forget
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, MoveOverran
+from dunnage_schemas.facts import Changes, MoveOverran, NodeUpdated
 
 # An event with a source and an id is applied once within this window.
 RECEIPT_LIFE = timedelta(minutes=10)
 TOMBSTONE_LIFE = timedelta(hours=1)
+REJECTION_LIFE = timedelta(minutes=10)
 METRIC_LIFE = timedelta(hours=1)
 MOVE_LIFE = timedelta(hours=24)
 # Of the explanation of an answer that no workload's record goes with.
@@ -58,3 +59,8 @@ def expire(state: State, now: datetime) -> Facts:
     }
     for table, (life, times) in aging.items():
         yield from forget(table, (key for key, at in times if at is not None and now - at > life))
+    for name in sorted({name for names in state.nodes_by_rejected.values() for name in names}):
+        node = state.nodes[name]
+        recent = {owner: last for owner, last in node.rejections.items() if now - last.at <= REJECTION_LIFE}
+        if recent != node.rejections:
+            yield NodeUpdated(node=name, changes=Changes(nodes={name: replace(node, rejections=recent)}))

@@ -20,6 +20,7 @@ from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
+from dunnage_schemas.inbound import WorkloadRemoval
 from dunnage_schemas.model import Workload
 from dunnage_schemas.records import WorkloadRecord
 
@@ -133,6 +134,8 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     if old is None or old.state == "departed" or not removes(removal, old):
         yield from bury_only(state, "workload", now, removal)
         return
+    if isinstance(removal, WorkloadRemoval):
+        yield from placements.reject(state, old, removal, now)
     move = state.moves[old.move] if old.move else None
     awaited = move and move.state == "running" and old.lineage and not move.successor
     if move and move.successor:

@@ -224,20 +224,28 @@ class ReadyNodes(Weigher, frozen=True):
         return _penalties(nodes, "unready", lambda node: not node.ready, rows)
 
 
+# At the usual multiplier it outweighs packing and an Avoid state, but not spread or soft rules.
+_SUSPICION = 0.0035
+
+
 class Failures(Weigher, frozen=True):
-    """-1 for each of the workload's recent placements that failed on the node."""
+    """-1 for each of the workload's recent placements that failed on the node.
+
+    A node that has rejected several owners is likely to reject others, so it loses a little for everyone.
+    """
 
     name = "failures"
     cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        suspect = _penalties(nodes, "rejecting", lambda node: len(node.rejections) > 1, rows)
         if not shape.failed_on:
-            return None
+            return None if suspect is None else suspect * _SUSPICION
         failures = np.zeros(len(nodes))
         for name in shape.failed_on:
             if name in nodes.row_of:
                 failures[nodes.row_of[name]] -= 1
-        return failures[rows]
+        return failures[rows] if suspect is None else failures[rows] + suspect * _SUSPICION
 
 
 BUILT_IN: tuple[type[Weigher], ...] = (

@@ -15,6 +15,7 @@ from dunnage.platforms.kubernetes.kinds import GROUPS, MIGRATIONS, NODES, PODS, 
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.kubernetes.store import Store
 from dunnage.platforms.kubernetes.translate import groups, neon, nodes, pods
+from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.wire import Custom, Object, Pod, Unreadable
 from dunnage_schemas import limits
 from dunnage_schemas.base import Schema
@@ -66,7 +67,13 @@ class Picture:
         faulty = {name for name in self._unread_on if name in self.nodes}
         policies = list(self._extend())
         failures = [neon.failure_of(one) for _, one in self._changed(MIGRATIONS) if isinstance(one, Custom)]
-        workloads = [event for key, pod in self._changed(PODS) if (event := self._pod(key, pod))]
+        rejections = {removal.name: removal for removal in self._rejections()}
+        workloads = [
+            event
+            for key, pod in self._changed(PODS)
+            if (event := self._pod(key, pod))
+            and not (key in rejections and isinstance(event, WorkloadRemoval))
+        ]
         told = [one for key, node in self._changed(NODES) if (one := self._node(key, node))]
         mended = {one.name for one in told if one.name in faulty and one.name not in self._unread_on}
         for dirty in self.store.dirty.values():
@@ -75,9 +82,20 @@ class Picture:
             *policies,
             *(one for one in told if one.name not in mended),
             *filter(None, failures),
+            *rejections.values(),
             *workloads,
             *(one for one in told if one.name in mended),
         ]
+
+    def _rejections(self) -> Iterator[WorkloadRemoval]:
+        """A rejection counts only if the pod was reported alive, since failed pods stay listed for long."""
+        rejected, self.store.rejected = self.store.rejected, []
+        for pod in rejected:
+            old = self.workloads.get(pod.key)
+            if old and old.uid == pod.metadata.uid:
+                yield WorkloadRemoval(
+                    **identity(pod), rejected_by=pod.spec.node_name, reason=pods.rejection_of(pod)
+                )
 
     def _changed(self, kind: Kind[W]) -> list[tuple[str, W | Unreadable | None]]:
         return [(key, self.store.of(kind).get(key)) for key in self.store.dirty.get(kind, ())]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from dunnage.engine.indexes import Index
 from dunnage.platforms.kubernetes.kinds import BUDGETS, NODES, PODS, Kind
 from dunnage.platforms.kubernetes.translate import eviction, neon
-from dunnage.platforms.kubernetes.translate.pods import takes_room
+from dunnage.platforms.kubernetes.translate.pods import rejection_of, takes_room
 from dunnage.platforms.kubernetes.translate.volumes import attach_limits
 from dunnage.platforms.kubernetes.wire import Budget, CsiNode, Object, Pod, Unreadable
 
@@ -28,6 +28,8 @@ class Store:
     def __init__(self) -> None:
         # For each kind, the keys to translate again, in the order in which they changed.
         self.dirty: dict[Kind[Any], dict[str, None]] = {PODS: {}, NODES: {}}
+        # The pods that a kubelet has rejected. Each may be deleted, or have a namesake, before it is read.
+        self.rejected: list[Pod] = []
         self._objects: dict[Kind[Any], dict[str, Any]] = {}
         # Under each heading's key, some words, each with the objects that put it there.
         self._words: dict[Topic, Index[str]] = {}
@@ -52,6 +54,8 @@ class Store:
             objects[key] = new
         if new == old:
             return
+        if isinstance(new, Pod) and rejection_of(new):
+            self.rejected.append(new)
         before, after = set(_entries(old)), set(_entries(new))
         for entry in before ^ after:
             self._file(*entry, key, entry in after)

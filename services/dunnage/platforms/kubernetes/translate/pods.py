@@ -25,6 +25,21 @@ def takes_room(pod: Pod | Unreadable) -> bool:
     return not finished and bool(pod.spec.node_name or not pod.metadata.deletion_timestamp)
 
 
+def rejection_of(pod: Pod) -> str | None:
+    """Why the kubelet refused to admit a pod, if it did.
+
+    Kubelets have many reasons, and `Evicted` also ends pods that ran. But only a rejected pod is given a
+    reason without ever getting containers, and only its message starts with these words.
+    """
+    status = pod.status
+    if status.phase != "Failed" or not pod.spec.node_name:
+        return None
+    message = status.message.removeprefix("Pod was rejected: ")
+    if message == status.message and (status.container_statuses or not status.reason):
+        return None
+    return ": ".join(filter(None, (status.reason, message)))[:1000]
+
+
 def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool) -> Workload:
     metadata, spec = pod.metadata, pod.spec
     storage, tolerations = storage_of(pod, around), tuple(affinity.tolerations(pod))
