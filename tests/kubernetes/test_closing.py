@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.kubernetes.objects import node, nodes, pod
+from tests.support.kubernetes.objects import daemon_set, node, nodes, pod
 from tests.support.live import eventually
 
 CLOSED = {"key": "dunnage/closed", "effect": "NoSchedule"}
@@ -79,3 +79,25 @@ async def test_release_takes_off_the_taint_and_an_earlier_versions_cordon(cluste
     await live.cli("release")
     specs = [found["spec"] for found in await cluster.list("Node")]
     assert specs == [{"unschedulable": True}, {"taints": [THEIRS]}, {}]
+
+
+async def test_a_closed_node_keeps_its_daemons_and_none_waits_or_grows_a_pool(cluster, live, dunnage):
+    cluster.kubelet()
+    await cluster.create(node("n1"), daemon_set("plain"))
+    pools = [{"name": "spare", "max": 3, "template": {"capacity": {"cpu": 16}}}]
+    await dunnage(modes={"autoscaler": "act"}, pools=pools)
+    [plain] = await eventually(cluster.placements)
+    await cluster.bound(plain)
+    await live.cli("drain", "n1")
+    await has_spec(cluster, "n1", taints=[CLOSED])
+    # The controller looks at the taint only when something else makes it look.
+    await cluster.patch("DaemonSet", "plain", {"spec": {"revisionHistoryLimit": 5}})
+    await cluster.until("DaemonSet", "plain", lambda found: found["status"]["numberMisscheduled"])
+
+    await cluster.create(daemon_set("late"), daemon_set("network", tolerations=[{"operator": "Exists"}]))
+    await cluster.until("DaemonSet", "network", lambda found: found["status"]["numberReady"])
+    placements = await cluster.placements()
+    assert (len(placements), placements[plain]) == (2, "n1")
+    await live.cli("undrain", "n1")
+    await cluster.until("DaemonSet", "late", lambda found: found["status"]["numberReady"])
+    assert "pool.resized" not in [fact.TYPE for fact in await live.facts()]

@@ -222,3 +222,22 @@ async def test_release_needs_no_servers_and_takes_only_what_is_ours(cluster, liv
     assert (await cluster.get("NodeAssignmentGroup", "jobs"))["metadata"]["finalizers"] == [
         "example.com/keep"
     ]
+
+
+async def test_an_assignment_that_loses_its_node_takes_none_that_another_needs(cluster, dunnage):
+    evicting = "    - {name: first, mode: LabelAndTaint, taintEffect: NoExecute}\n    - {name: urgent"
+    first = ("first", None, {(ASSIGNED, "first", "NoExecute")})
+    await cluster.create(nodes(4, labels=WORKER), pod("bare", on="n1"), pod("precious", on="n3"))
+    await cluster.apply(GROUP.replace("    - {name: urgent", evicting))
+    await dunnage(modes=ACT)
+    await shown(cluster, n1=URGENT, n2=first, n3=USE, n4=AVOID)
+    await cluster.delete("Node", "n2")
+    await shown(cluster, n1=URGENT, n3=USE, n4=first)
+    await cluster.delete("Node", "n3")
+    await cluster.delete("Node", "n4")
+    group = await cluster.until(
+        "NodeAssignmentGroup", "jobs", lambda found: found["status"]["numMatched"] == 1
+    )
+    assert group["status"]["message"] == "too few nodes for first"
+    await cluster.create(node("n5", labels=WORKER))
+    await shown(cluster, n1=URGENT, n5=first)

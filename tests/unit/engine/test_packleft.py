@@ -2,7 +2,7 @@ import pytest
 
 from dunnage.engine.planners.packleft import withdraw_marks
 from dunnage_schemas.inbound import MoveRequest, NodeRemoval
-from tests.support.fleets import Fleet, node, nodes, policy, pool, vm, workload
+from tests.support.fleets import Fleet, flat, node, nodes, policy, pool, vm, workload
 
 
 def loaded(*cpus):
@@ -98,13 +98,79 @@ def test_assignments_are_filled_in_order_and_the_rest_get_the_default():
     assert marks(fleet, "g", "assignment") == ["a", "a", "b", "rest", "rest"]
 
 
-def test_nodes_keep_their_assignment_until_an_earlier_one_needs_them():
+def test_nodes_keep_their_assignment_even_if_an_earlier_one_is_short():
     fleet = Fleet(grouped({"name": "a"}, {"name": "b"}), node("n5"), node("n6"))
     fleet.pack_left()
     fleet.see(node("n1"))
     assert marks(fleet, "g", "assignment") == [None, "a", "b"]
     fleet.see(NodeRemoval(name="n1"), NodeRemoval(name="n5"))
-    assert marks(fleet, "g", "assignment") == ["a"]
+    assert marks(fleet, "g", "assignment") == ["b"]
+    fleet.see(node("n7"))
+    assert marks(fleet, "g", "assignment") == ["b", "a"]
+
+
+def test_a_short_assignment_takes_a_surplus_and_then_from_the_default():
+    def wanting(a, b):
+        wanted = [{"name": "a", "numDesired": a}, {"name": "b", "numDesired": b}]
+        fleet.see(grouped(*wanted, defaultAssignment={"name": "-"}))
+        return "".join(marks(fleet, "g", "assignment"))
+
+    fleet = Fleet(nodes(5))
+    assert [wanting(*counts) for counts in ((1, 3), (2, 2), (5, 2), (1, 2))] == [
+        "abbb-",
+        "aabb-",
+        "aabba",
+        "--bba",
+    ]
+
+
+EVICTING = {"name": "a", "mode": "LabelAndTaint", "taintEffect": "NoExecute"}
+
+
+def replicas(service, *hosts, **fields):
+    return [workload(f"{service}-{n}", on=host, service=service, **fields) for n, host in enumerate(hosts)]
+
+
+@pytest.mark.parametrize(
+    ("load", "count", "tainted"),
+    [
+        ([replicas("web", "n1", "n1", "n2", "n3", "n3")], 1, ["n2"]),
+        ([replicas("db", "n1"), workload("bare", on="n2"), replicas("web", "n1", "n3", "n3")], 1, ["n3"]),
+        ([replicas("web", "n1", "n2"), replicas("api", "n3", "n3", "n4", "n4", "n4")], 2, ["n1", "n3"]),
+        (
+            [replicas("web", "n1", "n3"), replicas("db", "n2", tolerations=[{"operator": "Exists"}])],
+            1,
+            ["n2"],
+        ),
+    ],
+)
+def test_an_evicting_taint_goes_where_no_service_is_lost_and_least_is_evicted(load, count, tainted):
+    hosts = sorted({replica.node for replica in flat(load)})
+    fleet = Fleet(grouped(EVICTING | {"numDesired": count}), [node(host) for host in hosts], load)
+    assert [
+        host for host, mark in zip(hosts, marks(fleet, "g", "assignment"), strict=True) if mark
+    ] == tainted
+
+
+def test_an_evicting_assignment_passes_over_a_node_that_takes_no_work():
+    fleet = Fleet(
+        grouped(EVICTING), node("n1", cordoned=True), node("n2"), node("n3"), replicas("web", "n2", "n3")
+    )
+    assert marks(fleet, "g", "assignment") == [None, "a", None]
+
+
+def test_a_surplus_goes_to_an_evicting_default_from_the_emptiest_node():
+    fleet = Fleet(grouped({"name": "b", "numDesired": 3}), nodes(3), replicas("web", "n1", "n3"))
+    fleet.pack_left()
+    fleet.see(grouped({"name": "b", "numDesired": 2}, defaultAssignment=EVICTING))
+    assert marks(fleet, "g", "assignment") == ["b", "a", "b"]
+
+
+def test_a_choice_that_was_not_carried_out_follows_the_workloads():
+    fleet = Fleet(grouped(EVICTING), nodes(2))
+    assert [action.node for action in fleet.balancer.plan(fleet.state).actions] == ["n1"]
+    fleet.see(workload("late", on="n1"))
+    assert marks(fleet, "g", "assignment") == [None, "a"]
 
 
 def test_a_group_takes_only_its_targets_and_clears_those_that_leave():

@@ -1,7 +1,6 @@
-"""Shares nodes among assignments, and steers new workloads to the fullest of them."""
+"""Marks nodes with their assignments, and steers new workloads to the fullest of them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,13 +9,14 @@ from numpy.typing import NDArray
 from dunnage.engine.amounts import exact, scaled
 from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Scores
 from dunnage.engine.planners import Plan
+from dunnage.engine.planners.assignments import Allotment, effect_of, held_by, is_targeted
 from dunnage.engine.planners.demand import Demand
 from dunnage.engine.planners.memory.inspection import ByName
 from dunnage.engine.planners.memory.news import RowFollower
-from dunnage.engine.shape import selects, shape_of, terms_of
+from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Mark, PackState
-from dunnage_schemas.policy import FLEET_GROUP, Assignment, AssignmentGroup, PackLeft, Policy
+from dunnage_schemas.policy import FLEET_GROUP, PackLeft, Policy
 from dunnage_schemas.proposals import Action, SetMarks
 from dunnage_schemas.records import NodeRecord
 
@@ -65,6 +65,7 @@ class Balancer:
 
     def __init__(self) -> None:
         self._rows, self._demand = RowFollower(), Demand()
+        # The policy that the lots were made for. It is None while they rest on more than the nodes' standing.
         self._policy: Policy | None = None
         self._lots: list[_Lot] = []
         # Where each node stands in its lots.
@@ -100,7 +101,20 @@ class Balancer:
             pairs = ((old, nodes.nodes[row]) for row, old in replaced.items())
             if all(_standing(old, policy) == _standing(new, policy) for old, new in pairs):
                 return {old.name for old in replaced.values() if old}
-        self._policy, self._lots = policy, list(_lots(state))
+        self._policy, self._lots = policy, []
+        names = sorted(state.nodes) if policy.pack_left or policy.assignment_groups else []
+        if policy.pack_left:
+            self._lots.append(_Lot(FLEET_GROUP, Mark(), policy.pack_left, names, nodes))
+        for group in policy.assignment_groups:
+            allotment = Allotment(state, group, [state.nodes[name] for name in names])
+            if allotment.weighed_workloads:
+                self._policy = None
+            for assignment, members in allotment.members():
+                rule = (
+                    assignment.pack_left or PackLeft() if assignment.scheduling_mode == "PackLeft" else None
+                )
+                mark = Mark(assignment=assignment.name, taint_effect=effect_of(assignment))
+                self._lots.append(_Lot(group.name, mark, rule, members, nodes))
         self._places, self._differences = {}, ByName()
         for lot in self._lots:
             for place, name in enumerate(lot.names):
@@ -144,54 +158,5 @@ def _standing(node: NodeRecord | None, policy: Policy) -> object:
     """All of a node that decides which lots it and the others are in."""
     return node and (
         node.name,
-        [(is_targeted(one, node.labels), _held(node, one)) for one in policy.assignment_groups],
+        [(is_targeted(group, node.labels), held_by(node, group)) for group in policy.assignment_groups],
     )
-
-
-def _held(node: NodeRecord, group: AssignmentGroup) -> str | None:
-    return node.marks[group.name].assignment if group.name in node.marks else None
-
-
-def _lots(state: State) -> Iterator[_Lot]:
-    policy = state.policy
-    names = sorted(state.nodes) if policy.pack_left or policy.assignment_groups else []
-    if policy.pack_left:
-        yield _Lot(FLEET_GROUP, Mark(), policy.pack_left, names, state.columns)
-    for group in policy.assignment_groups:
-        for assignment, members in _assign(group, [state.nodes[name] for name in names]):
-            effect = assignment.taint_effect if assignment.mode == "LabelAndTaint" else None
-            rule = assignment.pack_left or PackLeft() if assignment.scheduling_mode == "PackLeft" else None
-            mark = Mark(assignment=assignment.name, taint_effect=effect)
-            yield _Lot(group.name, mark, rule, sorted(node.name for node in members), state.columns)
-
-
-def is_targeted(group: AssignmentGroup, labels: Mapping[str, str]) -> bool:
-    excepted = group.except_labels and selects(terms_of(group.except_labels), labels)
-    return selects(terms_of(group.target_labels), labels) and not excepted
-
-
-def desired(assignment: Assignment, targeted: int) -> int:
-    """How many of a group's nodes an assignment asks for."""
-    return max(1, assignment.num_desired, scaled(targeted, assignment.percent_desired) // 100)
-
-
-def _assign(
-    group: AssignmentGroup, nodes: Sequence[NodeRecord]
-) -> Iterator[tuple[Assignment, list[NodeRecord]]]:
-    """Earlier assignments are filled first, and each keeps the nodes that it has where it can."""
-    free = {node.name: node for node in nodes if is_targeted(group, node.labels)}
-    quotas, left = [], len(free)
-    for assignment in group.assignments:
-        quotas.append(min(left, desired(assignment, len(free))))
-        left -= quotas[-1]
-    holders: dict[str | None, list[str]] = defaultdict(list)
-    for node in free.values():
-        holders[_held(node, group)].append(node.name)
-    kept = [
-        [free.pop(name) for name in holders[assignment.name][:quota]]
-        for assignment, quota in zip(group.assignments, quotas, strict=True)
-    ]
-    for assignment, quota, members in zip(group.assignments, quotas, kept, strict=True):
-        yield assignment, members + [free.pop(name) for name in list(free)[: quota - len(members)]]
-    if group.default_assignment:
-        yield group.default_assignment, list(free.values())

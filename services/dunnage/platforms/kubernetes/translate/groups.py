@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from dunnage.engine.planners.packleft import desired, is_targeted
+from dunnage.engine.planners.assignments import desired, is_targeted
 from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
 from dunnage.platforms.kubernetes.wire import Custom, Object
 from dunnage_schemas.codec import convert
