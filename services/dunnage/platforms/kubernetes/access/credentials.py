@@ -50,9 +50,10 @@ class Credentials:
         """With `attended`, a person runs a command, and a plug-in may use the terminal."""
         self._source, self._attended = Source(access), attended
         self._login: Login | None = None
-        # It is resolved now, since the first call may come hours later. That call tells of any fault.
-        with suppress(BadCredentials):
-            self._login = self._source.read()
+        if not attended:
+            # A worker's first call may come hours from now. That call tells of any fault.
+            with suppress(BadCredentials):
+                self._login = self._source.read()
         self._current: Credential | None = None
         self._refused = False
         self._tls: tuple[Tls, ssl.SSLContext] | None = None
@@ -100,17 +101,16 @@ class Credentials:
             self._renew_at = time() + min(_REREAD_SECONDS, left / 2)
 
     def _reread(self) -> Login:
-        if self._login is None:
-            return self._source.read()
+        # A command reads the kubeconfig only once, since it may have been given a pipe.
+        if self._login is None or self._attended:
+            return self._login or self._source.read()
         try:
             if (login := self._source.read()).fixed == self._login.fixed:
                 return login
             cause = f"the context {login.context!r} now has another server or user, which takes a restart"
         except BadCredentials as error:
             cause = str(error)
-        # A command may have been given a pipe, which can be read only once.
-        if not self._attended:
-            log.warning("the kubeconfig stays in use as it was", cause=cause)
+        log.warning("the kubeconfig stays in use as it was", cause=cause)
         return self._login
 
     async def _credential(self, login: Login) -> Credential:
