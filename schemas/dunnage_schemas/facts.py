@@ -210,6 +210,8 @@ class MovePlanned(_AboutMove, frozen=True, kw_only=True):
 
     TYPE = "move.planned"
     devices: Devices
+    # The platform is to end the workload only once its successor is ready, and to keep it if the move fails.
+    starts_first: bool = False
 
 
 class MoveStarted(_AboutMove, frozen=True, kw_only=True):

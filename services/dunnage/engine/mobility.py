@@ -6,6 +6,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from dunnage.engine.amounts import charge, discounted, largest
+from dunnage.engine.availability import (
+    beside_itself,
+    can_start_first,
+    why_drain_waits,
+    why_not_now,
+    worse_spread,
+)
 from dunnage.engine.columns import Mask, Rows
 from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
@@ -15,6 +22,8 @@ from dunnage_schemas.records import Move, WorkloadRecord
 
 # A workload that must leave for one of these causes may take its destination above the watermark.
 URGENT = frozenset({"operator", "drain", "violation"})
+# A move for one of these causes is an operator's order. Any other is Dunnage's own idea.
+ORDERED = frozenset({"operator", "drain"})
 # A move for one of these causes holds only while its source is closed.
 EMPTYING = frozenset({"drain", "consolidation", "scale-down"})
 SOURCE = "where it is now"
@@ -64,15 +73,44 @@ def over_budget(state: State, workload: WorkloadRecord, to: str | None = None) -
         groups = (state.workloads[move.holder].group for move in active)
         if sum(other is not None and other.name == group.name for other in groups) >= budget.per_group:
             return f"the budget of {budget.per_group} moves at once in the group {group.name} is used"
-    return None
+    return f"another replica of {workload.service} is moving" if service_is_moving(state, workload) else None
+
+
+def service_is_moving(state: State, workload: WorkloadRecord) -> bool:
+    """A service's replicas move one at a time."""
+    holders = (state.workloads[move.holder] for move in state.active_moves()) if workload.service else ()
+    return any(holder.service == workload.service for holder in holders)
+
+
+def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:
+    """Whether a move to this node would start the workload's successor before it ends the workload."""
+    if not can_start_first(workload) or to not in state.nodes:
+        return False
+    allowed = beside_itself(state, workload, _row_of(state, to))
+    return allowed is None or bool(allowed[0])
+
+
+def why_wait(state: State, workload: WorkloadRecord, cause: str, *, starts_first: bool) -> str | None:
+    """Why a move has to wait for the sake of the workload's service, if it does."""
+    if cause in ORDERED:
+        return why_drain_waits(state, workload, starts_first=starts_first) if cause == "drain" else None
+    return why_not_now(state, workload, starts_first=starts_first)
+
+
+def _row_of(state: State, node: str) -> Rows:
+    return np.array([state.columns.row_of[node]])
 
 
 @contextmanager
 def lifted(state: State, workload: WorkloadRecord) -> Iterator[Shape]:
-    """Take a workload off its nodes for a moment, so that it does not stand in its own way."""
+    """Take a workload off its nodes for a moment, so that it does not stand in its own way.
+
+    One that is running already has nothing to gain from a node that is not ready.
+    """
     with state.speculation():
         state.put("workloads", workload.name, None)
-        yield shape_of(workload)
+        shape = shape_of(workload)
+        yield shape._replace(tolerates_unready=False) if workload.state == "running" else shape
 
 
 def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | None:
@@ -84,20 +122,39 @@ def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | 
 
 
 def unsuitability(state: State, workload: WorkloadRecord, to: str, *, soft: bool) -> str | None:
-    """Why a node cannot be a workload's destination, if it cannot. With `soft`, its watermark counts."""
+    """Why a node cannot be a workload's destination, if it cannot.
+
+    With `soft`, its watermark and the spread of the workload's service count.
+    """
     if to == workload.node:
         return f"it is already on {to}"
     with lifted(state, workload) as shape:
         if refusal := state.pipeline.refusal(shape, to):
             return refusal
-        above = overloaded_by(state, workload, np.array([state.columns.row_of[to]])) if soft else None
-    return None if above is None or not above[0] else f"{to} would be above its watermark"
+        above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
+    if above is not None and above[0]:
+        return f"{to} would be above its watermark"
+    if soft and workload.node and spreads_worse(state, workload, workload.node, to):
+        return f"its service would be worse spread with it on {to}"
+    return None
+
+
+def spreads_worse(state: State, workload: WorkloadRecord, source: str, to: str) -> bool:
+    """Whether more of the peers that a workload would rather avoid are near `to` than near `source`."""
+    if to not in state.nodes or not (
+        workload.service or workload.spread or workload.peer_affinity or workload.group
+    ):
+        return False
+    with lifted(state, workload):
+        worse = worse_spread(state, workload, source, _row_of(state, to))
+    return worse is not None and bool(worse[0])
 
 
 def lapse(state: State, workload: WorkloadRecord, to: str, cause: str, *, soft: bool = False) -> str | None:
     """Why a move that has disturbed nothing yet does not hold, if so.
 
-    The watermark counts only with `soft`. It is no reason to cancel, since the platform may have begun.
+    The watermark and spread count only with `soft`. They are no reason to cancel, since the platform may
+    have begun.
     """
     if state.status.paused:
         return "the fleet was paused"
@@ -106,7 +163,14 @@ def lapse(state: State, workload: WorkloadRecord, to: str, cause: str, *, soft: 
     source = state.nodes.get(workload.node or "")
     if cause in EMPTYING and source and source.drain is None:
         return f"{source.name} is no longer being emptied"
-    return unsuitability(state, workload, to, soft=soft)
+    first = (
+        state.moves[workload.move].starts_first if workload.move else would_start_first(state, workload, to)
+    )
+    if first and not can_start_first(workload):
+        return "its successor can no longer start first"
+    return why_wait(state, workload, cause, starts_first=first) or unsuitability(
+        state, workload, to, soft=soft
+    )
 
 
 def fits_reservation(state: State, workload: WorkloadRecord) -> bool:

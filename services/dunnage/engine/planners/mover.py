@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.amounts import is_leaving
+from dunnage.engine.availability import beside_itself, can_start_first, worse_spread
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.columns import EVERY_ROW, Mask
 from dunnage.engine.explain import explained
@@ -18,10 +19,13 @@ from dunnage.engine.mobility import (
     immobility,
     lifted,
     overloaded_by,
+    why_wait,
 )
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.prospects import Room
+from dunnage.engine.shape import Shape
 from dunnage.engine.state import State
+from dunnage.engine.steps.weighers import crowds_devices
 from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Move, WorkloadRecord
@@ -50,8 +54,22 @@ def left_before(state: State, workload: WorkloadRecord) -> list[str]:
     return own + [move.source for move in workload.past_moves]
 
 
-def _has_choice(fitting: Mask, shunned: Shunned) -> bool:
-    return bool((fitting & ~np.logical_or.reduce(list(shunned.values()))).any())
+def narrowed(fitting: Mask, barred: Shunned, avoided: Shunned) -> Shunned:
+    """What is barred, and each in turn of what is avoided, if a choice is then left."""
+    shunned, left = dict(barred), fitting & ~np.logical_or.reduce(list(barred.values()))
+    for words, rows in avoided.items():
+        if (fewer := left & ~rows).any():
+            shunned[words], left = rows, fewer
+    return shunned
+
+
+def _in_brief(fitting: Mask, shunned: Shunned) -> str:
+    causes = []
+    for words, rows in shunned.items():
+        if words != SOURCE and (fitting & rows).any():
+            causes.append(words)
+        fitting = fitting & ~rows
+    return f"it fits only on nodes {' or '.join(causes)}" if causes else "it fits on no other node"
 
 
 class Mover:
@@ -90,6 +108,13 @@ class Mover:
 
     def hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
         """Why a workload is not to be moved now, wherever to."""
+        first = can_start_first(workload)
+        return self.own_hindrance(workload, cause) or why_wait(
+            self.state, workload, cause, starts_first=first
+        )
+
+    def own_hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
+        """The part of `hindrance` that no move of another workload causes or ends."""
         budget = self.state.policy.moves
         if self.state.status.paused:
             return "the fleet is paused"
@@ -122,20 +147,23 @@ class Mover:
                 left.add(move.source)
         return None
 
-    def _shunned(self, workload: WorkloadRecord, cause: str, also: Shunned, fitting: Mask) -> Shunned:
-        """Where a lifted workload is not to go, filters aside. One that must leave takes what there is."""
+    def _unwelcome(self, workload: WorkloadRecord, shape: Shape, cause: str) -> Shunned:
+        """Where a lifted workload should not go, filters aside. What matters most is first."""
+        assert workload.node is not None
         nodes, past = self.state.columns, history(self.state, workload.name)
-        barred = {SOURCE: nodes.named([workload.node]), **also}
-        above = overloaded_by(self.state, workload, EVERY_ROW)
         left = [] if cause == RESTLESS else left_before(self.state, workload)
         failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
-        shunned = barred | {
-            "that it would take above the watermark": nodes.named(()) if above is None else above,
-            "with high CPU steal": nodes.named(self.contended),
-            "that it has left before": nodes.named(left),
+        masks = {
             "that a move has just failed to reach": nodes.named(failed),
+            "that would leave its service worse spread": worse_spread(
+                self.state, workload, workload.node, EVERY_ROW
+            ),
+            "that it would take above the watermark": overloaded_by(self.state, workload, EVERY_ROW),
+            "with high CPU steal": nodes.named(self.contended),
+            "whose free devices need the room": crowds_devices(nodes, shape, EVERY_ROW),
+            "that it has left before": nodes.named(left),
         }
-        return barred if cause in URGENT and not _has_choice(fitting, shunned) else shunned
+        return {words: mask for words, mask in masks.items() if mask is not None}
 
     def proposal(
         self,
@@ -144,19 +172,31 @@ class Mover:
         reason: str,
         shunned: Shunned,
         rather: Mask | None = None,
+        *,
+        counting: bool = True,
     ) -> PlanMove | str:
-        """The best move, to one of `rather` if possible and whatever the budget, or why there is none."""
+        """The best move, to one of `rather` if possible and whatever the budget, or why there is none.
+
+        With `counting`, that reason says how many nodes refuse the workload for each cause.
+        """
         assert workload.node is not None
-        with lifted(self.state, workload) as shape:
-            ranking = self.state.pipeline.rank(shape)
-            shunned = self._shunned(workload, cause, shunned, ranking.passed)
-            if rather is not None and _has_choice(
-                ranking.passed, narrower := {**shunned, "passed over": ~rather}
-            ):
-                shunned = narrower
+        state = self.state
+        # A move does without a barred node, and takes an avoided one only if it has no other choice.
+        barred, avoided = {SOURCE: state.columns.named([workload.node]), **shunned}, dict[str, Mask]()
+        if can_start_first(workload) and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
+            must = why_wait(state, workload, cause, starts_first=False)
+            (barred if must else avoided)["where its successor could not start first"] = ~beside
+        with lifted(state, workload) as shape:
+            ranking = state.pipeline.rank(shape)
+            (avoided if cause in URGENT else barred).update(self._unwelcome(workload, shape, cause))
+            if rather is not None:
+                avoided["passed over"] = ~rather
+            shunned = narrowed(ranking.passed, barred, avoided)
             explanation = explained(self.state.pipeline, workload.name, shape, ranking, shunned=shunned)
         if explanation.winner is None:
-            return f"{NO_DESTINATION}: {explanation.reason}"
+            return (
+                f"{NO_DESTINATION}: {explanation.reason}" if counting else _in_brief(ranking.passed, shunned)
+            )
         return PlanMove(
             workload=workload.name,
             source=workload.node,

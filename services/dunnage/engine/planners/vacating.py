@@ -2,6 +2,7 @@
 
 A node is closed only after a rehearsal has found every workload a destination. Destinations are in use
 already or cost nothing, so each node emptied lowers the count of nodes in use, and the process ends.
+Every other node in use gets a note. Its words have no counts, so that it stands while its cause does.
 """
 
 from collections.abc import Container, Hashable, Iterator
@@ -11,22 +12,34 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import charge, is_leaving, limits
-from dunnage.engine.columns import EVERY_ROW, Columns, Mask
+from dunnage.engine.amounts import charge, limits
+from dunnage.engine.columns import Mask
 from dunnage.engine.matching import is_among, tags_of
+from dunnage.engine.mobility import fixture, service_is_moving
+from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.demand import Demand
-from dunnage.engine.planners.memory.results import ANYTHING, Results, on_group, on_neighbours, on_node
-from dunnage.engine.planners.mover import Mover, Shunned, oldest_first
+from dunnage.engine.planners.dispensable import in_pool, kept, why_stay
+from dunnage.engine.planners.memory.inspection import Finding, Inspection
+from dunnage.engine.planners.memory.results import (
+    ANYTHING,
+    Results,
+    on_group,
+    on_kin,
+    on_neighbours,
+    on_node,
+    on_spread,
+)
+from dunnage.engine.planners.mover import Mover, Shunned, age_of, oldest_first
 from dunnage.engine.planners.prospects import Reach, drained, has_plug_in_filters, need_of, within
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
-from dunnage.engine.sizing import has_settled, timers_of
 from dunnage.engine.state import State
 from dunnage.engine.steps.weighers import pack_penalty
 from dunnage_schemas.proposals import Action, Close, PlanMove, Reopen
-from dunnage_schemas.records import Drain, Drainer, NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.records import Drain, Drainer, NodeRecord, WorkloadRecord
 
 SAVERS: tuple[Drainer, ...] = ("descheduler", "autoscaler")
+_LATER = "other moves come first"
 
 
 def held_closed(state: State, by: Drainer) -> list[NodeRecord]:
@@ -39,10 +52,6 @@ def reopen_all(state: State, by: Drainer) -> list[Action]:
     return [
         Reopen(node=node.name, by=by, reason=f"the {by} no longer acts") for node in held_closed(state, by)
     ]
-
-
-def in_pool(nodes: Columns, pool: str) -> Mask:
-    return nodes.where(("pool", pool), lambda node: node.pool == pool, EVERY_ROW)
 
 
 def least_needed_first(state: State, among: Mask, passing: Container[str] = ()) -> Iterator[NodeRecord]:
@@ -71,12 +80,17 @@ class _Failure(NamedTuple):
     stuck: WorkloadRecord | None = None
     # How many had found one before it.
     after: int = 0
+    # The workload that may not move, if that is why.
+    hindered: WorkloadRecord | None = None
 
 
 @dataclass(slots=True)
 class VacatingMemory:
     # The nodes that cannot be emptied.
     dead_ends: Results[str, None] = field(default_factory=Results)
+    # Why each node was last passed over. That stands until the node has its turn again.
+    reasons: dict[str, str] = field(default_factory=dict)
+    pinned: Inspection[None] = field(default_factory=Inspection)
     demand: Demand = field(default_factory=Demand)
 
 
@@ -104,70 +118,45 @@ class Vacating:
         self._attempt(Reopen(node=node.name, by=self._by, reason=reason))
 
     def begin(self, among: Mask) -> None:
-        """Start on as many of these nodes as the budget allows.
-
-        None is begun while another has moves left to plan, whose room it might take.
-        """
-        state, mover, dead_ends = self._state, self._mover, self._memory.dead_ends
-        if self._blocked():
-            return
+        """Start on as many of these nodes as the budget allows, and say why each of the others stays."""
+        state, now = self._state, self._mover.now
         nodes = state.columns
-        among = among & (nodes.population > 0) & (nodes.population <= nodes.movable)
-        if not (among.any() and (among := among & self.dispensable(occupied=True)).any()):
+        if not (among := among & (nodes.population > 0) & ~drained(nodes)).any():
+            return
+        notes: Obstacles = {}
+        for reason, rows in kept(state, now, occupied=True):
+            notes.update(_note(nodes.name(row), reason) for row in np.flatnonzero(among & rows).tolist())
+            among = among & ~rows
+        pinned = self._memory.pinned
+        pinned.update(state, now, lambda node: _pinned(state, node), lambda state: state.accounts)
+        self._close_some(among & (nodes.population <= nodes.movable))
+        turn, reasons = "the fleet is paused" if state.status.paused else _LATER, self._memory.reasons
+        for name in map(nodes.name, np.flatnonzero(among & ~drained(state.columns)).tolist()):
+            key, words = _note(name, reasons.get(name, turn))
+            notes[key] = pinned.obstacles.get(key, words)
+        for name in reasons.keys() - state.accounts.keys():
+            del reasons[name]
+        self._mover.plan.obstacles = notes | self._mover.plan.obstacles
+
+    def _close_some(self, among: Mask) -> None:
+        """None is begun while another has moves left to plan, whose room it might take."""
+        state, mover, dead_ends = self._state, self._mover, self._memory.dead_ends
+        if not among.any() or self._blocked():
             return
         dead_ends.catch_up(state, mover.now, mover.contended)
-        if not (among & ~nodes.named(dead_ends.known)).any():
+        if not (among & ~state.columns.named(dead_ends.known)).any():
             return
         for node in least_needed_first(state, among, passing=dead_ends.known):
-            moves = self.may_go(node) and self._moves_to_empty(node)
+            moves = why_stay(state, node, mover.now) or self._moves_to_empty(node)
             drain = Drain(by=self._by, reason="its workloads fit on other nodes")
-            if moves and self._attempt(Close(node=node.name, drain=drain)):
+            if isinstance(moves, str):
+                self._memory.reasons[node.name] = moves
+            elif self._attempt(Close(node=node.name, drain=drain)):
+                self._memory.reasons.pop(node.name, None)
                 self._carry_out(moves)
                 if self._blocked():
                     return
                 dead_ends.catch_up(state, mover.now, mover.contended)
-
-    def dispensable(self, *, occupied: bool) -> Mask:
-        """The nodes that may go as far as their pools are concerned.
-
-        One that is occupied is emptied only below `useBelow`, and not just after its pool has grown.
-        """
-        state, nodes = self._state, self._state.columns
-        rows = nodes.where("dispensable", lambda node: not (node.keep or node.drain or node.fault), EVERY_ROW)
-        use = nodes.use()
-        for pool in state.pools.values():
-            kept = in_pool(nodes, pool.name)
-            if self._has_slack(pool, occupied):
-                if not occupied:
-                    continue
-                if has_settled(state, pool, self._mover.now):
-                    kept = kept & (use >= timers_of(state, pool).use_below)
-            rows = rows & ~kept
-        return rows
-
-    def may_go(self, node: NodeRecord) -> bool:
-        """Whether a node is ours to give up, and its pool can do without one more."""
-        state, pool = self._state, self._state.pools.get(node.pool or "")
-        if node.keep or node.drain or node.fault or state.status.paused:
-            return False
-        if node.spared_at and self._mover.now - node.spared_at < state.policy.moves.cool_down:
-            return False
-        if pool is None:
-            return True
-        if (
-            node.joining_since
-            and self._mover.now - node.joining_since < timers_of(state, pool).provision_timeout
-        ):
-            return False
-        return self._has_slack(pool, occupied=not state.accounts.of(node.name).empty)
-
-    def _has_slack(self, pool: PoolRecord, occupied: bool) -> bool:
-        if pool.fault or not pool.min:
-            return not pool.fault
-        nodes = self._state.columns
-        staying = in_pool(nodes, pool.name) & ~drained(nodes)
-        # Emptying one more is no gain while those that are empty already use up the pool's slack.
-        return int(np.count_nonzero(staying & (nodes.population > 0) if occupied else staying)) > pool.min
 
     def is_spare(self, node: NodeRecord) -> bool:
         """Whether waiting workloads and headroom do as well without an empty node."""
@@ -194,32 +183,37 @@ class Vacating:
         return "pooled" if node.pool in self._state.pools else "unpooled"
 
     def _idle(self, node: NodeRecord) -> Shunned:
-        return {"not worth filling": ~within(self._state, self._reach(node))}
+        return {"that are not worth filling": ~within(self._state, self._reach(node))}
 
-    def _moves_to_empty(self, node: NodeRecord) -> list[PlanMove]:
-        """With none, the node is remembered as a dead end."""
+    def _moves_to_empty(self, node: NodeRecord) -> list[PlanMove] | str:
+        """With a reason instead, the node is remembered as a dead end."""
         state, mover, account = self._state, self._mover, self._state.accounts.of(node.name)
-        residents = [state.workloads[name] for name in account.residents]
+        residents = oldest_first(state, node.name)
         grounds: list[Hashable] = [on_node(node.name)]
-        if account.incoming or account.migrating or not all(one.migratable for one in residents):
-            self._memory.dead_ends.add(node.name, None, grounds)
-            return []
-        residents = [one for one in residents if not one.move and not is_leaving(one)]
-        if needs := mover.room.shortage(node.name, residents, soft=True, reach=self._reach(node)):
+        if account.incoming or len(residents) < len(account.residents):
+            reason = "a workload is moving to or from it, or shutting down"
+        elif needs := mover.room.shortage(node.name, residents, soft=True, reach=self._reach(node)):
             groups = (need.shape.group for need in needs)
             grounds += [*needs, *(on_group(one.name) for one in groups if one and one.policy == "affinity")]
-        elif residents and not any(mover.hindrance(one, self._cause) for one in residents):
-            rehearsal = self._rehearse(node)
-            if not isinstance(rehearsal, _Failure):
-                return rehearsal
-            stuck = rehearsal.stuck
-            if stuck and (not rehearsal.after or self._is_stuck_in_any_case(stuck, node, residents)):
-                need = need_of(state, stuck, soft=True, reach=self._reach(node))
-                grounds += [need, *on_neighbours(state, shape_of(stuck))]
-            else:
-                grounds.append(ANYTHING)
+            reason = "its workloads do not all fit on the other nodes in use"
+        elif isinstance(rehearsal := self._rehearse(node), _Failure):
+            reason, grounds = rehearsal.reason, [*grounds, *self._grounds(rehearsal, node, residents)]
+        else:
+            return rehearsal
         self._memory.dead_ends.add(node.name, None, grounds, mover.next_timer(residents))
-        return []
+        return reason
+
+    def _grounds(
+        self, failure: _Failure, node: NodeRecord, residents: list[WorkloadRecord]
+    ) -> list[Hashable]:
+        """What would have to change, beyond the node itself, for a rehearsal to end otherwise."""
+        state, stuck = self._state, failure.stuck
+        if failure.hindered:
+            return list(on_kin(failure.hindered))
+        if stuck and (not failure.after or self._is_stuck_in_any_case(stuck, node, residents)):
+            need = need_of(state, stuck, soft=True, reach=self._reach(node))
+            return [need, *on_neighbours(state, shape_of(stuck)), *on_spread(stuck)]
+        return [ANYTHING]
 
     def _is_stuck_in_any_case(
         self, stuck: WorkloadRecord, node: NodeRecord, residents: list[WorkloadRecord]
@@ -240,8 +234,9 @@ class Vacating:
 
         residents = sorted(oldest_first(state, node.name), key=size, reverse=True)
         for workload in residents:
-            if hindrance := mover.hindrance(workload, self._cause):
-                return _Failure(f"{workload.name} cannot leave: {hindrance}")
+            hindrance = mover.hindrance(workload, self._cause)
+            if hindrance and not self._may_pass(node, workload):
+                return _Failure(f"{workload.name} cannot leave: {hindrance}", hindered=workload)
         moves: list[PlanMove] = []
         idle = self._idle(node)
         with state.speculation():
@@ -251,9 +246,8 @@ class Vacating:
                 # A node that cannot be emptied will not pass the workload on again.
                 anchored = state.columns.population > state.columns.movable
                 reason = f"{node.name} is being emptied"
-                move = mover.proposal(
-                    workload, self._cause, reason, idle, anchored if anchored.any() else None
-                )
+                rather = anchored if anchored.any() else None
+                move = mover.proposal(workload, self._cause, reason, idle, rather, counting=False)
                 if isinstance(move, str):
                     return _Failure(f"{workload.name} cannot leave: {move}", workload, len(moves))
                 moves.append(move)
@@ -276,14 +270,44 @@ class Vacating:
             state.put("nodes", node.name, replace(node, drain=None))
             return demand.met(state)
 
+    def _may_pass(self, node: NodeRecord, workload: WorkloadRecord) -> bool:
+        """Whether a workload of a closed node may be hindered only by an earlier move from there."""
+        state, mover = self._state, self._mover
+        if node.drain is None or mover.own_hindrance(workload, self._cause):
+            return False
+        since = mover.now - state.policy.moves.patience
+        return any(
+            move.source == node.name
+            and (move.finished_at is None or (move.state == "succeeded" and move.finished_at > since))
+            for move in state.moves.values()
+        )
+
     def _carry_out(self, moves: list[PlanMove]) -> None:
-        for move in moves:
-            if not self._attempt(move):
+        """No more is disturbed while a workload is held up by anything but its own service's move."""
+        state, mover = self._state, self._mover
+        free = [move for move in moves if not service_is_moving(state, state.workloads[move.workload])]
+        if any(mover.hindrance(state.workloads[move.workload], self._cause) for move in free):
+            return
+        for move in free:
+            if not (service_is_moving(state, state.workloads[move.workload]) or self._attempt(move)):
                 return
+
+
+def _note(node: str, reason: str) -> tuple[tuple[str, str], str]:
+    return ("node", node), f"{node} is not emptied, because {reason}"
+
+
+def _pinned(state: State, node: str) -> Finding[None] | None:
+    residents = map(state.workloads.__getitem__, state.accounts.of(node).residents)
+    if (oldest := min(filter(fixture, residents), key=age_of, default=None)) is None:
+        return None
+    return Finding(dict([_note(node, f"{oldest.name} cannot leave: {fixture(oldest)}")]))
 
 
 def _are_related(one: WorkloadRecord, other: WorkloadRecord) -> bool:
     """Whether where the other goes could open a node to the one."""
+    if other.devices:
+        return True
     if one.group and other.group and one.group.name == other.group.name:
         return True
     own = (rule.peers for rules in (one.peer_affinity, one.spread) for rule in rules)

@@ -17,6 +17,7 @@ from dunnage.engine.mobility import (
     lapse,
     lifted,
     over_budget,
+    would_start_first,
 )
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.seating import reseated
@@ -66,6 +67,8 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         planned_at=now,
         devices=devices,
         makes_room_for=proposal.makes_room_for,
+        starts_first=would_start_first(state, workload, to),
+        awaits_ready=bool(workload.lineage and workload.ready),
         explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
     )
     record = replace(workload, move=move.id, target=to, target_devices=devices)
@@ -73,7 +76,9 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         one.id: None for one in history(state, workload.name)[: 1 - MOVES_KEPT]
     }
     changes = Changes(moves=forgotten | {move.id: move}, workloads={workload.name: record})
-    yield MovePlanned(**head(move), uid=workload.uid, devices=devices, changes=changes)
+    yield MovePlanned(
+        **head(move), uid=workload.uid, devices=devices, starts_first=move.starts_first, changes=changes
+    )
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
@@ -181,7 +186,7 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
         changes.workloads[workload.name] = reseated(state, record)
         changes = replace(changes, explanations={workload.name: move.explanation})
     else:
-        changes.workloads[workload.name] = replace(record, migrating=False)
+        changes.workloads[workload.name] = replace(record, migrating=bool(record.detached_for))
     yield MoveFinished(**head(ended), outcome=outcome, detail=detail, changes=changes)
 
 

@@ -2,15 +2,19 @@
 
 The reserved room passes to a new workload of the same lineage once the old one is seen to be leaving, and so
 does the history, which keeps cool-downs and the cycle breaker working. If the old one is removed first, its
-record stays as `departed` to hold the room. The move has succeeded when the new one runs and the old is gone.
-One that is shutting down on a node that is down counts as gone, since the platform may never remove it.
+record stays as `departed` to hold the room. The move has succeeded when the new one is ready and the old is
+gone. One that is shutting down on a node that is down counts as gone, since the platform may never remove it.
+
+In a move that starts first, the old one is seen as `migrating` and goes on serving until the new one is
+ready. If such a move fails, the platform keeps the old one and ends the new.
 """
 
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.mobility import planned_in
+from dunnage.engine.availability import is_serving
+from dunnage.engine.mobility import URGENT, planned_in, spreads_worse
 from dunnage.engine.rules import Facts, moves
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
@@ -47,7 +51,7 @@ def _find_successor(state: State, move: Move, now: datetime) -> Facts:
     ]
     if fresh:
         yield hand_over(state, move, min(fresh, key=lambda one: (one.node is not None, one.arrival)))
-    elif gone and move.left_at is None:
+    elif (gone or (move.starts_first and not holder.ending)) and move.left_at is None:
         yield MoveAdvanced(**moves.head(move), changes=Changes(moves={move.id: replace(move, left_at=now)}))
     elif move.left_at and now - move.left_at > state.policy.moves.patience:
         yield from moves.end(state, move, "failed", "nothing came to replace the workload", now)
@@ -72,15 +76,60 @@ def hand_over(state: State, move: Move, successor: WorkloadRecord) -> MoveAdvanc
     return MoveAdvanced(**moves.head(move), successor=successor.name, changes=changes)
 
 
-def _conclude(state: State, move: Move, now: datetime) -> Facts:
+def _predecessor(state: State, move: Move) -> WorkloadRecord | None:
+    return state.workloads.get(move.workload) if move.workload != move.holder else None
+
+
+def _is_up(state: State, move: Move) -> bool:
     successor = state.workloads[move.holder]
-    predecessor = state.workloads.get(move.workload) if move.workload != successor.name else None
+    return is_serving(state, successor) if move.awaits_ready else successor.state == "running"
+
+
+def _awaiting_retirement(state: State, move: Move) -> WorkloadRecord | None:
+    """The old workload of a move that starts first, for as long as it could still be kept."""
+    old = _predecessor(state, move) if move.starts_first else None
+    return old if old and old.migrating and not old.ending else None
+
+
+def due_to_retire(state: State, move: Move) -> WorkloadRecord | None:
+    """The old workload of a running move that starts first, once its successor serves in its place."""
+    old = _awaiting_retirement(state, move)
+    return old if old and _is_up(state, move) and not _why_in_vain(state, move) else None
+
+
+def _why_in_vain(state: State, move: Move) -> str | None:
+    """Why a move's successor is no good, if it is not."""
+    successor = state.workloads[move.holder]
     if successor.state == "unschedulable":
-        yield from moves.end(state, move, "failed", f"its successor {successor.name} fits nowhere", now)
-    elif successor.state == "running" and successor.node == move.source:
-        yield from moves.end(state, move, "failed", f"its successor went back to {move.source}", now)
-    elif successor.node and successor.state == "running" and _is_gone(state, predecessor):
-        detail = None if successor.node == move.to else f"it was meant for {move.to}"
-        yield from moves.end(state, replace(move, to=successor.node), "succeeded", detail, now)
-    elif successor.target and now - successor.arrived_at > state.policy.moves.patience:
-        yield from moves.end(state, move, "failed", f"its successor {successor.name} was not placed", now)
+        return f"its successor {successor.name} fits nowhere"
+    if successor.ending:
+        return f"its successor {successor.name} is shutting down"
+    if successor.state != "running" or successor.node is None:
+        return None
+    if successor.node == move.source:
+        return f"its successor went back to {move.source}"
+    may_choose = move.cause not in URGENT and _awaiting_retirement(state, move)
+    if may_choose and spreads_worse(state, successor, move.source, successor.node):
+        return f"its successor went to {successor.node}, which would leave its service worse spread"
+    return None
+
+
+def _why_overdue(state: State, move: Move, now: datetime) -> str | None:
+    successor, limits = state.workloads[move.holder], state.policy.moves
+    waited = now - successor.arrived_at
+    if successor.target and waited > limits.patience:
+        return f"its successor {successor.name} was not placed"
+    if move.awaits_ready and not _is_up(state, move) and waited > limits.ready_within:
+        return f"its successor {successor.name} was not ready within {limits.ready_within}"
+    if _awaiting_retirement(state, move) and waited > limits.ready_within + limits.patience:
+        return "the platform did not end the workload, although its successor is ready"
+    return None
+
+
+def _conclude(state: State, move: Move, now: datetime) -> Facts:
+    node, failure = state.workloads[move.holder].node, _why_in_vain(state, move)
+    if not failure and node and _is_up(state, move) and _is_gone(state, _predecessor(state, move)):
+        detail = None if node == move.to else f"it was meant for {move.to}"
+        yield from moves.end(state, replace(move, to=node), "succeeded", detail, now)
+    elif failure := failure or _why_overdue(state, move, now):
+        yield from moves.end(state, move, "failed", failure, now)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler.growth import Growth, GrowthMemory, give_up_launches
 from dunnage.engine.planners.autoscaler.unneeded import Unneeded
+from dunnage.engine.planners.dispensable import dispensable, why_stay
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.stealing import Stealing
 from dunnage.engine.planners.vacating import Vacating, VacatingMemory, least_needed_first
@@ -50,9 +51,12 @@ class Autoscaler:
         idle = due & (state.columns.population == 0)
         leaving: dict[str, list[str]] = defaultdict(list)
         with state.speculation():
-            for node in [*emptied, *least_needed_first(state, idle & vacating.dispensable(occupied=False))]:
+            for node in [
+                *emptied,
+                *least_needed_first(state, idle & dispensable(state, now, occupied=False)),
+            ]:
                 if node.pool in state.pools and (
-                    node.drain or (vacating.may_go(node) and vacating.is_spare(node))
+                    node.drain or (not why_stay(state, node, now) and vacating.is_spare(node))
                 ):
                     leaving[node.pool].append(node.name)
                     state.put("nodes", node.name, replace(node, drain=_LEAVING))

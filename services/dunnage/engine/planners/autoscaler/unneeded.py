@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 import numpy as np
 
 from dunnage.engine.columns import Columns, Ints, Mask
+from dunnage.engine.planners.dispensable import in_pool
 from dunnage.engine.planners.memory.news import TIMELESS, RowFollower
 from dunnage.engine.planners.prospects import drained
-from dunnage.engine.planners.vacating import in_pool
 from dunnage.engine.sizing import has_settled, timers_of
 from dunnage.engine.state import State
 

@@ -8,7 +8,14 @@ from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.descheduler.clearing import make_room
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector, NodeDetector
 from dunnage.engine.planners.memory.inspection import Finding, Inspection
-from dunnage.engine.planners.memory.results import Results, on_group, on_neighbours, on_node
+from dunnage.engine.planners.memory.results import (
+    Results,
+    on_group,
+    on_neighbours,
+    on_node,
+    on_service,
+    on_spread,
+)
 from dunnage.engine.planners.mover import NO_DESTINATION, Mover
 from dunnage.engine.planners.prospects import need_of
 from dunnage.engine.shape import shape_of
@@ -89,7 +96,7 @@ class Relief:
             if step and stuck is not None:
                 grounds = [
                     on_node(node),
-                    *map(on_group, finding.groups),
+                    *finding.grounds,
                     *self._grounds(stuck, detector.name),
                 ]
                 patrol.dead_ends.add(node, _DeadEnd(stuck, found), grounds, finding.until)
@@ -100,9 +107,12 @@ class Relief:
         return obstacles
 
     def _examine(self, detector: NodeDetector, node: str) -> Finding[str]:
-        finding: Finding[str] = Finding({}, groups=detector.groups(self._state, node))
+        grounds = set(map(on_group, detector.groups(self._state, node)))
+        finding: Finding[str] = Finding({}, grounds=grounds)
         if candidates := list(detector.detect_on(self._state, node)):
             for workload, reason, _ in candidates:
+                if workload.service:
+                    grounds.add(on_service(workload.service))
                 if hindrance := self._mover.hindrance(workload, detector.name):
                     finding.obstacles["workload", workload.name] = _words(workload, reason, hindrance)
                 else:
@@ -114,6 +124,7 @@ class Relief:
         for workload in stuck:
             yield need_of(self._state, workload, soft=cause not in URGENT)
             yield from on_neighbours(self._state, shape_of(workload))
+            yield from on_spread(workload)
 
     def _try(
         self, cause: str, candidates: Iterable[Candidate], obstacles: Obstacles

@@ -1,1 +1,1 @@
-"""What planners remember between passes. It only spares work: a plan is always that of a fresh planner."""
+"""What planners remember between passes. It only spares work, and never changes a plan's actions."""

@@ -1,7 +1,7 @@
 """What was found on each node by looking at that node alone. Only those that changed are looked at again."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeVar
@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from dunnage.engine.indexes import Index
 from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.memory.news import Follower
+from dunnage.engine.planners.memory.results import on_kin
 from dunnage.engine.state import State
 
 T = TypeVar("T")
@@ -34,9 +35,9 @@ class Finding(Generic[T]):
     obstacles: Obstacles
     # What there is to do about the node, if anything.
     work: T | None = None
-    # When time alone may change it, and the groups whose members on other nodes count too.
+    # When time alone may change it, and the groups and services whose members on other nodes count too.
     until: datetime | None = None
-    groups: Collection[str] = ()
+    grounds: Collection[Hashable] = ()
 
 
 class Inspection(Generic[T]):
@@ -50,7 +51,7 @@ class Inspection(Generic[T]):
         self.obstacles: Obstacles = {}
         self.work = ByName[T]()
         self._until: dict[str, datetime] = {}
-        self._by_group = Index[str]()
+        self._resting_on = Index[Hashable]()
 
     def update(
         self,
@@ -67,7 +68,7 @@ class Inspection(Generic[T]):
         else:
             stale = news.nodes.union(
                 (name for name, until in self._until.items() if until <= now),
-                *(self._by_group.of(one.group.name) for one in news.workloads if one.group),
+                *(self._resting_on.of(ground) for changed in news.workloads for ground in on_kin(changed)),
             )
         for name in self.findings.keys() & stale:
             self._drop(name)
@@ -76,15 +77,15 @@ class Inspection(Generic[T]):
                 self._keep(name, finding)
 
     def _keep(self, name: str, finding: Finding[T]) -> None:
-        if finding.obstacles or finding.work is not None or finding.until or finding.groups:
+        if finding.obstacles or finding.work is not None or finding.until or finding.grounds:
             self.findings[name] = finding
             self.obstacles |= finding.obstacles
             if finding.work is not None:
                 self.work.put(name, finding.work)
             if finding.until:
                 self._until[name] = finding.until
-            for group in finding.groups:
-                self._by_group.file(group, name, True)
+            for ground in finding.grounds:
+                self._resting_on.file(ground, name, True)
 
     def _drop(self, name: str) -> None:
         finding = self.findings.pop(name)
@@ -92,5 +93,5 @@ class Inspection(Generic[T]):
             del self.obstacles[key]
         self.work.put(name, None)
         self._until.pop(name, None)
-        for group in finding.groups:
-            self._by_group.file(group, name, False)
+        for ground in finding.grounds:
+            self._resting_on.file(ground, name, False)

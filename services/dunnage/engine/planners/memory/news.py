@@ -59,6 +59,10 @@ def _add(news: News, state: State, table: str, key: str, old: Any, new: Any) -> 
     if table == "nodes":
         news.nodes.add(key)
         news.records.append((old, new))
+        if (old and old.ready) != (new and new.ready):
+            # Whether a replica serves depends on its node.
+            residents = map(state.workloads.__getitem__, state.accounts.of(key).residents)
+            news.workloads += [resident for resident in residents if resident.service]
     elif table == "workloads":
         news.workloads += both
     elif table == "moves":

@@ -12,12 +12,12 @@ from dunnage.engine.planners.prospects import Need, has_plug_in_filters, met_on
 from dunnage.engine.shape import Shape, labels_of, taints_of
 from dunnage.engine.state import State
 from dunnage_schemas.constraints import NAME_KEY, Peers
-from dunnage_schemas.records import NodeRecord
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# What a result can rest on, besides needs, peers, rules, and nodes and groups by name.
+# What a result can rest on, besides needs, peers, rules, and nodes, groups and services by name.
 ANYTHING = "anything"
 _TOPOLOGY = "which nodes there are, with their labels and taints, and which are closed"
 WIDE_RULES = "the workloads that keep others from more than their own node"
@@ -90,8 +90,7 @@ class Results(Generic[K, V]):
                 yield from workload.peer_affinity
                 if any(rule.apart and rule.topology_key != NAME_KEY for rule in workload.peer_affinity):
                     yield WIDE_RULES
-            if workload.group:
-                yield on_group(workload.group.name)
+            yield from on_kin(workload)
         if self._needs:
             nodes = state.columns
             rows = np.array([nodes.row_of[name] for name in news.nodes if name in nodes.row_of], np.intp)
@@ -106,6 +105,28 @@ def on_node(name: str) -> Hashable:
 def on_group(name: str) -> Hashable:
     """The group's members and their moves."""
     return "group", name
+
+
+def on_service(name: str) -> Hashable:
+    """The service's replicas, their moves, and whether their nodes are ready."""
+    return "service", name
+
+
+def on_kin(workload: WorkloadRecord) -> Iterator[Hashable]:
+    """The workload's group and service."""
+    if workload.group:
+        yield on_group(workload.group.name)
+    if workload.service:
+        yield on_service(workload.service)
+
+
+def on_spread(workload: WorkloadRecord) -> Iterator[Hashable]:
+    """All beyond a node itself that decides whether a move there would leave a service worse spread."""
+    grounds: list[Hashable] = [on_service(workload.service)] if workload.service else []
+    grounds += [rule.peers for rule in workload.spread if rule.soft]
+    grounds += [rule.peers for rule in workload.peer_affinity if rule.apart and rule.weight]
+    if grounds:
+        yield from (_TOPOLOGY, *grounds)
 
 
 def on_neighbours(state: State, shape: Shape) -> Iterator[Hashable]:
