@@ -58,7 +58,7 @@ class History:
         old, new = self.fleet.state.workloads.get(name), self._workload()
         if old is None:
             return new
-        field = self.pick(["requests", "requests", "labels", "node", "migratable", "ending"])
+        field = self.pick(["requests", "requests", "labels", "node", "migratable", "ending", "ready"])
         return replace(as_reported(old, Workload), **{field: getattr(new, field)})
 
     def _constraints(self):
@@ -79,6 +79,20 @@ class History:
             "device": {"gpu": pick([0.5, 1])},
             "wish": {"step": {"cpu": 1}, "reserved": {"cpu": 1}},
             "ballast": {"ballast": True},
+            "service": {"service": pick("st")},
+            "replica": {
+                **dict.fromkeys(("service", "lineage"), pick("uvw")),
+                "ready": self._maybe(0.8),
+                "startsFirst": self._maybe(0.5),
+                "deferred": "not now" if self._maybe(0.1) else None,
+            },
+            "soft": pick(
+                [
+                    {"spread": [{"peers": peers, "soft": True, "topologyKey": "zone"}]},
+                    {"peerAffinity": [{"peers": peers, "apart": True, "weight": 1}]},
+                    {"group": {"name": "j", "policy": "soft-anti-affinity"}},
+                ]
+            ),
             "lineage": {"lineage": "line", "foreign": self._maybe(0.3)},
         }
 
@@ -106,6 +120,7 @@ class History:
             traits=pick([[], ["T"]]),
             taints=[{"key": "k", "effect": pick(["NoSchedule", "NoExecute"])}] * self._maybe(0.1),
             cordoned=self._maybe(0.1),
+            ready=self._maybe(0.95),
             writableRatios=["cpu"] if self._maybe(0.3) else None,
         )
 

@@ -151,7 +151,7 @@ def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
         fleet.start_moves()
         fleet.replace_movers()
         answer = Explanation(workload=f"{tag}-asked", reason="", pipeline="pack", nodes=1)
-        claim = Claim(workload=workload(f"{tag}-held", 0.001))
+        claim = Claim(workload=workload(f"{tag}-held", 0))
         hold = TakeHold(claim=claim, node="lasting", duration=Duration(seconds=5), explanation=answer)
         fleet.accept(hold, Advise(explanation=answer))
         fleet.schedule()
@@ -223,6 +223,18 @@ def cluster_objects(tag):
         objects.pod(
             f"{space}/a", on=host, labels={"app": tag}, volumes=objects.claimed("data"), phase="Running"
         ),
+        objects.manifest("Deployment", f"{space}/{tag}"),
+        objects.manifest("Service", f"{space}/{tag}", spec={"selector": {"app": tag}}),
+        objects.manifest("ResourceQuota", f"{space}/{tag}", spec={"hard": {"pods": 9}}),
+        objects.pod(f"{space}/replica", on=host)
+        | {
+            "metadata": {
+                "namespace": space,
+                "name": "replica",
+                "labels": {"app": tag, "pod-template-hash": "h"},
+                "ownerReferences": [{"kind": "ReplicaSet", "name": f"{tag}-h", "controller": True}],
+            }
+        },
         objects.pod(f"{space}/lost", volumes=objects.claimed("never")),
         objects.pod(f"{space}/bad", "many", on=host),
         objects.pod(f"{space}/stray", "many", on=f"{host}-unknown"),
@@ -242,7 +254,7 @@ def test_picture_of_a_cluster_stops_growing(order):
                 picture.events()
 
     assert_flat(play, lambda: attributes("picture", picture, "store") | attributes("store", picture.store))
-    assert (len(picture.nodes), len(picture.workloads), len(picture.faults)) == (2, 4, 4)
+    assert (len(picture.nodes), len(picture.workloads), len(picture.faults)) == (2, 5, 4)
 
 
 def test_actuator_forgets_calls_that_are_no_longer_due():

@@ -40,6 +40,7 @@ def platform(
     from dunnage.platforms.kubernetes.announcer import Announcer
     from dunnage.platforms.kubernetes.api import Api
     from dunnage.platforms.kubernetes.marker import ClusterMarker
+    from dunnage.platforms.kubernetes.replacer import PodReplacer
     from dunnage.platforms.kubernetes.watcher import ClusterWatcher
     from dunnage.runtime.ports import Platform
     from dunnage.runtime.tie import Tie
@@ -54,6 +55,7 @@ def platform(
     return Platform(
         watcher=ClusterWatcher(api, tie, stance, beat),
         actuator=ClusterActuator(acting, announcer),
+        replacer=PodReplacer(acting),
         marker=ClusterMarker(acting, announcer),
         tie=tie,
         closers=(announcer.close, api.close),

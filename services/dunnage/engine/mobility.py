@@ -77,9 +77,12 @@ def over_budget(state: State, workload: WorkloadRecord, to: str | None = None) -
 
 
 def service_is_moving(state: State, workload: WorkloadRecord) -> bool:
-    """A service's replicas move one at a time."""
-    holders = (state.workloads[move.holder] for move in state.active_moves()) if workload.service else ()
-    return any(holder.service == workload.service for holder in holders)
+    """A service's replicas move one at a time, and a move that failed counts until it is undone."""
+    if workload.service is None:
+        return False
+    moving = (*(move.holder for move in state.active_moves()), *state.flagged.of("detached"))
+    others = (state.workloads[name] for name in moving)
+    return any(other.service == workload.service and (other.move or not other.ending) for other in others)
 
 
 def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:

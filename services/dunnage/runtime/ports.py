@@ -40,7 +40,21 @@ class Actuator(Protocol):
         """Resize a workload to its `reserved`."""
 
     async def move(self, move: Move, workload: WorkloadRecord) -> Events:
-        """Begin a move that has passed its last check."""
+        """Begin a move that has passed its last check.
+
+        With `starts_first`, that is to have a successor started. The workload must go on running, and the
+        watcher reports it as `migrating` and `detached_for` the move.
+        """
+
+
+class Replacer(Protocol):
+    """For a platform that reports workloads with `starts_first`."""
+
+    async def retire(self, move: Move, workload: WorkloadRecord) -> Events:
+        """End a detached workload, whose successor is ready."""
+
+    async def restore(self, workload: WorkloadRecord) -> Events:
+        """Make a detached workload a replica again, and end the one that is then too many."""
 
 
 class Marker(Protocol):
@@ -108,6 +122,7 @@ class Platform:
     # With a watcher of its own, nothing is decided before the first sync.
     watcher: Watcher | None = None
     actuator: Actuator | None = None
+    replacer: Replacer | None = None
     marker: Marker | None = None
     ratios: RatioWriter | None = None
     pools: PoolProvider | None = None

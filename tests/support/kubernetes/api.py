@@ -20,6 +20,7 @@ NAMESPACED = {
     "VirtualMachineMigration": NEON,
     "VirtualMachine": NEON,
     "PodDisruptionBudget": "policy/v1",
+    "ResourceQuota": CORE,
     "Pod": CORE,
     "PersistentVolumeClaim": CORE,
     "ResourceClaim": "resource.k8s.io/v1",

@@ -18,7 +18,7 @@ MANIFESTS = [ROOT / "infra" / "kubernetes", NEONVM]
 # Not the node lifecycle controller, which would find that no kubelet reports and evict everything.
 CONTROLLERS = (
     "replicaset deployment statefulset daemonset disruption garbage-collector namespace"
-    " persistentvolume-binder"
+    " persistentvolume-binder resourcequota"
 )
 # The controllers' and the scheduler's usual rate limits would only slow the tests down.
 CALLS_A_SECOND = 1000
@@ -127,6 +127,8 @@ class ControlPlane:
             "--endpoint-reconciler-type=none",
             # Each of these leaves work for a kubelet or a controller that does not run here.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection",
+            # Some distributions switch it on, so the shipped roles have to satisfy it.
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--feature-gates=WatchList=false",  # it needs a newer etcd than conda-forge has
             "--shutdown-watch-termination-grace-period=1s",
             f"--audit-policy-file={audit}",

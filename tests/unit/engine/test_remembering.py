@@ -52,6 +52,12 @@ def reloaded(state):
     return copy
 
 
+def comparable(plan):
+    """Of the several reasons that a node may have to stay, a planner keeps the one that it found first."""
+    obstacles = {key: words.partition(" is not emptied, because")[0] for key, words in plan.obstacles.items()}
+    return plan.actions, obstacles
+
+
 def plans_checked_against_fresh_planners(fleet):
     """The fresh ones also do without every count that spares a search."""
     state, now = fleet.state, fleet.now
@@ -71,7 +77,7 @@ def plans_checked_against_fresh_planners(fleet):
         fleet.rater.plan(state, now),
         fleet.balancer.plan(state),
     ]
-    assert plans == fresh
+    assert list(map(comparable, plans)) == list(map(comparable, fresh))
     assert fleet.autoscaler.unneeded_since == autoscaler.unneeded_since
     return plans
 
@@ -126,6 +132,18 @@ OPENINGS = {
         {"spread": rule("peer")},
         [peer(), replace(peer(), name="b")],
         WorkloadRemoval(name="b"),
+    ),
+    "its fellow replica leaves": ({"service": "s"}, peer(service="s"), WorkloadRemoval(name="peer")),
+    "its fellow replica changes zones": ({"service": "s"}, peer(service="s"), zoned("tiny", "c", 1)),
+    "its soft peer leaves": (
+        {"peerAffinity": rule("peer", apart=True, weight=1)},
+        peer(),
+        WorkloadRemoval(name="peer"),
+    ),
+    "its fellow replica's node comes up": (
+        {"service": "s", "lineage": "s"},
+        [replace(zoned("tiny", "c", 1), ready=False), peer(service="s")],
+        zoned("tiny", "c", 1),
     ),
     "a sample ages": ({}, Metric(name="cpu_steal_pct", value=50, node="roomy"), timedelta(minutes=6)),
     "a failure is forgotten": ({}, [MoveRequest(workload="w"), "failed"], timedelta(minutes=11)),

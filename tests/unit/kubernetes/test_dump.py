@@ -146,9 +146,9 @@ def test_typed_lists_and_several_documents_are_read_and_other_kinds_are_skipped(
         "items": [{"metadata": {"name": "p", "namespace": "shop"}}],
     }
     lookalike = node("of-another-api") | {"apiVersion": "longhorn.io/v1beta2"}
-    fleet = read(text=yaml.safe_dump_all([node("n1"), pods, manifest("Service", "web"), lookalike]))
+    fleet = read(text=yaml.safe_dump_all([node("n1"), pods, manifest("Secret", "web"), lookalike]))
     assert [one.name for one in (*fleet.nodes, *fleet.workloads)] == ["n1", "shop/p"]
-    assert "skipped: 'Node of longhorn.io/v1beta2', 'Service'" in capsys.readouterr().err
+    assert "skipped: 'Node of longhorn.io/v1beta2', 'Secret'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

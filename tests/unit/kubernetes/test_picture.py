@@ -25,5 +25,6 @@ def test_a_budget_that_closes_or_opens_concerns_only_its_own_pods():
     assert [(one.name, one.migratable) for one in picture.events()] == [("default/a", False)]
     for status, movable in ((CLOSED, False), ({}, True)):
         put(picture, BUDGETS, budget("default/b") | status)
+        picture.store.catch_up()
         assert list(picture.store.dirty[PODS]) == ["default/b"]
         assert [one.migratable for one in picture.events()] == [movable]

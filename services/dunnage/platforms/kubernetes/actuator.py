@@ -9,7 +9,9 @@ from dunnage.platforms.kubernetes.api import Api, ApiError
 from dunnage.platforms.kubernetes.approvals import approve
 from dunnage.platforms.kubernetes.kinds import MIGRATIONS, PODS
 from dunnage.platforms.kubernetes.marker import pod_of
+from dunnage.platforms.kubernetes.replacer import detach, evict
 from dunnage.platforms.kubernetes.translate import neon
+from dunnage.platforms.kubernetes.translate.detachment import detachment_of
 from dunnage.platforms.kubernetes.wire import Pod
 from dunnage.runtime.ports import Events, NotYet
 from dunnage_schemas.inbound import MoveFinish, PlacementFailure
@@ -55,10 +57,14 @@ class ClusterActuator:
         if (pod := await self._undisturbed(workload)) is None:
             return []
         try:
-            machine = neon.machine_of(pod)
-            await (self._migrate(pod, machine, move) if machine else self._evict(pod))
+            if machine := neon.machine_of(pod):
+                await self._migrate(pod, machine, move)
+            elif not move.starts_first:
+                await evict(self._api, pod)
+            elif not await detach(self._api, pod, move):
+                return [MoveFinish(id=move.id, outcome="failed", reason="it is no longer a Deployment's pod")]
         except ApiError as error:
-            if error.status == 429:
+            if error.status == 429 or (error.status == 409 and move.starts_first):
                 raise NotYet(str(error)) from None
             if error.is_passing:
                 raise
@@ -72,16 +78,9 @@ class ClusterActuator:
 
     async def _undisturbed(self, workload: WorkloadRecord) -> Pod | None:
         pod = await pod_of(self._api, workload)
-        return None if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) else pod
-
-    async def _evict(self, pod: Pod) -> None:
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.metadata.name},
-            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
-        }
-        await self._api.call("POST", PODS.path(pod.key, "eviction"), eviction)
+        if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) or detachment_of(pod):
+            return None
+        return pod
 
     async def _migrate(self, pod: Pod, machine: str, move: Move) -> None:
         migration, namespace = neon.migration_for(pod, machine, move.id), f"{pod.metadata.namespace}/"

@@ -23,7 +23,7 @@ from dunnage_schemas.quantities import parse_amount
 Objects = dict[Kind[Any], list[Object]]
 
 _BY_NAME = {kind.name: kind for kind in WATCHED}
-_NAMESPACED = ("Pod", "PersistentVolumeClaim", "PodDisruptionBudget", "VirtualMachineMigration")
+_CLUSTER_WIDE = ("Node", "Namespace", "PersistentVolume", "CSINode", "NodeAssignmentGroup")
 _encoder = msgspec.json.Encoder(enc_hook=str)
 
 
@@ -47,7 +47,7 @@ class Dump:
                 self.skipped.add(f"{name} of {tree['apiVersion']}" if kind else name)
                 continue
             one, found = _decoded(kind, tree), self.objects.setdefault(kind, {})
-            if name in _NAMESPACED and not one.metadata.namespace:
+            if name not in _CLUSTER_WIDE and not one.metadata.namespace:
                 one = replace(one, metadata=replace(one.metadata, namespace="default"))
             if not one.metadata.name or len(one.key) > 512:
                 raise BadFile(document.path, document.place(route), f"this {name} has no usable name")

@@ -73,6 +73,11 @@ CLAIMS = Kind("PersistentVolumeClaim", "v1", "persistentvolumeclaims", wire.Clai
 VOLUMES = Kind("PersistentVolume", "v1", "persistentvolumes", wire.Volume)
 CSI_NODES = Kind("CSINode", "storage.k8s.io/v1", "csinodes", wire.CsiNode)
 BUDGETS = Kind("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets", wire.Budget, optional=True)
+DEPLOYMENTS = Kind("Deployment", "apps/v1", "deployments", wire.Replicated, optional=True)
+REPLICA_SETS = Kind("ReplicaSet", "apps/v1", "replicasets", wire.Replicated, optional=True)
+STATEFUL_SETS = Kind("StatefulSet", "apps/v1", "statefulsets", wire.Replicated, optional=True)
+SERVICES = Kind("Service", "v1", "services", wire.Service, optional=True)
+QUOTAS = Kind("ResourceQuota", "v1", "resourcequotas", wire.Quota, optional=True)
 GROUPS = Kind(
     "NodeAssignmentGroup", "assignments.kube-valet.io/v1alpha1", "nodeassignmentgroups", wire.Custom, True
 )
@@ -88,6 +93,11 @@ WATCHED: tuple[Kind[Object], ...] = (
     VOLUMES,
     CSI_NODES,
     BUDGETS,
+    DEPLOYMENTS,
+    REPLICA_SETS,
+    STATEFUL_SETS,
+    SERVICES,
+    QUOTAS,
     GROUPS,
     MIGRATIONS,
 )

@@ -3,12 +3,13 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from dunnage.platforms.kubernetes.api import Api
+from dunnage.platforms.kubernetes.api import MERGE, STRATEGIC, Api
 from dunnage.platforms.kubernetes.informer import listing
-from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, Kind
+from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, PODS, Kind
 from dunnage.platforms.kubernetes.rewriting import rewrite
 from dunnage.platforms.kubernetes.translate import groups, marks
-from dunnage.platforms.kubernetes.wire import Node, Object, Unreadable
+from dunnage.platforms.kubernetes.translate.detachment import attaching_patch
+from dunnage.platforms.kubernetes.wire import Node, Object, Pod, Unreadable
 from dunnage.runtime.tasks import Interrupted
 
 
@@ -27,11 +28,14 @@ async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterato
     async def change(kind: Kind[Any], one: Object, patch_for: Any) -> tuple[str, str | None]:
         try:
             if not dry_run:
-                await rewrite(api, kind, one.key, patch_for)
+                await rewrite(api, kind, one.key, patch_for, style=STRATEGIC if kind is PODS else MERGE)
         except Interrupted as error:
             return f"{kind.name} {one.key}", str(error)
         return f"{kind.name} {one.key}", None
 
+    for pod in (await listing(api, PODS, PODS.decode)).objects:
+        if isinstance(pod, Pod) and attaching_patch(pod):
+            yield await change(PODS, pod, attaching_patch)
     cleared = True
     for node in (await listing(api, NODES, NODES.decode)).objects:
         if isinstance(node, Unreadable) or clear(node):

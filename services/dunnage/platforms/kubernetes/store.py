@@ -4,24 +4,32 @@ Whatever a translation asks through `Surroundings` is noted, so that a change to
 budget has just the pods that read it translated again.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
 
 from dunnage.engine.indexes import Index
-from dunnage.platforms.kubernetes.kinds import BUDGETS, NODES, PODS, Kind
-from dunnage.platforms.kubernetes.translate import eviction, neon
+from dunnage.platforms.kubernetes.kinds import BUDGETS, NODES, PODS, SERVICES, Kind
+from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.pods import rejection_of, takes_room
-from dunnage.platforms.kubernetes.translate.volumes import attach_limits
-from dunnage.platforms.kubernetes.wire import Budget, CsiNode, Object, Pod, Unreadable
+from dunnage.platforms.kubernetes.translate.volumes import attach_limits, claims_of
+from dunnage.platforms.kubernetes.wire import Budget, CsiNode, Object, Pod, Quota, Service, Unreadable
+from dunnage.runtime.tasks import now
 
 W = TypeVar("W", bound=Object)
-# A kind's plural and an object's key, or else one of the headings below and a key under it.
-Topic = tuple[str, str]
+A = TypeVar("A")
+# A kind's plural and an object's key, one of the headings below and a key under it, a question, or a moment.
+Topic = Hashable
 
-_TARGETS, _LIMITS = "migration targets", "attach limits"
-# A closed budget is filed by the labels that it matches, so that a pod need not look at them all.
-_CLOSED_BUDGETS, _BUDGET_LABELS = "closed budgets", "labels of closed budgets"
+_TARGETS, _LIMITS, _QUOTAS, _USERS = "migration targets", "attach limits", "quotas", "users of claims"
+# A Service or budget is filed by the labels that it matches, so that a pod need not look at them all.
+_SELECTORS, _LABELS = "selectors", "labels of selectors"
+
+
+class _Question(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Hashable, ...]
 
 
 class Store:
@@ -34,8 +42,13 @@ class Store:
         # Under each heading's key, some words, each with the objects that put it there.
         self._words: dict[Topic, Index[str]] = {}
         self._readers: dict[Kind[Any], Index[Topic]] = {PODS: Index(), NODES: Index()}
-        self._read: dict[Topic, set[Topic]] = {}
+        self._read: dict[Hashable, set[Topic]] = {}
         self._reading: set[Topic] = set()
+        # The questions that some translation rests on, those that read each topic, and those to ask again.
+        self._answers: dict[_Question, Any] = {}
+        self._askers: dict[Topic, set[_Question]] = {}
+        self._doubtful: dict[_Question, None] = {}
+        self._alarms: set[datetime] = set()
 
     def of(self, kind: Kind[W]) -> dict[str, W | Unreadable]:
         return self._objects.get(kind, {})
@@ -63,20 +76,39 @@ class Store:
         self.dirty.setdefault(kind, {})[key] = None
 
     def catch_up(self) -> None:
-        """Call before `dirty` is read."""
+        """Add to `dirty` whatever rests on an answer that has changed, or on a moment that has come."""
+        present = now()
+        for moment in sorted(moment for moment in self._alarms if moment <= present):
+            self._alarms.remove(moment)
+            self._touch(moment)
+        doubtful, self._doubtful = self._doubtful, {}
+        for question in doubtful:
+            if question in self._answers and self._answers[question] != self._answer(question):
+                self._touch(question)
 
     @contextmanager
     def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
         """What is asked within the block is what this object's translation now rests on."""
-        self._reading = set()
-        try:
+        with self._noting((kind.plural, key), lambda topic, read: self._file_reader(kind, key, topic, read)):
             yield
-        finally:
-            before = self._read.pop((kind.plural, key), set())
-            for topic in before ^ self._reading:
-                self._readers[kind].file(topic, key, topic in self._reading)
-            if self._reading:
-                self._read[kind.plural, key], self._reading = self._reading, set()
+
+    def ask(self, question: Callable[..., A], *arguments: Hashable) -> A:
+        asked = _Question(question, arguments)
+        answer: A = self._answers[asked] if asked in self._answers else self._answer(asked)
+        self._reading.add(asked)
+        return answer
+
+    def is_before(self, moment: datetime) -> bool:
+        if moment <= now():
+            return False
+        self._alarms.add(moment)
+        self._reading.add(moment)
+        return True
+
+    def find_readable(self, kind: Kind[W], key: str) -> W | None:
+        self._reading.add((kind.plural, key))
+        found = self.of(kind).get(key)
+        return None if isinstance(found, Unreadable) else found
 
     def find(self, kind: Kind[W], key: str) -> W | None:
         self._reading.add((kind.plural, key))
@@ -88,12 +120,22 @@ class Store:
     def knows(self, kind: Kind[Object]) -> bool:
         return kind in self._objects
 
-    def closed_budgets(self, pod: Pod) -> Iterator[Budget]:
+    def selecting(self, kind: Kind[Object], pod: Pod) -> Iterator[str]:
         namespace, labels = pod.metadata.namespace, pod.metadata.labels
-        for names in self._under((_BUDGET_LABELS, namespace)):
-            matched = {name: labels[name] for name in names.split() if name in labels}
-            keys = self._under(_budgets_matching(namespace, matched))
-            yield from filter(None, (self.find(BUDGETS, key) for key in keys))
+        for names in self._under((_LABELS, kind.plural, namespace)):
+            keys = names.split()
+            if all(name in labels for name in keys):
+                yield from self._under(_matching(kind, namespace, {name: labels[name] for name in keys}))
+
+    def quotas(self, namespace: str) -> Iterable[str]:
+        return self._under((_QUOTAS, namespace))
+
+    def is_shared(self, claim: str) -> bool:
+        return self.ask(Store._has_several_users, claim)
+
+    def _has_several_users(self, claim: str) -> bool:
+        self._reading.add((_USERS, claim))
+        return len(self._words.get((_USERS, claim), ())) > 1
 
     def has_migration_target(self, machine: str) -> bool:
         return bool(self._under((_TARGETS, machine)))
@@ -117,10 +159,47 @@ class Store:
     def _touch(self, topic: Topic) -> None:
         for kind, readers in self._readers.items():
             self.dirty[kind].update(dict.fromkeys(sorted(readers.of(topic))))
+        self._doubtful.update(dict.fromkeys(self._askers.get(topic, ())))
+
+    @contextmanager
+    def _noting(self, reader: Hashable, file: Callable[[Topic, bool], None]) -> Iterator[None]:
+        """Call `file` for each topic that the block reads and did not read last time, and the reverse."""
+        outer, self._reading = self._reading, set()
+        try:
+            yield
+        finally:
+            read, self._reading = self._reading, outer
+            for topic in self._read.pop(reader, set()) ^ read:
+                file(topic, topic in read)
+            if read:
+                self._read[reader] = read
+
+    def _answer(self, question: _Question) -> Any:
+        with self._noting(question, lambda topic, read: self._file_asker(question, topic, read)):
+            answer = self._answers[question] = question.function(self, *question.arguments)
+        return answer
+
+    def _file_reader(self, kind: Kind[Any], key: str, topic: Topic, read: bool) -> None:
+        self._readers[kind].file(topic, key, read)
+        if isinstance(topic, _Question) and not any(topic in readers for readers in self._readers.values()):
+            del self._answers[topic]
+            for unread in self._read.pop(topic, ()):
+                self._file_asker(topic, unread, False)
+
+    def _file_asker(self, question: _Question, topic: Topic, read: bool) -> None:
+        askers = self._askers.setdefault(topic, set())
+        (askers.add if read else askers.remove)(question)
+        if not askers:
+            del self._askers[topic]
 
 
-def _budgets_matching(namespace: str, labels: Mapping[str, str]) -> Topic:
-    return _CLOSED_BUDGETS, f"{namespace} {sorted(labels.items())}"
+def _matching(kind: Kind[Any], namespace: str, labels: Mapping[str, str]) -> Topic:
+    return _SELECTORS, kind.plural, namespace, *sorted(labels.items())
+
+
+def _selector(kind: Kind[Any], owner: Object, labels: Mapping[str, str]) -> Iterator[tuple[Topic, str]]:
+    yield (_LABELS, kind.plural, owner.metadata.namespace), " ".join(sorted(labels))
+    yield _matching(kind, owner.metadata.namespace, labels), owner.key
 
 
 def _entries(one: Object | None) -> Iterator[tuple[Topic, str]]:
@@ -128,9 +207,13 @@ def _entries(one: Object | None) -> Iterator[tuple[Topic, str]]:
     if isinstance(one, Pod):
         if neon.is_migration_target(one) and takes_room(one) and (machine := neon.machine_of(one)):
             yield (_TARGETS, machine), one.key
-    elif isinstance(one, Budget) and eviction.is_closed(one) and one.spec.selector is not None:
-        namespace, labels = one.metadata.namespace, one.spec.selector.match_labels
-        yield (_BUDGET_LABELS, namespace), " ".join(sorted(labels))
-        yield _budgets_matching(namespace, labels), one.key
+        if one.spec.volumes and takes_room(one):
+            yield from (((_USERS, claim), one.key) for claim in claims_of(one))
+    elif isinstance(one, Budget) and one.spec.selector is not None:
+        yield from _selector(BUDGETS, one, one.spec.selector.match_labels)
+    elif isinstance(one, Service) and one.spec.selector:
+        yield from _selector(SERVICES, one, one.spec.selector)
+    elif isinstance(one, Quota):
+        yield (_QUOTAS, one.metadata.namespace), one.key
     elif isinstance(one, CsiNode):
         yield from (((_LIMITS, ""), driver) for driver in attach_limits(one))

@@ -1,7 +1,7 @@
 """The parts of Kubernetes' objects that Dunnage reads. Every other field is skipped while decoding."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -26,6 +26,7 @@ class Metadata(Wire, frozen=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
     labels: dict[str, str] = {}
@@ -159,6 +160,9 @@ class PodSpec(Wire, frozen=True):
     node_name: str = ""
     scheduler_name: str = "default-scheduler"
     priority: int = 0
+    priority_class_name: str = ""
+    restart_policy: str = "Always"
+    active_deadline_seconds: int | None = None
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     resources: Requirements = Requirements()
@@ -271,11 +275,75 @@ class BudgetStatus(Wire, frozen=True):
     disruptions_allowed: int = 0
     desired_healthy: int = 0
     expected_pods: int = 0
+    observed_generation: int = 0
+    conditions: tuple[Condition, ...] = ()
 
 
 class Budget(Object, frozen=True):
     spec: BudgetSpec = BudgetSpec()
     status: BudgetStatus = BudgetStatus()
+
+
+class RollingUpdate(Wire, frozen=True):
+    max_surge: int | str = "25%"
+
+
+class Strategy(Wire, frozen=True):
+    type: str = "RollingUpdate"
+    rolling_update: RollingUpdate = RollingUpdate()
+
+
+class ReplicatedSpec(Wire, frozen=True):
+    replicas: int = 1
+    strategy: Strategy = Strategy()
+
+
+class ReplicatedStatus(Wire, frozen=True):
+    observed_generation: int = 0
+    replicas: int = 0
+    updated_replicas: int = 0
+    available_replicas: int = 0
+
+
+class Replicated(Object, frozen=True):
+    """A Deployment, a ReplicaSet or a StatefulSet."""
+
+    spec: ReplicatedSpec = ReplicatedSpec()
+    status: ReplicatedStatus = ReplicatedStatus()
+
+
+class ServiceSpec(Wire, frozen=True):
+    selector: dict[str, str] = {}
+
+
+class Service(Object, frozen=True):
+    spec: ServiceSpec = ServiceSpec()
+
+
+class ScopeTerm(Wire, frozen=True):
+    scope_name: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: tuple[str, ...] = ()
+
+
+class ScopeSelector(Wire, frozen=True):
+    match_expressions: tuple[ScopeTerm, ...] = ()
+
+
+class QuotaSpec(Wire, frozen=True):
+    hard: Amounts = {}
+    scopes: tuple[str, ...] = ()
+    scope_selector: ScopeSelector = ScopeSelector()
+
+
+class QuotaStatus(Wire, frozen=True):
+    hard: Amounts = {}
+    used: Amounts = {}
+
+
+class Quota(Object, frozen=True):
+    spec: QuotaSpec = QuotaSpec()
+    status: QuotaStatus = QuotaStatus()
 
 
 class Custom(Object, frozen=True):

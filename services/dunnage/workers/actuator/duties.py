@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.mobility import lapse
+from dunnage.engine.rules.succession import due_to_retire
 from dunnage.engine.sizing import leaving, members, size_of
 from dunnage.engine.state import State
-from dunnage.runtime.ports import Actuator, Events, FleetLink, NotYet, Platform, PoolProvider
+from dunnage.runtime.ports import Actuator, Events, FleetLink, NotYet, Platform, PoolProvider, Replacer
 from dunnage.runtime.tasks import now
 from dunnage.workers.actuator.calls import Duty
 from dunnage_schemas.inbound import MoveFinish
@@ -21,6 +22,8 @@ def orders(state: State, platform: Platform, link: FleetLink) -> Iterator[Duty]:
     if platform.actuator:
         yield from _moves(state, platform.actuator, marking=platform.marker is not None)
         yield from _placements(state, platform.actuator)
+    if platform.replacer:
+        yield from _detached(state, platform.replacer)
     if platform.pools:
         yield from _resizes(state, platform.pools, link, marking=platform.marker is not None)
 
@@ -78,6 +81,19 @@ def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[Duty]
         key = (move.id, early, move.bookmark)
         give_up, cause = partial(_give_up, state, move, workload), move.explanation
         yield Duty(move.workload, key, call, give_up, kind="move", cause=cause.revision if cause else None)
+
+
+def _detached(state: State, replacer: Replacer) -> Iterator[Duty]:
+    """A detached workload is ended once its successor is ready, or restored if its move is over or lost."""
+    for workload in (state.workloads[name] for name in state.flagged.of("detached")):
+        move = state.moves.get(workload.detached_for or "")
+        key = workload.name, workload.uid, workload.detached_for
+        if workload.ending:
+            continue
+        if move is None or move.finished_at or move.workload != workload.name:
+            yield Duty(workload.name, ("restore", *key), partial(replacer.restore, workload), kind="move")
+        elif due_to_retire(state, move):
+            yield Duty(workload.name, ("retire", *key), partial(replacer.retire, move, workload), kind="move")
 
 
 async def _await_closure(move: Move) -> Events:

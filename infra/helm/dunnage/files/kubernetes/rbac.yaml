@@ -20,7 +20,10 @@ rules:
     resources: [nodes, pods]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [namespaces, persistentvolumeclaims, persistentvolumes]
+    resources: [namespaces, persistentvolumeclaims, persistentvolumes, services, resourcequotas]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [deployments, replicasets, statefulsets]
     verbs: [list, watch]
   - apiGroups: [storage.k8s.io]
     resources: [csinodes]
@@ -64,7 +67,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-
 subjects:
   - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
 ---
-# Moves: evicts pods, within their disruption budgets.
+# Moves and `dunnage release`: detaches a pod so that its successor starts, and evicts within disruption budgets.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -73,6 +76,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
+  # Dunnage deletes no pod, but some clusters let only those who may do so change a pod's owner.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch, delete]
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

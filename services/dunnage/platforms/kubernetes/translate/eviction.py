@@ -1,76 +1,107 @@
-"""Which pods may be evicted, and which pod then takes an evicted one's place."""
+"""Whether a pod may be evicted, whether just now, and whether its successor can start first."""
 
-from dunnage.engine.matching import meets
-from dunnage.platforms.kubernetes.translate.affinity import requirements
+import re
+from datetime import timedelta
+from typing import NamedTuple
+
+from dunnage.platforms.kubernetes.kinds import SERVICES
+from dunnage.platforms.kubernetes.translate import budgets, owners, quotas
 from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import Budget, Owner, Pod
+from dunnage.platforms.kubernetes.translate.volumes import single_node_claims
+from dunnage.platforms.kubernetes.wire import Pod
 
 _SAFE = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 # Each annotation, with the value that it must have, if any.
 _OPT_OUT = [
     (_SAFE, "false"),
     (_SAFE, "on-completion"),
-    ("karpenter.sh/do-not-disrupt", "true"),
     ("karpenter.sh/do-not-evict", "true"),
     ("descheduler.alpha.kubernetes.io/prefer-no-eviction", None),
 ]
 _OPT_IN = [(_SAFE, "true"), ("descheduler.alpha.kubernetes.io/evict", None)]
 _SYSTEM_CRITICAL = 2_000_000_000
+# Go's way to write a duration, such as 1h30m.
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = re.compile(rf"([0-9]{{1,20}}\.?[0-9]{{0,20}}|\.[0-9]{{1,20}})({'|'.join(_SECONDS)})")
+_CENTURY = 100 * 365 * 86400
 
 
-def controller_of(pod: Pod) -> Owner | None:
-    return next((owner for owner in pod.metadata.owner_references if owner.controller), None)
+class Eviction(NamedTuple):
+    """The fields of a workload that say how it moves."""
+
+    pinned: str | None = None
+    deferred: str | None = None
+    starts_first: bool = False
+    interruptible: bool = False
 
 
-def is_daemon(pod: Pod) -> bool:
-    controller = controller_of(pod)
-    return "kubernetes.io/config.mirror" in pod.metadata.annotations or (
-        controller is not None and controller.kind in ("DaemonSet", "Node")
+def eviction_of(pod: Pod, around: Surroundings) -> Eviction:
+    opted_in, claims = bool(_annotated(pod, _OPT_IN)), list(single_node_claims(pod, around))
+    if pinned := _why_pinned(pod, around, opted_in) or _why_tied(claims, around):
+        return Eviction(pinned)
+    verdict = budgets.verdict_on(pod, around)
+    if verdict.pinned or not pod.spec.node_name:
+        return Eviction(verdict.pinned, interruptible=opted_in)
+    standing = owners.standing_of(pod, around)
+    starts_first = (
+        standing.surges
+        and not claims
+        and owners.TEMPLATE_HASH not in verdict.labels
+        and not any(around.ask(_selects_by_hash, key) for key in around.selecting(SERVICES, pod))
+        and quotas.has_room_for_another(pod, around)
     )
+    deferred = verdict.deferred
+    if standing.rolling_out:
+        deferred = "a rollout is under way"
+    elif standing.short and not starts_first:
+        deferred = "its controller has fewer pods than it should"
+    return Eviction(None, deferred, starts_first, opted_in)
 
 
-def lineage_of(pod: Pod) -> str | None:
-    """A StatefulSet replaces a pod with its namesake, and any other controller with any new pod."""
-    if (controller := controller_of(pod)) is None:
-        return None
-    family = controller.uid or f"{pod.metadata.namespace}/{controller.name}"
-    return f"{family}/{pod.metadata.name}" if controller.kind == "StatefulSet" else family
-
-
-def service_of(pod: Pod) -> str | None:
-    controller = controller_of(pod)
-    if controller is None or controller.kind in ("DaemonSet", "Node", "Job", "VirtualMachine"):
-        return None
-    return f"{pod.metadata.namespace}/{controller.kind}/{controller.name}"
-
-
-def is_closed(budget: Budget) -> bool:
-    """Whether it needs all its pods. A budget that is only used up for now is left to the eviction API."""
-    status = budget.status
-    return status.disruptions_allowed <= 0 < status.expected_pods <= status.desired_healthy
-
-
-def pin_of(pod: Pod, around: Surroundings) -> str | None:
-    """Why a pod is not to be evicted, if it is not."""
-    if annotation := _annotated(pod, _OPT_OUT):
+def _why_pinned(pod: Pod, around: Surroundings, opted_in: bool) -> str | None:
+    if annotation := _annotated(pod, _OPT_OUT) or _protection(pod, around):
         return f"it has the annotation {annotation}"
-    if controller_of(pod) is None:
+    if (controller := owners.controller_of(pod)) is None:
         return "no controller would replace it"
-    if not _annotated(pod, _OPT_IN):
-        if pod.spec.priority >= _SYSTEM_CRITICAL:
-            return "its priority is system-critical"
-        if volume := _local_volume(pod):
-            return f"its volume {volume} is local storage"
-    for budget in around.closed_budgets(pod):
-        selector = budget.spec.selector
-        if selector is not None and meets(requirements(selector), pod.metadata.labels):
-            return f"the disruption budget {budget.key} allows no eviction"
-    return None
+    if opted_in:
+        return None
+    if not owners.comes_back(pod):
+        return f"it belongs to a {controller.kind}, which is not known to replace it without loss"
+    if pod.spec.priority >= _SYSTEM_CRITICAL:
+        return "its priority is system-critical"
+    volume = _local_volume(pod)
+    return volume and f"its volume {volume} is local storage"
+
+
+def _why_tied(claims: list[str], around: Surroundings) -> str | None:
+    shared = next(filter(around.is_shared, claims), None)
+    return shared and f"it shares the ReadWriteOnce claim {shared} with another pod"
+
+
+def _selects_by_hash(around: Surroundings, key: str) -> bool:
+    """Such a Service would lose a pod that is detached from its ReplicaSet."""
+    service = around.find_readable(SERVICES, key)
+    return service is not None and owners.TEMPLATE_HASH in service.spec.selector
 
 
 def _annotated(pod: Pod, wanted: list[tuple[str, str | None]]) -> str | None:
     given = pod.metadata.annotations
     return next((key for key, value in wanted if key in given and value in (None, given[key])), None)
+
+
+def _protection(pod: Pod, around: Surroundings) -> str | None:
+    """Karpenter's annotation is true, or a time from the pod's start. A mistyped value protects too."""
+    value = pod.metadata.annotations.get(_DO_NOT_DISRUPT, "false")
+    if value == "false":
+        return None
+    started = pod.status.start_time or pod.metadata.creation_timestamp
+    parts = _DURATION_PART.findall(value) if len(value) < 100 else []
+    if not (started and parts) or _DURATION_PART.sub("", value.removeprefix("+")):
+        return _DO_NOT_DISRUPT
+    seconds = sum(float(count) * _SECONDS[unit] for count, unit in parts)
+    end = started.astimezone() + timedelta(seconds=min(seconds, _CENTURY))
+    return f"{_DO_NOT_DISRUPT}, for {value} from its start" if around.is_before(end) else None
 
 
 def _local_volume(pod: Pod) -> str | None:

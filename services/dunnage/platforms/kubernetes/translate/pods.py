@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from dunnage.engine.shape import tolerates
 from dunnage.platforms.kubernetes.kinds import NAMESPACES
-from dunnage.platforms.kubernetes.translate import affinity, eviction, neon
+from dunnage.platforms.kubernetes.translate import affinity, neon, owners
+from dunnage.platforms.kubernetes.translate.detachment import as_attached, detachment_of
+from dunnage.platforms.kubernetes.translate.eviction import Eviction, eviction_of
 from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.translate.marks import CORDON_TAINT
 from dunnage.platforms.kubernetes.translate.requests import ports_of, requests_of
@@ -41,19 +43,25 @@ def rejection_of(pod: Pod) -> str | None:
 
 
 def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool) -> Workload:
+    if detachment := detachment_of(pod):
+        pod = as_attached(pod, detachment)
     metadata, spec = pod.metadata, pod.spec
     storage, tolerations = storage_of(pod, around), tuple(affinity.tolerations(pod))
     namespace = around.find(NAMESPACES, metadata.namespace)
     peer_rules = affinity.peer_rules(pod, namespaces_known=around.knows(NAMESPACES))
-    daemon = eviction.is_daemon(pod)
-    pinned = None if daemon else eviction.pin_of(pod, around)
+    daemon, machine = owners.is_daemon(pod), neon.machine_of(pod)
+    # A daemon never moves, and a VM moves by live migration.
+    replica = not (daemon or machine)
+    eviction = eviction_of(pod, around) if replica else Eviction()
     workload = Workload(
         **identity(pod),
         requests=Resources(requests_of(pod) + storage.attached),
         node=spec.node_name or None,
         selector=dict(spec.node_selector),
         tolerations=tolerations,
-        migratable=not (daemon or pinned),
+        migratable=not (daemon or eviction.pinned),
+        migrating=detachment is not None,
+        detached_for=detachment.move if detachment else None,
         priority=spec.priority,
         created_at=metadata.creation_timestamp,
         project=metadata.namespace,
@@ -66,17 +74,25 @@ def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool)
         ports=ports_of(pod),
         tolerates_cordon=any(tolerates(one, Taint(key=CORDON_TAINT)) for one in tolerations),
         tolerates_unready=any(tolerates(one, _NOT_READY) for one in tolerations),
-        service=eviction.service_of(pod),
+        service=owners.service_of(pod, around) if replica else None,
+        ready=not replica or _is_ready(pod),
         blocked="; ".join((*_unmodelled(pod), *storage.obstacles))[:1000] or None,
-        pinned=pinned,
+        **eviction._asdict(),
         foreign=foreign,
         daemon=daemon,
         ballast=ballast,
         ending=metadata.deletion_timestamp is not None,
-        lineage=None if daemon else eviction.lineage_of(pod),
+        lineage=None if daemon else owners.lineage_of(pod),
     )
-    machine = neon.machine_of(pod)
     return neon.as_runner(workload, pod, machine, around) if machine else workload
+
+
+def _is_ready(pod: Pod) -> bool:
+    """A pod counts as ready if a file gives it no status, or only says that it is running."""
+    status = pod.status
+    if not pod.spec.node_name or (status.phase in ("", "Running") and not status.conditions):
+        return True
+    return any((condition.type, condition.status) == ("Ready", "True") for condition in status.conditions)
 
 
 def _unmodelled(pod: Pod) -> Iterator[str]:

@@ -76,6 +76,21 @@ def storage_of(pod: Pod, around: Surroundings) -> Storage:
     return storage
 
 
+def claims_of(pod: Pod) -> Iterator[str]:
+    """The keys of the claims that a pod names. Those of its ephemeral volumes are its own."""
+    for volume in pod.spec.volumes:
+        if isinstance(source := volume.get("persistentVolumeClaim"), dict):
+            yield f"{pod.metadata.namespace}/{source.get('claimName', '')}"
+
+
+def single_node_claims(pod: Pod, around: Surroundings) -> Iterator[str]:
+    """The keys of those that only one node can mount at a time."""
+    for key in claims_of(pod):
+        claim = around.find(CLAIMS, key)
+        if not (claim and {"ReadWriteMany", "ReadOnlyMany"}.intersection(claim.spec.access_modes)):
+            yield key
+
+
 def _obstacle(pod: Pod, name: str, claim: Claim | None, own: bool, around: Surroundings) -> str | None:
     if claim is None:
         return f"its volume claim {name} was not {'found' if around.knows(CLAIMS) else 'in the input'}"

@@ -1,0 +1,45 @@
+"""What disruption budgets say of a pod's eviction. Their status decides, as in the eviction API."""
+
+from typing import NamedTuple
+
+from dunnage.engine.matching import meets
+from dunnage.platforms.kubernetes.kinds import BUDGETS
+from dunnage.platforms.kubernetes.translate.affinity import requirements
+from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
+from dunnage.platforms.kubernetes.wire import LabelSelector, Pod
+
+
+class Verdict(NamedTuple):
+    # Why the pod cannot be evicted until someone changes a budget, and why not just now.
+    pinned: str | None = None
+    deferred: str | None = None
+    # The labels by which the pod's budget selects it.
+    labels: frozenset[str] = frozenset()
+
+
+def verdict_on(pod: Pod, around: Surroundings) -> Verdict:
+    found = {key: around.ask(_read, key) for key in around.selecting(BUDGETS, pod)}
+    verdicts = {
+        key: read[1]
+        for key, read in found.items()
+        if read and meets(requirements(read[0]), pod.metadata.labels)
+    }
+    if len(verdicts) > 1:
+        names = " and ".join(sorted(verdicts)[:2])
+        return Verdict(f"the disruption budgets {names} both cover it, and such a pod cannot be evicted")
+    return next(iter(verdicts.values()), Verdict())
+
+
+def _read(around: Surroundings, key: str) -> tuple[LabelSelector, Verdict] | None:
+    budget = around.find_readable(BUDGETS, key)
+    if budget is None or (selector := budget.spec.selector) is None:
+        return None
+    status, pinned, deferred = budget.status, None, None
+    if any(condition.reason == "SyncFailed" for condition in status.conditions):
+        pinned = f"the disruption budget {key} cannot sync, and so allows no eviction"
+    elif status.disruptions_allowed <= 0 < status.expected_pods <= status.desired_healthy:
+        pinned = f"the disruption budget {key} allows no eviction"
+    elif status.disruptions_allowed <= 0 or 0 < status.observed_generation < budget.metadata.generation:
+        deferred = f"the disruption budget {key} is used up for now"
+    labels = frozenset((*selector.match_labels, *(term.key for term in selector.match_expressions)))
+    return selector, Verdict(pinned, deferred, labels)

@@ -1,0 +1,105 @@
+"""Who controls a pod, which pods are its replicas, and what its controller would do without it."""
+
+from typing import NamedTuple
+
+from dunnage.platforms.kubernetes.kinds import DEPLOYMENTS, REPLICA_SETS, SERVICES, STATEFUL_SETS
+from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
+from dunnage.platforms.kubernetes.wire import Object, Owner, Pod, Replicated
+
+# By this label a Deployment's ReplicaSets tell their pods apart.
+TEMPLATE_HASH = "pod-template-hash"
+# Each keeps a number of pods running, so an evicted one is known to come back.
+_REPLACING = ("ReplicaSet", "StatefulSet", "ReplicationController")
+# Other API groups have kinds of the same names, of which nothing is known.
+_BUILT_IN = ("", "v1", "apps", "extensions")
+
+
+class Standing(NamedTuple):
+    """What a pod's controller is doing, as far as a move cares."""
+
+    # It belongs to a Deployment that allows a pod more than its replicas.
+    surges: bool = False
+    rolling_out: bool = False
+    # Some of its pods do not exist yet.
+    short: bool = False
+
+
+def controller_of(owned: Object) -> Owner | None:
+    return next((owner for owner in owned.metadata.owner_references if owner.controller), None)
+
+
+def is_built_in(owner: Owner | None, *kinds: str) -> bool:
+    return owner is not None and owner.kind in kinds and owner.api_version.partition("/")[0] in _BUILT_IN
+
+
+def is_daemon(pod: Pod) -> bool:
+    controller = controller_of(pod)
+    return "kubernetes.io/config.mirror" in pod.metadata.annotations or (
+        controller is not None and controller.kind in ("DaemonSet", "Node")
+    )
+
+
+def comes_back(pod: Pod) -> bool:
+    return is_built_in(controller_of(pod), *_REPLACING)
+
+
+def lineage_of(pod: Pod) -> str | None:
+    """A StatefulSet replaces a pod with its namesake, and any other controller with any new pod."""
+    if (controller := controller_of(pod)) is None:
+        return None
+    family = controller.uid or f"{pod.metadata.namespace}/{controller.name}"
+    return f"{family}/{pod.metadata.name}" if controller.kind == "StatefulSet" else family
+
+
+def service_of(pod: Pod, around: Surroundings) -> str | None:
+    """The pod's controller, or else a Service that selects it.
+
+    The pods of a controller that runs them to completion are not replicas, and may do best close together.
+    """
+    controller = controller_of(pod)
+    if controller and controller.kind != "Job" and pod.spec.restart_policy == "Always":
+        return f"{pod.metadata.namespace}/{controller.kind}/{controller.name}"
+    key = min(around.selecting(SERVICES, pod), default=None)
+    return key and key.replace("/", "/Service/")
+
+
+def standing_of(pod: Pod, around: Surroundings) -> Standing:
+    controller, namespace = controller_of(pod), pod.metadata.namespace
+    if controller and is_built_in(controller, "StatefulSet"):
+        return around.ask(_of_stateful_set, f"{namespace}/{controller.name}")
+    if controller and is_built_in(controller, "ReplicaSet"):
+        return around.ask(_of_replica_set, namespace, controller.name, pod.metadata.labels.get(TEMPLATE_HASH))
+    return Standing()
+
+
+def _of_stateful_set(around: Surroundings, key: str) -> Standing:
+    found = around.find_readable(STATEFUL_SETS, key)
+    return Standing(rolling_out=_is_rolling_out(found), short=_is_short(found))
+
+
+def _of_replica_set(around: Surroundings, namespace: str, name: str, template: str | None) -> Standing:
+    """In a file that lists no ReplicaSets, the Deployment is found by the name that it gives them."""
+    found, parent = around.find_readable(REPLICA_SETS, f"{namespace}/{name}"), None
+    if found is None:
+        parent = name.removesuffix(f"-{template}")
+    elif (owner := controller_of(found)) and is_built_in(owner, "Deployment"):
+        parent = owner.name
+    deployment = around.find_readable(DEPLOYMENTS, f"{namespace}/{parent}") if parent else None
+    surges = bool(deployment and template and _surges(deployment))
+    return Standing(surges, _is_rolling_out(deployment), _is_short(found))
+
+
+def _surges(deployment: Replicated) -> bool:
+    strategy = deployment.spec.strategy
+    return strategy.type != "Recreate" and str(strategy.rolling_update.max_surge).strip("0%") != ""
+
+
+def _is_rolling_out(owner: Replicated | None) -> bool:
+    """The API server leaves out a count of zero, and a file that was written by hand may leave out any."""
+    if owner is None or not (owner.status.observed_generation or owner.status.updated_replicas):
+        return False
+    return owner.status.updated_replicas < owner.status.replicas
+
+
+def _is_short(owner: Replicated | None) -> bool:
+    return bool(owner and owner.status.observed_generation and owner.status.replicas < owner.spec.replicas)

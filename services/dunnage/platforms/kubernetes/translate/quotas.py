@@ -1,0 +1,79 @@
+"""Whether a namespace's resource quotas have room for one more pod like a given one."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from dunnage.engine.matching import meets
+from dunnage.platforms.kubernetes.kinds import QUOTAS
+from dunnage.platforms.kubernetes.translate.requests import amounts, requests_of
+from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
+from dunnage.platforms.kubernetes.wire import Pod, Quota
+from dunnage_schemas.constraints import Requirement
+from dunnage_schemas.quantities import Resources, parse_amount
+
+
+def has_room_for_another(pod: Pod, around: Surroundings) -> bool:
+    if not (keys := tuple(around.quotas(pod.metadata.namespace))):
+        return True
+    usage = Resources(requests_of(pod)), Resources(_limits(pod))
+    return around.ask(_have_room, keys, tuple(_scopes(pod)), *usage)
+
+
+def _have_room(
+    around: Surroundings,
+    keys: tuple[str, ...],
+    scopes: tuple[tuple[str, str], ...],
+    requests: Resources,
+    limits: Resources,
+) -> bool:
+    try:
+        quotas = filter(None, (around.find(QUOTAS, key) for key in keys))
+        return all(_has_room(quota, requests, limits) for quota in quotas if _applies(quota, dict(scopes)))
+    except ValueError:
+        return False
+
+
+def _has_room(quota: Quota, requests: Resources, limits: Resources) -> bool:
+    for name, most in (quota.status.hard or quota.spec.hard).items():
+        resource = name.removeprefix("requests.").removeprefix("limits.").removeprefix("count/")
+        if asked := (limits if name.startswith("limits.") else requests).get(resource, 0):
+            used = parse_amount(resource, quota.status.used.get(name, 0))
+            if used + asked > parse_amount(resource, most):
+                return False
+    return True
+
+
+def _applies(quota: Quota, scopes: dict[str, str]) -> bool:
+    named = (Requirement(key=scope, operator="Exists") for scope in quota.spec.scopes)
+    selected = (
+        Requirement(key=term.scope_name, operator=term.operator, values=term.values)
+        for term in quota.spec.scope_selector.match_expressions
+    )
+    return meets((*named, *selected), scopes)
+
+
+def _scopes(pod: Pod) -> Iterator[tuple[str, str]]:
+    """The quota scopes that a pod is in, in the form of labels."""
+    spec = pod.spec
+    yield "NotTerminating" if spec.active_deadline_seconds is None else "Terminating", ""
+    sized = requests_of(pod) + _limits(pod)
+    yield "NotBestEffort" if sized["cpu"] or sized["memory"] else "BestEffort", ""
+    if spec.priority_class_name:
+        yield "PriorityClass", spec.priority_class_name
+    for rules in (spec.affinity.pod_affinity, spec.affinity.pod_anti_affinity):
+        for term in (*rules.required, *(preferred.pod_affinity_term for preferred in rules.preferred)):
+            if term.namespaces or term.namespace_selector is not None:
+                yield "CrossNamespacePodAffinity", ""
+
+
+def _limits(pod: Pod) -> Counter[str]:
+    """An init container counts as if every sidecar ran beside it, which errs toward too much."""
+    running, sidecars, starting = Counter[str](), Counter[str](), Counter[str]()
+    for container in pod.spec.containers:
+        running += amounts(container.resources.limits)
+    for container in pod.spec.init_containers:
+        if container.restart_policy == "Always":
+            sidecars += amounts(container.resources.limits)
+        else:
+            starting |= amounts(container.resources.limits)
+    return ((running | starting) + sidecars | amounts(pod.spec.resources.limits)) + amounts(pod.spec.overhead)
