@@ -10,6 +10,7 @@ from tests.support.kubernetes.objects import (
     deployment,
     node,
     pod,
+    recreated,
     stateful_set,
 )
 from tests.support.live import eventually
@@ -28,7 +29,7 @@ def ended(state):
     return [move for move in state.moves.values() if move.finished_at]
 
 
-@pytest.mark.parametrize("owner", [deployment, stateful_set])
+@pytest.mark.parametrize("owner", [recreated, stateful_set])
 async def test_the_replacement_takes_the_reserved_room_before_a_rival(cluster, live, dunnage, owner):
     kubelet = cluster.kubelet()
     await cluster.create(node("n1"), owner("web", 1, cpu=3))
@@ -104,9 +105,10 @@ async def test_a_drain_closes_moves_what_may_move_and_names_the_rest(cluster, li
 
 async def test_an_eviction_waits_for_a_budget_that_is_used_up_for_now(cluster, live, dunnage):
     kubelet = cluster.kubelet()
-    await cluster.create(
-        node("n1"), daemon_set("agent", cpu=0), deployment("web", 2), budget("web", maxUnavailable=1)
-    )
+    front = {"tier": "front"}
+    shared = budget("web", maxUnavailable=1, selector={"matchLabels": front})
+    owners = [recreated(name, labels=front) for name in ("web", "api")]
+    await cluster.create(node("n1"), daemon_set("agent", cpu=0), owners, shared)
     await dunnage()
     await running(cluster, 3)
     await cluster.create(node("n2"))
@@ -124,7 +126,7 @@ async def test_an_eviction_waits_for_a_budget_that_is_used_up_for_now(cluster, l
 
 async def test_a_move_that_a_budget_never_allows_fails_and_frees_its_room(cluster, live, dunnage):
     # No kubelet runs, so one pod is healthy and the other is not.
-    await cluster.create(node("n1"), deployment("web", 2), budget("web", minAvailable=1))
+    await cluster.create(node("n1"), recreated("web", 2), budget("web", minAvailable=1))
     await dunnage(policy={"moves": {"patience": "1s"}})
     state = await live.until(lambda state: [one.state for one in state.workloads.values()] == ["running"] * 2)
     name = min(state.workloads)
@@ -140,7 +142,7 @@ async def test_a_move_that_a_budget_never_allows_fails_and_frees_its_room(cluste
 
 async def test_a_new_actuator_evicts_nothing_for_a_move_that_has_lost_its_destination(cluster, live, dunnage):
     kubelet = cluster.kubelet()
-    await cluster.create(node("n1"), deployment("web", 2), budget("web", maxUnavailable=1))
+    await cluster.create(node("n1"), recreated("web", 2), budget("web", maxUnavailable=1))
     await dunnage("watcher", "ledger", "scheduler")
     stop = await live.start("actuator")
     moved, sick = await running(cluster, 2)

@@ -45,6 +45,11 @@ def deployment(name, replicas=1, **options):
     return _owner("Deployment", name, options, replicas=replicas)
 
 
+def recreated(name, replicas=1, **options):
+    """A Deployment whose pods must stop before their successors start."""
+    return _owner("Deployment", name, options, replicas=replicas, strategy={"type": "Recreate"})
+
+
 def stateful_set(name, replicas=1, **options):
     return _owner("StatefulSet", name, options, replicas=replicas, podManagementPolicy="Parallel")
 

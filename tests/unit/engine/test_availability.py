@@ -248,6 +248,14 @@ def test_no_move_takes_the_cores_of_free_devices_or_goes_to_an_unready_node():
     assert note(fleet.deschedule(), "n1").endswith("it fits only on nodes whose free devices need the room")
 
 
+def test_no_move_goes_to_a_node_that_has_just_rejected_a_replica():
+    fleet = Fleet(CONSOLIDATE, node("n1"), anchored("n2"), replica("refused", "n2"))
+    fleet.see(replica("w", "n1", startsFirst=True), WorkloadRemoval(name="refused", rejected_by="n2"))
+    assert note(fleet.deschedule(), "n1").endswith("that have just rejected one like it")
+    fleet.wait(minutes=11)
+    assert moved(fleet.deschedule()) == [("w", "n1", "n2")]
+
+
 def test_every_node_in_use_that_stays_has_a_note():
     fleet = Fleet(CONSOLIDATE, pool("least", min=1), pool("busy"), node("idle"), anchored("pinned", cpu=1))
     fleet.see(

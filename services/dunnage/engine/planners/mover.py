@@ -23,6 +23,7 @@ from dunnage.engine.mobility import (
 )
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.prospects import Room
+from dunnage.engine.rejections import rejections_of
 from dunnage.engine.shape import Shape
 from dunnage.engine.state import State
 from dunnage.engine.steps.weighers import crowds_devices
@@ -155,6 +156,7 @@ class Mover:
         failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
         masks = {
             "that a move has just failed to reach": nodes.named(failed),
+            "that have just rejected one like it": nodes.named(rejections_of(self.state, workload)),
             "that would leave its service worse spread": worse_spread(
                 self.state, workload, workload.node, EVERY_ROW
             ),

@@ -66,9 +66,12 @@ class ClusterActuator:
         except ApiError as error:
             if error.status == 429 or (error.status == 409 and move.starts_first):
                 raise NotYet(str(error)) from None
-            if error.is_passing:
+            if error.is_passing and neon.machine_of(pod):
                 raise
             if await self._undisturbed(workload):
+                if error.is_passing:
+                    # The answer may never change, and a successor that comes late can do without its room.
+                    raise NotYet(str(error)) from None
                 return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
         else:
             await self._announcer.tell(
