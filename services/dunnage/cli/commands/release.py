@@ -26,7 +26,7 @@ def release(
     config: Config = None,
     fleet: FleetName = None,
 ) -> None:
-    """Remove Dunnage's marks from a Kubernetes cluster, and put detached pods back. Stop the workers first."""
+    """Remove Dunnage's marks from a Kubernetes cluster, and put back detached pods. Stop workers first."""
     access, cluster = Access(), None
     if config:
         settings = read_settings(config)
