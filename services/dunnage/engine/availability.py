@@ -19,6 +19,10 @@ from dunnage.engine.steps.topology import PeerAffinity
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.records import WorkloadRecord
 
+# By default, a service is fully spread over nodes while none of them has more than one in so many of its
+# replicas. Otherwise a large service would keep a node in use for each replica, however small those are.
+_ENOUGH_NODES = 10
+
 
 def is_serving(state: State, workload: WorkloadRecord) -> bool:
     node = state.nodes.get(workload.node or "")
@@ -99,33 +103,34 @@ def worse_spread(state: State, workload: WorkloadRecord, source: str, rows: Rows
     nodes, worse = state.columns, None
     if source not in nodes.row_of:
         return None
-    for key, counts in _kept_apart(state, workload):
+    for key, counts, harmless in _kept_apart(state, workload):
         if counts:
             domains, (holders, numbers) = nodes.domains(key), nodes.counted(counts)
             peers = np.bincount(domains.of_row[holders], numbers, len(domains))
             own = domains.of_row[nodes.row_of[source]]
-            crowded = peers > peers[own]
+            crowded = peers > max(peers[own], harmless - 1)
             crowded[NO_DOMAIN] = own != NO_DOMAIN
             on_rows: Mask = crowded.take(domains.of_row[rows])
             worse = on_rows if worse is None else worse | on_rows
     return worse
 
 
-def _kept_apart(state: State, workload: WorkloadRecord) -> Iterator[tuple[str, Mapping[str, int]]]:
-    """Each topology key over which a workload would rather spread, with its peers by node.
+def _kept_apart(state: State, workload: WorkloadRecord) -> Iterator[tuple[str, Mapping[str, int], int]]:
+    """Each key that a workload would rather spread over, its peers by node, and how many may share a domain.
 
     Hard rules are left to the filters.
     """
     accounts, neighbours = state.accounts, state.accounts.neighbours
     if workload.service and not workload.spread:
         replicas = neighbours.service_tally(workload.service).staying
-        yield from ((key, replicas) for key in spread_keys(state.policy))
+        share = (sum(replicas.values()) + 1) // _ENOUGH_NODES
+        yield from ((key, replicas, share if key == NAME_KEY else 1) for key in spread_keys(state.policy))
     for spread in workload.spread:
         if spread.soft and is_among(spread.peers, tags_of(workload)):
-            yield spread.topology_key, neighbours.tally(spread.peers).staying
+            yield spread.topology_key, neighbours.tally(spread.peers).staying, 1
     for rule in workload.peer_affinity:
         if rule.apart and rule.weight:
-            yield rule.topology_key, neighbours.tally(rule.peers).staying
+            yield rule.topology_key, neighbours.tally(rule.peers).staying, 1
     if (group := workload.group) and group.policy == "soft-anti-affinity":
         holders = accounts.group_nodes.of(group.name)
-        yield NAME_KEY, {node: accounts.of(node).staying.get(group.name, 0) for node in holders}
+        yield NAME_KEY, {node: accounts.of(node).staying.get(group.name, 0) for node in holders}, 1

@@ -1,5 +1,7 @@
 """Moves keep a service up and as well spread as it was, and a node that stays says why."""
 
+from collections import Counter
+
 import pytest
 from msgspec.structs import replace
 
@@ -230,6 +232,15 @@ def test_a_replica_does_not_leave_its_zone_for_its_peer_s_or_an_unknown_one(keys
     fleet.see(anchored("n2", zone), anchored("n3", "b", cpu=2))
     fleet.see(vm("a", 1, "n1", service="web"), vm("b", 1, "n3", service="web"))
     assert moved(fleet.deschedule()) == [("a", "n1", "n2")] * moves
+
+
+@pytest.mark.parametrize(("replicas", "most"), [(19, 1), (20, 2), (30, 3)])
+def test_a_large_service_is_packed_until_a_node_has_a_tenth_of_it(replicas, most):
+    fleet = Fleet(CONSOLIDATE, nodes(replicas))
+    fleet.see([vm(f"w{number}", 1, f"n{number + 1}", service="web") for number in range(replicas)])
+    while fleet.cycle(minutes=11):
+        pass
+    assert set(Counter(fleet.where().values()).values()) == {most}
 
 
 def test_a_drain_keeps_a_service_spread_even_if_it_must_pass_a_watermark():
