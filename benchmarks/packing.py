@@ -77,7 +77,10 @@ def _policy(*weighers: dict[str, object]) -> Policy:
 POLICIES = {
     "pack": Policy(),
     "fullness": _policy({"name": "fullness"}),
-    "BestFit": _policy({"name": PublishedBestFit.name}, {"name": "spare-devices", "multiplier": 0}),
+    "BestFit": _policy(
+        {"name": PublishedBestFit.name},
+        *({"name": name, "multiplier": 0} for name in ("spare-devices", "spare-domains")),
+    ),
 }
 
 

@@ -61,12 +61,13 @@ async def test_with_a_launch_that_has_no_instance_and_an_idle_node_the_real_node
         {"cordoned": True},
         {"taints": [{"key": "example.com/starting"}]},
         {"taints": [{"key": "node.cloudprovider.kubernetes.io/uninitialized"}]},
-        {"capacity": {"cpu": 60, "memory": "470Gi", "pods": 110}},
+        {"devices": {}},
+        {"devices": {"nvidia.com/gpu": 0}},
     ],
 )
 async def test_a_new_node_that_is_unusable_for_a_minute_is_requested_once(rig, cloud, starting):
     pools = [cloud.add_pool(name, "VM.GPU.A10.2") for name in ("general", "other")]
-    usable = {"capacity": {"cpu": 60, "memory": "470Gi", "pods": 110, "nvidia.com/gpu": 2}}
+    usable = {"capacity": {"cpu": 60, "memory": "470Gi", "pods": 110}, "devices": {"nvidia.com/gpu": 2}}
     rig.joins = lambda instance: node_of(instance, **usable | starting)
     await rig.start(*pools)
     rig.see(workload("w", requests={"nvidia.com/gpu": 1}, tolerations=[{"key": "nvidia.com/gpu"}]))

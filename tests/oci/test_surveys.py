@@ -243,7 +243,8 @@ async def test_an_empty_pools_template_comes_from_its_shape(
         "cpu": vcpus * 1000 - 100,
         "memory": memory * GI,
         "pods": 108_000,
-    } | ({"nvidia.com/gpu": gpus * 1000} if gpus else {})
+    }
+    assert pool.template.devices == ({"nvidia.com/gpu": gpus} if gpus else {})
     assert pool.template.taints == (Taint(key="nvidia.com/gpu", effect="NoSchedule"),) * bool(gpus)
     assert (pool.shape, pool.gpu_type) == (shape, "NVIDIA® A10" if gpus else None)
     assert (
@@ -316,3 +317,9 @@ async def test_an_instance_whose_node_is_deleted_gets_the_provisioning_time_to_c
     assert cloud.terminated == []
     await rig.run(3, seconds=300)
     assert (cloud.terminated, pool.size) == ([lost.id], 1)
+
+
+async def test_a_shape_with_amds_gpus_offers_them_under_amds_name(rig, cloud):
+    await rig.start(cloud.add_pool(shape="BM.GPU.MI300X.8"))
+    template = rig.pool().template
+    assert (template.devices, template.taints) == ({"amd.com/gpu": 8}, (Taint(key="amd.com/gpu"),))

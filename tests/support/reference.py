@@ -4,7 +4,7 @@ from collections import Counter
 from fractions import Fraction
 from math import ceil, floor
 
-from tests.support import fragmentation, topology
+from tests.support import contention, fragmentation, topology
 from tests.support.audit import broken_constraints, charged, limit, recount, tenants, untolerated
 
 
@@ -87,6 +87,10 @@ def _score(state, workload, node, everyone, profiles):
         curve = 0.5 + 0.5 * use(resource) / 0.8 if use(resource) < 0.8 else max(0, (1 - use(resource)) / 0.2)
         return curve * limit(node, resource) / largest[resource]
 
+    def share_left(device, resource):
+        owed = limit(node, resource) * (1 - Fraction(reserved[device], limit(node, device)))
+        return (limit(node, resource) - reserved[resource] - wants[resource]) / owed if owed > 0 else 1
+
     def above_watermark(resource):
         load = 0
         for one in _staying(everyone, node.name):
@@ -101,13 +105,14 @@ def _score(state, workload, node, everyone, profiles):
         "spread": 0 if mean is None else 1 - mean,
         "peak": min(peak(name) for name in largest if largest[name]),
     }[state.policy.pipeline]
-    if any(
-        devices[name, n] < 1000
+    left = [
+        min([1, *(share_left(name, resource) for resource in ("cpu", "memory") if resource in wants)])
         for name, count in node.devices.items()
-        if name not in wants
-        for n in range(count)
-    ):
-        score -= 1.5
+        if name not in wants and any(devices[name, n] < 1000 for n in range(count))
+    ]
+    if left:
+        score -= 1.5 * (100 if min(left) < 0.5 else 5 if min(left) < 1 else 1)
+    score += 2 * (0.5 / max(contention.after(state, workload, node), 0.5) - 1)
     score -= max(({"Avoid": 3, "Deny": 75}.get(mark.pack_left, 0) for mark in node.marks.values()), default=0)
     if workload.group:
         sign = {"soft-affinity": 6, "soft-anti-affinity": -6}.get(workload.group.policy, 0)

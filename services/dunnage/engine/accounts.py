@@ -7,6 +7,7 @@ from dunnage.engine.amounts import charge, is_leaving, unmet
 from dunnage.engine.indexes import Index, count
 from dunnage.engine.mix import Mix
 from dunnage.engine.neighbours import Neighbours
+from dunnage.engine.selections import Selections
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import WorkloadRecord
@@ -95,6 +96,7 @@ class Accounts(dict[str, Account]):
     def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
         self.neighbours = Neighbours(workloads)
         self.mix = Mix(workloads)
+        self.selections = Selections(workloads)
         # The nodes that hold or expect a member of each group.
         self.group_nodes = Index[str]()
 

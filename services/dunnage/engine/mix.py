@@ -12,8 +12,8 @@ from dunnage.engine.amounts import charge
 from dunnage.engine.filling import Sizes, plentiful
 from dunnage.engine.indexes import count
 from dunnage.engine.sample import Sample
-from dunnage.engine.shape import Shape, terms_of
-from dunnage_schemas.quantities import NOTHING, WHOLE, Resources
+from dunnage.engine.shape import Shape, confinement_of
+from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import WorkloadRecord
 
 # Demand is counted in this many parts, and a size of CPU counts if one workload in this many has it.
@@ -67,7 +67,7 @@ class _Tally:
         self.changes: dict[tuple[Resources, Shape | None], int] = {}
 
     def __call__(self, workload: WorkloadRecord, sign: int) -> None:
-        count(self.changes, (charge(workload), _constraint_of(workload)), sign)
+        count(self.changes, (charge(workload), confinement_of(workload)), sign)
 
     def _add(self, charged: Resources, constraint: Shape | None, number: int) -> None:
         if not (lead := charged.get(self._lead, 0)):
@@ -146,15 +146,6 @@ class Mix:
                 del self._kinds[device]
                 self._known.pop(device, None)
         return self._profiles
-
-
-def _constraint_of(workload: WorkloadRecord) -> Shape | None:
-    hard = workload.node_affinity and tuple(rule for rule in workload.node_affinity if not rule.weight)
-    if not (hard or workload.selector or workload.traits or workload.forbidden_traits):
-        return None
-    return Shape(
-        NOTHING, terms_of(workload.selector), workload.traits, workload.forbidden_traits, node_affinity=hard
-    )
 
 
 def _coarse(value: float, steps: int) -> float:

@@ -7,7 +7,7 @@ from dunnage.engine.amounts import charge
 from dunnage.engine.matching import Tags, meets, tags_of
 from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, NodeRule, PeerRule, Port, Spread
 from dunnage_schemas.model import Group, Selector, Taint, Toleration
-from dunnage_schemas.quantities import Resources
+from dunnage_schemas.quantities import NOTHING, Resources
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 # A node in an assignment group has the label, and perhaps the taint, of this prefix and the group's name.
@@ -70,6 +70,16 @@ def shape_of(workload: WorkloadRecord) -> Shape:
         workload.service,
         workload.tolerates_unready and workload.state != "running",
         workload.daemon,
+    )
+
+
+def confinement_of(workload: WorkloadRecord) -> Shape | None:
+    """A shape with only the workload's selector, traits and hard node rules, if it has any."""
+    hard = workload.node_affinity and tuple(rule for rule in workload.node_affinity if not rule.weight)
+    if not (hard or workload.selector or workload.traits or workload.forbidden_traits):
+        return None
+    return Shape(
+        NOTHING, terms_of(workload.selector), workload.traits, workload.forbidden_traits, node_affinity=hard
     )
 
 

@@ -227,6 +227,7 @@ class State:
         self.workloads_by_lineage.file(workload.lineage, name, present)
         self.accounts.neighbours.enter(workload, 1 if present else -1)
         self.accounts.mix.enter(workload, 1 if present else -1)
+        self.accounts.selections.enter(workload, 1 if present else -1)
         for node in (workload.node, workload.target):
             if node is not None:
                 self.accounts.enter(workload, node, 1 if present else -1)

@@ -33,6 +33,7 @@ SHAPES = [
     _shape("VM.Standard.A1.Flex", 1, 6, 6),
     _shape("VM.Standard2.4", 4, 60),
     _shape("VM.GPU.A10.2", 30, 480, gpus=2, gpu_description="NVIDIA® A10"),
+    _shape("BM.GPU.MI300X.8", 112, 2048, gpus=8, gpu_description="AMD MI300X"),
     _shape("BM.Standard.A1.160", 160, 1024),
 ]
 

@@ -42,6 +42,7 @@ PREFERENCES = tuple(
     WeightedStep(name=name, multiplier=multiplier)
     for name, multiplier in [
         ("spare-devices", 1.5),
+        ("spare-domains", 2),
         ("pack-left", 3),
         ("spread-replicas", 4),
         ("soft-groups", 6),

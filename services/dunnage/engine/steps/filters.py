@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from dunnage.engine.accounts import Account
-from dunnage.engine.columns import Columns, Ints, Mask, Rows, Scores
+from dunnage.engine.columns import EVERY_ROW, Columns, Ints, Mask, Rows, Scores
 from dunnage.engine.devices import devices_needed
 from dunnage.engine.shape import Shape, Terms, labels_of, satisfies, selects, untolerated
 from dunnage.engine.steps import Filter
@@ -151,6 +151,12 @@ def _with_traits(nodes: Columns, required: tuple[str, ...], forbidden: tuple[str
         return traits.issuperset(required) and traits.isdisjoint(forbidden)
 
     return nodes.where(("traits", required, forbidden), test, rows)
+
+
+def confined(nodes: Columns, shape: Shape) -> Mask:
+    """The rows that a shape's selector, traits and hard node rules leave it."""
+    masks = (step.passes(nodes, shape, EVERY_ROW) for step in (Selectors(), NodeAffinity(), Traits()))
+    return _all(nodes, (mask for mask in masks if mask is not None))
 
 
 class Taints(Filter, frozen=True):

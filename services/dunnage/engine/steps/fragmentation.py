@@ -8,18 +8,17 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from dunnage.engine.columns import EVERY_ROW, Columns, Rows, Scores
+from dunnage.engine.columns import Columns, Rows, Scores
 from dunnage.engine.devices import devices_needed
 from dunnage.engine.filling import device_fill, filled
 from dunnage.engine.mix import PARTS, Profile
 from dunnage.engine.shape import Shape
 from dunnage.engine.steps import Weigher
-from dunnage.engine.steps.filters import NodeAffinity, Selectors, Traits, every
+from dunnage.engine.steps.filters import confined
 from dunnage_schemas.quantities import WHOLE
 
 # Starting on an empty node counts as stranding this much of a device, or of an average workload.
 _OPENING = 0.1
-_CONSTRAINTS = Selectors(), NodeAffinity(), Traits()
 
 
 class Fragmentation(Weigher, frozen=True):
@@ -106,8 +105,6 @@ def _demand(nodes: Columns, profile: Profile) -> Scores:
     """The share of the demand that may use each row."""
     parts = np.full(len(nodes), PARTS)
     for constraint, under in profile.constraints:
-        masks = (step.passes(nodes, constraint, EVERY_ROW) for step in _CONSTRAINTS)
-        if (allowed := every(mask for mask in masks if mask is not None)) is not None:
-            parts -= under * ~allowed
+        parts -= under * ~confined(nodes, constraint)
     demand: Scores = np.maximum(parts, 0) / PARTS
     return demand

@@ -229,7 +229,7 @@ class SpreadReplicas(Weigher, frozen=True):
         if not (staying := nodes.accounts.neighbours.service_tally(shape.service).staying):
             return None
         hosts, replicas = nodes.counted(staying)
-        levels: Scores | None = None
+        levels: Scores = np.zeros(1)
         for key in keys:
             if key == NAME_KEY:
                 counts = np.bincount(hosts, replicas, len(nodes))
@@ -238,5 +238,5 @@ class SpreadReplicas(Weigher, frozen=True):
                 domains = nodes.domains(key)
                 counts = np.bincount(domains.of_row[hosts], replicas, len(domains))
                 near = counts.take(domains.of_row[rows])
-            levels = -near if levels is None else levels * (counts.max(initial=0) + 1) - near
+            levels = levels * (counts.max(initial=0) + 1) - near
         return levels

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta
 
 from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Rows, Scores
+from dunnage.engine.contention import Contention
 from dunnage.engine.shape import Shape, untolerated
 from dunnage.engine.steps import Weigher
 from dunnage.engine.steps.filters import satisfying
@@ -16,6 +17,11 @@ from dunnage_schemas.records import NodeRecord
 Weights = dict[str, Annotated[float, Meta(ge=0, le=1e18)]]
 
 _PACK_PENALTY = {None: 0, "Use": 0, "Avoid": 1, "Deny": 25}
+# The scores of `spare-devices`, and the shares left to the devices at which each gives way to the next.
+_DEVICE_SCORES = np.array([-100.0, -5.0, -1.0, 0.0])
+_DEVICE_STEPS = np.array([0.5, 1.0, np.inf])
+# A domain has ample room while the workloads that select it need no more than this share.
+_AMPLE = 0.5
 
 
 def weighted_mean(terms: list[tuple[Scores, Scores]]) -> Scores | None:
@@ -96,35 +102,64 @@ class Peak(Weigher, frozen=True):
 
 
 class SpareDevices(Weigher, frozen=True):
-    """-1 where the workload would take room that free devices, which it does not use, may need."""
+    """Keeps a workload off the nodes with free devices that it does not use.
+
+    It scores -1 there, -5 where it takes CPU or memory that the devices are owed, which outweighs the
+    spreading of replicas, and -100 where it leaves them less than half of that.
+    """
 
     name = "spare-devices"
     cached_by = "size"
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
-        spare: Mask | None = None
-        for name in nodes.device_resources:
-            if not shape.charge.get(name):
-                free = nodes.resource(name).widest[rows] > 0
-                spare = free if spare is None else spare | free
-        return None if spare is None else spare * -1.0
+        if (left := _left_to_devices(nodes, shape, rows)) is None:
+            return None
+        return _DEVICE_SCORES.take(_DEVICE_STEPS.searchsorted(left, "right"))
 
 
 def crowds_devices(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-    """The rows where the workload would take CPU or memory that goes with free devices which it does not use.
+    """The rows where the workload would take CPU or memory that is owed to devices it leaves free."""
+    left = _left_to_devices(nodes, shape, rows)
+    return None if left is None else left < 1
 
-    Each free device is owed its even share of the node's CPU and memory.
+
+def _left_to_devices(nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+    """How much of what they are owed the workload would leave to the free devices that it does not use.
+
+    Each is owed its even share of the node's CPU and memory. The result is 1 where all of that is left, and
+    infinite where there is no such device.
     """
-    crowded: Mask | None = None
+    least: Scores | None = None
     for device in nodes.device_resources:
         if shape.charge.get(device):
             continue
         devices = nodes.resource(device)
-        idle = (devices.limit[rows] - devices.reserved[rows]) / np.maximum(devices.limit[rows], 1)
-        for resource in filter(shape.charge.get, ("cpu", "memory")):
-            short = (devices.widest[rows] > 0) & (1 - _use_after(nodes, shape, resource, rows) < idle)
-            crowded = short if crowded is None else crowded | short
-    return crowded
+        left = np.where(devices.widest[rows] > 0, 1.0, np.inf)
+        total, idle = devices.limit[rows] * 1.0, (devices.limit[rows] - devices.reserved[rows]) * 1.0
+        for name in filter(shape.charge.get, ("cpu", "memory")):
+            column = nodes.resource(name)
+            free, owed = (
+                column.limit[rows] - column.reserved[rows] - shape.charge[name],
+                idle * column.limit[rows],
+            )
+            np.minimum(left, free * total / np.maximum(owed, 1), out=left, where=owed > 0)
+        least = left if least is None else np.minimum(least, left)
+    return least
+
+
+class SpareDomains(Weigher, frozen=True):
+    """Keeps room on the nodes that other workloads are confined to.
+
+    It scores 0 while they need at most half of the free room there, -0.5 where they need all of it, and
+    toward -1 beyond that.
+    """
+
+    name = "spare-domains"
+    cached_by = None
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        needed = nodes.derived("contention", lambda: Contention(nodes)).after(shape.charge, _AMPLE, rows)
+        return None if needed is None else _AMPLE / np.maximum(needed, _AMPLE) - 1
 
 
 def above_watermark(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
@@ -253,6 +288,7 @@ BUILT_IN: tuple[type[Weigher], ...] = (
     Emptiness,
     Peak,
     SpareDevices,
+    SpareDomains,
     Watermark,
     SoftGroups,
     SoftNodeAffinity,

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from dunnage.engine.amounts import charge
+from dunnage.engine.amounts import charge, limits
 from dunnage.engine.state import State
 from dunnage.platforms.oci.cloud import Hardware, InstancePool
 from dunnage.platforms.oci.settings import Terms
@@ -12,13 +12,14 @@ from dunnage_schemas.model import OWN_NAME, Taint, Template
 from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import NodeRecord
 
-GPU = "nvidia.com/gpu"
+_GPUS = _NVIDIA, _AMD = "nvidia.com/gpu", "amd.com/gpu"
 
 _PODS = 110
 # Room for kube-proxy and the storage driver.
 _SYSTEM_PODS, _SYSTEM_CPU = 2, 100
 # In a GPU shape, A10 and A100 name the GPU.
 _ARM = re.compile(r"(?<!GPU)\.A[0-9]+\.")
+_AMD_SHAPE = re.compile(r"\.GPU\.MI[0-9]")
 _HOSTNAME = "kubernetes.io/hostname"
 _OWN_LABELS = frozenset((_HOSTNAME, "hostname", "displayName", "internal_addr", "instance-id_suffix"))
 # Taints that tell what a node is going through, and not what kind it is.
@@ -33,7 +34,10 @@ def estimate(pool: InstancePool, hardware: Hardware, terms: Terms) -> Template:
         "cpu": max(0, round(hardware.vcpus * WHOLE) - _SYSTEM_CPU),
         "memory": round(hardware.memory_gib * 2**30),
         "pods": (_PODS - _SYSTEM_PODS) * WHOLE,
-    } | ({GPU: hardware.gpus * WHOLE} if hardware.gpus else {})
+    } | dict(terms.capacity)
+    gpu = _AMD if _AMD_SHAPE.search(hardware.shape) else _NVIDIA
+    devices = {gpu: hardware.gpus} if hardware.gpus else {}
+    devices |= {name: capacity.pop(name) // WHOLE for name in _GPUS if name in capacity}
     architecture = "arm64" if _ARM.search(hardware.shape) else "amd64"
     # An availability domain starts with a prefix that differs for each tenancy.
     zone = pool.domains[0].rpartition(":")[2] if pool.domains else ""
@@ -51,11 +55,12 @@ def estimate(pool: InstancePool, hardware: Hardware, terms: Terms) -> Template:
         for key in keys
         if value
     }
-    tainted = hardware.gpus and all(taint.key != GPU for taint in terms.taints)
+    tainted = hardware.gpus and all(taint.key != gpu for taint in terms.taints)
     return Template(
-        capacity=Resources(capacity | dict(terms.capacity)),
+        capacity=Resources(capacity),
+        devices=devices,
         labels=labels | terms.labels,
-        taints=(*terms.taints, Taint(key=GPU)) if tainted else terms.taints,
+        taints=(*terms.taints, Taint(key=gpu)) if tainted else terms.taints,
     )
 
 
@@ -71,11 +76,15 @@ def is_typical(node: NodeRecord, expected: Template, *, had_its_time: bool) -> b
     ):
         return False
     # A GPU shows only once its driver runs, and a pool must not be thought to have none.
-    if expected.capacity.get(GPU) and not (node.capacity.get(GPU) or node.devices):
+    if _has_gpus(expected) and not _has_gpus(node):
         return False
     plain = all(taint in expected.taints for taint in hard)
-    equipped = all(node.capacity.get(name) for name in expected.capacity.keys() - {"pods", GPU})
+    equipped = all(limits(node).get(name) for name in expected.capacity.keys() - {"pods", *_GPUS})
     return had_its_time or (plain and equipped)
+
+
+def _has_gpus(template: Template) -> bool:
+    return any(template.devices.values()) or any(map(template.capacity.get, _GPUS))
 
 
 def learn(state: State, nodes: Sequence[NodeRecord]) -> Template:

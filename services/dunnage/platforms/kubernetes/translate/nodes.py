@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dunnage.platforms.kubernetes import wire
 from dunnage.platforms.kubernetes.kinds import CSI_NODES
 from dunnage.platforms.kubernetes.translate import marks
+from dunnage.platforms.kubernetes.translate.devices import devices_among
 from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.translate.requests import POD_COUNT, amounts
 from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
@@ -34,10 +35,13 @@ def node_of(
     limits = attach_limits(around.find(CSI_NODES, node.key))
     attachable = {ATTACHED + one: limits.get(one, _NO_LIMIT) * WHOLE for one in around.limited_drivers()}
     ours = marks.is_our_cordon(node)
-    capacity = Resources({**amounts(status.allocatable or status.capacity), **attachable})
+    allocatable = {**amounts(status.allocatable or status.capacity), **attachable}
+    devices = devices_among(allocatable)
+    capacity = Resources({name: amount for name, amount in allocatable.items() if name not in devices})
     return Node(
         **identity(node),
         capacity=capacity,
+        devices=devices,
         no_watermark=tuple(name for name in capacity if name not in _WATERMARKED),
         labels=metadata.labels,
         taints=tuple(_taints(node, groups)),

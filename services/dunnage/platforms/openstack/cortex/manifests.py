@@ -125,6 +125,8 @@ def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
     # Cortex weighs soft groups only where a pipeline says so.
     if all(weigher.name != "soft-groups" for weigher in weighers):
         weighers.append(WeightedStep(name="soft-groups", multiplier=0))
+    # Cortex keeps no room for other workloads' selectors and traits.
+    weighers.append(WeightedStep(name="spare-domains", multiplier=0))
     return PipelineSpec(
         filters=tuple(
             Step(name=step.name, params=step.params, alias=written.name)
