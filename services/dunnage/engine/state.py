@@ -43,6 +43,9 @@ _NO_STATUS = Status()
 
 @dataclass(slots=True)
 class Speculation:
+    # What it takes to abandon it: the records that were replaced, and the state's counters.
+    undo: list[tuple[str, str, Any]]
+    counters: tuple[int, int, int, int]
     committed: bool = False
 
     def commit(self) -> None:
@@ -184,8 +187,7 @@ class State:
         """Try changes, which vanish at the end of the block unless committed. Blocks can be nested."""
         outer = self._undo
         undo = self._undo = []
-        counters = self.revision, self.inbox, self.easings, self.refits
-        speculation, ended = Speculation(), False
+        speculation, ended = Speculation(undo, (self.revision, self.inbox, self.easings, self.refits)), False
         try:
             yield speculation
             ended = True
@@ -194,9 +196,14 @@ class State:
             if not (ended and speculation.committed):
                 for table, key, old in reversed(undo):
                     self._replace(table, key, old)
-                self.revision, self.inbox, self.easings, self.refits = counters
+                self.revision, self.inbox, self.easings, self.refits = speculation.counters
             elif outer is not None:
                 outer.extend(undo)
+
+    def keep_so_far(self, speculation: Speculation) -> None:
+        """Keep what the outermost speculation has changed until now, whatever becomes of the rest of it."""
+        speculation.undo.clear()
+        speculation.counters = self.revision, self.inbox, self.easings, self.refits
 
     def _replace(self, table: str, key: str, record: Any) -> Any:
         records, index = self.tables[table], _INDEXERS.get(table)

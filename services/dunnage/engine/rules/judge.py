@@ -4,9 +4,9 @@ Planners try their ideas with these functions inside a speculation, and the ledg
 two cannot disagree.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import assert_never
+from typing import Any, NamedTuple, assert_never
 
 from msgspec.structs import replace
 
@@ -34,35 +34,70 @@ from dunnage_schemas.model import Metric, Node, Pool, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
 
 
+class Piece(NamedTuple):
+    """Some of a rule's facts, which have been applied."""
+
+    facts: list[Fact]
+    last: bool
+
+
+# Says whether a piece with so many facts is to end.
+IsFull = Callable[[int], bool]
+
+
 def settle(state: State, facts: Iterable[Fact]) -> list[Fact]:
     """Number and apply a rule's facts as it gives them."""
-    settled = []
+    return [_applied(state, fact) for fact in facts]
+
+
+def _applied(state: State, fact: Fact) -> Fact:
+    fact = replace(fact, revision=state.revision + 1, inbox=state.inbox)
+    state.apply(fact)
+    return fact
+
+
+def settle_in_pieces(state: State, facts: Iterable[Fact], is_full: IsFull) -> Iterator[Piece]:
+    """Like `settle`. Nothing else may change the state between two pieces."""
+    settled: list[Fact] = []
     for fact in facts:
-        settled.append(replace(fact, revision=state.revision + 1, inbox=state.inbox))
-        state.apply(settled[-1])
-    return settled
+        if settled and is_full(len(settled)):
+            yield Piece(settled, last=False)
+            settled = []
+        settled.append(_applied(state, fact))
+    yield Piece(settled, last=True)
 
 
-def observe(
+def observe(state: State, data: Schema, now: datetime, **envelope: Any) -> list[Fact]:
+    """Judge an inbound event in one piece. `envelope` is as for `observe_in_pieces`."""
+    (piece,) = observe_in_pieces(state, data, now, lambda _: False, **envelope)
+    return piece.facts
+
+
+def observe_in_pieces(
     state: State,
     data: Schema,
     now: datetime,
+    is_full: IsFull,
     *,
     sequence: int | None = None,
     receipt: str | None = None,
     at: datetime | None = None,
     asking: bool = False,
-) -> list[Fact]:
+) -> Iterator[Piece]:
     """Judge an inbound event, which happened `at` and has the inbox `sequence`. Raises `Invalid`.
 
     An event whose `receipt` is still kept is a repeat. With `asking`, it comes from `apply` or a placement
     request and not from the platform, and its sender is told if it is dropped as stale.
+    Only the last piece records the event as judged, so a ledger that takes over earlier judges it again.
     """
     repeated = receipt in state.receipts
     facts: list[Fact] = []
     if not repeated:
         rule = _from_requester(state, data, now) if asking else _observed(state, data, at or now, now)
-        facts = settle(state, rule)
+        for piece in settle_in_pieces(state, rule, is_full):
+            facts = piece.facts
+            if not piece.last:
+                yield piece
     if receipt is not None and not repeated:
         facts = facts or settle(state, [RecordsKept()])
         facts[-1] = replace(facts[-1], changes=replace(facts[-1].changes, receipts={receipt: now}))
@@ -71,7 +106,7 @@ def observe(
         state.inbox = sequence
         if facts:
             facts[-1] = replace(facts[-1], inbox=sequence)
-    return facts
+    yield Piece(facts, last=True)
 
 
 def accept(state: State, proposal: proposals.Proposal, now: datetime) -> list[Fact]:

@@ -1,14 +1,19 @@
-"""Judges events and proposals one by one, and gathers what is to be logged and answered."""
+"""Judges events and proposals one by one, and gathers what is to be logged and answered.
 
-from collections.abc import Callable, Iterable
+Work of any size is logged in pieces, so that the lease is renewed and others are served in between.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import datetime
 from functools import partial
+from time import monotonic
 from typing import cast
 
 from msgspec import Raw
 from nats.aio.msg import Msg
 
 from dunnage.engine.rules import Facts, Invalid, Refused, judge
+from dunnage.engine.rules.judge import Piece
 from dunnage.engine.rules.placements import foreseen
 from dunnage.engine.state import State
 from dunnage.runtime import causes
@@ -20,36 +25,46 @@ from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
 from dunnage_schemas.proposals import Proposal
 from dunnage_schemas.records import Explanation
 
+# A piece ends after this many facts or this long, but a rule with only a few facts is never split.
+_PIECE_FACTS, _PIECE_SECONDS, _FEW_FACTS = 1000, 0.25, 16
+
 
 class Batch:
-    def __init__(self, fleet: Fleet, state: State, now: datetime) -> None:
+    def __init__(
+        self, fleet: Fleet, state: State, now: datetime, commit: Callable[["Batch"], Awaitable[None]]
+    ) -> None:
+        """`commit` logs what has been gathered, and is called whenever that is a whole piece."""
+        self._fleet, self._state, self._now, self._commit = fleet, state, now, commit
+        self._begin_piece()
+
+    def _begin_piece(self) -> None:
         self.entries: list[Entry] = []
         self.dead: list[tuple[Msg, str]] = []
         self.refused: list[tuple[Msg, str]] = []
         # Why events were rejected or their requests refused, by inbox sequence.
         self.refused_events: dict[int, str] = {}
-        self._fleet, self._state, self._now = fleet, state, now
+        self._ends_at = monotonic() + _PIECE_SECONDS
 
-    def event(self, message: Msg) -> None:
+    async def event(self, message: Msg) -> None:
         state, sequence = self._state, message.metadata.sequence.stream
 
-        def observe() -> list[Fact]:
+        def observe() -> Iterator[Piece]:
             data, receipt, at = self._fleet.inbox.parse(message)
             at, asking = at or message.metadata.timestamp, self._fleet.inbox.is_asking(message)
-            facts = judge.observe(
-                state, data, self._now, sequence=sequence, receipt=receipt, at=at, asking=asking
-            )
-            if facts and isinstance(facts[-1], RequestRefused):
-                self.refused.append((message, facts[-1].reason))
-                self.refused_events[sequence] = facts[-1].reason
-            return facts
+            for piece in judge.observe_in_pieces(
+                state, data, self._now, self._splits, sequence=sequence, receipt=receipt, at=at, asking=asking
+            ):
+                if piece.facts and isinstance(refusal := piece.facts[-1], RequestRefused):
+                    self.refused.append((message, refusal.reason))
+                    self.refused_events[sequence] = refusal.reason
+                yield piece
 
-        if reason := self._whole_or_nothing(observe, message):
+        if reason := await self._in_pieces(observe(), message):
             self.dead.append((message, reason))
             self.refused_events[sequence] = reason
             # Logging its position keeps the next ledger from rejecting it again.
             state.inbox = sequence
-            self.rule(iter([RecordsKept()]))
+            self._whole_or_nothing(partial(judge.settle, state, [RecordsKept()]))
         elif decision := self._fleet.inbox.decision(message):
             self._foreseen(decision)
 
@@ -58,17 +73,47 @@ class Batch:
         if self._fleet.settings.modes.scheduler == "act" and (proposal := foreseen(self._state, decision)):
             self._whole_or_nothing(partial(judge.accept, self._state, proposal, self._now))
 
-    def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:
+    async def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:
         """Why those that were refused were, by their place."""
-        reasons = (self._whole_or_nothing(partial(self._accept, proposal)) for proposal in proposals)
-        return {place: reason for place, reason in enumerate(reasons) if reason}
+        reasons = {}
+        for place, proposal in enumerate(proposals):
+            if self._is_full():
+                await self._end_piece()
+            if reason := self._whole_or_nothing(partial(self._accept, proposal)):
+                reasons[place] = reason
+        return reasons
 
     def _accept(self, proposal: Raw) -> list[Fact]:
         return judge.accept(self._state, decode(proposal, cast(type[Proposal], Proposal)), self._now)
 
-    def rule(self, facts: Facts) -> None:
-        if reason := self._whole_or_nothing(lambda: judge.settle(self._state, facts)):
+    async def rule(self, facts: Facts) -> None:
+        if reason := await self._in_pieces(judge.settle_in_pieces(self._state, facts, self._splits)):
             log.error("the ledger could not keep up its own records", cause=reason)
+
+    def _is_full(self, more: int = 0) -> bool:
+        return len(self.entries) + more >= _PIECE_FACTS or monotonic() > self._ends_at
+
+    def _splits(self, facts: int) -> bool:
+        return facts >= _FEW_FACTS and self._is_full(facts)
+
+    async def _end_piece(self) -> None:
+        await self._commit(self)
+        self._begin_piece()
+
+    async def _in_pieces(self, pieces: Iterator[Piece], cause: Msg | None = None) -> str | None:
+        """Why the work was given up, if it was. Its earlier pieces then stand."""
+        last = False
+
+        def advance() -> list[Fact]:
+            nonlocal last
+            facts, last = next(pieces)
+            return facts
+
+        if self._is_full():
+            await self._end_piece()
+        while not ((reason := self._whole_or_nothing(advance, cause)) or last):
+            await self._end_piece()
+        return reason
 
     def _whole_or_nothing(self, work: Callable[[], list[Fact]], cause: Msg | None = None) -> str | None:
         try:

@@ -3,12 +3,14 @@
 import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
 from dunnage.engine.rules import holds, upkeep
 from dunnage.engine.rules.fleet import Setup, configure
+from dunnage.engine.state import Speculation
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
 from dunnage.runtime.mirror import Mirror
@@ -83,8 +85,8 @@ class Desk:
             if state.status.inbox != setup.inbox or state.inbox > inbox.state.last_seq:
                 state.inbox = self._trimmed = 0
                 self._refused_events.clear()
-            batch = Batch(fleet, state, now())
-            batch.rule(configure(state, setup, now()))
+            batch = Batch(fleet, state, now(), partial(self._commit_piece, speculation))
+            await batch.rule(configure(state, setup, now()))
             await self._commit(batch)
             speculation.commit()
         self._heard_at = _NEVER if state.status.stale else now()
@@ -92,21 +94,21 @@ class Desk:
 
     async def _round(self, messages: list[Msg], *, timed: bool) -> None:
         state, moment = self._mirror.state, now()
-        batch = Batch(self._fleet, state, moment)
         with state.speculation() as speculation:
+            batch = Batch(self._fleet, state, moment, partial(self._commit_piece, speculation))
             for message in messages:
-                batch.event(message)
+                await batch.event(message)
                 if self._fleet.inbox.is_sign_of_life(message):
                     self._heard_at = message.metadata.timestamp
             if timed:
-                batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
-            batch.rule(upkeep.review_moves(state, moment))
-            batch.rule(holds.review(state, moment))
+                await batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
+            await batch.rule(upkeep.review_moves(state, moment))
+            await batch.rule(holds.review(state, moment))
             due = self._due_requests(state.inbox, moment)
-            refusals = [batch.proposals(request.proposals) for _, request in due]
+            refusals = [await batch.proposals(request.proposals) for _, request in due]
             if sweeping := moment - self._swept_at > _SWEEP_EVERY:
                 self._swept_at = moment
-                batch.rule(upkeep.expire(state, moment))
+                await batch.rule(upkeep.expire(state, moment))
             if messages or due or sweeping or batch.entries:
                 await self._commit(batch)
             speculation.commit()
@@ -129,6 +131,10 @@ class Desk:
         return [
             (message, request) for message, request, _ in live if message.reply and request.through <= judged
         ]
+
+    async def _commit_piece(self, speculation: Speculation, batch: Batch) -> None:
+        await self._commit(batch)
+        self._mirror.state.keep_so_far(speculation)
 
     async def _commit(self, batch: Batch) -> None:
         fleet = self._fleet
