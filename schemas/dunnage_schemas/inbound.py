@@ -69,6 +69,10 @@ class SyncFinish(Listing, frozen=True, kw_only=True):
     """Ends a sync. Where it lists the live names of a kind, older objects of that kind are removed."""
 
 
+class PlacementRequest(Workload, frozen=True, kw_only=True):
+    """Asks for room for a workload. Unlike an observation it is judged, and `node` only limits the choice."""
+
+
 class PlacementFailure(Schema, frozen=True, kw_only=True):
     """The platform could not start a placed workload.
 
@@ -217,6 +221,7 @@ INBOUND: dict[str, type[Schema]] = {
     "node.removed": NodeRemoval,
     "node.matched": NodeMatch,
     "workload.observed": Workload,
+    "workload.requested": PlacementRequest,
     "workload.removed": WorkloadRemoval,
     "sync.started": SyncStart,
     "sync.listed": SyncListing,

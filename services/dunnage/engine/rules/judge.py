@@ -22,6 +22,7 @@ from dunnage.engine.rules import (
     placements,
     pools,
     ratios,
+    requests,
     surveys,
     workloads,
 )
@@ -93,12 +94,15 @@ def observe_in_pieces(
     repeated = receipt in state.receipts
     facts: list[Fact] = []
     if not repeated:
+        asking = asking or isinstance(data, inbound.PlacementRequest)
         rule = _from_requester(state, data, now) if asking else _observed(state, data, at or now, now)
         for piece in settle_in_pieces(state, rule, is_full):
             facts = piece.facts
             if not piece.last:
                 yield piece
-    if receipt is not None and not repeated:
+    # A repeat of a refused placement request must be judged again, or it would pass for granted.
+    refused = facts and isinstance(facts[-1], RequestRefused) and isinstance(data, inbound.PlacementRequest)
+    if receipt is not None and not repeated and not refused:
         facts = facts or settle(state, [RecordsKept()])
         facts[-1] = replace(facts[-1], changes=replace(facts[-1].changes, receipts={receipt: now}))
         state.put("receipts", receipt, now)
@@ -131,6 +135,8 @@ def _from_requester(state: State, data: Schema, now: datetime) -> Facts:
         if is_stale(state, kind, data, records.get(data.name)):
             reason = f"{STALE}: {data.name}"
             return iter([RequestRefused(request=inbound.TYPE_OF[type(data)], name=data.name, reason=reason)])
+    if isinstance(data, inbound.PlacementRequest):
+        return _answered(requests.ask(state, data, now), data, data.name)
     if isinstance(data, Workload):
         return workloads.observe(state, data, now, asking=True)
     return _observed(state, data, now, now)

@@ -47,12 +47,12 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
             report = _repeated(state, old, report)
         if old.move:
             yield from moves.follow(state, state.moves[old.move], report, now)
-    elif old and old.state in _UNSEEN and not report.node and (misfit := _misfit(state, old, report, now)):
-        yield placements.released(old, f"it changed before it started, and {misfit}")
+    elif old and old.state in _UNSEEN and not report.node and (why := misfit(state, old, report, now)):
+        yield placements.released(old, f"it changed before it started, and {why}")
     old = state.workloads.get(report.name)
     if old and old.state == "departed":
         return
-    record = reseated(state, _updated(old, report, now, state.revision + 1))
+    record = reseated(state, updated(old, report, now, state.revision + 1))
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
         changes = Changes(
@@ -80,7 +80,7 @@ def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: date
         return
     if report.lineage == departed.lineage:
         yield succession.hand_over(
-            state, move, reseated(state, _updated(None, report, now, state.revision + 1))
+            state, move, reseated(state, updated(None, report, now, state.revision + 1))
         )
     else:
         yield from moves.end(state, move, "failed", "something else took the workload's name", now)
@@ -88,10 +88,11 @@ def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: date
 
 def arriving(report: Workload, now: datetime) -> WorkloadRecord:
     """The record that a new workload would get, but for its revision."""
-    return _updated(None, report, now, 0)
+    return updated(None, report, now, 0)
 
 
-def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revision: int) -> WorkloadRecord:
+def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revision: int) -> WorkloadRecord:
+    """The record that a report makes of the stored one."""
     fields = reported_fields(report, old)
     fields["reserved"], fields["held"] = grants.after_report(old, report)
     if old is None:
@@ -112,10 +113,10 @@ def _updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisi
     return replace(record, state="pending", reason=None)
 
 
-def _misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
-    """Why a placement that nothing runs on yet does not hold for the workload as it is now, if so."""
+def misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
+    """Why the node that a workload has would not do for it as it is now reported, if so."""
     assert placed.node is not None
-    before, after = shape_of(placed), shape_of(_updated(placed, report, now, 0))
+    before, after = shape_of(placed), shape_of(updated(placed, report, now, 0))
     if before == after:
         return None
     node = state.nodes.get(placed.node)

@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from faststream.message import StreamMessage
 from faststream.nats import NatsBroker
+from msgspec import Raw
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
@@ -31,11 +32,13 @@ from dunnage.runtime.tasks import OUTAGES, describe, now
 from dunnage.runtime.telemetry import log
 from dunnage.runtime.timing import DecisionTimer
 from dunnage_schemas import subjects
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Error
 from dunnage_schemas.model import Workload
 from dunnage_schemas.records import Explanation
 
-_EVENT = "workload.observed"
+# A request is sent as the first type, and stored as the second, which the ledger never takes for a report.
+_SENT, _STORED = "workload.observed", "workload.requested"
 # After this, the ledger is asked what became of a request that took its decision along.
 _SOON_SECONDS = 0.02
 
@@ -89,13 +92,14 @@ def _error(context: FleetContext, reason: str, *, retry: bool) -> bytes:
 
 
 async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -> bytes:
-    fleet, workload = context.fleet, parse_event(_EVENT, payload).data
+    fleet, workload = context.fleet, parse_event(_SENT, payload).data
     assert isinstance(workload, Workload)
+    stored = encode(decode(payload, dict[str, Raw]) | {"type": _STORED})
     state = await fleet.mirror.until(lambda _: True)
     alone = context.mode == "act" and not context.requests.deciding.locked()
     decision = scheduler.foresee(state, workload, now()) if alone else None
     async with context.requests.deciding if decision else nullcontext():
-        sequence = await fleet.inbox.ask(_EVENT, payload, decision)
+        sequence = await fleet.inbox.ask(_STORED, stored, decision)
         if decision and await _is_soon_placed(fleet, workload.name, sequence):
             return _reply(fleet, fleet.mirror.state, workload.name)
     verdict = await fleet.ledger.judged([sequence])
