@@ -20,10 +20,12 @@ def after(state, workload, node):
         if asked and counts and not all(_allows(other, host) for host in usable):
             key = terms_of(other.selector), other.traits, other.forbidden_traits, hard, other.tolerations
             selections[key, asked].append(other)
+    devices = {name for host in state.nodes.values() for name in host.devices}
+    unused_devices = {name for name in devices if not charged(workload).get(name)}
     return sum(
         _pressure(members, asked, usable, everyone, charged(workload))
         for (_, asked), members in selections.items()
-        if _takes(members[0], asked, node)
+        if _takes(members[0], asked, node) and not asked & unused_devices
     )
 
 

@@ -110,8 +110,11 @@ def _score(state, workload, node, everyone, profiles):
         for name, count in node.devices.items()
         if name not in wants and any(devices[name, n] < 1000 for n in range(count))
     ]
-    if left:
+    spread = workload.service or workload.spread or workload.peer_affinity or workload.group
+    if left and (spread or not any(profiles)):
         score -= 1.5 * (100 if min(left) < 0.5 else 5 if min(left) < 1 else 1)
+    elif left:
+        score -= 1.5
     score += 2 * (0.5 / max(contention.after(state, workload, node), 0.5) - 1)
     score -= max(({"Avoid": 3, "Deny": 75}.get(mark.pack_left, 0) for mark in node.marks.values()), default=0)
     if workload.group:

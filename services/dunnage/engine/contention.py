@@ -39,6 +39,9 @@ class Contention:
         self._clock = nodes.clock
         self._names = sorted(nodes.resources)
         self._columns = [nodes.resources[name] for name in self._names]
+        self._devices = [
+            (place, name) for place, name in enumerate(self._names) if name in nodes.device_resources
+        ]
         self._lines: dict[Selection, int] = {}
         # The selections that have been looked at. Those that may use every node have no line.
         self._common: set[Selection] | None = None
@@ -60,7 +63,10 @@ class Contention:
         self._highest = 0
 
     def after(self, charge: Resources, above: float, rows: Rows) -> Scores | None:
-        """Each row's contention if it took this charge, or None if no row's would be `above` a level."""
+        """Each row's contention if it took this charge, or None if no row's would be `above` a level.
+
+        A selection that asks for a device counts only if the charge has that device too.
+        """
         self._follow_workloads()
         if not self._lines:
             return None
@@ -68,6 +74,9 @@ class Contention:
         growth = np.where(self._size > 0, growth, _MAX_GROWTH).min(1, initial=_MAX_GROWTH, keepdims=True)
         left = self._room - [min(charge.get(name, 0), _MAX_AMOUNT) for name in self._names]
         ratios = (self._waiting + self._placed * growth) / np.maximum(left, 1)
+        for place, name in self._devices:
+            if not charge.get(name):
+                ratios[self._size[:, place] > 0] = 0
         pressures = np.ceil(np.minimum(ratios.max(1), _MAX_PRESSURE) * _PARTS).astype(np.int64)
         if pressures.sum() <= above * _PARTS:
             return None

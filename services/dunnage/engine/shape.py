@@ -46,6 +46,11 @@ class Shape(NamedTuple):
     tolerates_unready: bool = False
     daemon: bool = False
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether its service, its group or a rule about its peers may draw it away from the best fit."""
+        return bool(self.service or self.spread or self.peer_affinity or self.group)
+
 
 def shape_of(workload: WorkloadRecord) -> Shape:
     return Shape(

@@ -23,7 +23,7 @@ PLACES = 9
 _CACHED_CELLS = 10_000_000
 # Where the key is None, the steps have no opinion.
 _KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
-    "size": attrgetter("charge", "migratable", "alone"),
+    "size": attrgetter("charge", "migratable", "alone", "is_spread"),
     "group": attrgetter("group"),
     "shape": lambda shape: shape,
 }

@@ -120,3 +120,17 @@ def test_a_workloads_own_soft_spread_does_not_take_a_gpu_nodes_last_cores():
 
 def test_a_gpu_nodes_last_cores_are_taken_when_there_is_no_other_room():
     assert gpu_fleet(workload("first", 64), workload("second", 32)) == {"first": "b", "second": "a"}
+
+
+def test_of_two_gpu_nodes_neither_loses_its_last_cores_while_the_other_has_room():
+    fleet = Fleet(node("a", 16, gpu=2), node("b", 16, gpu=2), [workload(f"w{n}", 4) for n in range(4)])
+    fleet.schedule()
+    assert (fleet.reserved("a"), fleet.reserved("b")) == (8, 8)
+
+
+def test_gpu_work_that_can_go_anywhere_leaves_gpus_in_each_selected_zone():
+    fleet = Fleet([node(f"{zone}{n}", 64, gpu=4, labels={"zone": zone}) for zone in "abc" for n in range(3)])
+    for number in range(27):
+        selector = {} if number % 3 else {"zone": "abc"[number // 3 % 3]}
+        fleet.see(workload(f"w{number}", gpu=1, selector=selector))
+        assert left_waiting(fleet) == []

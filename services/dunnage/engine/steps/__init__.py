@@ -13,7 +13,7 @@ from msgspec import Struct
 from dunnage.engine.columns import Columns, Mask, Rows, Scores
 from dunnage.engine.shape import Shape
 
-# What of a shape a step reads: its charge, `migratable` and `alone`; its group; or anything.
+# What of a shape a step reads: its charge, `migratable`, `alone` and `is_spread`; its group; or anything.
 Basis = Literal["size", "group", "shape"]
 
 

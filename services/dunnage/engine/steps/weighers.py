@@ -105,16 +105,24 @@ class SpareDevices(Weigher, frozen=True):
     """Keeps a workload off the nodes with free devices that it does not use.
 
     It scores -1 there, -5 where it takes CPU or memory that the devices are owed, which outweighs the
-    spreading of replicas, and -100 where it leaves them less than half of that.
+    spreading of replicas, and -100 where it leaves them less than half of that. Once `fragmentation` knows
+    what the devices' users really need, the lower scores are only for workloads that something spreads.
     """
 
     name = "spare-devices"
     cached_by = "size"
 
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        return bool(nodes.device_resources) and (
+            shape.is_spread or not nodes.accounts.mix.profiles().of_devices
+        )
+
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if (left := _left_to_devices(nodes, shape, rows)) is None:
             return None
-        return _DEVICE_SCORES.take(_DEVICE_STEPS.searchsorted(left, "right"))
+        if self.context(nodes, shape):
+            return _DEVICE_SCORES.take(_DEVICE_STEPS.searchsorted(left, "right"))
+        return (left < np.inf) * -1.0
 
 
 def crowds_devices(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
@@ -127,14 +135,14 @@ def _left_to_devices(nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
     """How much of what they are owed the workload would leave to the free devices that it does not use.
 
     Each is owed its even share of the node's CPU and memory. The result is 1 where all of that is left, and
-    infinite where there is no such device.
+    infinite where there is no such device. It is None if there is none on any of the rows.
     """
     least: Scores | None = None
     for device in nodes.device_resources:
-        if shape.charge.get(device):
-            continue
         devices = nodes.resource(device)
-        left = np.where(devices.widest[rows] > 0, 1.0, np.inf)
+        if shape.charge.get(device) or not np.count_nonzero(widest := devices.widest[rows]):
+            continue
+        left = np.where(widest > 0, 1.0, np.inf)
         total, idle = devices.limit[rows] * 1.0, (devices.limit[rows] - devices.reserved[rows]) * 1.0
         for name in filter(shape.charge.get, ("cpu", "memory")):
             column = nodes.resource(name)
