@@ -18,6 +18,8 @@ class Drain(Schema, frozen=True, kw_only=True):
 
     by: Drainer
     reason: str
+    # A failed move that was planned up to this revision makes no workload of the node wait.
+    retries_after: int = 0
 
 
 class RatioWrites(Schema, frozen=True, kw_only=True):

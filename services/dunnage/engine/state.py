@@ -85,6 +85,8 @@ class State:
         self.nodes_by_rejected = Index[str]()
         self.moves_by_state = Index[str]()
         self.moves_by_workload = Index[str]()
+        # Each is under its source and its destination.
+        self.moves_by_node = Index[str]()
         self.metrics_by_owner = Index[tuple[str, str]]()
         self.notes_by_worker = Index[str]()
 
@@ -257,6 +259,8 @@ class State:
     def _index_move(self, move_id: str, move: Move, present: bool) -> None:
         self.moves_by_state.file(move.state, move_id, present)
         self.moves_by_workload.file(move.holder, move_id, present)
+        for node in (move.source, move.to):
+            self.moves_by_node.file(node, move_id, present)
 
     def _index_metric(self, key: str, metric: Metric, present: bool) -> None:
         if metric.workload:

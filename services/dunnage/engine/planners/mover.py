@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
-import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.amounts import is_leaving
@@ -11,6 +10,7 @@ from dunnage.engine.availability import beside_itself, can_start_first, worse_sp
 from dunnage.engine.backlog import turn_of
 from dunnage.engine.columns import EVERY_ROW, Mask
 from dunnage.engine.explain import explained
+from dunnage.engine.failures import Lessons, Penalties, back_off, narrowed
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
     SOURCE,
@@ -35,8 +35,6 @@ Shunned = Mapping[str, Mask]
 
 RESTLESS = "always-migrate"
 NO_DESTINATION = "it has no destination"
-# A workload that has to leave is tried this often within a cool-down.
-_URGENT_TRIES = 3
 
 
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
@@ -55,15 +53,6 @@ def left_before(state: State, workload: WorkloadRecord) -> list[str]:
     return own + [move.source for move in workload.past_moves]
 
 
-def narrowed(fitting: Mask, barred: Shunned, avoided: Shunned) -> Shunned:
-    """What is barred, and each in turn of what is avoided, if a choice is then left."""
-    shunned, left = dict(barred), fitting & ~np.logical_or.reduce(list(barred.values()))
-    for words, rows in avoided.items():
-        if (fewer := left & ~rows).any():
-            shunned[words], left = rows, fewer
-    return shunned
-
-
 def _in_brief(fitting: Mask, shunned: Shunned) -> str:
     causes = []
     for words, rows in shunned.items():
@@ -80,6 +69,7 @@ class Mover:
         self.state, self.plan, self.now = state, plan, now
         self.contended = [one.node for one in stealing if one.node and not one.workload]
         self._room: tuple[tuple[int, int], Room] | None = None
+        self._lessons = Lessons(state)
 
     @property
     def step(self) -> tuple[int, int]:
@@ -101,10 +91,13 @@ class Mover:
     def next_timer(self, workloads: Iterable[WorkloadRecord]) -> datetime | None:
         """When time alone next changes whether these may move, or where to."""
         state, rest = self.state, self.state.policy.moves.cool_down
-        if not (moved := [one.name for one in workloads if one.name in state.moves_by_workload]):
-            return None
-        past = (state.moves[key] for name in moved for key in state.moves_by_workload[name])
-        ends = (move.finished_at + wait for move in past if move.finished_at for wait in (rest, 2 * rest))
+        ends: list[datetime] = []
+        for workload in workloads:
+            if workload.name in state.moves_by_workload:
+                finishes = filter(None, (move.finished_at for move in history(state, workload.name)))
+                ends += (finish + wait for finish in finishes for wait in (rest, 2 * rest))
+                waits = (back_off(state, workload, urgent=urgent) for urgent in (False, True))
+                ends += (wait.until for wait in waits if wait)
         return min((end for end in ends if end > self.now), default=None)
 
     def hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
@@ -115,7 +108,7 @@ class Mover:
         )
 
     def own_hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
-        """The part of `hindrance` that no move of another workload causes or ends."""
+        """The part of `hindrance` that does not come from the workload's service."""
         budget = self.state.policy.moves
         if self.state.status.paused:
             return "the fleet is paused"
@@ -131,11 +124,15 @@ class Mover:
         setbacks = [move for move in recent if move.state == "failed" or move.detail == CANCELLED_BY_OPERATOR]
         if setbacks and (setbacks[-1].cause, setbacks[-1].detail) == (cause, CANCELLED_BY_OPERATOR):
             return f"an operator cancelled its move {setbacks[-1].id}"
-        if cause in URGENT or cause == RESTLESS:
-            if len(setbacks) >= _URGENT_TRIES:
-                return (
-                    f"its last {len(setbacks)} moves came to nothing: {setbacks[-1].detail or 'they failed'}"
-                )
+        urgent = cause in URGENT or cause == RESTLESS
+        if (wait := back_off(self.state, workload, urgent=urgent)) and self.now < wait.until:
+            count, last = len(wait.failures), wait.failures[-1]
+            moves = f"its last {count} moves" if count > 1 else "its last move"
+            return (
+                f"it is cooling down until {wait.until:%H:%M:%S} UTC, since {moves} came to nothing: "
+                f"{last.detail or f'the move {last.id} failed'}"
+            )
+        if urgent:
             return None
         if setbacks or any(move.state == "succeeded" for move in recent):
             return f"it is cooling down after the move {recent[-1].id}"
@@ -184,13 +181,16 @@ class Mover:
         assert workload.node is not None
         state = self.state
         # A move does without a barred node, and takes an avoided one only if it has no other choice.
-        barred, avoided = {SOURCE: state.columns.named([workload.node]), **shunned}, dict[str, Mask]()
+        barred, avoided = {SOURCE: state.columns.named([workload.node]), **shunned}, Penalties()
+        founded, hints = self._lessons.of(workload)
         if can_start_first(workload) and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
             must = why_wait(state, workload, cause, starts_first=False)
             (barred if must else avoided)["where its successor could not start first"] = ~beside
         with lifted(state, workload) as shape:
             ranking = state.pipeline.rank(shape)
+            avoided = founded | avoided
             (avoided if cause in URGENT else barred).update(self._unwelcome(workload, shape, cause))
+            avoided |= hints
             if rather is not None:
                 avoided["passed over"] = ~rather
             shunned = narrowed(ranking.passed, barred, avoided)

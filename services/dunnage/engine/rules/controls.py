@@ -4,6 +4,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from dunnage.engine.mobility import planned_in
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeReopened
@@ -28,9 +29,13 @@ def reopened(node: NodeRecord, reason: str, spared_at: datetime | None) -> NodeR
 
 
 def drain(state: State, name: str) -> Facts:
+    """Draining a node again ends the waits of the workloads whose moves have failed."""
     node = _known(state, name)
-    if not node.removing and not (node.drain and node.drain.by == "operator"):
-        yield _closed(node, Drain(by="operator", reason="an operator drains it"))
+    moves = (state.moves[move_id] for move_id in state.moves_by_node.of(name))
+    failed = (planned_in(move) for move in moves if move.source == name and move.state == "failed")
+    order = Drain(by="operator", reason="an operator drains it", retries_after=max(failed, default=0))
+    if not node.removing and node.drain != order:
+        yield _closed(node, order)
 
 
 def undrain(state: State, name: str, now: datetime) -> Facts:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.amounts import charge
 from dunnage.engine.devices import assign
 from dunnage.engine.explain import decide
+from dunnage.engine.failures import Lessons, narrowed
 from dunnage.engine.mobility import (
     CANCELLED_BY_OPERATOR,
     SOURCE,
@@ -86,9 +87,11 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     assert workload.node is not None
     to, explanation = asked.to, None
     if to is None:
+        founded, hints = Lessons(state).of(workload)
         with lifted(state, workload) as shape:
             source = {SOURCE: state.columns.named([workload.node])}
-            explanation = decide(state.pipeline, workload.name, shape, shunned=source)
+            shunned = narrowed(state.pipeline.fitting(shape), source, founded | hints)
+            explanation = decide(state.pipeline, workload.name, shape, shunned=shunned)
         if explanation.winner is None:
             raise Refused(f"it has no destination: {explanation.reason}")
         to = explanation.winner.node
