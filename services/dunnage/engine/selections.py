@@ -1,6 +1,6 @@
 """How much the workloads that are confined to some nodes ask for, whether they are placed or wait."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dunnage.engine.amounts import charge
@@ -21,8 +21,22 @@ class Requests:
 
     workloads: int = 0
     # The amounts are summed by resource and size class. A class is named for its least size, a power of two.
-    placed: dict[tuple[str, int], int] = field(default_factory=dict)
+    amounts: dict[str, dict[int, int]] = field(default_factory=dict)
+    # The part of those that waiting workloads ask for.
     waiting: dict[tuple[str, int], int] = field(default_factory=dict)
+
+    def summary(self, resource: str, largest: int) -> tuple[int, int, int] | None:
+        """The class of the median amount, and the sums for placed and for waiting workloads.
+
+        Classes above `largest` fit no node and are left out. If no other is there, the result is None.
+        """
+        classes = sorted(item for item in self.amounts[resource].items() if item[0] <= largest)
+        total, below = sum(amount for _, amount in classes), 0
+        waiting = sum(self.waiting.get((resource, size), 0) for size, _ in classes)
+        for size, amount in classes:
+            if 2 * (below := below + amount) >= total:
+                return size, total - waiting, waiting
+        return None
 
 
 class Selections:
@@ -40,10 +54,12 @@ class Selections:
         if self._changed is None or (selection := selection_of(workload)) is None:
             return
         requests = self.requests.get(selection) or self.requests.setdefault(selection, Requests())
-        sums = requests.placed if workload.node else requests.waiting
         for name, amount in charge(workload).items():
             if amount:
-                count(sums, (name, 1 << amount.bit_length() - 1), sign * amount)
+                size = 1 << amount.bit_length() - 1
+                count(requests.amounts.setdefault(name, {}), size, sign * amount)
+                if workload.node is None:
+                    count(requests.waiting, (name, size), sign * amount)
         before, after = requests.workloads.bit_length(), (requests.workloads + sign).bit_length()
         requests.workloads += sign
         if before != after:
@@ -54,7 +70,7 @@ class Selections:
                 del self.requests[selection]
         self._changed.add(selection)
 
-    def take_changes(self) -> Collection[Selection]:
+    def take_changes(self) -> set[Selection]:
         """The selections that have changed since the last call. There can be only one caller."""
         if self._changed is None:
             self._changed = set()
