@@ -253,6 +253,19 @@ tests:
           - exp_labels: {severity: warning, fleet: a}
             exp_annotations: {summary: "A move in a is overdue, and holds room on two nodes."}
 
+  - name: A clock that stays wrong alerts, whether it is ahead or behind
+    interval: 1m
+    input_series:
+      - {series: 'dunnage_clock_skew_seconds{fleet="a", clock="host"}', values: -90x20}
+      - {series: 'dunnage_clock_skew_seconds{fleet="a", clock="nats"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: DunnageClockSkew, eval_time: 5m}
+      - alertname: DunnageClockSkew
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, fleet: a, clock: host}
+            exp_annotations: {summary: "A host clock differs from the time of a by 90 s."}
+
   - name: A pool's first back-off is no alarm
     interval: 1m
     input_series:

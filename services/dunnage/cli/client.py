@@ -13,6 +13,7 @@ from nats.js.errors import NotFoundError
 from dunnage.cli.errors import Failure
 from dunnage.cli.settings import read_settings
 from dunnage.engine.state import State
+from dunnage.runtime.clock import Clock
 from dunnage.runtime.fleet import Fleet, visit
 from dunnage.runtime.tasks import OUTAGES, describe
 from dunnage.runtime.telemetry import configure_logging
@@ -29,16 +30,20 @@ def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Aw
     settings = read_settings(config)
     name, endpoints = settings.choose(name), settings.endpoints()
 
-    async def connected() -> T:
+    async def connected() -> tuple[T, Clock]:
         async with visit(name, endpoints) as fleet:
-            return await work(fleet)
+            await fleet.timekeeper.follow("any")
+            fleet.clock.use()
+            return await work(fleet), fleet.clock
 
     try:
-        return uvloop.run(connected())
+        result, clock = uvloop.run(connected())
     except NotFoundError:
         raise Failure(f"NATS has no fleet {name!r}; `dunnage up` or `dunnage run` creates it") from None
     except OUTAGES as error:
         raise Failure(describe(error)) from None
+    clock.use()
+    return result
 
 
 def current_state(config: Path | None, name: str | None) -> State:

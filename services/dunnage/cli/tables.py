@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 from dunnage.cli.terminal import print_table
+from dunnage.runtime.tasks import now
 from dunnage.runtime.views import View
 from dunnage_schemas.quantities import WHOLE, Resources, counts_bytes
 
@@ -44,7 +45,7 @@ def _status(node: View) -> str:
 
 def _back_off(pool: View) -> str | None:
     until: datetime | None = pool.get("backOffUntil")
-    left = (until - datetime.now(UTC)).total_seconds() if until else 0
+    left = (until - now()).total_seconds() if until else 0
     return f"{left:.0f}s more" if left > 0 else None
 
 

@@ -24,6 +24,7 @@ from dunnage.runtime.context import FleetContext
 from dunnage.runtime.endpoints import Endpoints
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.heartbeat import keep_beating
+from dunnage.runtime.lease import open_leases
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.scraping import Sample, exporting
 from dunnage.runtime.settings import FleetSettings
@@ -32,6 +33,8 @@ from dunnage.runtime.telemetry import RESTARTS, log
 from dunnage.runtime.web import Site
 
 _PROBE_SECONDS = 2
+# All other work waits until the process has the fleet's time.
+_WITHOUT_CLOCK = ("clock", "mirror", "heartbeat", "api")
 # A platform imports its SDK when it is built, and threads that import at once can see half a module.
 _BUILDING = Lock()
 
@@ -124,7 +127,7 @@ class Application:
         if trouble := await _trouble("NATS", [one.log.check for one in fleets]):
             return trouble
         for context in self._contexts:
-            if context.fleet in fleets and not context.ready():
+            if context.fleet in fleets and not (context.ready() and context.fleet.timekeeper.is_set.is_set()):
                 return f"the {context.worker} of the fleet {context.fleet.name} is starting"
         return await _trouble("Redis", [one.snapshot.check for one in fleets]) if redis else None
 
@@ -152,6 +155,7 @@ class Application:
                 worker.subscribe(self._broker, context)
             self._contexts.append(context)
             works[worker_name] = partial(context.work, worker.run)
+        works["clock"] = partial(_keep_time, fleet)
         works["heartbeat"] = partial(
             keep_beating, fleet, [one for one in self._contexts if one.fleet is fleet]
         )
@@ -164,11 +168,18 @@ class Application:
         self._closed.set()
 
 
+async def _keep_time(fleet: Fleet) -> None:
+    await fleet.timekeeper.keep(await open_leases(fleet))
+
+
 async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
     async def attempt() -> None:
         await fleet.ensure_streams()
+        if name not in _WITHOUT_CLOCK:
+            await fleet.timekeeper.is_set.wait()
         await work()
 
+    fleet.clock.use()
     structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
     for cause in ("outage", "fault"):
         RESTARTS.labels(fleet.name, name, cause)

@@ -20,6 +20,7 @@ from dunnage.runtime.settings import FleetSettings
 from dunnage.runtime.snapshot import Snapshot
 from dunnage.runtime.streams import ensure_streams
 from dunnage.runtime.tasks import OUTAGES, Interrupted, describe
+from dunnage.runtime.timekeeping import Timekeeper
 
 
 class Fleet:
@@ -34,6 +35,8 @@ class Fleet:
     ) -> None:
         self.name, self.nats, self.replicas = name, nats, replicas
         self.settings, self.platform = settings or FleetSettings(), platform or Platform()
+        self.timekeeper = Timekeeper(nats, name)
+        self.clock = self.timekeeper.clock
         self.inbox = Inbox(nats, name)
         self.dead = DeadLetters(nats, name)
         self.log = Log(nats, name)

@@ -16,6 +16,7 @@ from dunnage.runtime.tasks import OUTAGES, now
 # Beyond these, being behind is a fault and no longer a burst of work. The alert rules have the same number.
 MAX_BEHIND = 5_000
 MAX_WAIT_SECONDS = 30
+MAX_SKEW_SECONDS = 5
 _REDIS_SECONDS = 2
 # Taken for granted when no process says what the fleet's settings want.
 _ALWAYS_WANTED = {"ledger": "act", "scheduler": "act"}
@@ -86,9 +87,10 @@ async def examine(fleet: Fleet, state: State) -> Health:
         (one for beat in heard for one in beat.replicas), key=lambda one: (one.worker, one.process)
     )
     missing = _missing(heard, replicas)
-    inbox = await _backlog(fleet, max([state.inbox, *(beat.judged for beat in heard)]))
+    inbox = await _backlog(fleet, max([state.inbox, *(beat.judged for beat in heard)]), _nats_skew(heard))
     redis, dead = await _redis_behind(fleet, revision), await fleet.dead.count()
     findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
+    findings += _of_clocks(heard)
     stopped = sorted(
         f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heard if beat.mismatch
     )
@@ -116,14 +118,14 @@ def _missing(heard: Sequence[Beat], replicas: Sequence[Replica]) -> dict[str, st
     return {worker: mode for worker, mode in sorted(stated, reverse=True) if worker not in running}
 
 
-async def _backlog(fleet: Fleet, judged: int) -> InboxBacklog:
+async def _backlog(fleet: Fleet, judged: int, nats_skew: float) -> InboxBacklog:
     stored = (await fleet.inbox.info()).state
     first, waited = max(judged + 1, stored.first_seq), 0.0
     if waiting := max(0, stored.last_seq - first + 1):
         with suppress(NotFoundError):
             jetstream = fleet.nats.jetstream(timeout=API_SECONDS)
             if since := (await jetstream.get_msg(stream_name("in", fleet.name), first)).time:
-                waited = max(0, (now() - since).total_seconds())
+                waited = max(0, (now() - since).total_seconds() + nats_skew)
     return InboxBacklog(waiting, round(waited, 1))
 
 
@@ -169,6 +171,19 @@ def _of_servers(inbox: InboxBacklog, redis: int | None, dead: int) -> Findings:
         yield True, f"Redis is {redis:,} revisions behind the log"
     if dead:
         yield False, f"{dead:,} of the events were rejected; `dunnage dead` lists them"
+
+
+def _nats_skew(heard: Sequence[Beat]) -> float:
+    return max((beat.skews.get("nats", 0) for beat in heard), key=abs, default=0)
+
+
+def _of_clocks(heard: Sequence[Beat]) -> Findings:
+    """They are only warnings, since the fleet keeps its own time."""
+    skews = {beat.replicas[0].process: beat.skews.get("host", 0) for beat in heard}
+    for place, seconds in (("NATS", _nats_skew(heard)), *sorted(skews.items())):
+        if abs(seconds) > MAX_SKEW_SECONDS:
+            side = "ahead of" if seconds > 0 else "behind"
+            yield False, f"the clock of {place} is {abs(seconds):,.0f} s {side} the fleet's time"
 
 
 def _of_state(state: State) -> Findings:

@@ -50,6 +50,8 @@ class Beat(Struct, frozen=True):
     judged: int
     # Why it does not call the platform, if that is not the one that the fleet is tied to.
     mismatch: str | None = None
+    # How many seconds the clocks of its `host` and of `nats` are ahead of the fleet's time.
+    skews: dict[str, float] = {}
 
 
 def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
@@ -76,7 +78,9 @@ def _beat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Beat:
         return Replica(context.worker, process, context.mode, role, ready, behind, context.fault)
 
     judged, tie = max(context.mirror.state.inbox for context in contexts), fleet.platform.tie
-    return Beat(tuple(map(replica, contexts)), wanted, judged, tie.problem if tie else None)
+    return Beat(
+        tuple(map(replica, contexts)), wanted, judged, tie.problem if tie else None, skews=fleet.clock.skews()
+    )
 
 
 async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:

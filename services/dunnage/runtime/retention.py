@@ -6,7 +6,7 @@ memory. The log always starts at a checkpoint, and keeps what a durable consumer
 
 import asyncio
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from dunnage.files.spool import Spool
 from dunnage.runtime.checkpoints import Checkpoint
@@ -22,13 +22,15 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
     """Runs for ever, beside the leading ledger. `logged` gives the revision that it has reached."""
     retention, kept = fleet.settings.retention, await fleet.checkpoints.listed()
     first, begun, holder = (await fleet.log.info()).state.first_seq, await fleet.log.begun_at(), None
+    started = now()
+    begun = begun and min(fleet.clock.from_nats(begun), started)
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         newest = kept[-1] if kept else None
-        if _is_due(retention, newest, revision := logged(), begun or now()):
+        if _is_due(retention, newest, revision := logged(), begun or now(), started):
             kept.append(await _make_checkpoint(fleet, newest, revision))
         begun = begun or now()
-        if spent := [one for one in _spent(retention, kept, logged()) if one.revision > first]:
+        if spent := [one for one in _spent(retention, kept, logged(), started) if one.revision > first]:
             unread, reader = await fleet.log.first_unread()
             if unread < spent[0].revision:
                 if holder != (holder := reader):
@@ -48,15 +50,26 @@ async def _make_checkpoint(fleet: Fleet, newest: Checkpoint | None, revision: in
     return await fleet.checkpoints.save(image, tip, fleet.replicas)
 
 
-def _is_due(retention: Retention, newest: Checkpoint | None, revision: int, begun: datetime) -> bool:
+def _is_due(
+    retention: Retention, newest: Checkpoint | None, revision: int, begun: datetime, started: datetime
+) -> bool:
     """Never for fewer facts than it has records, so that checkpoints cost no more than the log does."""
     covered, records, at = (newest.revision, newest.records, newest.at) if newest else (0, 0, begun)
     if revision - covered >= max(min(retention.checkpoint_every, retention.facts), records):
         return True
-    return revision > covered and now() - at > retention.age / 4
+    return revision > covered and _age(at, started) > retention.age / 4
 
 
-def _spent(retention: Retention, kept: Sequence[Checkpoint], revision: int) -> list[Checkpoint]:
+def _age(at: datetime, started: datetime) -> timedelta:
+    """What was dated by a clock that was ahead is at least as old as this run."""
+    return now() - (at if at <= now() else started)
+
+
+def _spent(
+    retention: Retention, kept: Sequence[Checkpoint], revision: int, started: datetime
+) -> list[Checkpoint]:
     return [
-        one for one in kept if revision - one.revision >= retention.facts or now() - one.at >= retention.age
+        one
+        for one in kept
+        if revision - one.revision >= retention.facts or _age(one.at, started) >= retention.age
     ]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import nats.errors
@@ -12,6 +12,7 @@ from structlog.contextvars import get_contextvars
 
 from dunnage.files.image import NewerFormat
 from dunnage.runtime import causes
+from dunnage.runtime.clock import IN_USE
 from dunnage.runtime.telemetry import RESTARTS, log
 
 
@@ -27,7 +28,8 @@ _CANCEL_AGAIN_SECONDS = 0.5
 
 
 def now() -> datetime:
-    return datetime.now(UTC)
+    """The time of the fleet that the current task works for. It does not jump with the host's clock."""
+    return IN_USE.get().now()
 
 
 def describe(error: BaseException) -> str:

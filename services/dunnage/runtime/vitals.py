@@ -19,6 +19,9 @@ _SERVER_UP = Gauge("dunnage_server_up", "1 if the server answered this process d
 _MIRROR_LAG = Gauge("dunnage_mirror_lag_facts", "Logged facts that a worker's mirror has yet to fold.")
 _REDIS_LAG = Gauge("dunnage_redis_lag_facts", "Logged facts that Redis does not reflect yet.")
 _BACKLOG = Gauge("dunnage_inbox_backlog_events", "Stored events that the ledger has yet to judge.")
+_SKEW = Gauge(
+    "dunnage_clock_skew_seconds", "How far the host's clock, or NATS's, is ahead of the fleet's time."
+)
 _LOG_BYTES = Gauge("dunnage_log_bytes", "The size of the log's stream.")
 
 
@@ -30,6 +33,7 @@ def unconnected(modes: Iterable[tuple[str, str]]) -> list[Sample]:
 async def of_workers(fleet: Fleet, contexts: Sequence[FleetContext]) -> list[Sample]:
     end, stored = await asyncio.gather(_asked(fleet.log.last_revision()), _asked(fleet.snapshot.revision()))
     samples = [_SERVER_UP(end is not None, server="nats"), _SERVER_UP(stored is not None, server="redis")]
+    samples += (_SKEW(seconds, clock=clock) for clock, seconds in fleet.clock.skews().items())
     for context in contexts:
         samples.append(_READY(end is not None and context.ready(), worker=context.worker, mode=context.mode))
         # A worker that needs no mirror has none loaded.

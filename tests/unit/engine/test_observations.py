@@ -89,8 +89,8 @@ def test_a_new_uid_is_a_new_workload_and_the_old_one_s_late_events_are_ignored()
 
 
 def test_an_unseen_but_older_namesake_does_not_replace_the_newer():
-    fleet = Fleet(workload("w", uid="new", createdAt="2026-01-02T00:00:00Z"))
-    assert fleet.see(workload("w", uid="old", createdAt="2026-01-01T00:00:00")) == []
+    fleet = Fleet(workload("w", uid="new", createdAt="2025-01-02T00:00:00Z"))
+    assert fleet.see(workload("w", uid="old", createdAt="2025-01-01T00:00:00")) == []
 
 
 def test_an_event_with_a_receipt_is_applied_once_within_the_window():

@@ -131,6 +131,20 @@ groups:
         annotations:
           summary: The platform of {{ $labels.fleet }} fails many {{ $labels.call }} calls.
 
+      - alert: DunnageClockSkew
+        expr: max by (fleet, clock) (abs(dunnage_clock_skew_seconds)) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A {{ $labels.clock }} clock differs from the time of {{ $labels.fleet }} by {{ $value }} s.
+
+      - alert: DunnageClockSkew
+        expr: max by (fleet, clock) (abs(dunnage_clock_skew_seconds)) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A {{ $labels.clock }} clock differs from the time of {{ $labels.fleet }} by {{ $value }} s.
+
       - alert: DunnageMoveOverdue
         expr: max by (fleet) (dunnage_moves_overdue) > 0
         for: 5m

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from hashlib import sha256
 
 from msgspec.structs import replace
@@ -28,6 +28,8 @@ from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.proposals import SetNote
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.records import NodeRecord, Status, Sync, WorkloadRecord
+
+LONGEST_SYNC = timedelta(days=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,10 @@ def _set_policy(state: State, key: str, policy: Policy) -> Facts:
 
 def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
     renewed = state.status.syncs.get(start.id)
-    sync = Sync(revision=renewed.revision if renewed else state.revision + 1, deadline=now + start.timeout)
+    sync = Sync(
+        revision=renewed.revision if renewed else state.revision + 1,
+        deadline=now + min(start.timeout, LONGEST_SYNC),
+    )
     syncs = state.status.syncs | {start.id: sync}
     yield from restate(state, replace(state.status, syncs=syncs), "a sync started")
 

@@ -5,7 +5,7 @@ inbox. A different uid under the same name is a different object.
 """
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Protocol
 
 from msgspec.structs import asdict
@@ -14,9 +14,11 @@ from dunnage.engine.rules import Facts
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.model import Node, Pool, Workload
-from dunnage_schemas.records import Tombstone
+from dunnage_schemas.records import Tombstone, WorkloadRecord
 
 STALE = "a later version is stored, or was removed"
+# A time that is further ahead than this came from a wrong clock.
+CLOCK_TOLERANCE = timedelta(seconds=5)
 _REMEMBERED_UIDS = 16
 # Keys are bounded in length, so this many always fit in one fact.
 _KEYS_PER_FACT = 50
@@ -37,6 +39,13 @@ def are_namesakes(one: Identity, other: Identity) -> bool:
 
 def is_older(report: Identity, record: Identity) -> bool:
     return report.version is not None and record.version is not None and report.version < record.version
+
+
+def was_created_before(report: Workload, record: WorkloadRecord, now: datetime) -> bool:
+    """A record that claims to have been created after it was first seen has no age to compare."""
+    if report.created_at is None or record.created_at is None:
+        return False
+    return report.created_at < record.created_at <= min(record.arrived_at, now) + CLOCK_TOLERANCE
 
 
 def is_stale(state: State, kind: str, report: Identity, record: Identity | None) -> bool:

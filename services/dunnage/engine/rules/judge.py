@@ -175,7 +175,7 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
         case inbound.PoolSurvey():
             return surveys.survey(state, data, now)
         case inbound.PoolDelay():
-            return surveys.delay(state, data)
+            return surveys.delay(state, data, now)
         case inbound.NodeMatch():
             return surveys.match(state, data)
         case inbound.PoolFailure():

@@ -22,13 +22,16 @@ from dunnage_schemas.facts import Changes, MoveAdvanced
 from dunnage_schemas.records import Move, WorkloadRecord
 
 
-def advance(state: State, move_id: str, now: datetime) -> Facts:
-    """Draw the conclusions for a running move from the workloads of its lineage."""
+def advance(state: State, move_id: str, now: datetime, judged_until: datetime) -> Facts:
+    """Draw the conclusions for a running move from the workloads of its lineage.
+
+    Time-outs go by `judged_until`, before which every event has been judged.
+    """
     if not state.moves[move_id].successor:
-        yield from _find_successor(state, state.moves[move_id], now)
+        yield from _find_successor(state, state.moves[move_id], now, judged_until)
     move = state.moves.get(move_id)
     if move and move.successor:
-        yield from _conclude(state, move, now)
+        yield from _conclude(state, move, now, judged_until)
 
 
 def _is_gone(state: State, old: WorkloadRecord | None) -> bool:
@@ -38,7 +41,7 @@ def _is_gone(state: State, old: WorkloadRecord | None) -> bool:
     return bool(old.lineage and old.ending and not (node and node.ready))
 
 
-def _find_successor(state: State, move: Move, now: datetime) -> Facts:
+def _find_successor(state: State, move: Move, now: datetime, judged_until: datetime) -> Facts:
     holder = state.workloads[move.holder]
     gone = _is_gone(state, holder)
     if not (gone or (holder.lineage and (holder.ending or holder.migrating))):
@@ -53,7 +56,7 @@ def _find_successor(state: State, move: Move, now: datetime) -> Facts:
         yield hand_over(state, move, min(fresh, key=lambda one: (one.node is not None, one.arrival)))
     elif (gone or (move.starts_first and not holder.ending)) and move.left_at is None:
         yield MoveAdvanced(**moves.head(move), changes=Changes(moves={move.id: replace(move, left_at=now)}))
-    elif move.left_at and now - move.left_at > state.policy.moves.patience:
+    elif move.left_at and judged_until - move.left_at > state.policy.moves.patience:
         yield from moves.end(state, move, "failed", "nothing came to replace the workload", now)
 
 
@@ -126,10 +129,10 @@ def _why_overdue(state: State, move: Move, now: datetime) -> str | None:
     return None
 
 
-def _conclude(state: State, move: Move, now: datetime) -> Facts:
+def _conclude(state: State, move: Move, now: datetime, judged_until: datetime) -> Facts:
     node, failure = state.workloads[move.holder].node, _why_in_vain(state, move)
     if not failure and node and _is_up(state, move) and _is_gone(state, _predecessor(state, move)):
         detail = None if node == move.to else f"it was meant for {move.to}"
         yield from moves.end(state, replace(move, to=node), "succeeded", detail, now)
-    elif failure := failure or _why_overdue(state, move, now):
+    elif failure := failure or _why_overdue(state, move, judged_until):
         yield from moves.end(state, move, "failed", failure, now)

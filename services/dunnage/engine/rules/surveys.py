@@ -4,16 +4,19 @@ There, a node's own word on its pool counts for nothing, and a launch that has b
 by name.
 """
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, pools
-from dunnage.engine.sizing import wanted_size
+from dunnage.engine.sizing import timers_of, wanted_size
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeUpdated
 from dunnage_schemas.inbound import NodeMatch, PoolDelay, PoolSurvey
 from dunnage_schemas.records import NodeRecord, PoolRecord
+
+# A provider that is still in trouble by then says so again.
+_LONGEST_DELAY = timedelta(hours=1)
 
 
 def as_matched(state: State, old: NodeRecord | None, node: NodeRecord) -> NodeRecord:
@@ -107,9 +110,14 @@ def _awaiting(pool: PoolRecord, launches: tuple[datetime, ...]) -> PoolRecord:
     return replace(pool, launches=launches, launches_failed=pool.launches_failed and bool(launches))
 
 
-def delay(state: State, report: PoolDelay) -> Facts:
+def longest_delay(state: State, pool: PoolRecord) -> timedelta:
+    return max(_LONGEST_DELAY, timers_of(state, pool).max_back_off)
+
+
+def delay(state: State, report: PoolDelay, now: datetime) -> Facts:
     if old := state.pools.get(report.pool):
-        until = max(filter(None, (old.back_off_until, report.until)), default=None)
+        asked = report.until and min(report.until, now + longest_delay(state, old))
+        until = max(filter(None, (old.back_off_until, asked)), default=None)
         # Why launches failed is kept until they are given up.
         error = old.error if old.launches_failed else report.reason
         yield from pools.updated(old, replace(old, back_off_until=until, error=error))

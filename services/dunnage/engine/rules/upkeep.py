@@ -35,20 +35,28 @@ def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
         )
 
 
-def review_moves(state: State, now: datetime) -> Facts:
-    """Cancel the planned moves that no longer hold, follow successors, and raise the alarm on slow moves."""
+def review_moves(state: State, now: datetime, judged_until: datetime | None = None) -> Facts:
+    """Cancel the planned moves that no longer hold, follow successors, and raise the alarm on slow moves.
+
+    If events are still waiting, time-outs go by `judged_until`, before which all have been judged.
+    """
+    judged_until = judged_until or now
     for move in state.active_moves():
         if move.state == "running":
-            yield from succession.advance(state, move.id, now)
+            yield from succession.advance(state, move.id, now, judged_until)
         elif obstacle := lapse(state, state.workloads[move.workload], move.to, move.cause):
             yield from moves.end(state, move, "cancelled", obstacle, now)
     for move in state.active_moves():
-        if not move.overrun and now - move.planned_at > state.policy.moves.overrun_after:
+        if not move.overrun and judged_until - move.planned_at > state.policy.moves.overrun_after:
             changes = Changes(moves={move.id: replace(move, overrun=True)})
             yield MoveOverran(**moves.head(move), changes=changes)
 
 
-def expire(state: State, now: datetime) -> Facts:
+def expire(state: State, now: datetime, started_at: datetime | None = None) -> Facts:
+    """Receipts and tombstones age only from `started_at`, when the ledger started.
+
+    Publishers repeat themselves after an outage, and what looks like an outage may be a clock's jump.
+    """
     answers = state.explanations.keys() - state.workloads.keys()
     aging: dict[str, tuple[timedelta, Iterable[tuple[str, datetime | None]]]] = {
         "receipts": (RECEIPT_LIFE, state.receipts.items()),
@@ -58,6 +66,8 @@ def expire(state: State, now: datetime) -> Facts:
         "explanations": (ANSWER_LIFE, ((key, state.explanations[key].at) for key in answers)),
     }
     for table, (life, times) in aging.items():
+        if table in ("receipts", "tombstones") and started_at and now - started_at <= life:
+            continue
         yield from forget(table, (key for key, at in times if at is not None and now - at > life))
     for name in sorted({name for names in state.nodes_by_rejected.values() for name in names}):
         node = state.nodes[name]

@@ -15,6 +15,7 @@ from dunnage.engine.rules.identity import (
     is_stale,
     removes,
     reported_fields,
+    was_created_before,
 )
 from dunnage.engine.rules.seating import reseated
 from dunnage.engine.shape import shape_of
@@ -34,7 +35,7 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
     if is_stale(state, "workload", report, old):
         return
     if old and are_namesakes(report, old):
-        if report.created_at and old.created_at and report.created_at < old.created_at:
+        if was_created_before(report, old, now):
             return
         yield from remove(state, old, now)
         old = state.workloads.get(report.name)

@@ -20,6 +20,7 @@ _CATCH_UP_SECONDS = 5.0
 class Served:
     def __init__(self, fleet: Fleet, advisor: Advisor, pace: Pace) -> None:
         self._fleet, self.advisor, self.pace = fleet, advisor, pace
+        self.clock = fleet.clock
         self._rewind = Rewind(fleet, pace)
 
     @property
@@ -64,6 +65,8 @@ class Fleets:
         return name or self.names[0]
 
     def served(self, name: str | None) -> Served:
+        """The rest of the request goes by that fleet's time."""
         if (served := self._started.get(self.choose(name))) is None:
             raise Interrupted("the api is starting, or has not reached NATS yet")
+        served.clock.use()
         return served

@@ -25,6 +25,7 @@ async def run(context: FleetContext) -> None:
     context.mirror, context.ready = mirror, lambda: mirror.live or desk.open
     async with (
         context.lease(mirror.follow) as lease,
+        fleet.timekeeper.leading(),
         alongside(
             persist("the snapshot", partial(fleet.snapshot.keep, fleet.log, fleet.checkpoints)),
             persist("checkpointing", partial(keep_bounded, fleet, lambda: mirror.tip.revision)),

@@ -22,7 +22,7 @@ from dunnage.runtime.log import Entry
 from dunnage.runtime.telemetry import log
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
-from dunnage_schemas.proposals import Proposal
+from dunnage_schemas.proposals import Proposal, Resize
 from dunnage_schemas.records import Explanation
 
 # A piece ends after this many facts or this long, but a rule with only a few facts is never split.
@@ -31,10 +31,20 @@ _PIECE_FACTS, _PIECE_SECONDS, _FEW_FACTS = 1000, 0.25, 16
 
 class Batch:
     def __init__(
-        self, fleet: Fleet, state: State, now: datetime, commit: Callable[["Batch"], Awaitable[None]]
+        self,
+        fleet: Fleet,
+        state: State,
+        now: datetime,
+        commit: Callable[["Batch"], Awaitable[None]],
+        *,
+        behind: bool = False,
     ) -> None:
-        """`commit` logs what has been gathered, and is called whenever that is a whole piece."""
+        """`commit` logs what has been gathered, and is called whenever that is a whole piece.
+
+        The ledger is `behind` if events have been waiting in the inbox for a while.
+        """
         self._fleet, self._state, self._now, self._commit = fleet, state, now, commit
+        self._behind = behind
         self._begin_piece()
 
     def _begin_piece(self) -> None:
@@ -45,12 +55,12 @@ class Batch:
         self.refused_events: dict[int, str] = {}
         self._ends_at = monotonic() + _PIECE_SECONDS
 
-    async def event(self, message: Msg) -> None:
+    async def event(self, message: Msg, stored_at: datetime) -> None:
         state, sequence = self._state, message.metadata.sequence.stream
 
         def observe() -> Iterator[Piece]:
             data, receipt, at = self._fleet.inbox.parse(message)
-            at, asking = at or message.metadata.timestamp, self._fleet.inbox.is_asking(message)
+            at, asking = at or stored_at, self._fleet.inbox.is_asking(message)
             for piece in judge.observe_in_pieces(
                 state, data, self._now, self._splits, sequence=sequence, receipt=receipt, at=at, asking=asking
             ):
@@ -84,7 +94,10 @@ class Batch:
         return reasons
 
     def _accept(self, proposal: Raw) -> list[Fact]:
-        return judge.accept(self._state, decode(proposal, cast(type[Proposal], Proposal)), self._now)
+        decoded = decode(proposal, cast(type[Proposal], Proposal))
+        if self._behind and isinstance(decoded, Resize) and (decoded.abandon or decoded.machines):
+            raise Refused("events wait in the inbox, and may tell that the machines have joined")
+        return judge.accept(self._state, decoded, self._now)
 
     async def rule(self, facts: Facts) -> None:
         if reason := await self._in_pieces(judge.settle_in_pieces(self._state, facts, self._splits)):

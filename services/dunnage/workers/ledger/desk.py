@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
-from dunnage.engine.rules import holds, upkeep
+from dunnage.engine.rules import holds, rewinding, upkeep
 from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.engine.state import Speculation
 from dunnage.runtime.fleet import Fleet
@@ -19,12 +19,13 @@ from dunnage.runtime.reader import BATCH
 from dunnage.runtime.tasks import OUTAGES, now
 from dunnage.runtime.telemetry import log
 from dunnage.workers.ledger.batch import Batch
+from dunnage.workers.ledger.progress import LONG_AGO, Progress
 from dunnage.workers.ledger.report import report
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.proposals import Request, Verdict
 
 _SWEEP_EVERY = timedelta(seconds=30)
-_NEVER = datetime.min.replace(tzinfo=UTC)
+_BEHIND_AFTER = timedelta(seconds=2)
 _TRIM_EVERY = 1000
 _TRIM_WITHIN = timedelta(seconds=1)
 _REFUSALS_KEPT = 1000
@@ -40,14 +41,14 @@ class Desk:
         self._fleet, self._mirror = fleet, mirror
         self._requests: list[tuple[Msg, Request[Raw], datetime]] = []
         self._refused_events: dict[int, str] = {}
-        self._heard_at = self._swept_at = self._trimmed_at = now()
-        self._trimmed = 0
+        self._heard_at = self._swept_at = self._trimmed_at = self._started_at = now()
+        self._trimmed, self._progress = 0, Progress(fleet)
         self._lease: Lease
 
     async def serve(self, lease: Lease) -> None:
         fleet, self._lease = self._fleet, lease
         await fleet.ensure_streams()
-        backlog = await self._take_over()
+        await self._take_over()
         async with fleet.inbox.reader(self._mirror.state.inbox).opened() as reader:
 
             async def receive(message: Msg) -> None:
@@ -62,16 +63,16 @@ class Desk:
                 self.open = True
                 while True:
                     messages = await reader.take(_REPLICATED_BATCH if fleet.log.replicated else BATCH)
-                    # Time-outs wait for the backlog, which may hold what would prevent them.
-                    await self._round(messages, timed=not messages or reader.position >= backlog)
+                    await self._progress.look(reader, self._mirror.state.inbox)
+                    await self._round(messages)
                     await asyncio.sleep(0)
             finally:
                 self.open, self._requests = False, []
                 with suppress(*OUTAGES):
                     await subscription.unsubscribe()
 
-    async def _take_over(self) -> int:
-        """Catch up, log the settings, and return the last sequence of the inbox."""
+    async def _take_over(self) -> None:
+        """Catch up, log the settings, and bring back stored times that lie in the future."""
         fleet, settings = self._fleet, self._fleet.settings
         state, inbox = await self._mirror.catch_up(), await fleet.inbox.info()
         setup = Setup(
@@ -87,28 +88,30 @@ class Desk:
                 self._refused_events.clear()
             batch = Batch(fleet, state, now(), partial(self._commit_piece, speculation))
             await batch.rule(configure(state, setup, now()))
+            await batch.rule(rewinding.rewind(state, now()))
             await self._commit(batch)
             speculation.commit()
-        self._heard_at = _NEVER if state.status.stale else now()
-        return inbox.state.last_seq
+        self._heard_at = LONG_AGO if state.status.stale else now()
+        self._progress = Progress(fleet)
 
-    async def _round(self, messages: list[Msg], *, timed: bool) -> None:
-        state, moment = self._mirror.state, now()
+    async def _round(self, messages: list[Msg]) -> None:
+        state, moment, judged_until = self._mirror.state, now(), self._progress.judged_until
+        behind = moment - judged_until > _BEHIND_AFTER
         with state.speculation() as speculation:
-            batch = Batch(self._fleet, state, moment, partial(self._commit_piece, speculation))
+            batch = Batch(self._fleet, state, moment, partial(self._commit_piece, speculation), behind=behind)
             for message in messages:
-                await batch.event(message)
+                await batch.event(message, stored_at := self._progress.stored_at(message))
                 if self._fleet.inbox.is_sign_of_life(message):
-                    self._heard_at = message.metadata.timestamp
-            if timed:
-                await batch.rule(upkeep.watch_clock(state, self._heard_at, moment))
-            await batch.rule(upkeep.review_moves(state, moment))
-            await batch.rule(holds.review(state, moment))
+                    self._heard_at = stored_at
+            if judged_until > LONG_AGO:
+                await batch.rule(upkeep.watch_clock(state, self._heard_at, judged_until))
+            await batch.rule(upkeep.review_moves(state, moment, judged_until))
+            await batch.rule(holds.review(state, judged_until))
             due = self._due_requests(state.inbox, moment)
             refusals = [await batch.proposals(request.proposals) for _, request in due]
             if sweeping := moment - self._swept_at > _SWEEP_EVERY:
                 self._swept_at = moment
-                await batch.rule(upkeep.expire(state, moment))
+                await batch.rule(upkeep.expire(state, judged_until, self._started_at))
             if messages or due or sweeping or batch.entries:
                 await self._commit(batch)
             speculation.commit()

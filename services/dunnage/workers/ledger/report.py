@@ -10,7 +10,6 @@ from dunnage.runtime import causes, gauges, vitals
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.mirror import Mirror
 from dunnage.runtime.scraping import Sample, exporting
-from dunnage.runtime.tasks import now
 from dunnage.runtime.telemetry import DEAD_LETTERS, FACTS, MOVES_FINISHED, log
 from dunnage.workers.ledger.batch import Batch
 from dunnage_schemas.codec import decode
@@ -21,7 +20,7 @@ from dunnage_schemas.records import Outcome
 @contextmanager
 def reporting(fleet: Fleet, mirror: Mirror) -> Iterator[None]:
     async def of_state() -> Iterable[Sample]:
-        return gauges.of_fleet(mirror.state, now()) if mirror.state.revision else ()
+        return gauges.of_fleet(mirror.state, fleet.clock.now()) if mirror.state.revision else ()
 
     # A counter that first appears at 1 shows no increase.
     DEAD_LETTERS.labels(fleet.name)

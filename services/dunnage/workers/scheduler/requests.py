@@ -50,6 +50,7 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
         return message
 
     async def respond(request: StreamMessage[Msg]) -> None:
+        context.fleet.clock.use()
         reply = await _outcome(context, scheduler, request.body)
         if request.reply_to:
             # FastStream's own clients tell replies apart by this.
