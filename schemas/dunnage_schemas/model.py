@@ -180,11 +180,15 @@ class Workload(Schema, frozen=True, kw_only=True):
     ready: bool = True
     # The platform can start its successor while it still runs.
     starts_first: bool = False
+    # Its successor always runs beside it, and is ready once it has taken over, as a live migration's target.
+    overlaps: bool = False
+    # It is charged at least this, whatever it has reserved and whatever its overcommit.
+    min_charge: Resources = NOTHING
     # Its owner accepts that it is down for a move, even if it is its service's only replica.
     interruptible: bool = False
     # Why Dunnage is not to move it of its own accord for now, such as a disruption budget that is used up.
     deferred: Text | None = None
-    # The move for which the platform has stopped counting it as a replica, so that a successor starts.
+    # The move for which the platform is starting its successor, for as long as that can be undone.
     detached_for: Name | None = None
     # Why the platform says that it is broken. A move that ends so has failed, wherever it ends.
     fault: Text | None = None

@@ -17,7 +17,9 @@ from tests.support.cortex import step
 from tests.support.kubernetes.api import ApiError
 from tests.support.kubernetes.chart import ACCOUNT_FOLDER, CHART, helm, probed, run_pod, secret
 from tests.support.kubernetes.cluster import cluster_on
-from tests.support.kubernetes.objects import manifest, namespace, nodes, pod
+from tests.support.kubernetes.neonvm import VM, using, vm_node
+from tests.support.kubernetes.neonvm_agent import units
+from tests.support.kubernetes.objects import RUNNING, manifest, namespace, nodes, pod, virtual_machine
 from tests.support.kubernetes.plane import NEONVM, control_plane
 from tests.support.live import eventually
 
@@ -30,8 +32,8 @@ COMPONENT = "app.kubernetes.io/component"
 
 @pytest.fixture
 def rendered(tmp_path):
-    def render(release="dunnage", **values):
-        done = helm(tmp_path, "template", release, CHART, "--namespace=dunnage", values=values)
+    def render(release="dunnage", namespace="dunnage", **values):
+        done = helm(tmp_path, "template", release, CHART, f"--namespace={namespace}", values=values)
         assert (done.returncode, done.stderr) == (0, "")
         found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
         return {(one["kind"], one["metadata"]["name"]): one for one in found}
@@ -124,6 +126,39 @@ def test_the_manuals_values_give_settings_whose_files_are_mounted(rendered, tmp_
     assert container["resources"] == {"requests": {"cpu": 1, "memory": "256Mi"}, "limits": {"memory": "2Gi"}}
 
 
+def neon_values():
+    return yaml.safe_load(
+        (ROOT / "docs" / "migrating.md").read_text().split("```yaml helm")[1].split("```")[0]
+    )
+
+
+def test_neons_agent_gets_a_port_and_a_policy_and_the_label_only_once_the_scheduler_acts(rendered):
+    def labelled(found):
+        pods = {
+            name: item["spec"]["template"] for (kind, name), item in found.items() if kind == "Deployment"
+        }
+        return {name: pod for name, pod in pods.items() if "name" in pod["metadata"]["labels"]}
+
+    found, values = rendered(), neon_values()
+    assert (labelled(found), [kind for kind, _ in found if kind == "NetworkPolicy"]) == ({}, [])
+    assert labelled(rendered(namespace="kube-system", **values)) == {}
+    fleet = values["settings"]["fleets"]["prod"]
+    del fleet["modes"]
+    fleet["kubernetes"]["schedulerName"] = ["autoscale-scheduler", "dunnage"]
+    found = rendered(namespace="kube-system", **values)
+    [(name, actuator)] = labelled(found).items()
+    assert (name, actuator["metadata"]["labels"]["name"]) == ("dunnage-actuator", "autoscale-scheduler")
+    assert [port["containerPort"] for port in actuator["spec"]["containers"][0]["ports"]] == [8480, 10299]
+    settings = json.loads(found["ConfigMap", "dunnage"]["data"]["settings.json"])
+    assert settings["fleets"]["prod"]["kubernetes"]["neonvm"] == {"listen": "0.0.0.0:10299"}
+    policy = found["NetworkPolicy", name]["spec"]
+    assert policy["podSelector"] == found["Deployment", name]["spec"]["selector"]
+    assert {rule["ports"][0]["port"]: rule.get("from") for rule in policy["ingress"]} == {
+        10299: [{"podSelector": {"matchLabels": {"name": "autoscaler-agent"}}}],
+        8480: None,
+    }
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -133,6 +168,8 @@ def test_the_manuals_values_give_settings_whose_files_are_mounted(rendered, tmp_
         ({"settings": {"redisUrl": "redis://:marker@redis"}}, "an address holds a password"),
         ({"api": {"open": True, "tokenSecret": "token"}}, "not both"),
         ({"webhook": {"tlsSecret": "tls"}}, "needs webhook.caBundle"),
+        ({"settings": {"fleets": {"a": {"kubernetes": {"neonvm": {}}}}}}, "needs --namespace kube-system"),
+        ({"settings": {"fleets": {name: {"kubernetes": {"neonvm": {}}} for name in "ab"}}}, "only one fleet"),
     ],
 )
 def test_bad_values_are_refused_by_name(tmp_path, values, named):
@@ -141,12 +178,14 @@ def test_bad_values_are_refused_by_name(tmp_path, values, named):
 
 
 class Release:
-    def __init__(self, cluster, folder):
-        self._cluster, self._folder = cluster, folder
+    def __init__(self, cluster, folder, namespace=NAMESPACE):
+        self._cluster, self._folder, self._namespace = cluster, folder, namespace
 
     async def helm(self, *arguments, values=None):
         options = {"values": values, "kubeconfig": self._cluster.plane.kubeconfig}
-        done = await asyncio.to_thread(helm, self._folder, *arguments, f"--namespace={NAMESPACE}", **options)
+        done = await asyncio.to_thread(
+            helm, self._folder, *arguments, f"--namespace={self._namespace}", **options
+        )
         assert done.returncode == 0, done.stderr
 
     async def secrets(self):
@@ -263,3 +302,32 @@ async def test_a_release_is_installed_does_its_work_and_is_upgraded_and_removed(
     assert [name.partition("/")[2] for name in left.split()] == ["pipelines.cortex.cloud"]
     assert (await bare.call("GET", f"{PIPELINES}/kept"))["spec"]
     assert await bare.list("NodeAssignmentGroup") == []
+
+
+@pytest.mark.timeout(300)
+async def test_the_manuals_steps_take_a_vm_over_from_neons_plugin(bare, tmp_path):
+    release, port, values = Release(bare, tmp_path, "kube-system"), free_port(), neon_values()
+    fleet, name = values["settings"]["fleets"]["prod"], "autoscale-scheduler"
+    fleet["kubernetes"]["serviceAccountDir"] = ACCOUNT_FOLDER
+    with local_servers(tmp_path / "servers") as servers, ExitStack() as stack:
+        values["settings"] |= {"natsUrl": servers.nats.url, "redisUrl": servers.redis.url}
+        values |= {"bindAddress": "127.0.0.1", "neonvm": {"port": port}}
+        await release.helm("install", "dunnage", CHART, values=values)
+        fleet["modes"] = dict.fromkeys(fleet["modes"], "act")
+        await release.helm("upgrade", "dunnage", CHART, values=values)
+        pods = await release.pods()
+        [pods["actuator"]] = await eventually(lambda: bare.list("Pod", labelSelector=f"name={name}"))
+        for worker in ("ledger", "watcher", "scheduler", "actuator"):
+            process = await run_pod(bare, pods[worker], tmp_path / worker, stack)
+        await eventually(lambda: probed(pods["actuator"], process, "readiness"), 90)
+        ready = {"status": RUNNING | {"podIP": "127.0.0.1"}}
+        await bare.patch("Pod", f"kube-system/{pods['actuator']['metadata']['name']}", ready, "status")
+
+        # The plugin has left its approval on the VM.
+        approved = {"internal.autoscaling.neon.tech/resources-approved": '{"vCPUs":"500m","mem":"2Gi"}'}
+        labels = {"autoscaling.neon.tech/enabled": "true"}
+        vm = virtual_machine("db", "500m", 2, labels=labels, annotations=approved, schedulerName=name)
+        await bare.create(vm_node("n1"), vm)
+        bare.kubelet(), bare.neonvm()
+        (await bare.neonvm_agent(port)).goals["db"] = units(8)
+        await bare.until(VM, "db", lambda found: using(found) == units(8))

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.support import audit
-from tests.support.kubernetes.objects import ZONE, manifest, namespace, node, pod, virtual_machine
+from tests.support.kubernetes.neonvm import vm_node
+from tests.support.kubernetes.objects import ZONE, manifest, namespace, pod, virtual_machine
 from tests.support.live import eventually
 
 UNIT = "autoscaling.neon.tech/scaling-unit"
@@ -49,7 +50,7 @@ async def neon(cluster):
 
 async def test_grants_are_approved_on_the_vm_in_whole_units_as_room_allows(cluster, live, dunnage, neon):
     vm = virtual_machine("db", 1, 4, labels=SCALES, annotations={UNIT: size("250m", "1Gi")})
-    await cluster.create(node("n1"), pod("neighbour", "1400m", on="n1"), vm)
+    await cluster.create(vm_node("n1"), pod("neighbour", "1400m", on="n1"), vm)
     await dunnage()
     await approved(cluster, 1, "4Gi")
     await ask(cluster, 4, "8Gi")
@@ -79,7 +80,7 @@ async def test_a_grant_is_not_approved_once_the_vm_asks_for_something_else(clust
     )
     owner = {"apiVersion": vm["apiVersion"], "kind": vm["kind"], "name": "db", "uid": vm["metadata"]["uid"]}
     runner["metadata"]["ownerReferences"] = [owner | {"controller": True}]
-    await cluster.create(node("n1"), runner)
+    await cluster.create(vm_node("n1"), runner)
     await dunnage()
     await eventually(lambda: ("get", "virtualmachines", 200) in cluster.requests())
     assert (await live.state()).accounts["n1"].reserved["cpu"] == 3000
@@ -92,7 +93,7 @@ async def test_a_grant_that_is_withdrawn_before_it_is_written_gives_its_room_bac
     cluster, live, dunnage, neon
 ):
     annotations = {UNIT: size(1, "1Gi"), REQUESTED: size(1, "1Gi"), APPROVED: size(1, "1Gi")}
-    await cluster.create(node("n1"), virtual_machine("db", labels=SCALES, annotations=annotations))
+    await cluster.create(vm_node("n1"), virtual_machine("db", labels=SCALES, annotations=annotations))
     stop = await dunnage()
     runner = await neon.runner("db")
     await cluster.bound(runner)
@@ -114,14 +115,14 @@ async def test_a_migrations_target_gets_the_reserved_node_and_the_migration_is_c
     async def runs():
         return (await cluster.get("VirtualMachine", "db")).get("status", {}).get("phase") == "Running"
 
-    await cluster.create(node("n1"), virtual_machine("db", 2, labels=MIGRATES))
+    await cluster.create(vm_node("n1"), virtual_machine("db", 2, labels=MIGRATES))
     stop = await dunnage()
     source = await neon.runner("db")
     await eventually(runs)
     # A new watcher stores the source's last version, which its target's coming does not change.
     await stop()
     await dunnage()
-    await cluster.create(node("n2", 8), node("n3"), pod("filler", 2, on="n3"))
+    await cluster.create(vm_node("n2", 8), vm_node("n3"), pod("filler", 2, on="n3"))
     await live.until(lambda state: len(state.accounts) == 2 and len(state.nodes) == 3 and not state.flagged)
     await live.cli("move", f"default/{source}", "--to", "n2")
     migration = await neon.migration("db")
@@ -147,11 +148,13 @@ async def test_a_migrations_target_gets_the_reserved_node_and_the_migration_is_c
 
 
 async def test_a_failed_migration_frees_its_target_and_the_vm_cools_down(cluster, live, dunnage, neon):
-    await cluster.create(node("n1"), pod("neighbour", 2, on="n1"), virtual_machine("db", 2, labels=MIGRATES))
+    await cluster.create(
+        vm_node("n1"), pod("neighbour", 2, on="n1"), virtual_machine("db", 2, labels=MIGRATES)
+    )
     await dunnage(modes={"descheduler": "act"}, policy={"watermark": 0.9})
     source = await neon.runner("db")
     await cluster.bound(source)
-    await cluster.create(node("n2"))
+    await cluster.create(vm_node("n2"))
     await neon.migration("db")
     await neon.fail("db")
     await gone(cluster, "VirtualMachineMigration")
@@ -161,7 +164,7 @@ async def test_a_failed_migration_frees_its_target_and_the_vm_cools_down(cluster
 
 
 async def test_someone_elses_migration_is_served_and_not_deleted(cluster, live, dunnage, neon):
-    await cluster.create(node("n1"), node("n2"), virtual_machine("db"))
+    await cluster.create(vm_node("n1"), vm_node("n2"), virtual_machine("db"))
     await dunnage()
     await cluster.bound(await neon.runner("db"))
     spec = {"vmName": "db", "preventMigrationToSameHost": True}
@@ -174,7 +177,9 @@ async def test_someone_elses_migration_is_served_and_not_deleted(cluster, live, 
 
 
 async def test_ignored_namespaces_count_for_fit_alone_and_metrics_carry_node_labels(cluster, live, neon):
-    await cluster.create(node("n1", labels={ZONE: "a"}), namespace("spare"), pod("spare/pause", 2, on="n1"))
+    await cluster.create(
+        vm_node("n1", labels={ZONE: "a"}), namespace("spare"), pod("spare/pause", 2, on="n1")
+    )
     await cluster.create(virtual_machine("db", 4, labels=MIGRATES, overcommit={"cpu": 2}))
     access = {"kubeconfig": await cluster.kubeconfig(), "ignoredNamespaces": ["spare"]}
     policy = {"watermark": 0.75, "packLeft": {}}

@@ -10,9 +10,10 @@ from tests.support import topology
 
 def charged(workload):
     has = next(one for one in (workload.held, workload.reserved, workload.requests) if one is not None)
-    return {
+    divided = {
         name: ceil(amount / Fraction(str(workload.overcommit.get(name, 1)))) for name, amount in has.items()
     }
+    return divided | {name: max(least, divided.get(name, 0)) for name, least in workload.min_charge.items()}
 
 
 def limit(node, resource):
@@ -116,6 +117,8 @@ def assert_no_double_booking(facts):
         node = nodes[fact.to if fact.TYPE == "move.planned" else fact.node]
         reserved, devices = recount(workloads.values(), node.name)
         had = charged(before) if fact.TYPE == "workload.granted" else {}
+        if had and not workload.ballast:
+            reserved -= recount([other for other in workloads.values() if other.ballast], node.name)[0]
         for resource, amount in charged(workload).items():
             assert amount <= had.get(resource, 0) or reserved[resource] <= limit(node, resource), fact
         if fact.TYPE != "workload.granted":

@@ -46,6 +46,14 @@ webhook:
   caBundle: ""
   annotations: {}
 
+# For a fleet that has `kubernetes.neonvm`: where Neon's autoscaler-agent calls the actuator.
+neonvm:
+  # The agent's scheduler.requestPort.
+  port: 10299
+  # Lets only the pods of kube-system with agentLabels reach that port.
+  networkPolicy: true
+  agentLabels: {name: autoscaler-agent}
+
 # Each is left alone if the cluster has it from elsewhere, and outlives the release.
 crds:
   nodeassignmentgroups: true
@@ -66,6 +74,7 @@ rbac:
     move: true
     nodes: true
     pipelines: true
+    # A fleet that has `kubernetes.neonvm` gets it in any case.
     neonvm: false
     hypervisors: false
 

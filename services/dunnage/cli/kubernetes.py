@@ -40,6 +40,7 @@ def platform(
     from dunnage.platforms.kubernetes.announcer import Announcer
     from dunnage.platforms.kubernetes.api import Api
     from dunnage.platforms.kubernetes.marker import ClusterMarker
+    from dunnage.platforms.kubernetes.neonvm.listener import AgentListener
     from dunnage.platforms.kubernetes.replacer import PodReplacer
     from dunnage.platforms.kubernetes.watcher import ClusterWatcher
     from dunnage.runtime.ports import Platform
@@ -57,6 +58,9 @@ def platform(
         actuator=ClusterActuator(acting, announcer),
         replacer=PodReplacer(acting),
         marker=ClusterMarker(acting, announcer),
+        listener=AgentListener(acting, settings.neonvm, scheduling=stance.scheduling)
+        if settings.neonvm
+        else None,
         tie=tie,
         closers=(announcer.close, api.close),
     )

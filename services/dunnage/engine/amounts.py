@@ -45,11 +45,12 @@ def occupied(workload: WorkloadRecord) -> Resources:
 
 
 def discounted(workload: WorkloadRecord, amounts: Resources) -> Resources:
-    """Amounts divided by the workload's own overcommit, rounding up."""
-    if not workload.overcommit:
-        return amounts
-    ratios = workload.overcommit
-    return Resources({name: ceil(amount / exact(ratios.get(name, 1))) for name, amount in amounts.items()})
+    """Amounts divided by the workload's own overcommit, rounding up, and no less than its least charge."""
+    if ratios := workload.overcommit:
+        amounts = Resources(
+            {name: ceil(amount / exact(ratios.get(name, 1))) for name, amount in amounts.items()}
+        )
+    return largest(amounts, workload.min_charge) if workload.min_charge else amounts
 
 
 def charge(workload: WorkloadRecord) -> Resources:

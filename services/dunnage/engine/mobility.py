@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from msgspec.structs import replace
 
 from dunnage.engine.amounts import charge, discounted, largest
 from dunnage.engine.availability import (
@@ -87,10 +88,16 @@ def service_is_moving(state: State, workload: WorkloadRecord) -> bool:
 
 def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:
     """Whether a move to this node would start the workload's successor before it ends the workload."""
-    if not can_start_first(workload) or to not in state.nodes:
-        return False
-    allowed = beside_itself(state, workload, _row_of(state, to))
-    return allowed is None or bool(allowed[0])
+    return can_start_first(workload) and to in state.nodes and _may_overlap(state, workload, to)
+
+
+def _may_overlap(state: State, workload: WorkloadRecord, to: str) -> bool:
+    """Whether its successor could run on a node while the workload still runs on its own."""
+    with state.speculation():
+        if workload.target:
+            state.put("workloads", workload.name, replace(workload, target=None, target_devices={}))
+        allowed = beside_itself(state, workload, _row_of(state, to))
+        return allowed is None or bool(allowed[0])
 
 
 def why_wait(state: State, workload: WorkloadRecord, cause: str, *, starts_first: bool) -> str | None:
@@ -135,6 +142,8 @@ def unsuitability(state: State, workload: WorkloadRecord, to: str, *, soft: bool
         if refusal := state.pipeline.refusal(shape, to):
             return refusal
         above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
+    if workload.overlaps and not _may_overlap(state, workload, to):
+        return f"its successor could not run on {to} while it still runs"
     if above is not None and above[0]:
         return f"{to} would be above its watermark"
     if soft and workload.node and spreads_worse(state, workload, workload.node, to):

@@ -1,5 +1,7 @@
 """A platform's way to read its fleet, and to see what came of its own reports."""
 
+from collections.abc import Callable
+
 from dunnage.engine.state import State
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.ports import Events
@@ -14,6 +16,9 @@ class Link:
     async def read(self) -> State:
         end = max(1, await self._fleet.log.last_revision())
         return await self._fleet.mirror.until(lambda state: state.revision >= end and not state.undecidable)
+
+    async def until(self, test: Callable[[State], object]) -> State:
+        return await self._fleet.mirror.until(test)
 
     async def report(self, events: Events) -> None:
         if events:

@@ -48,7 +48,7 @@ class Actuator(Protocol):
 
 
 class Replacer(Protocol):
-    """For a platform that reports workloads with `starts_first`."""
+    """For a platform that reports workloads with `starts_first` or `overlaps`."""
 
     async def retire(self, move: Move, workload: WorkloadRecord) -> Events:
         """End a detached workload, whose successor is ready."""
@@ -96,8 +96,16 @@ class FleetLink(Protocol):
     async def read(self) -> State:
         """The state at the log's end, once it may be decided on. It holds still until the next await."""
 
+    async def until(self, test: Callable[[State], object]) -> State:
+        """The first state for which `test` holds. The log may have gone on since."""
+
     async def report(self, events: Events) -> None:
         """Publish events, and wait until what came of them is logged."""
+
+
+class Listener(Protocol):
+    async def serve(self, fleet: str, link: FleetLink) -> None:
+        """Keep answering the calls that the platform itself makes. After an error it starts again."""
 
 
 class Surveyor(Protocol):
@@ -127,6 +135,7 @@ class Platform:
     ratios: RatioWriter | None = None
     pools: PoolProvider | None = None
     surveyor: Surveyor | None = None
+    listener: Listener | None = None
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()
     # For a platform that makes sure, before its calls, that they go to the fleet's own cluster.

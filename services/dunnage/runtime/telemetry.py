@@ -29,6 +29,7 @@ RESTARTS = Counter("dunnage_restarts", "Times that work had to start again.", ["
 MOVES_FINISHED = Counter("dunnage_moves_finished", "Moves that this ledger ended.", ["fleet", "outcome"])
 CALLS = Counter("dunnage_actuator_calls", "Calls to the platform.", ["fleet", "call", "outcome"])
 CALLING = Histogram("dunnage_actuator_call_seconds", "The time of one such call.", ["fleet", "call"])
+PERMITS = Counter("dunnage_agent_requests", "Requests of the agents that scale VMs.", ["fleet", "status"])
 WATCHED = Counter("dunnage_watcher_events", "Events that this watcher published.", ["fleet", "source"])
 WATCHED_AT = Gauge("dunnage_watcher_last_event_timestamp_seconds", "When it last did.", ["fleet", "source"])
 

@@ -11,6 +11,7 @@ from dunnage.runtime.tasks import end
 from tests.support.kubernetes.api import NAMESPACED, VERSIONS, Api, ApiError, name_of, path_of
 from tests.support.kubernetes.kubelet import Kubelet
 from tests.support.kubernetes.neonvm import NeonVM
+from tests.support.kubernetes.neonvm_agent import Agent
 from tests.support.kubernetes.objects import volume_and_claim
 from tests.support.kubernetes.relay import Relay
 from tests.support.live import eventually
@@ -92,6 +93,10 @@ class Cluster(Api):
 
     def neonvm(self):
         return self._keep_running(NeonVM(self))
+
+    async def neonvm_agent(self, port):
+        http = await self._stack.enter_async_context(httpx.AsyncClient(trust_env=False))
+        return self._keep_running(Agent(self, http, port))
 
     async def relay(self):
         return await self._stack.enter_async_context(Relay(self.plane.api.port).opened())

@@ -9,7 +9,8 @@ metadata:
 {{- range $.Files.Get (printf "files/%s" $file) | splitList "\n---\n" }}
 {{- $role := fromYaml . }}
 {{- $job := trimPrefix "dunnage-" $role.metadata.name }}
-{{- if and (eq $role.kind "ClusterRole") (get $.Values.rbac.roles $job) }}
+{{- $wanted := or (get $.Values.rbac.roles $job) (and (eq $job "neonvm") (include "dunnage.neonvm" $)) }}
+{{- if and (eq $role.kind "ClusterRole") $wanted }}
 {{- if $.Values.rbac.createRoles }}
 {{- $_ := set $role.metadata "labels" (include "dunnage.labels" $ | fromYaml) }}
 ---

@@ -4,6 +4,9 @@
 {{- $component := dict "app.kubernetes.io/component" $worker }}
 {{- $selector := include "dunnage.selector" $ | fromYaml | merge (deepCopy $component) }}
 {{- $webhook := and (eq $worker "api") $.Values.webhook.enabled }}
+{{- $neonvm := and (eq $worker "actuator") (include "dunnage.neonvm" $) }}
+{{- $labels := deepCopy $selector }}
+{{- if $neonvm }}{{ $labels = merge $labels (include "dunnage.neonvmLabels" $ | fromYaml) }}{{ end }}
 {{- /* Secrets by their folder under /etc/dunnage. */}}
 {{- $secrets := dict }}
 {{- range $.Values.secrets.files }}{{ $_ := set $secrets (printf "secrets/%s" .) . }}{{ end }}
@@ -23,7 +26,7 @@ spec:
     matchLabels: {{ toJson $selector }}
   template:
     metadata:
-      labels: {{ merge (deepCopy $selector) $pod.labels | toJson }}
+      labels: {{ merge $labels $pod.labels | toJson }}
       annotations: {{ merge (dict "checksum/settings" (include "dunnage.settings" $ | sha256sum)) $pod.annotations | toJson }}
     spec:
       serviceAccountName: {{ include "dunnage.account" $ | quote }}
@@ -61,6 +64,9 @@ spec:
             - {name: http, containerPort: 8480}
             {{- if $webhook }}
             - {name: https, containerPort: {{ int $.Values.webhook.port }}}
+            {{- end }}
+            {{- if $neonvm }}
+            - {name: neonvm-agent, containerPort: {{ int $.Values.neonvm.port }}}
             {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: http}

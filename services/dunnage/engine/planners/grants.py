@@ -28,7 +28,7 @@ def _grantable(state: State, workload: WorkloadRecord, node: NodeRecord) -> Reso
     for name, wish in workload.requests.items():
         if wish != granted[name] and name not in node.devices:
             # What it is already charged for, such as a decrease that is unconfirmed, needs no room.
-            charged = charge(workload)[name] + room_to_grow(state, node, name)
+            charged = charge(workload)[name] + room_to_grow(state, workload, node, name)
             room = (
                 max(int(charged * exact(workload.overcommit.get(name, 1))), occupied(workload)[name])
                 - granted[name]

@@ -183,8 +183,9 @@ class Mover:
         # A move does without a barred node, and takes an avoided one only if it has no other choice.
         barred, avoided = {SOURCE: state.columns.named([workload.node]), **shunned}, Penalties()
         founded, hints = self._lessons.of(workload)
-        if can_start_first(workload) and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
-            must = why_wait(state, workload, cause, starts_first=False)
+        early = workload.overlaps or can_start_first(workload)
+        if early and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
+            must = workload.overlaps or why_wait(state, workload, cause, starts_first=False)
             (barred if must else avoided)["where its successor could not start first"] = ~beside
         with lifted(state, workload) as shape:
             ranking = state.pipeline.rank(shape)

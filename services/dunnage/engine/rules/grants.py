@@ -46,9 +46,11 @@ def confirm(state: State, report: GrantConfirmation) -> Facts:
         yield WorkloadUpdated(workload=workload.name, changes=changes)
 
 
-def room_to_grow(state: State, node: NodeRecord, resource: str) -> int:
-    """A node with a fault has none, since it is not known what runs there."""
-    unreserved = limits(node).get(resource, 0) - state.accounts.of(node.name).reserved.get(resource, 0)
+def room_to_grow(state: State, workload: WorkloadRecord, node: NodeRecord, resource: str) -> int:
+    """Ballast uses nothing, so others may grow into its room. What runs on a node with a fault is unknown."""
+    account = state.accounts.of(node.name)
+    ballast = 0 if workload.ballast else account.ballast.get(resource, 0)
+    unreserved = limits(node).get(resource, 0) - account.reserved.get(resource, 0) + ballast
     return 0 if node.fault else max(0, unreserved)
 
 
@@ -72,7 +74,7 @@ def grant(state: State, proposal: Grant) -> Facts:
     )
     before = charge(workload)
     for name, amount in charge(record).items():
-        if amount - before[name] > room_to_grow(state, node, name):
+        if amount - before[name] > room_to_grow(state, workload, node, name):
             raise Refused(f"{node.name} is short of {name}")
     if proposal.reserved != workload.reserved:
         changes = Changes(workloads={workload.name: record})

@@ -7,6 +7,8 @@ gone. One that is shutting down on a node that is down counts as gone, since the
 
 In a move that starts first, the old one is seen as `migrating` and goes on serving until the new one is
 ready. If such a move fails, the platform keeps the old one and ends the new.
+
+A workload that `overlaps` hands its work over while both run, so it has not moved if it ends before that.
 """
 
 from datetime import datetime
@@ -54,7 +56,9 @@ def _find_successor(state: State, move: Move, now: datetime, judged_until: datet
     ]
     if fresh:
         yield hand_over(state, move, min(fresh, key=lambda one: (one.node is not None, one.arrival)))
-    elif (gone or (move.starts_first and not holder.ending)) and move.left_at is None:
+    elif holder.overlaps and (gone or holder.ending):
+        yield from moves.end(state, move, "failed", "the workload ended before it had moved", now)
+    elif (gone or holder.overlaps or (move.starts_first and not holder.ending)) and move.left_at is None:
         yield MoveAdvanced(**moves.head(move), changes=Changes(moves={move.id: replace(move, left_at=now)}))
     elif move.left_at and judged_until - move.left_at > state.policy.moves.patience:
         yield from moves.end(state, move, "failed", "nothing came to replace the workload", now)
@@ -117,11 +121,19 @@ def _why_in_vain(state: State, move: Move) -> str | None:
     return None
 
 
+def _is_handing_over(state: State, move: Move) -> bool:
+    """Whether a move that overlaps can no longer be undone, so that only the platform can end it."""
+    old = _predecessor(state, move)
+    return bool(old and old.overlaps and old.migrating and not old.detached_for)
+
+
 def _why_overdue(state: State, move: Move, now: datetime) -> str | None:
     successor, limits = state.workloads[move.holder], state.policy.moves
     waited = now - successor.arrived_at
     if successor.target and waited > limits.patience:
         return f"its successor {successor.name} was not placed"
+    if _is_handing_over(state, move):
+        return None
     if move.awaits_ready and not _is_up(state, move) and waited > limits.ready_within:
         return f"its successor {successor.name} was not ready within {limits.ready_within}"
     if _awaiting_retirement(state, move) and waited > limits.ready_within + limits.patience:

@@ -6,9 +6,10 @@ repeated. Only a refusal that the pod itself bears out is reported as a failure.
 
 from dunnage.platforms.kubernetes.announcer import Announcer
 from dunnage.platforms.kubernetes.api import Api, ApiError
-from dunnage.platforms.kubernetes.approvals import approve
-from dunnage.platforms.kubernetes.kinds import MIGRATIONS, PODS
+from dunnage.platforms.kubernetes.kinds import PODS
 from dunnage.platforms.kubernetes.marker import pod_of
+from dunnage.platforms.kubernetes.neonvm.approvals import approve
+from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
 from dunnage.platforms.kubernetes.replacer import detach, evict
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.detachment import detachment_of
@@ -20,7 +21,7 @@ from dunnage_schemas.records import Move, WorkloadRecord
 
 class ClusterActuator:
     def __init__(self, api: Api, announcer: Announcer) -> None:
-        self._api, self._announcer = api, announcer
+        self._api, self._announcer, self._migrations = api, announcer, Migrations(api)
 
     async def place(self, workload: WorkloadRecord) -> Events:
         binding = {
@@ -58,7 +59,10 @@ class ClusterActuator:
             return []
         try:
             if machine := neon.machine_of(pod):
-                await self._migrate(pod, machine, move)
+                if workload.held is not None:
+                    # The target pod is made with the approval of that moment, and gets no more room later.
+                    raise NotYet("its last grant is not confirmed")
+                await self._migrations.create(pod, machine, move.id)
             elif not move.starts_first:
                 await evict(self._api, pod)
             elif not await detach(self._api, pod, move):
@@ -84,14 +88,3 @@ class ClusterActuator:
         if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) or detachment_of(pod):
             return None
         return pod
-
-    async def _migrate(self, pod: Pod, machine: str, move: Move) -> None:
-        migration, namespace = neon.migration_for(pod, machine, move.id), f"{pod.metadata.namespace}/"
-        try:
-            await self._api.call("POST", MIGRATIONS.path(namespace), migration)
-        except ApiError as error:
-            if error.status != 409:
-                raise
-            there = await self._api.get(MIGRATIONS, namespace + migration["metadata"]["name"])
-            if there is None or neon.move_of(there) != move.id:
-                raise NotYet(f"an earlier migration of {pod.key} is still there") from None

@@ -115,8 +115,8 @@ class Api:
         async with self._response(request, self._guard) as response:
             return await response.read()
 
-    async def patch(self, path: str, changes: object, style: str = MERGE) -> None:
-        await self.call("PATCH", path, changes, style)
+    async def patch(self, path: str, changes: object, style: str = MERGE) -> bytes:
+        return await self.call("PATCH", path, changes, style)
 
     @asynccontextmanager
     async def stream(self, path: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[list[bytes]]]:

@@ -1,6 +1,6 @@
 """The writes that follow from the cluster alone, and need no decision.
 
-These are a group's finalizers and status, a VM's first approval, and deleting migrations that have ended.
+These are a group's finalizers and status, a VM's first approval, and deleting migrations that are spent.
 """
 
 import asyncio
@@ -9,11 +9,13 @@ from functools import partial
 from math import inf
 
 from dunnage.platforms.kubernetes.api import Api, ApiError
-from dunnage.platforms.kubernetes.approvals import approve_first
 from dunnage.platforms.kubernetes.kinds import GROUPS, MIGRATIONS
+from dunnage.platforms.kubernetes.neonvm.approvals import approve_first
+from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
 from dunnage.platforms.kubernetes.picture import Picture
 from dunnage.platforms.kubernetes.translate import groups, neon
 from dunnage.platforms.kubernetes.wire import Custom
+from dunnage.runtime.ports import NotYet
 from dunnage.runtime.tasks import Interrupted, wait
 from dunnage.runtime.telemetry import log
 from dunnage_schemas.codec import encode
@@ -27,6 +29,7 @@ _MAX_RETRY_SECONDS = 30.0
 class Housekeeper:
     def __init__(self, api: Api, picture: Picture) -> None:
         self._api, self._picture = api, picture
+        self._migrations = Migrations(api)
         self._for_groups: list[Chore] = []
         self._wanted: dict[Hashable, Callable[[], Awaitable[object]]] = {}
         # For each chore that has been tried: when it is due again, and how long that is after the last try.
@@ -81,16 +84,15 @@ class Housekeeper:
             # While Dunnage only observes, those of Neon's own scheduler are left to that.
             ours = picture.stance.scheduling or neon.move_of(migration)
             if ours and isinstance(migration, Custom) and neon.is_spent(migration, picture.workloads):
-                options = {"preconditions": {"uid": migration.metadata.uid}}
-                yield (
-                    migration.metadata.uid,
-                    partial(self._api.call, "DELETE", MIGRATIONS.path(migration.key), options),
-                )
+                key = migration.metadata.uid, neon.phase_of(migration), migration.status.get("sourcePodName")
+                yield key, partial(self._migrations.delete, migration.key, neon.move_of(migration))
 
 
 async def _succeeds(call: Callable[[], Awaitable[object]]) -> bool:
     try:
         await call()
+    except NotYet:
+        return False
     except Interrupted as error:
         # A conflict only says that the object has changed, which the watch is about to tell.
         if not (isinstance(error, ApiError) and error.status == 409):

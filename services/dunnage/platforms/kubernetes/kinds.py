@@ -82,7 +82,7 @@ GROUPS = Kind(
     "NodeAssignmentGroup", "assignments.kube-valet.io/v1alpha1", "nodeassignmentgroups", wire.Custom, True
 )
 MIGRATIONS = Kind("VirtualMachineMigration", "vm.neon.tech/v1", "virtualmachinemigrations", wire.Custom, True)
-MACHINES = Kind("VirtualMachine", "vm.neon.tech/v1", "virtualmachines", Object, optional=True)
+MACHINES = Kind("VirtualMachine", "vm.neon.tech/v1", "virtualmachines", wire.Machine, optional=True)
 EVENTS = Kind("Event", "v1", "events", Object)
 
 WATCHED: tuple[Kind[Object], ...] = (
@@ -100,4 +100,5 @@ WATCHED: tuple[Kind[Object], ...] = (
     QUOTAS,
     GROUPS,
     MIGRATIONS,
+    MACHINES,
 )

@@ -7,7 +7,9 @@ So a step can be repeated, by any replica, and a crash between two steps leaves 
 from dunnage.platforms.kubernetes.api import STRATEGIC, Api, ApiError
 from dunnage.platforms.kubernetes.kinds import PODS, REPLICA_SETS
 from dunnage.platforms.kubernetes.marker import pod_of
+from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
 from dunnage.platforms.kubernetes.rewriting import rewrite
+from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.detachment import attaching_patch, detaching_patch, detachment_of
 from dunnage.platforms.kubernetes.translate.owners import controller_of
 from dunnage.platforms.kubernetes.wire import Pod
@@ -39,7 +41,7 @@ async def detach(api: Api, pod: Pod, move: Move) -> bool:
 
 class PodReplacer:
     def __init__(self, api: Api) -> None:
-        self._api = api
+        self._api, self._migrations = api, Migrations(api)
 
     async def retire(self, move: Move, workload: WorkloadRecord) -> Events:
         """The ReplicaSet's own count is asked too, since only that knows of `minReadySeconds`."""
@@ -63,6 +65,11 @@ class PodReplacer:
         return []
 
     async def restore(self, workload: WorkloadRecord) -> Events:
+        """A VM is restored by ending its migration, which NeonVM would otherwise prepare for ever."""
+        if workload.overlaps:
+            await self._migrations.delete(neon.migration_key(workload.name), workload.detached_for)
+            return []
+
         def patch(pod: Pod) -> dict[str, object] | None:
             detachment = detachment_of(pod)
             return attaching_patch(pod) if detachment and detachment.move == workload.detached_for else None

@@ -1,6 +1,7 @@
 """Which cluster a fleet is, and which of its pods are ours."""
 
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from msgspec import Meta
 
@@ -15,15 +16,30 @@ class Access(Schema, frozen=True, kw_only=True):
     service_account_dir: Name = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
+class NeonVmSettings(Schema, frozen=True, kw_only=True):
+    # Where the actuator answers the agents that scale the VMs.
+    listen: Name = "127.0.0.1:10299"
+
+    def __post_init__(self) -> None:
+        if not all(self.host_and_port):
+            raise ValueError("listen must be a host and a port, such as 127.0.0.1:10299")
+
+    @property
+    def host_and_port(self) -> tuple[str, int]:
+        parts = urlsplit(f"//{self.listen}")
+        return parts.hostname or "", parts.port or 0
+
+
 class KubernetesSettings(Access, frozen=True, kw_only=True):
     # The pods that name this scheduler, or one of these, are Dunnage's to place.
     scheduler_name: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] = "dunnage"
-    # Their pods count for fit, but not toward the watermark.
+    # Their pods count for fit, but not against a grant or toward the watermark.
     ignored_namespaces: tuple[Name, ...] = ()
     # The node label that names a node's pool.
     pool_label: Name = "dunnage/pool"
     # A fleet that is tied to the cluster with this identity may leave it for the one that is now reached.
     replaces_cluster: Name | None = None
+    neonvm: NeonVmSettings | None = None
 
     @property
     def scheduler_names(self) -> tuple[str, ...]:

@@ -346,6 +346,34 @@ class Quota(Object, frozen=True):
     status: QuotaStatus = QuotaStatus()
 
 
+class Range(Wire, frozen=True):
+    use: Quantity = 0
+    max: Quantity = 0
+
+
+class Guest(Wire, frozen=True):
+    cpus: Range
+    memory_slots: Range
+    memory_slot_size: Quantity
+
+
+class MachineSpec(Wire, frozen=True):
+    guest: Guest
+
+
+class MachineStatus(Wire, frozen=True):
+    phase: str = ""
+    pod_name: str = ""
+    # What the hypervisor has plugged in, which follows the spec only as fast as the guest gives it back.
+    cpus: Quantity = 0
+    memory_size: Quantity = 0
+
+
+class Machine(Object, frozen=True, kw_only=True):
+    spec: MachineSpec
+    status: MachineStatus = MachineStatus()
+
+
 class Custom(Object, frozen=True):
     """A custom object. Its schema is not ours to trust, so the rest is checked when it is used."""
 

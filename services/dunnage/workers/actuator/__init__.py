@@ -15,7 +15,7 @@ from dunnage.runtime.context import FleetContext
 from dunnage.runtime.link import Link
 from dunnage.runtime.peers import Peers
 from dunnage.runtime.ports import Platform
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.tasks import alongside, persist
 from dunnage.workers.actuator.calls import Duty, calling
 from dunnage.workers.actuator.duties import notices, orders
 from dunnage_schemas.proposals import StartMove
@@ -28,8 +28,16 @@ async def run(context: FleetContext) -> None:
     platform = context.fleet.platform
     if platform.actuator or platform.pools or platform.marker:
         informing = FleetContext(context.fleet, context.worker)
-        async with context.peers() as peers, alongside(_work(informing, peers, notices, urgent=False)):
-            await _work(context, peers, partial(orders, link=Link(context.fleet)), urgent=True)
+        link, listener = Link(context.fleet), platform.listener
+        serving = (
+            [persist("the listener", partial(listener.serve, context.fleet.name, link))] if listener else []
+        )
+        async with (
+            alongside(*serving),
+            context.peers() as peers,
+            alongside(_work(informing, peers, notices, urgent=False)),
+        ):
+            await _work(context, peers, partial(orders, link=link), urgent=True)
 
 
 async def _work(

@@ -35,7 +35,7 @@ rules:
     resources: [nodeassignmentgroups]
     verbs: [list, watch]
   - apiGroups: [vm.neon.tech]
-    resources: [virtualmachinemigrations]
+    resources: [virtualmachines, virtualmachinemigrations]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -116,7 +116,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dunnage-
 subjects:
   - {kind: ServiceAccount, name: dunnage, namespace: dunnage}
 ---
-# NeonVM: approves grants, and starts and cleans up migrations.
+# NeonVM: writes agents' requests, approves grants, and starts and cleans up migrations.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

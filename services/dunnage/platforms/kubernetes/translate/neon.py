@@ -1,15 +1,17 @@
 """NeonVM: runner pods, the annotations through which a VM asks for room, and migrations."""
 
-from collections.abc import Container, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from math import ceil
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
+from dunnage.engine.amounts import exact, largest
 from dunnage.platforms.kubernetes.kinds import MACHINES, MIGRATIONS
 from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import Custom, Object, Owner, Pod, Quantity, Wire
+from dunnage.platforms.kubernetes.wire import Custom, Guest, Object, Owner, Pod, Quantity, Wire
 from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import WHOLE, Resources, parse_amount
@@ -21,22 +23,16 @@ REQUESTED = "internal.autoscaling.neon.tech/resources-requested"
 APPROVED = "internal.autoscaling.neon.tech/resources-approved"
 _OURS = "autoscaling.neon.tech/created-by-scheduler"
 _MOVE = "dunnage/move"
+_PREFIX = "schedplugin-"
 SCALED = ("cpu", "memory")
 
 
-class _Use(Wire, frozen=True):
-    use: Quantity
+class Size(Wire, frozen=True):
+    cpu: Quantity = field(name="vCPUs", default=0)
+    memory: Quantity = field(name="mem", default=0)
 
-
-class _Guest(Wire, frozen=True):
-    cpus: _Use
-    memory_slots: _Use
-    memory_slot_size: Quantity
-
-
-class _Size(Wire, frozen=True):
-    cpu: Quantity = field(name="vCPUs")
-    memory: Quantity = field(name="mem")
+    def amounts(self) -> Resources:
+        return Resources.parse({"cpu": self.cpu, "memory": self.memory})
 
 
 class _Overcommit(Wire, frozen=True):
@@ -53,13 +49,13 @@ def _annotation(source: Object, key: str, kind: type[T]) -> T | None:
 
 
 def size_in(source: Object, key: str) -> Resources | None:
-    size = _annotation(source, key, _Size)
-    return None if size is None else Resources.parse({"cpu": size.cpu, "memory": size.memory})
+    size = _annotation(source, key, Size)
+    return None if size is None else size.amounts()
 
 
 def written(size: Mapping[str, int]) -> str:
     scaled = Resources({name: size.get(name, 0) for name in SCALED}).written()
-    return msgspec.json.encode(_Size(scaled["cpu"], scaled["memory"])).decode()
+    return msgspec.json.encode({"vCPUs": scaled["cpu"], "mem": scaled["memory"]}).decode()
 
 
 def _owner(pod: Pod, kind: str) -> Owner | None:
@@ -87,22 +83,38 @@ def _flag(pod: Pod, name: str) -> bool:
 
 
 def awaits_approval(pod: Pod) -> bool:
-    """A VM's agent does nothing until a first approval is there, even of the size that the VM has."""
+    """Neon's plugin gives each VM that scales a first approval, of the size that the VM has."""
     settled = pod.spec.node_name and not (pod.metadata.deletion_timestamp or is_in_migration(pod))
     return bool(settled and _flag(pod, "enabled") and APPROVED not in pod.metadata.annotations)
 
 
+def size_of(guest: Guest, which: Literal["use", "max"] = "use") -> Resources:
+    slots = parse_amount("memory", getattr(guest.memory_slots, which))
+    return Size(getattr(guest.cpus, which), slots * parse_amount("memory", guest.memory_slot_size)).amounts()
+
+
 def guest_size(pod: Pod) -> Resources:
-    guest = _annotation(pod, "vm.neon.tech/resources", _Guest)
+    guest = _annotation(pod, "vm.neon.tech/resources", Guest)
     if guest is None:
         raise ValueError("it runs a VirtualMachine, and lacks the annotation vm.neon.tech/resources")
-    slots = parse_amount("memory", guest.memory_slots.use)
-    memory = slots * parse_amount("memory", guest.memory_slot_size)
-    return Resources.parse({"cpu": guest.cpus.use, "memory": memory})
+    return size_of(guest)
+
+
+def _real_size(pod: Pod, machine: str, around: Surroundings) -> Resources:
+    """A VM has an increase as soon as its spec does, and a decrease only once its status does."""
+    found = around.find_readable(MACHINES, machine)
+    if found is None:
+        return guest_size(pod)
+    plugged = Size(found.status.cpus, found.status.memory_size).amounts()
+    return largest(guest_size(pod), size_of(found.spec.guest), plugged)
 
 
 def as_runner(workload: Workload, pod: Pod, machine: str, around: Surroundings) -> Workload:
-    """A runner's CPU and memory are its VM's, and it moves by live migration."""
+    """A runner's CPU and memory are its VM's, and it moves by live migration.
+
+    Whatever is approved, it is charged at least its VM's real size, and the requests by which its kubelet
+    admits it.
+    """
     has = wish = guest_size(pod)
     step, target = None, is_migration_target(pod)
     if _flag(pod, "enabled"):
@@ -112,6 +124,19 @@ def as_runner(workload: Workload, pod: Pod, machine: str, around: Surroundings) 
         has = size_in(pod, APPROVED) or has
         step, wish = (unit, requested) if requested and not target else (None, has)
     ratios = _annotation(pod, "vm.neon.tech/overcommit", _Overcommit) or _Overcommit()
+    overcommit = {
+        name: parse_amount("overcommit", ratio) / WHOLE
+        for name in SCALED
+        if (ratio := getattr(ratios, name)) is not None
+    }
+    if not all(overcommit.values()):
+        raise ValueError("the annotation vm.neon.tech/overcommit has a ratio of 0")
+    min_charge = {
+        name: max(ceil(amount / exact(overcommit.get(name, 1))), workload.requests.get(name, 0))
+        for name, amount in _real_size(pod, machine, around).items()
+    }
+    migration = around.find_readable(MIGRATIONS, migration_key(pod.key))
+    preparing_for = move_of(migration) if migration and phase_of(migration) in ("", "Pending") else None
     always, pinned = _flag(pod, "testing-only-always-migrate"), None
     if workload.foreign:
         pinned = "its VirtualMachine is another scheduler's"
@@ -124,15 +149,16 @@ def as_runner(workload: Workload, pod: Pod, machine: str, around: Surroundings) 
         requests=Resources({**workload.requests, **wish}),
         reserved=has if step else None,
         step=step or workload.step,
-        overcommit={
-            name: parse_amount("overcommit", ratio) / WHOLE
-            for name in SCALED
-            if (ratio := getattr(ratios, name)) is not None
-        },
+        overcommit=overcommit,
+        min_charge=Resources(min_charge),
         migratable=pinned is None,
         pinned=pinned,
         always_migrate=always and pinned is None,
-        migrating=not target and (is_in_migration(pod) or around.has_migration_target(machine)),
+        migrating=not target
+        and bool(preparing_for or is_in_migration(pod) or around.has_migration_target(machine)),
+        detached_for=preparing_for,
+        overlaps=True,
+        ready=not target,
         lineage=machine,
     )
 
@@ -142,7 +168,7 @@ def migration_for(pod: Pod, machine: str, move_id: str) -> dict[str, Any]:
         "apiVersion": MIGRATIONS.api,
         "kind": MIGRATIONS.name,
         "metadata": {
-            "name": f"schedplugin-{pod.metadata.name}",
+            "name": _PREFIX + pod.metadata.name,
             "labels": {_OURS: "true"},
             "annotations": {_MOVE: move_id},
         },
@@ -162,18 +188,45 @@ def move_of(migration: Object) -> str | None:
     return migration.metadata.annotations.get(_MOVE)
 
 
-def is_spent(migration: Custom, pods: Container[str]) -> bool:
-    """Whether a scheduler made it, and it has ended. NeonVM deletes the source pod only while it exists."""
-    phase, source = migration.status.get("phase"), migration.status.get("sourcePodName")
-    ended = phase == "Failed" or (
-        phase == "Succeeded" and f"{migration.metadata.namespace}/{source}" not in pods
-    )
-    return ended and _OURS in migration.metadata.labels and not migration.metadata.deletion_timestamp
+def migration_key(pod: str) -> str:
+    """The key of the migration that a scheduler makes for a pod."""
+    return pod.replace("/", f"/{_PREFIX}", 1)
+
+
+def source_in(migration: Custom) -> str:
+    """The key of the pod for which a scheduler made a migration."""
+    return migration.key.replace(f"/{_PREFIX}", "/", 1)
+
+
+def machine_in(migration: Custom) -> str:
+    return f"{migration.metadata.namespace}/{migration.spec.get('vmName')}"
+
+
+def phase_of(migration: Custom) -> str:
+    """It is empty until the VM is ready to migrate, then Pending until the target runs, and then Running."""
+    return str(migration.status.get("phase", ""))
+
+
+def has_ended(migration: Custom) -> bool:
+    return phase_of(migration) in ("Succeeded", "Failed")
+
+
+def is_schedulers(migration: Custom) -> bool:
+    return _OURS in migration.metadata.labels
+
+
+def is_spent(migration: Custom, workloads: Mapping[str, Workload]) -> bool:
+    """Whether a scheduler made it, and it has ended or lost its source, for which NeonVM waits for ever."""
+    if not is_schedulers(migration) or migration.metadata.deletion_timestamp:
+        return False
+    source = workloads.get(source_in(migration))
+    orphaned = source_in(migration) != migration.key and (source is None or source.ending)
+    return has_ended(migration) or orphaned
 
 
 def failure_of(migration: Custom) -> MoveFinish | None:
     """Success needs no report: the source pod goes, and the target stays."""
     move_id = move_of(migration)
-    if not move_id or migration.status.get("phase") != "Failed":
+    if not move_id or phase_of(migration) != "Failed":
         return None
     return MoveFinish(id=move_id[:100], outcome="failed", reason=f"the migration {migration.key} failed")

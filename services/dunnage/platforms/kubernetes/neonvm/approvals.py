@@ -22,14 +22,20 @@ async def approve(api: Api, machine: str, workload: WorkloadRecord) -> Events:
     asked = {neon.REQUESTED: workload.requests, neon.UNIT: workload.step}
     if not all(_is_size(neon.size_in(found, key), size) for key, size in asked.items()):
         raise NotYet(f"the VirtualMachine {machine} has changed its request")
-    if _is_size(neon.size_in(found, neon.APPROVED), workload.reserved):
+    approved = neon.size_in(found, neon.APPROVED)
+    if approved and any(
+        workload.reserved[name] < min(approved[name], workload.requests[name]) for name in neon.SCALED
+    ):
+        # Its agent may have a permit for that much, and the room is still held.
+        raise NotYet(f"the VirtualMachine {machine} asks again for what it was about to give up")
+    if _is_size(approved, workload.reserved):
         # A grant that was withdrawn before it was written leaves the pod as it was, with nothing to report.
         pod = await pod_of(api, workload)
         if pod is None or not _is_size(neon.size_in(pod, neon.APPROVED), workload.reserved):
             raise Underway
         return [GrantConfirmation(workload=workload.name, uid=workload.uid, reserved=workload.reserved)]
-    tests = [{"op": "test", "path": _pointer(key), "value": found.metadata.annotations[key]} for key in asked]
-    approval = {"op": "add", "path": _pointer(neon.APPROVED), "value": neon.written(workload.reserved)}
+    tests = [{"op": "test", "path": pointer(key), "value": found.metadata.annotations[key]} for key in asked]
+    approval = {"op": "add", "path": pointer(neon.APPROVED), "value": neon.written(workload.reserved)}
     await api.patch(MACHINES.path(machine), [*tests, approval], OPERATIONS)
     raise Underway
 
@@ -48,5 +54,5 @@ def _is_size(size: Mapping[str, int] | None, expected: Mapping[str, int]) -> boo
     return size is not None and all(size[name] == expected.get(name) for name in neon.SCALED)
 
 
-def _pointer(annotation: str) -> str:
+def pointer(annotation: str) -> str:
     return "/metadata/annotations/" + annotation.replace("/", "~1")

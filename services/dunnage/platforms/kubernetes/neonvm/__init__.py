@@ -1,0 +1,1 @@
+"""The calls that NeonVM needs: approvals, migrations, and permits for the agents that scale its VMs."""
