@@ -151,6 +151,8 @@ class Policy(Schema, frozen=True, kw_only=True):
 
     pipeline: Name = "pack"
     pipelines: dict[Name, PipelineSpec] = {}
+    # Filters that every pipeline runs, and that bind another scheduler even while ours does not act.
+    fences: tuple[Step, ...] = ()
     # The node labels over which a service's replicas are spread, widest domain first. None leaves that to
     # the platform, or else means zones and then nodes. An empty list switches spreading off.
     spread_over: TopologyKeys | None = None

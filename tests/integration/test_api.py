@@ -275,7 +275,7 @@ def test_all_workers_start_without_the_api_where_http_is_opened_only_for_probes(
 async def test_pipeline_that_has_never_loaded_is_not_replaced_by_one_without_its_filters(
     live, tmp_path, impatient
 ):
-    (path := tmp_path / "kvm.json").write_text(json.dumps(manifest(filters=[step("filter_alowed_projects")])))
+    (path := tmp_path / "kvm.json").write_text(json.dumps(manifest(filters=[step("filter_exclud_hosts")])))
     async with served(live, cortex={"pipelines": [str(path)]}) as api:
         await live.publish(host("a"))
         await live.until(faults)

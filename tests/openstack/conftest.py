@@ -2,12 +2,14 @@ import asyncio
 import fcntl
 import json
 import os
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.openstack.cloud.client import administered
 from tests.openstack.cloud.configuration import HOSTS, TOKEN
+from tests.openstack.cloud.objects import create, start_cluster
 from tests.openstack.cloud.processes import running_cloud
 
 
@@ -64,6 +66,20 @@ def asked_dunnage(cloud, clouds_file, live):
         return process
 
     return start
+
+
+@pytest.fixture
+async def described(tmp_path):
+    """Gives each host a `Hypervisor` object, some with a `spec`, and returns the settings that read them."""
+
+    async def describe(**specs):
+        cluster = await start_cluster(stack, tmp_path / "cluster")
+        for host in HOSTS:
+            await create(cluster, host, spec=specs.get(host, {}))
+        return {"hypervisorClusters": {"only": {"kubeconfig": await cluster.kubeconfig()}}}
+
+    async with AsyncExitStack() as stack:
+        yield describe
 
 
 def _entry(clouds_file, openstack=None, **entry):

@@ -1,38 +1,20 @@
 """`Hypervisor` objects in two real clusters, under the shipped role."""
 
-import asyncio
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
 from dunnage.cli.openstack import CloudEntry, verify
 from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import MoveRequest
-from tests.support.kubernetes.cluster import Cluster
-from tests.support.kubernetes.plane import ROOT, control_plane
-
-PATH = "/apis/kvm.cloud.sap/v1/hypervisors"
-MANIFESTS = (Path(__file__).with_name("hypervisor-crd.yaml"), ROOT / "infra/openstack/hypervisors.yaml")
+from tests.openstack.cloud.objects import PATH, create, start_cluster
 
 
 @pytest.fixture
 async def clusters(tmp_path):
-    async def start(name):
-        plane = await asyncio.to_thread(stack.enter_context, control_plane(tmp_path / name))
-        cluster = Cluster(plane, stack)
-        await cluster.kubectl("create", *(f"--filename={path}" for path in MANIFESTS))
-        await cluster.kubectl("wait", "--for=condition=Established", "crd/hypervisors.kvm.cloud.sap")
-        return cluster
-
     async with AsyncExitStack() as stack:
         # In turn: a process started by one thread can briefly hold the port that another has just probed.
-        yield await start("east"), await start("west")
-
-
-async def create(cluster, name, **parts):
-    head = {"apiVersion": "kvm.cloud.sap/v1", "kind": "Hypervisor", "metadata": {"name": name}}
-    await cluster.call("POST", PATH, head | parts)
+        yield await start_cluster(stack, tmp_path / "east"), await start_cluster(stack, tmp_path / "west")
 
 
 async def patch(cluster, name, **parts):
@@ -77,6 +59,7 @@ async def test_objects_describe_hosts_and_take_their_ratios(clusters, cloud, liv
     assert await spec(east, "c1") == {"overcommit": {"cpu": 4, "memory": 1.25}}
     assert await spec(west, "c2") == {"overcommit": {"cpu": 4}, "allowedProjects": ["other"]}
     assert state.nodes["c2"].labels["features"] == "sev,sgx"
+    assert [state.nodes[host].fault for host in ("c2", "c3")] == [None, "it has no Hypervisor object"]
 
     # A cluster that is away keeps its last word, so its host stays closed to this project.
     relay.cut()

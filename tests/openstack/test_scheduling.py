@@ -59,13 +59,12 @@ async def test_concurrent_boots_of_an_anti_affinity_group_land_on_different_host
 
 
 async def test_an_empty_answer_is_a_veto_unless_dunnage_only_observes(cloud, live, asked_dunnage):
-    await cloud.aggregate(*HOSTS, filter_tenant_id="another-project")
-    fenced = {"filters": [{"name": "listed-projects", "params": {"label": "filter_tenant_id"}}]}
-    policy = {"pipeline": "fenced", "pipelines": {"fenced": fenced}}
+    closed = {"filters": [{"name": "excluded-nodes", "params": {"nodes": HOSTS}}]}
+    policy = {"pipeline": "closed", "pipelines": {"closed": closed}}
     dunnage = await asked_dunnage(policy=policy)
     refused = await cloud.settled(await cloud.request_boot())
     assert (refused["status"], refused["fault"]["message"][:23]) == ("ERROR", "No valid host was found")
-    assert "3 kept for other projects" in (await live.cli("explain", refused["id"])).stdout
+    assert "3 excluded by the pipeline" in (await live.cli("explain", refused["id"])).stdout
 
     dunnage.popen.terminate()
     await dunnage.exited()
@@ -118,8 +117,12 @@ async def test_each_kind_of_move_is_told_apart_and_counted_once(cloud, live, ask
     assert len(await held(live)) == 4
 
 
-async def test_pipelines_like_the_helm_charts_load_and_check_tries_everything(cloud, live, asked_dunnage):
-    dunnage = await asked_dunnage(cortex={"pipelines": [str(EXAMPLES / "cortex")]})
+async def test_pipelines_like_the_helm_charts_load_and_check_tries_everything(
+    cloud, described, live, asked_dunnage
+):
+    dunnage = await asked_dunnage(
+        cortex={"pipelines": [str(EXAMPLES / "cortex")]}, openstack=await described()
+    )
     state = await live.until(lambda state: state.policy.pipelines)
     assert (len(state.policy.pipelines), state.policy.steal.above) == (5, 20)
 

@@ -21,9 +21,9 @@ def inventory(total, **fields):
 class Answers:
     """Stands in for `Cloud`. A test edits its listings, and `look` tells a fleet what a watcher would."""
 
-    def __init__(self, *hosts, **settings):
+    def __init__(self, *hosts, with_objects=False, **settings):
         self.time, self.fleet, self.picture, self.objects = START, Fleet(), None, {}
-        self.reports = Reports(OpenStackSettings(**settings))
+        self.reports = Reports(OpenStackSettings(**settings), with_objects=with_objects)
         self.services, self.hypervisors, self.providers, self.servers, self.groups = {}, {}, {}, {}, {}
         self.aggregates, self.migrations, self.images = [], [], {}
         # Servers that listings leave out, and a pattern for the paths that fail.

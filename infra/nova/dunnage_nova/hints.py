@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from functools import lru_cache
 
-from keystoneauth1 import adapter, loading
+from keystoneauth1 import adapter, exceptions, loading
 from nova import context, objects
 from nova.compute import task_states
 from oslo_config import cfg
@@ -28,14 +28,13 @@ _INTENTS = {
 }
 
 
-def hints_for(spec: objects.RequestSpec) -> dict[str, list[str]]:
-    hints = _move(spec)
-    if settings().domain_names:
-        hints["domain_name"] = [_domain_name(spec.project_id, int(time.monotonic() // _DOMAIN_SECONDS))]
-    return hints
+def domain_hint(spec: objects.RequestSpec) -> dict[str, list[str]]:
+    """It raises if Keystone cannot tell. A deleted project has no domain, and its servers may still move."""
+    name = _domain_name(spec.project_id, int(time.monotonic() // _DOMAIN_SECONDS))
+    return {"domain_name": [name]} if name else {}
 
 
-def _move(spec: objects.RequestSpec) -> dict[str, list[str]]:
+def move_hints(spec: objects.RequestSpec) -> dict[str, list[str]]:
     """Every move names a destination, if only a cell, so a plain boot costs no query."""
     if "requested_destination" not in spec or spec.requested_destination is None:
         return {}
@@ -55,8 +54,11 @@ def _move(spec: objects.RequestSpec) -> dict[str, list[str]]:
 
 
 @lru_cache(maxsize=4096)
-def _domain_name(project: str, _period: int) -> str:
-    domain = _keystone().get(f"/projects/{project}").json()["project"]["domain_id"]
+def _domain_name(project: str, _period: int) -> str | None:
+    try:
+        domain = _keystone().get(f"/projects/{project}").json()["project"]["domain_id"]
+    except exceptions.NotFound:
+        return None
     return _keystone().get(f"/domains/{domain}").json()["domain"]["name"]
 
 

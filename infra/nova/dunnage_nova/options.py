@@ -12,14 +12,14 @@ OPTIONS = [
     cfg.BoolOpt(
         "fail_closed",
         default=False,
-        help="Without an answer, refuse every host instead of keeping Nova's own order.",
+        help="Without an answer, refuse every host, even if Dunnage has never told of tenant fences.",
     ),
     cfg.StrOpt("pipeline", help="The pipeline for every request. By default Dunnage infers one."),
     cfg.BoolOpt("send_weights", default=False, help="Send the weights of Nova's own weighers, not zeros."),
     cfg.BoolOpt(
         "domain_names",
         default=False,
-        help="Ask Keystone, as the user of [placement], for the name of each project's domain.",
+        help="Send the name of each project's domain, even if no tenant filter needs it.",
     ),
     cfg.FloatOpt(
         "rank_weight",

@@ -15,7 +15,8 @@ from nova.scheduler import filters, utils, weights
 from oslo_config import cfg
 from oslo_log import log
 
-from dunnage_nova.call import ask
+from dunnage_nova.call import Answer, Caller
+from dunnage_nova.memory import Memory
 from dunnage_nova.options import settings
 
 LOG = log.getLogger(__name__)
@@ -35,6 +36,11 @@ def _standing(host: Any) -> _Standing:
 class DunnageFilter(filters.BaseHostFilter):
     """Name it last in `enabled_filters`, since the host that Dunnage ranks first is held for the server."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._memory = Memory()
+        self._caller = Caller(self._memory)
+
     def filter_all(self, filter_obj_list: Iterable[Any], spec_obj: objects.RequestSpec) -> list[Any]:
         hosts, server = list(filter_obj_list), spec_obj.instance_uuid
         # A user can set the hint of a rebuild, but only Nova ties one to its host.
@@ -46,15 +52,16 @@ class DunnageFilter(filters.BaseHostFilter):
             return hosts
         unanswered = False
         try:
-            order = ask(spec_obj, self._weighed(hosts, spec_obj))
-        except Exception as error:  # noqa: BLE001 - whatever went wrong, `fail_closed` decides
-            outcome = "no host is allowed" if settings().fail_closed else "Nova's own order stands"
+            answer = self._caller.ask(spec_obj, self._weighed(hosts, spec_obj))
+        except Exception as error:  # noqa: BLE001 - whatever went wrong, the fences must hold
+            closed = settings().fail_closed or self._memory.has_fences()
+            outcome = "no host is allowed" if closed else "Nova's own order stands"
             LOG.warning("Dunnage gave no answer for %s, so %s: %r", server, outcome, error)
-            order, unanswered = ([] if settings().fail_closed else None), True
-        places = {name: place for place, name in enumerate(reversed(order or ()))}
-        allowed = hosts if order is None else [host for host in hosts if host.host in places]
+            answer, unanswered = Answer([] if closed else [host.host for host in hosts], ranked=False), True
+        places = {name: place for place, name in enumerate(reversed(answer.hosts))}
+        allowed = [host for host in hosts if host.host in places]
         for host in allowed:
-            host.dunnage_standing = _Standing(server, places.get(host.host, 0), unanswered)
+            host.dunnage_standing = _Standing(server, places[host.host] if answer.ranked else 0, unanswered)
         return allowed
 
     def _weighed(self, hosts: list[Any], spec: objects.RequestSpec) -> list[weights.WeighedHost]:

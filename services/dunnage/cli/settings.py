@@ -18,6 +18,7 @@ from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.oci.settings import OciSettings
+from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.access import ApiSettings
@@ -83,6 +84,11 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
             raise ValueError(f"OCI instances cannot join a fleet whose platform is {self.platform}")
         if "oci" in self.pool_providers and self.pools:
             raise ValueError("OCI resizes every pool of this fleet, so list them under oci.pools, not pools")
+
+    @property
+    def lacks_hypervisors(self) -> bool:
+        """Whether it is a cloud whose `Hypervisor` objects are not read."""
+        return self.platform == "openstack" and not self.openstack.hypervisor_clusters
 
 
 class Settings(Discreet, frozen=True, kw_only=True):
@@ -196,6 +202,8 @@ def _faults(settings: Settings) -> Iterator[tuple[str, str]]:
             yield f"fleets.{name}", str(error)
         for path, cause in policy_faults(fleet.policy) if fleet.policy else ():
             yield f"fleets.{name}.policy.{path}", cause
+        if fleet.policy and fleet.lacks_hypervisors and (blind := why_blind(fences_of(fleet.policy))):
+            yield f"fleets.{name}.policy", blind
         names = [pool.name for pool in fleet.pools]
         for number, pool in enumerate(names):
             if pool in names[:number]:

@@ -61,7 +61,7 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
         finding, identity = await _cluster(entry.kubernetes)
         yield finding
     if entry.cortex and entry.cortex.cluster:
-        for finding in await _cluster_pipelines(entry.cortex.cluster):
+        for finding in await _cluster_pipelines(entry.cortex.cluster, entry.lacks_hypervisors):
             yield finding
     try:
         state = await _state(settings, name)
@@ -96,12 +96,13 @@ async def _cluster(access: Access) -> tuple[Finding, str | None]:
         await api.close()
 
 
-async def _cluster_pipelines(access: Access) -> list[Finding]:
+async def _cluster_pipelines(access: Access, blind: bool) -> list[Finding]:
     try:
         async with asyncio.timeout(_CLUSTER_SECONDS), aclosing(cluster_follower(access)()) as readings:
             reading = await anext(readings)
     except TimeoutError:
         return [(False, "the cluster did not list its Pipeline objects")]
+    reading = reading.without_hypervisors() if blind else reading
     for warning in reading.warnings:
         warn(warning)
     listed = True, f"the cluster has {counted(len(reading.manifests), 'usable Pipeline object')}"
@@ -136,5 +137,5 @@ async def _ask(settings: Settings, fleet: str, url: str, hosts: list[str], pipel
         return False, f"what answers at {without_secrets(url)} is not the api"
     used = f"the pipeline {pipeline}" if pipeline else "the fleet's pipeline"
     if (mode := response.headers.get("Dunnage-Mode", "act")) != "act":
-        return True, f"{api} answers for {used} with Nova's order, since the scheduler's mode is {mode}"
+        return True, f"{api} answers for {used} in Nova's order, since the scheduler's mode is {mode}"
     return True, f"{api} ranks {len(ranked)} of {counted(len(hosts), 'host')} with {used}"

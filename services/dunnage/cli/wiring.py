@@ -9,7 +9,7 @@ from pathlib import Path
 from nats.aio.client import Client
 
 from dunnage.cli import kubernetes, oci, openstack
-from dunnage.cli.cortex import CortexEntry, cluster_follower
+from dunnage.cli.cortex import CortexEntry, cluster_follower, refuse_blind_filters
 from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.settings import (
     DEFAULT_HTTP,
@@ -91,7 +91,10 @@ def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
             secure = Secure(_listener(access.https), certificate)
     except Interrupted as error:
         raise BadInput(str(error)) from None
-    return api.worker(access, {name: _cortex(entry.cortex) for name, entry in fleets.items()}, secure)
+    blind = {name: entry.cortex for name, entry in fleets.items() if entry.lacks_hypervisors}
+    for cortex in filter(None, blind.values()):
+        refuse_blind_filters(cortex)
+    return api.worker(access, {name: _cortex(entry.cortex) for name, entry in fleets.items()}, secure, blind)
 
 
 def _is_loopback(address: str) -> bool:

@@ -1,6 +1,6 @@
 """Ranks the nodes that another scheduler offers for a workload, which that scheduler then places itself."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha256
@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.accounts import Accounts
+from dunnage.engine.columns import EVERY_ROW
 from dunnage.engine.explain import explained, standing
 from dunnage.engine.matching import meets
 from dunnage.engine.pipeline import Pipeline
@@ -31,6 +32,10 @@ class Offer:
     purpose: str
     # Its own weight for each node that it offers, in its order.
     weights: Mapping[str, float]
+    # Those of them whose room only the other scheduler can judge. They pass by their names and the fences.
+    unmeasured: frozenset[str] = frozenset()
+    # What the request leaves in doubt, to be said in its explanation.
+    doubt: str | None = None
     # Whether the answer must stay among those nodes, also where the pipeline ranks them all.
     limited: bool = True
     # The most nodes to answer with, or 0 for all.
@@ -57,35 +62,62 @@ class Answer(NamedTuple):
 
 
 def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) -> Answer:
-    """Unless `acting`, the answer is the offer as it came, and what would have been chosen is only logged."""
+    """Unless `acting`, only fenced nodes are taken from the offer, and our own choice is only logged."""
     pipeline = state.pipeline_named(offer.claim.workload.pipeline)
     assume_empty = offer.assume_empty or pipeline.spec.assume_empty
     with considered(state, offer.claim, now) as shape:
-        order, explanation = _ranked(pipeline, offer, shape._replace(alone=assume_empty))
+        fenced = _fenced(pipeline, shape, offer.weights)
+        order, explanation = _ranked(pipeline, offer, shape._replace(alone=assume_empty), fenced)
     if not acting:
         reason = f"the scheduler only observes, and would have answered: {explanation.reason}"
+        # A workload that stays in place is not fenced out of its own node.
+        if fenced := fenced.difference(order):
+            reason += f"; it did remove {len(fenced)} fenced nodes from the offer"
         advice = Advise(explanation=replace(explanation, reason=reason), proposed=True)
-        return Answer(list(offer.weights), advice if offer.logged else None)
+        return Answer(
+            [name for name in offer.weights if name not in fenced], advice if offer.logged else None
+        )
     duration = None if assume_empty or offer.in_place else offer.hold_for
-    if duration and order and order[0] in state.nodes and order[0] != offer.charged_on:
+    measured = bool(order) and order[0] in state.nodes and order[0] not in offer.unmeasured
+    if duration and measured and order[0] != offer.charged_on:
         hold = TakeHold(claim=offer.claim, node=order[0], duration=duration, explanation=explanation)
         return Answer(order, hold)
     advice = Advise(explanation=explanation, release=bool(duration))
     return Answer(order, advice if offer.logged or advice.release else None)
 
 
-def _ranked(pipeline: Pipeline, offer: Offer, shape: Shape) -> tuple[list[str], Explanation]:
+def _fenced(pipeline: Pipeline, shape: Shape, offered: Collection[str]) -> set[str]:
+    """The offered nodes that a fence shuts, or that cannot be held against one for lack of data."""
+    if not pipeline.fences:
+        return set()
+    nodes = pipeline.nodes
+    nodes.refresh()
+    passed = nodes.where("sound", lambda node: not node.fault, EVERY_ROW)
+    for step in pipeline.fences:
+        if (mask := step.passes(nodes, shape, EVERY_ROW)) is not None:
+            passed = passed & mask
+
+    def is_open(name: str) -> bool:
+        if name in nodes.row_of:
+            return bool(passed[nodes.row_of[name]])
+        return all(step.trusts(name) for step in pipeline.fences)
+
+    return {name for name in offered if not is_open(name)}
+
+
+def _ranked(
+    pipeline: Pipeline, offer: Offer, shape: Shape, fenced: set[str]
+) -> tuple[list[str], Explanation]:
     nodes = pipeline.nodes
     nodes.refresh()
     gathered = pipeline.spec.all_nodes and not offer.in_place
     weights = dict.fromkeys([*offer.weights, *sorted(nodes.row_of)], 0.0) if gathered else offer.weights
-    if gathered and offer.limited:
-        ranking = pipeline.rank(shape, nodes.named(offer.weights), rivals=nodes.present)
-    else:
-        ranking = pipeline.rank(shape, nodes.named(weights), in_place=offer.in_place)
+    among = nodes.named(offer.weights if offer.limited else weights) & ~nodes.named(offer.unmeasured)
+    rivals = nodes.present if gathered and offer.limited else None
+    ranking = pipeline.rank(shape, among, in_place=offer.in_place, rivals=rivals)
     fitting = _in_order(pipeline, ranking, weights)
-    strangers = [name for name in weights if name not in nodes.row_of]
-    trusted = [name for name in strangers if _trusted(pipeline, shape, name, offer.in_place)]
+    strangers = [name for name in weights if name not in nodes.row_of or name in offer.unmeasured]
+    trusted = [name for name in strangers if _trusted(pipeline, shape, name, offer.in_place, fenced)]
     why = f"{fitting[0]} scored highest" if fitting else ""
     if offer.charged_on and offer.charged_on in fitting:
         fitting.sort(key=lambda name: name != offer.charged_on)
@@ -100,11 +132,14 @@ def _ranked(pipeline: Pipeline, offer: Offer, shape: Shape) -> tuple[list[str], 
     explanation = explained(pipeline, offer.claim.workload.name, shape, ranking)
     reason = f"{len(fitting)} of {explanation.nodes} nodes fit, and {why}" if fitting else explanation.reason
     if not explanation.nodes:
-        reason = "no known node was offered"
+        reason = f"no {'measured' if offer.unmeasured else 'known'} node was offered"
+    kind = "unmeasured" if offer.unmeasured else "unknown"
     if trusted:
-        reason += f"; {len(trusted)} unknown nodes come last"
+        reason += f"; {len(trusted)} {kind} nodes come last"
     if len(trusted) < len(strangers):
-        reason += f"; {len(strangers) - len(trusted)} unknown nodes are left out"
+        reason += f"; {len(strangers) - len(trusted)} {kind} nodes are left out"
+    if offer.doubt:
+        reason += f"; {offer.doubt}"
     places = [ranking.place_of(nodes.row_of[name]) for name in fitting[:2]]
     top: list[Ranked | None] = [standing(pipeline, ranking, place) for place in places]
     winner, runner_up, *_ = *top, None, None
@@ -129,8 +164,8 @@ def _in_order(pipeline: Pipeline, ranking: Ranking, weights: Mapping[str, float]
     return sorted(order, key=lambda name: (-totals[name], -weights[name]))
 
 
-def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool) -> bool:
-    """Whether a node that is known only by its name may be offered back."""
+def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool, fenced: set[str]) -> bool:
+    """Whether a node that is not ranked, since it is unknown or unmeasured, may be offered back."""
     by_name = (
         any(meets([one for one in term if one.key == NAME_KEY], {NAME_KEY: stranger}) for term in rule.any_of)
         for rule in shape.node_affinity
@@ -138,7 +173,8 @@ def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool) ->
     )
     if not all(by_name):
         return False
-    trusted = all(step.trusts(stranger) for step in pipeline.filters)
+    others = (step for step in pipeline.filters if step not in pipeline.fences)
+    trusted = stranger not in fenced and all(step.trusts(stranger) for step in others)
     return in_place or (trusted and _suits_group(pipeline.nodes.accounts, shape.group, stranger))
 
 

@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 
 from dunnage.engine.columns import EVERY_ROW, Columns, Mask, RowNumbers, Rows, Scores
+from dunnage.engine.policies import TENANT_FILTERS, distinct
 from dunnage.engine.ranking import Ranking, Removal
 from dunnage.engine.shape import Shape
 from dunnage.engine.sheets import PLACES, Sheet, Sheets, Weighted
@@ -19,16 +20,18 @@ from dunnage.engine.stopwatch import Lap
 
 class Pipeline:
     def __init__(self, nodes: Columns, name: str | None = None) -> None:
-        """The policy's pipeline, or a named one. The filters of the former apply in either case."""
+        """The policy's pipeline, or a named one. The filters of the former, and the fences, apply to both."""
         policy = nodes.policy
         self.name, self.nodes, self.spec = name or policy.pipeline, nodes, pipeline_spec(policy, name)
-        everyone = pipeline_spec(policy).filters
-        chosen = (*everyone, *(step for step in self.spec.filters if step not in everyone))
+        chosen = distinct((*pipeline_spec(policy).filters, *self.spec.filters, *policy.fences))
         others: dict[str | None, tuple[Filter, ...]] = {
-            other: tuple(map(FILTERS.build, spec.filters))
+            other: further
             for other, spec in policy.pipelines.items()
-            if spec.filters and other not in (self.name, policy.pipeline)
+            if (further := tuple(FILTERS.build(step) for step in spec.filters if step not in chosen))
         }
+        self.fences = [
+            FILTERS.build(step) for step in chosen if step.name in TENANT_FILTERS or step in policy.fences
+        ]
         *first, capacity = CONSTRAINTS
         own = [OwnPipeline(others)] if others and name is None else []
         self.filters: tuple[Filter, ...] = (*first, *map(FILTERS.build, chosen), *own, capacity)

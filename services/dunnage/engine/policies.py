@@ -1,19 +1,35 @@
 """The policy in force: the fleet's own, with what other sources add to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 
 from msgspec.structs import replace
 
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.facts import CURRENT
-from dunnage_schemas.policy import Autoscaling, Policy, PolicyExtension
+from dunnage_schemas.policy import Autoscaling, PipelineSpec, Policy, PolicyExtension, Step
 from dunnage_schemas.quantities import Resources
+
+# The filters that keep tenants apart.
+TENANT_FILTERS = ("listed-projects", "label-needs-trait")
 
 
 def spread_keys(policy: Policy) -> tuple[str, ...]:
     """The topology keys over which a service's replicas are spread, unless they have rules of their own."""
     return ("zone", NAME_KEY) if policy.spread_over is None else policy.spread_over
+
+
+def tenant_filters(pipelines: Iterable[PipelineSpec]) -> tuple[Step, ...]:
+    return distinct(step for spec in pipelines for step in spec.filters if step.name in TENANT_FILTERS)
+
+
+def distinct(steps: Iterable[Step]) -> tuple[Step, ...]:
+    """A step's parameters cannot be hashed, so steps are compared one by one."""
+    kept: list[Step] = []
+    for step in steps:
+        if step not in kept:
+            kept.append(step)
+    return tuple(kept)
 
 
 def as_policy(extension: PolicyExtension) -> Policy:
@@ -41,5 +57,9 @@ def extended(policy: Policy, part: Policy) -> Policy:
 
 
 def in_force(policies: Mapping[str, Policy]) -> Policy:
-    parts = (policies[key] for key in sorted(policies.keys() - {CURRENT}))
-    return reduce(extended, parts, policies.get(CURRENT) or Policy())
+    """A tenant filter in any pipeline that a source adds is a fence, so no choice of pipeline avoids it."""
+    parts = [policies[key] for key in sorted(policies.keys() - {CURRENT})]
+    policy = reduce(extended, parts, policies.get(CURRENT) or Policy())
+    added = sorted({name for part in parts for name in part.pipelines})
+    fences = tenant_filters(policy.pipelines[name] for name in added)
+    return replace(policy, fences=distinct((*policy.fences, *fences))) if fences else policy

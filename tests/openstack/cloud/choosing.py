@@ -31,7 +31,7 @@ def choose(options, project, hints):
     spec.scheduler_hints = hints
     for name, value in options.items():
         cfg.CONF.set_override(name, value, "dunnage")
-    allowed = filters.HostFilterHandler().get_filtered_objects([DunnageFilter()], hosts, spec)
+    allowed = filters.HostFilterHandler().get_filtered_objects([FILTER], hosts, spec)
     weighed = weights.HostWeightHandler().get_weighed_objects([RAMWeigher(), DunnageWeigher()], allowed, spec)
     for name in options:
         cfg.CONF.clear_override(name, "dunnage")
@@ -41,5 +41,6 @@ def choose(options, project, hints):
 objects.register_all()
 config.parse_args(["choosing"], [sys.argv[1]], configure_db=False, init_rpc=False)
 cfg.CONF.set_override("weight_classes", ["nova.scheduler.weights.ram.RAMWeigher"], "filter_scheduler")
+FILTER = DunnageFilter()
 for line in sys.stdin:
     print(choose(**json.loads(line)), flush=True)

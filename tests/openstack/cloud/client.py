@@ -220,6 +220,11 @@ class Cloud:
         (service,) = (await self.compute("GET", f"/os-services?binary=nova-compute&host={host}"))["services"]
         await self.compute("PUT", f"/os-services/{service['id']}", fields)
 
+    async def bring_up(self, host):
+        # Nova lets an evacuated host come up only after this, which its service does at a restart.
+        await self._edit_cell("UPDATE migrations SET status = 'completed' WHERE status = 'done'")
+        await self.set_service(host, forced_down=False)
+
     async def clear(self):
         """Undo what a test has done."""
 
@@ -233,14 +238,13 @@ class Cloud:
             return not servers
 
         self.fail()
+        await self.forget_fences()
         for script in [*self.folder.glob("stall-*"), *self.folder.glob("cut-off-*")]:
             script.unlink()
         for service in (await self.compute("GET", "/os-services?binary=nova-compute"))["services"]:
             # In this order, or Nova leaves the trait of a disabled host in Placement.
             if service["forced_down"]:
-                # Nova lets an evacuated host come up only after this, which its service does at a restart.
-                await self._edit_cell("UPDATE migrations SET status = 'completed' WHERE status = 'done'")
-                await self.set_service(service["host"], forced_down=False)
+                await self.bring_up(service["host"])
             if service["status"] != "enabled":
                 await self.set_service(service["host"], status="enabled")
         await until(emptied)
@@ -257,6 +261,14 @@ class Cloud:
         for table in ("instances", "migrations"):
             await self._edit_cell(f"UPDATE {table} SET updated_at = '2000-01-01 00:00:00.000000'")
         (self.folder / "calls").write_text("")
+
+    async def forget_fences(self, *, file=True, trait=True):
+        """Remove the notes in which Nova's plug-in remembers that the fleet has fences."""
+        if file:
+            (self.folder / "dunnage-fences").unlink(missing_ok=True)
+        if trait:
+            await self.placement("PUT", "/traits/CUSTOM_DUNNAGE_FENCES")
+            await self.placement("DELETE", "/traits/CUSTOM_DUNNAGE_FENCES")
 
     async def _edit_cell(self, statement):
         def edit():

@@ -17,7 +17,8 @@ _SCHEDULER = """
 [filter_scheduler]
 available_filters = nova.scheduler.filters.all_filters
 available_filters = dunnage_nova.scheduler.DunnageFilter
-enabled_filters = ComputeFilter,ServerGroupAntiAffinityFilter,ServerGroupAffinityFilter,DunnageFilter
+enabled_filters = ComputeFilter,ComputeCapabilitiesFilter,ImagePropertiesFilter,
+  ServerGroupAntiAffinityFilter,ServerGroupAffinityFilter,DunnageFilter
 weight_classes = nova.scheduler.weights.all_weighers,dunnage_nova.scheduler.DunnageWeigher
 [dunnage]
 url = {url}

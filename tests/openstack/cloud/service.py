@@ -86,6 +86,9 @@ def add_hypervisor():
     class Hypervisor(fake.FakeDriverWithoutFakeNodes):
         vcpus, memory_mb, local_gb = 16, 32768, 500
 
+        def get_available_resource(self, node):
+            return super().get_available_resource(node) | {"hypervisor_type": "QEMU"}
+
         def update_provider_tree(self, tree, node, allocations=None):
             super().update_provider_tree(tree, node, allocations)
             inventory = tree.data(node).inventory
@@ -170,6 +173,8 @@ def main(program, *arguments):
 
 # Outside `main`, since a service's workers may be fresh processes that import this file.
 sys.addaudithook(stay_on_loopback)
+# The plug-in is the one beside these tests, wherever the environment was installed from.
+sys.path.insert(0, str(Path(__file__).parents[3] / "infra/nova"))
 # At its default pace the collector takes much of these programs' time.
 gc.set_threshold(100_000)
 # These find the machine's address by opening a socket toward the outside.

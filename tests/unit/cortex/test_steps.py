@@ -231,7 +231,7 @@ def test_smaller_hosts_are_scaled_among_those_that_passed_the_filters():
 
 
 @pytest.mark.parametrize(("kind", "sign"), [("soft-affinity", 1), ("soft-anti-affinity", -1)])
-def test_soft_affinity_counts_members_only_where_a_pipeline_names_it(kind, sign):
+def test_soft_affinity_counts_members_and_is_left_to_novas_order_without_weighers(kind, sign):
     region = Region(hosts("a b c"), server("x", "a"), server("y", "a"), server("z", "b"))
     asked = {"instance_group": group(kind, *"xyz")}
     region.using(weighers=[step("kvm_instance_group_soft_affinity")])

@@ -37,12 +37,6 @@ async def test_a_ratio_of_zero_leaves_no_room():
     assert "cpu" not in (await cloud.look()).nodes["h"].capacity
 
 
-async def test_bare_metal_is_left_out():
-    cloud = Answers("h")
-    cloud.host("ironic", hypervisor_type="ironic")
-    assert (await cloud.look()).nodes.keys() == {"h"}
-
-
 async def test_a_new_host_is_a_node_once_placement_and_nova_both_have_it():
     cloud = Answers("h")
     await cloud.look()

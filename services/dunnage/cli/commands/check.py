@@ -42,7 +42,7 @@ def check(
     settings_files = [*filter(None, [config]), *(path for path, kind in kinds.items() if kind is Settings)]
     if live and len(settings_files) > 1:
         raise BadInput("--live takes one settings file")
-    faults = _pipeline_faults([path for path, kind in kinds.items() if kind is None])
+    faults, blind = 0, False
     for path in (path for path, kind in kinds.items() if kind is FleetFile):
         read = given_fleet(path, None, None)
         nodes, workloads = counted(len(read.nodes), "node"), counted(len(read.workloads), "workload")
@@ -52,7 +52,11 @@ def check(
         settings = read_settings(path)
         say(f"ok: {path} has the settings of {', '.join(settings.served(fleet))}")
         for entry in settings.served(fleet).values():
-            faults += _pipeline_faults([Path(one) for one in entry.cortex.pipelines] if entry.cortex else [])
+            paths = [Path(name) for name in entry.cortex.pipelines] if entry.cortex else []
+            faults += _pipeline_faults(paths, entry.lacks_hypervisors)
+            blind |= entry.lacks_hypervisors
+    # Manifests that are given beside settings are taken to be for their fleets.
+    faults += _pipeline_faults([path for path, kind in kinds.items() if kind is None], blind)
     if faults:
         raise BadInput(f"{counted(faults, 'fault')} in the pipelines")
     if live:
@@ -72,8 +76,8 @@ def _kind(path: Path) -> type[Settings] | type[FleetFile] | None:
     return None
 
 
-def _pipeline_faults(paths: list[Path]) -> int:
-    reading = read_files(paths)
+def _pipeline_faults(paths: list[Path], blind: bool) -> int:
+    reading = read_files(paths).without_hypervisors() if blind else read_files(paths)
     for warning in reading.warnings:
         warn(warning)
     for manifest in reading.manifests:

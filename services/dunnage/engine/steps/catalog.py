@@ -138,4 +138,5 @@ def policy_faults(policy: Policy) -> Iterator[tuple[str, str]]:
     for name, spec in policy.pipelines.items():
         yield from FILTERS.faults(f"pipelines.{name}.filters", spec.filters)
         yield from WEIGHERS.faults(f"pipelines.{name}.weighers", spec.weighers)
+    yield from FILTERS.faults("fences", policy.fences)
     yield from DETECTORS.faults("detectors", policy.detectors)

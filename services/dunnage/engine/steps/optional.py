@@ -49,7 +49,10 @@ class ListedProjects(Filter, frozen=True):
 
 
 class LabelNeedsTrait(Filter, frozen=True):
-    """A workload whose `label` starts with one of the prefixes, and is not exempt, needs the trait."""
+    """A workload whose `label` starts with one of the prefixes, and is not exempt, needs the trait.
+
+    An empty label says that the platform could not read its value. Such a workload may go nowhere.
+    """
 
     name = "label-needs-trait"
     label: Name
@@ -59,11 +62,15 @@ class LabelNeedsTrait(Filter, frozen=True):
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         value = dict(shape.tags.labels).get(self.label)
+        if value == "":
+            return ~nodes.present[rows]
         if value is None or value in self.exempt or not value.startswith(self.prefixes):
             return None
         return nodes.where(("trait", self.trait), lambda node: self.trait in node.traits, rows)
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        if dict(shape.tags.labels).get(self.label) == "":
+            return [(f"ruled out, since its {self.label} could not be read", None)]
         return [(f"without the trait {self.trait}", None)]
 
     def trusts(self, stranger: str) -> bool:

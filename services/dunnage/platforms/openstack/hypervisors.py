@@ -4,11 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from dunnage.platforms.openstack import keys
 from dunnage.platforms.openstack.payloads import HypervisorObject, Unread
 from dunnage.runtime.ports import ObjectKind, Objects
+from dunnage_schemas.model import Node
 
 HYPERVISORS = ObjectKind("kvm.cloud.sap", "v1", "hypervisors")
+_VMWARE = "vmware vcenter server"
 
 
 class Descriptions:
@@ -35,6 +39,16 @@ class Descriptions:
             if found != self._found.get(cluster):
                 self._found[cluster] = found
                 changed()
+
+
+def held_to_its_object(node: Node, described: bool) -> Node:
+    """A host without its object may be kept for some projects, so it takes nothing new, as in Cortex.
+
+    Cortex has objects only for KVM hosts, and schedules to vCenter's without one.
+    """
+    if described or node.fault or node.labels.get(keys.HYPERVISOR_TYPE) == _VMWARE:
+        return node
+    return replace(node, fault="it has no Hypervisor object")
 
 
 def _read(document: dict[str, Any], cluster: str) -> HypervisorObject | Unread:

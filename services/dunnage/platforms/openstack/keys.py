@@ -22,7 +22,10 @@ CPU_MODES = "cpu_modes"
 FEATURES = "features"
 EMULATED_DEVICES = "emulated_devices"
 
-# A label of a workload: the name of its project's domain.
+# The `hypervisor_type` of a compute service that stands for bare-metal machines.
+BARE_METAL = "ironic"
+
+# A label of a workload: the name of its project's domain. It is empty while that cannot be read.
 DOMAIN = "domain_name"
 
 DEDICATED_CPU = "PCPU"

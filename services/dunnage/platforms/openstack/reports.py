@@ -7,8 +7,10 @@ from itertools import islice
 from msgspec.structs import replace
 
 from dunnage.platforms.openstack import keys
+from dunnage.platforms.openstack.bare_metal import bare_metal_nodes, on_bare_metal
 from dunnage.platforms.openstack.fences import fences_of
 from dunnage.platforms.openstack.hosts import Host, aggregates_of, hosts_of, node_of
+from dunnage.platforms.openstack.hypervisors import held_to_its_object
 from dunnage.platforms.openstack.payloads import HypervisorObject, Image, Server, Unread
 from dunnage.platforms.openstack.picture import Picture
 from dunnage.platforms.openstack.servers import Situation, doubtful_arrival, workload_of
@@ -27,8 +29,9 @@ _REPEATS = 1000
 
 
 class Reports:
-    def __init__(self, settings: OpenStackSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: OpenStackSettings, *, with_objects: bool = False) -> None:
+        """`with_objects` says that the cloud's hosts are to have `Hypervisor` objects."""
+        self._settings, self._with_objects = settings, with_objects
         # What was last reported.
         self.nodes: dict[str, Node] = {}
         self.workloads: dict[str, Workload] = {}
@@ -59,6 +62,8 @@ class Reports:
         for one in workloads.values():
             if one.blocked and not one.requests and one.node in nodes:
                 nodes[one.node] = replace(nodes[one.node], fault=f"the size of {one.name} is unknown")
+        nodes |= (bare_metal := bare_metal_nodes(picture))
+        workloads |= on_bare_metal(workloads, bare_metal) if bare_metal else {}
         gone = {key for key, one in picture.servers.items() if one.gone}
         # One that was never reported may have room held for it.
         removed = (self.workloads.keys() - workloads.keys()) | (set() if first else gone - self._gone)
@@ -83,12 +88,15 @@ class Reports:
             name: replace(old, fault="Nova no longer lists exactly one hypervisor for it")
             for name, old in self.nodes.items()
             if name in picture.services and name not in hosts
+            if old.labels.get(keys.HYPERVISOR_TYPE) != keys.BARE_METAL
         }
         for name, host in hosts.items():
             node, old = node_of(host, ratios_in_objects=in_objects), self.nodes.get(name)
             if node.fault and old:
                 # Its zone and traits are not known to have changed, so nothing is moved or restored for them.
                 node = replace(old, fault=node.fault, ready=node.ready)
+            if self._with_objects:
+                node = held_to_its_object(node, host.described is not None)
             if node != old and (cause := _unsendable(node)):
                 node = Node(
                     name=name, capacity=keys.resources_of({}), fault=f"it cannot be reported: {cause}"

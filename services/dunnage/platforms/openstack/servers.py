@@ -87,6 +87,7 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
         workload,
         node=server.host,
         requests=_requests(workload.requests, situation.allocation),
+        labels=workload.labels | ({keys.DOMAIN: ""} if situation.domain is None else {}),
         created_at=server.created,
         migratable=pinned is None,
         migrating=server.task in _LEAVING,

@@ -45,7 +45,7 @@ class CloudWatcher:
     async def watch(self) -> AsyncIterator[Events]:
         clock, reports, described = (
             asyncio.get_running_loop().time,
-            Reports(self._settings),
+            Reports(self._settings, with_objects=bool(self._clusters)),
             Descriptions(self._clusters),
         )
         sources = [partial(listen, broker, self._prompt) for broker in self._settings.notifications]

@@ -1,6 +1,6 @@
 """The api: the HTTP API and the dashboard, and Nova's call with the Cortex pipelines that answer it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,13 +23,21 @@ class CortexWiring(NamedTuple):
     cluster: Source | None = None
 
 
-def worker(settings: ApiSettings, fleets: Mapping[str, CortexWiring | None], secure: Secure | None) -> Worker:
-    """A fleet with no Cortex settings is answered for with the pipelines that it has, and keeps them."""
+def worker(
+    settings: ApiSettings,
+    fleets: Mapping[str, CortexWiring | None],
+    secure: Secure | None,
+    blind: Collection[str] = (),
+) -> Worker:
+    """A fleet with no Cortex settings is answered for with the pipelines that it has, and keeps them.
+
+    `blind` names the fleets that are clouds whose `Hypervisor` objects are not read.
+    """
     served = Fleets(fleets)
 
     async def run(context: FleetContext) -> None:
         cortex = fleets[context.fleet.name]
-        pipelines = Pipelines(context, _sources(cortex) if cortex else {})
+        pipelines = Pipelines(context, _sources(cortex) if cortex else {}, blind=context.fleet.name in blind)
         served.start(
             context.fleet, Advisor(context, cortex.settings if cortex else CortexSettings(), pipelines)
         )

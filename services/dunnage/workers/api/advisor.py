@@ -11,12 +11,14 @@ from uuid import uuid4
 
 from dunnage.engine.offers import answer
 from dunnage.engine.state import State
-from dunnage.platforms.openstack.cortex.request import Request
+from dunnage.platforms.openstack.cortex.request import HintNeeded, Request
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
+from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, PROJECTS, fence_kinds
 from dunnage.platforms.openstack.cortex.translate import offer_of, wanted_pipeline
+from dunnage.platforms.openstack.keys import DOMAIN
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.tasks import Interrupted, now
-from dunnage.runtime.telemetry import PLANNING, PROPOSALS
+from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
 from dunnage.workers.api.pipelines import Pipelines
 
 # A short sync is waited for, rather than making Nova do without an answer.
@@ -29,11 +31,19 @@ class Advisor:
         self._context, self._settings, self._pipelines = context, settings, pipelines
         self._turn = asyncio.Lock()
 
-    async def hosts(self, request: Request) -> list[str]:
-        """Raises `Malformed`, and any of `OUTAGES` if there is no answer now."""
+    def fences(self) -> set[str]:
+        """The kinds of fence that the fleet has, or is about to have, as far as this process knows."""
+        state = self._context.mirror.state
+        return fence_kinds(state.policy) or (
+            {PROJECTS} if self._pipelines.fence_not_in_force(state) else set()
+        )
+
+    async def hosts(self, request: Request, *, supplies_domain: bool = False) -> list[str]:
+        """Raises `Malformed`, and any of `OUTAGES` if there is no answer now.
+
+        A caller that `supplies_domain` is told when that hint is needed, and then asks again.
+        """
         fleet, seed = self._context.fleet, uuid4().hex
-        if self.mode == "off":
-            return list(request.offered())
         if not fleet.nats.is_connected:
             raise Interrupted("not connected to NATS")
         try:
@@ -42,7 +52,7 @@ class Advisor:
                 while True:
                     await self._decidable(request)
                     async with self._turn:
-                        if (hosts := await self._attempt(request, seed)) is not None:
+                        if (hosts := await self._attempt(request, seed, supplies_domain)) is not None:
                             return hosts
         except TimeoutError:
             raise Interrupted("no decision in time: the ledger is away, or many requests wait") from None
@@ -50,8 +60,20 @@ class Advisor:
     async def _reach(self, revision: int) -> None:
         await self._context.mirror.until(lambda state: state.revision >= revision)
 
+    def _stands_aside(self, state: State) -> bool:
+        return (
+            self.mode == "off" and not fence_kinds(state.policy) and not self._pipelines.fences_unsure(state)
+        )
+
     def _obstacle(self, state: State, request: Request) -> str | None:
-        if obstacle := state.undecidable or self._pipelines.awaited(state, wanted_pipeline(request)):
+        if self._stands_aside(state):
+            return None
+        pipelines, wanted = self._pipelines, wanted_pipeline(request)
+        if (
+            obstacle := state.undecidable
+            or pipelines.fences_unsure(state)
+            or pipelines.awaited(state, wanted)
+        ):
             return obstacle
         return None if state.nodes else "the fleet has no nodes yet"
 
@@ -63,17 +85,23 @@ class Advisor:
         if obstacle := self._obstacle(mirror.state, request):
             raise Interrupted(obstacle)
 
-    async def _attempt(self, request: Request, seed: str) -> list[str] | None:
+    async def _attempt(self, request: Request, seed: str, supplies_domain: bool) -> list[str] | None:
         """None if the request is to be decided again."""
         fleet, worker = self._context.fleet, self._context.worker
         state = await fleet.mirror.until(lambda _: True)
         if self._obstacle(state, request):
             return None
+        if self._stands_aside(state):
+            return list(request.offered())
+        if supplies_domain and DOMAINS in fence_kinds(state.policy) and not request.spec.data.hint(DOMAIN):
+            raise HintNeeded(DOMAIN, "the fleet's tenant filters need this hint")
         revision = state.revision
         with PLANNING.labels(fleet.name, worker).time():
             offer = offer_of(request, state, self._settings, seed)
             hosts, proposal = answer(state, offer, now(), acting=self.mode == "act")
-        if proposal is None:
+        if offer.doubt:
+            log.warning("a tenant filter lacks its data", server=offer.claim.workload.name, cause=offer.doubt)
+        if proposal is None or self.mode == "off":
             return hosts
         verdict = await fleet.ledger.propose([proposal])
         if verdict is None:

@@ -12,13 +12,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from dunnage.engine.notes import note_changes
+from dunnage.engine.policies import tenant_filters
 from dunnage.engine.state import State
 from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.sources import Reading
+from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
 from dunnage.runtime.context import FleetContext
 from dunnage.runtime.tasks import alongside, persist, wait
 from dunnage.runtime.telemetry import log
+from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.policy import Policy, PolicyExtension
 
 Source = Callable[[], AsyncGenerator[Reading, None]]
@@ -33,29 +36,57 @@ def _in_force(state: State, source: str) -> PolicyExtension:
 
 
 class Pipelines:
-    def __init__(self, context: FleetContext, sources: Mapping[str, Source | None]) -> None:
-        """A source that is None has no manifests, so whatever it gave earlier is taken back."""
-        self._context = context
+    def __init__(self, context: FleetContext, sources: Mapping[str, Source | None], *, blind: bool) -> None:
+        """A source that is None has no manifests, so whatever it gave earlier is taken back.
+
+        `blind` says that the fleet is a cloud whose `Hypervisor` objects are not read.
+        """
+        self._context, self._blind = context, blind
         self._sources = {name: source for name, source in sources.items() if source}
         self._readings = {name: Reading() for name in sources.keys() - self._sources.keys()}
         # What the ledger would not take, the policy that it judged that by, and why.
         self._refused: dict[str, tuple[PolicyExtension, Policy, str]] = {}
         self._changed = asyncio.Event()
 
+    def fence_not_in_force(self, state: State) -> str | None:
+        """Why a tenant filter that is known of would not hold now, if so."""
+        if self._blind and (cause := why_blind(fences_of(state.policy))):
+            return cause
+        own = self._context.fleet.settings.policy
+        if own and fences_of(own) and CURRENT not in state.tables["policy"]:
+            return "the ledger has not logged the settings' policy, which has fences"
+        named = {step.alias for step in state.policy.fences}
+        for source in self._sources:
+            reading, loaded = self._readings.get(source, Reading()), _in_force(state, source).pipelines
+            logged = (*tenant_filters(loaded.values()), *state.policy.fences)
+            for step in tenant_filters(filter(None, (manifest.pipeline for manifest in reading.manifests))):
+                if step not in logged:
+                    return f"the tenant filter {step.alias} has not been loaded"
+            for name, meant in reading.fences.items():
+                if name not in loaded and (missing := meant - named):
+                    return (
+                        f"the tenant filter {min(missing)} has not been loaded: {reading.faults[name]:.500}"
+                    )
+        return None
+
+    def fences_unsure(self, state: State) -> str | None:
+        """Why every request must wait, if so. Any manifest may have a tenant filter, which binds them all."""
+        for source in self._sources:
+            reading = self._readings.get(source)
+            if not (reading and reading.complete) and f"from/{source}" not in state.tables["policy"]:
+                return f"the pipelines of {source} have not been loaded"
+        return self.fence_not_in_force(state)
+
     def awaited(self, state: State, pipeline: str | None) -> str | None:
         """Why a request for a pipeline must wait, if so. The fleet's own counts for every request.
 
-        What stands in for a manifest, even under its name, could lack its tenant filters.
+        What stands in for a manifest, even under its name, could lack its filters.
         """
         names = {state.policy.pipeline, pipeline or state.policy.pipeline} - PIPELINES.keys()
         for source in self._sources:
             names -= _in_force(state, source).pipelines.keys()
-        for source in self._sources if names else ():
-            reading = self._readings.get(source)
-            if reading is None or not reading.complete:
-                if f"from/{source}" not in state.tables["policy"]:
-                    return f"the pipelines of {source} have not been loaded"
-            elif due := names & {*reading.faults, *(one.name for one in reading.manifests if one.pipeline)}:
+        for reading in (reading for reading in self._readings.values() if reading.complete):
+            if due := names & {*reading.faults, *(one.name for one in reading.manifests if one.pipeline)}:
                 return f"the pipeline {min(due)} has not been loaded"
         return None
 
@@ -66,7 +97,8 @@ class Pipelines:
 
     async def _read(self, source: str) -> None:
         async with aclosing(self._sources[source]()) as readings:
-            async for reading in readings:
+            async for read in readings:
+                reading = read.without_hypervisors() if self._blind else read
                 earlier = self._readings.get(source, Reading())
                 for warning in (one for one in reading.warnings if one not in earlier.warnings):
                     log.warning("a pipeline is not taken in full", cause=warning)

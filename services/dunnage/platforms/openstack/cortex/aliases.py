@@ -187,6 +187,7 @@ FILTERS: dict[str, type[Alias]] = {
     "filter_live_migratable": _LiveMigratable,
     "filter_quota_enforcement": _QuotaEnforcement,
 }
+TENANT_FILTERS = ("filter_allowed_projects", "filter_aggregate_metadata", "filter_external_customer")
 WEIGHERS: dict[str, type[Alias]] = {
     "kvm_binpack": _Binpack,
     "vmware_binpack": _Binpack,

@@ -1,5 +1,6 @@
 """One `Pipeline` manifest, checked and translated. Files, cluster objects and the webhook all use this."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -7,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, fields
 
 from dunnage.files.amounts import AmountReader
-from dunnage.files.errors import BadValue, Route, suggest
+from dunnage.files.errors import BadValue, Route, closest, suggest
 from dunnage.files.shapes import struct_reader
 from dunnage.files.trees import Bare
 from dunnage.platforms.openstack.cortex import aliases
@@ -18,6 +19,7 @@ from dunnage_schemas.policy import PipelineSpec, PolicyExtension, Steal, Step, W
 KIND = ObjectKind("cortex.cloud", "v1alpha1", "pipelines")
 # Of a spec, written out. It bounds the work of the webhook, which anyone may call, and fits in an event.
 _MAX_CHARACTERS = 100_000
+_MAX_WORDS = 500
 
 T = TypeVar("T")
 Warn = Callable[[Route, str], None]
@@ -71,6 +73,11 @@ class Manifest(NamedTuple):
     pipeline: PipelineSpec | None = None
     steal: Steal | None = None
 
+    def fences(self) -> set[str]:
+        """The names of its tenant filters."""
+        filters = self.pipeline.filters if self.pipeline else ()
+        return {step.alias for step in filters if step.alias in aliases.TENANT_FILTERS}
+
 
 def extension(source: str, manifests: Iterable[Manifest]) -> PolicyExtension:
     """Of several limits of steal, the lowest counts."""
@@ -85,6 +92,13 @@ def name_of(tree: dict[str, Any]) -> str:
     metadata = tree.get("metadata")
     name = metadata.get("name") or metadata.get("generateName") if isinstance(metadata, dict) else None
     return str(name) if isinstance(name, str | int) else ""
+
+
+def meant_fences(tree: dict[str, Any]) -> set[str]:
+    """The tenant filters that a manifest names or misspells anywhere, however faulty it is."""
+    words = set(re.findall(r"\w{12,40}", str(tree.get("spec"))[:_MAX_CHARACTERS]))
+    meant = (closest(word, aliases.FILTERS, 0.8) for word in sorted(words)[:_MAX_WORDS])
+    return {name for name in meant if name in aliases.TENANT_FILTERS}
 
 
 def read_manifest(tree: dict[str, Any], warn: Warn) -> Manifest | None:
@@ -122,8 +136,9 @@ def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
         for written, alias in _resolved("weigher", spec.weighers, aliases.WEIGHERS, warn)
         if (step := alias.step())
     ]
-    # Cortex weighs soft groups only where a pipeline says so.
-    if all(weigher.name != "soft-groups" for weigher in weighers):
+    # With no weighers Nova's order stands, which has weighed soft groups already. Any other order replaces
+    # Nova's, and so gets the engine's preference for soft groups unless it names the weigher itself.
+    if not any(weigher.multiplier or weigher.name == "soft-groups" for weigher in weighers):
         weighers.append(WeightedStep(name="soft-groups", multiplier=0))
     # Cortex keeps no room for other workloads' selectors and traits.
     weighers.append(WeightedStep(name="spare-domains", multiplier=0))

@@ -30,6 +30,10 @@ class Malformed(Exception):
         self.field = field
 
 
+class HintNeeded(Malformed):
+    """The request lacks a hint that its caller has offered to supply."""
+
+
 class Wrapped(Struct, Generic[T]):
     data: T = field(name="nova_object.data")
 

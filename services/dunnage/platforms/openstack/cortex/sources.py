@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dunnage.files.errors import BadFile, BadValue, Place, Route, describe, fold, spell
 from dunnage.files.syntax import Document, parse_documents
-from dunnage.platforms.openstack.cortex.manifests import KIND, Manifest, name_of, read_manifest
+from dunnage.platforms.openstack.cortex.manifests import KIND, Manifest, meant_fences, name_of, read_manifest
+from dunnage.platforms.openstack.cortex.tenancy import why_blind
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _API_VERSION = f"{KIND.group}/{KIND.version}"
@@ -23,6 +24,19 @@ class Reading:
     faults: dict[str, str] = field(default_factory=dict)
     # Unless this holds, a fault may hide any pipeline, and not just the one that it is filed under.
     complete: bool = True
+    # The tenant filters that each manifest was meant to have, by name. It is only filled for a faulty one.
+    fences: dict[str, set[str]] = field(default_factory=dict)
+
+    def without_hypervisors(self) -> "Reading":
+        """This reading for a cloud whose `Hypervisor` objects are not read. What needs them is at fault."""
+        reading = replace(self, manifests=[], faults=dict(self.faults), fences=dict(self.fences))
+        for manifest in self.manifests:
+            if cause := why_blind(manifest.pipeline.filters if manifest.pipeline else ()):
+                reading.faults[manifest.name] = f"{manifest.name}: {cause}"
+                reading.fences[manifest.name] = manifest.fences()
+            else:
+                reading.manifests.append(manifest)
+        return reading
 
 
 def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:
@@ -37,6 +51,7 @@ def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:
             reading.manifests += filter(None, [read_manifest(tree, warn)])
         except BadValue as fault:
             reading.faults[name] = _told(name, fault.route, fault.cause)
+            reading.fences[name] = meant_fences(tree)
     return reading
 
 
@@ -58,13 +73,18 @@ def read_files(paths: Sequence[Path]) -> Reading:
                 manifest = _read(document, route, tree, reading)
             except BadFile as fault:
                 reading.faults[name or where] = str(fault)
+                reading.fences[name or where] = meant_fences(tree)
                 reading.complete &= bool(name)
                 continue
             if manifest and name in places:
                 reading.faults[name] = f"{where}: {name} is also at {places[name]}"
+                reading.fences.setdefault(name, set()).update(manifest.fences())
             elif manifest:
                 places[name] = where
                 reading.manifests.append(manifest)
+    for manifest in reading.manifests:
+        if manifest.name in reading.faults:
+            reading.fences.setdefault(manifest.name, set()).update(manifest.fences())
     reading.manifests = [one for one in reading.manifests if one.name not in reading.faults]
     return reading
 

@@ -23,6 +23,7 @@ from dunnage.platforms.openstack.cortex.request import (
     unwrapped,
 )
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
+from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, fence_kinds
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
 from dunnage_schemas.limits import excess
@@ -40,6 +41,7 @@ _PURPOSES = {
 }
 # Where Cortex reads a host's zone.
 _TOPOLOGY_ZONE = "topology.kubernetes.io/zone"
+_NO_DOMAIN = f"the request has no hint {keys.DOMAIN}, so it was not taken for an external customer's"
 
 
 def wanted_pipeline(request: Request) -> str | None:
@@ -88,11 +90,14 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     )
     if found := excess(claim, encode(claim)):
         raise Malformed("spec", f"its constraints are beyond a limit: {': '.join(filter(None, found))}")
+    lacks_domain = keys.DOMAIN not in workload.labels and DOMAINS in fence_kinds(state.policy)
     holding = not (options.read_only or options.skip_inflight or repeated)
     return Offer(
         claim=claim,
         purpose=_PURPOSES[intent],
         weights=offered,
+        unmeasured=frozenset(host for host in offered if _is_bare_metal(state, host)),
+        doubt=_NO_DOMAIN if lacks_domain else None,
         limited=settings.nova_limit_hosts_to_request,
         most=options.max_candidates or 0,
         shuffled=settings.evacuation_shuffle_k if intent == "evacuate" else 0,
@@ -137,6 +142,10 @@ def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Wo
         if label := next((one for one in labels if _is_stated(state, one)), None):
             selector[label] = allowed
     return replace(workload, requests=Resources(requests), selector=selector)
+
+
+def _is_bare_metal(state: State, host: str) -> bool:
+    return host in state.nodes and state.nodes[host].labels.get(keys.HYPERVISOR_TYPE) == keys.BARE_METAL
 
 
 def _is_stated(state: State, label: str) -> bool:

@@ -1,0 +1,30 @@
+"""What a fleet's tenant filters need to know, and whether anything tells them."""
+
+from collections.abc import Iterable
+
+from dunnage.engine.policies import tenant_filters
+from dunnage.platforms.openstack import keys
+from dunnage_schemas.policy import Policy, Step
+
+# The kinds of fence, as the header `Dunnage-Fences` names them.
+PROJECTS, DOMAINS = "projects", "domains"
+
+
+def fences_of(policy: Policy) -> tuple[Step, ...]:
+    """Every fence that a request could meet, whichever pipeline it names."""
+    return (*policy.fences, *tenant_filters(policy.pipelines.values()))
+
+
+def fence_kinds(policy: Policy) -> set[str]:
+    return {DOMAINS if step.params.get("label") == keys.DOMAIN else PROJECTS for step in fences_of(policy)}
+
+
+def why_blind(filters: Iterable[Step]) -> str | None:
+    """Why one of these filters would pass every host of a cloud whose `Hypervisor` objects are not read."""
+    for step in filters:
+        if step.params.get("label") == keys.ALLOWED_PROJECTS:
+            return (
+                f"{step.alias or step.name} would pass every host, since only Hypervisor objects list a "
+                "host's allowed projects: set openstack.hypervisorClusters, or remove the filter"
+            )
+    return None
