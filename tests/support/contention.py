@@ -23,7 +23,7 @@ def after(state, workload, node):
     devices = {name for host in state.nodes.values() for name in host.devices}
     unused_devices = {name for name in devices if not charged(workload).get(name)}
     return sum(
-        _pressure(members, asked, usable, everyone, charged(workload))
+        _pressure(members, asked, usable, everyone, charged(workload), node)
         for (_, asked), members in selections.items()
         if _takes(members[0], asked, node) and not asked & unused_devices
     )
@@ -43,7 +43,7 @@ def _takes(workload, asked, node):
     return _allows(workload, node) and not barred and all(limit(node, name) for name in asked)
 
 
-def _pressure(members, asked, usable, everyone, taken):
+def _pressure(members, asked, usable, everyone, taken, judged):
     def free(node, name):
         return max(limit(node, name) - recount(everyone, node.name)[0][name], 0)
 
@@ -66,9 +66,11 @@ def _pressure(members, asked, usable, everyone, taken):
         for node in usable
         if _takes(members[0], asked, node) and all(free(node, name) >= size for name, size in sizes.items())
     ]
-    ratios = (
-        (waiting[name] + placed[name] * growth)
-        / max(sum(free(node, name) for node in roomy) - taken.get(name, 0), 1)
-        for name in sizes
-    )
-    return ceil(min(max(ratios, default=0), 4) * 64) / 64
+    ratios = [0]
+    for name in sizes:
+        need, rooms = waiting[name] + placed[name] * growth, [free(node, name) for node in roomy]
+        ratios.append(need / max(sum(rooms) - taken.get(name, 0), 1))
+        replicated = any(one.service for one in members)
+        if replicated and judged in roomy and free(judged, name) < max(rooms) > sum(rooms) / 2:
+            ratios.append(need / 2 / max(sum(rooms) - max(rooms) - taken.get(name, 0), 1))
+    return ceil(min(max(ratios), 4) * 64) / 64

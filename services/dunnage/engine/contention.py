@@ -2,7 +2,8 @@
 
 A selection needs what its waiting workloads ask for, and what more of its kind would ask for if the fleet
 filled up in its present proportions. Its pressure is that need over the usable room on its nodes, in the
-scarcest resource. A node's contention is the sum of the pressures of the selections that may use it.
+scarcest resource, and more where replicas would find that room on one node only.
+A node's contention is the sum of the pressures of the selections that may use it.
 
 The room is summed in whole numbers, and kept up from the rows that change, so it always equals a recount.
 Between two decisions only a row or two change, for which plain arithmetic is much quicker than NumPy.
@@ -59,13 +60,18 @@ class _Claim:
 
     rows: Mask
     needs: list[_Need] = field(default_factory=list)
+    has_replicas: bool = False
     # As it was last asked for, in parts.
     pressure: int = 0
 
-    def recount(self) -> None:
+    def usable(self) -> Mask:
         usable = self.rows
         for need in self.needs:
             usable = usable & (need.supply.free >= need.size)
+        return usable
+
+    def recount(self) -> None:
+        usable = self.usable()
         for need in self.needs:
             need.room = int(need.supply.free.dot(usable))
 
@@ -78,19 +84,50 @@ class _Claim:
             need.room += sign * free[need.name]
 
     def pressure_after(self, charge: dict[str, int]) -> int:
-        """The room for a device's users is kept only from other users of that device."""
-        growth, highest = _MAX_GROWTH, 0.0
-        for need in self.needs:
-            if need.is_device and not charge.get(need.name):
-                return 0
-            free = need.supply.total_free
-            if (own := free / (need.supply.total_limit - free or 1)) < growth:
-                growth = own
+        if (growth := self._growth(charge)) is None:
+            return 0
+        highest = 0.0
         for need in self.needs:
             left = need.room - charge.get(need.name, 0)
             if (ratio := (need.waiting + need.placed * growth) / (left if left > 0 else 1)) > highest:
                 highest = ratio
-        return ceil(min(highest, _MAX_PRESSURE) * _PARTS)
+        return _parts(highest)
+
+    def extra_after(self, charge: dict[str, int], pressure: int) -> Ints | None:
+        """What adds to its pressure where one row has most of its room, which would stack its replicas.
+
+        The other rows must then hold half of the need.
+        """
+        extra: Ints | None = None
+        for need in self.needs if self.has_replicas and pressure else ():
+            if need.room >= 2 * need.supply.largest:
+                continue
+            usable = self.usable()
+            free = need.supply.free * usable
+            if 2 * (most := int(free.max())) > need.room > most:
+                half = (need.waiting + need.placed * (self._growth(charge) or 0)) / 2
+                more = _parts(half / max(need.room - most - charge.get(need.name, 0), 1)) - pressure
+                part = (usable & (free < most)) * max(more, 0)
+                extra = part if extra is None else np.maximum(extra, part)
+        return extra
+
+    def _growth(self, charge: dict[str, int]) -> float | None:
+        """How many times its present load the fleet can still take, in the resources that these ask for.
+
+        It is None if they use a device that the charge has none of, since `spare-devices` then guards them.
+        """
+        growth = _MAX_GROWTH
+        for need in self.needs:
+            if need.is_device and not charge.get(need.name):
+                return None
+            free = need.supply.total_free
+            if (own := free / (need.supply.total_limit - free or 1)) < growth:
+                growth = own
+        return growth
+
+
+def _parts(pressure: float) -> int:
+    return ceil(min(pressure, _MAX_PRESSURE) * _PARTS)
 
 
 class Contention:
@@ -116,13 +153,21 @@ class Contention:
             return None
         amounts = dict(charge.items())
         pressures = [claim.pressure_after(amounts) for claim in self._claims.values()]
-        if sum(pressures) <= above * _PARTS:
+        pressed = list(zip(self._claims.values(), pressures, strict=True))
+        extras = [
+            extra
+            for claim, pressure in pressed
+            if (extra := claim.extra_after(amounts, pressure)) is not None
+        ]
+        if not extras and sum(pressures) <= above * _PARTS:
             return None
-        for claim, pressure in zip(self._claims.values(), pressures, strict=True):
+        for claim, pressure in pressed:
             self._set_pressure(claim, pressure)
         if self._highest is None:
             self._highest = int(self._sums.max(initial=0))
-        return None if self._highest <= above * _PARTS else self._sums[rows] / _PARTS
+        if not extras and self._highest <= above * _PARTS:
+            return None
+        return sum(extras, self._sums)[rows] / _PARTS
 
     def _set_pressure(self, claim: _Claim, pressure: int) -> None:
         if pressure != claim.pressure:
@@ -200,7 +245,7 @@ class Contention:
         return rows if rows.any() else None
 
     def _measure(self, claim: _Claim, requests: Requests, asked: frozenset[str]) -> None:
-        old, claim.needs = claim.needs, []
+        old, claim.needs, claim.has_replicas = claim.needs, [], requests.replicas > 0
         for name in sorted(asked):
             supply = self._supply(name)
             if (summary := requests.summary(name, supply.largest)) is not None:

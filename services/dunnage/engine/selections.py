@@ -20,6 +20,8 @@ class Requests:
     """What the workloads of one selection ask for."""
 
     workloads: int = 0
+    # How many of them belong to a service.
+    replicas: int = 0
     # The amounts are summed by resource and size class. A class is named for its least size, a power of two.
     amounts: dict[str, dict[int, int]] = field(default_factory=dict)
     # The part of those that waiting workloads ask for.
@@ -62,6 +64,7 @@ class Selections:
                     count(requests.waiting, (name, size), sign * amount)
         before, after = requests.workloads.bit_length(), (requests.workloads + sign).bit_length()
         requests.workloads += sign
+        requests.replicas += sign * bool(workload.service)
         if before != after:
             self._by_magnitude.get(before, set()).discard(selection)
             if after:

@@ -3,9 +3,12 @@
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from dunnage.engine.selections import MAX_SELECTIONS
+from dunnage.engine.shape import shape_of
 from dunnage_schemas.inbound import WorkloadRemoval
+from tests.support import reference
 from tests.support.fleets import Fleet, node, policy, workload
 
 CONFINEMENTS = {
@@ -64,6 +67,25 @@ def test_one_large_workload_does_not_take_all_the_room_of_a_small_domain():
     fleet = Fleet(racks("xy", 1), workload("large", 11), workload("bound", 2, selector={"rack": "x"}))
     assert left_waiting(fleet) == []
     assert fleet.state.explanations["large"].runner_up.scores["spare-domains"] < -1
+
+
+def test_room_for_confined_replicas_is_kept_on_more_than_one_node():
+    confined = [workload(f"web{n}", 2, selector={"rack": "x"}, service="web") for n in range(2)]
+    fleet = Fleet(racks("x", 2), node("full", 0), [workload(f"w{n}") for n in range(12)], confined)
+    fleet.schedule()
+    assert {fleet.where("web0"), fleet.where("web1")} == {"x0", "x1"}
+
+
+def test_scores_agree_with_a_plain_reference_as_a_fleet_fills_and_turns_over():
+    chance, fleet = Random(0), Fleet(racks("wxyz", 2, cpu=8))
+    for number, report in enumerate(demand(0, CONFINEMENTS["selector"], cores=70)):
+        fleet.see(replace(report, service=f"s{number % 5}"))
+        ranking = fleet.state.pipeline.rank(shape_of(record := fleet.state.workloads[report.name]))
+        totals = dict(zip(map(fleet.state.columns.name, ranking.rows), ranking.totals, strict=True))
+        assert totals == pytest.approx(reference.rank(fleet.state, record)[1], abs=1e-8)
+        fleet.schedule()
+        if chance.random() < 0.2:
+            fleet.see(WorkloadRemoval(name=chance.choice(sorted(fleet.where()))))
 
 
 def test_selections_that_share_nodes_add_up():
