@@ -10,6 +10,7 @@ import asyncio
 import json
 import os
 import sys
+from pathlib import Path
 
 import nats
 from nats.js.api import DeliverPolicy
@@ -67,8 +68,16 @@ class Platform:
         await self.report("pool.sized", {"pool": pool, "size": target})
 
 
+def address():
+    """`dunnage up` and Compose keep NATS's address, with its password, in their data folder."""
+    url = os.environ.get("DUNNAGE_NATS_URL", "nats://127.0.0.1:4222")
+    host, _, port = url.rpartition(":")
+    saved = Path(os.environ.get("DUNNAGE_DATA", "dunnage-data"), f"nats-{port}.url")
+    return saved.read_text() if host in ("nats://127.0.0.1", "nats://localhost") and saved.exists() else url
+
+
 async def main():
-    connection = await nats.connect(os.environ.get("DUNNAGE_NATS_URL", "nats://127.0.0.1:4222"))
+    connection = await nats.connect(address())
     platform = Platform(connection.jetstream())
     facts = await platform.jetstream.subscribe(
         f"dunnage.log.{FLEET}.>", ordered_consumer=True, deliver_policy=DeliverPolicy.NEW

@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import sys
+from pathlib import Path
 
 import nats
 from nats.js.api import DeliverPolicy
@@ -35,8 +36,16 @@ def show(decision):
         print(f"{data.get('workload', 'the request')} is not placed: {data['reason']}")
 
 
+def address():
+    """`dunnage up` and Compose keep NATS's address, with its password, in their data folder."""
+    url = os.environ.get("DUNNAGE_NATS_URL", "nats://127.0.0.1:4222")
+    host, _, port = url.rpartition(":")
+    saved = Path(os.environ.get("DUNNAGE_DATA", "dunnage-data"), f"nats-{port}.url")
+    return saved.read_text() if host in ("nats://127.0.0.1", "nats://localhost") and saved.exists() else url
+
+
 async def main():
-    connection = await nats.connect(os.environ.get("DUNNAGE_NATS_URL", "nats://127.0.0.1:4222"))
+    connection = await nats.connect(address())
     jetstream = connection.jetstream()
 
     async def publish(event_type, data):

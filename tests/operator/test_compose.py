@@ -5,14 +5,17 @@ import json
 import os
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from redis import Redis
 
 from dunnage.cli.servers import free_port
 from dunnage.cli.wiring import WORKERS
 from tests.support.containers import ROOT, image_environment, installed, launch, translated
-from tests.support.live import eventually
+from tests.support.live import assert_closed, eventually
 from tests.support.metrics import Samples
 
 TOKEN = "a-token-for-the-test"
@@ -37,14 +40,16 @@ class Container:
             kept = (
                 volume["source"] if volume["type"] == "bind" else folder.parent / f"{volume['source']}-data"
             )
+            if kept == str(ROOT / "dunnage-data"):
+                kept = folder.parent / "dunnage-data"
             self._places[volume["target"]] = kept
-            if volume["type"] == "volume":
+            if not Path(kept).exists():
                 kept.mkdir()
         self.port = self._places["8480"] = free_port()
         self._variables = {key: self._here(value) for key, value in service.get("environment", {}).items()}
 
     def _here(self, text):
-        return translated(text, self._places)
+        return translated(text, self._places).replace("$$", "$")
 
     def start(self, stack):
         command = [*(self.service["entrypoint"] or ()), *self.service["command"]]
@@ -72,6 +77,7 @@ class Container:
 
 def test_each_worker_is_a_service_that_can_be_scaled_and_only_loopback_is_published():
     services = configured()
+    assert services.pop("credentials")["network_mode"] == "none"
     assert services.keys() == {"nats", "redis", *WORKERS}
     for name, service in services.items():
         assert "container_name" not in service
@@ -102,6 +108,7 @@ async def test_services_place_workloads_with_three_schedulers_and_keep_them_in_t
         for number in range(1, SCALE.get(name, 1) + 1)
     }
     servers = [containers.pop("nats-1"), containers.pop("redis-1")]
+    credentials, data = containers.pop("credentials-1"), tmp_path / "dunnage-data"
     api, ledger = containers["api-1"], containers["ledger-1"]
     fleet = {
         "nodes": [{"name": f"n{one}", "capacity": {"cpu": 10}} for one in range(WORKLOADS // 10)],
@@ -114,6 +121,11 @@ async def test_services_place_workloads_with_three_schedulers_and_keep_them_in_t
             one.start(stack)
         for one in group:
             await one.becomes_healthy()
+
+    async def prepare():
+        credentials.start(stack)
+        assert await asyncio.to_thread(credentials.popen.wait, 60) == 0, credentials.output.read_text()
+        return {path.name: path.read_text() for path in data.iterdir()}
 
     async def dunnage(*arguments):
         done = await ledger.execute(*ledger.service["entrypoint"], *arguments)
@@ -134,6 +146,7 @@ async def test_services_place_workloads_with_three_schedulers_and_keep_them_in_t
     ) as http:
         with ExitStack() as stack:
             assert all([(await one.check()).returncode for one in (*servers, ledger)])
+            addresses = await prepare()
             await up(servers)
             await up(containers.values())
             await dunnage("apply", str(tmp_path / "fleet.json"))
@@ -142,6 +155,19 @@ async def test_services_place_workloads_with_three_schedulers_and_keep_them_in_t
             for number in (1, 2, 3):
                 await eventually(lambda number=number: accepted(containers[f"scheduler-{number}"]))
             await dunnage("status")
+            assert data.stat().st_mode & 0o077 == 0
+            await assert_closed(ports["4222"], ports["6379"])
+            on_host = {
+                "DUNNAGE_NATS_URL": f"nats://127.0.0.1:{ports['4222']}",
+                "DUNNAGE_REDIS_URL": f"redis://127.0.0.1:{ports['6379']}",
+            }
+            await asyncio.to_thread(
+                subprocess.run,
+                ["dunnage", "status"],
+                env=image_environment() | on_host,
+                cwd=tmp_path,
+                check=True,
+            )
             refused = await http.get(f"http://127.0.0.1:{api.port}/v1/nodes", headers={"Authorization": "no"})
             assert refused.status_code == 401
 
@@ -153,7 +179,11 @@ async def test_services_place_workloads_with_three_schedulers_and_keep_them_in_t
                 assert all(json.loads(line)["level"] for line in one.output.read_text().splitlines())
             await servers[0].stop()
 
+            assert await prepare() == addresses
             await up(servers)
-            assert (await servers[1].execute("redis-cli", "-p", "6379", "dbsize")).stdout.strip() != "0"
+            with Redis.from_url(addresses[f"redis-{ports['6379']}.url"]) as redis:
+                assert redis.dbsize()
             kept = json.loads(await dunnage("get", "workloads", "-o", "json"))
             assert {one["name"]: one["node"] for one in kept} == nodes
+            logs = "".join(path.read_text() for path in tmp_path.glob("*/output"))
+            assert not [url for url in addresses.values() if urlsplit(url).password in logs]

@@ -44,6 +44,21 @@ async def eventually(test, seconds=40):
             await asyncio.sleep(0.02)
 
 
+async def assert_closed(nats_port, redis_port):
+    """Neither of the test's own servers serves a client that has no password."""
+    for port, request, refusal in (
+        (nats_port, b"CONNECT {}\r\nPING\r\n", b"Authorization Violation"),
+        (redis_port, b"DBSIZE\r\n", b"NOAUTH"),
+    ):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        if port == nats_port:
+            await reader.readline()
+        writer.write(request)
+        answer = await reader.readline()
+        writer.close()
+        assert refusal in answer
+
+
 def http_get(port, path):
     """The status and body, or None if nothing listens yet."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

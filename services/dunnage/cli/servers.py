@@ -7,14 +7,23 @@ live servers. It still dies with this process, however that ends.
 
 import fcntl
 import os
+import re
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dunnage.cli.logins import (
+    generated_login,
+    nats_settings,
+    published,
+    redis_settings,
+    with_login,
+    write_private,
+)
 from dunnage.cli.programs import find_program
 
 HOST = "127.0.0.1"
@@ -23,6 +32,8 @@ STOP_SECONDS = 10.0
 POLL_SECONDS = 0.01
 PORT_ATTEMPTS = 5
 LOG_LINES = 15
+# The names of what is kept in a data folder.
+_OWN = re.compile(r"lock|(nats|redis)(\.log|\.conf.*|-password.*|-[0-9]+\.url.*)?")
 
 # The shell becomes the server, and leaves behind a guard that kills their process group when our end of
 # its input closes. Linux's parent-death signal would instead fire when the starting *thread* ends.
@@ -125,7 +136,8 @@ class Server:
     def _spawn(self) -> int:
         """Launch the process, and return the offset at which its part of the log begins."""
         try:
-            self._folder.mkdir(exist_ok=True)
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._log.touch(mode=0o600)
             with self._log.open("ab") as log:
                 log_start = log.tell()
                 self._process = subprocess.Popen(
@@ -169,30 +181,49 @@ class Server:
 class LocalServers:
     nats: Server
     redis: Server
+    # By the server's name, the part of its address before the `@`.
+    logins: Mapping[str, str]
 
 
 @contextmanager
 def local_servers(
-    data: Path, nats_port: int | None = None, redis_port: int | None = None
+    data: Path,
+    nats_port: int | None = None,
+    redis_port: int | None = None,
+    logins: Mapping[str, str | None] | None = None,
 ) -> Iterator[LocalServers]:
-    """Run both servers, with their data and logs under `data`. A port of None means any free one."""
+    """Run both servers, with their data and logs under `data`. A port of None means any free one.
+
+    The servers that `logins` names demand that login, or a generated one in place of None.
+    """
     nats = _require("nats-server")
     redis = _require("redis-server", "valkey-server")
     data = data.absolute()
     with _locked(data), ExitStack() as stack:
-        yield LocalServers(
-            nats=_start(stack, lambda port: _nats(nats, data, port), nats_port),
-            redis=_start(stack, lambda port: _redis(redis, data, port), redis_port),
-        )
+        with _keeping_data_in(data):
+            chosen = {name: login or generated_login(data, name) for name, login in (logins or {}).items()}
+            servers = LocalServers(
+                nats=_start(stack, lambda port: _nats(nats, data, port, chosen.get("nats")), nats_port),
+                redis=_start(stack, lambda port: _redis(redis, data, port, chosen.get("redis")), redis_port),
+                logins=chosen,
+            )
+            for server in (servers.nats, servers.redis):
+                if server.name in chosen:
+                    stack.enter_context(published(data, with_login(server.url, chosen[server.name])))
+        yield servers
 
 
-def _nats(program: Path, data: Path, port: int) -> Server:
+def _nats(program: Path, data: Path, port: int, login: str | None) -> Server:
     command = [str(program), "--addr", HOST, "--port", str(port), "--jetstream", "--store_dir", "."]
+    write_private(data / "nats.conf", nats_settings(login) if login else "")
+    command += ["--config", "../nats.conf"]
     return Server("nats", port, command=command, folder=data / "nats", ready="Server is ready")
 
 
-def _redis(program: Path, data: Path, port: int) -> Server:
-    command = [str(program), "--bind", HOST, "--port", str(port), "--appendonly", "yes", "--save", ""]
+def _redis(program: Path, data: Path, port: int, login: str | None) -> Server:
+    write_private(data / "redis.conf", redis_settings(login) if login else "")
+    command = [str(program), "../redis.conf", "--bind", HOST, "--port", str(port)]
+    command += ["--appendonly", "yes", "--save", ""]
     return Server("redis", port, command=command, folder=data / "redis", ready="Ready to accept connections")
 
 
@@ -227,14 +258,32 @@ def _start(stack: ExitStack, build: Callable[[int], Server], port: int | None) -
 def _locked(data: Path) -> Iterator[None]:
     """Hold the data folder. The kernel releases the lock when this process ends."""
     with ExitStack() as stack:
-        try:
-            data.mkdir(parents=True, exist_ok=True)
+        with _keeping_data_in(data):
+            data.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = stack.enter_context((data / "lock").open("a"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ServerError(
-                f"{data} is in use by another Dunnage. Stop that one, or choose another data folder."
-            ) from None
-        except OSError as error:
-            raise ServerError(f"Cannot keep data in {data}: {error.strerror}.") from error
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ServerError(
+                    f"{data} is in use by another Dunnage. Stop that one, or choose another data folder."
+                ) from None
+            _make_private(data)
         yield
+
+
+def _make_private(data: Path) -> None:
+    """A folder that also holds other things, such as /tmp, stays as it is, and only our part is closed."""
+    entries = list(data.iterdir())
+    own = [entry for entry in entries if _OWN.fullmatch(entry.name)]
+    if data.stat().st_mode & 0o002 and any(entry.lstat().st_uid != os.geteuid() for entry in own):
+        raise ServerError(f"Anyone may write to {data}, and another user has. Choose another data folder.")
+    for path in [*own, data] if own == entries else own:
+        path.chmod(path.stat().st_mode & 0o700)
+
+
+@contextmanager
+def _keeping_data_in(data: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ServerError(f"Cannot keep data in {data}: {error.strerror}.") from error

@@ -11,6 +11,7 @@ from msgspec.structs import force_setattr, replace
 
 from dunnage.cli.cortex import CortexEntry
 from dunnage.cli.errors import BadInput
+from dunnage.cli.logins import with_saved_login
 from dunnage.cli.openstack import CloudEntry
 from dunnage.cli.terminal import warn
 from dunnage.engine.steps.catalog import policy_faults
@@ -22,6 +23,7 @@ from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.access import ApiSettings
+from dunnage.runtime.addresses import has_plain_hosts
 from dunnage.runtime.endpoints import (
     REDIS_SCHEMES,
     Endpoints,
@@ -107,9 +109,13 @@ class Settings(Discreet, frozen=True, kw_only=True):
 
     def endpoints(self) -> Endpoints:
         """The servers, once the files that lead to them have been tried."""
-        urls = self.nats_url or DEFAULT_NATS_URL, self.redis_url or DEFAULT_REDIS_URL
+        nats, redis = self.nats_url or DEFAULT_NATS_URL, self.redis_url or DEFAULT_REDIS_URL
+        if not (self.nats.user or self.nats.token_file or self.nats.credentials_file):
+            nats = with_saved_login(nats)
+        if not self.redis.password_file:
+            redis = with_saved_login(redis)
         try:
-            return Endpoints(*urls, self.nats, self.redis)
+            return Endpoints(nats, redis, self.nats, self.redis)
         except Interrupted as error:
             raise BadInput(str(error)) from None
 
@@ -180,10 +186,19 @@ def _is_address(value: str, schemes: tuple[str, ...]) -> bool:
         return all(_is_address(one, schemes) for one in servers)
     scheme = value.rpartition("://")[0]
     try:
+        parts = urlsplit(value if scheme else f"//{value}")
+        if not has_plain_hosts(parts) or parts.fragment:
+            return False
         if "+" in scheme:
             path = r"/[^/]+(/[0-9]+)?" if scheme.endswith("sentinel") else "/?"
             return scheme in schemes and bool(redis_hosts(value) and re.fullmatch(path, urlsplit(value).path))
         host, port = host_and_port(value)
+        # What follows a host that takes no such thing may be the rest of a secret that lacks its `@`.
+        if scheme.startswith("redis"):
+            if not re.fullmatch("/?[0-9]*", parts.path) or (parts.query and "=" not in parts.query):
+                return False
+        elif parts.path.strip("/") or parts.query:
+            return False
     except ValueError:
         return False
     return scheme in schemes and bool(host) and "," not in host and (port is not None or bool(scheme))

@@ -23,6 +23,7 @@ from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe
+from dunnage.runtime.addresses import split_address
 from dunnage.runtime.endpoints import without_secrets
 from dunnage.runtime.fleet import visit
 from dunnage.runtime.tasks import OUTAGES, describe
@@ -37,7 +38,7 @@ _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def tried(settings: Settings, fleet: str | None, url: str | None) -> Iterator[tuple[str, bool, str]]:
     """For each check: the fleet, whether it passed, and a line about it."""
     configure_logging(logging.WARNING)
-    if url and not url.startswith(("http://", "https://")):
+    if url and not split_address(url, ("http", "https")):
         raise BadInput(f"--url is not an address like http://{DEFAULT_HTTP}")
 
     async def gathered(name: str, entry: FleetEntry) -> list[Finding]:

@@ -1,7 +1,10 @@
 """The address of one server, which may hold a user and a password."""
 
+import re
 from collections.abc import Container
 from urllib.parse import SplitResult, urlsplit
+
+_HOST = re.compile(r"([\w.-]+|\[[^\]]+\])(:[0-9]*)?")
 
 
 def split_address(url: str, schemes: Container[str]) -> SplitResult | None:
@@ -11,8 +14,16 @@ def split_address(url: str, schemes: Container[str]) -> SplitResult | None:
         reachable = parts.scheme in schemes and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return None
-    # A `/`, `?` or `#` in a password ends the host early, and part of the secret would pass for the host.
-    return parts if reachable and "@" not in parts.path + parts.query + parts.fragment else None
+    return parts if reachable and has_plain_hosts(parts) else None
+
+
+def has_plain_hosts(parts: SplitResult) -> bool:
+    """False if part of a secret may stand where the hosts do, so that they must be neither shown nor called.
+
+    A `/`, `?` or `#` in a password ends the host early, and a mistyped `@` joins the secret to the host.
+    """
+    hosts = parts.netloc.rpartition("@")[2].split(",")
+    return "@" not in parts.path + parts.query + parts.fragment and all(map(_HOST.fullmatch, hosts))
 
 
 def origin_of(parts: SplitResult) -> str:

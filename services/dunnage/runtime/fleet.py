@@ -79,6 +79,8 @@ async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
         hint = (
             "; start `dunnage up`, or set DUNNAGE_NATS_URL"
             if isinstance(cause, ConnectionRefusedError)
+            else "; if it is a private server, set DUNNAGE_DATA to its data folder"
+            if "authorization" in str(cause).lower() and "@" not in endpoints.nats_url
             else ""
         )
         raise Interrupted(f"cannot reach NATS at {endpoints.nats_place} ({describe(cause)}){hint}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from typer import Argument, Option
 
 from dunnage.cli import oci, wiring
 from dunnage.cli.errors import BadInput, Failure
+from dunnage.cli.logins import DEFAULT_DATA, given_login, with_login
 from dunnage.cli.narration import narrate
 from dunnage.cli.options import Config, FleetName
 from dunnage.cli.servers import LocalServers, ServerError, local_servers, port_is_free
@@ -29,6 +31,7 @@ from dunnage.cli.settings import (
     read_settings,
 )
 from dunnage.cli.terminal import say
+from dunnage.runtime.endpoints import without_secrets
 from dunnage.runtime.process import Process
 from dunnage.runtime.tasks import Interrupted, alongside, wait
 from dunnage.runtime.telemetry import configure_logging, log
@@ -62,9 +65,13 @@ def run(
 
 
 def up(
-    data: Annotated[Path, Option(help="The folder that keeps the servers' data.", metavar="DIR")] = Path(
-        "dunnage-data"
-    ),
+    data: Annotated[
+        Path,
+        Option(
+            help="The folder that keeps the servers' data and passwords.",
+            metavar="DIR",
+        ),
+    ] = DEFAULT_DATA,
     config: Config = None,
     fleet: FleetName = None,
     nodes: oci.Nodes = None,
@@ -80,7 +87,11 @@ def up(
 
         async def ready(address: str) -> None:
             _announce(
-                settings, address, f"Dunnage is up, with its data in {data}.", dashboard="api" in workers
+                settings,
+                data,
+                address,
+                f"Dunnage is up, with its data in {data}.",
+                dashboard="api" in workers,
             )
             await _watch(servers)
 
@@ -102,7 +113,7 @@ def demo(
         application = wiring.application(settings, settings.fleets, workers)
 
         async def ready(address: str) -> None:
-            _announce(settings, address, "The demo is running.", dashboard="api" in workers)
+            _announce(settings, Path(data), address, "The demo is running.", dashboard="api" in workers)
             async with alongside(_watch(servers)):
                 assert application.main
                 await narrate(application.main.fleets[DEFAULT_FLEET])
@@ -146,16 +157,17 @@ def _private_servers(settings: Settings, data: Path) -> Iterator[tuple[Settings,
     if (settings.nats, settings.redis) != (Settings().nats, Settings().redis):
         raise BadInput("private servers take no `nats` or `redis` settings; for your own use `dunnage run`")
     ports = _port(settings.nats_url, DEFAULT_NATS_URL), _port(settings.redis_url, DEFAULT_REDIS_URL)
+    logins = {
+        "nats": given_login("nats", settings.nats_url),
+        "redis": given_login("redis", settings.redis_url),
+    }
     # Until the workers take signals over, this lets a request to stop unwind the stack.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with local_servers(data, *ports) as servers:
-            yield (
-                replace(
-                    settings, nats_url=servers.nats.url, redis_url=servers.redis.url + _database(settings)
-                ),
-                servers,
-            )
+        with local_servers(data, *ports, logins) as servers:
+            nats = with_login(servers.nats.url, servers.logins["nats"])
+            redis = with_login(servers.redis.url, servers.logins["redis"]) + _database(settings)
+            yield replace(settings, nats_url=nats, redis_url=redis), servers
     except ServerError as error:
         raise Failure(*str(error).splitlines()) from None
 
@@ -175,13 +187,15 @@ def _port(url: str | None, default: str) -> int | None:
     return port if url or (port and port_is_free(port)) else None
 
 
-def _announce(settings: Settings, address: str, headline: str, *, dashboard: bool) -> None:
+def _announce(settings: Settings, data: Path, address: str, headline: str, *, dashboard: bool) -> None:
     say(f"{headline} Ctrl-C stops it.")
     if dashboard:
         say(f"Dashboard: http://{address}/")
     say(f"Health and metrics: http://{address}/readyz and /metrics")
     say("Try `dunnage get nodes` in another terminal, with:")
-    say(f"  export DUNNAGE_NATS_URL={settings.nats_url} DUNNAGE_REDIS_URL={settings.redis_url}")
+    nats, redis = (without_secrets(url or "") for url in (settings.nats_url, settings.redis_url))
+    say(f"  export DUNNAGE_NATS_URL={nats} DUNNAGE_REDIS_URL={redis}{_database(settings)}")
+    say(f"  export DUNNAGE_DATA={shlex.quote(str(data.absolute()))}")
     say()
 
 
