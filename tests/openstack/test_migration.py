@@ -1,6 +1,6 @@
 import asyncio
 
-from dunnage_schemas.inbound import MoveRequest
+from dunnage_schemas.inbound import DrainRequest, MoveRequest
 from dunnage_schemas.model import Metric
 from tests.openstack.cloud.configuration import HOSTS
 
@@ -147,3 +147,38 @@ async def test_the_cycle_breaker_reads_migrations_that_others_made(cloud, live, 
     assert "moved in a cycle, back to c1" in notes[returned].text
     # Packing alone would send it back to c1, which is in use.
     assert notes[left].proposed.to == "c3"
+
+
+async def test_a_drain_plans_only_what_nova_accepts(cloud, live, dunnage):
+    for host in ("c1", "c3"):
+        await cloud.set_custom_traits(host, "CUSTOM_GOLD")
+    await cloud.aggregate("c1", filter_tenant_id=cloud.project)
+    suffixed = await cloud.flavor(specs={"resources1:VCPU": "1", "trait1:CUSTOM_GOLD": "required"})
+    together = await cloud.group("affinity")
+    golden, alone = await asyncio.gather(
+        cloud.boot(suffixed, host="c1"), cloud.boot(group=together, host="c1")
+    )
+    # Packing alone would choose c2.
+    await cloud.book("c2", VCPU=12)
+    await dunnage(*MOVING, "descheduler")
+    await live.publish(DrainRequest(node="c1"))
+    move = await ended(live, golden)
+    assert (move.state, move.to) == ("succeeded", "c3"), move.detail
+    await live.until(lambda state: any("only member" in note.text for note in state.notes.values()))
+    assert len(cloud.writes()) == 1
+
+    # Nova itself refuses both of the moves that were not planned.
+    for server in (golden, alone):
+        await cloud.act(server, "os-migrateLive", {"host": "c2", "block_migration": "auto"})
+        await cloud.migration_is(server, "error")
+
+
+async def test_nova_keeps_a_server_that_was_forced_out_of_its_pinned_zone(cloud, live, dunnage):
+    await cloud.aggregate("c1", availability_zone="first")
+    server = await cloud.boot(availability_zone="first")
+    await cloud.migrate(server, "c2", force=True)
+    await dunnage("ledger", "watcher")
+    state = await live.until(lambda state: server in state.workloads)
+    assert state.workloads[server].pinned == "it is in the zone nova, and Nova would move it only to first"
+    await cloud.act(server, "os-migrateLive", {"host": "c3", "block_migration": "auto"})
+    await cloud.migration_is(server, "error")

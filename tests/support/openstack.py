@@ -5,6 +5,7 @@ import re
 
 import msgspec
 
+from dunnage.engine.mobility import unsuitability
 from dunnage.platforms.openstack.errors import CloudError
 from dunnage.platforms.openstack.reports import Reports
 from dunnage.platforms.openstack.settings import OpenStackSettings
@@ -16,6 +17,12 @@ HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
 
 def inventory(total, **fields):
     return {"total": total, "reserved": 0, "max_unit": total, "allocation_ratio": 1.0} | fields
+
+
+async def destinations(cloud):
+    """The hosts that the server `s` could be moved to, after one more round."""
+    state = await cloud.look()
+    return {host for host in state.nodes if not unsuitability(state, state.workloads["s"], host, soft=False)}
 
 
 class Answers:

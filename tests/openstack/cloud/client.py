@@ -152,8 +152,10 @@ class Cloud:
 
         return (await until(reached))[0]
 
-    async def migrate(self, server, host):
-        await self.act(server, "os-migrateLive", {"host": host, "block_migration": "auto"})
+    async def migrate(self, server, host, force=False):
+        """Only microversions before 2.68 can `force` a host past the scheduler."""
+        asked = {"os-migrateLive": {"host": host, "block_migration": "auto", "force": force}}
+        await self._call("POST", f"{self.url('nova')}/v2.1/servers/{server}/action", asked, "compute 2.67")
         assert await self.host_of(server) == host
         await self.migration_is(server, "completed")
 

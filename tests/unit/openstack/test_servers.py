@@ -2,19 +2,14 @@ from datetime import timedelta
 
 import pytest
 
-from dunnage.engine.mobility import fixture, unsuitability
+from dunnage.engine.mobility import fixture
 from dunnage_schemas.inbound import MoveRequest, MoveStart
 from tests.support.fleets import GI, workload
-from tests.support.openstack import HOST, TASK, Answers
+from tests.support.openstack import HOST, TASK, Answers, destinations
 
 
 def cpus(state):
     return {name: state.accounts.of(name).reserved.get("cpu", 0) // 1000 for name in state.nodes}
-
-
-async def destinations(cloud):
-    state = await cloud.look()
-    return {one for one in state.nodes if unsuitability(state, state.workloads["s"], one, soft=False) is None}
 
 
 async def test_a_server_takes_what_placement_has_for_it_and_else_its_flavor():
@@ -23,7 +18,7 @@ async def test_a_server_takes_what_placement_has_for_it_and_else_its_flavor():
     cloud.allocate("booked", "rp-h", PCPU=2, MEMORY_MB=1024)
     cloud.server("from-volume", "h", image="")
     workloads = (await cloud.look()).workloads
-    assert dict(workloads["booked"].requests.items()) == {"PCPU": 2000, "memory": GI, "disk": 10 * GI}
+    assert dict(workloads["booked"].requests.items()) == {"PCPU": 2000, "memory": GI}
     assert dict(workloads["from-volume"].requests.items()) == {"cpu": 2000, "memory": GI}
 
 
@@ -259,8 +254,8 @@ async def test_a_server_stays_in_its_zone_and_on_hypervisors_like_its_own(older,
     assert await destinations(cloud) == allowed
 
 
-@pytest.mark.parametrize(("home", "allowed"), [("open", {"ours", "shared"}), ("ours", {"shared"})])
-async def test_tenant_aggregates_keep_others_out_and_their_own_in(home, allowed):
+@pytest.mark.parametrize(("home", "allowed"), [("open", {"ours", "shared"}), ("ours", {"open", "shared"})])
+async def test_tenant_aggregates_keep_others_out(home, allowed):
     cloud = Answers("open", "ours", "shared", "theirs")
     cloud.aggregate("1", "ours", metadata={"filter_tenant_id": "p"})
     cloud.aggregate("2", "shared", metadata={"filter_tenant_id": "q", "filter_tenant_id2": "r, p"})

@@ -1,4 +1,4 @@
-"""Where a running server may not be moved, beyond what its own flavor and image say.
+"""Where a running server may not be moved, beyond the selectors and traits that it has anyway.
 
 Dunnage cannot see which of its filters Nova has switched on, so it keeps to the fences that aggregates put
 up in any case. No rule here ever puts a server in the wrong where it is.
@@ -9,70 +9,116 @@ from typing import NamedTuple
 
 from dunnage.engine.matching import meets
 from dunnage.platforms.openstack import keys
-from dunnage.platforms.openstack.demands import traits_of, values_of
-from dunnage.platforms.openstack.hosts import HYPERVISOR_VERSION
+from dunnage.platforms.openstack.flavors import RequestGroups, traits_of
+from dunnage.platforms.openstack.hosts import HUGE_PAGES_KEY, HYPERVISOR_VERSION
+from dunnage.platforms.openstack.layouts import LAYOUT, Layout, can_serve, name_of
+from dunnage.platforms.openstack.operators import matches
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
 from dunnage_schemas.model import Node, Workload
 
+Terms = list[tuple[Requirement, ...]]
+
 _SCOPE = "aggregate_instance_extra_specs:"
 _PROJECT_LISTS = {keys.AGGREGATE_TENANTS: "tenant isolation", keys.ALLOWED_PROJECTS: "allowed projects"}
+_HUGE_PAGES = f"its huge pages, which Nova does not show (name their hosts with {HUGE_PAGES_KEY})"
+_AGGREGATES = "its flavor's aggregates"
 
 
 class Fences(NamedTuple):
     aggregates: tuple[keys.Aggregate, ...]
     # For each label that lists projects: by project, the values of it that name the project.
     admitting: Mapping[str, Mapping[str, tuple[str, ...]]]
+    layouts: frozenset[Layout]
 
 
-def fences_of(aggregates: Iterable[keys.Aggregate], nodes: Iterable[Node]) -> Fences:
-    admitting: dict[str, dict[str, tuple[str, ...]]] = {}
+class Needs(NamedTuple):
+    """What a server's flavor and image ask for."""
+
+    specs: Mapping[str, str]
+    groups: RequestGroups
+    page_size: str | None
+
+
+def fences_of(
+    aggregates: Iterable[keys.Aggregate], nodes: Iterable[Node], layouts: Iterable[Layout] = ()
+) -> Fences:
+    # A list that no host has yet still gets its rule, which then holds from the moment that one does.
+    admitting: dict[str, dict[str, tuple[str, ...]]] = {key: {} for key in _PROJECT_LISTS}
     lists = {(key, node.labels[key]) for node in nodes for key in _PROJECT_LISTS if key in node.labels}
     for key, value in sorted(lists):
-        by_project = admitting.setdefault(key, {})
         for project in value.split(","):
-            by_project[project] = (*by_project.get(project, ()), value)
-    return Fences(tuple(aggregates), admitting)
+            admitting[key][project] = (*admitting[key].get(project, ()), value)
+    return Fences(tuple(aggregates), admitting, frozenset(layouts))
 
 
 def move_rules(
-    fences: Fences, workload: Workload, specs: Mapping[str, str], labels: Mapping[str, str], *, older: bool
+    fences: Fences, workload: Workload, needs: Needs, labels: Mapping[str, str], *, older: bool
 ) -> Iterator[NodeRule]:
     """`labels` are those of the server's host. With `older`, it may go to an older hypervisor."""
     stay = (Requirement(key=NAME_KEY, values=(workload.node or "",)),)
 
-    def rule(what: str, terms: list[tuple[Requirement, ...]]) -> NodeRule:
-        holds = any(meets(term, labels) for term in terms)
-        return NodeRule(any_of=tuple(terms) if holds else (*terms, stay), imposed_by=what)
+    def holds(terms: Terms) -> bool:
+        return any(meets(term, labels) for term in terms)
 
-    alike = []
-    if kind := labels.get(keys.HYPERVISOR_TYPE):
-        alike.append(Requirement(key=keys.HYPERVISOR_TYPE, values=(kind,)))
-    if architecture := labels.get(keys.CPU_ARCH):
-        alike.append(Requirement(key=keys.CPU_ARCH, values=(architecture,)))
-    if (version := labels.get(HYPERVISOR_VERSION)) and not older:
-        alike.append(Requirement(key=HYPERVISOR_VERSION, operator="Gt", values=(str(int(version) - 1),)))
-    if alike:
-        yield rule("live migration", [tuple(alike)])
+    def rule(what: str, terms: Terms) -> NodeRule:
+        return NodeRule(any_of=tuple(terms) if holds(terms) else (*terms, stay), imposed_by=what)
+
+    def preference(what: str, terms: Terms) -> NodeRule:
+        return NodeRule(any_of=tuple(terms), weight=100, imposed_by=what)
+
+    yield rule("live migration", [tuple(_alike(labels, older))])
 
     for key, by_project in fences.admitting.items():
-        own = by_project.get(workload.project or "", ())
-        terms: list[tuple[Requirement, ...]] = [(Requirement(key=key, values=own),)] if own else []
-        # Nova can also keep a project inside the aggregates that name it.
-        if key != keys.AGGREGATE_TENANTS or labels.get(key) not in own:
-            terms.append((Requirement(key=key, operator="DoesNotExist"),))
-        yield rule(_PROJECT_LISTS[key], terms)
+        own = _labelled(key, by_project.get(workload.project or "", ()))
+        yield rule(_PROJECT_LISTS[key], [*own, _unlabelled(key)])
+        # Nova can also be set to keep a project inside its aggregates, and then refuses any other host.
+        if holds(own):
+            yield preference(_PROJECT_LISTS[key], own)
 
-    if isolated := [one for one in fences.aggregates if not _required(one) <= set(workload.traits)]:
-        outside = (Requirement(key=keys.AGGREGATE + one.uuid, operator="DoesNotExist") for one in isolated)
-        # Where it is inside one already, Nova evidently does not isolate that one.
-        if term := tuple(one for one in outside if one.key not in labels):
-            yield rule("isolated aggregates", [term])
+    required = {trait for group in needs.groups.values() for trait in group.required}.union(workload.traits)
+    forbidden = {trait for group in needs.groups.values() for trait in group.forbidden}
+    has_suffixed = any(
+        suffix and (group.required or group.forbidden) for suffix, group in needs.groups.items()
+    )
+    if has_suffixed or required != set(workload.traits) or forbidden != set(workload.forbidden_traits):
+        able = sorted(name_of(layout) for layout in fences.layouts if can_serve(layout, needs.groups))
+        yield rule("the traits that its flavor and image need", _labelled(LAYOUT, able))
 
-    for key in sorted(one for one in specs if one.startswith(_SCOPE)):
-        matching = (one for one in fences.aggregates if _offers(one, key.removeprefix(_SCOPE), specs[key]))
-        terms = [(Requirement(key=keys.AGGREGATE + one.uuid, operator="Exists"),) for one in matching]
-        if any(meets(term, labels) for term in terms):
-            yield rule("its flavor's aggregates", terms)
+    if needs.page_size:
+        yield rule(_HUGE_PAGES, [(Requirement(key=keys.HUGE_PAGES + needs.page_size, operator="Exists"),)])
+
+    isolated = (keys.AGGREGATE + one.uuid for one in fences.aggregates if not _required(one) <= required)
+    # Where it is inside one already, Nova evidently does not isolate that one.
+    if outside := _unlabelled(*(key for key in isolated if key not in labels)):
+        yield rule("isolated aggregates", [outside])
+
+    for key, wanted in sorted(needs.specs.items()):
+        if key.startswith(_SCOPE) or ":" not in key:
+            matching = (one for one in fences.aggregates if _offers(one, key.removeprefix(_SCOPE), wanted))
+            if terms := [
+                (Requirement(key=keys.AGGREGATE + one.uuid, operator="Exists"),) for one in matching
+            ]:
+                # On a host that does not match, either Nova lacks the filter or the aggregates have changed.
+                yield rule(_AGGREGATES, terms) if holds(terms) else preference(_AGGREGATES, terms)
+
+
+def _alike(labels: Mapping[str, str], older: bool) -> Iterator[Requirement]:
+    """What a destination must have in common with the source."""
+    for key in (keys.HYPERVISOR_TYPE, keys.CPU_ARCH, keys.CELL):
+        if value := labels.get(key):
+            yield Requirement(key=key, values=(value,))
+    if keys.CELL not in labels:
+        yield from _unlabelled(keys.CELL)
+    if (version := labels.get(HYPERVISOR_VERSION)) and not older:
+        yield Requirement(key=HYPERVISOR_VERSION, operator="Gt", values=(str(int(version) - 1),))
+
+
+def _labelled(key: str, values: Iterable[str]) -> Terms:
+    return [(Requirement(key=key, values=allowed),)] if (allowed := tuple(values)) else []
+
+
+def _unlabelled(*label_keys: str) -> tuple[Requirement, ...]:
+    return tuple(Requirement(key=key, operator="DoesNotExist") for key in label_keys)
 
 
 def _required(aggregate: keys.Aggregate) -> set[str]:
@@ -81,4 +127,4 @@ def _required(aggregate: keys.Aggregate) -> set[str]:
 
 def _offers(aggregate: keys.Aggregate, key: str, wanted: str) -> bool:
     offered = aggregate.metadata[key].split(",") if key in aggregate.metadata else ()
-    return any(one.strip() in values_of(wanted) for one in offered)
+    return any(matches(value.strip(), wanted) for value in offered)

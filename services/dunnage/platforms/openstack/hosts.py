@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dunnage.platforms.openstack import keys
+from dunnage.platforms.openstack import flavors, keys
+from dunnage.platforms.openstack.layouts import LAYOUT, Layout, layout_of, name_of
 from dunnage.platforms.openstack.payloads import (
     ComputeService,
     Hypervisor,
     HypervisorObject,
     Inventory,
     Provider,
+    Server,
     Unread,
 )
 from dunnage.platforms.openstack.picture import Picture
@@ -19,6 +21,8 @@ from dunnage_schemas.model import Node
 HYPERVISOR_VERSION = "hypervisor_version"
 # An annotation: the cluster whose `Hypervisor` object holds the node's ratios.
 CLUSTER = "hypervisor_cluster"
+# Keys of an aggregate's metadata, for what Nova's API does not show of its hosts.
+CELL_KEY, HUGE_PAGES_KEY = "dunnage:cell", "dunnage:huge_pages"
 # The ratios that such an object has, and the range of those that Dunnage can hold.
 OBJECT_RATIOS = ("cpu", "memory")
 _LOWEST, _HIGHEST = 0.001, 1000.0
@@ -34,6 +38,16 @@ class Host(NamedTuple):
     sharing: list[Provider]
     aggregates: list[keys.Aggregate]
     described: HypervisorObject | Unread | None
+    # The sizes of the huge pages that its servers use.
+    page_sizes: set[str]
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of((*self.tree, *self.sharing))
+
+    @property
+    def shares_disk(self) -> bool:
+        return any("DISK_GB" in provider.inventories for provider in self.sharing)
 
     def allocation(self, consumer: str) -> Counter[str]:
         amounts = Counter[str]()
@@ -59,7 +73,7 @@ def hosts_of(picture: Picture, objects: Mapping[str, HypervisorObject | Unread])
     for aggregate, members in aggregates_of(picture):
         for member in members:
             aggregates.setdefault(member, []).append(aggregate)
-    hosts = {}
+    hosts, pages = {}, _page_sizes(picture)
     for name, service in picture.services.items():
         listed = picture.hypervisors.get(name, [])
         # A host that was renamed or set up anew may have left a hypervisor behind.
@@ -67,8 +81,39 @@ def hosts_of(picture: Picture, objects: Mapping[str, HypervisorObject | Unread])
         if len(current) == 1 and (hypervisor := current[0]).hypervisor_type != "ironic":
             tree = trees.get(hypervisor.id, [])
             near = [one for one in sharing if tree and set(one.aggregates) & set(tree[0].aggregates)]
-            hosts[name] = Host(service, hypervisor, tree, near, aggregates.get(name, []), objects.get(name))
+            hosts[name] = Host(
+                service,
+                hypervisor,
+                tree,
+                near,
+                aggregates.get(name, []),
+                objects.get(name),
+                pages.get(name, set()),
+            )
     return hosts
+
+
+def _page_sizes(picture: Picture) -> dict[str, set[str]]:
+    sizes: dict[str, set[str]] = {}
+    for server in picture.servers.values():
+        if not isinstance(server, Server) or server.status in ("BUILD", "ERROR", "DELETED"):
+            continue
+        if server.host and "hw:mem_page_size" in (specs := server.flavor.extra_specs or {}):
+            size = flavors.huge_page_size(specs, server.image_properties(picture.image_of(server)))
+            sizes.setdefault(server.host, set()).update(filter(None, [size]))
+    return sizes
+
+
+def _unreported(host: Host) -> dict[str, str]:
+    """Labels for a host's cell and huge pages, as its aggregates state them or its servers show."""
+
+    def stated(key: str) -> set[str]:
+        lists = (aggregate.metadata.get(key, "") for aggregate in host.aggregates)
+        return {item.strip() for items in lists for item in items.split(",")} - {""}
+
+    sizes = host.page_sizes.union(filter(None, map(flavors.page_size, stated(HUGE_PAGES_KEY))))
+    labels = {keys.HUGE_PAGES + size: "true" for size in sorted({*sizes, flavors.LARGE})} if sizes else {}
+    return labels | ({keys.CELL: ",".join(sorted(cells))} if (cells := stated(CELL_KEY)) else {})
 
 
 def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
@@ -92,6 +137,7 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
         features=domain.supported_features or (),
         emulated_devices=domain.supported_devices or (),
     )
+    labels |= {LAYOUT: name_of(host.layout), **_unreported(host)}
     if hypervisor.hypervisor_version:
         labels[HYPERVISOR_VERSION] = str(hypervisor.hypervisor_version)
     traits = {trait for provider in (*host.tree, *host.sharing) for trait in provider.traits}

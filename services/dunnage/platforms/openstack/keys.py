@@ -15,6 +15,9 @@ HYPERVISOR_TYPE = "hypervisor_type"
 CPU_ARCH = "cpu_arch"
 # Followed by an aggregate's uuid. The value is its name.
 AGGREGATE = "aggregate/"
+CELL = "cell"
+# Followed by a size in KiB, or by `large` for any size.
+HUGE_PAGES = "huge_pages/"
 # Labels of a node whose values are lists, with commas between the items.
 AGGREGATE_TENANTS = "filter_tenant_id"
 ALLOWED_PROJECTS = "allowed_projects"

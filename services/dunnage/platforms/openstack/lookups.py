@@ -13,7 +13,16 @@ from dunnage.platforms.openstack.picture import Picture
 from dunnage.runtime.telemetry import log
 
 T = TypeVar("T")
-_IMAGE_KEYS = ("trait:", "hw_", "os_type", "os_distro", "vmware_ostype", "hypervisor_type", "img_hv_type")
+_IMAGE_KEYS = (
+    "trait:",
+    "hw_",
+    "os_type",
+    "os_distro",
+    "os_secure_boot",
+    "vmware_ostype",
+    "hypervisor_type",
+    "img_hv_type",
+)
 # With more new projects than this, one listing is cheaper than asking for each.
 _MANY_PROJECTS = 20
 

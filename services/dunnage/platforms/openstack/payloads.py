@@ -1,6 +1,6 @@
 """The parts of Nova's and Placement's answers, and of `Hypervisor` objects, that Dunnage reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -45,7 +45,8 @@ class Flavor(Payload, frozen=True, kw_only=True):
 
 class Image(Payload, frozen=True, kw_only=True):
     id: str
-    properties: dict[str, Any] = {}
+    # From microversion 2.98: those that the server was built with, less the traits.
+    properties: dict[str, Any] | None = None
 
 
 class Fault(Payload, frozen=True, kw_only=True):
@@ -69,6 +70,7 @@ class Server(Payload, frozen=True, kw_only=True):
     pinned_availability_zone: str | None = None
     # Empty text for a server that boots from a volume.
     image: Image | str | None = None
+    volumes: tuple[dict[str, Any], ...] = field(name="os-extended-volumes:volumes_attached", default=())
     created: datetime | None = None
     locked: bool = False
     tags: tuple[str, ...] = ()
@@ -83,6 +85,13 @@ class Server(Payload, frozen=True, kw_only=True):
         """Whether it takes no room, and is not about to."""
         coming = self.status == "BUILD" or self.task in ("unshelving", "spawning")
         return self.status == "DELETED" or (self.host is None and not coming)
+
+    def image_properties(self, in_glance: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        """What Glance has now may have changed since the server was built, so Nova's own copy wins."""
+        if not isinstance(self.image, Image) or self.image.properties is None:
+            return in_glance or {}
+        traits = {key: value for key, value in (in_glance or {}).items() if key.startswith("trait:")}
+        return traits | self.image.properties
 
 
 class ServerGroup(Payload, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from dunnage.platforms.openstack.payloads import (
     Aggregate,
     ComputeService,
     Hypervisor,
+    Image,
     Migration,
     Provider,
     Server,
@@ -41,3 +42,7 @@ class Picture:
     whole: bool = True
     # When to stop asking for the hypervisor of a new host, and leave it to the next survey.
     awaited_until: datetime | None = None
+
+    def image_of(self, server: Server) -> dict[str, Any] | None:
+        """The properties that Glance has for a server's image, if they are known."""
+        return self.images.get(server.image.id) if isinstance(server.image, Image) else None

@@ -11,7 +11,7 @@ from dunnage.platforms.openstack.bare_metal import bare_metal_nodes, on_bare_met
 from dunnage.platforms.openstack.fences import fences_of
 from dunnage.platforms.openstack.hosts import Host, aggregates_of, hosts_of, node_of
 from dunnage.platforms.openstack.hypervisors import held_to_its_object
-from dunnage.platforms.openstack.payloads import HypervisorObject, Image, Server, Unread
+from dunnage.platforms.openstack.payloads import HypervisorObject, Server, Unread
 from dunnage.platforms.openstack.picture import Picture
 from dunnage.platforms.openstack.servers import Situation, doubtful_arrival, workload_of
 from dunnage.platforms.openstack.settings import OpenStackSettings
@@ -114,10 +114,16 @@ class Reports:
     def _servers(
         self, picture: Picture, hosts: Mapping[str, Host], nodes: Mapping[str, Node]
     ) -> dict[str, Workload]:
-        fences = fences_of((one for one, _ in aggregates_of(picture)), nodes.values())
+        fences = fences_of(
+            (one for one, _ in aggregates_of(picture)),
+            nodes.values(),
+            (host.layout for host in hosts.values()),
+        )
         self._fences = self._fences if fences == self._fences else fences
         workloads: dict[str, Workload] = {}
         situations: dict[str, Situation] = {}
+        hosted = (name for name, server in picture.servers.items() if server.host and not server.gone)
+        members = Counter(map(picture.membership.get, hosted))
         for name, server in picture.servers.items():
             if server.gone:
                 continue
@@ -136,11 +142,13 @@ class Reports:
                 allocation,
                 picture.groups.get(picture.membership.get(name) or ""),
                 migrations,
-                picture.images.get(read.image.id) if read and isinstance(read.image, Image) else None,
+                picture.image_of(read) if read else None,
                 picture.domains.get(read.tenant_id) if read else None,
                 nodes[server.host].labels if server.host in nodes else None,
                 self._fences,
                 doubtful_arrival(read, migrations, picture.as_of) if read and migrations else None,
+                shares_disk=server.host in hosts and hosts[server.host].shares_disk,
+                alone=members[group] == 1 if (group := picture.membership.get(name)) else False,
             )
             workloads[name] = old if old and situation == before else self._translated(situation)
         self._situations = situations

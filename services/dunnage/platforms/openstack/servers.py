@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from dunnage.platforms.openstack import demands, keys
-from dunnage.platforms.openstack.fences import Fences, move_rules
+from dunnage.platforms.openstack import demands, flavors, keys
+from dunnage.platforms.openstack.fences import Fences, Needs, move_rules
 from dunnage.platforms.openstack.payloads import Image, Migration, Server, ServerGroup, Unread
 from dunnage_schemas.model import Group, PastMove, Workload
 from dunnage_schemas.quantities import Resources
@@ -39,6 +39,10 @@ class Situation(NamedTuple):
     host_labels: Mapping[str, str] | None
     fences: Fences
     arrival: Migration | None = None
+    # Whether its host can take disk from a sharing provider, whose allocations are not read.
+    shares_disk: bool = False
+    # Whether no other member of its group has a host.
+    alone: bool = False
 
 
 def doubtful_arrival(server: Server, migrations: Mapping[str, Migration], now: datetime) -> Migration | None:
@@ -68,25 +72,27 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
             group=_group(situation.group),
             blocked=f"Nova's record of it cannot be read: {server.cause}",
         )
-    flavor, image = server.flavor, server.image if isinstance(server.image, Image) else None
-    specs = flavor.extra_specs or {}
-    properties = {**(situation.image or {}), **(image.properties if image else {})}
+    sizes, specs = server.flavor, server.flavor.extra_specs or {}
+    flavor = flavors.Flavor(sizes.vcpus, sizes.ram, sizes.disk, sizes.ephemeral, sizes.swap or 0, specs)
+    properties = server.image_properties(situation.image)
+    # A server that shows an image may still boot from one of its volumes, and only Placement can tell.
+    volume_backed = bool(server.volumes) or not isinstance(server.image, Image)
     workload = demands.server_workload(
         server.id,
-        demands.Flavor(flavor.vcpus, flavor.ram, flavor.disk, flavor.ephemeral, flavor.swap or 0, specs),
+        flavor,
         project=server.tenant_id,
         domain=situation.domain,
         # Even one that is not pinned stays, since its volumes and networks may not reach another zone.
-        zone=server.pinned_availability_zone or labels.get(keys.ZONE),
+        zone=labels.get(keys.ZONE) or server.pinned_availability_zone,
         image_properties=properties,
-        volume_backed=image is None,
+        volume_backed=volume_backed,
         group=_group(situation.group),
     )
-    pinned = why_pinned(server) or (None if situation.host_labels is not None else "its host is not a node")
+    pinned = why_pinned(server, situation.image) or _why_held(server, situation)
     workload = replace(
         workload,
         node=server.host,
-        requests=_requests(workload.requests, situation.allocation),
+        requests=_requests(workload.requests, situation),
         labels=workload.labels | ({keys.DOMAIN: ""} if situation.domain is None else {}),
         created_at=server.created,
         migratable=pinned is None,
@@ -103,11 +109,14 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
             workload = replace(workload, fault=f"Nova's migration ended as {arrival.status}")
         else:
             workload = replace(workload, node=arrival.source_compute or server.host, migrating=True)
-    rules = move_rules(situation.fences, workload, specs, labels, older=older)
+    pinning = keys.DEDICATED_CPU in workload.requests or not flavors.may_fall_back(specs, properties)
+    groups = flavors.request_groups(flavor, properties, volume_backed=True, pinning=pinning)
+    needs = Needs(specs, groups, flavors.huge_page_size(specs, properties))
+    rules = move_rules(situation.fences, workload, needs, labels, older=older)
     return replace(workload, node_affinity=(*workload.node_affinity, *rules))
 
 
-def why_pinned(server: Server) -> str | None:
+def why_pinned(server: Server, in_glance: Mapping[str, Any] | None = None) -> str | None:
     """Why a server is not to be live-migrated, if so. That it is being so already is no reason."""
     specs = server.flavor.extra_specs or {}
     if server.task not in (None, LIVE_MIGRATING):
@@ -116,9 +125,29 @@ def why_pinned(server: Server) -> str | None:
         return f"its status is {server.status:.100}"
     if server.locked:
         return "it is locked"
+    image = server.image_properties(in_glance)
+    if flavors.is_encrypted(specs, image):
+        return "Nova does not live-migrate a server with encrypted memory"
+    if flavors.tpm_secret(specs, image) not in (None, "host"):
+        return "Nova live-migrates a server with a vTPM only if hw:tpm_secret_security is host"
     if choice := specs.get(OPT_OUT, "").lower():
         return None if choice == "true" else f"its flavor's {OPT_OUT} is not true"
     return next((f"its flavor has {key}" for key in _FIXED if key in specs), None)
+
+
+def _why_held(server: Server, situation: Situation) -> str | None:
+    """Why Nova's scheduler would give a server no host that Dunnage would move it to, if so."""
+    labels, group = situation.host_labels, situation.group
+    if labels is None:
+        return "its host is not a node"
+    if situation.alone and isinstance(group, ServerGroup) and group.policy == "affinity":
+        return "it is the only member of an affinity group, and Nova keeps such a group on its host"
+    zone = server.pinned_availability_zone
+    # Nova enforces a zone by its aggregates, and the default zone has none.
+    zones = (aggregate.metadata.get("availability_zone") for aggregate in situation.fences.aggregates)
+    if zone and zone != labels.get(keys.ZONE, zone) and zone in zones:
+        return f"it is in the zone {labels[keys.ZONE]:.100}, and Nova would move it only to {zone:.100}"
+    return None
 
 
 def fault_of(server: Server) -> str | None:
@@ -127,11 +156,11 @@ def fault_of(server: Server) -> str | None:
     return f"its status is ERROR: {server.fault.message:.300}" if server.fault else "its status is ERROR"
 
 
-def _requests(asked: Resources, allocation: Mapping[str, int]) -> Resources:
+def _requests(asked: Resources, situation: Situation) -> Resources:
     """Placement knows of ports and devices too, but not here of a disk that a sharing provider holds."""
-    if not allocation:
+    if not (allocation := situation.allocation):
         return asked
-    disk = {"disk": asked["disk"]} if "disk" in asked else {}
+    disk = {"disk": asked["disk"]} if "disk" in asked and situation.shares_disk else {}
     return Resources(disk | dict(keys.resources_of(allocation).items()))
 
 
