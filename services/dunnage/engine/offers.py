@@ -1,7 +1,7 @@
 """Ranks the nodes that another scheduler offers for a workload, which that scheduler then places itself."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha256
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from dunnage_schemas.quantities import Duration
 from dunnage_schemas.records import Explanation, Ranked
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Offer:
     claim: Claim
     # What the other scheduler is about to do, such as `a resize`.
@@ -52,6 +52,8 @@ class Offer:
     # For how long to hold the first node, if at all, and whether to log an answer that holds nothing.
     hold_for: Duration | None = None
     logged: bool = True
+    # Another form that the workload can take. Nodes that fit only this one come after the others.
+    fallback: Claim | None = None
 
 
 class Answer(NamedTuple):
@@ -63,6 +65,8 @@ class Answer(NamedTuple):
 
 def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) -> Answer:
     """Unless `acting`, only fenced nodes are taken from the offer, and our own choice is only logged."""
+    if offer.fallback:
+        return _answer_with_fallback(state, offer, offer.fallback, now, acting)
     pipeline = state.pipeline_named(offer.claim.workload.pipeline)
     assume_empty = offer.assume_empty or pipeline.spec.assume_empty
     with considered(state, offer.claim, now) as shape:
@@ -146,6 +150,18 @@ def _ranked(
     return order, replace(
         explanation, reason=f"for {offer.purpose}, {reason}", winner=winner, runner_up=runner_up
     )
+
+
+def _answer_with_fallback(state: State, offer: Offer, fallback: Claim, now: datetime, acting: bool) -> Answer:
+    """The form that has the best node leads, and only that one is held or logged."""
+    forms = [dataclasses.replace(offer, claim=claim, fallback=None) for claim in (offer.claim, fallback)]
+    answers = [answer(state, form, now) for form in forms]
+    known = [[name for name in given.nodes if name in state.nodes] for given in answers]
+    lead = 1 if known[1] and (not known[0] or known[1][0] == offer.charged_on) else 0
+    if not acting:
+        return answer(state, forms[lead], now, acting=False)
+    order = dict.fromkeys([*known[lead], *known[1 - lead], *answers[0].nodes])
+    return Answer(list(order)[: offer.most or None], answers[lead].proposal)
 
 
 def _in_order(pipeline: Pipeline, ranking: Ranking, weights: Mapping[str, float]) -> list[str]:

@@ -95,9 +95,10 @@ def move_rules(
     for key, wanted in sorted(needs.specs.items()):
         if key.startswith(_SCOPE) or ":" not in key:
             matching = (one for one in fences.aggregates if _offers(one, key.removeprefix(_SCOPE), wanted))
-            if terms := [
+            terms: Terms = [
                 (Requirement(key=keys.AGGREGATE + one.uuid, operator="Exists"),) for one in matching
-            ]:
+            ]
+            if terms:
                 # On a host that does not match, either Nova lacks the filter or the aggregates have changed.
                 yield rule(_AGGREGATES, terms) if holds(terms) else preference(_AGGREGATES, terms)
 

@@ -11,7 +11,7 @@ from dunnage.engine.offers import Offer
 from dunnage.engine.rules.holds import hold_of
 from dunnage.engine.state import State
 from dunnage.engine.steps.catalog import pipeline_spec
-from dunnage.platforms.openstack import demands, keys
+from dunnage.platforms.openstack import demands, flavors, keys
 from dunnage.platforms.openstack.cortex.request import (
     Destination,
     Image,
@@ -107,23 +107,42 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
         assume_empty=bool(options.assume_empty_hosts),
         hold_for=settings.hold_for if holding else None,
         logged=not (options.read_only or options.skip_history),
+        fallback=None if in_place else _unpinned(state, spec, claim, offered),
     )
 
 
-def _server(name: str, spec: Spec, group: ServerGroup, known: WorkloadRecord | None) -> Workload:
+def _server(
+    name: str, spec: Spec, group: ServerGroup, known: WorkloadRecord | None, *, pinning: bool = True
+) -> Workload:
     flavor, image = spec.flavor.data, unwrapped(spec.image) or Image()
     sizes = (flavor.root_gb or 0, flavor.ephemeral_gb or 0, flavor.swap or 0)
     policy, group_name = group.policy or next(iter(group.policies or ()), None), group.uuid or group.name
     return demands.server_workload(
         name,
-        demands.Flavor(flavor.vcpus, flavor.memory_mb, *sizes, flavor.specs()),
+        flavors.Flavor(flavor.vcpus, flavor.memory_mb, *sizes, flavor.specs()),
         project=spec.project_id,
         domain=spec.hint("domain_name") or (known.labels.get(keys.DOMAIN) if known else None),
-        zone=spec.availability_zone,
+        # A move of ours keeps to the server's present zone, and Nova has judged the one that it is pinned to.
+        zone=None if known and known.target else spec.availability_zone,
         image_properties=unwrapped(image.properties) or {},
         volume_backed=bool(spec.is_bfv),
+        pinning=pinning,
         group=demands.server_group(group_name, policy, group.rules) if group_name else None,
     )
+
+
+def _unpinned(state: State, spec: Spec, claim: Claim, offered: Iterable[str]) -> Claim | None:
+    """The claim for the hosts that have no `PCPU`, which Nova offers to a pinned server for their `VCPU`."""
+    image = unwrapped((unwrapped(spec.image) or Image()).properties) or {}
+    if not flavors.may_fall_back(spec.flavor.data.specs(), image):
+        return None
+    nodes = (state.nodes[host] for host in offered if host in state.nodes)
+    if not (hosts := [node.name for node in nodes if keys.DEDICATED_CPU not in node.capacity]):
+        return None
+    pinned = claim.workload
+    unpinned = _as_known_to(state, _server(pinned.name, spec, ServerGroup(), None, pinning=False), hosts)
+    rules = (*pinned.node_affinity, *_hosts("In", hosts, "the fall-back to VCPU"))
+    return replace(claim, workload=replace(pinned, requests=unpinned.requests, node_affinity=rules))
 
 
 def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Workload:
