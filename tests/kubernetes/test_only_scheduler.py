@@ -84,3 +84,15 @@ async def test_a_fresh_cluster_comes_to_run_all_its_daemons_and_deployments(clus
     assert (sorted(hosts["zonal"]), hosts["train"]) == (["a1", "a2"], ["c2"])
     assert not [request for request in cluster.requests() if request[-1] == 403]
     audit.assert_no_double_booking(await live.facts())
+
+
+async def test_waiting_pods_leave_room_for_a_daemon_that_gets_its_pod_once_the_node_is_ready(
+    cluster, live, dunnage
+):
+    network = daemon_set("network", cpu=None, tolerations=[{"operator": "Exists"}])
+    await cluster.create(booted("a1"), network, daemon_set("logs", cpu=1), deployment("web", 4, cpu=2))
+    cluster.kubelet()
+    await dunnage()
+    await live.until(lambda state: sum(map(len, state.backlog.parked.values())) == 4)
+    await become_ready(cluster, ["a1"])
+    await hosts_once_running(cluster, {"network": 1, "logs": 1, "web": 3})

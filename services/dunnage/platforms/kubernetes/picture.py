@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.indexes import Index
 from dunnage.platforms.kubernetes.kinds import GROUPS, MIGRATIONS, NODES, PODS, Kind
+from dunnage.platforms.kubernetes.opening import Openings
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage.platforms.kubernetes.store import Store
 from dunnage.platforms.kubernetes.translate import groups, neon, nodes, pods
@@ -56,6 +57,7 @@ class Picture:
         self.unapproved: dict[str, Pod] = {}
         # The newest version that has been heard of for a kind.
         self.versions: dict[Kind[Any], int | None] = {}
+        self.openings = Openings()
         self._warn = warn
         self._unread_on = Index[str]()
         self._taken_over: set[str] = set()
@@ -64,6 +66,7 @@ class Picture:
     def events(self) -> list[Schema]:
         """What differs from the last time. A node that had a fault opens only after its pods are told."""
         self.store.catch_up()
+        self.store.dirty[NODES].update(dict.fromkeys(self.openings.due()))
         faulty = {name for name in self._unread_on if name in self.nodes}
         policies = list(self._extend())
         failures = [neon.failure_of(one) for _, one in self._changed(MIGRATIONS) if isinstance(one, Custom)]
@@ -198,10 +201,11 @@ class Picture:
                 ),
             )
         if node is None:
+            self.openings.forget(key)
             return NodeRemoval(name=key, uid=old.uid, version=self.versions.get(NODES)) if old else None
         if new is None:
             new = nodes.unread_node(node, f"it could not be read: {self.faults[NODES, key]}")
         elif pod := min(self._unread_on.of(key), default=None):
             new = replace(new, fault=f"its pod {pod} could not be read: {self.faults[PODS, pod]}")
-        self.nodes[key] = new
+        new = self.nodes[key] = self.openings.as_reported(old, new)
         return None if old and replace(old, version=new.version) == new else new

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from dunnage.platforms.kubernetes.api import Api
 from dunnage.platforms.kubernetes.housekeeping import Housekeeper
@@ -29,6 +29,7 @@ from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart
 from dunnage_schemas.model import Node
 
+T = TypeVar("T")
 Update = Listed[Any] | Changed[Any] | Lost
 _QUEUED = 256
 # After a batch, changes gather for this long. Each batch costs every worker some work, whatever its size.
@@ -85,7 +86,9 @@ class ClusterWatcher:
         tasks = [asyncio.create_task(work) for work in (*map(relay, WATCHED), beat(), keeper.run())]
         try:
             while True:
-                items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+                items = await _take(
+                    queue, None if progress.syncing else progress.picture.openings.seconds_left()
+                )
                 if error := next((item for item in items if isinstance(item, Exception)), None):
                     raise error
                 updates = [item for item in items if isinstance(item, tuple)]
@@ -99,6 +102,16 @@ class ClusterWatcher:
                     await asyncio.sleep(_GATHER_SECONDS)
         finally:
             await end(*tasks)
+
+
+async def _take(queue: asyncio.Queue[T], seconds: float | None) -> list[T]:
+    """All that is queued once something is, or nothing after so many seconds."""
+    try:
+        async with asyncio.timeout(seconds):
+            first = await queue.get()
+    except TimeoutError:
+        return []
+    return [first, *(queue.get_nowait() for _ in range(queue.qsize()))]
 
 
 class _Progress:
