@@ -100,8 +100,11 @@ def _score(state, workload, node, everyone, profiles):
 
     largest = {name: max(limit(one, name) for one in state.nodes.values()) for name in ("cpu", "memory")}
     mean = sum(map(use, wants)) / len(wants) if wants else None
+    spread = workload.service or workload.spread or workload.peer_affinity or workload.group
+    population = sum(not (one.daemon and one.node == node.name) for one, _ in tenants(everyone, node.name))
+    weightless = 1 / population if spread and population and not wants else 0
     score = {
-        "pack": fragmentation.score(profiles, workload, node, everyone) + 0.01 * (mean or 0),
+        "pack": fragmentation.score(profiles, workload, node, everyone) + 0.01 * (mean or 0) + weightless,
         "spread": 0 if mean is None else 1 - mean,
         "peak": min(peak(name) for name in largest if largest[name]),
     }[state.policy.pipeline]
@@ -110,7 +113,6 @@ def _score(state, workload, node, everyone, profiles):
         for name, count in node.devices.items()
         if name not in wants and any(devices[name, n] < 1000 for n in range(count))
     ]
-    spread = workload.service or workload.spread or workload.peer_affinity or workload.group
     if left and (spread or not any(profiles)):
         score -= 1.5 * (100 if min(left) < 0.5 else 5 if min(left) < 1 else 1)
     elif left:

@@ -51,6 +51,12 @@ def test_services_are_packed_together():
     assert Counter(fleet.where().values()) == {"a0": 10, "b0": 10, "c0": 10}
 
 
+def test_services_that_ask_for_nothing_are_shared_among_the_nodes_in_use():
+    fleet = Fleet(zoned(), replicas(3), [replicas(1, f"s{number}-", cpu=None) for number in range(9)])
+    fleet.schedule()
+    assert Counter(fleet.where().values()) == {"a0": 4, "b0": 4, "c0": 4}
+
+
 def test_the_nodes_without_a_zone_are_one_domain():
     assert by_zone(placed(zoned("a", 4), nodes(4), replicas(4))) == [2, 2]
     assert set(placed(nodes(4), replicas(4)).values()) == {1}

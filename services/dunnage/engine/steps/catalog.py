@@ -32,7 +32,11 @@ CONSTRAINTS: tuple[Filter, ...] = (
 )
 PIPELINES = {
     "pack": PipelineSpec(
-        weighers=(WeightedStep(name="fragmentation"), WeightedStep(name="fullness", multiplier=0.01))
+        weighers=(
+            WeightedStep(name="fragmentation"),
+            WeightedStep(name="fullness", multiplier=0.01),
+            WeightedStep(name="weightless"),
+        )
     ),
     "spread": PipelineSpec(weighers=(WeightedStep(name="emptiness"),)),
     "peak": PipelineSpec(weighers=(WeightedStep(name="peak"),)),

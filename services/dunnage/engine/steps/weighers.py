@@ -74,6 +74,27 @@ class Emptiness(Weigher, frozen=True):
         return None if use is None else 1 - use
 
 
+class Weightless(Weigher, frozen=True):
+    """1 over the number of workloads on a node that is in use, for a replica that asks for next to nothing.
+
+    Packing gains nothing from one that takes no CPU, memory or device. They would all gather on one node,
+    overload it unseen, and be lost with it.
+    """
+
+    name = "weightless"
+    cached_by = "size"
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        return shape.is_spread and not any(map(shape.charge.get, ("cpu", "memory", *nodes.device_resources)))
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if not self.context(nodes, shape):
+            return None
+        population = nodes.population[rows]
+        scores: Scores = (population > 0) / np.maximum(population, 1)
+        return scores
+
+
 class Peak(Weigher, frozen=True):
     """Best at `scorePeak` use and on the largest node; the lower of the scores for CPU and memory."""
 
@@ -294,6 +315,7 @@ class Failures(Weigher, frozen=True):
 BUILT_IN: tuple[type[Weigher], ...] = (
     Fullness,
     Emptiness,
+    Weightless,
     Peak,
     SpareDevices,
     SpareDomains,
