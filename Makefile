@@ -6,8 +6,11 @@ ARGS ?=
 # They compile no bytecode, since little of the SDKs is ever imported, so Python must keep what it compiles.
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; unset PYTHONDONTWRITEBYTECODE; exec
 
+OLDEST_NATS_TESTS = $(addprefix tests/integration/test_,log.py retention.py formats.py) \
+	tests/servers/test_damage.py tests/e2e/test_backup.py
+
 .DEFAULT_GOAL := help
-.PHONY: help demo test chaos failover e2e e2e-servers e2e-operator e2e-kubernetes e2e-openstack
+.PHONY: help demo test chaos failover oldest-nats e2e e2e-servers e2e-operator e2e-kubernetes e2e-openstack
 .PHONY: bench lint schemas setup clean
 .PHONY: environment dev-environment servers test-servers browser compose helm kubernetes-servers openstack-servers
 .NOTPARALLEL:
@@ -34,6 +37,10 @@ e2e: dev-environment servers ## Test the commands and the workers as processes, 
 
 e2e-servers: dev-environment servers ## Test TLS, permissions, hanging and clustered servers, and several fleets
 	@$(RUN) pytest -n 2 -o testpaths=tests/servers $(ARGS)
+
+oldest-nats: dev-environment test-servers ## Test the log and its recovery on NATS 2.9, the oldest that is supported
+	@infra/setup/servers.sh --oldest-nats
+	@$(RUN) env PATH="$$PWD/.servers/oldest-nats/usr/sbin:$$PATH" pytest -n 2 $(OLDEST_NATS_TESTS) $(ARGS)
 
 e2e-operator: dev-environment test-servers browser compose ## Test what an operator touches: install, manual, dashboard and deployment (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/operator $(ARGS)

@@ -62,7 +62,7 @@ services:
     security_opt: ["no-new-privileges:true"]
 
   nats:
-    image: nats:2.10-alpine
+    image: nats:2.15-alpine
     command: [nats-server, --config, /run/dunnage/nats.conf, --addr, 0.0.0.0, --port, "4222", --http_port, "8222", --jetstream, --store_dir, /data]
     ports: ["127.0.0.1:${DUNNAGE_NATS_PORT:-4222}:4222"]
     volumes: ["nats:/data", "credentials:/run/dunnage:ro"]

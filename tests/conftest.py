@@ -19,7 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     """Real servers that the tests of one process share. Each test has a fleet of its own on them."""
-    with local_servers(tmp_path_factory.mktemp("servers")) as started:
+    with local_servers(tmp_path_factory.mktemp("servers"), syncing=False) as started:
         yield started
 
 
@@ -32,6 +32,6 @@ async def live(servers, tmp_path):
 @pytest.fixture
 async def fragile(tmp_path):
     """Like `live`, on servers that the test may stop or wipe."""
-    with local_servers(tmp_path / "servers") as own:
+    with local_servers(tmp_path / "servers", syncing=False) as own:
         async with deployment(own, tmp_path) as deployed:
             yield deployed

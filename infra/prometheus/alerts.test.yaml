@@ -30,6 +30,20 @@ tests:
           - exp_labels: {severity: critical, fleet: a}
             exp_annotations: {summary: "No ledger leads a, so nothing is decided."}
 
+  - name: One process finds that the log is damaged
+    interval: 1m
+    input_series:
+      - {series: 'dunnage_storage_damaged{fleet="a", instance="x"}', values: 0 0 1x5}
+      - {series: 'dunnage_storage_damaged{fleet="a", instance="y"}', values: 0x7}
+      - {series: 'dunnage_storage_damaged{fleet="b", instance="x"}', values: 0x7}
+    alert_rule_test:
+      - {alertname: DunnageStorageDamaged, eval_time: 1m}
+      - alertname: DunnageStorageDamaged
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, fleet: a}
+            exp_annotations: {summary: "NATS has lost data of a, which is stopped until `dunnage recover` is run."}
+
   - name: A worker's last replica vanishes, while another worker keeps one
     interval: 1m
     input_series:

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: servers.sh [--tests]
+# Usage: servers.sh [--tests | --oldest-nats]
 # Provides nats-server and redis-server where the machine has none: Debian's packages unpacked
 # into .servers, or Homebrew's on macOS. The tests also need prometheus, promtool and redis-cli.
+# With --oldest-nats it only unpacks NATS 2.9, the oldest that Dunnage supports, into .servers/oldest-nats.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -16,8 +17,8 @@ works() {
 unpack() {
     local program=$1 wrapper=.servers/bin/$1 root=.servers/$1 binary folder libraries=
     echo "Unpacking $program into .servers"
+    infra/setup/unpack.sh "$root" "$@" || return
     rm -f "$wrapper"
-    infra/setup/unpack.sh "$root" "$@"
 
     binary=$(cd "$root" && find . -path "*bin/$program")
     for folder in "$root"/usr/lib/*-linux-* "$root"/lib/*-linux-*; do
@@ -33,7 +34,7 @@ unpack() {
         echo "exec \"\$root${binary#.}\" \"\$@\""
     } >"$wrapper.new"
     chmod +x "$wrapper.new"
-    "$wrapper.new" --version
+    "$wrapper.new" --version || return
     mv "$wrapper.new" "$wrapper"
 }
 
@@ -60,6 +61,22 @@ companion() {
     works "$2" || echo "$2 is missing, and some tests need it. Put it on PATH." >&2
 }
 
+# From 2.12.1 NATS appends in atomic batches, without which a replicated log is slow.
+is_current_nats() {
+    local version
+    version=$("$1" --version 2>/dev/null) && printf '%s\n' 2.12.1 "${version##*v}" | sort -C -V
+}
+
+if [ "${1:-}" = --oldest-nats ]; then
+    works .servers/oldest-nats/usr/sbin/nats-server ||
+        SUITE=bookworm infra/setup/unpack.sh .servers/oldest-nats nats-server
+    exit
+fi
+
+# Debian's stable releases have an older one, which serves where the newer cannot be had.
+if ! is_current_nats nats-server && ! is_current_nats .servers/bin/nats-server && [ -f /etc/debian_version ]; then
+    SUITE=forky unpack nats-server || echo "Going on with an older nats-server." >&2
+fi
 works nats-server || provide nats-server nats-server
 # Debian's redis-server is a link to a program in redis-tools.
 works redis-server || works valkey-server || provide redis redis-server redis-tools

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: unpack.sh FOLDER PACKAGE...
+# Usage: [SUITE=NAME] unpack.sh FOLDER PACKAGE...
 # Unpacks Debian packages into FOLDER, with the libraries that they need and this machine lacks.
 # Needs no root, and changes nothing outside FOLDER, whose earlier contents are replaced.
+# With SUITE, they come from that release of Debian on the machine's own mirror, and without any library.
 set -euo pipefail
 export LC_ALL=C
 
@@ -33,7 +34,29 @@ download() {
     (cd "$work/debs" && rm -f ./*.deb && apt_get download "${packages[@]}" $libraries)
 }
 
-if ! download >"$work/log" 2>&1; then
+# apt verifies the other release with the keys that the machine has for its own.
+download_from_suite() {
+    local mirror keys=/usr/share/keyrings/debian-archive-keyring.gpg
+    # shellcheck disable=SC2016  # apt fills in these fields
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$') || return
+    echo "deb [signed-by=$keys] $mirror $SUITE main" >"$work/sources.list"
+    cat >>"$work/apt.conf" <<CONF
+Dir::State::Lists "$work/lists";
+Dir::State::Status "/dev/null";
+Dir::Etc::SourceList "$work/sources.list";
+Dir::Etc::SourceParts "/dev/null";
+Acquire::Languages "none";
+CONF
+    apt_get update && (cd "$work/debs" && apt_get download "${packages[@]}")
+}
+
+if [ -n "${SUITE:-}" ]; then
+    if ! download_from_suite >"$work/log" 2>&1; then
+        tail -n 3 "$work/log" >&2
+        echo "Could not download ${packages[*]} from Debian's suite $SUITE." >&2
+        exit 1
+    fi
+elif ! download >"$work/log" 2>&1; then
     echo "apt's package lists are missing or out of date: fetching a private copy"
     echo "Dir::State::Lists \"$work/lists\";" >>"$work/apt.conf"
     if ! { apt_get update && download; } >"$work/log" 2>&1; then

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.image import NewerFormat
 from dunnage.runtime.log import Entry
+from dunnage.runtime.streams import BATCHING_SINCE, server_version
 from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, alongside, now
 from dunnage.workers import ledger
@@ -44,12 +45,12 @@ async def test_of_two_writers_at_once_only_a_prefix_of_one_burst_is_logged(live)
     assert (tip.revision, await log.last_revision(), await log.holds(tip)) == (600, 600, True)
 
 
-async def test_a_full_log_refuses_the_rest_of_a_burst_and_the_ledger_resumes_without_a_repeat(live):
+async def test_a_full_log_refuses_a_burst_and_the_ledger_resumes_without_a_repeat(live, capsys):
     config = (await live.jetstream.stream_info(f"dunnage-log-{live.name}")).config
     await live.jetstream.update_stream(config.evolve(max_msgs=20))
     sequences = await live.fleet.inbox.publish([workload(f"w{number}") for number in range(50)])
     await live.start("ledger")
-    await live.until(lambda state: state.revision == 20)
+    await eventually(lambda: "maximum messages exceeded" in capsys.readouterr().err)
     await live.jetstream.update_stream(config)
     await live.judged(sequences)
     assert [fact.workload for fact in await live.facts("workload.updated")] == [
@@ -63,7 +64,7 @@ async def test_a_later_format_is_refused(live):
         await live.state()
 
 
-@pytest.mark.parametrize("damage", ["emptied", "rolled back", "of another log", "short of one hash"])
+@pytest.mark.parametrize("damage", ["emptied", "rolled back", "short of one hash"])
 async def test_a_snapshot_that_is_not_the_log_s_is_written_anew_while_the_fleet_is_idle(live, damage):
     await live.start("ledger")
     await live.publish(nodes(3))
@@ -74,38 +75,34 @@ async def test_a_snapshot_that_is_not_the_log_s_is_written_anew_while_the_fleet_
     async with live.redis.pipeline() as change:
         lost = "nodes" if damage == "short of one hash" else "*"
         change.delete(*await live.redis.keys(live.fleet.snapshot.key(lost)))
-        for key, dump in earlier.items() if damage in ("rolled back", "of another log") else ():
+        for key, dump in earlier.items() if damage == "rolled back" else ():
             change.restore(key, 0, dump)
-        if damage == "of another log":
-            change.hset(live.fleet.snapshot.key("head"), "id", "other").hdel(
-                live.fleet.snapshot.key("nodes"), "n1"
-            )
         await change.execute()
     assert (await live.fleet.new_mirror().catch_up()).nodes.keys() == {"n1", "n2", "n3"}
     await live.assert_redis_equals_the_log()
 
 
 async def test_a_mirror_starts_from_the_snapshot_and_needs_no_earlier_fact(live):
-    await live.start("ledger")
+    stop = await live.start("ledger")
     verdict = await live.publish(nodes(20))
     await live.assert_redis_equals_the_log()
+    await stop()
     await live.jetstream.purge_stream(f"dunnage-log-{live.name}", seq=verdict.revision)
-    await live.publish(workload("w"))
-    state = await live.fleet.new_mirror().catch_up()
-    assert (len(state.nodes), len(state.workloads)) == (20, 1)
+    assert len((await live.fleet.new_mirror().catch_up()).nodes) == 20
 
 
-async def test_a_new_inbox_is_read_from_its_start(live):
-    await live.start("ledger")
-    await live.publish(nodes(5))
-    await live.jetstream.delete_stream(f"dunnage-in-{live.name}")
-
-    async def recreated():
-        return f"dunnage-in-{live.name}" in [info.config.name for info in await live.jetstream.streams_info()]
-
-    await eventually(recreated)
-    await live.fleet.inbox.publish([workload(f"w{number}") for number in range(9)])
-    await live.until(lambda state: len(state.workloads) == 9)
+async def test_a_plain_subscriber_hears_of_a_fact_only_once_it_is_stored(live):
+    log, heard = live.fleet.log, await live.nats.subscribe(f"dunnage.log.{live.name}.>")
+    await log.append(Tip(), entries(2))
+    for count in (1, 26):
+        with pytest.raises(Interrupted, match="wrong last sequence"):
+            await log.append(Tip(), entries(count))
+    await live.nats.flush()
+    # On an older server the shipped permissions have to keep plain subscribers out.
+    assert heard.pending_msgs == (2 if server_version(live.nats) >= BATCHING_SINCE else 29)
+    assert await live.jetstream.find_stream_name_by_subject(f"dunnage.log.{live.name}.records.kept")
+    stored = await live.jetstream.stream_info(f"dunnage-log-{live.name}", ">")
+    assert stored.state.subjects == {f"dunnage.log.{live.name}.records.kept": 2}
 
 
 async def test_judged_events_are_trimmed_from_the_inbox(live):

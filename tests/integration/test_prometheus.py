@@ -250,7 +250,7 @@ def test_only_fresh_high_steal_leads_to_a_move(prometheus, tmp_path):
     (tmp_path / "settings.json").write_text(json.dumps({"fleets": fleets}))
     (tmp_path / "fleet.json").write_text(json.dumps(fleet))
 
-    with local_servers(tmp_path / "data") as servers:
+    with local_servers(tmp_path / "data", syncing=False) as servers:
         env = os.environ | {
             "DUNNAGE_NATS_URL": servers.nats.url,
             "DUNNAGE_REDIS_URL": servers.redis.url,

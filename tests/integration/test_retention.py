@@ -6,6 +6,7 @@ from nats.js.object_store import ObjectStore
 
 from dunnage.files.image import Image
 from dunnage.runtime import retention
+from dunnage.runtime.streams import log_stream
 from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import alongside
 from dunnage_schemas.inbound import WorkloadRemoval
@@ -115,7 +116,7 @@ async def test_a_quiet_fleets_old_facts_go_by_age(live):
     assert len((await live.fleet.history.base()).state().nodes) == 3
 
 
-async def test_the_checkpoints_of_an_earlier_log_count_for_nothing(live):
+async def test_beside_a_log_of_format_1_the_checkpoints_of_an_earlier_one_count_for_nothing(live):
     live.configure(retention=SMALL)
     stop = await live.start("ledger")
     await churn(live, 0, 20)
@@ -123,7 +124,8 @@ async def test_the_checkpoints_of_an_earlier_log_count_for_nothing(live):
     await stop()
     for kind in ("log", "in"):
         await live.jetstream.delete_stream(f"dunnage-{kind}-{live.name}")
-    await live.fleet.ensure_streams()
+    await live.redis.delete(*await live.redis.keys(live.fleet.snapshot.key("*")))
+    await live.jetstream.add_stream(log_stream(live.name).evolve(description=None))
     live.configure()
     await live.start("ledger")
     await live.publish(nodes(100))
@@ -148,17 +150,3 @@ async def test_a_read_of_the_checkpoints_that_goes_unanswered_is_made_again(live
 
     monkeypatch.setattr(ObjectStore, call, flaky)
     assert (await live.fleet.checkpoints.newest(Image()), lost) == ((image, tip), [])
-
-
-async def test_a_checkpoint_is_not_built_on_one_of_a_log_that_was_lost_under_the_ledger(live):
-    live.configure(retention={"checkpointEvery": 20})
-    await live.start("ledger")
-    await live.publish(nodes(30))
-    await eventually(live.fleet.checkpoints.listed)
-    await live.jetstream.purge_stream(f"dunnage-in-{live.name}")
-    await live.jetstream.delete_stream(f"dunnage-log-{live.name}")
-    await live.fleet.ensure_streams()
-    await live.publish([workload(f"w{number}") for number in range(100)])
-    made = (await eventually(live.fleet.checkpoints.listed))[-1]
-    await live.fleet.history.advance(folded := Image(), made.revision)
-    assert await live.fleet.checkpoints.load(made) == folded

@@ -226,7 +226,7 @@ async def test_a_release_is_installed_does_its_work_and_is_upgraded_and_removed(
             await eventually(lambda: probed(pods[worker], process, probe), 90)  # noqa: B023 - awaited at once
 
     release, port = Release(bare, tmp_path), free_port()
-    with local_servers(tmp_path / "servers") as servers, ExitStack() as stack:
+    with local_servers(tmp_path / "servers", syncing=False) as servers, ExitStack() as stack:
         access = {"serviceAccountDir": ACCOUNT_FOLDER}
         fleet = {"platform": "kubernetes", "kubernetes": access, "cortex": {"cluster": access}}
         fleet |= {"modes": {"packleft": "act"}, "policy": {"packLeft": {}}}
@@ -309,7 +309,7 @@ async def test_the_manuals_steps_take_a_vm_over_from_neons_plugin(bare, tmp_path
     release, port, values = Release(bare, tmp_path, "kube-system"), free_port(), neon_values()
     fleet, name = values["settings"]["fleets"]["prod"], "autoscale-scheduler"
     fleet["kubernetes"]["serviceAccountDir"] = ACCOUNT_FOLDER
-    with local_servers(tmp_path / "servers") as servers, ExitStack() as stack:
+    with local_servers(tmp_path / "servers", syncing=False) as servers, ExitStack() as stack:
         values["settings"] |= {"natsUrl": servers.nats.url, "redisUrl": servers.redis.url}
         values |= {"bindAddress": "127.0.0.1", "neonvm": {"port": port}}
         await release.helm("install", "dunnage", CHART, values=values)

@@ -25,7 +25,7 @@ _COMMANDS = {
     "read": ("Use", ("get", "explain", "export")),
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),
     "dead": ("Operate", ("dead", "resend")),
-    "backup": ("Operate", ("backup", "restore")),
+    "backup": ("Operate", ("backup", "restore", "recover")),
     "events": ("Use", ("events",)),
     "replay": ("Operate", ("replay",)),
     "check": ("Without servers", ("check",)),

@@ -34,6 +34,8 @@ PORT_ATTEMPTS = 5
 LOG_LINES = 15
 # The names of what is kept in a data folder.
 _OWN = re.compile(r"lock|(nats|redis)(\.log|\.conf.*|-password.*|-[0-9]+\.url.*)?")
+# Without this, NATS acknowledges a message up to two minutes before it is on disk.
+SYNC_ALWAYS = "jetstream { sync_interval: always }\n"
 
 # The shell becomes the server, and leaves behind a guard that kills their process group when our end of
 # its input closes. Linux's parent-death signal would instead fire when the starting *thread* ends.
@@ -191,10 +193,13 @@ def local_servers(
     nats_port: int | None = None,
     redis_port: int | None = None,
     logins: Mapping[str, str | None] | None = None,
+    *,
+    syncing: bool = True,
 ) -> Iterator[LocalServers]:
     """Run both servers, with their data and logs under `data`. A port of None means any free one.
 
     The servers that `logins` names demand that login, or a generated one in place of None.
+    Without `syncing` they are quicker, and a loss of power may lose what they have acknowledged.
     """
     nats = _require("nats-server")
     redis = _require("redis-server", "valkey-server")
@@ -203,7 +208,9 @@ def local_servers(
         with _keeping_data_in(data):
             chosen = {name: login or generated_login(data, name) for name, login in (logins or {}).items()}
             servers = LocalServers(
-                nats=_start(stack, lambda port: _nats(nats, data, port, chosen.get("nats")), nats_port),
+                nats=_start(
+                    stack, lambda port: _nats(nats, data, port, chosen.get("nats"), syncing), nats_port
+                ),
                 redis=_start(stack, lambda port: _redis(redis, data, port, chosen.get("redis")), redis_port),
                 logins=chosen,
             )
@@ -213,9 +220,13 @@ def local_servers(
         yield servers
 
 
-def _nats(program: Path, data: Path, port: int, login: str | None) -> Server:
+def _nats(program: Path, data: Path, port: int, login: str | None, syncing: bool) -> Server:
     command = [str(program), "--addr", HOST, "--port", str(port), "--jetstream", "--store_dir", "."]
-    write_private(data / "nats.conf", nats_settings(login) if login else "")
+    path, access = data / "nats.conf", nats_settings(login) if login else ""
+    write_private(path, SYNC_ALWAYS + access)
+    # NATS 2.9 refuses the setting.
+    if not syncing or subprocess.run([program, "-t", "-c", path], capture_output=True).returncode:
+        write_private(path, access)
     command += ["--config", "../nats.conf"]
     return Server("nats", port, command=command, folder=data / "nats", ready="Server is ready")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, get_args, get_type_hints
 from msgspec import DecodeError, Raw, Struct
 
 from dunnage.engine.state import State
-from dunnage_schemas.codec import decode
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Changes
 
 # JSON by table and key. An empty record deletes.
@@ -126,6 +126,12 @@ class Decoding(Fold):
 class Image(Stored):
     # JSON by table and key. No table is empty.
     tables: dict[str, dict[str, bytes]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, state: State) -> "Image":
+        filled = ((name, records) for name, records in state.tables.items() if records)
+        tables = {name: {key: encode(record) for key, record in records.items()} for name, records in filled}
+        return cls(state.revision, state.inbox, tables)
 
     def write(self, records: Records) -> None:
         for (table, key), record in records.items():

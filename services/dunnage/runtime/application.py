@@ -21,10 +21,12 @@ from nats.aio.client import Client
 from dunnage.files.image import NewerFormat
 from dunnage.runtime import vitals
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.damage import keep_copies
 from dunnage.runtime.endpoints import Endpoints
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.heartbeat import keep_beating
 from dunnage.runtime.lease import open_leases
+from dunnage.runtime.log_identity import Damaged
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.scraping import Sample, exporting
 from dunnage.runtime.settings import FleetSettings
@@ -34,7 +36,7 @@ from dunnage.runtime.web import Site
 
 _PROBE_SECONDS = 2
 # All other work waits until the process has the fleet's time.
-_WITHOUT_CLOCK = ("clock", "mirror", "heartbeat", "api")
+_WITHOUT_CLOCK = ("mirror", "api")
 # A platform imports its SDK when it is built, and threads that import at once can see half a module.
 _BUILDING = Lock()
 
@@ -155,11 +157,15 @@ class Application:
                 worker.subscribe(self._broker, context)
             self._contexts.append(context)
             works[worker_name] = partial(context.work, worker.run)
-        works["clock"] = partial(_keep_time, fleet)
-        works["heartbeat"] = partial(
-            keep_beating, fleet, [one for one in self._contexts if one.fleet is fleet]
-        )
-        return [partial(_keep, fleet, job, work) for job, work in works.items()]
+        contexts = [context for context in self._contexts if context.fleet is fleet]
+        # These go on while the log is closed.
+        upkeep = {
+            "clock": partial(_keep_time, fleet),
+            "heartbeat": partial(keep_beating, fleet, contexts),
+            "rescuer": partial(keep_copies, fleet, lambda: (context.mirror for context in contexts)),
+        }
+        works = {job: partial(_when_able, fleet, job, work) for job, work in works.items()}
+        return [partial(_keep, fleet, job, work) for job, work in (works | upkeep).items()]
 
     async def _report(self, error: Exception) -> None:
         log.warning("trouble with NATS", url=self._endpoints.nats_place, cause=describe(error))
@@ -172,18 +178,19 @@ async def _keep_time(fleet: Fleet) -> None:
     await fleet.timekeeper.keep(await open_leases(fleet))
 
 
-async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
-    async def attempt() -> None:
-        await fleet.ensure_streams()
-        if name not in _WITHOUT_CLOCK:
-            await fleet.timekeeper.is_set.wait()
-        await work()
+async def _when_able(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
+    await fleet.ensure_streams()
+    if name not in _WITHOUT_CLOCK:
+        await fleet.timekeeper.is_set.wait()
+    await work()
 
+
+async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
     fleet.clock.use()
     structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
     for cause in ("outage", "fault"):
         RESTARTS.labels(fleet.name, name, cause)
-    await persist(f"the {name}", attempt)
+    await persist(f"the {name}", work)
 
 
 async def _disconnect(application: FastStream, nats: Client) -> None:
@@ -205,6 +212,8 @@ async def _trouble(server: str, checks: list[Callable[[], Awaitable[None]]]) -> 
         async with asyncio.timeout(_PROBE_SECONDS):
             for check in checks:
                 await check()
+    except Damaged as error:
+        return str(error)
     except NewerFormat as error:
         return f"in {server}, {error}"
     except OUTAGES:

@@ -17,9 +17,9 @@ from dunnage.files.archive import Archive, Message, create_archive
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.image import Image
 from dunnage.runtime.fleet import Fleet
+from dunnage.runtime.log_identity import Label, identity_in, label_of, new_identity
 from dunnage.runtime.reader import stored
 from dunnage.runtime.streams import (
-    check_open,
     ensure_stream,
     log_stream,
     other_streams,
@@ -27,7 +27,7 @@ from dunnage.runtime.streams import (
     stream_name,
 )
 from dunnage.runtime.tail import Tip
-from dunnage.runtime.tasks import Interrupted, now
+from dunnage.runtime.tasks import REDIS_OUTAGES, Interrupted, now
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import RecordsKept
 
@@ -42,7 +42,7 @@ async def back_up(fleet: Fleet, path: Path) -> int:
 
 async def _write(fleet: Fleet, path: Path) -> int:
     """The inbox is read before the log's end is fixed, so each acknowledged event is in one or the other."""
-    check_open(fleet.name, (await fleet.log.info()).config)
+    await fleet.log.require_open()
     inbox = (await fleet.inbox.info()).config.description
     waiting = [one async for one in stored(fleet.nats, stream_name("in", fleet.name))]
     image, end = await fleet.history.base(), await fleet.log.last_revision()
@@ -76,33 +76,29 @@ async def restore(fleet: Fleet, archive: Archive[Image]) -> int:
 
     Until the last step the log takes no subject but that of restored facts, so no ledger can write to it.
     """
-    jetstream, image, subject = fleet.nats.jetstream(), archive.base, restored_subject(fleet.name)
-    closed = log_stream(fleet.name).evolve(subjects=[subject], first_seq=image.revision or None)
-    await _delete(fleet, stream_name("log", fleet.name))
-    if (await ensure_stream(fleet.nats, closed, fleet.replicas)).subjects != closed.subjects:
-        raise Interrupted(
-            "a worker is running, and has made an empty log; stop it, and restore with --replace"
-        )
+    jetstream, image, known = fleet.nats.jetstream(), archive.base, []
+    with suppress(NotFoundError):
+        known.append(label_of((await fleet.log.info()).config).identity)
+    with suppress(*REDIS_OUTAGES):
+        known.append(identity_in(await fleet.snapshot.tip()))
+    label = Label(new_identity(known), restored=True)
+    await new_log(fleet, image.revision, label, tries=1)
     for stream in (stream_name("in", fleet.name), stream_name("dead", fleet.name), fleet.checkpoints.stream):
         await _delete(fleet, stream)
 
-    tip = Tip()
-    if image.revision:
-        await fleet.log.start_at(image.revision)
-        anchor = fleet.log.entry(RecordsKept(revision=image.revision, inbox=image.inbox), image.at or now())
-        tip = await fleet.log.restore(image.revision - 1, [anchor.payload])
-        await fleet.checkpoints.save(image, tip, fleet.replicas)
+    tip = await begin_log(fleet, label, image) if image.revision else Tip()
     facts = archive.facts()
     while part := list(islice(facts, _AT_ONCE)):
-        tip = await fleet.log.restore(tip.revision, part)
+        tip = await fleet.log.restore(label.identity, tip.revision, part)
         for event in part:
             image.fold(event)
 
     # A watched fleet has moved on since the backup, so nothing is decided until it has been listed again.
     state = image.state()
-    unsynced = restate(state, replace(state.status, synced=False), "the fleet was restored from a backup")
+    status = replace(state.status, synced=False, inbox="")
+    unsynced = restate(state, status, "the fleet was restored from a backup")
     await fleet.log.restore(
-        tip.revision, [fleet.log.entry(one, now()).payload for one in settle(state, unsynced)]
+        label.identity, tip.revision, [fleet.log.entry(one, now()).payload for one in settle(state, unsynced)]
     )
 
     for config in other_streams(fleet.name):
@@ -114,9 +110,29 @@ async def restore(fleet: Fleet, archive: Archive[Image]) -> int:
     for one in archive.messages:
         if one.stream == "dead":
             await jetstream.publish(subjects.dead(fleet.name), one.body)
-    config = (await fleet.log.info()).config
-    await jetstream.update_stream(config.evolve(subjects=[subjects.log(fleet.name), subject]))
+    await fleet.log.open(label)
     return tip.revision
+
+
+async def new_log(fleet: Fleet, first: int, label: Label, tries: int = 10) -> None:
+    """Put an empty, closed log in the place of the present one. A running worker may make its own first."""
+    closed = log_stream(fleet.name).evolve(
+        description=str(label), subjects=[restored_subject(fleet.name)], first_seq=first or None
+    )
+    for _ in range(tries):
+        await _delete(fleet, stream_name("log", fleet.name))
+        if (await ensure_stream(fleet.nats, closed, fleet.replicas)).description == closed.description:
+            return
+    raise Interrupted("a worker is running, and has made an empty log; stop it, and run this again")
+
+
+async def begin_log(fleet: Fleet, label: Label, image: Image) -> Tip:
+    """Have an empty, closed log start with a checkpoint of an image."""
+    await fleet.log.start_at(image.revision)
+    anchor = fleet.log.entry(RecordsKept(revision=image.revision, inbox=image.inbox), image.at or now())
+    tip = await fleet.log.restore(label.identity, image.revision - 1, [anchor.payload])
+    await fleet.checkpoints.save(image, tip, fleet.replicas)
+    return tip
 
 
 async def _delete(fleet: Fleet, stream: str) -> None:

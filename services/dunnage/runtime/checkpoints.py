@@ -41,6 +41,10 @@ _BYTES_A_SECOND = 2**20
 _BYTES_IN_MEMORY = 2**24
 
 
+class DamagedCheckpoint(Interrupted):
+    """A checkpoint is there, and cannot be read."""
+
+
 class Checkpoint(Struct, frozen=True):
     """An object's description."""
 
@@ -66,7 +70,31 @@ class Checkpoints:
         self.stream = f"OBJ_{self._bucket}"
 
     async def listed(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """Those that the log holds, oldest first."""
+        return [one for one in await self.stored() if await self._log.holds(one.tip)]
+
+    async def check(self) -> None:
+        """Raises `Damaged` unless the log agrees with every checkpoint, and can be folded from one."""
+        info = await self._log.info()
+        for checkpoint in await self.stored():
+            # A log without an identity may have been made anew beside the checkpoints of an earlier one.
+            if self._log.label.identity or not info.created or checkpoint.at >= info.created:
+                await self._log.vouches_for(checkpoint.tip, "a checkpoint")
+        await self._log.stop_if(self.gap)
+
+    async def gap(self) -> str | None:
+        """Why the log cannot be folded to its end, if it cannot."""
+        stored = (await self._log.info()).state
+        if stored.last_seq and not stored.messages:
+            return "the log was purged"
+        if stored.messages and stored.messages <= stored.last_seq - stored.first_seq:
+            return "facts were removed from the middle of the log"
+        if stored.first_seq > 1 and not await self.listed():
+            return f"the log starts at revision {stored.first_seq}, and no checkpoint holds what came before"
+        return None
+
+    async def stored(self) -> list[Checkpoint]:
+        """All that are whole, whichever log they are of, oldest first."""
         try:
             objects = await self._read(lambda store: store.list(ignore_deletes=True))
         except NotFoundError:
@@ -76,10 +104,11 @@ class Checkpoints:
         chunks = (await self._jetstream.stream_info(self.stream, f"{prefix}>")).state.subjects or {}
         whole = (one for one in objects if chunks.get(f"{prefix}{one.nuid}") == one.chunks)
         found = (decode((one.description or "").encode(), Checkpoint) for one in whole)
-        return sorted([one for one in found if await self._log.holds(one.tip)], key=lambda one: one.revision)
+        return sorted(found, key=lambda one: one.revision)
 
     async def newest(self, empty: F) -> tuple[F, Tip]:
-        """With none, it is the empty state before the log's start."""
+        """With none, it is the empty state before the log's start. Raises `Damaged`."""
+        await self.check()
         listed = await self.listed()
         return (await self.fill(empty, listed[-1]), listed[-1].tip) if listed else (empty, Tip())
 
@@ -158,5 +187,5 @@ def _unpack(revision: int, packed: BufferedIOBase, empty: F) -> F:
         archive = Archive(Path(str(revision)), gzip.GzipFile("", "rb", fileobj=packed), empty)
         list(archive.facts())
     except BadFile as error:
-        raise Interrupted(f"the checkpoint at revision {revision} is damaged: {error.cause}") from None
+        raise DamagedCheckpoint(f"the checkpoint at revision {revision} is damaged: {error.cause}") from None
     return archive.base

@@ -53,7 +53,9 @@ class Fleet:
         return Mirror(self.log, self.snapshot, self.checkpoints)
 
     async def ensure_streams(self) -> None:
+        """Raises unless the log takes facts."""
         await ensure_streams(self.nats, self.name, self.replicas)
+        await self.log.require_open()
 
 
 @asynccontextmanager

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
+from nats.js import api
 from nats.js.errors import NotFoundError
 
 from dunnage.engine.state import State
+from dunnage.runtime.damage import check_log
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.heartbeat import Beat, Replica, beats
-from dunnage.runtime.streams import API_SECONDS, stream_name
+from dunnage.runtime.streams import API_SECONDS, SYNCING_SINCE, server_version, stream_name
 from dunnage.runtime.tasks import OUTAGES, now
 
 # Beyond these, being behind is a fault and no longer a burst of work. The alert rules have the same number.
@@ -81,7 +83,8 @@ def activity_of(state: State) -> Activity:
 
 
 async def examine(fleet: Fleet, state: State) -> Health:
-    """`state` is a recent one. Raises any of `OUTAGES` if NATS does not answer."""
+    """`state` is a recent one. Raises any of `OUTAGES` if NATS does not answer, or has lost something."""
+    await check_log(fleet)
     heard, revision = await beats(fleet), await fleet.log.last_revision()
     replicas = sorted(
         (one for beat in heard for one in beat.replicas), key=lambda one: (one.worker, one.process)
@@ -91,6 +94,7 @@ async def examine(fleet: Fleet, state: State) -> Health:
     redis, dead = await _redis_behind(fleet, revision), await fleet.dead.count()
     findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
     findings += _of_clocks(heard)
+    findings += _of_log(server_version(fleet.nats), (await fleet.log.info()).config)
     stopped = sorted(
         f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heard if beat.mismatch
     )
@@ -184,6 +188,17 @@ def _of_clocks(heard: Sequence[Beat]) -> Findings:
         if abs(seconds) > MAX_SKEW_SECONDS:
             side = "ahead of" if seconds > 0 else "behind"
             yield False, f"the clock of {place} is {abs(seconds):,.0f} s {side} the fleet's time"
+
+
+def _of_log(version: tuple[int, int, int], config: api.StreamConfig) -> Findings:
+    """NATS does not tell its clients whether `sync_interval: always` is set, only whether it could be."""
+    server = f"NATS {'.'.join(map(str, version))}"
+    if version < SYNCING_SINCE:
+        yield False, f"{server} cannot sync each write to disk, so a loss of power can lose facts; upgrade it"
+    elif config.storage == api.StorageType.MEMORY or config.persist_mode == api.PersistMode.ASYNC:
+        yield False, "the log's stream is set to acknowledge facts before they are on disk"
+    if (config.num_replicas or 1) > 1 and not config.allow_atomic:
+        yield False, f"the replicated log takes one fact at a time, since {server} gives it no atomic batches"
 
 
 def _of_state(state: State) -> Findings:

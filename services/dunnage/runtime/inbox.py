@@ -4,7 +4,7 @@ import json
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from difflib import get_close_matches
 from hashlib import sha256
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from msgspec import DecodeError, Raw, ValidationError
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
+from nats.js.errors import NotFoundError
 
 from dunnage.engine.rules import Invalid
 from dunnage.runtime.reader import Reader
@@ -28,6 +29,8 @@ _ASKING = "Dunnage-Asking"
 _DECISION = "Dunnage-Decision"
 # JetStream takes 64 KiB of headers.
 _MAX_DECISION = 16_384
+# The client reads a message's time in two ways, which round differently.
+ROUNDING = timedelta(microseconds=10)
 _LISTINGS = ("sync.listed", "sync.finished")
 
 
@@ -36,6 +39,27 @@ class Parsed(NamedTuple):
     # Stands for the event's source and id, if it has both.
     receipt: str | None
     time: datetime | None
+
+
+class Judged(NamedTuple):
+    """An event of the inbox. The server's time for it tells it from one that is given its sequence later."""
+
+    sequence: int
+    at: datetime
+
+    def __str__(self) -> str:
+        return f"{self.sequence} {self.at.isoformat()}"
+
+    @classmethod
+    def of(cls, message: Msg) -> "Judged":
+        return cls(message.metadata.sequence.stream, message.metadata.timestamp)
+
+    @classmethod
+    def parse(cls, text: str) -> "Judged | None":
+        sequence, _, at = text.partition(" ")
+        with suppress(ValueError):
+            return cls(int(sequence), datetime.fromisoformat(at))
+        return None
 
 
 def parse_event(event_type: str, payload: bytes) -> Parsed:
@@ -138,6 +162,14 @@ class Inbox:
 
     async def info(self) -> api.StreamInfo:
         return await self._jetstream.stream_info(self._stream)
+
+    async def has_replaced(self, judged: Judged) -> bool:
+        """Whether another event now has the sequence of one that was judged."""
+        try:
+            at = (await self._jetstream.get_msg(self._stream, judged.sequence)).time
+        except NotFoundError:
+            return False
+        return at is not None and abs(at - judged.at) > ROUNDING
 
     async def trim(self, judged: int) -> None:
         """Drop the events before `judged`, whose outcome is logged. Purging that too may take a newer one."""

@@ -15,7 +15,7 @@ from dunnage.runtime.checkpoints import Checkpoints
 from dunnage.runtime.log import Log, step
 from dunnage.runtime.snapshot import Snapshot
 from dunnage.runtime.tail import Tip
-from dunnage.runtime.tasks import REDIS_OUTAGES, describe
+from dunnage.runtime.tasks import REDIS_OUTAGES, Interrupted, describe
 from dunnage.runtime.telemetry import log
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact
@@ -39,7 +39,8 @@ class Mirror:
     @property
     def live(self) -> bool:
         """True while it follows the log, having reached its end since it was last out of touch."""
-        return self._following and monotonic() - self._looked_at < _FRESH_SECONDS
+        fresh = monotonic() - self._looked_at < _FRESH_SECONDS
+        return self._following and fresh and not self._log.label.damage
 
     async def follow(self) -> None:
         """Keep up with the log for ever."""
@@ -59,7 +60,7 @@ class Mirror:
         return self.state
 
     async def _read(self, *, for_ever: bool) -> None:
-        if self.tip.revision == 0 or not await self._log.holds(self.tip):
+        if not await self._is_sound() or self.tip.revision == 0:
             self.state, self.tip = await self._from_snapshot() or await self._from_checkpoint()
         self._looked_at, end = monotonic(), await self._log.last_revision()
         if not for_ever and self.tip.revision >= end:
@@ -73,12 +74,19 @@ class Mirror:
                     self._looked_at = monotonic()
                 self._following = for_ever and self.tip.revision >= end
                 self._announce()
-                for message in await reader.take():
+                if not (messages := await reader.take()) and not await self._is_sound():
+                    raise Interrupted("the log no longer has the mirror's revision")
+                for message in messages:
                     tip, event = step(self.tip, message)
                     self.state.apply(
                         Fact(inbox=self.state.inbox) if event is None else decode(event, _Logged).data
                     )
                     self.tip = tip
+
+    async def _is_sound(self) -> bool:
+        """Whether the log holds the mirror's last fact. Raises `Damaged`."""
+        await self._log.require_open()
+        return await self._log.vouches_for(self.tip, "a worker")
 
     async def _from_snapshot(self) -> tuple[State, Tip] | None:
         try:

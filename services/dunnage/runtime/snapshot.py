@@ -87,7 +87,7 @@ class Snapshot:
         Facts hold whole records, so folding in those that were logged meanwhile makes the pieces agree.
         """
         head, whole = await self._head()
-        if not (whole and await source.holds(first := _tip(head))):
+        if not (await source.vouches_for(first := _tip(head), "Redis") and whole):
             return None
         decoding, last = Decoding(first.revision, int(head.get(b"inbox", 0))), first
         for table in TABLES:
@@ -132,10 +132,13 @@ class Snapshot:
         return image, tip, self._is_whole(head, map(len, tables))
 
     async def keep(self, source: Log, checkpoints: Checkpoints) -> None:
-        """Follow the log from the head, for ever. Raises `Interrupted` if the snapshot changes under it."""
+        """Follow the log from the head, for ever. Raises `Interrupted` if the snapshot changes under it.
+
+        A snapshot that has facts which the log has lost is never overwritten.
+        """
         head, whole = await self._head()
         tip, inbox = _tip(head), int(head.get(b"inbox", 0))
-        if not (whole and await source.holds(tip)):
+        if not (await source.vouches_for(tip, "Redis") and whole):
             tip, inbox = await self._rebuild(head, checkpoints)
         history, tail = History(source, checkpoints), source.tail
         while True:
@@ -154,7 +157,7 @@ class Snapshot:
             head, whole = await self._head()
             if _tip(head) != tip or (tip.revision and not whole):
                 raise Interrupted(_CHANGED)
-            if not await source.holds(tip):
+            if not await source.vouches_for(tip, "Redis"):
                 raise Interrupted("the log no longer has the snapshot's revision")
 
     async def _advance(self, tip: Tip, facts: list[tuple[Tip, bytes]]) -> tuple[Tip, int]:
@@ -179,7 +182,15 @@ class Snapshot:
         return tip, spool.inbox
 
     async def revision(self) -> int:
-        return _tip((await self._head())[0]).revision
+        return (await self.tip()).revision
+
+    async def whole_revision(self) -> int:
+        """Its revision, or 0 if it lacks records."""
+        head, whole = await self._head()
+        return _tip(head).revision if whole else 0
+
+    async def tip(self) -> Tip:
+        return _tip((await self._head())[0])
 
     async def _head(self) -> tuple[Head, bool]:
         async with self._redis.pipeline(transaction=True) as transaction:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
@@ -16,9 +16,11 @@ from nats.js import api
 from nats.js.errors import APIError, BadRequestError, BucketNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
 
+from dunnage.runtime.log_identity import Damaged, Label, label_of, new_identity
 from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.telemetry import log
 from dunnage_schemas import subjects
-from dunnage_schemas.codec import decode
+from dunnage_schemas.codec import decode, encode
 
 T = TypeVar("T")
 
@@ -27,6 +29,8 @@ ACK_SECONDS = 5
 API_SECONDS = 2
 BURST = 256
 DEAD_LETTERS_KEPT = 10_000
+# The first server that appends in atomic batches, and the first that can sync each write to disk.
+BATCHING_SINCE, SYNCING_SINCE = (2, 12, 1), (2, 10, 0)
 _NAME_IN_USE = 10058
 _TOO_FEW_SERVERS = (10005, 10023, 10074)
 
@@ -40,6 +44,7 @@ def stream_name(kind: str, fleet: str) -> str:
 def log_stream(fleet: str) -> api.StreamConfig:
     return api.StreamConfig(
         name=stream_name("log", fleet),
+        description=str(Label(new_identity())),
         subjects=[subjects.log(fleet)],
         discard=api.DiscardPolicy.NEW,
         duplicate_window=5,
@@ -63,14 +68,52 @@ def other_streams(fleet: str) -> list[api.StreamConfig]:
 
 
 async def ensure_streams(nats: Client, fleet: str, replicas: int | None) -> None:
-    """Create what is missing. A stream that exists keeps whatever settings an operator gave it."""
-    check_open(fleet, await ensure_stream(nats, log_stream(fleet), replicas))
+    """Create what is missing. A stream that exists keeps whatever limits an operator gave it."""
+    found = await ensure_stream(nats, log_stream(fleet), replicas)
     for config in other_streams(fleet):
         await ensure_stream(nats, config, replicas)
+    if server_version(nats) >= BATCHING_SINCE and not (found.allow_atomic and found.subject_transform):
+        try:
+            await reconfigure(nats, stream_name("log", fleet), lambda config: _batching(fleet, config))
+        except APIError as error:
+            log.warning("the log cannot be set to take atomic batches", cause=error.description)
 
 
-def check_open(fleet: str, log: api.StreamConfig) -> None:
-    if log.subjects == [restored_subject(fleet)]:
+def server_version(nats: Client) -> tuple[int, int, int]:
+    version = nats.connected_server_version
+    return version.major, version.minor, version.patch
+
+
+def append_subject(fleet: str, event_type: str = ">") -> str:
+    """Where the ledger offers facts. The stream stores those that it takes under their public subjects."""
+    return f"dunnage.append.{fleet}.{event_type}"
+
+
+def _batching(fleet: str, config: dict[str, Any]) -> dict[str, Any] | None:
+    if config["subjects"] == [restored_subject(fleet)]:
+        return None
+    transform = {"src": append_subject(fleet), "dest": subjects.log(fleet)}
+    return {
+        "allow_atomic": True,
+        "subjects": list(dict.fromkeys([*config["subjects"], append_subject(fleet)])),
+        "subject_transform": config.get("subject_transform", transform),
+    }
+
+
+async def reconfigure(
+    nats: Client, stream: str, changes: Callable[[dict[str, Any]], dict[str, Any] | None]
+) -> None:
+    """Change some of a stream's settings. They pass as JSON, since the client drops unknown ones."""
+    jetstream = nats.jetstream(timeout=API_SECONDS)
+    config = (await jetstream._api_request(f"$JS.API.STREAM.INFO.{stream}", timeout=API_SECONDS))["config"]
+    if changed := changes(config):
+        await jetstream._api_request(f"$JS.API.STREAM.UPDATE.{stream}", encode(config | changed), ACK_SECONDS)
+
+
+def check_open(fleet: str, config: api.StreamConfig) -> None:
+    if damage := label_of(config).damage:
+        raise Damaged(damage)
+    if config.subjects == [restored_subject(fleet)]:
         raise Interrupted("the fleet is being restored; if that was broken off, run it again with --replace")
 
 
@@ -164,9 +207,10 @@ class _Bursts(dict[str, _Burst]):
 _BURSTS = WeakKeyDictionary[Client, _Bursts]()
 
 
-async def publish_burst(nats: Client, messages: Sequence[Outgoing]) -> list[int]:
+async def publish_burst(nats: Client, messages: Sequence[Outgoing], *, atomic: bool = False) -> list[int]:
     """Send without waiting in between, and return the stored sequences. Raises `Interrupted` at any refusal.
 
+    Of an `atomic` batch only the last message is acknowledged, so only its sequence is returned.
     nats-py's `publish_async` is not used, because a refusal never reaches its future.
     """
     if not messages:
@@ -177,11 +221,12 @@ async def publish_burst(nats: Client, messages: Sequence[Outgoing]) -> list[int]
         _BURSTS[nats] = bursts
     address = f"{bursts.address}.{next(bursts.numbers)}"
     seconds = ACK_SECONDS if len(messages) > 1 else API_SECONDS
-    burst = bursts[address] = _Burst(len(messages), asyncio.get_running_loop().create_future())
+    silent = len(messages) - 1 if atomic else 0
+    burst = bursts[address] = _Burst(len(messages) - silent, asyncio.get_running_loop().create_future())
     try:
         async with asyncio.timeout(seconds):
-            for subject, payload, headers in messages:
-                await nats.publish(subject, payload, reply=address, headers=headers)
+            for place, (subject, payload, headers) in enumerate(messages):
+                await nats.publish(subject, payload, reply="" if place < silent else address, headers=headers)
             refusal = await burst.outcome
     except TimeoutError:
         raise Interrupted(f"NATS did not acknowledge a message within {seconds} s") from None

@@ -16,6 +16,9 @@ _ANSWER_SECONDS = 2
 
 _READY = Gauge("dunnage_worker_ready", "1 while a worker works or stands by, having caught up.")
 _SERVER_UP = Gauge("dunnage_server_up", "1 if the server answered this process during the scrape.")
+_DAMAGED = Gauge(
+    "dunnage_storage_damaged", "1 while the fleet is stopped, because NATS has lost some of its data."
+)
 _MIRROR_LAG = Gauge("dunnage_mirror_lag_facts", "Logged facts that a worker's mirror has yet to fold.")
 _REDIS_LAG = Gauge("dunnage_redis_lag_facts", "Logged facts that Redis does not reflect yet.")
 _BACKLOG = Gauge("dunnage_inbox_backlog_events", "Stored events that the ledger has yet to judge.")
@@ -34,6 +37,7 @@ async def of_workers(fleet: Fleet, contexts: Sequence[FleetContext]) -> list[Sam
     end, stored = await asyncio.gather(_asked(fleet.log.last_revision()), _asked(fleet.snapshot.revision()))
     samples = [_SERVER_UP(end is not None, server="nats"), _SERVER_UP(stored is not None, server="redis")]
     samples += (_SKEW(seconds, clock=clock) for clock, seconds in fleet.clock.skews().items())
+    samples.append(_DAMAGED(bool(fleet.log.label.damage)))
     for context in contexts:
         samples.append(_READY(end is not None and context.ready(), worker=context.worker, mode=context.mode))
         # A worker that needs no mirror has none loaded.

@@ -1,10 +1,10 @@
 """The watcher: publishes to the inbox what the platform reports."""
 
-import asyncio
 from functools import partial
 
 from dunnage.runtime.application import Worker
 from dunnage.runtime.context import FleetContext
+from dunnage.runtime.damage import stop_when_damaged
 from dunnage.runtime.link import Link
 from dunnage.runtime.ports import Watcher
 from dunnage.runtime.tasks import alongside, persist
@@ -34,7 +34,8 @@ async def run(context: FleetContext) -> None:
         if platform.surveyor:
             watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
         async with alongside(*(persist("a watch", one) for one in watches)):
-            await asyncio.Event().wait()
+            # After a recovery the platform has to be listed again.
+            await stop_when_damaged(context.fleet)
 
 
 WORKER = Worker(run, mirrored=lambda platform: platform.surveyor)

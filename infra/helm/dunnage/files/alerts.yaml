@@ -18,6 +18,12 @@ groups:
         annotations:
           summary: No ledger leads {{ $labels.fleet }}, so nothing is decided.
 
+      - alert: DunnageStorageDamaged
+        expr: max by (fleet) (dunnage_storage_damaged) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: NATS has lost data of {{ $labels.fleet }}, which is stopped until `dunnage recover` is run.
+
       # It knows a worker from having seen it, so one that is taken away on purpose alerts for a day.
       - alert: DunnageWorkerDown
         expr: >-

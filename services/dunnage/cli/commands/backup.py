@@ -1,4 +1,4 @@
-"""`backup` and `restore`."""
+"""`backup`, `restore` and `recover`."""
 
 import sys
 from pathlib import Path
@@ -12,6 +12,7 @@ from dunnage.cli.options import Config, FleetName
 from dunnage.files.archive import open_archive
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.runtime import backup as storage
+from dunnage.runtime import recovery
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import LIFE_SECONDS, is_held
 
@@ -56,6 +57,37 @@ def restore(
             return await storage.restore(fleet, archive)
 
     print(f"Restored through revision {with_fleet(config, fleet, work)}. Start the workers.")
+
+
+def recover(
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only say what is damaged, and which copy is best.")
+    ] = False,
+    empty: Annotated[bool, Option("--empty", help="Start the fleet anew, whatever copies are left.")] = False,
+    config: Config = None,
+    fleet: FleetName = None,
+) -> None:
+    """Start a fleet again after NATS has lost some of its data, from the best copy that is left."""
+
+    async def work(fleet: Fleet) -> None:
+        if (damage := await recovery.find_damage(fleet)) is None:
+            print("Nothing is damaged, so nothing was changed.")
+            return
+        print(f"The fleet is stopped, because {damage}.")
+        found = await recovery.assess(fleet, damage)
+        if empty:
+            found = found._replace(best=recovery.no_copy(), log_is_whole=False)
+        elif revision := found.best.tip.revision:
+            print(f"The best copy is from {found.best.source}, at revision {revision} of {found.reached}.")
+        else:
+            raise Failure("no copy of the fleet is left; use `dunnage restore`, or --empty to start anew")
+        if dry_run and not found.log_is_whole:
+            print("Recovering drops the log's history. `dunnage replay --export` keeps what is left of it.")
+        if not dry_run:
+            print(f"Recovered at revision {await recovery.recover(fleet, found)}.")
+            print("A watched fleet is listed again. If you publish the events yourself, publish a sync now.")
+
+    with_fleet(config, fleet, work)
 
 
 def _checked(file: Path) -> int:

@@ -7,6 +7,7 @@ from dunnage.cli.errors import Failure
 from dunnage.cli.options import Config, FleetName, Format, Output
 from dunnage.cli.settings import read_settings
 from dunnage.cli.terminal import counted, print_json, print_table, say
+from dunnage.runtime.damage import check_inbox
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.health import Health, examine, out_of_reach
 
@@ -15,7 +16,8 @@ def status(output: Output = Format.table, config: Config = None, fleet: FleetNam
     """Say whether a fleet is healthy, and what it is doing. Exits with 1 if it is not."""
 
     async def read(fleet: Fleet) -> Health:
-        return await examine(fleet, await fleet.mirror.catch_up())
+        await check_inbox(fleet, fleet.mirror)
+        return await examine(fleet, fleet.mirror.state)
 
     try:
         health = with_fleet(config, fleet, read)

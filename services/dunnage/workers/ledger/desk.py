@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from dunnage.engine.rules import holds, rewinding, upkeep
 from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.engine.state import Speculation
+from dunnage.runtime.damage import check_log
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
 from dunnage.runtime.mirror import Mirror
@@ -19,18 +20,18 @@ from dunnage.runtime.reader import BATCH
 from dunnage.runtime.tasks import OUTAGES, now
 from dunnage.runtime.telemetry import log
 from dunnage.workers.ledger.batch import Batch
+from dunnage.workers.ledger.position import InboxPosition
 from dunnage.workers.ledger.progress import LONG_AGO, Progress
 from dunnage.workers.ledger.report import report
 from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.facts import RecordsKept
 from dunnage_schemas.proposals import Request, Verdict
 
 _SWEEP_EVERY = timedelta(seconds=30)
 _BEHIND_AFTER = timedelta(seconds=2)
-_TRIM_EVERY = 1000
-_TRIM_WITHIN = timedelta(seconds=1)
 _REFUSALS_KEPT = 1000
-# Such a log takes one fact at a time, and proposals wait for the round.
-_REPLICATED_BATCH = 32
+# For a log that takes one fact at a time, since proposals wait for the round.
+_SLOW_BATCH = 32
 # Its sender has asked again, or given up, by then.
 _REQUEST_LIFE = timedelta(seconds=10)
 
@@ -41,8 +42,8 @@ class Desk:
         self._fleet, self._mirror = fleet, mirror
         self._requests: list[tuple[Msg, Request[Raw], datetime]] = []
         self._refused_events: dict[int, str] = {}
-        self._heard_at = self._swept_at = self._trimmed_at = self._started_at = now()
-        self._trimmed, self._progress = 0, Progress(fleet)
+        self._heard_at = self._swept_at = self._started_at = now()
+        self._position, self._progress = InboxPosition(fleet, mirror), Progress(fleet)
         self._lease: Lease
 
     async def serve(self, lease: Lease) -> None:
@@ -62,7 +63,8 @@ class Desk:
             try:
                 self.open = True
                 while True:
-                    messages = await reader.take(_REPLICATED_BATCH if fleet.log.replicated else BATCH)
+                    messages = await reader.take(_SLOW_BATCH if fleet.log.is_slow else BATCH)
+                    await self._position.follow(messages)
                     await self._progress.look(reader, self._mirror.state.inbox)
                     await self._round(messages)
                     await asyncio.sleep(0)
@@ -74,7 +76,9 @@ class Desk:
     async def _take_over(self) -> None:
         """Catch up, log the settings, and bring back stored times that lie in the future."""
         fleet, settings = self._fleet, self._fleet.settings
-        state, inbox = await self._mirror.catch_up(), await fleet.inbox.info()
+        await check_log(fleet)
+        await self._position.take_over()
+        state, inbox = self._mirror.state, await fleet.inbox.info()
         setup = Setup(
             inbox=inbox.config.description or "",
             watched=fleet.platform.watcher is not None,
@@ -84,7 +88,7 @@ class Desk:
         )
         with state.speculation() as speculation:
             if state.status.inbox != setup.inbox or state.inbox > inbox.state.last_seq:
-                state.inbox = self._trimmed = 0
+                state.inbox = 0
                 self._refused_events.clear()
             batch = Batch(fleet, state, now(), partial(self._commit_piece, speculation))
             await batch.rule(configure(state, setup, now()))
@@ -112,6 +116,8 @@ class Desk:
             if sweeping := moment - self._swept_at > _SWEEP_EVERY:
                 self._swept_at = moment
                 await batch.rule(upkeep.expire(state, judged_until, self._started_at))
+            if not batch.entries and self._position.is_due():
+                await batch.rule(iter([RecordsKept()]))
             if messages or due or sweeping or batch.entries:
                 await self._commit(batch)
             speculation.commit()
@@ -121,12 +127,7 @@ class Desk:
             await message.respond(
                 encode(Verdict(revision=state.revision, refused=refused, refused_events=events))
             )
-        # Whatever has been judged is trimmed within a second, so that an inbox with a limit takes more.
-        untrimmed = state.inbox - self._trimmed
-        if untrimmed > _TRIM_EVERY or (untrimmed > 1 and moment - self._trimmed_at > _TRIM_WITHIN):
-            await self._lease.confirm()
-            await self._fleet.inbox.trim(state.inbox)
-            self._trimmed, self._trimmed_at = state.inbox, moment
+        await self._position.trim(self._lease)
 
     def _due_requests(self, judged: int, moment: datetime) -> list[tuple[Msg, Request[Raw]]]:
         live = [waiting for waiting in self._requests if moment - waiting[2] < _REQUEST_LIFE]
@@ -146,5 +147,6 @@ class Desk:
         self._refused_events |= {sequence: why[:500] for sequence, why in batch.refused_events.items()}
         for sequence in list(self._refused_events)[:-_REFUSALS_KEPT]:
             del self._refused_events[sequence]
-        self._mirror.tip = await fleet.log.append(self._mirror.tip, batch.entries)
+        self._mirror.tip = await fleet.log.append(self._mirror.tip, batch.entries, self._position.last)
+        self._position.logged(batch.entries)
         report(fleet.name, batch)
