@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from dunnage.cli import logins
+from dunnage.cli.servers import SYNC_ALWAYS
 
 # The user of the image.
 _WORKER = 10001
@@ -27,7 +28,7 @@ def prepare(
     _give(host_data, owner.st_uid, owner.st_gid)
     host_data.chmod(0o700)
     for server, variable, port, settings in (
-        ("nats", "DUNNAGE_NATS_URL", nats_port, logins.nats_settings),
+        ("nats", "DUNNAGE_NATS_URL", nats_port, lambda login: SYNC_ALWAYS + logins.nats_settings(login)),
         ("redis", "DUNNAGE_REDIS_URL", redis_port, logins.redis_settings),
     ):
         login = logins.generated_login(shared, server)
