@@ -5,6 +5,7 @@ import json
 
 import httpx
 import pytest
+from structlog.testing import capture_logs
 
 from dunnage.cli.servers import free_port, port_is_free
 from tests.support import audit
@@ -222,6 +223,31 @@ async def test_no_replica_permits_more_than_is_logged_whichever_worker_is_away(c
     finally:
         await asyncio.to_thread(live.servers.nats.start)
     assert "2Gi" in (await cluster.get(VM, "db"))["metadata"]["annotations"][REQUESTED]
+
+
+async def test_an_agent_that_misses_its_answer_keeps_the_room_of_its_last_permit(
+    cluster, live, neon, http, port
+):
+    await cluster.create(vm_node("n1"), scaling_vm("db", 2))
+    await live.start()
+    runner = await running(live, neon, "db")
+
+    async def is_permitted():
+        return await permit_for(http, runner, units(16)) == units(16)
+
+    await eventually(is_permitted)
+    # The node has no more CPU, so the answer takes a second.
+    body = json.dumps(request(runner, (5000, 2 * GIB), units(16))).encode()
+    with capture_logs() as logs:
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"POST / HTTP/1.1\r\nHost: dunnage\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        await writer.drain()
+        writer.close()
+        await eventually(lambda: any("keeps its room" in entry["event"] for entry in logs))
+    annotations = (await cluster.get(VM, "db"))["metadata"]["annotations"]
+    assert read(json.loads(annotations[REQUESTED])) == (5000, 16 * GIB)
+    assert await permit_for(http, runner, units(2), units(16)) == units(2)
+    await live.until(lambda state: state.accounts["n1"].reserved["memory"] == 2 * GIB)
 
 
 async def test_a_scheduler_that_only_observes_writes_nothing_for_an_agent(cluster, dunnage, http, port):
