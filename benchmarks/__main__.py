@@ -17,6 +17,7 @@ NAMES = (
     "planners",
     "consolidation",
     "takeover",
+    "sweep",
     "packing",
 )
 

@@ -16,7 +16,7 @@ from dunnage.engine.shape import selects, terms_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
 from dunnage_schemas.codec import convert
-from dunnage_schemas.inbound import MoveFinish, WorkloadRemoval
+from dunnage_schemas.inbound import MoveFinish, RemovalConfirmation, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import PlanMove
@@ -55,6 +55,7 @@ def fleet(seed: int) -> State:
     for name, record in sorted(state.workloads.items()):
         stays = chance.random() < staying and record.node
         judge.observe(state, as_reported(record, Workload) if stays else WorkloadRemoval(name=name), NOW)
+    judge.observe(state, RemovalConfirmation(), NOW)
     judge.observe(state, Policy(consolidate=True), NOW)
     return state
 

@@ -125,6 +125,18 @@ tests:
           - exp_labels: {severity: critical, fleet: a, condition: stale}
             exp_annotations: {summary: "The fleet a is stale, so nothing is decided."}
 
+  - name: Held removals alert until they are confirmed
+    interval: 1m
+    input_series:
+      - {series: 'dunnage_brake{fleet="a", kind="workloads"}', values: 0 1x4 0x4}
+    alert_rule_test:
+      - alertname: DunnageRemovalsHeld
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, fleet: a}
+            exp_annotations: {summary: "Much of a seems to be gone, so no pool shrinks until that is confirmed."}
+      - {alertname: DunnageRemovalsHeld, eval_time: 8m}
+
   - name: A backlog alerts, but not a burst
     interval: 1m
     input_series:

@@ -13,6 +13,7 @@ from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import (
     Drainer,
     Explanation,
+    HeldRemoval,
     Move,
     NodeRecord,
     Outcome,
@@ -45,6 +46,7 @@ class Changes(Schema, frozen=True, kw_only=True):
     tombstones: dict[str, Tombstone | None] = {}
     # When an event with a source and id was applied.
     receipts: dict[str, datetime | None] = {}
+    removals: dict[str, HeldRemoval | None] = {}
 
 
 TABLES: tuple[str, ...] = Changes.__struct_fields__
@@ -282,7 +284,7 @@ class MetricRecorded(Fact, frozen=True, kw_only=True):
 
 
 class StatusChanged(Fact, frozen=True, kw_only=True):
-    """The fleet was configured, paused or resumed, began or ended a sync, or went stale or fresh."""
+    """The fleet was configured, or a pause, a sync, a brake or staleness began or ended."""
 
     TYPE = "status.changed"
     reason: str

@@ -56,6 +56,8 @@ class Listing(Schema, frozen=True, kw_only=True):
     version: Integer | None = None
     # What the versions are counted by, such as one cluster. When it changes, old versions protect nothing.
     origin: Text | None = None
+    # Its sender vouches for it, so what it lacks is removed however much that is.
+    confirmed: bool = False
 
 
 class SyncListing(Listing, frozen=True, kw_only=True):
@@ -216,6 +218,10 @@ class ResumeRequest(Schema, frozen=True, kw_only=True):
     """End a pause."""
 
 
+class RemovalConfirmation(Schema, frozen=True, kw_only=True):
+    """The workloads and nodes whose removal is held are really gone."""
+
+
 INBOUND: dict[str, type[Schema]] = {
     "node.observed": Node,
     "node.removed": NodeRemoval,
@@ -247,6 +253,7 @@ INBOUND: dict[str, type[Schema]] = {
     "undrain.requested": UndrainRequest,
     "pause.requested": PauseRequest,
     "resume.requested": ResumeRequest,
+    "removals.confirmed": RemovalConfirmation,
 }
 TYPE_OF = {kind: name for name, kind in INBOUND.items()}
 

@@ -10,7 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from dunnage_schemas.base import Schema
-from dunnage_schemas.inbound import MAX_EVENT, Listing
+from dunnage_schemas.inbound import MAX_EVENT, Listing, PoolSurvey
+from dunnage_schemas.model import Pool, Template, Workload
+from dunnage_schemas.policy import Policy
 
 # Of maps and lists inside each other.
 MAX_DEPTH = 64
@@ -20,6 +22,27 @@ MAX_ENTRIES = 4096
 MAX_ITEMS = 16_384
 # Each resource that a node offers takes a column as long as the fleet.
 MAX_RESOURCES = 256
+# The use of each device is kept by its number. This many may be on one node, or held by one workload.
+MAX_DEVICES = 4096
+
+# The ledger checks these on a fleet as a whole.
+MAX_FLEET_RESOURCES = 512
+MAX_FLEET_DEVICES = 1_000_000
+MAX_HELD_DEVICES = 2_000_000
+MAX_POOLS = 300
+MAX_SYNCS = 100
+MAX_SOURCES = 100
+
+# Planners seat every slot of headroom, and test every node against every group and rule.
+MAX_SLOTS = 10_000
+MAX_HEADROOM_ENTRIES = 100
+MAX_GROUPS = 100
+MAX_ASSIGNMENTS = 1000
+MAX_OVERCOMMIT_RULES = 256
+MAX_PIPELINES = 256
+
+# The path of something, a noun for what is counted there, how many there are, and the limit.
+Size = tuple[str, str, int, int]
 
 _BY_RESOURCE = frozenset({"capacity", "devices", "requests", "reserved", "templateDefaults"})
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
@@ -49,7 +72,51 @@ def excess(report: Schema, written: bytes, *, spare: int = 0) -> tuple[str, str]
         return None
     if len(written) > MAX_EVENT - spare:
         return "", f"too large for one event: {len(written)} bytes, and the limit is {MAX_EVENT - spare}"
-    return next(_crowded(report, "", ""), None) if written.count(b",") >= MAX_RESOURCES else None
+    if written.count(b",") >= MAX_RESOURCES and (found := next(_crowded(report, "", ""), None)):
+        return found
+    for path, noun, count, limit in _sizes(report):
+        if count > limit:
+            return path, f"it has {count} {noun}, and the limit is {limit}"
+    return None
+
+
+def policy_sizes(policy: Policy) -> list[Size]:
+    groups = policy.assignment_groups
+    return [
+        (".headroom", "entries of headroom", len(policy.headroom), MAX_HEADROOM_ENTRIES),
+        (".headroom", "slots of headroom", sum(entry.count for entry in policy.headroom), MAX_SLOTS),
+        (".assignmentGroups", "assignment groups", len(groups), MAX_GROUPS),
+        (
+            ".assignmentGroups",
+            "assignments",
+            sum(len(group.assignments) for group in groups),
+            MAX_ASSIGNMENTS,
+        ),
+        (".overcommit", "overcommit rules", len(policy.overcommit), MAX_OVERCOMMIT_RULES),
+        (".pipelines", "pipelines", len(policy.pipelines), MAX_PIPELINES),
+        (
+            ".autoscaler.templateDefaults",
+            "template defaults",
+            len(policy.autoscaler.template_defaults),
+            MAX_RESOURCES,
+        ),
+    ]
+
+
+def _sizes(report: Schema, path: str = "") -> list[Size]:
+    """The numbers that cost far more to hold than to write."""
+    match report:
+        case Workload() if report.devices:
+            return [(".devices", "devices", sum(map(len, report.devices.values())), MAX_DEVICES)]
+        case Template():
+            return [(f"{path}.devices", "devices", sum(report.devices.values()), MAX_DEVICES)]
+        case Pool():
+            return _sizes(report.template, f"{path}.template")
+        case PoolSurvey(settings=Pool() as settings):
+            return _sizes(settings, ".settings")
+        case Policy():
+            return policy_sizes(report)
+    return []
 
 
 def check(report: Schema, written: bytes, *, spare: int = 0) -> None:

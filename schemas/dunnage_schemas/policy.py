@@ -146,8 +146,25 @@ class Autoscaling(Scaling, frozen=True, kw_only=True):
     template_defaults: Resources = NOTHING
 
 
+class Brakes(Schema, frozen=True, kw_only=True):
+    """When removals are in doubt, and how fast pools may change."""
+
+    # A loss is in doubt when it is more than both this share of the fleet and the number for its kind.
+    share: Share = 0.5
+    workloads: Count = 50
+    nodes: Count = 10
+    # How long a run of named removals is in doubt, if nothing confirms or contradicts it.
+    hold_for: Duration = Duration(minutes=30)
+    # In each period, all pools together may add and remove this many nodes, or this share if that is more.
+    period: Duration = Duration(minutes=5)
+    add_nodes: Count = 100
+    add_share: Share = 0.5
+    remove_nodes: Count = 20
+    remove_share: Share = 0.2
+
+
 class Policy(Schema, frozen=True, kw_only=True):
-    """Every key is optional. A feature whose key is absent is off, except for the spreading of replicas."""
+    """Every key is optional. A feature whose key is absent is off, except for spreading and the brakes."""
 
     pipeline: Name = "pack"
     pipelines: dict[Name, PipelineSpec] = {}
@@ -167,6 +184,7 @@ class Policy(Schema, frozen=True, kw_only=True):
     assignment_groups: tuple[AssignmentGroup, ...] = ()
     headroom: tuple[Headroom, ...] = ()
     autoscaler: Autoscaling = Autoscaling()
+    brakes: Brakes = Brakes()
 
     def __post_init__(self) -> None:
         _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))

@@ -10,6 +10,7 @@ from dunnage_schemas.model import Mark, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
+Kind = Literal["workloads", "nodes"]
 Drainer = Literal["operator", "descheduler", "autoscaler"]
 
 
@@ -218,6 +219,46 @@ class Sync(Schema, frozen=True, kw_only=True):
     deadline: datetime
 
 
+class Peak(Schema, frozen=True, kw_only=True):
+    """How many workloads or nodes a fleet had of late, less those that were expected to go."""
+
+    count: int
+    at: datetime
+
+
+class Brake(Schema, frozen=True, kw_only=True):
+    """Removals of one kind are in doubt, and no pool shrinks."""
+
+    reason: str
+    # When it came on. Only a listing that began later, or has a higher version, can confirm anything.
+    revision: int
+    version: int | None = None
+    # When named removals stand unless they have been contradicted. Those of a listing never do by themselves.
+    until: datetime | None = None
+
+
+class HeldRemoval(Schema, frozen=True, kw_only=True):
+    """A removal that waits to be confirmed."""
+
+    kind: Kind
+    name: str
+    uid: str | None = None
+    version: int | None = None
+    # The fact that held it.
+    revision: int
+    # An event named the object. Otherwise a listing lacked it.
+    named: bool = False
+
+
+class Resizes(Schema, frozen=True, kw_only=True):
+    """What the pools have been asked to add and to remove `since` a time at which the fleet had `nodes`."""
+
+    since: datetime
+    nodes: int
+    added: int = 0
+    removed: int = 0
+
+
 class Status(Schema, frozen=True, kw_only=True):
     """The one record about the fleet as a whole."""
 
@@ -233,6 +274,9 @@ class Status(Schema, frozen=True, kw_only=True):
     seeds: dict[str, str] = {}
     # What the platform's last listing said that its versions are counted by.
     origin: str | None = None
+    peaks: dict[Kind, Peak] = {}
+    brakes: dict[Kind, Brake] = {}
+    resizes: Resizes | None = None
 
 
 class Tombstone(Schema, frozen=True, kw_only=True):

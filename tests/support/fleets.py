@@ -9,7 +9,7 @@ from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.overcommit import Overcommit
 from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.engine.rules import judge, upkeep
+from dunnage.engine.rules import brakes, judge, upkeep
 from dunnage.engine.sizing import size_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
@@ -83,6 +83,7 @@ class Fleet:
         for event in flat(events):
             self.facts += judge.observe(self.state, event, self.now, **envelope)
         self.facts += judge.settle(self.state, upkeep.review_moves(self.state, self.now))
+        self.facts += judge.settle(self.state, brakes.review(self.state, self.now, self.now))
         return [fact.TYPE for fact in self.facts[before:]]
 
     def accept(self, *proposals):

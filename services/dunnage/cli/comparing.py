@@ -5,7 +5,8 @@ from pathlib import Path
 
 from dunnage.cli.errors import BadInput
 from dunnage.cli.terminal import plain, print_table, progress, say, warn
-from dunnage.engine.steps.catalog import PIPELINES, policy_faults
+from dunnage.engine.rules.bounds import given_policy_faults
+from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.files.documents import read_document
 from dunnage.simulation.results import Comparison, Result
 from dunnage.simulation.run import Watch
@@ -63,5 +64,5 @@ def named_policies(given: list[str]) -> dict[str, Policy]:
         elif path.name == word != "-" and not path.suffix and not path.exists():
             raise BadInput(f"--policy {word}: this is neither a file nor one of {', '.join(PIPELINES)}")
         else:
-            policies[name] = read_document(path, Policy, warn=warn, check=policy_faults)
+            policies[name] = read_document(path, Policy, warn=warn, check=given_policy_faults)
     return policies

@@ -9,7 +9,8 @@ from dunnage.cli.errors import BadInput
 from dunnage.cli.kubernetes import read_cluster
 from dunnage.cli.openstack import with_cloud
 from dunnage.cli.terminal import warn
-from dunnage.engine.steps.catalog import policy_faults
+from dunnage.engine.rules import bounds
+from dunnage.engine.rules.bounds import given_policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.fleet import read_fleet
 from dunnage.platforms.kubernetes.dump import Dump, fleet_of
@@ -44,7 +45,7 @@ def fleet_to_plan(
     dump = Dump()
     fleet = read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim)
     if policy:
-        fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=policy_faults))
+        fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=given_policy_faults))
     if cloud and (cluster or dump.claimed):
         raise BadInput("a plan is for one fleet: give --cloud or a Kubernetes cluster, not both")
     if cloud:
@@ -66,11 +67,13 @@ def fleet_to_plan(
 
 def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:
     if fleet.policy:
-        yield from ((f"policy.{path}", cause) for path, cause in policy_faults(fleet.policy))
-        yield from _excesses("policy", fleet.policy)
+        yield from (
+            (f"policy.{path}".rstrip("."), cause) for path, cause in given_policy_faults(fleet.policy)
+        )
     for key in ("nodes", "workloads", "pools"):
         for number, report in enumerate(getattr(fleet, key)):
             yield from _excesses(f"{key}[{number}]", report)
+    yield from bounds.faults(fleet)
 
 
 def _excesses(path: str, report: Schema) -> list[tuple[str, str]]:

@@ -15,6 +15,7 @@ from dunnage.cli.errors import BadInput, Failure
 from dunnage.cli.options import Config, FleetName
 from dunnage.cli.terminal import plain
 from dunnage.engine.errors import UnknownStep
+from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadFile, BadValue
 
 # Each module of `commands`, with its heading in the help and its commands.
@@ -23,7 +24,7 @@ _COMMANDS = {
     "status": ("Use", ("status",)),
     "apply": ("Use", ("apply",)),
     "read": ("Use", ("get", "explain", "export")),
-    "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume")),
+    "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume", "confirm")),
     "dead": ("Operate", ("dead", "resend")),
     "backup": ("Operate", ("backup", "restore", "recover")),
     "events": ("Use", ("events",)),
@@ -105,7 +106,7 @@ def _hiding(package: str) -> Iterator[None]:
 def main() -> None:
     try:
         _app(sys.argv[1:])(prog_name="dunnage")
-    except (BadInput, BadFile, BadValue, Failure, UnknownStep) as error:
+    except (BadInput, BadFile, BadValue, Failure, Invalid, UnknownStep) as error:
         first, *details = error.args if isinstance(error, Failure) else [error]
         print(f"error: {plain(first)}", *(f"  {plain(line)}" for line in details), sep="\n", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInput | BadFile | BadValue) else 1)
+        sys.exit(2 if isinstance(error, BadInput | BadFile | BadValue | Invalid) else 1)

@@ -14,7 +14,7 @@ from dunnage.cli.errors import BadInput
 from dunnage.cli.logins import with_saved_login
 from dunnage.cli.openstack import CloudEntry
 from dunnage.cli.terminal import warn
-from dunnage.engine.steps.catalog import policy_faults
+from dunnage.engine.rules.bounds import given_policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
@@ -215,7 +215,7 @@ def _faults(settings: Settings) -> Iterator[tuple[str, str]]:
             check_fleet_name(name)
         except ValueError as error:
             yield f"fleets.{name}", str(error)
-        for path, cause in policy_faults(fleet.policy) if fleet.policy else ():
+        for path, cause in given_policy_faults(fleet.policy) if fleet.policy else ():
             yield f"fleets.{name}.policy.{path}", cause
         if fleet.policy and fleet.lacks_hypervisors and (blind := why_blind(fences_of(fleet.policy))):
             yield f"fleets.{name}.policy", blind

@@ -8,6 +8,7 @@ from dunnage.engine.indexes import Index, count
 from dunnage.engine.mix import Mix
 from dunnage.engine.neighbours import Neighbours
 from dunnage.engine.selections import Selections
+from dunnage_schemas.limits import MAX_DEVICES
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import WorkloadRecord
@@ -78,9 +79,11 @@ class Account:
             _count_all(self.ballast, charged, sign)
         elif workload.step:
             _count_all(self.unmet, unmet(workload), sign)
-        for resource, numbers in (workload.target_devices if incoming else workload.devices).items():
-            for number in numbers:
-                count(self.devices, (resource, number), sign * min(charged.get(resource, 0), WHOLE))
+        devices = workload.target_devices if incoming else workload.devices
+        if devices and sum(map(len, devices.values())) <= MAX_DEVICES:
+            for resource, numbers in devices.items():
+                for number in numbers:
+                    count(self.devices, (resource, number), sign * min(charged.get(resource, 0), WHOLE))
         if workload.group:
             count(self.members, workload.group, sign)
             if not leaving:

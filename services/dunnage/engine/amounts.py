@@ -29,6 +29,10 @@ def limits(node: Template) -> dict[str, int]:
     return offered
 
 
+def resource_names(node: Template) -> tuple[str, ...]:
+    return (*node.capacity, *node.devices)
+
+
 def watermarks(node: Node, fraction: float | None) -> dict[str, int]:
     """The load above which a node sheds workloads. Devices have none."""
     if fraction is None:

@@ -16,6 +16,7 @@ from dunnage.engine.alphabet import Alphabet
 from dunnage.engine.amounts import limits, watermarks
 from dunnage.engine.domains import Domains
 from dunnage.engine.indexes import count
+from dunnage_schemas.limits import MAX_DEVICES, MAX_FLEET_RESOURCES
 from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import WHOLE
@@ -73,6 +74,8 @@ class Columns:
         self.layout = 0
         # The values of nodes' metrics, by metric and project and then by node.
         self.metrics: dict[tuple[str, str | None], dict[str, float]] = {}
+        # The state counts here the resources that its nodes and pools name, also before a refresh.
+        self.known_resources: dict[str, int] = {}
         self._source = nodes
         self._stale: set[str] = set()
         self._allocate(0)
@@ -112,7 +115,9 @@ class Columns:
     def refresh(self) -> None:
         if not self._stale:
             return
-        if len(self._source) > len(self):
+        if len(self._source) > len(self) or (
+            self._omits and len(self.known_resources) <= MAX_FLEET_RESOURCES
+        ):
             self._allocate(len(self._source) * 9 // 8 + 8)
         self.clock += 1
         stale, self._stale = self._stale, set()
@@ -249,6 +254,8 @@ class Columns:
         self.resources: dict[str, Resource] = {}
         # How many rows have each resource. A column goes with the last of them.
         self._offered_by: dict[str, int] = {}
+        # Whether a resource has no column, and so counts as absent. Only data from before the limit has one.
+        self._omits = False
         # The resources that some node has had as devices.
         self.device_resources: set[str] = set()
         # What is free on each partly used device, a line for each, padded with zeros. Stale without devices.
@@ -275,7 +282,8 @@ class Columns:
         if node := self.nodes[row]:
             for name in (*node.capacity, *node.devices):
                 count(self._offered_by, name, -1)
-                column = self.resources[name]
+                if (column := self.resources.get(name)) is None:
+                    continue
                 column.limit[row] = column.reserved[row] = column.load[row] = 0
                 column.devices[row] = column.unused[row] = column.widest[row] = 0
                 column.watermark[row] = column.max_request[row] = CEILING
@@ -303,11 +311,15 @@ class Columns:
         self.population[row] = len(account.residents) + len(account.incoming)
         self.movable[row] = account.movable
         for name in (*node.capacity, *node.devices):
-            column = self.resources[name]
-            column.reserved[row] = min(account.reserved.get(name, 0), CEILING)
-            column.load[row] = min(account.load(name), CEILING)
+            if column := self.resources.get(name):
+                column.reserved[row] = min(account.reserved.get(name, 0), CEILING)
+                column.load[row] = min(account.load(name), CEILING)
+        # A node that was stored with more devices than the limit offers none, since accounts may omit them.
+        followed = sum(node.devices.values()) <= MAX_DEVICES
         for name, devices in node.devices.items():
-            used = [account.devices.get((name, number), 0) for number in range(devices)]
+            if name not in self.resources:
+                continue
+            used = [account.devices.get((name, number), 0) for number in range(devices * followed)]
             self.resources[name].unused[row] = used.count(0)
             self.resources[name].widest[row] = max(0, WHOLE - min(used, default=WHOLE))
             self._write_gaps(name, row, [WHOLE - amount for amount in used if 0 < amount < WHOLE])
@@ -330,13 +342,19 @@ class Columns:
         for name, limit in limits(node).items():
             count(self._offered_by, name, 1)
             if name not in self.resources:
+                crowded = min(len(self.resources) + 1, len(self.known_resources)) > MAX_FLEET_RESOURCES
+                if crowded and name not in ("cpu", "memory"):
+                    self._omits = True
+                    continue
                 self.resources[name] = Resource.blank(len(self))
             self.resources[name].limit[row] = min(limit, CEILING)
             if name in node.max_request:
                 self.resources[name].max_request[row] = node.max_request[name]
                 self.capped_resources.add(name)
         for name, watermark in watermarks(node, self.policy.watermark).items():
-            self.resources[name].watermark[row] = min(watermark, CEILING)
+            if name in self.resources:
+                self.resources[name].watermark[row] = min(watermark, CEILING)
         for name, devices in node.devices.items():
-            self.resources[name].devices[row] = devices
-            self.device_resources.add(name)
+            if name in self.resources:
+                self.resources[name].devices[row] = devices
+                self.device_resources.add(name)

@@ -19,6 +19,7 @@ from dunnage.engine.planners.grants import grant
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import try_placing
+from dunnage.engine.policies import unbraked
 from dunnage.engine.rules.judge import accept, observe
 from dunnage.engine.state import State
 from dunnage_schemas.base import Devices
@@ -134,7 +135,7 @@ def _without_waits(fleet: FleetFile) -> FleetFile:
     pools = tuple(
         replace(pool, scaling=replace(pool.scaling or Scaling(), **_NO_WAIT)) for pool in fleet.pools
     )
-    return replace(fleet, policy=replace(policy, moves=moves), pools=pools)
+    return replace(fleet, policy=replace(unbraked(policy), moves=moves), pools=pools)
 
 
 def _settle_grants(state: State, now: datetime) -> dict[str, Resources]:

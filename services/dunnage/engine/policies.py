@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.facts import CURRENT
-from dunnage_schemas.policy import Autoscaling, PipelineSpec, Policy, PolicyExtension, Step
+from dunnage_schemas.limits import MAX_HEADROOM_ENTRIES, MAX_SLOTS
+from dunnage_schemas.policy import Autoscaling, Brakes, PipelineSpec, Policy, PolicyExtension, Step
 from dunnage_schemas.quantities import Resources
 
 # The filters that keep tenants apart.
@@ -30,6 +31,11 @@ def distinct(steps: Iterable[Step]) -> tuple[Step, ...]:
         if step not in kept:
             kept.append(step)
     return tuple(kept)
+
+
+def unbraked(policy: Policy) -> Policy:
+    """The policy with no removal in doubt, and no limit on how fast pools change."""
+    return replace(policy, brakes=Brakes(share=1, add_nodes=1_000_000, remove_nodes=1_000_000))
 
 
 def as_policy(extension: PolicyExtension) -> Policy:
@@ -59,7 +65,16 @@ def extended(policy: Policy, part: Policy) -> Policy:
 def in_force(policies: Mapping[str, Policy]) -> Policy:
     """A tenant filter in any pipeline that a source adds is a fence, so no choice of pipeline avoids it."""
     parts = [policies[key] for key in sorted(policies.keys() - {CURRENT})]
-    policy = reduce(extended, parts, policies.get(CURRENT) or Policy())
+    policy = reduce(extended, parts, with_bounded_headroom(policies.get(CURRENT) or Policy()))
     added = sorted({name for part in parts for name in part.pipelines})
     fences = tenant_filters(policy.pipelines[name] for name in added)
     return replace(policy, fences=distinct((*policy.fences, *fences))) if fences else policy
+
+
+def with_bounded_headroom(policy: Policy) -> Policy:
+    """A policy that was stored before the limits existed counts only as far as they go."""
+    entries, left = [], MAX_SLOTS
+    for entry in policy.headroom[:MAX_HEADROOM_ENTRIES]:
+        entries.append(replace(entry, count=min(entry.count, left)))
+        left -= entries[-1].count
+    return policy if tuple(entries) == policy.headroom else replace(policy, headroom=tuple(entries))

@@ -68,6 +68,8 @@ class Sharing:
         for field, value in zip(_COMMON_VALUES, _common_values(workload), strict=True):
             if value:
                 force_setattr(workload, field, parts.setdefault(value, value))
+        for resource, numbers in workload.devices.items():
+            workload.devices[resource] = parts.setdefault(numbers, numbers)
         for field, one in zip(_OWN_MAPS, _own_maps(workload), strict=True):
             if not one:
                 force_setattr(workload, field, _EMPTY)

@@ -11,7 +11,7 @@ from dunnage.engine.state import State
 from dunnage_schemas.model import OWN_NAME, Node, Template
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.quantities import WHOLE, Resources
-from dunnage_schemas.records import NodeRecord, PoolRecord
+from dunnage_schemas.records import NodeRecord, PoolRecord, Resizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,25 @@ def timers_of(state: State, pool: PoolRecord) -> Timers:
 def has_settled(state: State, pool: PoolRecord, now: datetime) -> bool:
     """Whether enough time has passed since it grew for it to shrink."""
     return pool.grew_at is None or now - pool.grew_at >= timers_of(state, pool).delay_after_growth
+
+
+def recent_resizes(state: State, now: datetime) -> Resizes:
+    """Those of the present period, which begins with its first resize."""
+    last = state.status.resizes
+    current = last and last.since <= now < last.since + state.policy.brakes.period
+    return last if last and current else Resizes(since=now, nodes=len(state.nodes))
+
+
+def may_add(state: State, now: datetime) -> int:
+    """How many more nodes the pools may be asked for in this period."""
+    brakes, recent = state.policy.brakes, recent_resizes(state, now)
+    return max(0, max(brakes.add_nodes, int(brakes.add_share * recent.nodes)) - recent.added)
+
+
+def may_remove(state: State, now: datetime) -> int:
+    """How many more nodes the pools may be told to remove in this period."""
+    brakes, recent = state.policy.brakes, recent_resizes(state, now)
+    return max(0, max(brakes.remove_nodes, int(brakes.remove_share * recent.nodes)) - recent.removed)
 
 
 def members(state: State, pool: str) -> list[NodeRecord]:
@@ -98,7 +117,8 @@ def standstill(state: State, pool: PoolRecord, now: datetime) -> str | None:
 
 def lost_machines(state: State, pool: PoolRecord, now: datetime) -> list[str]:
     """Those that have had their time to join, and are to be given up now."""
-    return [] if state.status.paused or standstill(state, pool, now) else _overdue(state, pool, now)
+    kept = state.status.paused or state.braked or standstill(state, pool, now)
+    return [] if kept else _overdue(state, pool, now)
 
 
 def naming_labels(nodes: Iterable[Node]) -> set[str]:

@@ -14,22 +14,23 @@ from weakref import ref
 from msgspec.structs import astuple
 
 from dunnage.engine.accounts import Accounts
-from dunnage.engine.amounts import charge, is_leaving, limits
+from dunnage.engine.amounts import charge, is_leaving, limits, resource_names
 from dunnage.engine.backlog import Backlog
 from dunnage.engine.columns import Columns
 from dunnage.engine.explanations import Explanations
-from dunnage.engine.indexes import Index
+from dunnage.engine.indexes import Index, count
 from dunnage.engine.journal import Journal
 from dunnage.engine.matching import tags_of
 from dunnage.engine.pipeline import Pipeline
 from dunnage.engine.policies import in_force
 from dunnage.engine.sharing import Sharing
 from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
-from dunnage_schemas.model import Metric
+from dunnage_schemas.model import Metric, Template
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import (
+    HeldRemoval,
     Move,
     NodeRecord,
     PoolRecord,
@@ -72,6 +73,7 @@ class State:
         self.notes: dict[str, Note] = {}
         self.tombstones: dict[str, Tombstone] = {}
         self.receipts: dict[str, datetime] = {}
+        self.removals: dict[str, HeldRemoval] = {}
         self.tables: dict[str, MutableMapping[str, Any]] = {name: vars(self).get(name, {}) for name in TABLES}
 
         self.accounts = Accounts(self.workloads)
@@ -89,6 +91,10 @@ class State:
         self.moves_by_node = Index[str]()
         self.metrics_by_owner = Index[tuple[str, str]]()
         self.notes_by_worker = Index[str]()
+        # The names of the objects whose removal is held, by their kind and whether an event named them.
+        self.held = Index[tuple[str, bool]]()
+        # How many devices the nodes have, and on how many each workload is recorded, in all.
+        self.devices_offered = self.devices_held = 0
 
         self._columns = Columns(self.nodes, self.accounts)
         self._sharing = Sharing(self.nodes, self.workloads)
@@ -105,6 +111,11 @@ class State:
     def policy(self) -> Policy:
         """The fleet's own policy, with what other sources add to it."""
         return self._columns.policy
+
+    @property
+    def resource_names(self) -> dict[str, int]:
+        """How many nodes and pool templates name each resource."""
+        return self._columns.known_resources
 
     @property
     def columns(self) -> Columns:
@@ -129,6 +140,11 @@ class State:
         if status.syncs or not status.synced:
             return "the fleet is syncing"
         return f"the fleet is stale: nothing was heard for {status.stale_after}" if status.stale else None
+
+    @property
+    def braked(self) -> str | None:
+        """Why removals are in doubt, so that no pool may shrink, if they are."""
+        return " and ".join(brake.reason for _, brake in sorted(self.status.brakes.items())) or None
 
     def journal(self) -> Journal:
         journal = self._journal() if self._journal else None
@@ -227,12 +243,23 @@ class State:
 
     def _index_node(self, name: str, node: NodeRecord, present: bool) -> None:
         self._columns.enter(name, present)
+        self._index_offer(node, present)
+        self.devices_offered += sum(node.devices.values()) * (1 if present else -1)
         self.nodes_by_pool.file(node.pool, name, present)
         self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
         for owner in node.rejections:
             self.nodes_by_rejected.file(owner, name, present)
 
+    def _index_pool(self, _name: str, pool: PoolRecord, present: bool) -> None:
+        self._index_offer(pool.template, present)
+
+    def _index_offer(self, offer: Template, present: bool) -> None:
+        for resource in resource_names(offer):
+            count(self.resource_names, resource, 1 if present else -1)
+
     def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
+        if workload.devices:
+            self.devices_held += sum(map(len, workload.devices.values())) * (1 if present else -1)
         self.workloads_by_lineage.file(workload.lineage, name, present)
         self.accounts.neighbours.enter(workload, 1 if present else -1)
         self.accounts.mix.enter(workload, 1 if present else -1)
@@ -272,14 +299,19 @@ class State:
     def _index_note(self, key: str, note: Note, present: bool) -> None:
         self.notes_by_worker.file(note.worker, key, present)
 
+    def _index_removal(self, _key: str, removal: HeldRemoval, present: bool) -> None:
+        self.held.file((removal.kind, removal.named), removal.name, present)
+
 
 # Not bound to a state, which would then be part of a cycle, and outlive its use by much.
 _INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
     "nodes": State._index_node,
     "workloads": State._index_workload,
+    "pools": State._index_pool,
     "moves": State._index_move,
     "metrics": State._index_metric,
     "notes": State._index_note,
+    "removals": State._index_removal,
 }
 
 

@@ -19,13 +19,14 @@ from dunnage.runtime.scraping import Gauge, Sample
 from dunnage.runtime.settings import NodeMetrics
 from dunnage_schemas.model import PackState
 from dunnage_schemas.quantities import WHOLE, counts_bytes
-from dunnage_schemas.records import NodeRecord
+from dunnage_schemas.records import Kind, NodeRecord
 
 MOST_NAMED = {"resources": 16, "pools": 100, "groups": 20}
 _NODE_STATES = ("open", "draining", "cordoned", "not_ready")
 _BANDS = 10
 
 _CONDITION = Gauge("dunnage_fleet_condition", "1 while the fleet is syncing, stale or paused.")
+_BRAKE = Gauge("dunnage_brake", "1 while removals of workloads or nodes are in doubt.")
 _NODES = Gauge("dunnage_nodes", "Nodes, by whether they take workloads.")
 _BY_FULLNESS = Gauge("dunnage_nodes_by_fullness", "Nodes, by the share of CPU or memory in use, in tenths.")
 _OVER = Gauge("dunnage_nodes_over", "Nodes that are above their limit, or their watermark.")
@@ -49,6 +50,7 @@ def of_fleet(state: State, now: datetime) -> Iterator[Sample]:
     yield _CONDITION(bool(status.syncs) or not status.synced, condition="syncing")
     yield _CONDITION(status.stale, condition="stale")
     yield _CONDITION(status.paused, condition="paused")
+    yield from (_BRAKE(kind in status.brakes, kind=kind) for kind in get_args(Kind))
     yield from _nodes(state)
     yield from _resources(state)
     yield from _workloads(state, now)

@@ -14,6 +14,8 @@ from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.heartbeat import Beat, Replica, beats
 from dunnage.runtime.streams import API_SECONDS, SYNCING_SINCE, server_version, stream_name
 from dunnage.runtime.tasks import OUTAGES, now
+from dunnage_schemas.facts import CURRENT
+from dunnage_schemas.limits import MAX_FLEET_RESOURCES
 
 # Beyond these, being behind is a fault and no longer a burst of work. The alert rules have the same number.
 MAX_BEHIND = 5_000
@@ -204,6 +206,19 @@ def _of_log(version: tuple[int, int, int], config: api.StreamConfig) -> Findings
 def _of_state(state: State) -> Findings:
     if obstacle := state.undecidable:
         yield state.status.stale, f"nothing is decided, because {obstacle}"
+    for kind, brake in sorted(state.status.brakes.items()):
+        unlisted = len(state.held.of((kind, False)))
+        held = unlisted + len(state.held.of((kind, True)))
+        # Only what a listing lacked may wait for good.
+        yield (
+            unlisted > 0,
+            f"no pool shrinks, because {brake.reason}; {held:,} removals are held; "
+            "if they are really gone, run `dunnage confirm`",
+        )
+    if (own := state.tables["policy"].get(CURRENT)) and own.headroom != state.policy.headroom:
+        yield False, "the stored policy has more headroom than the limit, and the rest is ignored"
+    if (names := len(state.resource_names)) > MAX_FLEET_RESOURCES:
+        yield False, f"the fleet has {names:,} resource names, and only {MAX_FLEET_RESOURCES} can be used"
     if state.status.paused:
         yield False, "disruptive work is paused; `dunnage resume` ends that"
     if overrun := sum(move.overrun for move in state.active_moves()):

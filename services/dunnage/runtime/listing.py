@@ -18,7 +18,8 @@ def tie_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:
     With `forget`, the same event removes every node and workload, which are those of another origin.
     """
     live = frozenset[str]() if forget else None
-    return [SyncStart(id="origin"), SyncFinish(id="origin", nodes=live, workloads=live, origin=origin)]
+    finish = SyncFinish(id="origin", nodes=live, workloads=live, origin=origin, confirmed=forget)
+    return [SyncStart(id="origin"), finish]
 
 
 def sweep_events(

@@ -22,7 +22,9 @@ from dunnage.runtime.log import Log
 from dunnage.runtime.reader import IDLE_SECONDS
 from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, wait
-from dunnage_schemas.facts import FORMAT, TABLES
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import CURRENT, FORMAT, TABLES
+from dunnage_schemas.records import Status
 
 # Lets facts gather into one write.
 _GATHER_SECONDS = 0.01
@@ -180,6 +182,11 @@ class Snapshot:
             await self._write(before, turn, 0, {(table, key): one for key, one in records.items()})
         await self._write(turn, tip, spool.inbox, {})
         return tip, spool.inbox
+
+    async def status(self) -> Status:
+        """The fleet's status record alone, as recent as Redis has it."""
+        stored: Any = await self._redis.hget(self.key("status"), CURRENT)
+        return decode(stored or b"{}", Status)
 
     async def revision(self) -> int:
         return (await self.tip()).revision

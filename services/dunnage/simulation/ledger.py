@@ -3,11 +3,15 @@
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from dunnage.engine.policies import unbraked
 from dunnage.engine.rules import Refused, judge, upkeep
 from dunnage.engine.state import State
 from dunnage.simulation.clock import Clock
 from dunnage_schemas.base import Schema
 from dunnage_schemas.facts import Fact
+from dunnage_schemas.policy import Brakes, Policy
 from dunnage_schemas.proposals import Action
 
 
@@ -20,6 +24,10 @@ class Ledger:
         self._clock, self._reader = clock, reader
 
     def observe(self, event: Schema) -> None:
+        """A trace is true, so no removal is held. Pools are slowed only by a policy's own brakes."""
+        if isinstance(event, Policy):
+            own = replace(event, brakes=replace(event.brakes, share=1))
+            event = unbraked(event) if event.brakes == Brakes() else own
         self._log(judge.observe(self.state, event, self._clock.now))
 
     def propose(self, action: Action) -> None:

@@ -12,6 +12,7 @@ from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.overcommit import Overcommit
 from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import Scheduler
+from dunnage.engine.policies import unbraked
 from dunnage.engine.state import State
 from dunnage.simulation.bound import fewest_nodes
 from dunnage.simulation.clock import Clock
@@ -42,7 +43,8 @@ class _Run:
         self._timing, self._clock = scenario.timing, Clock()
         self._meter = Meter(self._clock)
         self._ledger = Ledger(self._clock, self._meter.read)
-        self._ledger.observe(policy)
+        self._policy = policy
+        self._ledger.observe(policy if scenario.cues else unbraked(policy))
         self._state = self._ledger.state
         self._platform = Platform(scenario, self._clock, self._ledger)
         self._scheduler, self._autoscaler = Scheduler(), Autoscaler(overcommitting=True)
@@ -82,6 +84,7 @@ class _Run:
             self._submit(Plan([action for action in growth if isinstance(action, Resize) and action.add]))
             if self._clock.upcoming > 0:
                 break
+        self._ledger.observe(self._policy)
 
     def _schedule(self) -> None:
         while self._submit(self._scheduler.plan(self._state, self._clock.now)):

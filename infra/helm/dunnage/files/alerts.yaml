@@ -68,6 +68,13 @@ groups:
         annotations:
           summary: The fleet {{ $labels.fleet }} is {{ $labels.condition }}, so nothing is decided.
 
+      - alert: DunnageRemovalsHeld
+        expr: max by (fleet) (dunnage_brake) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Much of {{ $labels.fleet }} seems to be gone, so no pool shrinks until that is confirmed.
+
       - alert: DunnageInboxBacklog
         expr: max by (fleet) (dunnage_inbox_backlog_events) > 5000
         for: 5m
@@ -136,13 +143,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The platform of {{ $labels.fleet }} fails many {{ $labels.call }} calls.
-
-      - alert: DunnageClockSkew
-        expr: max by (fleet, clock) (abs(dunnage_clock_skew_seconds)) > 5
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: A {{ $labels.clock }} clock differs from the time of {{ $labels.fleet }} by {{ $value }} s.
 
       - alert: DunnageClockSkew
         expr: max by (fleet, clock) (abs(dunnage_clock_skew_seconds)) > 5

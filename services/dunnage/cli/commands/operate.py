@@ -1,10 +1,10 @@
-"""An operator's controls: `drain`, `undrain`, `move`, `cancel`, `pause` and `resume`."""
+"""An operator's controls: `drain`, `undrain`, `move`, `cancel`, `pause`, `resume` and `confirm`."""
 
 from typing import Annotated
 
 from typer import Option
 
-from dunnage.cli.client import request, with_fleet, within
+from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, request, with_fleet, within
 from dunnage.cli.errors import Failure
 from dunnage.cli.options import Config, FleetName, Timeout
 from dunnage.cli.terminal import counted, say
@@ -18,6 +18,7 @@ from dunnage_schemas.inbound import (
     DrainRequest,
     MoveRequest,
     PauseRequest,
+    RemovalConfirmation,
     ResumeRequest,
     UndrainRequest,
 )
@@ -147,3 +148,18 @@ def resume(config: Config = None, fleet: FleetName = None) -> None:
     """End a pause."""
     with_fleet(config, fleet, lambda fleet: request(fleet, ResumeRequest(), "cannot resume"))
     say("The fleet is no longer paused.")
+
+
+def confirm(timeout: Timeout = _WAIT_SECONDS, config: Config = None, fleet: FleetName = None) -> None:
+    """Confirm that the workloads and nodes whose removal is held are gone, so that pools may shrink."""
+
+    async def work(fleet: Fleet) -> None:
+        await reach_ledger(fleet, LEDGER_SECONDS)
+        state = await fleet.mirror.catch_up()
+        if not state.braked:
+            say("No removal is held.")
+            return
+        await logged(fleet, await fleet.inbox.publish([RemovalConfirmation()]), timeout)
+        say(f"Confirmed {counted(len(state.removals), 'held removal')}, and pools may shrink again.")
+
+    with_fleet(config, fleet, work)

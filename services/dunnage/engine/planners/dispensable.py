@@ -54,6 +54,8 @@ def why_stay(state: State, node: NodeRecord, now: datetime) -> str | None:
     """Why one of the `dispensable` nodes cannot go after all, as the plan so far leaves its pool."""
     if state.status.paused:
         return "the fleet is paused"
+    if state.braked:
+        return "removals are held"
     if node.spared_at and now - node.spared_at < state.policy.moves.cool_down:
         return "an operator has just undrained it, or its removal has just failed"
     if (pool := state.pools.get(node.pool or "")) is None:

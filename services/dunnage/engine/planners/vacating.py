@@ -169,6 +169,8 @@ class Vacating:
     def _hindrance(self, node: NodeRecord) -> _Failure | None:
         if self._state.status.paused:
             return _Failure("the fleet was paused")
+        if self._state.braked:
+            return _Failure("removals are held")
         if node.keep or not self._state.policy.consolidate:
             return _Failure("it is no longer to be emptied")
         return None

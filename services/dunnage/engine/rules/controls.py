@@ -48,6 +48,8 @@ def close(state: State, proposal: Close) -> Facts:
     node = _known(state, proposal.node)
     if state.status.paused:
         raise Refused("the fleet is paused")
+    if state.braked:
+        raise Refused(f"removals are held: {state.braked}")
     if node.drain or node.keep or state.accounts.of(node.name).incoming:
         raise Refused("the node is already closed, is to be kept, or is a move's destination")
     yield _closed(node, proposal.drain)

@@ -8,7 +8,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from dunnage.engine.policies import as_policy
-from dunnage.engine.rules import Facts, Invalid, nodes, pools, workloads
+from dunnage.engine.rules import Facts, Invalid, brakes, pools
 from dunnage.engine.rules.identity import forget
 from dunnage.engine.state import State
 from dunnage.engine.steps.catalog import policy_faults
@@ -110,25 +110,27 @@ def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
 
 
 def sweep(state: State, listing: Listing, now: datetime) -> Facts:
-    """Remove what a listing lacks."""
-    for removal in _unlisted(state, state.workloads, listing, listing.workloads):
+    """Remove what a listing lacks, unless that is too much to believe."""
+    if listing.workloads is not None:
         # No platform lists a workload that it has yet to start. Its hold ends by itself.
-        if removal.name not in state.flagged.of("expected"):
-            yield from workloads.remove(state, removal, now)
-    for removal in _unlisted(state, state.nodes, listing, listing.nodes):
-        yield from nodes.remove(state, removal, now)
+        live = listing.workloads | state.flagged.of("expected")
+        lacking = list(_unlisted(state, state.workloads, listing, live))
+        yield from brakes.sweep(state, "workloads", listing, lacking, now)
+    if listing.nodes is not None:
+        lacking = list(_unlisted(state, state.nodes, listing, listing.nodes))
+        yield from brakes.sweep(state, "nodes", listing, lacking, now)
 
 
 def _unlisted(
     state: State,
     records: Mapping[str, NodeRecord | WorkloadRecord],
     listing: Listing,
-    live: frozenset[str] | None,
+    live: frozenset[str],
 ) -> Iterable[Removal]:
     start, stop = (listing.start, listing.stop) if isinstance(listing, SyncListing) else ("", None)
     sync = state.status.syncs.get(listing.id)
     version = listing.version if listing.origin in (None, state.status.origin) else None
-    names = records.keys() - live if live is not None else ()
+    names = records.keys() - live
     for name in sorted(name for name in names if start <= name and (stop is None or name < stop)):
         record = records[name]
         if version is not None and record.version is not None:

@@ -21,7 +21,7 @@ STALE = "a later version is stored, or was removed"
 CLOCK_TOLERANCE = timedelta(seconds=5)
 _REMEMBERED_UIDS = 16
 # Keys are bounded in length, so this many always fit in one fact.
-_KEYS_PER_FACT = 50
+KEYS_PER_FACT = 50
 
 
 class Identity(Protocol):
@@ -88,8 +88,8 @@ def bury_only(state: State, kind: str, now: datetime, removal: Identity) -> Fact
 def forget(table: str, keys: Iterable[str]) -> Facts:
     """Delete any number of records."""
     keys = sorted(keys)
-    for first in range(0, len(keys), _KEYS_PER_FACT):
-        deleted: dict[str, Any] = {table: dict.fromkeys(keys[first : first + _KEYS_PER_FACT])}
+    for first in range(0, len(keys), KEYS_PER_FACT):
+        deleted: dict[str, Any] = {table: dict.fromkeys(keys[first : first + KEYS_PER_FACT])}
         yield RecordsKept(changes=Changes(**deleted))
 
 

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from dunnage.engine.rules import (
     Facts,
     Refused,
+    bounds,
+    brakes,
     controls,
     fleet,
     grants,
@@ -95,7 +97,7 @@ def observe_in_pieces(
     facts: list[Fact] = []
     if not repeated:
         asking = asking or isinstance(data, inbound.PlacementRequest)
-        rule = _from_requester(state, data, now) if asking else _observed(state, data, at or now, now)
+        rule = _judged(state, data, at or now, now, asking=asking)
         for piece in settle_in_pieces(state, rule, is_full):
             facts = piece.facts
             if not piece.last:
@@ -129,6 +131,13 @@ def attempt(state: State, proposal: proposals.Proposal, now: datetime) -> bool:
     return True
 
 
+def _judged(state: State, data: Schema, at: datetime, now: datetime, *, asking: bool) -> Facts:
+    bounds.check(state, data)
+    if state.removals and isinstance(data, Node | Workload):
+        yield from brakes.before_report(state, data, now, asking=asking)
+    yield from _from_requester(state, data, now) if asking else _observed(state, data, at, now)
+
+
 def _from_requester(state: State, data: Schema, now: datetime) -> Facts:
     if isinstance(data, Node | Workload):
         kind, records = ("node", state.nodes) if isinstance(data, Node) else ("workload", state.workloads)
@@ -147,11 +156,11 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
         case Workload():
             return workloads.observe(state, data, now)
         case inbound.WorkloadRemoval():
-            return workloads.remove(state, data, now)
+            return brakes.remove(state, "workloads", data, now)
         case Node():
             return nodes.observe(state, data, now)
         case inbound.NodeRemoval():
-            return nodes.remove(state, data, now)
+            return brakes.remove(state, "nodes", data, now)
         case Metric():
             return fleet.record_metric(state, data, at, now)
         case inbound.PlacementFailure():
@@ -198,6 +207,8 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return _answered(controls.drain(state, data.node), data, data.node)
         case inbound.UndrainRequest():
             return _answered(controls.undrain(state, data.node, now), data, data.node)
+        case inbound.RemovalConfirmation():
+            return brakes.confirm(state, now)
         case inbound.PauseRequest() | inbound.ResumeRequest():
             return fleet.pause(state, isinstance(data, inbound.PauseRequest))
     raise TypeError(f"{type(data).__name__} is not an inbound event")

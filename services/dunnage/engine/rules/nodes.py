@@ -71,14 +71,19 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     if old is None or not removes(removal, old):
         yield from bury_only(state, "node", now, removal)
         return
-    for move in state.active_moves():
-        if move.state == "planned" and name in (move.source, move.to):
-            yield from moves.end(state, move, "cancelled", f"the node {name} was removed", now)
-    for resident in sorted(state.accounts.of(name).names & state.flagged.of("placed")):
-        yield placements.released(state.workloads[resident], f"the node {name} was removed")
+    yield from give_up(state, name, now)
     yield from forget("metrics", state.metrics_by_owner.of(("node", name)))
     changes = Changes(
         nodes={name: None},
         tombstones=bury(state, "node", now, old, removal),
     )
     yield NodeRemoved(node=name, changes=changes)
+
+
+def give_up(state: State, name: str, now: datetime) -> Facts:
+    """Call off the moves and placements that count on a node that is gone."""
+    for move in state.active_moves():
+        if move.state == "planned" and name in (move.source, move.to):
+            yield from moves.end(state, move, "cancelled", f"the node {name} was removed", now)
+    for resident in sorted(state.accounts.of(name).names & state.flagged.of("placed")):
+        yield placements.released(state.workloads[resident], f"the node {name} was removed")

@@ -8,9 +8,19 @@ from msgspec.structs import replace
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.controls import reopened
 from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fields
-from dunnage.engine.sizing import delivered, is_usable, lost_machines, members, size_of, timers_of
+from dunnage.engine.sizing import (
+    delivered,
+    is_usable,
+    lost_machines,
+    may_add,
+    may_remove,
+    members,
+    recent_resizes,
+    size_of,
+    timers_of,
+)
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, PoolRemoved, PoolResized, PoolUpdated
+from dunnage_schemas.facts import CURRENT, Changes, PoolRemoved, PoolResized, PoolUpdated
 from dunnage_schemas.inbound import PoolConfirmation, PoolFailure, PoolRemoval
 from dunnage_schemas.model import Pool
 from dunnage_schemas.proposals import Resize
@@ -117,6 +127,9 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
     target = proposal.size + proposal.add - len(proposal.remove) - proposal.abandon - len(lost)
     if (proposal.add and target > pool.max) or (proposal.remove and target < pool.min):
         raise Refused(f"a size of {target} is outside {pool.min} to {pool.max}")
+    ended = len(proposal.remove) + len(lost)
+    if proposal.add > may_add(state, now) or ended > may_remove(state, now):
+        raise Refused("the pools would change faster than the policy's brakes allow")
     drain = Drain(by="autoscaler", reason=proposal.reason)
     leaving = [replace(_removable(state, pool, name), drain=drain, removing=True) for name in proposal.remove]
     launches = pool.launches[proposal.abandon :] + (now,) * proposal.add
@@ -141,13 +154,18 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
         record = replace(
             record, launches_failed=False, failures=failures, back_off_until=now + wait, error=error
         )
+    changes = Changes(pools={pool.name: record}, nodes={node.name: node for node in leaving})
+    if proposal.add or ended:
+        recent = recent_resizes(state, now)
+        recent = replace(recent, added=recent.added + proposal.add, removed=recent.removed + ended)
+        changes = replace(changes, status={CURRENT: replace(state.status, resizes=recent)})
     yield PoolResized(
         pool=pool.name,
         target=target,
         add=proposal.add,
         remove=proposal.remove,
         reason=proposal.reason,
-        changes=Changes(pools={pool.name: record}, nodes={node.name: node for node in leaving}),
+        changes=changes,
     )
 
 
@@ -155,6 +173,8 @@ def _removable(state: State, pool: PoolRecord, name: str) -> NodeRecord:
     node = state.nodes.get(name)
     if state.status.paused:
         raise Refused("the fleet is paused")
+    if state.braked:
+        raise Refused(f"removals are held: {state.braked}")
     if node is None or node.pool != pool.name or node.removing or not state.accounts.of(name).empty:
         raise Refused(f"{name} is not an empty member of the pool")
     if node.fault:

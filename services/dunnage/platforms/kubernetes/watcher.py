@@ -26,7 +26,7 @@ from dunnage.runtime.tasks import Interrupted, end
 from dunnage.runtime.telemetry import log
 from dunnage.runtime.tie import Tie
 from dunnage_schemas.base import Schema
-from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart
+from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from dunnage_schemas.model import Node
 
 T = TypeVar("T")
@@ -114,6 +114,10 @@ async def _take(queue: asyncio.Queue[T], seconds: float | None) -> list[T]:
     return [first, *(queue.get_nowait() for _ in range(queue.qsize()))]
 
 
+def _is_plain_removal(event: Schema) -> bool:
+    return isinstance(event, NodeRemoval) or (isinstance(event, WorkloadRemoval) and not event.rejected_by)
+
+
 class _Progress:
     """How far the picture has got, and the syncs that follow from that."""
 
@@ -135,6 +139,7 @@ class _Progress:
         if isinstance(update, Listed):
             self._unlisted.discard(kind)
             self.picture.store.replace(kind, update.objects)
+            self._swept = self._swept and kind not in (PODS, NODES)
         else:
             for one, exists in update.changes:
                 self.picture.store.put(kind, one.key, one if exists else None)
@@ -146,11 +151,13 @@ class _Progress:
             opening, self.syncing = beat or not self.syncing, True
             return [SyncStart()] if opening else []
         events = self.picture.events()
-        if not self.syncing:
+        if self._swept and not self.syncing:
             return [*events, HEARTBEAT] if beat else events
         # The sync may have timed out meanwhile, and the sweep needs it open.
         events, origin = [SyncStart(), *events], self._origin
         if not self._swept:
+            # What a listing lacks is left to the sweep, which holds it back if it is too much to believe.
+            events = [event for event in events if not _is_plain_removal(event)]
             events += sweep_events("workloads", self.picture.workloads, self.picture.versions[PODS], origin)
             events += sweep_events("nodes", self.picture.nodes, self.picture.versions[NODES], origin)
         self.syncing, self._swept = False, True

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
-from dunnage.engine.rules import holds, rewinding, upkeep
+from dunnage.engine.rules import brakes, holds, rewinding, upkeep
 from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.engine.state import Speculation
 from dunnage.runtime.damage import check_log
@@ -111,6 +111,7 @@ class Desk:
                 await batch.rule(upkeep.watch_clock(state, self._heard_at, judged_until))
             await batch.rule(upkeep.review_moves(state, moment, judged_until))
             await batch.rule(holds.review(state, judged_until))
+            await batch.rule(brakes.review(state, moment, judged_until))
             due = self._due_requests(state.inbox, moment)
             refusals = [await batch.proposals(request.proposals) for _, request in due]
             if sweeping := moment - self._swept_at > _SWEEP_EVERY:

@@ -13,12 +13,16 @@ from dunnage.engine.planners.dispensable import dispensable, why_stay
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.stealing import Stealing
 from dunnage.engine.planners.vacating import Vacating, VacatingMemory, least_needed_first
-from dunnage.engine.sizing import size_of
+from dunnage.engine.sizing import may_remove, size_of
 from dunnage.engine.state import State
+from dunnage_schemas.codec import encode
 from dunnage_schemas.proposals import Resize
 from dunnage_schemas.records import Drain
 
 _LEAVING = Drain(by="autoscaler", reason="")
+# A resize is one fact with the record of each node that goes, and must fit in a message of 1 MiB.
+_MOST_BYTES = 400_000
+_TOO_FAST = "more nodes may go later: the pools have shrunk as fast as the policy's brakes allow"
 
 
 class Autoscaler:
@@ -39,6 +43,8 @@ class Autoscaler:
             if Growth.is_called_for(state):
                 Growth(state, now, self._growth, overcommitting=self._overcommitting).add_to(plan)
             self._shrink(state, plan, now)
+        if state.braked:
+            plan.obstacles["fleet", "removals"] = f"no pool shrinks, because {state.braked}"
         return plan
 
     def _shrink(self, state: State, plan: Plan, now: datetime) -> None:
@@ -50,14 +56,22 @@ class Autoscaler:
             return
         idle = due & (state.columns.population == 0)
         leaving: dict[str, list[str]] = defaultdict(list)
+        allowed, room, put_off = may_remove(state, now), _MOST_BYTES, set[str]()
         with state.speculation():
             for node in [
                 *emptied,
                 *least_needed_first(state, idle & dispensable(state, now, occupied=False)),
             ]:
-                if node.pool in state.pools and (
-                    node.drain or (not why_stay(state, node, now) and vacating.is_spare(node))
-                ):
+                if node.pool not in state.pools or (not node.drain and why_stay(state, node, now)):
+                    continue
+                if not allowed:
+                    plan.obstacles["fleet", "shrinking"] = _TOO_FAST
+                if not allowed or room < 0:
+                    put_off.add(node.name)
+                    if not node.drain:
+                        break
+                elif node.drain or vacating.is_spare(node):
+                    allowed, room = allowed - 1, room - len(encode(node)) - 4 * len(node.name)
                     leaving[node.pool].append(node.name)
                     state.put("nodes", node.name, replace(node, drain=_LEAVING))
         for pool, names in sorted(leaving.items()):
@@ -67,6 +81,6 @@ class Autoscaler:
                 reason = f"{len(remove)} of its nodes {'is' if len(remove) == 1 else 'are'} not needed"
                 plan.attempt(state, Resize(pool=pool, size=size, remove=remove, reason=reason), now)
         for node in emptied:
-            if not state.nodes[node.name].removing:
+            if not (state.nodes[node.name].removing or node.name in put_off):
                 vacating.reopen(node, "its pool cannot do without it")
         vacating.begin(due)

@@ -26,6 +26,8 @@ from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.sizing import (
     launched,
     lost_machines,
+    may_add,
+    may_remove,
     size_of,
     standstill,
     timers_of,
@@ -42,7 +44,7 @@ def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
     for name, pool in sorted(state.pools.items()):
         timeout = timers_of(state, pool).provision_timeout
         lost = sum(pool.launches_failed or now - asked > timeout for asked in pool.launches)
-        machines = tuple(lost_machines(state, pool, now))
+        machines = tuple(lost_machines(state, pool, now)[: may_remove(state, now)])
         if lost or machines:
             reason = (
                 f"launching failed: {pool.error}"
@@ -82,10 +84,16 @@ class Growth:
         self._added: Counter[str] = Counter()
         self._reasons: dict[str, str] = {}
         self._imagined = 0
+        self._may_add = may_add(state, now)
 
     @staticmethod
     def is_called_for(state: State) -> bool:
-        """Whether anything waits, or a pool may be below its minimum."""
+        """Whether anything waits, or a pool may be below its minimum.
+
+        Nothing is bought while named removals are held, since they go through as soon as room is needed.
+        """
+        if any(named for _, named in state.held):
+            return False
         if state.backlog or state.policy.headroom:
             return bool(state.pools)
         return any(pool.min and size_of(state, pool) < pool.min for pool in state.pools.values())
@@ -181,6 +189,8 @@ class Growth:
                 f"it is at its maximum of {pool.max}",
             )
         ]
+        left = self._may_add - self._added.total()
+        bounds.append((left, "the pools have grown as fast as the policy's brakes allow"))
         # Launches count toward the fleet's limits like real nodes.
         launches = [
             (one, len(one.launches) + len(one.unjoined) + self._added[one.name]) for one in self._pools

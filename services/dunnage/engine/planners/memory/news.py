@@ -39,7 +39,7 @@ class Follower:
     def news(self, state: State, now: datetime = TIMELESS) -> News | None:
         """What has changed since the last call. None means that anything may have."""
         earlier, self._at = self._at, now
-        standing, self._standing = self._standing, (state.status.paused, state.undecidable)
+        standing, self._standing = self._standing, (state.status.paused, state.undecidable, state.braked)
         if self._reader is None or self._reader not in state.journal().readers:
             self._reader = Reader(state.journal(), _TABLES)
             return None
