@@ -159,7 +159,9 @@ async def test_live_log_and_its_export_give_the_same_and_neither_is_written_to(f
     ]:
         assert (await run(*command)).out == (await run(*command, file)).out != "", command
     await live.nats.flush()
-    assert (await stored(), published.pending_msgs) == (before, 0)
+    subjects = {(await published.next_msg()).subject for _ in range(published.pending_msgs)}
+    # A command asks for the fleet's time, which no stream stores.
+    assert (await stored(), subjects) == (before, {f"dunnage.clock.{live.name}.any"})
 
 
 async def test_events_follow_the_log_and_end_quietly_when_their_reader_does(live):

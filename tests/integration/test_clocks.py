@@ -9,7 +9,7 @@ import pytest
 from nats.js.manager import JetStreamManager
 
 from dunnage.engine.rules import upkeep
-from dunnage.runtime import clock, timekeeping
+from dunnage.runtime import clock, retention, timekeeping
 from dunnage.runtime.health import examine
 from dunnage.workers.ledger import desk
 from dunnage.workers.ledger.batch import Batch
@@ -114,6 +114,31 @@ async def test_a_restart_after_a_wrong_start_corrects_the_time_and_the_stored_wa
     await live.start("ledger")
     assert await ledger_skew(live, "w") < 30
     assert (await live.state()).status.syncs[""].deadline <= datetime.now(UTC) + timedelta(minutes=5)
+
+
+async def test_a_time_ago_on_the_command_line_counts_from_the_fleets_time(live, skews):
+    skews["nats"] = -DAYS
+    await live.start("ledger")
+    await live.publish(node("n1"))
+    assert "n1" in (await live.cli("events", "--since", "10m")).stdout
+
+
+async def test_a_checkpoint_that_is_dated_days_ahead_does_not_keep_the_log(live, skews, monkeypatch):
+    monkeypatch.setattr(retention, "_LOOK_SECONDS", 0.01)
+    skews["nats"] = DAYS
+    live.configure(retention={"checkpointEvery": 10})
+    stop = await live.start("ledger")
+    await live.publish([node(f"n{number}") for number in range(12)])
+    await eventually(live.fleet.checkpoints.listed)
+    await stop()
+    skews["nats"] = 0
+    live.configure(retention={"age": "200ms"})
+    await live.start("ledger")
+
+    async def trimmed():
+        return (await live.fleet.log.info()).state.first_seq > 1
+
+    await eventually(trimmed)
 
 
 async def test_holds_and_receipts_outlast_an_outage_if_the_backlog_keeps_them(live, monkeypatch):

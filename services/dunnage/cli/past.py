@@ -14,7 +14,7 @@ from dunnage.files.archive import Archive, open_archive
 from dunnage.files.errors import BadFile
 from dunnage.files.image import Image
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.moments import LONG_AGO, Logged, Moment, live_facts, logged, spelled
+from dunnage.runtime.moments import LONG_AGO, Logged, Moment, live_facts, logged, moment_of, spelled
 from dunnage_schemas.base import with_zone
 
 T = TypeVar("T")
@@ -82,6 +82,17 @@ def with_log(config: Path | None, fleet: str | None, work: Callable[[Fleet], Awa
         return with_fleet(config, fleet, work)
     except DecodeError as error:
         raise Failure(f"the log holds a fact that cannot be read: {error}") from None
+
+
+def fleet_moments(
+    config: Path | None, fleet: str | None, since: str | None, until: str | None
+) -> tuple[Moment | None, Moment | None]:
+    """A time ago counts back from the fleet's time, by which its facts are dated."""
+
+    async def read(_: Fleet) -> tuple[Moment | None, Moment | None]:
+        return moment_of("--since", since), moment_of("--until", until)
+
+    return with_fleet(config, fleet, read) if since or until else (None, None)
 
 
 async def live_past(fleet: Fleet, start: Moment | None, work: Callable[[Past], Awaitable[T]]) -> T:

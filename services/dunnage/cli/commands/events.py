@@ -11,7 +11,7 @@ from typer import Option
 from dunnage.cli.errors import BadInput
 from dunnage.cli.listing import line
 from dunnage.cli.options import MOMENT, Config, FleetName, Format, LogFile
-from dunnage.cli.past import Past, with_file, with_log
+from dunnage.cli.past import Past, fleet_moments, with_file, with_log
 from dunnage.cli.terminal import ending_with_its_reader, plain, warn
 from dunnage.runtime.choice import Choice, named_types
 from dunnage.runtime.fleet import Fleet
@@ -86,6 +86,7 @@ def events(
     if file:
         with_file(file, fleet, from_file)
     else:
+        start, end = fleet_moments(config, fleet, since, until)
         with_log(config, fleet, from_log)
 
 

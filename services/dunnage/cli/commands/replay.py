@@ -11,7 +11,7 @@ from typer import Option
 from dunnage.cli.comparing import seconds_of
 from dunnage.cli.errors import BadInput
 from dunnage.cli.options import MOMENT, Config, FleetName, LogFile
-from dunnage.cli.past import Past, live_past, with_file, with_log
+from dunnage.cli.past import Past, fleet_moments, live_past, with_file, with_log
 from dunnage.cli.terminal import counted, ending_with_its_reader
 from dunnage.cli.verification import print_verification, verified
 from dunnage.cli.what_if import LOGGED, policies_to_try, print_what_if, record
@@ -79,6 +79,8 @@ def replay(
     _check_options(modes, file, start, end, output)
     if times and not policy:
         raise BadInput("--boot-time, --move-time and --interval are for --policy")
+    if not file:
+        start, end = fleet_moments(config, fleet, since, until)
 
     def read(first: Moment | None, work: Callable[[Past], Awaitable[T]]) -> T:
         if file:

@@ -1,7 +1,6 @@
 """The simulated world behind the watcher, actuator and pool interfaces."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from uuid import uuid4
 
@@ -14,6 +13,7 @@ from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.platforms.simulated.world import World, fails
 from dunnage.runtime.ports import Events, FleetLink
 from dunnage.runtime.streams import open_bucket
+from dunnage.runtime.tasks import now
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import (
@@ -49,7 +49,7 @@ class Simulated:
         fixed = [] if self._pools_only else list(fixed_nodes(self._settings))
         while True:
             world = await self._change(
-                lambda w: w.advance(time.time(), self._settings, demand=not self._pools_only)
+                lambda w: w.advance(now().timestamp(), self._settings, demand=not self._pools_only)
             )
             listing: dict[tuple[type, str], Schema] = {
                 (Node, n.name): n for n in (*fixed, *world.nodes.values())
@@ -89,14 +89,14 @@ class Simulated:
         if _is_applied(workload):
             return [MoveFinish(id=move.id, outcome="succeeded")]
         await self._change(
-            lambda world: world.migrate(move, time.time() + self._settings.move_time.total_seconds())
+            lambda world: world.migrate(move, now().timestamp() + self._settings.move_time.total_seconds())
         )
         return []
 
     async def resize(
         self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
     ) -> Events:
-        ready_at = time.time() + self._settings.boot_time.total_seconds()
+        ready_at = now().timestamp() + self._settings.boot_time.total_seconds()
         await self._change(lambda world: world.resize_pool(pool, pool.target or 0, members, remove, ready_at))
         return [
             *(NodeRemoval(name=name) for name in remove),
@@ -113,7 +113,11 @@ class Simulated:
                     stored, revision = entry.value or b"", entry.revision
                     world = decode(stored, World)
                 except KeyNotFoundError:
-                    stored, revision, world = b"", 0, World(id=_UID + uuid4().hex[:8], began_at=time.time())
+                    stored, revision, world = (
+                        b"",
+                        0,
+                        World(id=_UID + uuid4().hex[:8], began_at=now().timestamp()),
+                    )
                 change(world)
                 try:
                     if (written := encode(world)) != stored:
