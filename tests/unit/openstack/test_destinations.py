@@ -185,6 +185,17 @@ async def test_a_dedicated_host_is_drained_onto_its_tenants_hosts_then_open_ones
     assert moved(cloud.fleet.drain()) == []
 
 
+async def test_consolidation_takes_no_server_off_its_tenants_hosts():
+    cloud = Answers("home", "open")
+    cloud.aggregate("1", "home", metadata={"filter_tenant_id": "p"})
+    cloud.server("s", "home")
+    cloud.server("fixed", "open", locked=True)
+    await cloud.look()
+    cloud.fleet.see(policy(consolidate=True))
+    plan = cloud.fleet.deschedule()
+    assert (moved(plan), "prefers less than its own" in plan.obstacles["node", "home"]) == ([], True)
+
+
 async def test_the_first_dedicated_host_is_shut_before_any_server_is_reported_again():
     cloud = Answers("home", "theirs")
     cloud.server("s", "home")

@@ -24,8 +24,9 @@ from dunnage.engine.mobility import (
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.prospects import Room
 from dunnage.engine.rejections import rejections_of
-from dunnage.engine.shape import Shape
+from dunnage.engine.shape import Shape, satisfies
 from dunnage.engine.state import State
+from dunnage.engine.steps.filters import every, satisfying
 from dunnage.engine.steps.weighers import crowds_devices
 from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
@@ -51,6 +52,16 @@ def age_of(workload: WorkloadRecord) -> tuple[object, ...]:
 def left_before(state: State, workload: WorkloadRecord) -> list[str]:
     own = [move.source for move in history(state, workload.name) if move.state == "succeeded"]
     return own + [move.source for move in workload.past_moves]
+
+
+def _less_preferred(state: State, workload: WorkloadRecord) -> Mask | None:
+    """The rows outside an imposed preference that the workload's own node satisfies."""
+    own = state.nodes.get(workload.node or "")
+    imposed = (rule for rule in workload.node_affinity if rule.weight and rule.imposed_by)
+    kept = every(
+        satisfying(state.columns, rule, EVERY_ROW) for rule in imposed if own and satisfies(rule, own)
+    )
+    return None if kept is None else ~kept
 
 
 def _in_brief(fitting: Mask, shunned: Shunned) -> str:
@@ -154,6 +165,7 @@ class Mover:
         masks = {
             "that a move has just failed to reach": nodes.named(failed),
             "that have just rejected one like it": nodes.named(rejections_of(self.state, workload)),
+            "that its platform prefers less than its own": _less_preferred(self.state, workload),
             "that would leave its service worse spread": worse_spread(
                 self.state, workload, workload.node, EVERY_ROW
             ),
