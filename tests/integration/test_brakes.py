@@ -12,7 +12,7 @@ WORKLOADS = [workload(f"w{number}", 0.1, on="n1") for number in range(60)]
 
 async def test_held_removals_survive_a_restart_and_show_until_an_operator_confirms_them(live):
     stop = await live.start("ledger")
-    await live.publish(nodes(1), WORKLOADS, EMPTY)
+    await live.publish(nodes(11), WORKLOADS, EMPTY)
     await stop()
     await live.start("ledger", "autoscaler")
     await live.until(lambda state: "autoscaler/obstacle/fleet/removals" in state.notes)
@@ -28,7 +28,7 @@ async def test_the_watcher_lists_its_platform_again_while_removals_are_held(live
     live.configure(platform="simulated")
     await live.start("ledger", "watcher")
     await live.until(lambda state: state.revision and not state.undecidable)
-    await live.publish(nodes(1), WORKLOADS)
+    await live.publish(nodes(11), WORKLOADS)
     before = len(await live.facts())
     await live.publish(EMPTY)
     assert "removals are held" in "".join(

@@ -118,6 +118,11 @@ def test_small_fleets_and_ordinary_churn_meet_no_brake(count, churn):
     assert not any(fact.changes.status["current"].brakes for fact in fleet.logged("status.changed"))
 
 
+@pytest.mark.parametrize(("count", "left"), [(500, 0), (501, 501)])
+def test_a_fleet_of_few_nodes_may_lose_many_workloads(count, left):
+    assert len(Fleet(nodes(10), running(count), listing()).state.workloads) == left
+
+
 def test_a_run_of_removals_is_held_and_stands_once_nothing_has_contradicted_it():
     fleet = run_of_removals()
     fleet.see(nodes(21, pool="general"))

@@ -36,8 +36,9 @@ from dunnage_schemas.records import Brake, HeldRemoval, Kind, NodeRecord, Peak, 
 WINDOW = timedelta(minutes=10)
 # A peak is kept only to within this share, so that ordinary churn logs nothing about it.
 _TOLERANCE = 0.1
-# Named removals go through, with the brake on, until this many times the policy's number are lost.
-_NAMED_FACTOR = 10
+# A fleet of few nodes may lose this many times the policy's number of workloads. Named removals go through
+# up to as many times its numbers, though the brake is on.
+_LENIENCE = 10
 _REMOVE = {"workloads": workloads.remove, "nodes": nodes.remove}
 _GONE = "the platform reported that it is gone, and that is yet to be confirmed"
 
@@ -61,7 +62,7 @@ def remove(state: State, kind: Kind, removal: Removal, now: datetime) -> Facts:
         if brake is None or brake.until is None or brake.until < peak.at + hold_for:
             reason = f"at least {lost:,} of {peak.count:,} {kind} were removed within minutes"
             yield _brake(state, kind, Brake(reason=reason, revision=state.revision + 1, until=now + hold_for))
-        if lost > _NAMED_FACTOR * _most(state, kind) and not _is_room_needed(state):
+        if lost > _LENIENCE * _most(state, kind) and not _is_room_needed(state):
             yield from _hold_named(state, kind, record, removal, now)
             return
     excused = peak and expected and lost > _TOLERANCE * peak.count
@@ -254,7 +255,10 @@ def _carry_out(
 
 
 def _is_implausible(state: State, kind: Kind, lost: int, among: int) -> bool:
-    return lost > _most(state, kind) and lost > state.policy.brakes.share * among
+    small = kind == "workloads" and len(state.nodes) <= state.policy.brakes.nodes
+    return (
+        lost > _most(state, kind) * (_LENIENCE if small else 1) and lost > state.policy.brakes.share * among
+    )
 
 
 def _most(state: State, kind: Kind) -> int:
