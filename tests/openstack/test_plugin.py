@@ -1,7 +1,9 @@
 """The plug-in's options, inside Nova's own filter and weigh pass."""
 
+import ast
 import asyncio
 import json
+import re
 import socket
 import tomllib
 from contextlib import asynccontextmanager
@@ -20,13 +22,13 @@ NOVAS_ORDER = "b c a"
 
 
 @asynccontextmanager
-async def scheduler(cloud):
+async def scheduler(cloud, *configurations):
     """A new process of Nova's, and a function that has it choose among the hosts."""
     command = INSTALLED / "openstack/bin/python", Path(__file__).parent / "cloud/choosing.py"
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     variables = {"TEST_CLOUD": str(cloud.folder), "OS_NOVA_DISABLE_EVENTLET_PATCHING": "true"}
     process = await asyncio.create_subprocess_exec(
-        *command, cloud.folder / "nova.conf", env=variables, **pipes
+        *command, cloud.folder / "nova.conf", *configurations, env=variables, **pipes
     )
 
     async def chosen(hints=None, project=cloud.project, **options):
@@ -108,6 +110,14 @@ async def test_fences_close_it_for_as_long_as_the_fleet_has_them(cloud, choose, 
         assert await choose(**usual) == ""
         await live.publish(SyncFinish())
 
+        # Keystone and Placement refuse this one, so it has no domain's name and only its file to go by.
+        (refused := tmp_path / "refused.conf").write_text("[placement]\npassword = wrong\n")
+        await cloud.forget_fences()
+        async with scheduler(cloud, refused) as locked_out:
+            assert [await locked_out(**usual), await locked_out(**away)] == ["", ""]
+        await cloud.forget_fences()
+        assert await choose(**usual) == "c"
+
         async with scheduler(cloud) as restarted:
             # The first is a scheduler in a new container, and the second one that Placement did not obey.
             await cloud.forget_fences(trait=False)
@@ -127,6 +137,15 @@ async def test_observing_keeps_novas_order_without_the_fenced_hosts(choose, live
     async with served(live, policy=policy, modes={"scheduler": "observe"}) as api:
         await live.publish(hosts("a c"), host("b", labels={"filter_tenant_id": "other"}), server("x", "a", 2))
         assert await choose(url=str(api.base_url)) == "c a"
+
+
+def test_the_manuals_filters_are_novas_defaults_and_then_ours():
+    (source,) = INSTALLED.glob("openstack/lib/python3.*/site-packages/nova/conf/scheduler.py")
+    defaults = re.search(r'"enabled_filters",.*?default=(\[.*?\])', source.read_text(), re.DOTALL)[1]
+    written = re.search(
+        "^enabled_filters = (.*)", (INSTALLED.parent / "docs/cortex.md").read_text(), re.MULTILINE
+    )
+    assert written[1].split(",") == [*ast.literal_eval(defaults), "DunnageFilter"]
 
 
 def test_it_needs_nothing_of_dunnage():

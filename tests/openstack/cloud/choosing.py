@@ -1,7 +1,8 @@
 """Runs Nova's filter and weigh pass with the plug-in, in Nova's environment, for options that a running
 scheduler cannot change.
 
-Usage: choosing.py NOVA_CONF. For each line of `{options, project, hints}` it prints the hosts, best first.
+Usage: choosing.py FILE..., with Nova's files. For each line of `{options, project, hints}` it
+prints the hosts, best first.
 """
 
 import json
@@ -39,7 +40,7 @@ def choose(options, project, hints):
 
 
 objects.register_all()
-config.parse_args(["choosing"], [sys.argv[1]], configure_db=False, init_rpc=False)
+config.parse_args(["choosing"], sys.argv[1:], configure_db=False, init_rpc=False)
 cfg.CONF.set_override("weight_classes", ["nova.scheduler.weights.ram.RAMWeigher"], "filter_scheduler")
 FILTER = DunnageFilter()
 for line in sys.stdin:
