@@ -4,7 +4,7 @@ Both judge the same pending pods on the same cluster, and neither places one unt
 Dunnage schedules some copies for real. DIFFERENTIAL_SEEDS is the number of clusters; `-s` shows counts.
 
 Dunnage differs on purpose in these ways, of which only the first is drawn:
-- It never uses a node that is not Ready, even one without the taint that says so.
+- It treats a node that is not Ready as having the taint that says so, even where that is missing.
 - It leaves pending a pod with an unbound claim, a resource claim or an inline in-tree disk.
 - It counts a volume toward a node's attach limit once for each pod that uses it.
 """
@@ -47,6 +47,12 @@ async def build(cluster, drawn):
 
 def workload_name(pod):
     return "{namespace}/{name}".format(**pod["metadata"])
+
+
+def tolerates_any_taint(pod):
+    """No other toleration that is drawn matches the taint of a node that is not Ready."""
+    tolerations = pod["spec"].get("tolerations", ())
+    return any("key" not in held and held["effect"] in ("", "NoSchedule") for held in tolerations)
 
 
 def fitting(state, pod):
@@ -94,7 +100,10 @@ async def test_dunnage_and_kube_scheduler_agree_on_where_each_pod_fits(cluster, 
         drawn = scenario(seed)
         await build(cluster, drawn)
         verdicts = await oracle.verdicts(cluster)
-        expected = {name: oracle.fitting(verdicts[name]) - drawn.unready for name in drawn.probes}
+        expected = {
+            name: oracle.fitting(verdicts[name]) - (set() if tolerates_any_taint(probe) else drawn.unready)
+            for name, probe in drawn.probes.items()
+        }
 
         differing = await disagreements(live, drawn, expected)
         assert not differing, f"With seed {seed}:\n" + "\n".join(

@@ -232,6 +232,7 @@ async def test_a_placement_does_not_bind_a_later_pod_of_the_same_name(cluster, l
 
 async def test_in_observe_mode_the_read_role_is_enough_and_nothing_is_written(cluster, live, dunnage):
     await cluster.create(nodes(2), pod("p"), pod("big", 99), deployment("web", 2, cpu=2, on="n1"))
+    cluster.kubelet()
     access = {"kubeconfig": await cluster.kubeconfig(roles=["dunnage-read"])}
     await dunnage(
         kubernetes=access, modes={"scheduler": "observe"}, policy={"packLeft": {}, "watermark": 0.7}
