@@ -83,6 +83,13 @@ def test_both_requests_to_placement_are_novas(nova):
         assert fallback == read["fallback"], asked
 
 
+def test_the_plug_in_sends_each_property_of_an_image_that_changes_the_amounts(nova):
+    for asked, read in zip(FLAVORS, nova["flavors"], strict=True):
+        found = groups(asked["specs"], read["sent"], pinning=True)
+        for suffix, (amounts, *_) in read["groups"].items():
+            assert found[suffix][0] == amounts, asked
+
+
 def test_exactly_the_servers_that_nova_refuses_to_live_migrate_are_pinned(nova):
     for asked, read in zip(FLAVORS, nova["flavors"], strict=True):
         flavor = payloads.Flavor(vcpus=4, ram=1024, extra_specs=asked["specs"])

@@ -24,7 +24,7 @@ _FIELDS = {
     "force_nodes flavor image instance_group requested_destination",
     "Flavor": "name vcpus memory_mb root_gb ephemeral_gb swap extra_specs",
     "ImageMeta": "properties",
-    "ImageMetaProps": "img_hv_type hw_cpu_policy traits_required",
+    "ImageMetaProps": "img_hv_type hw_cpu_policy hw_cpu_realtime_mask hw_mem_encryption traits_required",
     "InstanceGroup": "uuid policy _rules members hosts",
     "Destination": "host node aggregates forbidden_aggregates",
 }

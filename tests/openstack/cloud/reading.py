@@ -18,6 +18,7 @@ from nova import config, exception, objects  # noqa: E402
 objects.register_all()
 config.parse_args(["reading"], [], configure_db=False, init_rpc=False)
 
+from dunnage_nova import call  # noqa: E402
 from nova.compute import api  # noqa: E402
 from nova.scheduler import request_filter, utils  # noqa: E402
 from nova.scheduler.filters import extra_specs_ops  # noqa: E402
@@ -67,6 +68,7 @@ def read(specs, image):
         "groups": groups(first, spec.root_required),
         "fallback": groups(second, spec.root_required) if first.cpu_pinning_requested else None,
         "migratable": is_migratable(flavor, meta),
+        "sent": call._wrapped(meta.properties)["nova_object.data"],
         "pages": hardware._get_numa_pagesize_constraint(flavor, meta),
     }
 
