@@ -57,3 +57,14 @@ def test_nova_may_carry_out_our_move_of_a_server_that_is_outside_its_pinned_zone
     region = Region(zoned, server("s", "a", migratable=True, selector={"zone": "east"}))
     region.see(MoveRequest(workload="s", to="b"))
     assert region.ask("b", "s", availability_zone="nova", ignore_hosts=["a"]) == "b"
+
+
+@pytest.mark.parametrize("intent", ["live_migrate", "evacuate", "resize"])
+@pytest.mark.parametrize(
+    ("offered", "answer"), [("first b far", "b"), ("b far", "b"), ("first far", "first")]
+)
+def test_anyones_move_keeps_to_the_present_zone_unless_nova_offers_only_others(intent, offered, answer):
+    zones = {"a": "east", "b": "east", "first": "nova", "far": "west"}
+    region = Region([host(name, labels={"zone": zone}) for name, zone in zones.items()], server("s", "a"))
+    asked = {"availability_zone": "nova", "ignore_hosts": ["a"], "hints": {"_nova_check_type": intent}}
+    assert region.peek(offered, "s", **asked) == answer

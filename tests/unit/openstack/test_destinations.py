@@ -4,6 +4,7 @@ import pytest
 
 from dunnage.engine.mobility import fixture
 from dunnage_schemas.inbound import DrainRequest
+from tests.support.cortex import Region
 from tests.support.fleets import GI, moved, policy
 from tests.support.openstack import HOST, Answers, destinations, inventory
 
@@ -81,6 +82,19 @@ async def test_a_suffixed_trait_is_asked_of_the_provider_that_gives_the_resource
     cloud.provider("rp-root", traits=["CUSTOM_FAST"])
     cloud.server("s", "home", {"resources_gpu:VGPU": "1", "trait_gpu:CUSTOM_FAST": value})
     assert await destinations(cloud) == allowed
+
+
+async def test_a_forbidden_trait_counts_only_on_a_provider_that_the_server_takes_from():
+    cloud = Answers("home", "both", "old")
+    cloud.fleet = region = Region(policy(fixViolations=True))
+    for host in ("home", "both", "old"):
+        gpu(cloud, host, f"old-{host}", "CUSTOM_OLD")
+    for host in ("home", "both"):
+        gpu(cloud, host, f"new-{host}")
+    specs = {"resources:VGPU": "1", "trait:CUSTOM_OLD": "forbidden"}
+    cloud.server("s", "home", specs)
+    assert (await destinations(cloud), moved(region.deschedule())) == ({"both"}, [])
+    assert region.peek("both", specs=specs) == "both"
 
 
 async def test_a_trait_that_a_flavor_implies_limits_moves_and_makes_no_violation():

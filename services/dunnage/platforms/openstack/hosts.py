@@ -141,6 +141,8 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
     if hypervisor.hypervisor_version:
         labels[HYPERVISOR_VERSION] = str(hypervisor.hypervisor_version)
     traits = {trait for provider in (*host.tree, *host.sharing) for trait in provider.traits}
+    if host.tree and (nested := traits.difference(host.tree[0].traits)):
+        labels[keys.NESTED_TRAITS] = ",".join(sorted(nested))
     traits.update(described.spec.custom_traits or (), described.status.traits or ())
     traits.update(one.trait.name for one in described.spec.groups or () if one.trait)
     return Node(

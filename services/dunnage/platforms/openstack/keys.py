@@ -24,6 +24,8 @@ ALLOWED_PROJECTS = "allowed_projects"
 CPU_MODES = "cpu_modes"
 FEATURES = "features"
 EMULATED_DEVICES = "emulated_devices"
+# The traits that only its nested or sharing providers have.
+NESTED_TRAITS = "nested_traits"
 
 # The `hypervisor_type` of a compute service that stands for bare-metal machines.
 BARE_METAL = "ironic"
@@ -55,6 +57,11 @@ def resources_of(amounts: Mapping[str, int]) -> Resources:
     """Amounts by Placement's class and in its units, as ours. Those that are not positive are left out."""
     units = ((*_CLASSES.get(name, (name, WHOLE)), amount) for name, amount in amounts.items() if amount > 0)
     return Resources({resource: min(amount * unit, MAX_AMOUNT) for resource, unit, amount in units})
+
+
+def nested_traits(labels: Mapping[str, str]) -> list[str]:
+    """Placement holds such a trait against a server only if it takes from the provider that has it."""
+    return labels[NESTED_TRAITS].split(",") if NESTED_TRAITS in labels else []
 
 
 def host_labels(

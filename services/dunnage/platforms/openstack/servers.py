@@ -94,6 +94,8 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
         node=server.host,
         requests=_requests(workload.requests, situation),
         labels=workload.labels | ({keys.DOMAIN: ""} if situation.domain is None else {}),
+        # The rule for its layout of providers keeps to the others.
+        forbidden_traits=tuple(sorted(set(workload.forbidden_traits).difference(keys.nested_traits(labels)))),
         created_at=server.created,
         migratable=pinned is None,
         migrating=server.task in _LEAVING,

@@ -56,7 +56,8 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     known = state.workloads.get(name)
     known = known if known and known.node and not known.hold else None
     group = unwrapped(spec.instance_group) or ServerGroup()
-    workload = _as_known_to(state, _server(name, spec, group, known), offered)
+    zone = _zone(state, spec, known, offered)
+    workload = _as_known_to(state, _server(name, spec, group, known, zone=zone), offered)
 
     intent = _intent(state, spec, workload, known)
     source = spec.hint("source_host") if intent not in ("create", "rebuild") else None
@@ -112,7 +113,13 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
 
 
 def _server(
-    name: str, spec: Spec, group: ServerGroup, known: WorkloadRecord | None, *, pinning: bool = True
+    name: str,
+    spec: Spec,
+    group: ServerGroup,
+    known: WorkloadRecord | None,
+    *,
+    zone: str | None = None,
+    pinning: bool = True,
 ) -> Workload:
     flavor, image = spec.flavor.data, unwrapped(spec.image) or Image()
     sizes = (flavor.root_gb or 0, flavor.ephemeral_gb or 0, flavor.swap or 0)
@@ -122,13 +129,29 @@ def _server(
         flavors.Flavor(flavor.vcpus, flavor.memory_mb, *sizes, flavor.specs()),
         project=spec.project_id,
         domain=spec.hint("domain_name") or (known.labels.get(keys.DOMAIN) if known else None),
-        # A move of ours keeps to the server's present zone, and Nova has judged the one that it is pinned to.
-        zone=None if known and known.target else spec.availability_zone,
+        zone=zone,
         image_properties=unwrapped(image.properties) or {},
         volume_backed=bool(spec.is_bfv),
         pinning=pinning,
         group=demands.server_group(group_name, policy, group.rules) if group_name else None,
     )
+
+
+def _zone(state: State, spec: Spec, known: WorkloadRecord | None, offered: Iterable[str]) -> str | None:
+    """A server that is outside its pinned zone stays in its present one, if Nova offers a host there."""
+    if known is None or not spec.availability_zone:
+        return spec.availability_zone
+    if known.target:
+        # A move of ours keeps to the present zone already.
+        return None
+
+    def zone_of(host: str | None) -> str | None:
+        labels = state.nodes[host].labels if host and host in state.nodes else {}
+        return labels.get(keys.ZONE) or labels.get(_TOPOLOGY_ZONE)
+
+    present, ignored = zone_of(known.node), spec.ignore_hosts or ()
+    is_offered = present and any(zone_of(host) == present for host in offered if host not in ignored)
+    return present if is_offered else spec.availability_zone
 
 
 def _unpinned(state: State, spec: Spec, claim: Claim, offered: Iterable[str]) -> Claim | None:
@@ -146,10 +169,14 @@ def _unpinned(state: State, spec: Spec, claim: Claim, offered: Iterable[str]) ->
 
 
 def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Workload:
-    """Leave to Nova what the fleet says nothing of, as when its nodes come from a file."""
+    """Leave to Nova what the fleet cannot judge, as when its nodes come from a file."""
+    nodes = [state.nodes[host] for host in offered if host in state.nodes]
+    forbidden = set(workload.forbidden_traits)
+    for node in nodes if forbidden else ():
+        forbidden.difference_update(keys.nested_traits(node.labels))
     requests = dict(workload.requests)
     selector: Selector = {}
-    if any("disk" not in state.nodes[host].capacity for host in offered if host in state.nodes):
+    if any("disk" not in node.capacity for node in nodes):
         requests.pop("disk", None)
     for resource in sorted(requests.keys() - {"cpu"}):
         if not state.columns.resource(resource).limit.any():
@@ -160,7 +187,9 @@ def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Wo
         labels = (key, _TOPOLOGY_ZONE) if key == keys.ZONE else (key,)
         if label := next((one for one in labels if _is_stated(state, one)), None):
             selector[label] = allowed
-    return replace(workload, requests=Resources(requests), selector=selector)
+    return replace(
+        workload, requests=Resources(requests), selector=selector, forbidden_traits=tuple(sorted(forbidden))
+    )
 
 
 def _is_bare_metal(state: State, host: str) -> bool:
