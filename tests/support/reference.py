@@ -63,22 +63,44 @@ def _refusal(state, workload, node, everyone):
         return "groups"
     for name in (*broken, *topology.broken(workload, node, state.nodes, everyone)):
         return name
+    return None if _has_room(workload, node, everyone) else "capacity"
+
+
+def _has_room(workload, node, everyone):
     reserved, devices = recount(everyone, node.name)
     for resource, amount in charged(workload).items():
         if amount and reserved[resource] + amount > limit(node, resource):
-            return "capacity"
+            return False
         if amount and resource in node.devices:
             roomy = [
                 n for n in range(node.devices[resource]) if devices[resource, n] + min(amount, 1000) <= 1000
             ]
             if len(roomy) < ceil(amount / 1000):
-                return "capacity"
-    return None
+                return False
+    return True
+
+
+def _unused_devices(workload, node, everyone):
+    """The kinds of which the node has a free device, and that the workload does not use."""
+    _, devices = recount(everyone, node.name)
+    return [
+        name
+        for name, count in node.devices.items()
+        if not charged(workload).get(name) and any(devices[name, n] < 1000 for n in range(count))
+    ]
+
+
+def _has_other_room(state, workload, everyone):
+    return any(
+        _has_room(workload, node, everyone) and not _unused_devices(workload, node, everyone)
+        for node in state.nodes.values()
+        if node.ready and not (node.cordoned or node.drain or node.fault)
+    )
 
 
 def _score(state, workload, node, everyone, profiles):
     wants = {resource: amount for resource, amount in charged(workload).items() if amount}
-    reserved, devices = recount(everyone, node.name)
+    reserved, _ = recount(everyone, node.name)
 
     def use(resource):
         return (reserved[resource] + wants.get(resource, 0)) / max(limit(node, resource), 1)
@@ -110,10 +132,9 @@ def _score(state, workload, node, everyone, profiles):
     }[state.policy.pipeline]
     left = [
         min([1, *(share_left(name, resource) for resource in ("cpu", "memory") if resource in wants)])
-        for name, count in node.devices.items()
-        if name not in wants and any(devices[name, n] < 1000 for n in range(count))
+        for name in _unused_devices(workload, node, everyone)
     ]
-    if left and (spread or not any(profiles)):
+    if left and (spread or not any(profiles) or _has_other_room(state, workload, everyone)):
         score -= 1.5 * (100 if min(left) < 0.5 else 5 if min(left) < 1 else 1)
     elif left:
         score -= 1.5

@@ -140,6 +140,20 @@ def test_a_workloads_own_soft_spread_does_not_take_a_gpu_nodes_last_cores():
     assert list(where.values()).count("a") == 2
 
 
+@pytest.mark.parametrize(
+    ("rules", "taints"),
+    [
+        ([{"anyOf": [[{"key": "zone", "values": ["a"]}]], "weight": 1}], []),
+        ([], [{"key": "spot", "effect": "PreferNoSchedule"}]),
+    ],
+)
+def test_no_preference_draws_a_job_onto_a_gpu_nodes_last_cores_while_other_room_exists(rules, taints):
+    fleet = Fleet(node("a", 32, gpu=4, labels={"zone": "a"}), node("b", 32, taints=taints))
+    fleet.see(workload("train", 2, gpu=1, on="a"), [workload(name, 28, nodeAffinity=rules) for name in "xy"])
+    fleet.schedule()
+    assert (fleet.where("x"), fleet.where("y")) == ("b", "a")
+
+
 def test_a_gpu_nodes_last_cores_are_taken_when_there_is_no_other_room():
     assert gpu_fleet(workload("first", 64), workload("second", 32)) == {"first": "b", "second": "a"}
 

@@ -10,7 +10,7 @@ from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Rows, Scores
 from dunnage.engine.contention import Contention
 from dunnage.engine.shape import Shape, untolerated
 from dunnage.engine.steps import Weigher
-from dunnage.engine.steps.filters import satisfying
+from dunnage.engine.steps.filters import gaps, satisfying
 from dunnage_schemas.base import Share
 from dunnage_schemas.records import NodeRecord
 
@@ -127,7 +127,8 @@ class SpareDevices(Weigher, frozen=True):
 
     It scores -1 there, -5 where it takes CPU or memory that the devices are owed, which outweighs the
     spreading of replicas, and -100 where it leaves them less than half of that. Once `fragmentation` knows
-    what the devices' users really need, the lower scores are only for workloads that something spreads.
+    what the devices' users really need, it chooses among such nodes for a workload that nothing spreads and
+    that has room on no other. All of them then score -1.
     """
 
     name = "spare-devices"
@@ -135,7 +136,7 @@ class SpareDevices(Weigher, frozen=True):
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         return bool(nodes.device_resources) and (
-            shape.is_spread or not nodes.accounts.mix.profiles().of_devices
+            shape.is_spread or not nodes.accounts.mix.profiles().of_devices or _has_other_room(nodes, shape)
         )
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
@@ -144,6 +145,16 @@ class SpareDevices(Weigher, frozen=True):
         if self.context(nodes, shape):
             return _DEVICE_SCORES.take(_DEVICE_STEPS.searchsorted(left, "right"))
         return (left < np.inf) * -1.0
+
+
+def _has_other_room(nodes: Columns, shape: Shape) -> bool:
+    """Whether there are devices that a workload does not use, and it has room where none of them is free."""
+    if not (unused := [device for device in nodes.device_resources if not shape.charge.get(device)]):
+        return False
+    others = nodes.open
+    for device in unused:
+        others = others & (nodes.resource(device).widest <= 0)
+    return not gaps(nodes, shape, np.flatnonzero(others)).all()
 
 
 def crowds_devices(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
