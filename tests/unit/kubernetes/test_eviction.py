@@ -9,11 +9,18 @@ from dunnage.platforms.kubernetes import store
 from dunnage.platforms.kubernetes.kinds import PODS, WATCHED
 from dunnage.platforms.kubernetes.picture import Picture, Stance
 from tests.support.fleets import START
-from tests.support.kubernetes.objects import budget, claimed, manifest, pod, volume_and_claim
+from tests.support.kubernetes.objects import ZONE, budget, claimed, manifest, pod, volume_and_claim
 
 KINDS = {kind.name: kind for kind in WATCHED}
 SAFE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
 LABELS = {"app": "web", "pod-template-hash": "5d8f"}
+ONE_IN_EACH_ZONE = {
+    "podAntiAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {"topologyKey": ZONE, "labelSelector": {"matchLabels": {"app": "web"}}}
+        ]
+    }
+}
 
 
 def owned(item, kind, name, api="apps/v1"):
@@ -27,6 +34,13 @@ def web(name="w", kind="ReplicaSet", api="apps/v1", labels=LABELS, **options):
 
 def deployment(status=None, **strategy):
     return manifest("Deployment", "shop/web", spec={"replicas": 2, "strategy": strategy}, status=status or {})
+
+
+def short_replica_set():
+    status = {"observedGeneration": 1, "replicas": 2}
+    return owned(
+        manifest("ReplicaSet", "shop/web-5d8f", spec={"replicas": 3}, status=status), "Deployment", "web"
+    )
 
 
 def allowing(count, name="shop/web", **status):
@@ -118,6 +132,7 @@ def test_readiness_is_the_ready_condition(status, ready):
             ],
             "it shares the ReadWriteOnce claim shop/disk",
         ),
+        ([web(), deployment(), quota({"pods": 2, "cpu": 1}, {"pods": 2, "cpu": 2})], "shop/q is exceeded"),
         ([web(annotations={"karpenter.sh/do-not-disrupt": "true"})], "do-not-disrupt"),
         ([web(annotations={"karpenter.sh/do-not-disrupt": "2 days"})], "do-not-disrupt"),
     ],
@@ -140,6 +155,8 @@ def test_what_pins_a_pod(objects, cause):
             *disk("ReadWriteOnce"),
         ],
         [web(annotations={"karpenter.sh/do-not-disrupt": "false"})],
+        [web(), quota({"pods": 2, "memory": "1Gi"}, {"pods": 2, "memory": "2Gi"})],
+        [web(), deployment(), short_replica_set()],
     ],
 )
 def test_what_does_not(objects):
@@ -152,6 +169,10 @@ def test_what_does_not(objects):
     [
         ([web(), allowing(0)], "the disruption budget shop/web is used up for now"),
         ([web(), deployment({"observedGeneration": 2, "replicas": 3})], "a rollout is under way"),
+        (
+            [web(affinity=ONE_IN_EACH_ZONE), deployment(), short_replica_set()],
+            "its controller has fewer pods than it should",
+        ),
         (
             [
                 web(kind="StatefulSet"),

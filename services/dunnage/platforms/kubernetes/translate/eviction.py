@@ -43,18 +43,22 @@ def eviction_of(pod: Pod, around: Surroundings) -> Eviction:
     verdict = budgets.verdict_on(pod, around)
     if verdict.pinned or not pod.spec.node_name:
         return Eviction(verdict.pinned, interruptible=opted_in)
-    standing = owners.standing_of(pod, around)
+    standing, room = owners.standing_of(pod, around), quotas.room_beside(pod, around)
+    if room.exceeded:
+        return Eviction(f"the quota {room.exceeded} is exceeded, and would refuse its successor")
     starts_first = (
         standing.surges
         and not claims
         and owners.TEMPLATE_HASH not in verdict.labels
         and not any(around.ask(_selects_by_hash, key) for key in around.selecting(SERVICES, pod))
-        and quotas.has_room_for_another(pod, around)
+        and room.for_another
     )
+    # Its own anti-affinity may keep the successor from every node that it could move to.
+    may_stop_first = not starts_first or pod.spec.affinity.pod_anti_affinity.required
     deferred = verdict.deferred
     if standing.rolling_out:
         deferred = "a rollout is under way"
-    elif standing.short and not starts_first:
+    elif standing.short and may_stop_first:
         deferred = "its controller has fewer pods than it should"
     return Eviction(None, deferred, starts_first, opted_in)
 

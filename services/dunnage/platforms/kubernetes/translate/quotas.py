@@ -1,7 +1,8 @@
-"""Whether a namespace's resource quotas have room for one more pod like a given one."""
+"""Whether a namespace's resource quotas have room for a pod's successor, beside the pod or after it."""
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dunnage.engine.matching import meets
 from dunnage.platforms.kubernetes.kinds import QUOTAS
@@ -12,35 +13,46 @@ from dunnage_schemas.constraints import Requirement
 from dunnage_schemas.quantities import Resources, parse_amount
 
 
-def has_room_for_another(pod: Pod, around: Surroundings) -> bool:
+class Room(NamedTuple):
+    for_another: bool = True
+    # A quota that would refuse the pod's successor even once the pod is gone, as after it was lowered.
+    exceeded: str | None = None
+
+
+def room_beside(pod: Pod, around: Surroundings) -> Room:
     if not (keys := tuple(around.quotas(pod.metadata.namespace))):
-        return True
+        return Room()
     usage = Resources(requests_of(pod)), Resources(_limits(pod))
-    return around.ask(_have_room, keys, tuple(_scopes(pod)), *usage)
+    return around.ask(_room, keys, tuple(_scopes(pod)), *usage)
 
 
-def _have_room(
+def _room(
     around: Surroundings,
     keys: tuple[str, ...],
     scopes: tuple[tuple[str, str], ...],
     requests: Resources,
     limits: Resources,
-) -> bool:
+) -> Room:
+    room = Room()
     try:
-        quotas = filter(None, (around.find(QUOTAS, key) for key in keys))
-        return all(_has_room(quota, requests, limits) for quota in quotas if _applies(quota, dict(scopes)))
+        for quota in filter(None, (around.find(QUOTAS, key) for key in keys)):
+            for asked, left in (
+                _asked_and_left(quota, requests, limits) if _applies(quota, dict(scopes)) else ()
+            ):
+                if left < 0:
+                    return Room(for_another=False, exceeded=quota.key)
+                if left < asked:
+                    room = Room(for_another=False)
     except ValueError:
-        return False
+        return Room(for_another=False)
+    return room
 
 
-def _has_room(quota: Quota, requests: Resources, limits: Resources) -> bool:
+def _asked_and_left(quota: Quota, requests: Resources, limits: Resources) -> Iterator[tuple[int, int]]:
     for name, most in (quota.status.hard or quota.spec.hard).items():
         resource = name.removeprefix("requests.").removeprefix("limits.").removeprefix("count/")
         if asked := (limits if name.startswith("limits.") else requests).get(resource, 0):
-            used = parse_amount(resource, quota.status.used.get(name, 0))
-            if used + asked > parse_amount(resource, most):
-                return False
-    return True
+            yield asked, parse_amount(resource, most) - parse_amount(resource, quota.status.used.get(name, 0))
 
 
 def _applies(quota: Quota, scopes: dict[str, str]) -> bool:
