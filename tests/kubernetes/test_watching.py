@@ -127,6 +127,7 @@ async def test_in_cluster_credentials_follow_a_rotated_token(cluster, live, dunn
     shutil.copy(cluster.plane.certificate, tmp_path / "ca.crt")
     (tmp_path / "token").write_text(first := await cluster.token(bound_to="self"))
     monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.plane.api.port))
     await dunnage(kubernetes={"kubeconfig": None, "serviceAccountDir": str(tmp_path)})

@@ -56,6 +56,8 @@ async def run_pod(cluster, pod, folder, stack):
 
     server = urlsplit(cluster.plane.url)
     variables = {"KUBERNETES_SERVICE_HOST": server.hostname, "KUBERNETES_SERVICE_PORT": str(server.port)}
+    # The kubeconfig of whoever runs the tests would win over the service account.
+    variables["HOME"] = str(folder)
     for source in container.get("envFrom", ()):
         variables |= await secret(cluster, namespace, source["secretRef"]["name"])
     variables |= {one["name"]: one["value"] for one in container.get("env", ())}

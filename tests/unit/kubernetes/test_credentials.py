@@ -9,7 +9,7 @@ import pytest
 from dunnage.platforms.kubernetes.access import BadCredentials, credentials
 from dunnage.platforms.kubernetes.access import plugin as running
 from dunnage.platforms.kubernetes.access.credentials import Credentials
-from dunnage.platforms.kubernetes.access.kubeconfig import Cluster
+from dunnage.platforms.kubernetes.access.kubeconfig import Cluster, Source
 from dunnage.platforms.kubernetes.access.proxies import proxy_for
 from dunnage.platforms.kubernetes.settings import Access
 from tests.support.kubernetes.kubeconfigs import answer, kubeconfig, plugin, script, write
@@ -88,6 +88,20 @@ async def test_a_context_that_changes_its_meaning_is_used_as_it_was(worker, chan
     assert await worker.token_after_refusal() == "rotated"
     credential = await worker.credentials.get()
     assert (credential.server, dict(credential.headers)["Impersonate-User"]) == (CLUSTER["server"], "narrow")
+
+
+def test_in_a_pod_the_home_kubeconfig_wins_as_for_kubectl_and_the_first_choice_stands(tmp_path, monkeypatch):
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "2")
+    early, late, unchosen = (Source(Access()) for _ in range(3))
+    assert early.read().context == "in-cluster"
+    config = kubeconfig(CLUSTER, {"token": "mine"})
+    write(tmp_path / ".kube" / "config", config)
+    assert (early.read().context, late.read().context) == ("in-cluster", "main")
+    write(tmp_path / ".kube" / "config", config | {"current-context": ""})
+    assert (unchosen.read().context, late.read().context) == ("in-cluster", "main")
 
 
 async def test_a_token_file_is_read_again_after_a_minute(worker):

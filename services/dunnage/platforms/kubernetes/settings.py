@@ -9,7 +9,7 @@ from dunnage_schemas.base import Name, Schema
 
 
 class Access(Schema, frozen=True, kw_only=True):
-    """With no `kubeconfig`: $KUBECONFIG, then a pod's own service account, then ~/.kube/config."""
+    """With no `kubeconfig`: $KUBECONFIG, then ~/.kube/config, then a pod's own service account."""
 
     kubeconfig: Name | None = None
     context: Name | None = None

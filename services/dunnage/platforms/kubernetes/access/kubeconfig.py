@@ -135,19 +135,23 @@ class Source:
     def __init__(self, access: Access) -> None:
         named = access.kubeconfig or os.environ.get("KUBECONFIG")
         self._context, self._account = access.context, Path(access.service_account_dir).absolute()
-        self._service = None if named or access.context else _service_address()
+        self._service = None if named else _service_address()
         self._name = named or "~/.kube/config"
         # Unlike `Path.expanduser`, this leaves the name of an unknown user as it is.
         paths = (os.path.expanduser(path) for path in self._name.split(os.pathsep) if path)  # noqa: PTH111
         self._paths = list(dict.fromkeys(Path(path).absolute() for path in paths))
 
     def read(self) -> Login:
-        """The first call that succeeds settles the context, whatever `current-context` says later."""
-        if self._service:
+        """The first call that succeeds settles the context, whatever `current-context` says later.
+
+        As for kubectl, a pod's service account serves only if ~/.kube/config chooses no context.
+        """
+        files = {path: _read_file(path) for path in self._paths if os.path.exists(path)}  # noqa: PTH110
+        if self._service and not (self._context or any(file.current_context for file in files.values())):
+            self._paths = []
             cluster = Cluster(server=self._service, certificate_authority="ca.crt")
             token = self._account / "token"
             return Login("in-cluster", cluster, token, "service account", User(token_file="token"), token)
-        files = {path: _read_file(path) for path in self._paths if os.path.exists(path)}  # noqa: PTH110
         if not files:
             raise BadCredentials(f"there is no kubeconfig at {self._name}")
         login = self._resolve(files)
