@@ -22,7 +22,7 @@ from tests.support.live import all_decided, eventually
 
 
 async def sweep(live):
-    await live.publish(SyncStart(), SyncFinish(nodes=frozenset(), workloads=frozenset()))
+    await live.publish(SyncStart(), SyncFinish(nodes=frozenset(), workloads=frozenset(), confirmed=True))
 
 
 async def one_slot_and_fifty_concurrent_requests(live):

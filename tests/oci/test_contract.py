@@ -1,7 +1,6 @@
 """What every pool provider must do. Each test runs for the simulated one and for OCI."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -81,7 +80,7 @@ async def fleet(request, live, cloud, monkeypatch):
         yield OnOci(cloud)
         return
     fleet = OnSimulated(live)
-    monkeypatch.setattr(adapter, "time", SimpleNamespace(time=lambda: fleet.now.timestamp()))
+    monkeypatch.setattr(adapter, "now", lambda: fleet.now)
     monkeypatch.setattr(adapter, "TICK_SECONDS", 0.005)
     async with alongside(fleet.relay()):
         yield fleet

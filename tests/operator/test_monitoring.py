@@ -14,6 +14,7 @@ from dunnage.cli.programs import find_program
 from dunnage.cli.servers import HOST, Server, free_port
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime.health import MAX_BEHIND
+from dunnage.runtime.telemetry import PERMITS
 from tests.support.containers import ROOT
 from tests.support.live import eventually
 from tests.support.metrics import Samples
@@ -128,5 +129,7 @@ async def test_every_expression_runs_on_what_workers_export_and_the_manual_lists
             assert exported[name] >= set(re.findall(r'(\w+)(?:=~?|!=)"', matchers)), expression
         grouped = re.findall(r"\w+", " ".join(re.findall(r"\b(?:by|on) \((.*?)\)", expression)))
         assert set(grouped) <= {"le"}.union(*(exported[name] for name, _ in used)), expression
+    # Only a fleet with NeonVM counts these.
+    exported["dunnage_agent_requests_total"] = set(PERMITS._labelnames)
     rows = re.findall(r"^\| `(dunnage_\w+)` \|(.*?)\|", MANUAL, re.MULTILINE)
     assert {name: {"fleet", *re.findall(r"`(\w+)`", labels)} for name, labels in rows} == exported

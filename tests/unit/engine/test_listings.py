@@ -12,7 +12,7 @@ def test_a_listing_in_parts_sweeps_just_what_it_lacks():
     names = [f"{number:04}".ljust(500, "é") for number in range(1000)]
     fleet = Fleet([workload(name, version=1) for name in names])
     parts = list(sweep_events("workloads", live := names[1:-1:2], 5))
-    fleet.see(SyncStart(), parts, SyncFinish())
+    fleet.see(policy(brakes={"share": 1}), SyncStart(), parts, SyncFinish())
     assert (len(parts), max(len(encode(one)) for one in parts) < 2**20) == (2, True)
     assert sorted(fleet.state.workloads) == live
 
