@@ -62,16 +62,16 @@ async def test_an_empty_answer_is_a_veto_unless_dunnage_only_observes(cloud, liv
     closed = {"filters": [{"name": "excluded-nodes", "params": {"nodes": HOSTS}}]}
     policy = {"pipeline": "closed", "pipelines": {"closed": closed}}
     dunnage = await asked_dunnage(policy=policy)
-    refused = await cloud.settled(await cloud.request_boot())
-    assert (refused["status"], refused["fault"]["message"][:23]) == ("ERROR", "No valid host was found")
-    assert "3 excluded by the pipeline" in (await live.cli("explain", refused["id"])).stdout
+    refused = await cloud.request_boot()
+    assert (await cloud.fault_of(refused)).startswith("No valid host was found")
+    assert "3 excluded by the pipeline" in (await live.cli("explain", refused)).stdout
 
     dunnage.popen.terminate()
     await dunnage.exited()
     await asked_dunnage(policy=policy, modes={"scheduler": "observe"})
     server = await cloud.boot()
     answers = [(one.workload, one.proposed) for one in await live.facts("offer.answered")]
-    assert (answers, await held(live)) == ([(refused["id"], False), (server, True)], [])
+    assert (answers, await held(live)) == ([(refused, False), (server, True)], [])
 
 
 async def test_each_kind_of_move_is_told_apart_and_counted_once(cloud, live, asked_dunnage):

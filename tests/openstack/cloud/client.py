@@ -137,6 +137,15 @@ class Cloud:
 
         return await until(idle)
 
+    async def fault_of(self, server):
+        """Nova records the fault a moment after the status `ERROR`."""
+        assert (await self.settled(server))["status"] == "ERROR"
+
+        async def recorded():
+            return (await self.server(server)).get("fault")
+
+        return (await until(recorded))["message"]
+
     async def host_of(self, server):
         shown = await self.settled(server)
         assert shown["status"] == "ACTIVE", shown.get("fault") or shown["status"]
