@@ -114,6 +114,7 @@ async def test_fences_close_it_for_as_long_as_the_fleet_has_them(cloud, choose, 
         (refused := tmp_path / "refused.conf").write_text("[placement]\npassword = wrong\n")
         await cloud.forget_fences()
         async with scheduler(cloud, refused) as locked_out:
+            assert await locked_out(**away) == "", "it cannot tell that there are no fences"
             assert [await locked_out(**usual), await locked_out(**away)] == ["", ""]
         await cloud.forget_fences()
         assert await choose(**usual) == "c"

@@ -51,12 +51,15 @@ class Memory:
                 return True
         if self._heard and not self._written:
             return True
+        # While Placement fails, a process that has heard nothing yet must assume that there are fences.
+        assumed = self._heard is not False
         try:
             status = _placement().get(_TRAIT, version=_TRAITS_VERSION).status_code
-        except Exception as error:  # noqa: BLE001 - what this process has heard then decides
+        except Exception as error:  # noqa: BLE001 - whatever went wrong, the fences must hold
             LOG.warning("Placement cannot say whether Dunnage's fleet has fences: %r", error)
-            return bool(self._heard)
-        return {204: True, 404: False}.get(status, bool(self._heard))
+            return assumed
+        # A user who may not read traits has never written this one.
+        return {204: True, 404: False, 403: bool(self._heard)}.get(status, assumed)
 
 
 def _file() -> Path:
