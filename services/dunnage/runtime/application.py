@@ -27,6 +27,7 @@ from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.heartbeat import keep_beating
 from dunnage.runtime.lease import open_leases
 from dunnage.runtime.log_identity import Damaged
+from dunnage.runtime.majority import stay_with_majority
 from dunnage.runtime.ports import Platform
 from dunnage.runtime.scraping import Sample, exporting
 from dunnage.runtime.settings import FleetSettings
@@ -105,6 +106,7 @@ class Application:
         application = FastStream(self._broker, logger=None)
         try:
             jobs = [job for name in self._wirings for job in self._jobs(name, nats)]
+            jobs.append(partial(stay_with_majority, nats, self._writes))
             await application.start()
             async with alongside(*(job() for job in jobs)):
                 self._nats = nats
@@ -119,6 +121,9 @@ class Application:
             for fleet in self.fleets.values():
                 for close in fleet.platform.closers:
                     await close()
+
+    def _writes(self) -> int:
+        return sum(fleet.timekeeper.readings for fleet in self.fleets.values())
 
     async def unready(self, fleet: str | None, redis: bool) -> str | None:
         if self._stopping:

@@ -37,6 +37,8 @@ class Timekeeper:
     def __init__(self, nats: Client, fleet: str) -> None:
         self.clock, self.is_set = Clock(), asyncio.Event()
         self._nats, self._fleet, self._leading = nats, fleet, False
+        # How often NATS's clock has been read, each time by storing a message.
+        self.readings = 0
 
     async def keep(self, leases: KeyValue) -> None:
         """Set the clock, and keep it right for ever."""
@@ -94,6 +96,7 @@ class Timekeeper:
         """NATS tells its time only by stamping a message. Another process's later one does as well."""
         key, asked, bucket = f"{self._fleet}.clock", self.clock.seconds(), leases._name
         await leases.put(key, b"")
+        self.readings += 1
         jetstream = self._nats.jetstream(timeout=API_SECONDS)
         stamp = (await jetstream.get_last_msg(f"KV_{bucket}", f"$KV.{bucket}.{key}")).time
         if stamp is None:
