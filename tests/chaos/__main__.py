@@ -25,13 +25,13 @@ _SHOWN_OF_A_KIND = 3
 def _options():
     parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="decides the load and the faults (1)")
-    parser.add_argument("--faults", type=int, help="how many faults (10 of each kind)")
-    parser.add_argument("--gap", type=float, default=1.2, help="mean seconds from fault to fault (1.2)")
+    parser.add_argument("--faults", type=int, help="how many faults (1,000, or 12 on a cluster)")
+    parser.add_argument("--gap", type=float, default=1.0, help="mean seconds from fault to fault (1)")
     parser.add_argument("--on", choices=_SERVERS, default="single", help="the servers, and so the faults")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder to keep the evidence in")
     options = parser.parse_args()
     if options.faults is None:
-        options.faults = 10 * len(_SERVERS[options.on].KINDS)
+        options.faults = _SERVERS[options.on].FAULTS
     if options.faults < 0 or options.gap < 0:
         parser.error("--faults and --gap cannot be negative")
     if options.keep and options.keep.exists():

@@ -7,18 +7,22 @@ import json
 import re
 import sys
 from collections import Counter, defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from datetime import datetime
 from fractions import Fraction
 from functools import cache
 from hashlib import sha256
-from math import ceil, floor
+from math import ceil, floor, inf
 from pathlib import Path
 from typing import NamedTuple
 
 OVERBOOKED, LOST, APPLIED_TWICE = "overbooked", "event lost", "event applied twice"
 DONE_TWICE, UNDECIDED = "action done twice", "action never decided"
 BROKEN_LOG, REDIS_DIFFERS, PLATFORM_DIFFERS = "broken log", "Redis differs", "platform differs"
+UNNOTICED, PHANTOM, WRONG_TIME = "damage unnoticed", "fact never stored", "wrong time"
 TOO_LITTLE = "too little load"
+# A fact is stored late if its ledger is paused or cut off meanwhile. The least skew of a clock is 90 s.
+_MOST_SECONDS_OFF = 45
 
 _UNITS = {"": 1, "m": Fraction(1, 1000)} | {f"{one}i": 1024**power for power, one in enumerate("KMGTPE", 1)}
 
@@ -45,6 +49,11 @@ class Evidence:
     platform: dict
     # How many of each action the platform must have carried out, and of each trouble must have been met.
     least: dict
+    # The revision and the digest of each event that a plain subscriber heard.
+    heard: list = field(default_factory=list)
+    # Each loss of the log: its `last` revision, whether `status` said that the fleet had `stopped`, how many
+    # calls were `asked` and where `redis` stood before and after a wait, and where the log was `resumed`.
+    losses: list = field(default_factory=list)
 
     def write(self, folder):
         folder.mkdir(exist_ok=True)
@@ -75,6 +84,10 @@ def amount(written):
 def receipt_of(event):
     named = json.dumps([event["source"], event["id"]], separators=(",", ":"), ensure_ascii=False)
     return sha256(named.encode()).hexdigest()[:32]
+
+
+def digest(event):
+    return sha256(json.dumps([event["type"], event["data"]], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def charges(workload):
@@ -130,13 +143,13 @@ class Fold:
         self.applied = defaultdict(list)
         # Every version that each object has had. A removed one ends in None, since no name is used again.
         self.versions = defaultdict(list)
-        # The inbox position of each fact.
-        self.positions = []
+        # The inbox position of each fact, by its revision.
+        self.positions = {}
         self._reserved = defaultdict(Counter)
 
-    def apply(self, kind, fact):
-        self.revision += 1
-        self.positions.append(fact.get("inbox", 0))
+    def apply(self, kind, fact, revision):
+        self.revision = revision
+        self.positions[revision] = fact.get("inbox", 0)
         changes = fact.get("changes", {})
         yield from self._decide(kind, fact)
         touched = set(changes.get("nodes", ()))
@@ -210,17 +223,50 @@ def _by_revision(log):
     return {int(event["id"]): event for event in reversed(log)}
 
 
-def _fold_log(fold, log):
-    """A revision may have been delivered several times, but never with another content."""
-    events = _by_revision(log)
+def _fold_log(fold, log, losses):
+    """A revision may have been delivered several times, but never with another content.
+
+    A recovered log goes on from a later revision, and from the same state.
+    """
+    events, skips = _by_revision(log), {(loss["last"], loss.get("resumed")) for loss in losses}
     for event in log:
         if events[int(event["id"])] != event:
             yield Finding(BROKEN_LOG, int(event["id"]), "two different facts have this revision")
     for revision, event in sorted(events.items()):
-        if revision != fold.revision + 1:
+        if revision != fold.revision + 1 and (fold.revision, revision) not in skips:
             yield Finding(BROKEN_LOG, fold.revision + 1, "the log lacks it")
-            fold.revision = revision - 1
-        yield from fold.apply(event["type"], event["data"])
+        yield from fold.apply(event["type"], event["data"], revision)
+
+
+def _check_losses(log, losses):
+    """From a loss until the recovery, nothing may be decided, carried out or overwritten."""
+    for loss in losses:
+        last, resumed = loss["last"], loss.get("resumed", inf)
+        (redis_before, redis_after), (asked_before, asked_after) = loss["redis"], loss["asked"]
+        for wrong, detail in (
+            (not loss["stopped"], "`status` did not say that the fleet is stopped"),
+            (any(last < int(event["id"]) < resumed for event in log), "facts were logged"),
+            (asked_after > asked_before, "the platform was called"),
+            ((redis_after or 0) < (redis_before or 0), f"Redis went back to revision {redis_after}"),
+            (resumed <= last, f"the log went on from revision {resumed}"),
+        ):
+            if wrong:
+                yield Finding(UNNOTICED, last, f"after the fault `{loss['fault']} log`, {detail}")
+
+
+def _check_heard(log, heard):
+    stored = {(int(event["id"]), digest(event)) for event in log}
+    for revision, _ in sorted(set(map(tuple, heard)) - stored):
+        yield Finding(PHANTOM, revision, "a plain subscriber heard a fact that the log does not have")
+
+
+def _check_times(log):
+    for event in log:
+        off = (
+            datetime.fromisoformat(event["time"]) - datetime.fromisoformat(event["stored"])
+        ).total_seconds()
+        if abs(off) > _MOST_SECONDS_OFF:
+            yield Finding(WRONG_TIME, int(event["id"]), f"its time is {off:+.0f} s from the true one")
 
 
 def _check_events(fold, acknowledged):
@@ -236,7 +282,7 @@ def _check_events(fold, acknowledged):
         if verb == "removed":
             missing |= data["name"] in fold.tables[f"{kind}s"]
         if missing:
-            passed = (at for at, inbox in enumerate(fold.positions, 1) if inbox >= ack.get("sequence", 1e99))
+            passed = (at for at, inbox in fold.positions.items() if inbox >= ack.get("sequence", 1e99))
             yield Finding(LOST, next(passed, fold.revision), f"the log lacks {json.dumps(event)}")
     for mark, revisions in fold.applied.items():
         if len(revisions) > 1:
@@ -280,7 +326,7 @@ def _check_redis(log, readings):
         claims[int(stored["head"].get("revision", 0))].append(dict(stored))
     fold = Fold()
     for revision, event in log:
-        list(fold.apply(event["type"], event["data"]))
+        list(fold.apply(event["type"], event["data"], revision))
         for tables in claims.pop(revision, ()):
             for table in sorted((tables.keys() | fold.tables.keys()) - {"head"}):
                 for key in _differences(has := tables.get(table, {}), due := fold.tables[table]):
@@ -295,7 +341,7 @@ def platform_differences(tables, platform):
     """Where the log and a platform that has come to rest disagree."""
     for table, compared in (("nodes", ("version",)), ("workloads", ("version", "node", "target", "held"))):
         logged, real = (
-            {name: [record.get(field) for field in compared] for name, record in side[table].items()}
+            {name: [record.get(key) for key in compared] for name, record in side[table].items()}
             for side in (tables, platform)
         )
         for name in _differences(logged, real):
@@ -313,7 +359,10 @@ def activity(acknowledged, done):
 def check(evidence):
     fold = Fold()
     findings = [
-        *_fold_log(fold, evidence.log),
+        *_fold_log(fold, evidence.log, evidence.losses),
+        *_check_losses(evidence.log, evidence.losses),
+        *_check_heard(evidence.log, evidence.heard),
+        *_check_times(evidence.log),
         *_check_events(fold, evidence.acknowledged),
         *_check_actions(fold, evidence.asked, evidence.done),
         *_check_redis(sorted(_by_revision(evidence.log).items()), evidence.redis),

@@ -39,6 +39,8 @@ async def _lost(node, how):
 
 class _Failovers:
     KINDS: tuple[str, ...]
+    FAULTS = 12
+    linked = ()
 
     def least(self, _):
         return _LEAST
@@ -67,7 +69,14 @@ class _Failovers:
 class ThreeNats(_Failovers):
     """The roles are those in a fleet's log stream. A node has other roles in the other streams."""
 
-    KINDS = ("kill leader", "returned node leads", "kill follower", "freeze leader")
+    KINDS = (
+        "kill leader",
+        "returned node leads",
+        "isolate leader",
+        "kill follower",
+        "freeze leader",
+        "isolate follower",
+    )
 
     def __init__(self, cluster, redis):
         self.settings = {"natsUrl": cluster.url, "redisUrl": redis.url, "nats": {"replicas": 3}}
@@ -76,7 +85,7 @@ class ThreeNats(_Failovers):
     @classmethod
     @contextmanager
     def started(cls, folder):
-        with nats_cluster(folder) as cluster, local_servers(folder) as single:
+        with nats_cluster(folder, delay=0) as cluster, local_servers(folder) as single:
             single.nats.stop()
             yield cls(cluster, single.redis)
 
@@ -98,10 +107,26 @@ class ThreeNats(_Failovers):
         leader = await asyncio.to_thread(self._cluster.leader, stream)
         node = leader if role == "leader" else next(one for one in self._cluster.nodes if one is not leader)
         note(node=self._cluster.nodes.index(node))
-        async with _lost(node, how):
+        async with self._isolated(rig, node) if how == "isolate" else _lost(node, how):
             await rig.recovered()
         self._returned = node, stream
         return {}
+
+    @asynccontextmanager
+    async def _isolated(self, rig, node):
+        """It loses the other nodes, and keeps its clients. The workers have to leave it by themselves."""
+
+        async def has_left():
+            if (url := rig.connection.connected_url) and url.port == node.port:
+                await rig.connection.force_reconnect()
+            return url and url.port != node.port
+
+        for link in (links := self._cluster.links_of(node)):
+            link.cut()
+        await until(has_left, "the publisher to leave the node")
+        yield
+        for link in links:
+            link.mend()
 
     async def _promote(self, rig, node, stream, note):
         """Leaders step down until the node that missed facts is elected."""

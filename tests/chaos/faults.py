@@ -1,6 +1,10 @@
-"""Faults that overlap, on one NATS server and one Redis. The seed decides their order and their lengths."""
+"""Faults on one NATS server and one Redis. The seed decides their order and their lengths.
+
+All overlap but the losses of a log, each of which comes alone.
+"""
 
 import asyncio
+import resource
 import shutil
 import signal
 import time
@@ -16,6 +20,7 @@ from redis.exceptions import RedisError
 
 from dunnage.cli.servers import local_servers
 from dunnage.runtime.tasks import alongside
+from tests.chaos import losses
 from tests.chaos.checker import activity
 from tests.chaos.replicas import GROUPS, Failed, until
 
@@ -26,8 +31,17 @@ _TROUBLE_SECONDS = (2.0, 4.0)
 _READING_SECONDS = 1.0
 _LEAST_A_MINUTE = {"start": 120, "grant": 10, "move": 4, "resize": 2, "remove": 1}
 _SIGNS = {"duplicate": "duplicates", "reorder": "overtaken"}
+# How many seconds a wrong clock is ahead.
+_SKEWS = (-8 * 86_400, -3600, -90, 90, 3600, 8 * 86_400)
+# A recovery takes as long as a round of all other faults, so only some rounds have losses.
+_ROUNDS_PER_LOSS = 6
 KINDS = (
-    *((how, group) for how in ("kill", "terminate", "pause") for group in GROUPS),
+    *((how, group) for how in ("kill", "terminate", "pause", "partition") for group in GROUPS),
+    *((how, "log") for how in losses.KINDS),
+    ("skew", "hosts"),
+    ("skew", "nats"),
+    ("fill", "nats"),
+    ("partition", "redis"),
     ("kill", "nats"),
     ("kill", "redis"),
     ("wipe", "redis"),
@@ -39,22 +53,23 @@ KINDS = (
 
 def plan(seed, count):
     """Rounds in which each kind comes once, as (how, what, seconds, a share of the gap before it)."""
-    chance, planned = Random(f"{seed}/faults"), []
+    chance, planned, rounds = Random(f"{seed}/faults"), [], cycle(range(_ROUNDS_PER_LOSS))
     while len(planned) < count:
-        for how, what in chance.sample(KINDS, len(KINDS)):
-            span = (
-                _PAUSE_SECONDS if how == "pause" else _TROUBLE_SECONDS if what == "events" else _DOWN_SECONDS
-            )
+        kinds = [kind for kind in KINDS if kind[1] != "log"] if next(rounds) else KINDS
+        for how, what in chance.sample(kinds, len(kinds)):
+            span = _TROUBLE_SECONDS if what == "events" or how == "fill" else _DOWN_SECONDS
+            span = _PAUSE_SECONDS if how in ("pause", "partition", "skew") else span
             planned.append((how, what, chance.uniform(*span), chance.uniform(0, 2)))
     return planned[:count]
 
 
 class Single:
-    KINDS = KINDS
+    FAULTS = 1000
 
     def __init__(self, servers, folder):
         self.settings = {"natsUrl": servers.nats.url, "redisUrl": servers.redis.url}
         self._servers, self._data, self._dump = servers, folder / "redis", folder / "old.rdb"
+        self.linked, self._streams = (servers.nats, servers.redis), folder / "nats/jetstream/$G/streams"
         self._turns = defaultdict(asyncio.Lock)
 
     @classmethod
@@ -74,11 +89,20 @@ class Single:
 
     async def inflict(self, rig, options, note):
         await self._save()
+        self._chance, begun, subjects = Random(f"{options.seed}/skews"), [], cycle(rig.subjects)
         try:
             async with alongside(_keep_reading_redis(rig)), asyncio.TaskGroup() as group:
                 for how, what, seconds, share in plan(options.seed, options.faults):
                     await asyncio.sleep(options.gap * share)
-                    group.create_task(self._fault(rig, how, what, seconds, partial(note, f"{how} {what}")))
+                    noted = partial(note, f"{how} {what}")
+                    if what != "log":
+                        begun.append(group.create_task(self._fault(rig, how, what, seconds, noted)))
+                        continue
+                    await asyncio.gather(*begun)
+                    await rig.recovered()
+                    noted(fleet=(subject := next(subjects)).name)
+                    await losses.lose_log(rig, subject, how, self._servers.nats, self._streams)
+                    await rig.recovered()
         except* Failed as failures:
             raise failures.exceptions[0] from None
 
@@ -93,6 +117,15 @@ class Single:
         elif what == "events":
             note(seconds=seconds)
             await asyncio.gather(*(_trouble_events(one.world.outbox, how, seconds) for one in rig.subjects))
+        elif how == "skew":
+            clocks = [rig.nats_clock] if what == "nats" else [one.clock for one in rig.replicas]
+            note(seconds=seconds, ahead=(skews := self._chance.choices(_SKEWS, k=len(clocks))))
+            for clock, ahead in zip(clocks, skews, strict=True):
+                clock.skew(ahead, seconds)
+            await asyncio.sleep(seconds)
+        elif how == "partition":
+            note(seconds=seconds)
+            await _partition([one.links[what] for one in rig.replicas], seconds)
         else:
             async with self._turns[what]:
                 note(seconds=seconds)
@@ -103,6 +136,11 @@ class Single:
             async with Redis.from_url(self._servers.redis.url) as redis:
                 await redis.flushall()
             return
+        if how == "fill":
+            # No file of the server can then be written. It has to be started again once there is room.
+            resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (0, 0))
+            await asyncio.sleep(seconds)
+            seconds = 0
         old = self._dump.read_bytes()
         if how == "restore":
             await self._save()
@@ -148,6 +186,8 @@ async def _hit_worker(rig, how, group, seconds, note):
         replica.signal(signal.SIGSTOP)
         await asyncio.sleep(seconds)
         replica.signal(signal.SIGCONT)
+    elif how == "partition":
+        await _partition(replica.links.values(), seconds)
     else:
         if how == "kill":
             replica.signal(signal.SIGKILL)
@@ -155,6 +195,14 @@ async def _hit_worker(rig, how, group, seconds, note):
         await asyncio.sleep(seconds)
         replica.start()
     replica.taken = False
+
+
+async def _partition(links, seconds):
+    for link in links:
+        link.cut()
+    await asyncio.sleep(seconds)
+    for link in links:
+        link.mend()
 
 
 async def _trouble_events(outbox, how, seconds):

@@ -6,6 +6,9 @@ import multiprocessing
 import os
 from contextlib import suppress
 
+from dunnage.cli.servers import HOST
+from tests.chaos.clocks import SkewedClock
+
 # The workers that share a process. Each group has two replicas.
 GROUPS = {
     "ledger": ["ledger"],
@@ -40,13 +43,17 @@ def _work(*arguments):
 
 
 class Replica:
-    def __init__(self, group, number, folder, port):
+    def __init__(self, group, number, folder, port, links, nats_clock):
+        """`links` are its own ways to the servers, by their names. Without one it connects directly."""
         self.group, self.name = group, f"{group}-{number}"
+        self.links, self.clock = links, SkewedClock()
         # Whether a fault has it now, and when the last one began.
         self.taken, self.hit_at = False, 0.0
         self._log = folder / f"{self.name}.log"
         self._log.touch()
-        self._arguments = ["run", *GROUPS[group], "-c", str(folder / "settings.json")], self._log, port
+        command = ["run", *GROUPS[group], "-c", str(folder / "settings.json")]
+        urls = {f"DUNNAGE_{name.upper()}_URL": f"{name}://{HOST}:{link.port}" for name, link in links.items()}
+        self._arguments = command, urls, self._log, port, (self.clock, nats_clock)
         self._process, self._log_start = None, 0
 
     @property

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from itertools import product
 
 import httpx
 import nats
@@ -15,11 +16,14 @@ from redis.exceptions import RedisError
 
 from dunnage.runtime.tasks import alongside
 from tests.chaos.checker import Evidence, Fold, platform_differences, receipt_of
+from tests.chaos.clocks import SkewedClock
 from tests.chaos.collector import Collector
 from tests.chaos.endpoint import Endpoint
 from tests.chaos.publisher import Publisher
 from tests.chaos.replicas import GROUPS, Failed, Replica, until
 from tests.chaos.world import POLICY, World
+from tests.support.metrics import Samples
+from tests.support.network import Link
 
 _SHARED = {
     "policy": POLICY,
@@ -36,8 +40,10 @@ class Subject:
     def __init__(self, name, jetstream, seed):
         self.name, self.world = name, World(f"{seed}/{name}")
         self.collector, self.fold = Collector(jetstream, name), Fold()
-        self.collector.listeners.append(lambda kind, fact: list(self.fold.apply(kind, fact)))
-        self.readings, self._stored = [], {}
+        self.collector.listeners.append(
+            lambda kind, fact: list(self.fold.apply(kind, fact, self.collector.revision))
+        )
+        self.readings, self._stored, self.losses = [], {}, []
         own = FLEETS[name]["platform"] == "events"
         self.link = Publisher(jetstream, name, self.world, self.collector) if own else Endpoint(self.world)
 
@@ -78,8 +84,9 @@ class Subject:
 
 
 class Rig:
-    def __init__(self, servers, folder, connection, seed):
-        self.servers, self.folder, self.connection = servers, folder, connection
+    def __init__(self, servers, folder, connection, client, seed):
+        self.servers, self.folder, self.connection, self._client = servers, folder, connection, client
+        self.nats_clock = SkewedClock()
         self.subjects = [Subject(name, connection.jetstream(timeout=1), seed) for name in FLEETS]
         self.replicas = []
         # What went wrong outside the evidence, such as a process that ended by itself.
@@ -98,7 +105,7 @@ class Rig:
                 raise Failed(f"{replica.name} ended by itself with status {replica.status}")
             with suppress(httpx.TransportError):
                 address = replica.address
-                return address and (await client.get(f"http://{address}/readyz")).is_success
+                return address and (await self._client.get(f"http://{address}/readyz")).is_success
             return False
 
         async def all_ready():
@@ -108,11 +115,27 @@ class Rig:
             return not waiting
 
         waiting = list(self.replicas)
-        async with httpx.AsyncClient(trust_env=False, verify=False) as client:
-            await until(all_ready, lambda: f"{waiting[0].name} to be ready")
+        await until(all_ready, lambda: f"{waiting[0].name} to be ready")
         for subject in self.subjects:
             if subject.world.loaded:
                 await until(lambda one=subject: one.has_placed_since(moment), f"{subject.name} to place")
+
+    async def metric(self, replica, subject, name):
+        """Its value for one fleet, or None if the process does not answer."""
+        with suppress(httpx.TransportError):
+            text = (await self._client.get(f"http://{replica.address}/metrics")).text
+            return Samples.parsed(text).value(name, fleet=subject.name)
+        return None
+
+    async def all_report_damage(self, subject):
+        reports = (self.metric(one, subject, "dunnage_storage_damaged") for one in self.replicas)
+        return all(await asyncio.gather(*reports))
+
+    async def command(self, subject, *words):
+        words += "-c", str(self.folder / "settings.json"), "--fleet", subject.name
+        return await asyncio.to_thread(
+            subprocess.run, [sys.executable, "-m", "dunnage", *words], capture_output=True, text=True
+        )
 
     async def stop(self, replica):
         was_ready = replica.address
@@ -157,14 +180,11 @@ class Rig:
             await until(level, "Redis", 30)
         world = subject.world
         lists = subject.collector.log, world.outbox.acknowledged, world.asked, world.done, subject.readings
-        return Evidence(*map(list, lists), platform=subject.platform, least=least)
+        heard, losses = list(subject.collector.heard), subject.losses
+        return Evidence(*map(list, lists), platform=subject.platform, least=least, heard=heard, losses=losses)
 
     async def verify(self, subject):
-        command = ["replay", "--verify", "-c", str(self.folder / "settings.json"), "--fleet", subject.name]
-        ended = await asyncio.to_thread(
-            subprocess.run, [sys.executable, "-m", "dunnage", *command], capture_output=True, text=True
-        )
-        if ended.returncode:
+        if (ended := await self.command(subject, "replay", "--verify")).returncode:
             self.complaints.append(f"`replay --verify` of {subject.name}: {ended.stdout}{ended.stderr}")
 
 
@@ -183,12 +203,16 @@ async def rigged(servers, folder, seed):
         ping_interval=1,
         connect_timeout=1,
     )
-    rig = Rig(servers, folder, connection, seed)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_close, connection)
+        client = await stack.enter_async_context(httpx.AsyncClient(trust_env=False, verify=False))
+        rig = Rig(servers, folder, connection, client, seed)
+        for subject in rig.subjects:
+            await subject.collector.listen(connection)
         [port] = [await one.link.listen() for one in rig.subjects if isinstance(one.link, Endpoint)]
-        rig.replicas = [Replica(group, number, folder, port) for group in GROUPS for number in (1, 2)]
-        for replica in rig.replicas:
+        for group, number in product(GROUPS, (1, 2)):
+            links = {server.name: stack.enter_context(Link(server.port)) for server in servers.linked}
+            rig.replicas.append(replica := Replica(group, number, folder, port, links, rig.nats_clock))
             stack.callback(replica.close)
             replica.start()
         for subject in rig.subjects:

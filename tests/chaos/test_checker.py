@@ -8,7 +8,7 @@ from copy import deepcopy
 import pytest
 
 from tests.chaos import checker
-from tests.chaos.checker import Evidence, check, receipt_of
+from tests.chaos.checker import Evidence, check, digest, receipt_of
 
 
 class Story:
@@ -16,6 +16,7 @@ class Story:
 
     def __init__(self):
         self.evidence = Evidence([], [], [], [], [], platform={}, least={"start": 2})
+        self.revision = 0
         self.tables = {"nodes": {}, "workloads": {}, "pools": {}, "receipts": {}}
         for name in ("n1", "n2"):
             self.observe("node", name=name, capacity={"cpu": 4, "memory": "1Gi"}, devices={"gpu": 2})
@@ -25,9 +26,10 @@ class Story:
             self.do("start", name, node)
 
     def log(self, kind, changes=None, **fields):
-        revision = len(self.evidence.log) + 1
+        self.revision = revision = self.revision + 1
         data = {"inbox": len(self.evidence.acknowledged), "changes": changes or {}, **fields}
-        self.evidence.log.append({"id": str(revision), "type": kind, "data": deepcopy(data)})
+        times = dict.fromkeys(("time", "stored"), "2026-01-01T12:00:00Z")
+        self.evidence.log.append({"id": str(revision), "type": kind, "data": deepcopy(data)} | times)
         for table, records in data["changes"].items():
             self.tables[table] = {key: one for key, one in (self.tables[table] | records).items() if one}
         return revision
@@ -66,11 +68,18 @@ class Story:
         self.evidence.asked.append({"action": action, "name": name, "to": to})
         self.evidence.done.append(self.evidence.asked[-1])
 
+    def lose(self, how):
+        """A loss of the log that is noticed and recovered from."""
+        last, self.revision = self.revision, self.revision + 1000
+        loss = {"fault": how, "last": last, "stopped": True, "asked": [2, 2], "redis": [last, last]}
+        self.evidence.losses.append(loss | {"resumed": self.log("records.kept")})
+        return self.evidence.losses[-1]
+
     def read_redis(self):
         records = {
             table: {key: json.dumps(one) for key, one in rows.items()} for table, rows in self.tables.items()
         }
-        self.evidence.redis.append(records | {"head": {"revision": str(len(self.evidence.log))}})
+        self.evidence.redis.append(records | {"head": {"revision": str(self.revision)}})
         return self.evidence.redis[-1]
 
     def finished(self):
@@ -276,6 +285,62 @@ def test_a_gap_and_a_rewritten_revision_break_the_log(story):
     del evidence.log[gap - 1]
     evidence.log.append(evidence.log[-1] | {"type": "note.cleared"})
     assert sorted(found(evidence)) == [("broken log", gap), ("broken log", rewritten)]
+
+
+@pytest.mark.parametrize("how", ["cut short", "delete", "purge"])
+@pytest.mark.parametrize(
+    "wrong", [{"stopped": False}, {"asked": [2, 3]}, {"redis": [6, 4]}, {"redis": [6, 0]}]
+)
+def test_a_loss_of_the_log_that_stopped_nothing_is_found(story, how, wrong):
+    loss = story.lose(how)
+    assert story.found() == []
+    loss |= wrong
+    assert story.found() == [("damage unnoticed", 6)]
+
+
+def test_a_log_that_is_written_on_after_it_lost_its_tail_is_found(story):
+    story.lose("cut short")
+    again, beyond = (story.evidence.log[-1] | {"id": revision} for revision in "67")
+    story.evidence.log.append(again)
+    assert story.found() == [("broken log", 6)]
+    story.evidence.log[-1] = beyond
+    assert story.found() == [("broken log", 8), ("damage unnoticed", 6)]
+
+
+def test_a_recovery_that_forgets_a_placement_is_found(story):
+    story.lose("delete")
+    del story.tables["workloads"]["a"]["node"]
+    story.read_redis()
+    revision = story.place("a", "n1")
+    assert story.found() == [("action done twice", revision), ("Redis differs", revision - 1)]
+
+
+def test_an_event_that_a_full_disk_acknowledged_and_dropped_is_found(story):
+    story.acknowledge("workload.observed", {"name": "c", "version": 1})
+    revision = story.arrive("d", cpu=1)
+    assert story.found() == [("event lost", revision)]
+
+
+def test_an_order_of_a_ledger_behind_a_partition_that_was_heard_but_not_stored_is_found(story):
+    last = story.evidence.log[-1]
+    story.evidence.heard = [[6, digest(last)]]
+    assert story.found() == []
+    story.evidence.heard.append([6, digest(last | {"data": last["data"] | {"node": "n1"}})])
+    assert story.found() == [("fact never stored", 6)]
+
+
+def test_both_sides_of_a_partition_between_servers_storing_a_revision_is_found(story):
+    story.arrive("c", cpu=1)
+    revision = story.place("c", "n1")
+    theirs = story.evidence.log[-1]
+    story.evidence.log.append(theirs | {"data": theirs["data"] | {"node": "n2"}})
+    assert story.found() == [("broken log", revision)]
+
+
+@pytest.mark.parametrize("time", ["2026-01-01T12:01:30Z", "2026-01-01T11:00:00Z", "2026-01-09T12:00:00Z"])
+def test_a_fact_that_is_dated_by_a_skewed_clock_is_found(story, time):
+    story.evidence.log[2]["time"] = time
+    assert story.found() == [("wrong time", 3)]
 
 
 @pytest.mark.parametrize("least", [{"start": 3}, {"move": 1}, {"duplicates": 1}, {"overtaken": 1}])

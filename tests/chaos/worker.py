@@ -14,6 +14,7 @@ from dunnage.runtime.ports import NotYet
 from dunnage.runtime.tasks import Interrupted
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.inbound import INBOUND, PlacementFailure
+from tests.chaos.clocks import read_through
 
 
 class Adapter:
@@ -59,7 +60,9 @@ class Adapter:
             writer.close()
 
 
-def run(arguments, log, port):
+def run(arguments, variables, log, port, clocks):
+    os.environ.update(variables)
+    read_through(*clocks)
     with log.open("a") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

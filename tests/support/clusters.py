@@ -5,9 +5,11 @@ Each has a `url` for Dunnage, and `nodes` that can be killed and started again. 
 
 import asyncio
 import json
+import socket
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import permutations
 
 import nats
 from redis import Redis, RedisError
@@ -15,6 +17,7 @@ from redis import Redis, RedisError
 from dunnage.cli.programs import find_program
 from dunnage.cli.servers import HOST, Server, free_port
 from dunnage.runtime.tasks import OUTAGES
+from tests.support.network import Link
 
 
 def until(test, seconds=60):
@@ -66,6 +69,11 @@ def _ask(server, *command):
 @dataclass
 class NatsCluster:
     nodes: list
+    # If it is linked, the link by which one node reaches another, by their numbers.
+    links: dict
+
+    def links_of(self, node):
+        return [link for ends, link in self.links.items() if self.nodes.index(node) in ends]
 
     @property
     def url(self):
@@ -94,21 +102,36 @@ class NatsCluster:
 
 
 @contextmanager
-def nats_cluster(folder):
-    """Use it outside an event loop, or from a thread, as also `leader`."""
+def nats_cluster(folder, *, delay=None, syncing=False):
+    """Use it outside an event loop, or from a thread, as also `leader`.
+
+    With a `delay`, which may be 0, the nodes reach each other through links that take so many seconds.
+    """
 
     async def takes_three_replicas(jetstream):
         await jetstream.add_stream(name="probe", num_replicas=3, storage="memory")
         return await jetstream.delete_stream("probe")
 
-    routes = [f"{HOST}:{free_port()}" for _ in range(3)]
-    peers = {"name": "test", "routes": [f"nats://{route}" for route in routes]}
-    configs = [
-        {"server_name": f"{n}", "cluster": peers | {"listen": route}} for n, route in enumerate(routes)
-    ]
+    def config(n):
+        ports = [links[n, m].port if links else routes[m] for m in range(3) if m != n]
+        peers = {
+            "name": "test",
+            "listen": f"{HOST}:{routes[n]}",
+            "routes": [f"nats://{HOST}:{p}" for p in ports],
+        }
+        if links:
+            # Nodes tell each other of their addresses, and would connect around the links.
+            peers["advertise"] = f"{HOST}:{nowhere.getsockname()[1]}"
+        storage = {"jetstream": {"sync_interval": "always"}} if syncing else {}
+        return {"server_name": f"{n}", "cluster": peers} | storage
+
+    routes = [free_port() for _ in range(3)]
     with ExitStack() as stack:
-        servers = [nats_server(folder / f"nats{n}", config) for n, config in enumerate(configs)]
-        cluster = NatsCluster(_started(stack, servers))
+        stack.enter_context(nowhere := socket.socket()).bind((HOST, 0))
+        pairs = () if delay is None else permutations(range(3), 2)
+        links = {(n, m): stack.enter_context(Link(routes[m], delay)) for n, m in pairs}
+        servers = [nats_server(folder / f"nats{n}", config(n)) for n in range(3)]
+        cluster = NatsCluster(_started(stack, servers), links)
         cluster._until(takes_three_replicas)
         yield cluster
 
