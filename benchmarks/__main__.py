@@ -12,6 +12,7 @@ NAMES = (
     "binding",
     "nova",
     "throughput",
+    "durability",
     "latency",
     "scale",
     "planners",

@@ -49,9 +49,13 @@ class Running(NamedTuple):
 
 
 class Deployment:
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.folder, self.servers, self._stack = folder, stack.enter_context(local_servers(folder)), stack
-        self.nats_url = self.servers.nats.url
+    def __init__(
+        self, folder: Path, stack: ExitStack, *, syncing: bool = True, nats_url: str | None = None
+    ) -> None:
+        """With `nats_url`, the workers use that NATS in place of the private one."""
+        self.folder, self._stack = folder, stack
+        self.servers = stack.enter_context(local_servers(folder, syncing=syncing))
+        self.nats_url = nats_url or self.servers.nats.url
         self.running: list[Running] = []
         self._environment = os.environ | {
             "DUNNAGE_NATS_URL": self.nats_url,

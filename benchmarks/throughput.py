@@ -34,6 +34,14 @@ async def bare(connection: Client, payloads: list[bytes]) -> float:
     return len(payloads) / seconds
 
 
+async def placement_rate(connection: Client, messages: list[tuple[str, bytes]], decisions: int) -> float:
+    """Publish workloads, and wait until the log has so many decisions in all."""
+    placed, began = await count_logged(connection, "workload.placed"), time.time()
+    await publish(connection, messages)
+    ended = await logged(connection, decisions, *_DECISIONS)
+    return (await count_logged(connection, "workload.placed") - placed) / (ended.timestamp() - began)
+
+
 async def rounds(deployed: Deployment, count: int) -> tuple[list[float], list[float], Counter[str]]:
     """The bare and our rates, and the CPU seconds of ours. A first round only warms up."""
     connection, services = await nats.connect(deployed.nats_url), fleets.Services()
@@ -43,12 +51,8 @@ async def rounds(deployed: Deployment, count: int) -> tuple[list[float], list[fl
     for number in range(count + 1):
         messages = list(events(services.workloads(WORKLOADS)))
         limits.append(await bare(connection, [payload for _, payload in messages]))
-        placed = await count_logged(connection, "workload.placed")
-        before, began = deployed.cpu_seconds(), time.time()
-        await publish(connection, messages)
-        ended = await logged(connection, (number + 1) * WORKLOADS, *_DECISIONS)
-        placed = await count_logged(connection, "workload.placed") - placed
-        rates.append(placed / (ended.timestamp() - began))
+        before = deployed.cpu_seconds()
+        rates.append(await placement_rate(connection, messages, (number + 1) * WORKLOADS))
         await deployed.at_rest()
         if number:
             cpu.update({name: used - before[name] for name, used in deployed.cpu_seconds().items()})
