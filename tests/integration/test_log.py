@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.image import NewerFormat
 from dunnage.runtime.log import Entry
-from dunnage.runtime.streams import BATCHING_SINCE, server_version
+from dunnage.runtime.streams import BATCHING_SINCE, reconfigure, server_version
 from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, alongside, now
 from dunnage.workers import ledger
@@ -190,3 +190,15 @@ async def test_a_proposal_that_cannot_be_read_is_refused_alone(live):
         [{"kind": "levitate"}, *Scheduler().plan(await live.state(), now()).actions]
     )
     assert (list(verdict.refused), (await live.state()).workloads["w"].node) == ([0], "n1")
+
+
+async def test_workers_that_want_the_same_settings_for_the_log_send_one_update(live):
+    """NATS may subscribe the stream to a new subject once for each update that overlaps the first."""
+    stream, nats = f"dunnage-log-{live.name}", live.fleet.nats
+    updates = await nats.subscribe(f"$JS.API.STREAM.UPDATE.{stream}")
+
+    def with_subject(config):
+        return {"subjects": list(dict.fromkeys([*config["subjects"], f"more.{live.name}"]))}
+
+    await asyncio.gather(*(reconfigure(nats, stream, with_subject) for _ in range(8)))
+    assert (await live.jetstream.publish(f"more.{live.name}")).seq == updates.delivered == 1

@@ -16,9 +16,9 @@ from nats.js.errors import NotFoundError
 
 from dunnage.runtime.context import FleetContext, Role
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.lease import BUCKET, open_leases
+from dunnage.runtime.lease import open_leases
 from dunnage.runtime.settings import Mode
-from dunnage.runtime.streams import API_SECONDS
+from dunnage.runtime.streams import API_SECONDS, LEASE_BUCKET
 from dunnage.runtime.tasks import OUTAGES
 from dunnage_schemas.codec import decode, encode
 
@@ -100,9 +100,9 @@ async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
 
 async def beats(fleet: Fleet) -> list[Beat]:
     """The last beat of each process that was heard within the life of a lease."""
-    jetstream, stream, heard = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{BUCKET}", []
+    jetstream, stream, heard = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{LEASE_BUCKET}", []
     with suppress(NotFoundError):
-        info = await jetstream.stream_info(stream, f"$KV.{BUCKET}.{fleet.name}.beat.*")
+        info = await jetstream.stream_info(stream, f"$KV.{LEASE_BUCKET}.{fleet.name}.beat.*")
         for subject in info.state.subjects or ():
             # A key may have expired meanwhile, and a deleted one is empty.
             with suppress(NotFoundError, DecodeError):

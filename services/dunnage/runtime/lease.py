@@ -21,13 +21,10 @@ from nats.js.kv import KeyValue
 
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.peers import Peers
-from dunnage.runtime.streams import open_bucket
+from dunnage.runtime.streams import LEASE_BUCKET, LEASE_SECONDS, open_bucket
 from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside
 from dunnage.runtime.telemetry import LEADING, LEASES, log
 
-# A standby takes over within the life of a lease plus one poll.
-LIFE_SECONDS = 5.0
-BUCKET = "dunnage-leases"
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _DEFERRING_SECONDS = 1.5
@@ -41,12 +38,12 @@ class LeaseLost(Interrupted):
 
 
 async def open_leases(fleet: Fleet) -> KeyValue:
-    return await open_bucket(fleet.nats, BUCKET, LIFE_SECONDS, fleet.replicas)
+    return await open_bucket(fleet.nats, LEASE_BUCKET, LEASE_SECONDS, fleet.replicas)
 
 
 async def is_held(fleet: Fleet, worker: str) -> bool:
     with suppress(NotFoundError):
-        await (await fleet.nats.jetstream().key_value(BUCKET)).get(f"{fleet.name}.{worker}")
+        await (await fleet.nats.jetstream().key_value(LEASE_BUCKET)).get(f"{fleet.name}.{worker}")
         return True
     return False
 
@@ -114,7 +111,7 @@ class Lease:
 
         With `retake`, a lease that lapsed meanwhile is good again if nobody else has it.
         """
-        if monotonic() - self._renewed_at > LIFE_SECONDS - _RENEW_SECONDS:
+        if monotonic() - self._renewed_at > LEASE_SECONDS - _RENEW_SECONDS:
             await self._renew(retake=retake)
 
     def _hold(self, holding: bool) -> None:
@@ -144,7 +141,7 @@ class Lease:
             try:
                 await self._renew()
             except OUTAGES as error:
-                if isinstance(error, LeaseLost) or monotonic() - self._renewed_at > LIFE_SECONDS:
+                if isinstance(error, LeaseLost) or monotonic() - self._renewed_at > LEASE_SECONDS:
                     raise
             if _HELD.hands_over(self._worker, self._standbys.least_load()):
                 raise Interrupted("the lease goes to a replica that leads fewer fleets")

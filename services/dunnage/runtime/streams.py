@@ -13,11 +13,17 @@ from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
-from nats.js.errors import APIError, BadRequestError, BucketNotFoundError, NotFoundError
+from nats.js.errors import (
+    APIError,
+    BadRequestError,
+    BucketNotFoundError,
+    KeyWrongLastSequenceError,
+    NotFoundError,
+)
 from nats.js.kv import KeyValue
 
 from dunnage.runtime.log_identity import Damaged, Label, label_of, new_identity
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.tasks import OUTAGES, Interrupted
 from dunnage.runtime.telemetry import log
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
@@ -31,6 +37,9 @@ BURST = 256
 DEAD_LETTERS_KEPT = 10_000
 # The first server that appends in atomic batches, and the first that can sync each write to disk.
 BATCHING_SINCE, SYNCING_SINCE = (2, 12, 1), (2, 10, 0)
+# A standby takes over within the life of a lease plus one poll.
+LEASE_BUCKET, LEASE_SECONDS = "dunnage-leases", 5.0
+_LOCK_POLL_SECONDS = 0.05
 _NAME_IN_USE = 10058
 _TOO_FEW_SERVERS = (10005, 10023, 10074)
 
@@ -103,11 +112,32 @@ def _batching(fleet: str, config: dict[str, Any]) -> dict[str, Any] | None:
 async def reconfigure(
     nats: Client, stream: str, changes: Callable[[dict[str, Any]], dict[str, Any] | None]
 ) -> None:
-    """Change some of a stream's settings. They pass as JSON, since the client drops unknown ones."""
-    jetstream = nats.jetstream(timeout=API_SECONDS)
-    config = (await jetstream._api_request(f"$JS.API.STREAM.INFO.{stream}", timeout=API_SECONDS))["config"]
-    if changed := changes(config):
-        await jetstream._api_request(f"$JS.API.STREAM.UPDATE.{stream}", encode(config | changed), ACK_SECONDS)
+    """Change some of a stream's settings. They pass as JSON, since the client drops unknown ones.
+
+    One process does so at a time. A lone server subscribes the stream to a new subject once for each update
+    that overlaps the first, and until it restarts it then stores messages twice and refuses every batch.
+    """
+    request, lock = nats.jetstream()._api_request, f"{stream}.settings"
+
+    async def wanted() -> dict[str, Any] | None:
+        config: dict[str, Any] = (await request(f"$JS.API.STREAM.INFO.{stream}", b"", API_SECONDS))["config"]
+        changed = config | (changes(config) or {})
+        return None if changed == config else changed
+
+    while config := await wanted():
+        leases = await open_bucket(nats, LEASE_BUCKET, LEASE_SECONDS, config["num_replicas"])
+        try:
+            revision = await leases.create(lock, b"")
+        except KeyWrongLastSequenceError:
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+            continue
+        try:
+            if config := await wanted():
+                await request(f"$JS.API.STREAM.UPDATE.{stream}", encode(config), ACK_SECONDS)
+            return
+        finally:
+            with suppress(*OUTAGES):
+                await leases.delete(lock, last=revision)
 
 
 def check_open(fleet: str, config: api.StreamConfig) -> None:

@@ -14,7 +14,8 @@ from dunnage.files.errors import STANDARD_INPUT
 from dunnage.runtime import backup as storage
 from dunnage.runtime import recovery
 from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.lease import LIFE_SECONDS, is_held
+from dunnage.runtime.lease import is_held
+from dunnage.runtime.streams import LEASE_SECONDS
 
 
 def backup(
@@ -48,7 +49,7 @@ def restore(
         for worker in ("ledger", "watcher"):
             if await is_held(fleet, worker):
                 raise Failure(
-                    f"the {worker} of the fleet {fleet.name!r} is running, or was {LIFE_SECONDS:g} s ago; "
+                    f"the {worker} of the fleet {fleet.name!r} is running, or was {LEASE_SECONDS:g} s ago; "
                     "stop its workers first"
                 )
         if not replace and await storage.has_data(fleet):
