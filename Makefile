@@ -24,10 +24,11 @@ demo: environment servers ## Run a busy simulated fleet on private servers (opti
 test: dev-environment test-servers ## Run the tests (pytest's options in ARGS="...")
 	@$(RUN) pytest -n 2 $(ARGS)
 
-chaos: dev-environment servers ## Check the promises under load and hundreds of faults (ARGS="--help" lists the options)
+chaos: dev-environment servers ## Check the promises under 1,000 faults, and then on three NATS nodes (ARGS="--help" lists the options)
 	@$(RUN) python -m tests.chaos $(ARGS)
+	@$(if $(ARGS),true,$(RUN) python -m tests.chaos --on three-nats)
 
-failover: dev-environment servers ## Lose the leader of three NATS nodes, and a Redis primary under Sentinel and in a cluster
+failover: dev-environment servers ## Kill and cut off the leader of three NATS nodes, and lose a Redis primary under Sentinel and in a cluster
 	@$(RUN) python -m tests.chaos --on three-nats --faults 3
 	@$(RUN) python -m tests.chaos --on sentinel --faults 1
 	@$(RUN) python -m tests.chaos --on redis-cluster --faults 1

@@ -22,6 +22,7 @@ from dunnage.cli.servers import local_servers
 from dunnage.runtime.tasks import alongside
 from tests.chaos import losses
 from tests.chaos.checker import activity
+from tests.chaos.collector import NATS_TROUBLE
 from tests.chaos.replicas import GROUPS, Failed, until
 
 # A lease lasts 5 s.
@@ -129,9 +130,9 @@ class Single:
         else:
             async with self._turns[what]:
                 note(seconds=seconds)
-                await self._hit_server(getattr(self._servers, what), how, seconds)
+                await self._hit_server(rig, getattr(self._servers, what), how, seconds)
 
-    async def _hit_server(self, server, how, seconds):
+    async def _hit_server(self, rig, server, how, seconds):
         if how == "wipe":
             async with Redis.from_url(self._servers.redis.url) as redis:
                 await redis.flushall()
@@ -140,6 +141,9 @@ class Single:
             # No file of the server can then be written. It has to be started again once there is room.
             resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (0, 0))
             await asyncio.sleep(seconds)
+            with suppress(*NATS_TROUBLE):
+                await rig.connection.jetstream(timeout=1).publish("$KV.dunnage-leases.full")
+                raise Failed("NATS acknowledged a message while its disk was full")
             seconds = 0
         old = self._dump.read_bytes()
         if how == "restore":
