@@ -39,7 +39,7 @@ async def test_group_with_a_bad_field_is_refused_by_name(cluster, field, value):
         await cluster.create(manifest("NodeAssignmentGroup", "bad", spec=spec))
 
 
-async def test_account_may_evict_pods_but_not_make_change_or_delete_them_nor_read_secrets(cluster):
+async def test_account_may_evict_and_detach_pods_but_not_make_them_nor_read_secrets(cluster):
     async def may(verb, resource, subresource=""):
         wish = {"verb": verb, "resource": resource, "subresource": subresource}
         spec = {"user": "system:serviceaccount:dunnage:dunnage", "resourceAttributes": wish}
@@ -49,5 +49,6 @@ async def test_account_may_evict_pods_but_not_make_change_or_delete_them_nor_rea
         return review["status"]["allowed"]
 
     assert await may("create", "pods", "eviction")
-    for wish in ("create pods", "patch pods", "delete pods", "delete nodes", "get secrets", "list secrets"):
+    assert await may("patch", "pods")
+    for wish in ("create pods", "delete nodes", "get secrets", "list secrets"):
         assert not await may(*wish.split()), wish

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from dunnage.engine.availability import is_serving
 from dunnage.runtime.tasks import alongside
 from tests.support import audit
 from tests.support.kubernetes.objects import daemon_set, deployment, node, pod
@@ -102,7 +103,7 @@ async def test_pods_grow_a_pool_from_zero_and_its_nodes_are_drained_and_detached
         *("ledger", "watcher", "scheduler", "autoscaler"),
         poolProviders=["oci"],
         oci=cloud.settings((pool, {"scaling": AT_ONCE}), pollInterval="200ms"),
-        policy={"consolidate": True},
+        policy={"consolidate": True, "spreadOver": []},
         modes={"autoscaler": "act"},
     )
     await live.until(lambda state: state.pools and state.pools["general"].target == 2)
@@ -121,13 +122,14 @@ async def test_pods_grow_a_pool_from_zero_and_its_nodes_are_drained_and_detached
         await eventually(lambda: on_each_node("small"))
         await eventually(lambda: on_each_node("agent"))
         await live.until(lambda state: state.pools["general"].template.capacity["cpu"] == 9500)
+        await live.until(lambda state: all(is_serving(state, one) for one in state.workloads.values()))
 
         await kubelet.pause()
         await cluster.delete("Pod", "big1")
         await cluster.delete("Pod", "big2")
         await live.until(lambda state: any(one.shows.closed for one in state.nodes.values()))
         await actuator.replace()
-        await live.until(lambda state: any(one.ending for one in state.workloads.values()))
+        await live.until(lambda state: any(one.migrating for one in state.workloads.values()))
         await actuator.replace()
         kubelet.resume()
         await actuator.replace(killed=True)

@@ -8,14 +8,14 @@ from tests.support.live import DUNNAGE, eventually
 
 async def test_kubectls_output_and_the_live_cluster_give_one_plan_and_no_write(cluster, live, tmp_path):
     theirs = {"schedulerName": "default-scheduler"}
-    await cluster.create(node("n1", labels={ZONE: "1", "fast": "true"}), node("n2"))
+    await cluster.create(node("n1", labels={ZONE: "1", "fast": "true"}), node("n2", labels={ZONE: "2"}))
     await cluster.create(deployment("web", 2, cpu=2, on="n1"), pod("done", 4, on="n2", phase="Succeeded"))
     await cluster.create(
         pod("new", "500m", **theirs), pod("picky", 0, nodeSelector={ZONE: "1"}), pod("big", 9)
     )
 
-    async def created():
-        return len(await cluster.list("Pod")) == 6
+    async def running():
+        return len(await cluster.list("Pod", fieldSelector="status.phase=Running")) == 2
 
     async def plan(*arguments):
         done = await live.run(
@@ -24,12 +24,13 @@ async def test_kubectls_output_and_the_live_cluster_give_one_plan_and_no_write(c
         assert (done.returncode, done.stderr) == (0, "")
         return json.loads(done.stdout)
 
-    await eventually(created)
+    cluster.kubelet()
+    await eventually(running)
     (tmp_path / "policy.yaml").write_text("watermark: 0.9")
     plans = [await plan("--kubeconfig", await cluster.kubeconfig(roles=["dunnage-read"]))]
     for form in ("json", "yaml"):
         (dump := tmp_path / f"cluster.{form}").write_text(
-            await cluster.kubectl("get", "nodes,pods", "-A", "-o", form)
+            await cluster.kubectl("get", "nodes,pods,deploy,rs", "-A", "-o", form)
         )
         plans.append(await plan(dump))
     assert plans[0] == plans[1] == plans[2]
