@@ -86,7 +86,7 @@ def comings(tag):
     labels, peers = {f"key-{tag}": tag}, {"labels": [{"key": "app", "values": [tag]}]}
     offer = {"capacity": {"cpu": 10, f"stuff-{tag}": 9}, "devices": {f"card-{tag}": 2}, "labels": labels}
     own = {"uid": tag, "version": 1, "project": tag, "labels": {"app": tag}, "selector": labels}
-    lineage = tag if int(tag[1:]) % 2 else None
+    lineage = tag if int(tag[1:]) % 4 < 2 else None
     shows = {"marks": {f"theirs-{tag}": {"assignment": "a"}}}
     group = {
         "name": tag,
