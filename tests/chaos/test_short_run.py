@@ -40,5 +40,6 @@ def the_checker_finds_faults_that_are_put_into(evidence):
     evidence.redis[-1]["nodes"] = {"node-0": None}
 
     found = check(evidence)
-    assert {one.kind for one in found} == {"overbooked", "action done twice", "event lost", "Redis differs"}
+    kinds = {"overbooked", "fact never stored", "action done twice", "event lost", "Redis differs"}
+    assert {one.kind for one in found} == kinds
     assert (found[0].kind, found[0].revision) == ("overbooked", revision)
