@@ -3,11 +3,13 @@
 import asyncio
 import json
 import shutil
+from datetime import timedelta
 
 import pytest
 from nats.js import api
 
 from dunnage.runtime.tasks import OUTAGES
+from dunnage.workers.ledger import desk
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support import audit
 from tests.support.fleets import node, nodes, workload
@@ -196,6 +198,18 @@ async def test_a_watched_fleet_is_listed_again_before_it_decides(live):
     await live.cli("recover")
     revision = (await live.fleet.log.info()).state.first_seq
     await live.until(lambda state: state.revision > revision + 1 and state.nodes and not state.undecidable)
+
+
+async def test_an_idle_ledger_goes_on_after_a_recovery_without_waiting_for_an_event(live, monkeypatch):
+    monkeypatch.setattr(desk, "_SWEEP_EVERY", timedelta(hours=1))
+    await live.start("ledger")
+    await live.publish(nodes(2))
+    await live.assert_redis_equals_the_log()
+    await live.jetstream.purge_stream(stream(live, "log"))
+    await closed(live)
+    await live.cli("recover")
+    revision = (await live.fleet.log.info()).state.first_seq
+    await live.until(lambda state: state.revision > revision and state.nodes and not state.undecidable)
 
 
 async def test_events_that_change_nothing_and_a_restart_are_no_damage(live):

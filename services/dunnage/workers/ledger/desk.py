@@ -14,6 +14,7 @@ from dunnage.engine.state import Speculation
 from dunnage.runtime.damage import check_log
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.lease import Lease
+from dunnage.runtime.log_identity import Damaged
 from dunnage.runtime.mirror import Mirror
 from dunnage.runtime.proposing import proposals_subject
 from dunnage.runtime.reader import BATCH
@@ -64,6 +65,9 @@ class Desk:
                 self.open = True
                 while True:
                     messages = await reader.take(_SLOW_BATCH if fleet.log.is_slow else BATCH)
+                    # An idle ledger appends nothing, and so would not learn that it has to take over anew.
+                    if damage := fleet.log.label.damage:
+                        raise Damaged(damage)
                     await self._position.follow(messages)
                     await self._progress.look(reader, self._mirror.state.inbox)
                     await self._round(messages)
