@@ -19,7 +19,7 @@ from nats.aio.msg import Msg
 
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid
-from dunnage.engine.rules.identity import STALE
+from dunnage.engine.rules.identity import STALE, are_namesakes
 from dunnage.engine.rules.placements import decided
 from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
@@ -35,7 +35,7 @@ from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Error
 from dunnage_schemas.model import Workload
-from dunnage_schemas.records import Explanation
+from dunnage_schemas.records import Explanation, WorkloadRecord
 
 # A request is sent as the first type, and stored as the second, which the ledger never takes for a report.
 _SENT, _STORED = "workload.observed", "workload.requested"
@@ -102,7 +102,7 @@ async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -
     async with context.requests.deciding if decision else nullcontext():
         sequence = await fleet.inbox.ask(_STORED, stored, decision)
         if decision and await _is_soon_placed(fleet, workload.name, sequence):
-            return _reply(fleet, fleet.mirror.state, workload.name)
+            return _reply(fleet, fleet.mirror.state, workload)
     verdict = await fleet.ledger.judged([sequence])
     for reason in verdict.refused_events.values():
         if not reason.startswith(STALE):
@@ -114,7 +114,19 @@ async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -
     state = await fleet.mirror.until(
         lambda state: state.revision >= verdict.revision and _settled(state, workload.name)
     )
-    return _reply(fleet, state, workload.name)
+    record = state.workloads.get(workload.name)
+    for reason in verdict.refused_events.values():
+        if record and not _has_all(record, workload):
+            raise Invalid(reason)
+    return _reply(fleet, state, workload)
+
+
+def _has_all(record: WorkloadRecord, request: Workload) -> bool:
+    """Whether a record is an answer to a request that was dropped as stale, and so was never judged."""
+    return request.node in (None, record.node) and all(
+        name in record.step or amount <= record.requests.get(name, 0)
+        for name, amount in request.requests.items()
+    )
 
 
 async def _is_soon_placed(fleet: Fleet, name: str, sequence: int) -> bool:
@@ -128,9 +140,9 @@ async def _is_soon_placed(fleet: Fleet, name: str, sequence: int) -> bool:
     return False
 
 
-def _reply(fleet: Fleet, state: State, name: str) -> bytes:
-    record = state.workloads.get(name)
-    if record is None:
+def _reply(fleet: Fleet, state: State, request: Workload) -> bytes:
+    record = state.workloads.get(request.name)
+    if record is None or are_namesakes(request, record):
         raise Invalid("the workload was removed, or its event was dropped as stale or for a repeated id")
     explanation = state.explanations.get(record.name) or Explanation(
         workload=record.name,
