@@ -212,6 +212,19 @@ async def test_an_idle_ledger_goes_on_after_a_recovery_without_waiting_for_an_ev
     await live.until(lambda state: state.revision > revision and state.nodes and not state.undecidable)
 
 
+async def test_a_placement_request_is_told_that_the_fleet_is_stopped(live):
+    async def is_told():
+        return "dunnage recover" in (await live.place(workload("w")))["data"]["reason"]
+
+    live.configure(requestTimeout="200ms")
+    await live.start("ledger", "scheduler")
+    await live.publish(nodes(1))
+    await live.assert_redis_equals_the_log()
+    await live.jetstream.purge_stream(stream(live, "log"))
+    await closed(live)
+    await eventually(is_told)
+
+
 async def test_events_that_change_nothing_and_a_restart_are_no_damage(live):
     stop = await live.start("ledger")
     await live.publish(nodes(1) * 50, SyncStart(), SyncFinish(), nodes(1) * 50)

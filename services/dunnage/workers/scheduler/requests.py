@@ -28,6 +28,7 @@ from dunnage.runtime.context import FleetContext
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.inbox import parse_event
 from dunnage.runtime.log import cloud_event
+from dunnage.runtime.log_identity import Damaged
 from dunnage.runtime.tasks import OUTAGES, describe, now
 from dunnage.runtime.telemetry import log
 from dunnage.runtime.timing import DecisionTimer
@@ -75,6 +76,8 @@ async def _outcome(context: FleetContext, scheduler: Scheduler, payload: bytes) 
         return _error(context, str(error), retry=False)
     except TimeoutError:
         why = context.mirror.state.undecidable or "the ledger is away or the backlog is long"
+        if damage := context.fleet.log.label.damage:
+            why = str(Damaged(damage))
         return _error(context, f"no decision in time, though one may still come: {why}", retry=True)
     except OUTAGES as error:
         return _error(context, f"the request could not be stored: {describe(error)}", retry=True)
