@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 from nats.js import api
 
+from dunnage.runtime.health import examine
 from dunnage.runtime.tasks import OUTAGES
 from dunnage.workers.ledger import desk
 from dunnage_schemas.inbound import SyncFinish, SyncStart
@@ -231,4 +232,10 @@ async def test_events_that_change_nothing_and_a_restart_are_no_damage(live):
     await stop()
     await live.start("ledger", "scheduler")
     await placed(live, "a")
+
+    # A process's first heartbeat may say that it is not ready yet.
+    async def is_healthy():
+        return (await examine(live.fleet, await live.state())).healthy
+
+    await eventually(is_healthy)
     await live.cli("status")
