@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from nats import connect
 from redis import Redis
 
 from dunnage.cli.errors import BadInput
 from dunnage.cli.logins import published, with_saved_login
 from dunnage.cli.servers import free_port, local_servers
 from dunnage.cli.settings import read_settings
+from dunnage.runtime.streams import SYNCING_SINCE, server_version
 from tests.e2e.test_standalone import dunnage, environment, ports, running  # noqa: F401
 from tests.support.live import EXAMPLES, assert_closed
 
@@ -66,6 +68,14 @@ def test_logins_outlast_a_restart_with_the_data_and_are_on_no_command_line(tmp_p
         assert second.logins == first.logins
         with Redis(port=second.redis.port, username="me", password="s3cret") as redis:
             assert redis.dbsize() == 2
+
+
+async def test_a_private_nats_is_told_to_sync_each_write_if_it_can(tmp_path):
+    with local_servers(tmp_path / "data") as servers:
+        client = await connect(servers.nats.url)
+        can_sync = server_version(client) >= SYNCING_SINCE
+        await client.close()
+    assert ("sync_interval: always" in (tmp_path / "data/nats.conf").read_text()) == can_sync
 
 
 def test_a_folder_that_holds_other_things_keeps_its_own_mode(tmp_path):

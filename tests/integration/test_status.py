@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import structlog
+from nats.js import api
 
 from dunnage.cli.servers import free_port
 from dunnage.runtime import health, mirror
@@ -94,3 +95,18 @@ async def test_a_server_that_is_away_is_a_problem_in_the_json(status, monkeypatc
 def test_a_replica_in_trouble_is_a_problem_only_if_the_work_suffers(replicas, serious):
     listed = [Replica("ledger", "host:1", "act", *one) for one in replicas]
     assert [one for one, _ in health._of_workers(listed, {})] == serious
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "warning"),
+    [
+        ((2, 9, 10), {}, "cannot sync each write to disk"),
+        ((2, 15, 1), {"storage": api.StorageType.MEMORY}, "before they are on disk"),
+        ((2, 15, 1), {"persist_mode": api.PersistMode.ASYNC}, "before they are on disk"),
+        ((2, 10, 27), {"num_replicas": 3}, "one fact at a time"),
+    ],
+)
+def test_it_warns_of_a_log_that_cannot_sync_or_take_batches(version, settings, warning):
+    [(serious, text)] = health._of_log(version, api.StreamConfig(**settings))
+    assert (serious, warning in text) == (False, True)
+    assert not list(health._of_log((2, 15, 1), api.StreamConfig(num_replicas=3, allow_atomic=True)))
