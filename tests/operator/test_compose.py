@@ -148,6 +148,7 @@ async def test_services_place_workloads_with_three_schedulers_and_keep_them_in_t
             assert all([(await one.check()).returncode for one in (*servers, ledger)])
             addresses = await prepare()
             await up(servers)
+            assert (await http.get(f"http://127.0.0.1:{ports['8222']}/jsz")).json()["config"]["sync_always"]
             await up(containers.values())
             await dunnage("apply", str(tmp_path / "fleet.json"))
             nodes = await eventually(placed)

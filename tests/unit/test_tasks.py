@@ -1,8 +1,10 @@
 import asyncio
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 
+from dunnage.runtime import tasks
 from dunnage.runtime.tasks import Interrupted, alongside, end, persist
 
 
@@ -52,3 +54,15 @@ async def test_work_is_started_again_after_outages_and_faults_alike():
 
     await persist("the work", work)
     assert errors == []
+
+
+async def test_an_outage_that_goes_on_is_logged_once_for_each_cause(monkeypatch):
+    monkeypatch.setattr(tasks, "log", log := Mock())
+    causes = ["full", "away", "away", "away"]
+
+    async def work():
+        if causes:
+            raise Interrupted(causes.pop())
+
+    await persist("the work", work)
+    assert [call.kwargs["cause"] for call in log.warning.call_args_list] == ["away", "full"]

@@ -24,6 +24,7 @@ class Interrupted(Exception):
 REDIS_OUTAGES = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
 OUTAGES = (Interrupted, NewerFormat, nats.errors.Error, *REDIS_OUTAGES, OSError, TimeoutError)
 _MAX_PAUSE = 1.0
+_REMINDER_SECONDS = 60
 _CANCEL_AGAIN_SECONDS = 0.5
 
 
@@ -47,8 +48,11 @@ async def wait(event: asyncio.Event, seconds: float) -> bool:
 
 
 async def persist(what: str, work: Callable[[], Awaitable[object]]) -> None:
-    """Run `work` until it returns, starting it again after each failure."""
-    clock, pause = asyncio.get_running_loop().time, 0.0
+    """Run `work` until it returns, starting it again after each failure.
+
+    An outage that goes on is logged once a minute, and whenever its cause changes.
+    """
+    clock, pause, told, told_at = asyncio.get_running_loop().time, 0.0, None, 0.0
     while True:
         began = clock()
         try:
@@ -58,10 +62,11 @@ async def persist(what: str, work: Callable[[], Awaitable[object]]) -> None:
             outage, owner = isinstance(error, OUTAGES), get_contextvars()
             if "worker" in owner:
                 RESTARTS.labels(owner["fleet"], owner["worker"], "outage" if outage else "fault").inc()
-            if outage:
-                log.warning(f"{what} was interrupted and will start again", cause=describe(error))
-            else:
+            if not outage:
                 log.exception(f"{what} failed and will start again")
+            elif describe(error) != told or clock() - told_at > _REMINDER_SECONDS:
+                told, told_at = describe(error), clock()
+                log.warning(f"{what} was interrupted and will start again", cause=told)
         causes.follow_none()
         pause = 0.05 if clock() - began > 4 * _MAX_PAUSE else min(pause * 2 + 0.05, _MAX_PAUSE)
         await asyncio.sleep(pause)
