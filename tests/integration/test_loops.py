@@ -3,7 +3,14 @@
 import pytest
 
 from dunnage.runtime.peers import Peers
-from dunnage_schemas.inbound import DrainRequest, MoveFinish, PauseRequest, ResumeRequest, WorkloadRemoval
+from dunnage_schemas.inbound import (
+    DrainRequest,
+    MoveFinish,
+    PauseRequest,
+    ResumeRequest,
+    SyncStart,
+    WorkloadRemoval,
+)
 from tests.support import audit
 from tests.support.fleets import node, nodes, policy, pool, vm, workload
 from tests.support.live import ALL_ACTING, all_decided
@@ -140,3 +147,12 @@ async def test_a_replica_that_cannot_follow_the_log_leaves_its_share_to_the_othe
     async with Peers(live.nats, live.name, "scheduler", able=lambda: False).joined():
         await live.publish(nodes(3), [workload(f"w{number}") for number in range(20)])
         assert not (await live.until(all_decided(20))).backlog.parked
+
+
+async def test_a_sync_that_a_deposed_watcher_starts_late_is_ended_by_a_new_listing(live):
+    live.configure(platform="simulated")
+    await live.start("ledger", "watcher")
+    await live.until(lambda state: state.revision and not state.undecidable)
+    await live.publish(SyncStart(), SyncStart(id="an operator's"))
+    state = await live.until(lambda state: "" not in state.status.syncs)
+    assert list(state.status.syncs) == ["an operator's"]

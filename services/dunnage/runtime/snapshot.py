@@ -188,6 +188,10 @@ class Snapshot:
         stored: Any = await self._redis.hget(self.key("status"), CURRENT)
         return decode(stored or b"{}", Status)
 
+    async def inbox_position(self) -> int:
+        """How much of the inbox had been judged at its revision."""
+        return int((await self._head())[0].get(b"inbox", 0))
+
     async def revision(self) -> int:
         return (await self.tip()).revision
 

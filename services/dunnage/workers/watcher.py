@@ -1,8 +1,10 @@
 """The watcher: publishes to the inbox what the platform reports."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import monotonic
 
 from msgspec import DecodeError
@@ -15,9 +17,11 @@ from dunnage.runtime.link import Link
 from dunnage.runtime.ports import Watcher
 from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside, persist
 from dunnage.runtime.telemetry import WATCHED, WATCHED_AT
+from dunnage_schemas.inbound import SyncFinish, SyncStart
 
 # A platform that gave a wrong listing has this long to recover before it is asked to confirm it.
 _LIST_AGAIN_SECONDS = 300.0
+_LOOK_SECONDS = 1.0
 
 
 async def run(context: FleetContext) -> None:
@@ -28,18 +32,31 @@ async def run(context: FleetContext) -> None:
         return
     async with context.lease() as lease:
 
-        async def relay(source: str, watcher: Watcher) -> None:
+        async def relay(source: str, watcher: Watcher, finished: dict[str, int]) -> None:
             published = WATCHED.labels(context.fleet.name, source)
             async for events in watcher.watch():
                 await lease.confirm()
-                await context.fleet.inbox.publish(events)
+                for event in events:
+                    if isinstance(event, SyncStart):
+                        finished.pop(event.id, None)
+                for event, sequence in zip(events, await context.fleet.inbox.publish(events), strict=True):
+                    if isinstance(event, SyncStart):
+                        finished.pop(event.id, None)
+                    elif isinstance(event, SyncFinish):
+                        finished[event.id] = sequence
                 if events:
                     published.inc(len(events))
                     WATCHED_AT.labels(context.fleet.name, source).set_to_current_time()
 
         async def watch(source: str, watcher: Watcher) -> None:
-            async with alongside(*[_list_again(context.fleet)] if watcher is platform.watcher else []):
-                await relay(source, watcher)
+            # The inbox sequence at which this watch ended each sync that it does not have open now.
+            finished: dict[str, int] = {}
+            lists = watcher is platform.watcher
+            guards = (
+                [_list_again(context.fleet), _notice_stray_sync(context.fleet, finished)] if lists else []
+            )
+            async with alongside(*guards):
+                await relay(source, watcher, finished)
 
         feeds = {f"feed-{number}": feed for number, feed in enumerate(platform.feeds, 1)}
         sources = {"platform": platform.watcher, **feeds}
@@ -60,6 +77,22 @@ async def _list_again(fleet: Fleet) -> None:
             brakes = (await fleet.snapshot.status()).brakes.values()
             seen = {brake.revision: seen.get(brake.revision, monotonic()) for brake in brakes}
     raise Interrupted("removals are held, so the platform is listed again")
+
+
+async def _notice_stray_sync(fleet: Fleet, finished: Mapping[str, int]) -> None:
+    """Interrupt the watch if a sync that it has finished is open again.
+
+    A watcher that was cut off has lost its lease, but the start of its listing may still arrive. Nobody would
+    finish that sync, so nothing would be decided until it lapsed.
+    """
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        with suppress(*OUTAGES, DecodeError):
+            judged = await fleet.snapshot.inbox_position()
+            syncs = (await fleet.snapshot.status()).syncs
+            if any(finished.get(sync, inf) <= judged for sync in syncs):
+                break
+    raise Interrupted("another watcher has left a sync open, so the platform is listed again")
 
 
 WORKER = Worker(run, mirrored=lambda platform: platform.surveyor)
