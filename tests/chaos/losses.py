@@ -39,6 +39,10 @@ async def lose_log(rig, subject, how, server, streams):
 
     with suppress(Failed):
         await until(lambda: rig.all_report_damage(subject), "the workers to stop", _NOTICE_SECONDS, 0.2)
+    if how == "purge":
+        # A purge leaves the log's end in place, so a ledger rightly appends to it until its next check.
+        _, loss["last"] = await collector.bounds()
+        await until(lambda: collector.revision == loss["last"], "the facts that were logged since the purge")
     loss["asked"] = [len(subject.world.asked)]
     ended = await rig.command(subject, "status")
     loss["stopped"] = ended.returncode == 1 and "dunnage recover" in ended.stdout
@@ -50,7 +54,9 @@ async def lose_log(rig, subject, how, server, streams):
     async with _without_ledgers(rig):
         if (ended := await rig.command(subject, "recover")).returncode:
             raise Failed(f"`recover` of {subject.name}: {ended.stdout}{ended.stderr}")
-        loss["resumed"], _ = await collector.bounds()
+        first, _ = await collector.bounds()
+        # Those facts stay in the log if a worker's copy has closed the gap before them.
+        loss["resumed"] = max(first, loss["last"] + 1) if how == "purge" else first
         await collector.resume(loss["resumed"])
 
 
