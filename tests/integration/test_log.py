@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.image import NewerFormat
 from dunnage.runtime.log import Entry
+from dunnage.runtime.reader import foreign_consumers
 from dunnage.runtime.streams import BATCHING_SINCE, reconfigure, server_version
 from dunnage.runtime.tail import Tip
 from dunnage.runtime.tasks import Interrupted, alongside, now
@@ -202,3 +203,8 @@ async def test_workers_that_want_the_same_settings_for_the_log_send_one_update(l
 
     await asyncio.gather(*(reconfigure(nats, stream, with_subject) for _ in range(8)))
     assert (await live.jetstream.publish(f"more.{live.name}")).seq == updates.delivered == 1
+
+
+async def test_a_refusal_to_list_consumers_is_an_outage_and_no_fault(live):
+    with pytest.raises(Interrupted, match="does not list the consumers"):
+        await foreign_consumers(live.fleet.nats, "missing")

@@ -8,6 +8,7 @@ stands. Requests for more are sent ahead, so a lone message is not held back to 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 from uuid import uuid4
 
 from msgspec import Struct
@@ -151,7 +152,7 @@ async def stored(nats: Client, stream: str) -> AsyncIterator[Msg]:
 
 class _Names(Struct):
     total: int = 0
-    error: object = None
+    error: dict[str, Any] | None = None
     consumers: list[str] | None = None
 
 
