@@ -126,6 +126,7 @@ class ThreeNats(_Failovers):
         await until(has_left, "the publisher to leave the node")
         yield
         for link in links:
+            link.reset()
             link.mend()
 
     async def _promote(self, rig, node, stream, note):

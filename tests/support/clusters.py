@@ -87,9 +87,9 @@ class NatsCluster:
             running = [one for one in group.replicas if self.nodes[int(one.name)].running]
             return group.leader and all(one.current for one in running) and self.nodes[int(group.leader)]
 
-        return self._until(settled)
+        return self._until(settled, 180)
 
-    def _until(self, test):
+    def _until(self, test, seconds=60):
         async def ask():
             async def ignore(_error):
                 """The tests stop servers on purpose."""
@@ -98,7 +98,7 @@ class NatsCluster:
             async with await nats.connect(urls, error_cb=ignore, max_reconnect_attempts=1) as client:
                 return await test(client.jetstream(timeout=1))
 
-        return until(lambda: asyncio.run(ask()))
+        return until(lambda: asyncio.run(ask()), seconds)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from dunnage.runtime.telemetry import log
 
 # This outlasts an election, which needs no help.
 _PATIENCE_SECONDS = 10
+_DRAWS, _POLL_SECONDS = 5, 0.1
 
 
 async def stay_with_majority(nats: Client, writes: Callable[[], int]) -> None:
@@ -27,4 +28,15 @@ async def stay_with_majority(nats: Client, writes: Callable[[], int]) -> None:
         if silent >= _PATIENCE_SECONDS:
             log.warning("this NATS server stores nothing, so another is tried")
             silent = 0
-            await nats.force_reconnect()
+            await _leave(nats)
+
+
+async def _leave(nats: Client) -> None:
+    """The client draws its next server at random, and so may return to the same."""
+    left = nats._server_info.get("server_id")
+    for _ in range(_DRAWS):
+        await nats.force_reconnect()
+        while nats.is_reconnecting or nats.is_connecting:
+            await asyncio.sleep(_POLL_SECONDS)
+        if nats._server_info.get("server_id") != left:
+            return
