@@ -32,6 +32,7 @@ _SHARED = {
 }
 # `direct` is its own platform. `actuated` is seen through the watcher, and changed through the actuator.
 FLEETS = {"direct": _SHARED | {"platform": "events"}, "actuated": _SHARED | {"platform": "simulated"}}
+_VERIFY_ATTEMPTS = 20
 
 
 class Subject:
@@ -184,7 +185,12 @@ class Rig:
         return Evidence(*map(list, lists), platform=subject.platform, least=least, heard=heard, losses=losses)
 
     async def verify(self, subject):
-        if (ended := await self.command(subject, "replay", "--verify")).returncode:
+        """It is repeated if it gives no verdict, as when a node's return forces an election."""
+        for _ in range(_VERIFY_ATTEMPTS):
+            ended = await self.command(subject, "replay", "--verify")
+            if not ended.returncode or ended.stdout:
+                break
+        if ended.returncode:
             self.complaints.append(f"`replay --verify` of {subject.name}: {ended.stdout}{ended.stderr}")
 
 
