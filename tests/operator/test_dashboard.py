@@ -50,7 +50,15 @@ async def give_token(page, text):
 async def held(page, address):
     """Keeps the next such request from being answered, and gives a way to wait for it."""
     routes = []
-    await page.route(address, lambda route: routes.append(route), times=1)
+
+    async def hold_first(route):
+        if routes:
+            await route.fallback()
+        else:
+            routes.append(route)
+
+    # A route with `times=1` is removed just as the page sends its next request, which can then be lost.
+    await page.route(address, hold_first)
     return lambda: eventually(lambda: routes and routes[0])
 
 
