@@ -190,7 +190,8 @@ class Snapshot:
 
     async def inbox_position(self) -> int:
         """How much of the inbox had been judged at its revision."""
-        return int((await self._head())[0].get(b"inbox", 0))
+        stored: Any = await self._redis.hget(self.key("head"), "inbox")
+        return int(stored or 0)
 
     async def revision(self) -> int:
         return (await self.tip()).revision
