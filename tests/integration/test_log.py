@@ -5,6 +5,8 @@ import asyncio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from nats.js.errors import KeyWrongLastSequenceError
+from nats.js.kv import KeyValue
 
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.image import NewerFormat
@@ -203,6 +205,22 @@ async def test_workers_that_want_the_same_settings_for_the_log_send_one_update(l
 
     await asyncio.gather(*(reconfigure(nats, stream, with_subject) for _ in range(8)))
     assert (await live.jetstream.publish(f"more.{live.name}")).seq == updates.delivered == 1
+
+
+async def test_a_change_of_settings_waits_if_a_rival_s_lock_is_not_readable_yet(live, monkeypatch):
+    update, refusals = KeyValue._update, [KeyWrongLastSequenceError("wrong last sequence")]
+
+    async def refuse_once(*arguments, **options):
+        if refusals:
+            raise refusals.pop()
+        return await update(*arguments, **options)
+
+    await live.fleet.ensure_streams()
+    monkeypatch.setattr(KeyValue, "_update", refuse_once)
+    stream = f"dunnage-dead-{live.fleet.name}"
+    await reconfigure(live.fleet.nats, stream, lambda _: {"max_msgs": 7})
+    assert not refusals
+    assert (await live.jetstream.stream_info(stream)).config.max_msgs == 7
 
 
 async def test_a_refusal_to_list_consumers_is_an_outage_and_no_fault(live):

@@ -21,7 +21,7 @@ from nats.js.kv import KeyValue
 
 from dunnage.runtime.fleet import Fleet
 from dunnage.runtime.peers import Peers
-from dunnage.runtime.streams import LEASE_BUCKET, LEASE_SECONDS, open_bucket
+from dunnage.runtime.streams import LEASE_BUCKET, LEASE_SECONDS, create_key, open_bucket
 from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside
 from dunnage.runtime.telemetry import LEADING, LEASES, log
 
@@ -126,11 +126,9 @@ class Lease:
                 await asyncio.sleep(_POLL_SECONDS)
             if self._standbys.least_load() < _HELD.counts[self._worker]:
                 await asyncio.sleep(_DEFERRING_SECONDS)
-            with suppress(KeyWrongLastSequenceError):
-                self._renewed_at, self._revision = (
-                    monotonic(),
-                    await self._bucket.create(self._key, self._holder),
-                )
+            began = monotonic()
+            if revision := await create_key(self._bucket, self._key, self._holder):
+                self._renewed_at, self._revision = began, revision
                 return
             if not _HELD.counts[self._worker]:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -155,12 +153,9 @@ class Lease:
                 except KeyWrongLastSequenceError:
                     self._revision = await update(last=await self._own_revision())
             except (KeyWrongLastSequenceError, LeaseLost):
-                if not retake:
+                if not retake or not (revision := await create_key(self._bucket, self._key, self._holder)):
                     raise LeaseLost from None
-                try:
-                    self._revision = await self._bucket.create(self._key, self._holder)
-                except KeyWrongLastSequenceError:
-                    raise LeaseLost from None
+                self._revision = revision
             self._renewed_at = began
 
     async def _own_revision(self) -> int:

@@ -17,13 +17,14 @@ from nats.js.errors import (
     APIError,
     BadRequestError,
     BucketNotFoundError,
+    KeyNotFoundError,
     KeyWrongLastSequenceError,
     NotFoundError,
 )
 from nats.js.kv import KeyValue
 
 from dunnage.runtime.log_identity import Damaged, Label, label_of, new_identity
-from dunnage.runtime.tasks import OUTAGES, Interrupted
+from dunnage.runtime.tasks import OUTAGES, Interrupted, describe
 from dunnage.runtime.telemetry import log
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
@@ -85,7 +86,7 @@ async def ensure_streams(nats: Client, fleet: str, replicas: int | None) -> None
         try:
             await reconfigure(nats, stream_name("log", fleet), lambda config: _batching(fleet, config))
         except APIError as error:
-            log.warning("the log cannot be set to take atomic batches", cause=error.description)
+            log.warning("the log cannot be set to take atomic batches", cause=describe(error))
 
 
 def server_version(nats: Client) -> tuple[int, int, int]:
@@ -126,9 +127,7 @@ async def reconfigure(
 
     while config := await wanted():
         leases = await open_bucket(nats, LEASE_BUCKET, LEASE_SECONDS, config["num_replicas"])
-        try:
-            revision = await leases.create(lock, b"")
-        except KeyWrongLastSequenceError:
+        if (revision := await create_key(leases, lock, b"")) is None:
             await asyncio.sleep(_LOCK_POLL_SECONDS)
             continue
         try:
@@ -180,6 +179,15 @@ async def open_bucket(
             replicas,
             lambda count: jetstream.create_key_value(bucket=name, ttl=life, history=1, replicas=count),
         )
+
+
+async def create_key(bucket: KeyValue, key: str, value: bytes) -> int | None:
+    """Return the new key's revision, or None if someone else has the key or is just writing it."""
+    # After a refusal nats-py reads the key. It is not found if it has lapsed since, or if a cluster
+    # refused because a rival's write was not yet stored.
+    with suppress(KeyWrongLastSequenceError, KeyNotFoundError):
+        return await bucket.create(key, value)
+    return None
 
 
 def is_clustered(nats: Client) -> bool:
