@@ -8,11 +8,11 @@ import highspy
 
 from benchmarks.fleets import NOW
 from benchmarks.report import Table, show
-from dunnage.engine.amounts import limits
+from dunnage.engine.model.amounts import limits
+from dunnage.engine.model.shape import selects, terms_of
 from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.scheduler import plan_all_placements
 from dunnage.engine.rules import judge
-from dunnage.engine.shape import selects, terms_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
 from dunnage_schemas.codec import convert

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from dunnage.cli.servers import free_port, local_servers
+from dunnage.cli.local.servers import free_port, local_servers
 
 _DUNNAGE = [sys.executable, "-m", "dunnage"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -9,8 +9,8 @@ from argparse import ArgumentParser
 from functools import partial
 from pathlib import Path
 
-from dunnage.cli.comparing import print_comparison, with_progress
-from dunnage.cli.terminal import warn
+from dunnage.cli.base.terminal import warn
+from dunnage.cli.output.comparison import print_comparison, with_progress
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
 from dunnage.files.fleet import read_fleet

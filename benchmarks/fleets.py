@@ -8,7 +8,7 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import limits
+from dunnage.engine.model.amounts import limits
 from dunnage.engine.rules import judge
 from dunnage.engine.state import State
 from dunnage_schemas.codec import convert

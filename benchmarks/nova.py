@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from benchmarks import fleets
 from benchmarks.report import Table, show
-from dunnage.engine.explain import decide
-from dunnage.engine.pipeline import Pipeline
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.scheduler import try_placing
 from dunnage.engine.rules import judge
-from dunnage.engine.shape import shape_of
+from dunnage.engine.scoring.explain import decide
+from dunnage.engine.scoring.pipeline import Pipeline
 from dunnage.engine.state import State
 from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import WHOLE, Resources

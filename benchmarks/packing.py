@@ -20,14 +20,14 @@ from msgspec.structs import replace
 
 from benchmarks.fleets import NOW, state_of
 from benchmarks.report import Table, show
-from dunnage.cli.terminal import warn
-from dunnage.engine.amounts import limits
-from dunnage.engine.columns import Columns, Rows, Scores
+from dunnage.cli.base.terminal import warn
+from dunnage.engine.model.amounts import limits
+from dunnage.engine.model.shape import Shape
 from dunnage.engine.planners.scheduler import try_placing
 from dunnage.engine.rules import judge
-from dunnage.engine.shape import Shape
-from dunnage.engine.steps import Weigher
-from dunnage.engine.steps.catalog import WEIGHERS
+from dunnage.engine.scoring.columns import Columns, Rows, Scores
+from dunnage.engine.scoring.steps import Weigher
+from dunnage.engine.scoring.steps.catalog import WEIGHERS
 from dunnage.files.errors import BadFile
 from dunnage.files.fleet import read_fleet
 from dunnage_schemas.codec import convert

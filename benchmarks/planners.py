@@ -15,16 +15,16 @@ from msgspec.structs import asdict, replace
 from benchmarks import fleets
 from benchmarks.fleets import NOW
 from benchmarks.report import Table, show
-from dunnage.engine.amounts import watermarks
-from dunnage.engine.notes import Notes
+from dunnage.engine.model.amounts import watermarks
+from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.notes import Notes
 from dunnage.engine.planners.overcommit import Overcommit
 from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import plan_all_placements
 from dunnage.engine.rules import judge
-from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import convert

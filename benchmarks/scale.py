@@ -23,10 +23,10 @@ from benchmarks.deployment import Deployment, Running, deployment, peak_bytes
 from benchmarks.planners import POLICY
 from benchmarks.publishing import FLEET, events, logged, publish
 from benchmarks.report import Table, show
-from dunnage.engine.explain import decide
-from dunnage.engine.shape import shape_of
-from dunnage.files.archive import create_archive
-from dunnage.files.image import Image
+from dunnage.engine.model.shape import shape_of
+from dunnage.engine.scoring.explain import decide
+from dunnage.files.storage.archive import create_archive
+from dunnage.files.storage.raw_state import Image
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.policy import Policy
 

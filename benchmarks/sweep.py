@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from benchmarks.deployment import Deployment, deployment, peak_bytes
 from benchmarks.publishing import FLEET, events, logged, publish
 from benchmarks.report import Table, show
-from dunnage.runtime.endpoints import Endpoints
-from dunnage.runtime.fleet import visit
-from dunnage.runtime.proposing import LedgerClient
-from dunnage.runtime.tasks import now
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.broker.endpoints import Endpoints
+from dunnage.runtime.fleet.handles import visit
+from dunnage.runtime.store.ledger_client import LedgerClient
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.inbound import SyncFinish, SyncStart, encode_event

@@ -5,8 +5,8 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from dunnage.cli.servers import local_servers  # noqa: E402
-from dunnage.runtime.telemetry import configure_logging  # noqa: E402
+from dunnage.cli.local.servers import local_servers  # noqa: E402
+from dunnage.runtime.base.telemetry import configure_logging  # noqa: E402
 from tests.support.commands import cli  # noqa: E402, F401
 from tests.support.live import deployment  # noqa: E402
 

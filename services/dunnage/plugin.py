@@ -1,10 +1,10 @@
 """The public names for third-party filters, weighers and detectors."""
 
-from dunnage.engine.columns import Columns, Mask, Rows, Scores
+from dunnage.engine.model.shape import Shape
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
-from dunnage.engine.shape import Shape
+from dunnage.engine.scoring.columns import Columns, Mask, Rows, Scores
+from dunnage.engine.scoring.steps import Filter, Weigher
 from dunnage.engine.state import State
-from dunnage.engine.steps import Filter, Weigher
 
 __all__ = [
     "Candidate",

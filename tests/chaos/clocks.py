@@ -8,7 +8,7 @@ from datetime import timedelta
 from nats.aio.msg import Msg
 from nats.js.api import RawStreamMsg
 
-from dunnage.runtime import clock
+from dunnage.runtime.base import clock
 
 _MOST_SKEWS = 4096
 # Every process knows of a skew before it begins, so all of them read the same time on one message.

@@ -13,7 +13,7 @@ from statistics import median
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from dunnage.cli.servers import local_servers
+from dunnage.cli.local.servers import local_servers
 from tests.chaos.collector import NATS_TROUBLE
 from tests.chaos.replicas import until
 from tests.support.clusters import nats_cluster, sentinel_redis, sharded_redis

@@ -18,8 +18,8 @@ from random import Random
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from dunnage.cli.servers import local_servers
-from dunnage.runtime.tasks import alongside
+from dunnage.cli.local.servers import local_servers
+from dunnage.runtime.base.tasks import task_group
 from tests.chaos import losses
 from tests.chaos.checker import activity
 from tests.chaos.collector import NATS_TROUBLE
@@ -92,7 +92,7 @@ class Single:
         await self._save()
         self._chance, begun, subjects = Random(f"{options.seed}/skews"), [], cycle(rig.subjects)
         try:
-            async with alongside(_keep_reading_redis(rig)), asyncio.TaskGroup() as group:
+            async with task_group(_keep_reading_redis(rig)), asyncio.TaskGroup() as group:
                 for how, what, seconds, share in plan(options.seed, options.faults):
                     await asyncio.sleep(options.gap * share)
                     noted = partial(note, f"{how} {what}")

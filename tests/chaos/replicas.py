@@ -6,7 +6,7 @@ import multiprocessing
 import os
 from contextlib import suppress
 
-from dunnage.cli.servers import HOST
+from dunnage.cli.local.servers import HOST
 from tests.chaos.clocks import SkewedClock
 
 # The workers that share a process. Each group has two replicas.

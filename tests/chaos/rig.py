@@ -14,7 +14,7 @@ import nats
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.base.tasks import task_group
 from tests.chaos.checker import Evidence, Fold, platform_differences, receipt_of
 from tests.chaos.clocks import SkewedClock
 from tests.chaos.collector import Collector
@@ -224,7 +224,7 @@ async def rigged(servers, folder, seed):
         for subject in rig.subjects:
             await until(subject.collector.subscribe, f"the log of {subject.name}")
         parts = (part for one in rig.subjects for part in (one.world, one.collector, one.link))
-        async with alongside(*(part.run() for part in parts)):
+        async with task_group(*(part.run() for part in parts)):
             await rig.recovered()
             rig.load(True)
             await rig.recovered()

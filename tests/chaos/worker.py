@@ -8,10 +8,10 @@ from multiprocessing import parent_process
 from threading import Thread
 
 import dunnage.cli.commands.serve  # noqa: F401 - loaded once, before the processes are forked
-from dunnage.cli import wiring
+from dunnage.cli.config import wiring
 from dunnage.cli.main import main
-from dunnage.runtime.ports import NotYet
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.fleet.ports import NotYet
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.inbound import INBOUND, PlacementFailure
 from tests.chaos.clocks import read_through

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from dunnage.files.archive import open_archive
-from dunnage.runtime import backup
-from dunnage.runtime.tasks import Interrupted
+from dunnage.files.storage.archive import open_archive
+from dunnage.runtime.admin import backup
+from dunnage.runtime.base.tasks import Interrupted
 from tests.support.fleets import nodes, workload
 from tests.support.live import all_decided, eventually
 

@@ -9,11 +9,11 @@ import pytest
 from nats import connect
 from redis import Redis
 
-from dunnage.cli.errors import BadInput
-from dunnage.cli.logins import published, with_saved_login
-from dunnage.cli.servers import free_port, local_servers
-from dunnage.cli.settings import read_settings
-from dunnage.runtime.streams import SYNCING_SINCE, server_version
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.config.settings import read_settings
+from dunnage.cli.local.logins import published, with_saved_login
+from dunnage.cli.local.servers import free_port, local_servers
+from dunnage.runtime.broker.streams import SYNCING_SINCE, server_version
 from tests.e2e.test_standalone import dunnage, environment, ports, running  # noqa: F401
 from tests.support.live import EXAMPLES, assert_closed
 

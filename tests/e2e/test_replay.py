@@ -8,8 +8,8 @@ from subprocess import PIPE, Popen
 
 import pytest
 
-from dunnage.runtime import verifying
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.admin import verification
+from dunnage.runtime.base.tasks import task_group
 from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support.fleets import node, nodes, workload
 from tests.support.live import DUNNAGE, all_decided
@@ -49,7 +49,7 @@ async def checkpoint(live, revision, change=None):
 
 
 async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on, monkeypatch):
-    monkeypatch.setattr(verifying, "_STANDSTILL_SECONDS", 0)
+    monkeypatch.setattr(verification, "_STANDSTILL_SECONDS", 0)
     run, key, last = on(live), live.fleet.snapshot.key, await settled(live)
     assert f"Redis equals the log at revision {last} " in (await run("replay", "--verify")).out
     record = json.loads(await live.redis.hget(key("workloads"), "w1"))
@@ -74,7 +74,7 @@ async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on
     assert told["differences"] == [{"where": "Redis", "cause": "it is empty"}]
 
     await live.redis.hset(key("workloads"), "w1", "{}")
-    monkeypatch.setattr(verifying, "_STANDSTILL_SECONDS", 30)
+    monkeypatch.setattr(verification, "_STANDSTILL_SECONDS", 30)
     await live.start("ledger")
     await live.assert_redis_equals_the_log()
     await live.redis.hset(key("workloads"), "w1", "{}")
@@ -85,10 +85,10 @@ async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on
 
 
 async def test_verify_fails_a_redis_that_stays_behind(live, monkeypatch):
-    monkeypatch.setattr(verifying, "_STANDSTILL_SECONDS", 0)
+    monkeypatch.setattr(verification, "_STANDSTILL_SECONDS", 0)
     last = await settled(live)
     await live.jetstream.publish(f"dunnage.log.{live.name}.x", b"")
-    (found,) = (await verifying.verify(live.fleet)).differences
+    (found,) = (await verification.verify(live.fleet)).differences
     assert found.cause == f"it stays at revision {last}, and the log is at {last + 1}"
 
 
@@ -120,7 +120,7 @@ async def test_verify_tries_again_when_trimming_overtakes_it(live, monkeypatch):
         return await contents()
 
     monkeypatch.setattr(live.fleet.snapshot, "contents", slow)
-    found = await verifying.verify(live.fleet)
+    found = await verification.verify(live.fleet)
     assert (found.since, found.differences) == (6, [])
 
 
@@ -132,7 +132,7 @@ async def test_verify_passes_while_the_fleet_changes(live, on):
     await live.start("ledger", "scheduler")
     await live.publish(nodes(2))
     await live.assert_redis_equals_the_log()
-    async with alongside(churn()):
+    async with task_group(churn()):
         revisions = [(await on(live)("replay", "--verify", "-o", "json")).json["revision"] for _ in range(3)]
     assert revisions[0] < revisions[-1]
 

@@ -6,7 +6,7 @@ from collections import Counter
 from random import Random
 
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.runtime.tasks import now
+from dunnage.runtime.base.tasks import now
 from dunnage_schemas.inbound import (
     DrainRequest,
     MoveFinish,
@@ -112,7 +112,7 @@ async def test_the_placement_cases_hold_with_three_scheduler_processes(live):
     for scheduler in schedulers[:2]:
         scheduler.kill()
     await live.publish(nodes(2), [workload(f"after{number}") for number in range(20)])
-    assert not (await live.until(all_decided(20))).backlog.parked
+    assert not (await live.until(all_decided(20))).backlog.unschedulable
 
 
 async def test_when_the_ledger_refuses_the_best_node_the_workload_lands_on_the_second(live):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dunnage.cli.servers import free_port, port_is_free
+from dunnage.cli.local.servers import free_port, port_is_free
 from tests.support.live import DUNNAGE, EXAMPLES
 
 

@@ -7,10 +7,10 @@ import ssl
 import httpx
 import pytest
 
-from dunnage.cli import wiring
-from dunnage.cli.errors import BadInput
-from dunnage.cli.servers import free_port
-from dunnage.cli.settings import Settings, read_settings
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.config import wiring
+from dunnage.cli.config.settings import Settings, read_settings
+from dunnage.cli.local.servers import free_port
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.platforms.openstack.cortex.sources import read_objects

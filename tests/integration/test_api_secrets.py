@@ -7,7 +7,7 @@ import pytest
 import structlog
 
 from dunnage.platforms.openstack.cortex.request import ROUTE
-from dunnage.runtime.telemetry import configure_logging
+from dunnage.runtime.base.telemetry import configure_logging
 from dunnage.workers.api import advisor
 from dunnage_schemas.inbound import SyncStart
 from tests.support.api import served

@@ -3,7 +3,7 @@
 import pytest
 
 from dunnage.engine.planners.scheduler import BATCH
-from dunnage.runtime.proposing import LedgerClient
+from dunnage.runtime.store.ledger_client import LedgerClient
 from dunnage_schemas.proposals import Verdict
 from tests.support.fleets import node, workload
 from tests.support.live import all_decided

@@ -9,9 +9,11 @@ import pytest
 from nats.js.manager import JetStreamManager
 
 from dunnage.engine.rules import upkeep
-from dunnage.runtime import clock, retention, timekeeping
-from dunnage.runtime.health import examine
-from dunnage.workers.ledger import desk
+from dunnage.runtime.admin import retention
+from dunnage.runtime.base import clock
+from dunnage.runtime.metrics.health import examine
+from dunnage.runtime.store import timekeeping
+from dunnage.workers.ledger import leader_loop
 from dunnage.workers.ledger.batch import Batch
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import SyncStart, WorkloadRemoval
@@ -38,7 +40,7 @@ def skews(monkeypatch):
     monkeypatch.setattr(clock, "host_time", lambda: time.time() + skews["host"])
     monkeypatch.setattr(JetStreamManager, "get_last_msg", stamped)
     monkeypatch.setattr(timekeeping, "_TICK_SECONDS", 0.1)
-    monkeypatch.setattr(desk, "_SWEEP_EVERY", timedelta())
+    monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta())
     return skews
 
 
@@ -157,7 +159,7 @@ async def test_holds_and_receipts_outlast_an_outage_if_the_backlog_keeps_them(li
     last = await live.send("node.observed", once)
     until = (await live.state()).workloads["held"].hold.until
     await asyncio.sleep((until - datetime.now(UTC)).total_seconds())
-    monkeypatch.setattr(desk, "_SWEEP_EVERY", timedelta())
+    monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta())
     await live.start("ledger")
     await live.judged([last])
     assert not await live.facts("hold.released")

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from dunnage.cli import wiring
-from dunnage.cli.errors import BadInput
-from dunnage.cli.settings import Settings
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.config import wiring
+from dunnage.cli.config.settings import Settings
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.sources import read_objects
 from dunnage_schemas.codec import convert

@@ -13,11 +13,11 @@ import pytest
 from msgspec import Raw
 from nats.js.api import ObjectMeta
 
-from dunnage.files.archive import open_archive
 from dunnage.files.errors import BadFile
-from dunnage.runtime import backup, views
-from dunnage.runtime.log import Entry
-from dunnage.runtime.tail import Tip
+from dunnage.files.storage.archive import open_archive
+from dunnage.runtime.admin import backup, views
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.store.log import Entry
 from dunnage_schemas.codec import decode, to_builtins
 from dunnage_schemas.facts import FACTS, Event
 from tests.support.fleets import nodes, workload

@@ -10,8 +10,8 @@ import pytest
 
 from dunnage.files.writing import write_fleet
 from dunnage.platforms.openstack.cortex.request import ROUTE
-from dunnage.runtime import views
-from dunnage.runtime.access import ApiSettings
+from dunnage.runtime.admin import views
+from dunnage.runtime.base.access import ApiSettings
 from dunnage.workers.api import chunks, openapi, pacing
 from dunnage.workers.api.publishing import BATCH_TYPE, EVENT_TYPE, MAX_BATCH
 from dunnage.workers.api.routes import routes
@@ -84,7 +84,7 @@ async def test_each_route_gives_what_its_command_prints(live, cli, monkeypatch):
         )
         await live.publish(MoveRequest(workload="c"))
         await live.judged([await live.send("node.observed", b"{")])
-        await live.until(lambda state: state.backlog.parked and not state.backlog.pending)
+        await live.until(lambda state: state.backlog.unschedulable and not state.backlog.pending)
         await live.until(lambda state: "autoscaler/obstacle/workload/big" in state.notes)
         kinds = ("nodes", "workloads", "moves", "pools", "notes")
         cases = [

@@ -9,12 +9,12 @@ from nats.js.errors import KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.files.image import NewerFormat
-from dunnage.runtime.log import Entry
-from dunnage.runtime.reader import foreign_consumers
-from dunnage.runtime.streams import BATCHING_SINCE, reconfigure, server_version
-from dunnage.runtime.tail import Tip
-from dunnage.runtime.tasks import Interrupted, alongside, now
+from dunnage.files.storage.raw_state import NewerFormat
+from dunnage.runtime.base.tasks import Interrupted, now, task_group
+from dunnage.runtime.broker.reader import foreign_consumers
+from dunnage.runtime.broker.streams import BATCHING_SINCE, reconfigure, server_version
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.store.log import Entry
 from dunnage.workers import ledger
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support import audit
@@ -127,7 +127,7 @@ def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_
 ):
     cut, desks = int(len(events) * when), []
 
-    class RecordedDesk(ledger.Desk):
+    class RecordedDesk(ledger.LeaderLoop):
         def __init__(self, fleet, mirror):
             super().__init__(fleet, mirror)
             desks.append(mirror)
@@ -143,7 +143,7 @@ def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_
             await eventually(lambda: live.redis.exists(live.fleet.snapshot.key("head")))
             await live.fleet.inbox.publish(events[:cut])
             mirror = live.fleet.new_mirror()
-            async with alongside(mirror.follow()):
+            async with task_group(mirror.follow()):
                 for event in events[cut:]:
                     await live.publish(event)
                 await stop_deciding()

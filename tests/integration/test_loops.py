@@ -2,7 +2,7 @@
 
 import pytest
 
-from dunnage.runtime.peers import Peers
+from dunnage.runtime.broker.peers import Peers
 from dunnage_schemas.inbound import (
     DrainRequest,
     MoveFinish,
@@ -93,7 +93,7 @@ async def test_a_simulated_pool_grows_from_zero_for_an_events_fleet_and_shrinks_
     )
     await live.start()
     await live.publish(workload("a", 8), workload("b", 8), pool())
-    await live.until(lambda state: all_decided(2)(state) and not state.backlog.parked)
+    await live.until(lambda state: all_decided(2)(state) and not state.backlog.unschedulable)
     await live.publish(WorkloadRemoval(name="a"), WorkloadRemoval(name="b"))
     await live.until(lambda state: not state.nodes and state.pools["general"].target is None)
     assert sum(fact.add for fact in await live.facts("pool.resized")) == 2
@@ -146,7 +146,7 @@ async def test_a_replica_that_cannot_follow_the_log_leaves_its_share_to_the_othe
     await live.start("ledger", "scheduler")
     async with Peers(live.nats, live.name, "scheduler", able=lambda: False).joined():
         await live.publish(nodes(3), [workload(f"w{number}") for number in range(20)])
-        assert not (await live.until(all_decided(20))).backlog.parked
+        assert not (await live.until(all_decided(20))).backlog.unschedulable
 
 
 async def test_a_sync_that_a_deposed_watcher_starts_late_is_ended_by_a_new_listing(live):

@@ -3,7 +3,7 @@
 import asyncio
 
 from dunnage.workers.ledger import batch
-from dunnage.workers.ledger.desk import Desk
+from dunnage.workers.ledger.leader_loop import LeaderLoop
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support.fleets import nodes, workload
 
@@ -14,12 +14,12 @@ async def test_a_ledger_that_takes_over_finishes_a_sweep_that_was_logged_in_part
         hanging.set()
         await asyncio.Event().wait()
 
-    stop, hanging, commit_piece = await live.start("ledger"), asyncio.Event(), Desk._commit_piece
+    stop, hanging, commit_piece = await live.start("ledger"), asyncio.Event(), LeaderLoop._commit_piece
     names = [f"w{number:03}" for number in range(300)]
     await live.publish(nodes(1), [workload(name, on="n1") for name in names], SyncStart())
     monkeypatch.setattr(batch, "_PIECE_FACTS", 20)
     monkeypatch.setattr(batch, "_PIECE_SECONDS", 1000)
-    monkeypatch.setattr(Desk, "_commit_piece", commit_and_hang)
+    monkeypatch.setattr(LeaderLoop, "_commit_piece", commit_and_hang)
     sent = await live.fleet.inbox.publish([SyncFinish(workloads=frozenset(names[100:]))])
     await hanging.wait()
     await stop()
@@ -27,7 +27,7 @@ async def test_a_ledger_that_takes_over_finishes_a_sweep_that_was_logged_in_part
     assert 280 <= len(state.workloads) < 300
     assert (state.inbox, state.undecidable) == (sent[0] - 1, "the fleet is syncing")
 
-    monkeypatch.setattr(Desk, "_commit_piece", commit_piece)
+    monkeypatch.setattr(LeaderLoop, "_commit_piece", commit_piece)
     await live.start("ledger")
     await live.judged(sent)
     assert [fact.workload for fact in await live.facts("workload.removed")] == names[:100]

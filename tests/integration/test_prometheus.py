@@ -19,14 +19,14 @@ import nats
 import pytest
 from structlog.testing import capture_logs
 
-from dunnage.cli.programs import find_program
-from dunnage.cli.servers import HOST, Server, free_port, local_servers
-from dunnage.cli.settings import read_settings
+from dunnage.cli.config.settings import read_settings
+from dunnage.cli.local.programs import find_program
+from dunnage.cli.local.servers import HOST, Server, free_port, local_servers
 from dunnage.files.errors import BadFile
 from dunnage.platforms.prometheus import client
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.prometheus.watcher import QueryWatcher
-from dunnage.runtime.tasks import now
+from dunnage.runtime.base.tasks import now
 from dunnage_schemas.codec import convert
 
 DUNNAGE = [sys.executable, "-m", "dunnage"]
@@ -397,5 +397,5 @@ def test_bad_settings_are_refused_without_quoting_the_url(tmp_path, changes, cau
 
 
 def test_httpx_is_not_loaded_until_a_fleet_polls():
-    code = "import sys, dunnage.cli.wiring; sys.exit('httpx' in sys.modules)"
+    code = "import sys, dunnage.cli.config.wiring; sys.exit('httpx' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

@@ -4,11 +4,11 @@ import pytest
 from nats.js import api
 from nats.js.object_store import ObjectStore
 
-from dunnage.files.image import Image
-from dunnage.runtime import retention
-from dunnage.runtime.streams import log_stream
-from dunnage.runtime.tail import Tip
-from dunnage.runtime.tasks import alongside
+from dunnage.files.storage.raw_state import Image
+from dunnage.runtime.admin import retention
+from dunnage.runtime.base.tasks import task_group
+from dunnage.runtime.broker.streams import log_stream
+from dunnage.runtime.broker.tail import Tip
 from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support.fleets import nodes, workload
 from tests.support.live import eventually
@@ -130,7 +130,7 @@ async def test_beside_a_log_of_format_1_the_checkpoints_of_an_earlier_one_count_
     await live.start("ledger")
     await live.publish(nodes(100))
     assert (await live.fleet.checkpoints.newest(Image()))[1] == Tip()
-    async with alongside(live.fleet.mirror.follow()):
+    async with task_group(live.fleet.mirror.follow()):
         state = await live.fleet.mirror.until(lambda state: len(state.nodes) == 100)
     assert state.workloads == {}
 

@@ -15,13 +15,20 @@ import nats
 import pytest
 from redis import Redis
 
-from dunnage.cli import programs, servers
-from dunnage.cli.programs import find_program
-from dunnage.cli.servers import LocalServers, Server, ServerError, free_port, local_servers, port_is_free
+from dunnage.cli.local import programs, servers
+from dunnage.cli.local.programs import find_program
+from dunnage.cli.local.servers import (
+    LocalServers,
+    Server,
+    ServerError,
+    free_port,
+    local_servers,
+    port_is_free,
+)
 
 LAUNCHER = """
 import pathlib, signal, sys
-from dunnage.cli.servers import local_servers
+from dunnage.cli.local.servers import local_servers
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 with local_servers(pathlib.Path(sys.argv[1])) as local:

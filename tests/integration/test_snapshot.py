@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from dunnage.runtime import snapshot, tail
-from dunnage.runtime.tail import Tip
+from dunnage.runtime.broker import tail
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.store import snapshot
 from dunnage_schemas.inbound import NodeRemoval
 from tests.support.fleets import node, nodes, workload
 

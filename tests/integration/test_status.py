@@ -6,10 +6,11 @@ import pytest
 import structlog
 from nats.js import api
 
-from dunnage.cli.servers import free_port
-from dunnage.runtime import health, mirror
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.heartbeat import Replica
+from dunnage.cli.local.servers import free_port
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.metrics import health
+from dunnage.runtime.metrics.heartbeat import Replica
+from dunnage.runtime.store import mirror
 from dunnage_schemas.inbound import PauseRequest
 from tests.support.fleets import nodes, workload
 from tests.support.live import all_decided, eventually

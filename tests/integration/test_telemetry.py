@@ -9,17 +9,18 @@ import pytest
 import structlog
 from rich.pretty import pretty_repr
 
-from dunnage.cli import wiring
-from dunnage.cli.errors import BadInput
-from dunnage.cli.settings import Settings, read_settings
-from dunnage.runtime import causes, scraping
-from dunnage.runtime.ports import NotYet
-from dunnage.runtime.scraping import Gauge, exporting
-from dunnage.runtime.tasks import alongside
-from dunnage.runtime.telemetry import LogSettings, configure_logging, log
-from dunnage.workers.actuator.calls import Duty, calling
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.config import wiring
+from dunnage.cli.config.settings import Settings, read_settings
+from dunnage.runtime.base import log_context
+from dunnage.runtime.base.tasks import task_group
+from dunnage.runtime.base.telemetry import LogSettings, configure_logging, log
+from dunnage.runtime.fleet.ports import NotYet
+from dunnage.runtime.metrics import scraping
+from dunnage.runtime.metrics.scraping import Gauge, exporting
+from dunnage.workers.actuator.calls import PlatformAction, calling
 from dunnage.workers.ledger.batch import Batch
-from dunnage.workers.ledger.desk import Desk
+from dunnage.workers.ledger.leader_loop import LeaderLoop
 from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import MoveFinish
 from tests.support.fleets import node, nodes, policy, vm, workload
@@ -83,7 +84,7 @@ async def test_a_process_says_which_server_it_lacks_even_if_it_has_never_reached
     await stop()
     fragile.servers.nats.kill()
     settings = Settings(nats_url=fragile.servers.nats.url, redis_url=fragile.servers.redis.url)
-    async with alongside(wiring.application(settings, settings.served(fragile.name), ["packleft"]).run()):
+    async with task_group(wiring.application(settings, settings.served(fragile.name), ["packleft"]).run()):
         await comes_to(fragile, 0, "dunnage_worker_ready", worker="packleft", mode="observe")
         assert (await scrape(fragile.name)).by("server", "dunnage_server_up") == {"nats": 0}
 
@@ -96,8 +97,8 @@ async def test_lag_shows_what_each_reader_has_yet_to_take(live, monkeypatch):
     async def never(*_):
         await asyncio.Event().wait()
 
-    going, judge = asyncio.Event(), Desk._round
-    monkeypatch.setattr(Desk, "_round", held_up)
+    going, judge = asyncio.Event(), LeaderLoop._round
+    monkeypatch.setattr(LeaderLoop, "_round", held_up)
     monkeypatch.setattr(type(live.fleet.snapshot), "keep", never)
     await live.start("ledger")
     sequences = await live.fleet.inbox.publish(nodes(5))
@@ -176,7 +177,7 @@ async def test_dead_letters_and_refusals_name_their_events(lines, live, monkeypa
     ids=["number", "long", "binary", "deep", "list"],
 )
 def test_a_malformed_event_is_named_as_far_as_it_can_be(payload, fields):
-    assert causes.of_event(payload) == fields
+    assert log_context.of_event(payload) == fields
 
 
 async def test_a_planners_line_names_the_fact_that_it_planned_on(lines, live):
@@ -213,9 +214,9 @@ async def test_calls_are_counted_by_how_they_end(lines, live):
         async def call():
             raise error
 
-        return Duty(error.__name__, error, call, kind="move", cause=7)
+        return PlatformAction(error.__name__, error, call, kind="move", cause=7)
 
-    async with alongside(live.fleet.mirror.follow()), calling(live.fleet) as calls:
+    async with task_group(live.fleet.mirror.follow()), calling(live.fleet) as calls:
         await live.fleet.mirror.until(lambda _: True)
         calls.want([raising(NotYet), raising(OSError)])
         await eventually(lambda: not calls.running)

@@ -8,9 +8,9 @@ import httpx
 import pytest
 import yaml
 
-from dunnage.cli.servers import free_port, local_servers
-from dunnage.cli.settings import Settings, read_settings
-from dunnage.cli.wiring import WORKERS
+from dunnage.cli.config.settings import Settings, read_settings
+from dunnage.cli.config.wiring import WORKERS
+from dunnage.cli.local.servers import free_port, local_servers
 from tests.support.containers import ROOT
 from tests.support.cortex import manifest as pipeline
 from tests.support.cortex import step

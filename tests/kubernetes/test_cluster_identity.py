@@ -5,8 +5,8 @@ import pytest
 from dunnage.platforms.kubernetes.api import Api
 from dunnage.platforms.kubernetes.kinds import NODES
 from dunnage.platforms.kubernetes.settings import Access
-from dunnage.runtime.health import examine
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.metrics.health import examine
 from tests.support.kubernetes.kubeconfigs import kubeconfig, write
 from tests.support.kubernetes.objects import node, pod
 from tests.support.live import DUNNAGE, eventually

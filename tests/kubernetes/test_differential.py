@@ -19,7 +19,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from dunnage.engine.shape import shape_of
+from dunnage.engine.model.shape import shape_of
 from tests.support.kubernetes import oracle
 from tests.support.kubernetes.api import name_of
 from tests.support.kubernetes.cluster import refusal

@@ -14,7 +14,7 @@ import uvloop
 
 from dunnage.platforms.kubernetes.api import Api
 from dunnage.platforms.kubernetes.settings import Access
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
 from tests.support.certificates import Issued
 from tests.support.kubernetes.kubeconfigs import answer, kubeconfig, plugin, script, write
 from tests.support.kubernetes.plane import ControlPlane, program

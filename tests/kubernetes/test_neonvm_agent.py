@@ -7,7 +7,7 @@ import httpx
 import pytest
 from structlog.testing import capture_logs
 
-from dunnage.cli.servers import free_port, port_is_free
+from dunnage.cli.local.servers import free_port, port_is_free
 from tests.support import audit
 from tests.support.kubernetes.neonvm import VM, using, vm_node
 from tests.support.kubernetes.neonvm_agent import GIB, exceeds, read, request, units

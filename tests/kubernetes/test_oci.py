@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from dunnage.engine.availability import is_serving
-from dunnage.runtime.tasks import alongside
+from dunnage.engine.rules.availability import is_serving
+from dunnage.runtime.base.tasks import task_group
 from tests.support import audit
 from tests.support.kubernetes.objects import daemon_set, deployment, node, pod
 from tests.support.live import eventually
@@ -112,7 +112,7 @@ async def test_pods_grow_a_pool_from_zero_and_its_nodes_are_drained_and_detached
         actuator.dies_in(cloud, operation, carried_out=False)
         actuator.dies_in(cloud, operation, carried_out=True)
 
-    async with alongside(registrar.run()):
+    async with task_group(registrar.run()):
         await actuator.replace(killed=True)
         await actuator.replace(killed=True, once=lambda state: "default/big2" in state.flagged.of("placed"))
         await eventually(lambda: bound("big"))

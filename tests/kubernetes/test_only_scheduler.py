@@ -60,7 +60,7 @@ async def test_a_fresh_cluster_comes_to_run_all_its_daemons_and_deployments(clus
     cluster.kubelet()
     await dunnage(kubernetes={"schedulerName": ["dunnage", "default-scheduler"]})
     await hosts_once_running(cluster, {"network": 6, "proxy": 6})
-    state = await live.until(lambda state: sum(map(len, state.backlog.parked.values())) == 2)
+    state = await live.until(lambda state: sum(map(len, state.backlog.unschedulable.values())) == 2)
     assert {record.reason for record in state.workloads.values() if record.node is None} == {
         "0 of 6 nodes fit: 6 not ready"
     }
@@ -93,6 +93,6 @@ async def test_waiting_pods_leave_room_for_a_daemon_that_gets_its_pod_once_the_n
     await cluster.create(booted("a1"), network, daemon_set("logs", cpu=1), deployment("web", 4, cpu=2))
     cluster.kubelet()
     await dunnage()
-    await live.until(lambda state: sum(map(len, state.backlog.parked.values())) == 4)
+    await live.until(lambda state: sum(map(len, state.backlog.unschedulable.values())) == 4)
     await become_ready(cluster, ["a1"])
     await hosts_once_running(cluster, {"network": 1, "logs": 1, "web": 3})

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dunnage.cli.servers import free_port
+from dunnage.cli.local.servers import free_port
 from tests.support.api import served
 from tests.support.certificates import self_signed
 from tests.support.cortex import GENERAL, KVM, binpack, hosts, manifest, server, step

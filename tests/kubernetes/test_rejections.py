@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
-from dunnage.runtime.tasks import end
+from dunnage.runtime.base.tasks import end
 from tests.support.kubernetes.api import ApiError, name_of
 from tests.support.kubernetes.objects import deployment, node, nodes, pod, stateful_set
 from tests.support.live import eventually

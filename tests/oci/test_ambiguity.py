@@ -2,7 +2,7 @@
 
 import pytest
 
-from dunnage.runtime.views import pool_view
+from dunnage.runtime.admin.views import pool_view
 from tests.support.fleets import node, workload
 from tests.support.oci.rig import node_of
 from tests.support.oci.server import WRITES

@@ -3,7 +3,7 @@
 import pytest
 
 from dunnage.files.errors import BadFile
-from dunnage.platforms.oci.carryover import completed
+from dunnage.platforms.oci.cluster_autoscaler_config import completed
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage_schemas.codec import convert
 

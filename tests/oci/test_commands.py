@@ -7,9 +7,9 @@ import re
 
 import pytest
 
-from dunnage.cli.errors import BadInput
-from dunnage.cli.oci import with_flags
-from dunnage.cli.settings import FleetEntry, read_settings
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.config.oci import with_flags
+from dunnage.cli.config.settings import FleetEntry, read_settings
 from dunnage.files.errors import BadFile
 from dunnage_schemas.codec import convert
 from tests.support.fleets import workload

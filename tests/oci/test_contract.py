@@ -7,7 +7,7 @@ import pytest
 from dunnage.platforms.simulated import adapter
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.platforms.simulated.world import World
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.base.tasks import task_group
 from dunnage_schemas.codec import convert, decode
 from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support.fleets import pool, workload
@@ -82,7 +82,7 @@ async def fleet(request, live, cloud, monkeypatch):
     fleet = OnSimulated(live)
     monkeypatch.setattr(adapter, "now", lambda: fleet.now)
     monkeypatch.setattr(adapter, "TICK_SECONDS", 0.005)
-    async with alongside(fleet.relay()):
+    async with task_group(fleet.relay()):
         yield fleet
 
 

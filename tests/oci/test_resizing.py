@@ -12,7 +12,7 @@ from random import Random
 
 import pytest
 
-from dunnage.runtime.views import pool_view
+from dunnage.runtime.admin.views import pool_view
 from dunnage_schemas.inbound import PauseRequest, ResumeRequest, UndrainRequest, WorkloadRemoval
 from tests.support.fleets import workload
 from tests.support.live import eventually

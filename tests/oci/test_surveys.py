@@ -3,7 +3,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.base.tasks import task_group
 from dunnage_schemas.inbound import NodeRemoval, WorkloadRemoval
 from dunnage_schemas.model import Taint
 from tests.support.fleets import GI, node, workload
@@ -70,7 +70,7 @@ async def test_a_watcher_that_leads_again_drops_no_pool_that_was_found_meanwhile
     rig.restart()
     await rig.survey()
     cloud.calls.clear()
-    async with alongside(former.survey(rig)):
+    async with task_group(former.survey(rig)):
         await eventually(lambda: cloud.made("get_configuration") or rig.logged("pool.removed"))
     assert (list(rig.state.pools), rig.logged("pool.removed")) == ([found.id], [])
 

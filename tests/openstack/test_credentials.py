@@ -6,8 +6,8 @@ from uuid import uuid4
 
 import pytest
 
-from dunnage.cli.servers import free_port
-from dunnage.platforms.openstack.settings import Broker, OpenStackSettings
+from dunnage.cli.local.servers import free_port
+from dunnage.platforms.openstack.base.settings import Broker, OpenStackSettings
 from dunnage.platforms.openstack.verify import verify
 from tests.support.certificates import self_signed
 from tests.support.kubernetes.relay import Relay

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from dunnage.platforms.openstack import flavors, payloads
-from dunnage.platforms.openstack.operators import matches
-from dunnage.platforms.openstack.servers import why_pinned
+from dunnage.platforms.openstack.base import payloads
+from dunnage.platforms.openstack.translate import flavors
+from dunnage.platforms.openstack.translate.operators import matches
+from dunnage.platforms.openstack.translate.servers import why_pinned
 from tests.openstack.cloud.configuration import INSTALLED
 
 UEFI = {"hw_firmware_type": "uefi", "hw_machine_type": "q35"}

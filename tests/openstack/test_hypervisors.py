@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from dunnage.cli.openstack import CloudEntry, verify
+from dunnage.cli.config.openstack import CloudEntry, verify
 from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import MoveRequest
 from tests.openstack.cloud.objects import PATH, create, start_cluster

@@ -1,8 +1,8 @@
 import asyncio
 
-from dunnage.platforms.openstack import placement
-from dunnage.platforms.openstack.cloud import Cloud
-from dunnage.platforms.openstack.settings import OpenStackSettings
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.platforms.openstack.client import placement
+from dunnage.platforms.openstack.client.cloud import Cloud
 from tests.openstack.cloud.client import until
 from tests.openstack.cloud.configuration import CPU_RATIO, HOSTS, STUBBORN
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from dunnage.cli.servers import free_port
+from dunnage.cli.local.servers import free_port
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.openstack.cloud.configuration import INSTALLED
 from tests.support.api import served

@@ -3,7 +3,7 @@ import json
 
 import aio_pika
 
-from dunnage.platforms.openstack import cloud as calls
+from dunnage.platforms.openstack.client import cloud as calls
 from tests.openstack.cloud.client import until
 from tests.openstack.cloud.configuration import HOSTS
 from tests.openstack.cloud.standin import PICKY

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from dunnage.cli.servers import free_port
+from dunnage.cli.local.servers import free_port
 from tests.support.browser import dashboard
 from tests.support.live import DUNNAGE, eventually, http_get
 

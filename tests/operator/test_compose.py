@@ -12,8 +12,8 @@ import httpx
 import pytest
 from redis import Redis
 
-from dunnage.cli.servers import free_port
-from dunnage.cli.wiring import WORKERS
+from dunnage.cli.config.wiring import WORKERS
+from dunnage.cli.local.servers import free_port
 from tests.support.containers import ROOT, image_environment, installed, launch, translated
 from tests.support.live import assert_closed, eventually
 from tests.support.metrics import Samples

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.async_api import expect
 
-from dunnage.cli.servers import free_port
+from dunnage.cli.local.servers import free_port
 from dunnage_schemas.inbound import DrainRequest, MoveFinish, MoveRequest, NodeRemoval
 from tests.support.api import served
 from tests.support.browser import dashboard

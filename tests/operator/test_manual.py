@@ -14,10 +14,11 @@ from msgspec import inspect
 from typer.main import get_command
 
 from dunnage import plugin
-from dunnage.cli import main, wiring
-from dunnage.cli.openstack import CloudEntry
-from dunnage.cli.settings import FleetEntry, Settings
-from dunnage.engine.steps.catalog import FILTERS, WEIGHERS
+from dunnage.cli import main
+from dunnage.cli.config import wiring
+from dunnage.cli.config.openstack import CloudEntry
+from dunnage.cli.config.settings import FleetEntry, Settings
+from dunnage.engine.scoring.steps.catalog import FILTERS, WEIGHERS
 from dunnage_schemas.facts import FACTS
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import INBOUND

@@ -10,11 +10,11 @@ import httpx
 import pytest
 import yaml
 
-from dunnage.cli.programs import find_program
-from dunnage.cli.servers import HOST, Server, free_port
+from dunnage.cli.local.programs import find_program
+from dunnage.cli.local.servers import HOST, Server, free_port
 from dunnage.platforms.openstack.cortex.request import ROUTE
-from dunnage.runtime.health import MAX_BEHIND
-from dunnage.runtime.telemetry import PERMITS
+from dunnage.runtime.base.telemetry import PERMITS
+from dunnage.runtime.metrics.health import MAX_BEHIND
 from tests.support.containers import ROOT
 from tests.support.live import eventually
 from tests.support.metrics import Samples

@@ -8,9 +8,9 @@ from datetime import timedelta
 import pytest
 from nats.js import api
 
-from dunnage.runtime.health import examine
-from dunnage.runtime.tasks import OUTAGES
-from dunnage.workers.ledger import desk
+from dunnage.runtime.base.tasks import OUTAGES
+from dunnage.runtime.metrics.health import examine
+from dunnage.workers.ledger import leader_loop
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support import audit
 from tests.support.fleets import node, nodes, workload
@@ -202,7 +202,7 @@ async def test_a_watched_fleet_is_listed_again_before_it_decides(live):
 
 
 async def test_an_idle_ledger_goes_on_after_a_recovery_without_waiting_for_an_event(live, monkeypatch):
-    monkeypatch.setattr(desk, "_SWEEP_EVERY", timedelta(hours=1))
+    monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta(hours=1))
     await live.start("ledger")
     await live.publish(nodes(2))
     await live.assert_redis_equals_the_log()

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from dunnage.files import spool
-from dunnage.files.archive import create_archive, open_archive
-from dunnage.files.image import Image
-from dunnage.runtime import backup
-from dunnage.runtime.tasks import Interrupted, alongside, persist
+from dunnage.files.storage import spool
+from dunnage.files.storage.archive import create_archive, open_archive
+from dunnage.files.storage.raw_state import Image
+from dunnage.runtime.admin import backup
+from dunnage.runtime.base.tasks import Interrupted, supervise, task_group
 from tests.support.fleets import nodes
 
 
@@ -72,7 +72,9 @@ async def test_a_rebuild_notices_that_redis_lost_one_of_its_writes(live, monkeyp
 
     monkeypatch.setattr(spool, "_RECORDS_AT_ONCE", 2)
     monkeypatch.setattr(kept, "_run", lose_the_third)
-    async with alongside(persist("the snapshot", lambda: kept.keep(live.fleet.log, live.fleet.checkpoints))):
+    async with task_group(
+        supervise("the snapshot", lambda: kept.keep(live.fleet.log, live.fleet.checkpoints))
+    ):
         await live.assert_redis_equals_the_log()
 
 
@@ -86,7 +88,7 @@ async def test_restore_refuses_while_a_worker_holds_a_lease_though_it_does_not_a
         while await leases.put(f"{live.name}.{worker}", b"stuck"):
             await asyncio.sleep(0.5)
 
-    async with alongside(renew()):
+    async with task_group(renew()):
         refusal = await live.cli("restore", path, "--replace", status=1)
     assert f"the {worker} of the fleet" in refusal.stderr
 

@@ -10,13 +10,13 @@ import uvloop
 from nats.js.errors import APIError
 
 from dunnage.engine.planners.descheduler import Descheduler
-from dunnage.runtime import mirror
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.endpoints import Endpoints
-from dunnage.runtime.fleet import visit
-from dunnage.runtime.lease import LeaseLost
-from dunnage.runtime.tasks import alongside, now
-from dunnage.workers.actuator.calls import Duty, calling
+from dunnage.runtime.base.tasks import now, task_group
+from dunnage.runtime.broker.endpoints import Endpoints
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.fleet.handles import visit
+from dunnage.runtime.fleet.lease import LeaseLost
+from dunnage.runtime.store import mirror
+from dunnage.workers.actuator.calls import PlatformAction, calling
 from dunnage_schemas.inbound import SyncStart
 from tests.support.fleets import nodes, policy, vm, workload
 from tests.support.live import eventually
@@ -91,13 +91,13 @@ async def test_an_actuator_that_wakes_makes_no_call_before_it_has_caught_up(live
         called.append(live.fleet.mirror.live)
         return []
 
-    async with alongside(live.fleet.mirror.follow()), calling(live.fleet) as calls:
+    async with task_group(live.fleet.mirror.follow()), calling(live.fleet) as calls:
         await live.fleet.mirror.until(lambda _: True)
         monkeypatch.setattr(mirror, "monotonic", lambda clock=mirror.monotonic: clock() + 60)
-        calls.want([Duty("w", 1, call)])
+        calls.want([PlatformAction("w", 1, call)])
         assert not calls.running
         await live.fleet.mirror.until(lambda _: True)
-        calls.want([Duty("w", 1, call)])
+        calls.want([PlatformAction("w", 1, call)])
         assert await eventually(lambda: called) == [True]
 
 

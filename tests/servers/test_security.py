@@ -13,9 +13,9 @@ import nats
 import nkeys
 import pytest
 
-from dunnage.cli.errors import BadInput
-from dunnage.cli.servers import HOST, free_port
-from dunnage.cli.settings import Settings, read_settings
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.config.settings import Settings, read_settings
+from dunnage.cli.local.servers import HOST, free_port
 from dunnage.files.errors import BadFile
 from tests.support.certificates import self_signed
 from tests.support.clusters import nats_server, redis_server

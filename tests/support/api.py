@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 
 import httpx
 
-from dunnage.cli import wiring
-from dunnage.cli.settings import Settings
+from dunnage.cli.config import wiring
+from dunnage.cli.config.settings import Settings
 from dunnage.platforms.openstack.cortex.request import ROUTE
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.base.tasks import task_group
 from dunnage_schemas.codec import convert
 from tests.support.cortex import request
 from tests.support.live import eventually
@@ -46,7 +46,7 @@ async def served(live, *workers, api=None, fleets=None, **entry):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         async with (
-            alongside(application.serve(listener)),
+            task_group(application.serve(listener)),
             Client(base_url=url, timeout=60, trust_env=False, verify=False) as client,
         ):
             await eventually(ready)

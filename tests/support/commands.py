@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import structlog
 
-from dunnage.cli import client
+from dunnage.cli.config import client
 from dunnage.cli.main import main
 
 

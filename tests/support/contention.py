@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import ceil
 
-from dunnage.engine.shape import labels_of, satisfies, selects, terms_of
+from dunnage.engine.model.shape import labels_of, satisfies, selects, terms_of
 from tests.support.audit import charged, limit, recount, untolerated
 
 

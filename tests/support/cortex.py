@@ -3,7 +3,7 @@
 import json
 from itertools import count
 
-from dunnage.engine.offers import answer
+from dunnage.engine.planners.offers import answer
 from dunnage.engine.rules import holds, judge
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.request import read_request

@@ -10,7 +10,7 @@ from dunnage.engine.planners.overcommit import Overcommit
 from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import brakes, judge, upkeep
-from dunnage.engine.sizing import size_of
+from dunnage.engine.rules.pool_size import size_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
 from dunnage_schemas.codec import convert

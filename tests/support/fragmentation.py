@@ -5,8 +5,8 @@ from fractions import Fraction
 from functools import cache
 from math import ceil, gcd, log2, sqrt
 
-from dunnage.engine.sample import ticket_of
-from dunnage.engine.shape import labels_of, satisfies, selects, terms_of
+from dunnage.engine.model.shape import labels_of, satisfies, selects, terms_of
+from dunnage.engine.usage.sample import ticket_of
 from tests.support.audit import charged, limit, recount, tenants
 
 

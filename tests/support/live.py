@@ -16,13 +16,13 @@ from pathlib import Path
 import nats
 from msgspec import Raw
 
-from dunnage.cli import wiring
-from dunnage.cli.servers import free_port
-from dunnage.cli.settings import FleetEntry, Settings
-from dunnage.runtime.endpoints import Endpoints
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.tail import Tip
-from dunnage.runtime.tasks import OUTAGES, end
+from dunnage.cli.config import wiring
+from dunnage.cli.config.settings import FleetEntry, Settings
+from dunnage.cli.local.servers import free_port
+from dunnage.runtime.base.tasks import OUTAGES, end
+from dunnage.runtime.broker.endpoints import Endpoints
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.codec import convert, decode
 from dunnage_schemas.facts import FACTS, Event, Fact
 from dunnage_schemas.inbound import encode_event

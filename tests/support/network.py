@@ -7,7 +7,7 @@ from select import select
 from threading import Event, Thread
 from time import monotonic
 
-from dunnage.cli.servers import HOST
+from dunnage.cli.local.servers import HOST
 
 
 class Link:

@@ -5,11 +5,11 @@ import re
 
 import msgspec
 
-from dunnage.engine.mobility import unsuitability
-from dunnage.platforms.openstack.errors import CloudError
-from dunnage.platforms.openstack.reports import Reports
-from dunnage.platforms.openstack.settings import OpenStackSettings
-from dunnage.platforms.openstack.survey import catch_up, survey
+from dunnage.engine.rules.mobility import why_unfit
+from dunnage.platforms.openstack.base.errors import CloudError
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.platforms.openstack.translate.reports import Reports
+from dunnage.platforms.openstack.watch.survey import catch_up, survey
 from tests.support.fleets import START, Fleet
 
 HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
@@ -22,7 +22,7 @@ def inventory(total, **fields):
 async def destinations(cloud):
     """The hosts that the server `s` could be moved to, after one more round."""
     state = await cloud.look()
-    return {host for host in state.nodes if not unsuitability(state, state.workloads["s"], host, soft=False)}
+    return {host for host in state.nodes if not why_unfit(state, state.workloads["s"], host, soft=False)}
 
 
 class Answers:

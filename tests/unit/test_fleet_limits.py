@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from dunnage.engine.planners.headroom import slots
 from dunnage.engine.rules import Invalid
-from dunnage.runtime.inbox import parse_event
+from dunnage.runtime.store.inbox import parse_event
 from dunnage_schemas import limits
 from dunnage_schemas.codec import convert, to_builtins
 from dunnage_schemas.facts import CURRENT

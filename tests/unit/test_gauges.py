@@ -2,8 +2,8 @@
 
 from prometheus_client.samples import Sample
 
-from dunnage.runtime.gauges import MOST_NAMED, of_each_node, of_fleet
-from dunnage.runtime.settings import NodeMetrics
+from dunnage.runtime.base.settings import NodeMetrics
+from dunnage.runtime.metrics.gauges import MOST_NAMED, of_each_node, of_fleet
 from dunnage_schemas.inbound import NodeRemoval, SyncStart, WorkloadRemoval
 from tests.support.fleets import GI, Fleet, node, nodes, policy, pool, vm, workload
 from tests.support.metrics import Samples

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dunnage.cli.inputs import fleet_to_plan
-from dunnage.engine.plan import plan_fleet
+from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.engine.rules import Invalid
 from dunnage.files import trees
 from dunnage.files.errors import BadFile
 from dunnage.files.syntax import parse_documents
 from dunnage.platforms.openstack.cortex.admission import review
 from dunnage.platforms.openstack.cortex.request import Malformed, read_request
-from dunnage.runtime.inbox import parse_event
+from dunnage.runtime.store.inbox import parse_event
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.limits import is_too_deep
 from dunnage_schemas.records import NodeRecord

@@ -16,15 +16,16 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from dunnage.engine import columns, neighbours, sharing, sheets
-from dunnage.engine.notes import note_changes
 from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.notes import note_changes
 from dunnage.engine.rules import holds, judge
-from dunnage.engine.state import State
+from dunnage.engine.scoring import columns, score_cache
+from dunnage.engine.state import State, interning
+from dunnage.engine.usage import neighbours
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import WATCHED
-from dunnage.platforms.kubernetes.picture import Picture, Stance
-from dunnage.runtime.ports import NotYet
-from dunnage.workers.actuator.calls import Calls, Duty
+from dunnage.runtime.fleet.ports import NotYet
+from dunnage.workers.actuator.calls import Calls, PlatformAction
 from dunnage_schemas import inbound
 from dunnage_schemas.codec import convert
 from dunnage_schemas.facts import FACTS, TABLES
@@ -131,8 +132,8 @@ def goings(state, tag):
 def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
     monkeypatch.setattr(columns, "_MAX_CACHED", 4)
     monkeypatch.setattr(neighbours, "_MAX_TALLIES", 4)
-    monkeypatch.setattr(sharing, "_MIN_PARTS", 0)
-    monkeypatch.setattr(sheets, "_CACHED_CELLS", 0)
+    monkeypatch.setattr(interning, "_MIN_PARTS", 0)
+    monkeypatch.setattr(score_cache, "_CACHED_CELLS", 0)
     rules = [{"hasntTrait": "X", "overcommit": {"memory": 2}}]
     fleet = Fleet(policy(watermark=0.8, consolidate=True, fixViolations=True, overcommit=rules, packLeft={}))
     # An actuator's or a watcher's, which never ranks a node.
@@ -274,7 +275,8 @@ def test_actuator_forgets_calls_that_are_no_longer_due():
     async def play(number):
         outcomes = enumerate((None, NotYet, OSError))
         calls.want(
-            Duty(f"{number}-{n}", (number, n), lambda one=one: call(one), once=True) for n, one in outcomes
+            PlatformAction(f"{number}-{n}", (number, n), lambda one=one: call(one), once=True)
+            for n, one in outcomes
         )
         await asyncio.gather(*calls.running.values())
 

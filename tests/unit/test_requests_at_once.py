@@ -1,6 +1,6 @@
 import asyncio
 
-from dunnage.runtime import requests
+from dunnage.runtime.fleet import requests
 
 
 async def test_a_request_over_the_limit_waits_for_room_and_none_outlives_its_process(monkeypatch):

@@ -1,7 +1,7 @@
 from random import Random
 
-from dunnage.files import spool
-from dunnage.files.image import Image
+from dunnage.files.storage import spool
+from dunnage.files.storage.raw_state import Image
 
 
 def test_a_spool_holds_what_an_image_does(monkeypatch):

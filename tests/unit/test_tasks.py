@@ -4,8 +4,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from dunnage.runtime import tasks
-from dunnage.runtime.tasks import Interrupted, alongside, end, persist
+from dunnage.runtime.base import tasks
+from dunnage.runtime.base.tasks import Interrupted, end, supervise, task_group
 
 
 async def stubborn(ended):
@@ -25,7 +25,7 @@ async def fail():
 async def test_a_failure_ends_even_a_block_that_swallows_a_cancellation():
     ended = []
     with pytest.raises(Interrupted, match="lost"):
-        async with alongside(fail()):
+        async with task_group(fail()):
             await stubborn(ended)
     assert (ended, asyncio.current_task().cancelling()) == ([True], 0)
 
@@ -34,7 +34,7 @@ async def test_cancelling_a_block_ends_its_stubborn_tasks_too():
     ended, entered = [], asyncio.Event()
 
     async def block():
-        async with alongside(stubborn(ended)):
+        async with task_group(stubborn(ended)):
             await asyncio.sleep(0)
             entered.set()
             await asyncio.Event().wait()
@@ -52,7 +52,7 @@ async def test_work_is_started_again_after_outages_and_faults_alike():
         if errors:
             raise errors.pop()
 
-    await persist("the work", work)
+    await supervise("the work", work)
     assert errors == []
 
 
@@ -64,5 +64,5 @@ async def test_an_outage_that_goes_on_is_logged_once_for_each_cause(monkeypatch)
         if causes:
             raise Interrupted(causes.pop())
 
-    await persist("the work", work)
+    await supervise("the work", work)
     assert [call.kwargs["cause"] for call in log.warning.call_args_list] == ["away", "full"]

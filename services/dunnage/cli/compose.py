@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from dunnage.cli import logins
-from dunnage.cli.servers import SYNC_ALWAYS
+from dunnage.cli.local import logins
+from dunnage.cli.local.servers import SYNC_ALWAYS
 
 # The user of the image.
 _WORKER = 10001

@@ -11,10 +11,10 @@ from typing import Annotated
 
 from typer import Context, Exit, Option, Typer
 
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.options import Config, FleetName
-from dunnage.cli.terminal import plain
-from dunnage.engine.errors import UnknownStep
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName
+from dunnage.cli.base.terminal import plain
+from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadFile, BadValue
 
@@ -54,7 +54,7 @@ def _before(
     given = {name: value for name, value in {"config": config, "fleet": fleet}.items() if value is not None}
     context.default_map = {context.invoked_subcommand or "": given}
     # Imported here, so that `--help` does not load the engine.
-    from dunnage.cli.plugins import load_plugins
+    from dunnage.cli.config.plugins import load_plugins
 
     load_plugins()
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from dunnage.files.amounts import AmountReader
+from dunnage.files.convert import struct_reader
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe, spell
-from dunnage.files.shapes import struct_reader
 from dunnage.files.syntax import Document, parse_documents
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from dunnage.files.amounts import AmountReader
 from dunnage.files.cells import Parser, plain_figures
 from dunnage.files.columns import NODES, WORKLOADS, Column, Layout
+from dunnage.files.convert import struct_reader
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe
 from dunnage.files.headers import AMOUNT_FIELDS, is_column, match_header
-from dunnage.files.shapes import struct_reader
 from dunnage.files.tables import Table, read_table
 from dunnage_schemas.model import Node, Workload
 

@@ -13,9 +13,9 @@ from math import ceil
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from dunnage.engine.amounts import discounted, limits
+from dunnage.engine.model.amounts import discounted, limits
 from dunnage.engine.planners.overcommit import mapped_ratios
-from dunnage.engine.sizing import launched
+from dunnage.engine.rules.pool_size import launched
 from dunnage.files.traces import Stay
 from dunnage.simulation.clock import EPOCH
 from dunnage.simulation.curves import Curve

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from dunnage.engine.policies import unbraked
+from dunnage.engine.model.policies import unbraked
 from dunnage.engine.rules import Refused, judge, upkeep
 from dunnage.engine.state import State
 from dunnage.simulation.clock import Clock

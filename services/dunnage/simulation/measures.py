@@ -6,8 +6,8 @@ from math import ceil, inf
 
 import numpy as np
 
-from dunnage.engine.amounts import charge, limits
-from dunnage.engine.indexes import count
+from dunnage.engine.model.amounts import charge, limits
+from dunnage.engine.model.indexes import count
 from dunnage.engine.state import State
 from dunnage.simulation.clock import Clock
 from dunnage.simulation.curves import Curve

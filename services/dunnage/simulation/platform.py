@@ -5,9 +5,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import limits
+from dunnage.engine.model.amounts import limits
 from dunnage.engine.rules import judge
-from dunnage.engine.sizing import launched, naming_labels
+from dunnage.engine.rules.pool_size import launched, naming_labels
 from dunnage.files.traces import Stay
 from dunnage.simulation.clock import Clock
 from dunnage.simulation.ledger import Ledger

@@ -6,13 +6,13 @@ take a pass at every interval, and when a move ends.
 
 from collections.abc import Callable
 
+from dunnage.engine.model.policies import unbraked
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.overcommit import Overcommit
 from dunnage.engine.planners.packleft import Balancer
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.engine.policies import unbraked
 from dunnage.engine.state import State
 from dunnage.simulation.bound import fewest_nodes
 from dunnage.simulation.clock import Clock

@@ -2,10 +2,10 @@
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.vacating import reopen_all
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.tasks import now
+from dunnage.engine.planners.consolidation import reopen_all
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.fleet.context import FleetContext
 
 
 async def run(context: FleetContext) -> None:

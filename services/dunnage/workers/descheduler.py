@@ -1,11 +1,11 @@
 """The descheduler. It carries out an operator's drains in any mode."""
 
 from dunnage.engine.planners import Plan
+from dunnage.engine.planners.consolidation import reopen_all
 from dunnage.engine.planners.descheduler import Descheduler
-from dunnage.engine.planners.vacating import reopen_all
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.tasks import now
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.fleet.context import FleetContext
 
 
 async def run(context: FleetContext) -> None:

@@ -2,9 +2,9 @@
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.overcommit import Overcommit
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.tasks import now
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.fleet.context import FleetContext
 
 
 async def run(context: FleetContext) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.packleft import Balancer, withdraw_marks
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.gauges import of_each_node
-from dunnage.runtime.scraping import Sample, exporting
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.metrics.gauges import of_each_node
+from dunnage.runtime.metrics.scraping import Sample, exporting
 
 
 async def run(context: FleetContext) -> None:

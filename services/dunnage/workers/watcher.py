@@ -9,14 +9,14 @@ from time import monotonic
 
 from msgspec import DecodeError
 
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.damage import stop_when_damaged
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.link import Link
-from dunnage.runtime.ports import Watcher
-from dunnage.runtime.tasks import OUTAGES, Interrupted, alongside, persist
-from dunnage.runtime.telemetry import WATCHED, WATCHED_AT
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import OUTAGES, Interrupted, supervise, task_group
+from dunnage.runtime.base.telemetry import WATCHED, WATCHED_AT
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.fleet.damage import stop_when_damaged
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.fleet.link import Link
+from dunnage.runtime.fleet.ports import Watcher
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 
 # A platform that gave a wrong listing has this long to recover before it is asked to confirm it.
@@ -55,7 +55,7 @@ async def run(context: FleetContext) -> None:
             guards = (
                 [_list_again(context.fleet), _notice_stray_sync(context.fleet, finished)] if lists else []
             )
-            async with alongside(*guards):
+            async with task_group(*guards):
                 await relay(source, watcher, finished)
 
         feeds = {f"feed-{number}": feed for number, feed in enumerate(platform.feeds, 1)}
@@ -63,7 +63,7 @@ async def run(context: FleetContext) -> None:
         watches = [partial(watch, source, watcher) for source, watcher in sources.items() if watcher]
         if platform.surveyor:
             watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
-        async with alongside(*(persist("a watch", one) for one in watches)):
+        async with task_group(*(supervise("a watch", one) for one in watches)):
             # After a recovery the platform has to be listed again.
             await stop_when_damaged(context.fleet)
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
-from dunnage.cli.servers import Server, port_is_free
+from dunnage.cli.local.servers import Server, port_is_free
 from tests.openstack.cloud.client import SMALL, administered, until
 from tests.openstack.cloud.configuration import HOSTS, INSTALLED, PASSWORD, REGION, write_configuration
 

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dunnage.cli.servers import free_port
+from dunnage.cli.local.servers import free_port
 from tests.support.containers import ROOT, image_entrypoint, installed, launch, translated
 from tests.support.live import Process
 

@@ -7,7 +7,7 @@ from itertools import count
 
 import httpx
 
-from dunnage.runtime.tasks import end
+from dunnage.runtime.base.tasks import end
 from tests.support.kubernetes.api import NAMESPACED, VERSIONS, Api, ApiError, name_of, path_of
 from tests.support.kubernetes.kubelet import Kubelet
 from tests.support.kubernetes.neonvm import NeonVM

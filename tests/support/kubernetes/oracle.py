@@ -10,7 +10,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from dunnage.cli.servers import HOST
+from dunnage.cli.local.servers import HOST
 from tests.support.kubernetes.api import name_of
 from tests.support.kubernetes.cluster import refusal
 from tests.support.live import eventually

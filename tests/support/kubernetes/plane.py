@@ -9,7 +9,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from dunnage.cli.servers import HOST, Server, ServerError, free_port
+from dunnage.cli.local.servers import HOST, Server, ServerError, free_port
 
 ROOT = Path(__file__).parents[3]
 PROGRAMS = ROOT / ".servers" / "kubernetes" / "bin"

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from contextlib import asynccontextmanager
 
-from dunnage.runtime.tasks import end
+from dunnage.runtime.base.tasks import end
 from tests.support.kubernetes.api import name_of, path_of
 from tests.support.live import eventually
 

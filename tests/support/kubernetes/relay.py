@@ -7,8 +7,8 @@ from base64 import b64decode
 from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address
 
-from dunnage.cli.servers import HOST
-from dunnage.runtime.tasks import end
+from dunnage.cli.local.servers import HOST
+from dunnage.runtime.base.tasks import end
 
 
 class Relay:

@@ -7,8 +7,8 @@ from dunnage.platforms.oci.client import Account
 from dunnage.platforms.oci.resizer import OciResizer
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.surveyor import OciSurveyor
-from dunnage.runtime.ports import NotYet, Platform, Underway
-from dunnage.workers.actuator.duties import orders
+from dunnage.runtime.fleet.ports import NotYet, Platform, Underway
+from dunnage.workers.actuator.platform_actions import orders
 from dunnage_schemas.codec import convert, decode, encode
 from dunnage_schemas.inbound import NodeRemoval
 from dunnage_schemas.proposals import Resize

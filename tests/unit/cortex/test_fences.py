@@ -2,9 +2,9 @@
 
 import pytest
 
+from dunnage.platforms.openstack.base.payloads import HypervisorObject
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.sources import read_files, read_objects
-from dunnage.platforms.openstack.payloads import HypervisorObject
 from dunnage_schemas.codec import convert
 from dunnage_schemas.model import Metric
 from tests.support.cortex import GENERAL, KVM, Region, binpack, group, host, hosts, manifest, server, step

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dunnage.engine.plan import plan_fleet
+from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.engine.rules import Refused, judge
 from dunnage.engine.state import State
 from dunnage_schemas.fleetfile import FleetFile

@@ -1,7 +1,7 @@
 """What it takes to start a new node: its daemons go first, and some before it is ready."""
 
-from dunnage.engine.plan import plan_fleet
 from dunnage.engine.planners import Share
+from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.engine.planners.scheduler import Scheduler, overtakes
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import DrainRequest

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from dunnage.engine.columns import EVERY_ROW
-from dunnage.engine.filling import device_fill
-from dunnage.engine.mix import Mix, Profiles
-from dunnage.engine.sample import Sample, ticket_of
-from dunnage.engine.shape import shape_of
-from dunnage.engine.steps.fragmentation import Fragmentation
+from dunnage.engine.model.shape import shape_of
+from dunnage.engine.scoring.columns import EVERY_ROW
+from dunnage.engine.scoring.steps.fragmentation import Fragmentation
+from dunnage.engine.usage.expected_fill import device_fill
+from dunnage.engine.usage.sample import Sample, ticket_of
+from dunnage.engine.usage.workload_profile import Profiles, WorkloadProfiles
 from dunnage_schemas.inbound import WorkloadRemoval
 from dunnage_schemas.quantities import MAX_AMOUNT, Resources
 from tests.support import fragmentation, reference
@@ -191,7 +191,7 @@ def test_the_sample_is_bounded_and_depends_only_on_which_workloads_there_are():
 
 def test_the_mix_seldom_changes_as_a_fleet_grows_and_turns_over():
     workloads, everyone, changes = {}, many(20_000), 0
-    mix = Mix(workloads)
+    mix = WorkloadProfiles(workloads)
     last = mix.profiles()
     for number, one in enumerate(everyone):
         mix.enter(workloads.setdefault(one.name, one), 1)
@@ -200,17 +200,17 @@ def test_the_mix_seldom_changes_as_a_fleet_grows_and_turns_over():
         changes += mix.profiles() != last
         last = mix.profiles()
     assert 0 < changes < 100
-    assert last == Mix(workloads).profiles()
+    assert last == WorkloadProfiles(workloads).profiles()
 
 
 def test_the_mix_is_learned_anew_when_all_that_were_kept_for_the_sample_have_left():
     workloads = {one.name: one for one in many(20_000)}
-    mix = Mix(workloads)
+    mix = WorkloadProfiles(workloads)
     assert mix.profiles().of_cpu
     for name in sorted(workloads, key=ticket_of)[:-100]:
         mix.enter(workloads.pop(name), -1)
     assert mix.profiles().of_cpu
-    assert mix.profiles() == Mix(workloads).profiles()
+    assert mix.profiles() == WorkloadProfiles(workloads).profiles()
 
 
 def test_a_kind_of_device_is_forgotten_with_its_last_user_and_learned_again_from_the_next():

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from dunnage.engine.plan import plan_fleet
+from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import MovePreparation, MoveRequest, MoveStart, PauseRequest, RatiosApplied
 from dunnage_schemas.model import Metric

@@ -1,6 +1,6 @@
 """What only a watcher publishes: listings in parts, origins, and its own share of the policy."""
 
-from dunnage.runtime.listing import HEARTBEAT, sweep_events, tie_events
+from dunnage.runtime.fleet.listing import HEARTBEAT, sweep_events, tie_events
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.inbound import GrantConfirmation, SyncFinish, SyncStart
 from dunnage_schemas.policy import PolicyExtension

@@ -1,7 +1,7 @@
 import pytest
 
-from dunnage.engine.notes import note_changes
 from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.notes import note_changes
 from dunnage.engine.rules import Refused
 from dunnage_schemas.inbound import (
     CancelRequest,

@@ -4,7 +4,7 @@ from msgspec import ValidationError
 from dunnage.engine.planners import Share
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid, Refused
-from dunnage.engine.steps.catalog import WEIGHERS
+from dunnage.engine.scoring.steps.catalog import WEIGHERS
 from dunnage.plugin import Weigher
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Fact

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dunnage.engine.plan import load, plan_fleet
+from dunnage.engine.planners.dry_run import load, plan_fleet
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.model import Node, Workload

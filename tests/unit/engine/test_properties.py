@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dunnage.engine.explain import decide
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.descheduler import Descheduler, plan_drains
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler, plan_all_placements
-from dunnage.engine.shape import shape_of
+from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Fact

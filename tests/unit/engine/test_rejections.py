@@ -7,7 +7,7 @@ import pytest
 from dunnage.engine.planners.scheduler import Scheduler, try_placing
 from dunnage.engine.rules import Refused
 from dunnage.engine.state import State
-from dunnage.runtime import views
+from dunnage.runtime.admin import views
 from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support.fleets import START, Fleet, node, nodes, workload
 

@@ -6,18 +6,18 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from dunnage.engine import journal, mix
-from dunnage.engine.notes import Notes, note_changes
 from dunnage.engine.planners import demand
 from dunnage.engine.planners.autoscaler import Autoscaler, growth
-from dunnage.engine.planners.descheduler import Descheduler, plan_drains, relief, violations
+from dunnage.engine.planners.descheduler import Descheduler, move_planner, plan_drains, violations
+from dunnage.engine.planners.feasibility import Room
 from dunnage.engine.planners.mover import Mover
+from dunnage.engine.planners.notes import Notes, note_changes
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
-from dunnage.engine.planners.prospects import Room
-from dunnage.engine.state import State
-from dunnage.engine.steps import Filter
-from dunnage.engine.steps.catalog import FILTERS
+from dunnage.engine.scoring.steps import Filter
+from dunnage.engine.scoring.steps.catalog import FILTERS
+from dunnage.engine.state import State, journal
+from dunnage.engine.usage import workload_profile
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from dunnage_schemas.model import Metric
 from tests.support.fleets import Fleet, flat, moved, node, nodes, policy, pool, vm, workload
@@ -38,9 +38,9 @@ class Parity(Filter, frozen=True):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(relief, "_TO_EXPLAIN", 0)
-    monkeypatch.setattr(relief, "_LEAST_EXPLAINED", 1)
-    monkeypatch.setattr(relief, "_TO_WAIT_FOR", 0)
+    monkeypatch.setattr(move_planner, "_TO_EXPLAIN", 0)
+    monkeypatch.setattr(move_planner, "_LEAST_EXPLAINED", 1)
+    monkeypatch.setattr(move_planner, "_TO_WAIT_FOR", 0)
 
 
 def reloaded(state):
@@ -106,7 +106,7 @@ def live_through(history, steps):
 def test_after_any_history_each_plan_is_that_of_a_fresh_planner(seed, as_if_large, monkeypatch):
     monkeypatch.setitem(FILTERS._kinds, Parity.name, Parity)
     # So that `pack` scores by a learned mix in a fleet this small.
-    monkeypatch.setattr(mix, "_FEWEST", 4)
+    monkeypatch.setattr(workload_profile, "_FEWEST", 4)
     live_through(History(seed, [{"name": Parity.name}] * (seed % 6 == 5)), steps=40)
 
 
@@ -153,7 +153,7 @@ OPENINGS = {
 @pytest.mark.parametrize("cause", [{"watermark": 0.5}, {"consolidate": True}])
 @pytest.mark.parametrize(("fields", "before", "opening"), OPENINGS.values(), ids=OPENINGS)
 def test_a_change_elsewhere_frees_a_stuck_workload(cause, fields, before, opening, as_if_large, monkeypatch):
-    monkeypatch.setattr(relief, "_LEAST_EXPLAINED", 0)
+    monkeypatch.setattr(move_planner, "_LEAST_EXPLAINED", 0)
     machines = [zoned("own", "a", 10), zoned("roomy", "b", 100), zoned("tiny", "b", 1)]
     load = [vm("w", 6, "own", labels={"app": "w"}, **fields), workload("fixed", on="roomy")]
     fleet = Fleet(policy(**cause, steal={}), machines, load)

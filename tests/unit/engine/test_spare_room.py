@@ -5,8 +5,8 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from dunnage.engine.selections import MAX_SELECTIONS
-from dunnage.engine.shape import shape_of
+from dunnage.engine.model.shape import shape_of
+from dunnage.engine.usage.selections import MAX_SELECTIONS
 from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support import reference
 from tests.support.fleets import Fleet, node, policy, workload

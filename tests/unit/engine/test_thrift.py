@@ -3,11 +3,12 @@
 import gc
 import weakref
 
-from dunnage.engine import explanations, neighbours
-from dunnage.engine.explain import decide
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.engine.shape import shape_of
-from dunnage.engine.steps.weighers import Fullness
+from dunnage.engine.scoring.explain import decide
+from dunnage.engine.scoring.steps.weighers import Fullness
+from dunnage.engine.state import explanations
+from dunnage.engine.usage import neighbours
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import Peers, Requirement
 from tests.support.fleets import Fleet, node, nodes, workload

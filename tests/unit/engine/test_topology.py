@@ -2,8 +2,8 @@
 
 import pytest
 
-from dunnage.engine import columns
-from dunnage.engine.domains import Domains
+from dunnage.engine.scoring import columns
+from dunnage.engine.scoring.domains import Domains
 from dunnage_schemas.inbound import DrainRequest, MoveRequest, WorkloadRemoval
 from tests.support.fleets import Fleet, node, nodes, policy, pool, vm, workload
 

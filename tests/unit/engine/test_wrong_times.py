@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import holds, judge, rewinding, upkeep
+from dunnage.engine.rules import future_times, holds, judge, upkeep
 from dunnage_schemas.inbound import (
     MoveRequest,
     MoveStart,
@@ -22,7 +22,7 @@ JUMP = timedelta(days=8)
 
 def correct_the_clock(fleet):
     fleet.now -= JUMP
-    fleet.facts += judge.settle(fleet.state, rewinding.rewind(fleet.state, fleet.now))
+    fleet.facts += judge.settle(fleet.state, future_times.rewind(fleet.state, fleet.now))
 
 
 def ahead(*events):
@@ -93,7 +93,7 @@ def test_right_times_are_left_alone():
     fleet = Fleet(node("n1"), pool("p"), workload("w"), workload("big", 1000))
     fleet.schedule()
     fleet.see(PlacementFailure(workload="w", reason="no"), SyncStart(timeout=timedelta(hours=3)), receipt="r")
-    assert not list(rewinding.rewind(fleet.state, fleet.now))
+    assert not list(future_times.rewind(fleet.state, fleet.now))
 
 
 def test_tombstones_and_receipts_do_not_age_while_no_ledger_runs():

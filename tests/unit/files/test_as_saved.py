@@ -5,24 +5,24 @@ import json
 import pytest
 
 from dunnage.cli.commands.dead import _read_event
-from dunnage.cli.inputs import fleet_to_plan, given_fleet
-from dunnage.cli.settings import read_settings
-from dunnage.files.archive import open_archive
+from dunnage.cli.config.inputs import fleet_to_plan, given_fleet
+from dunnage.cli.config.settings import read_settings
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
+from dunnage.files.storage.archive import open_archive
 from dunnage.files.traces import read_trace
 from dunnage.platforms.oci.cloud import Denied
 from dunnage.platforms.oci.credentials import sign_in
 from dunnage.platforms.oci.settings import OciSettings
-from dunnage.platforms.openstack import credentials as openstack
+from dunnage.platforms.openstack.base.errors import BadCredentials
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.platforms.openstack.client import credentials as openstack
 from dunnage.platforms.openstack.cortex.sources import read_files
-from dunnage.platforms.openstack.errors import BadCredentials
-from dunnage.platforms.openstack.settings import OpenStackSettings
 from dunnage.platforms.prometheus import client as prometheus
 from dunnage.platforms.prometheus.settings import PrometheusSettings
-from dunnage.runtime.access import ApiSettings
-from dunnage.runtime.endpoints import Endpoints, NatsSettings, RedisSettings
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.access import ApiSettings
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.broker.endpoints import Endpoints, NatsSettings, RedisSettings
 from dunnage_schemas.codec import convert
 from dunnage_schemas.policy import Policy
 from tests.support.fleets import GI

@@ -6,8 +6,8 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from dunnage.cli.inputs import fleet_to_plan
-from dunnage.engine.plan import plan_fleet
+from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.files.errors import BadFile
 from dunnage_schemas.policy import Policy
 from tests.support.fleets import GI, START

@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from dunnage.platforms.kubernetes import store
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import PODS, WATCHED
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from tests.support.fleets import START
 from tests.support.kubernetes.objects import ZONE, budget, claimed, manifest, pod, volume_and_claim
 

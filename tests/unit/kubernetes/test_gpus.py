@@ -5,8 +5,8 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import NODES
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage_schemas.model import Node
 from dunnage_schemas.quantities import Resources
 from tests.support import audit

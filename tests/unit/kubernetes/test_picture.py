@@ -2,8 +2,8 @@
 
 import json
 
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import BUDGETS, PODS
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from tests.support.kubernetes.objects import budget, pod
 
 CLOSED = {"status": {"expectedPods": 1, "desiredHealthy": 1}}

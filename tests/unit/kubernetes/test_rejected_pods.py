@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import PODS
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage_schemas.inbound import WorkloadRemoval
 from dunnage_schemas.model import Workload
 from tests.support.kubernetes.objects import pod

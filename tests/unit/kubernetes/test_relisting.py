@@ -1,8 +1,8 @@
 """What a later listing of a cluster lacks goes through the sweep, where the brake can hold it."""
 
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.informer import Listed
 from dunnage.platforms.kubernetes.kinds import NODES, WATCHED
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage.platforms.kubernetes.watcher import _Progress
 from dunnage_schemas.codec import encode
 from tests.support.fleets import Fleet

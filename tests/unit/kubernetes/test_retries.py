@@ -8,11 +8,11 @@ import pytest
 
 from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.api import ApiError
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.housekeeping import Housekeeper
 from dunnage.platforms.kubernetes.kinds import GROUPS
-from dunnage.platforms.kubernetes.picture import Picture, Stance
-from dunnage.runtime.tasks import alongside
-from dunnage.workers.actuator.calls import Duty, calling
+from dunnage.runtime.base.tasks import task_group
+from dunnage.workers.actuator.calls import PlatformAction, calling
 
 
 class Refuser:
@@ -46,7 +46,7 @@ async def test_the_actuator_backs_off(api):
     mirror = SimpleNamespace(state=State(), live=True)
     fleet = SimpleNamespace(name="f", mirror=mirror, inbox=SimpleNamespace(publish=None))
     async with calling(fleet) as calls:
-        pauses = await api.pauses(lambda: calls.want([Duty("n1", "mark", api.patch)]))
+        pauses = await api.pauses(lambda: calls.want([PlatformAction("n1", "mark", api.patch)]))
     assert (pauses[:5], pauses[-2:]) == ([2, 2, 2, 4, 6], [30, 30])
 
 
@@ -58,6 +58,6 @@ async def test_the_housekeeping_backs_off(api):
     picture.store.put(GROUPS, "g", GROUPS.decode(group))
     picture.events()
     keeper = Housekeeper(api, picture)
-    async with alongside(keeper.run()):
+    async with task_group(keeper.run()):
         pauses = await api.pauses(lambda: keeper.look(groups=True))
     assert (pauses[:3], pauses[-2:]) == ([2, 4, 6], [30, 30])

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from dunnage.engine.rules import Refused
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import WATCHED
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage.platforms.kubernetes.settings import KubernetesSettings
 from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import DrainRequest

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from dunnage.cli.openstack import CloudEntry
-from dunnage.platforms.openstack.credentials import Login
-from dunnage.platforms.openstack.errors import BadCredentials
-from dunnage.platforms.openstack.notifications import topic_of
-from dunnage.platforms.openstack.settings import OpenStackSettings
+from dunnage.cli.config.openstack import CloudEntry
+from dunnage.platforms.openstack.base.errors import BadCredentials
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.platforms.openstack.client.credentials import Login
+from dunnage.platforms.openstack.client.notifications import topic_of
 from dunnage_schemas.codec import convert
 
 SECRET = "s3cret"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dunnage.engine.mobility import fixture
+from dunnage.engine.rules.mobility import why_pinned
 from dunnage_schemas.inbound import DrainRequest
 from tests.support.cortex import Region
 from tests.support.fleets import GI, moved, policy
@@ -13,7 +13,7 @@ TPM = {"hw:tpm_version": "2.0"}
 
 
 async def why_not(cloud):
-    return fixture((await cloud.look()).workloads["s"])
+    return why_pinned((await cloud.look()).workloads["s"])
 
 
 async def drained(cloud, host="home"):

@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from dunnage.platforms.openstack.errors import CloudError
-from dunnage.platforms.openstack.payloads import HypervisorObject, Unread
+from dunnage.platforms.openstack.base.errors import CloudError
+from dunnage.platforms.openstack.base.payloads import HypervisorObject, Unread
 from tests.support.fleets import GI
 from tests.support.openstack import Answers, inventory
 

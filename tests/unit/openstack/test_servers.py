@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from dunnage.engine.mobility import fixture
+from dunnage.engine.rules.mobility import why_pinned
 from dunnage_schemas.inbound import MoveRequest, MoveStart
 from tests.support.fleets import GI, workload
 from tests.support.openstack import HOST, TASK, Answers, destinations
@@ -40,7 +40,7 @@ async def test_a_server_that_cannot_move_says_why_and_keeps_its_room(fields, why
     cloud.groups["g"] = {"id": "g", "policy": "novel"}
     cloud.server("s", "h", **fields)
     state = await cloud.look()
-    assert (fixture(state.workloads["s"]), cpus(state)) == (f"it is not migratable: {why}", {"h": 2})
+    assert (why_pinned(state.workloads["s"]), cpus(state)) == (f"it is not migratable: {why}", {"h": 2})
 
 
 async def test_a_flavor_can_vouch_for_its_devices():

@@ -4,7 +4,7 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
-from dunnage.runtime.log import cloud_event
+from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import generate
 from dunnage_schemas.facts import FACTS
 from dunnage_schemas.inbound import INBOUND, encode_event

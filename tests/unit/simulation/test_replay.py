@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from dunnage.files import archive
 from dunnage.files.fleet import read_fleet
-from dunnage.runtime.log import cloud_event
-from dunnage.runtime.views import exported
+from dunnage.files.storage import archive
+from dunnage.runtime.admin.views import exported
+from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import inbound
 from dunnage_schemas.codec import convert
 from dunnage_schemas.facts import FACTS

@@ -2,7 +2,7 @@ from collections import Counter
 from random import Random
 from typing import Any
 
-from dunnage.engine.planners.prospects import Room
+from dunnage.engine.planners.feasibility import Room
 from dunnage.engine.state import State
 from dunnage.files.traces import Stay
 from dunnage.simulation.results import Result

@@ -7,10 +7,8 @@ from uuid import uuid4
 
 from typer import Option
 
-from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet, within
-from dunnage.cli.errors import Failure
-from dunnage.cli.inputs import given_fleet
-from dunnage.cli.options import (
+from dunnage.cli.base.errors import Failure
+from dunnage.cli.base.options import (
     Config,
     FleetName,
     FleetPath,
@@ -20,11 +18,13 @@ from dunnage.cli.options import (
     Timeout,
     WorkloadTables,
 )
-from dunnage.cli.terminal import counted, print_json, progress, say, warn
+from dunnage.cli.base.terminal import counted, print_json, progress, say, warn
+from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet, within
+from dunnage.cli.config.inputs import given_fleet
 from dunnage.engine.rules.identity import STALE
 from dunnage.engine.state import State
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.tasks import alongside
+from dunnage.runtime.base.tasks import task_group
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from dunnage_schemas.quantities import Duration
@@ -103,7 +103,7 @@ async def _decided(fleet: Fleet, names: Sequence[str], revision: int, timeout: f
 
     wanted, left = set(names), len(names) + 1
     with progress("Placing", len(names)) as done:
-        async with alongside(fleet.mirror.follow()):
+        async with task_group(fleet.mirror.follow()):
             while left:
                 async with within(
                     timeout, f"no workload was decided for {timeout:g} s; is a scheduler acting?"

@@ -6,16 +6,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dunnage.cli.client import with_fleet
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.options import Config, FleetName
-from dunnage.files.archive import open_archive
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName
+from dunnage.cli.config.client import with_fleet
 from dunnage.files.errors import STANDARD_INPUT
-from dunnage.runtime import backup as storage
-from dunnage.runtime import recovery
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.lease import is_held
-from dunnage.runtime.streams import LEASE_SECONDS
+from dunnage.files.storage.archive import open_archive
+from dunnage.runtime.admin import backup as storage
+from dunnage.runtime.admin import recovery
+from dunnage.runtime.broker.streams import LEASE_SECONDS
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.fleet.lease import is_held
 
 
 def backup(

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.inputs import given_fleet
-from dunnage.cli.options import Config, FleetName
-from dunnage.cli.settings import Settings, read_settings
-from dunnage.cli.terminal import complain, counted, say, warn
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName
+from dunnage.cli.base.terminal import complain, counted, say, warn
+from dunnage.cli.config.inputs import given_fleet
+from dunnage.cli.config.settings import Settings, read_settings
 from dunnage.files.errors import STANDARD_INPUT, BadFile
 from dunnage.files.syntax import parse_documents
 from dunnage.platforms.openstack.cortex.sources import read_files
@@ -89,7 +89,7 @@ def _pipeline_faults(paths: list[Path], blind: bool) -> int:
 
 def _try(settings: Settings, fleet: str | None, url: str | None) -> None:
     # Imported here, so that checking files loads no client.
-    from dunnage.cli.trials import tried
+    from dunnage.cli.support.live_checks import tried
 
     failed = 0
     for name, passed, line in tried(settings, fleet, url):

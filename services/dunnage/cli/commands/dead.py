@@ -6,17 +6,17 @@ from typing import Annotated
 from msgspec import DecodeError
 from typer import Argument, Option
 
-from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.options import Config, FleetName, Format, Output
-from dunnage.cli.terminal import counted, print_json, print_table, say, warn
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName, Format, Output
+from dunnage.cli.base.terminal import counted, print_json, print_table, say, warn
+from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text
-from dunnage.runtime.dead import Kept
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.inbox import parse_event
-from dunnage.runtime.views import letter_view
+from dunnage.runtime.admin.views import letter_view
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.store.dead_letters import Kept
+from dunnage.runtime.store.inbox import parse_event
 from dunnage_schemas.codec import decode
 from dunnage_schemas.inbound import InboundEvent
 

@@ -8,14 +8,13 @@ from typing import Annotated
 
 from typer import Option
 
-from dunnage.cli.errors import BadInput
-from dunnage.cli.listing import line
-from dunnage.cli.options import MOMENT, Config, FleetName, Format, LogFile
-from dunnage.cli.past import Past, fleet_moments, with_file, with_log
-from dunnage.cli.terminal import ending_with_its_reader, plain, warn
-from dunnage.runtime.choice import Choice, named_types
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.moments import (
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.base.options import MOMENT, Config, FleetName, Format, LogFile
+from dunnage.cli.base.terminal import ending_with_its_reader, plain, warn
+from dunnage.cli.output.fact_lines import line
+from dunnage.cli.support.history import Past, fleet_moments, with_file, with_log
+from dunnage.runtime.admin.fact_filter import Choice, named_types
+from dunnage.runtime.admin.log_range import (
     Logged,
     Moment,
     between,
@@ -25,6 +24,7 @@ from dunnage.runtime.moments import (
     live_facts,
     moment_of,
 )
+from dunnage.runtime.fleet.handles import Fleet
 
 
 def events(

@@ -4,15 +4,15 @@ from typing import Annotated
 
 from typer import Option
 
-from dunnage.cli.client import LEDGER_SECONDS, logged, reach_ledger, request, with_fleet, within
-from dunnage.cli.errors import Failure
-from dunnage.cli.options import Config, FleetName, Timeout
-from dunnage.cli.terminal import counted, say
-from dunnage.engine.mobility import in_order
+from dunnage.cli.base.errors import Failure
+from dunnage.cli.base.options import Config, FleetName, Timeout
+from dunnage.cli.base.terminal import counted, say
+from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, request, with_fleet, within
 from dunnage.engine.planners.descheduler import plan_drains
+from dunnage.engine.rules.mobility import in_order
 from dunnage.engine.state import State
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.tasks import alongside, now
+from dunnage.runtime.base.tasks import now, task_group
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.inbound import (
     CancelRequest,
     DrainRequest,
@@ -43,7 +43,7 @@ def drain(
         if wait:
             async with (
                 within(timeout, f"{node} is not empty after {timeout:g} s"),
-                alongside(fleet.mirror.follow()),
+                task_group(fleet.mirror.follow()),
             ):
                 await _until_empty(fleet, node, state.revision)
 
@@ -116,7 +116,7 @@ def move(
         if wait:
             async with (
                 within(timeout, f"the move has not ended after {timeout:g} s"),
-                alongside(fleet.mirror.follow()),
+                task_group(fleet.mirror.follow()),
             ):
                 state = await fleet.mirror.until(
                     lambda state: state.moves.get(planned.id) not in state.active_moves()

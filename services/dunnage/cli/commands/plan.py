@@ -7,11 +7,19 @@ from typing import Annotated
 
 from typer import Option
 
-from dunnage.cli.inputs import fleet_to_plan
-from dunnage.cli.options import FleetPath, Format, Kubeconfig, KubeContext, NodeTables, Output, WorkloadTables
-from dunnage.cli.tables import devices_text, ratios_text
-from dunnage.cli.terminal import counted, print_json, print_table, progress, say, warn
-from dunnage.engine.plan import Outcome, plan_fleet
+from dunnage.cli.base.options import (
+    FleetPath,
+    Format,
+    Kubeconfig,
+    KubeContext,
+    NodeTables,
+    Output,
+    WorkloadTables,
+)
+from dunnage.cli.base.terminal import counted, print_json, print_table, progress, say, warn
+from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.output.tables import devices_text, ratios_text
+from dunnage.engine.planners.dry_run import Outcome, plan_fleet
 from dunnage.platforms.kubernetes.settings import Access
 
 

@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from dunnage.cli.client import current_state
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.options import Config, FleetName, Format, Output
-from dunnage.cli.tables import devices_text, print_views
-from dunnage.cli.terminal import print_json, print_table, say
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName, Format, Output
+from dunnage.cli.base.terminal import print_json, print_table, say
+from dunnage.cli.config.client import current_state
+from dunnage.cli.output.tables import devices_text, print_views
 from dunnage.files.errors import suggest
 from dunnage.files.spreadsheet import write_csv
 from dunnage.files.writing import write_fleet
-from dunnage.runtime import views
-from dunnage.runtime.views import Kind
+from dunnage.runtime.admin import views
+from dunnage.runtime.admin.views import Kind
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.records import Explanation
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec.structs import replace
 from typer import Option
 
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.kubernetes import tied_cluster, visit
-from dunnage.cli.options import Config, FleetName, Kubeconfig, KubeContext
-from dunnage.cli.settings import read_settings
-from dunnage.cli.terminal import counted, say
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName, Kubeconfig, KubeContext
+from dunnage.cli.base.terminal import counted, say
+from dunnage.cli.config.kubernetes import tied_cluster, visit
+from dunnage.cli.config.settings import read_settings
 from dunnage.platforms.kubernetes.settings import Access
 
 if TYPE_CHECKING:

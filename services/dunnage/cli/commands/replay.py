@@ -8,20 +8,20 @@ from typing import Annotated, Literal, TypeVar
 
 from typer import Option
 
-from dunnage.cli.comparing import seconds_of
-from dunnage.cli.errors import BadInput
-from dunnage.cli.options import MOMENT, Config, FleetName, LogFile
-from dunnage.cli.past import Past, fleet_moments, live_past, with_file, with_log
-from dunnage.cli.terminal import counted, ending_with_its_reader
-from dunnage.cli.verification import print_verification, verified
-from dunnage.cli.what_if import LOGGED, policies_to_try, print_what_if, record
-from dunnage.engine.steps.catalog import PIPELINES
-from dunnage.files.archive import create_archive
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.base.options import MOMENT, Config, FleetName, LogFile
+from dunnage.cli.base.terminal import counted, ending_with_its_reader
+from dunnage.cli.output.comparison import seconds_of
+from dunnage.cli.output.verification import print_verification, verified
+from dunnage.cli.support.history import Past, fleet_moments, live_past, with_file, with_log
+from dunnage.cli.support.what_if import LOGGED, policies_to_try, print_what_if, record
+from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import STANDARD_INPUT
+from dunnage.files.storage.archive import create_archive
 from dunnage.files.writing import write_fleet
-from dunnage.runtime import views
-from dunnage.runtime.moments import Moment, check_order, moment_of, spelled
-from dunnage.runtime.tasks import now
+from dunnage.runtime.admin import views
+from dunnage.runtime.admin.log_range import Moment, check_order, moment_of, spelled
+from dunnage.runtime.base.tasks import now
 from dunnage_schemas.fleetfile import FleetFile
 
 T = TypeVar("T")

@@ -16,13 +16,11 @@ import uvloop
 from msgspec.structs import replace
 from typer import Argument, Option
 
-from dunnage.cli import oci, wiring
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.logins import DEFAULT_DATA, given_login, with_login
-from dunnage.cli.narration import narrate
-from dunnage.cli.options import Config, FleetName
-from dunnage.cli.servers import LocalServers, ServerError, local_servers, port_is_free
-from dunnage.cli.settings import (
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Config, FleetName
+from dunnage.cli.base.terminal import say
+from dunnage.cli.config import oci, wiring
+from dunnage.cli.config.settings import (
     DEFAULT_FLEET,
     DEFAULT_NATS_URL,
     DEFAULT_REDIS_URL,
@@ -30,11 +28,13 @@ from dunnage.cli.settings import (
     host_and_port,
     read_settings,
 )
-from dunnage.cli.terminal import say
-from dunnage.runtime.endpoints import without_secrets
-from dunnage.runtime.process import Process
-from dunnage.runtime.tasks import Interrupted, alongside, wait
-from dunnage.runtime.telemetry import configure_logging, log
+from dunnage.cli.local.logins import DEFAULT_DATA, given_login, with_login
+from dunnage.cli.local.servers import LocalServers, ServerError, local_servers, port_is_free
+from dunnage.cli.output.narration import narrate
+from dunnage.runtime.app.process import Process
+from dunnage.runtime.base.tasks import Interrupted, task_group, wait
+from dunnage.runtime.base.telemetry import configure_logging, log
+from dunnage.runtime.broker.endpoints import without_secrets
 
 _POLL_SECONDS = 0.05
 
@@ -114,7 +114,7 @@ def demo(
 
         async def ready(address: str) -> None:
             _announce(settings, Path(data), address, "The demo is running.", dashboard="api" in workers)
-            async with alongside(_watch(servers)):
+            async with task_group(_watch(servers)):
                 assert application.main
                 await narrate(application.main.fleets[DEFAULT_FLEET])
 
@@ -141,7 +141,7 @@ def _serve(
         with wiring.listen(settings) as listener:
             host, port, *_ = listener.getsockname()
             host = f"[{host}]" if ":" in host else host
-            async with alongside(application.serve(listener)), alongside(when_ready(f"{host}:{port}")):
+            async with task_group(application.serve(listener)), task_group(when_ready(f"{host}:{port}")):
                 await (stop.wait() if duration is None else wait(stop, duration))
                 await application.wind_down()
 

@@ -6,12 +6,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dunnage.cli.comparing import check_passes, named_policies, print_comparison, seconds_of, with_progress
-from dunnage.cli.errors import BadInput, Failure
-from dunnage.cli.inputs import given_fleet
-from dunnage.cli.options import Format, NodeTables, Output
-from dunnage.cli.terminal import counted, plain, print_json, warn
-from dunnage.engine.steps.catalog import PIPELINES
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.options import Format, NodeTables, Output
+from dunnage.cli.base.terminal import counted, plain, print_json, warn
+from dunnage.cli.config.inputs import given_fleet
+from dunnage.cli.output.comparison import (
+    check_passes,
+    named_policies,
+    print_comparison,
+    seconds_of,
+    with_progress,
+)
+from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import BadFile
 from dunnage.files.traces import Stay, read_trace
 from dunnage.simulation.report import html_report

@@ -2,14 +2,14 @@
 
 from typer import Exit
 
-from dunnage.cli.client import with_fleet
-from dunnage.cli.errors import Failure
-from dunnage.cli.options import Config, FleetName, Format, Output
-from dunnage.cli.settings import read_settings
-from dunnage.cli.terminal import counted, print_json, print_table, say
-from dunnage.runtime.damage import check_inbox
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.health import Health, examine, out_of_reach
+from dunnage.cli.base.errors import Failure
+from dunnage.cli.base.options import Config, FleetName, Format, Output
+from dunnage.cli.base.terminal import counted, print_json, print_table, say
+from dunnage.cli.config.client import with_fleet
+from dunnage.cli.config.settings import read_settings
+from dunnage.runtime.fleet.damage import check_inbox
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.metrics.health import Health, examine, out_of_reach
 
 
 def status(output: Output = Format.table, config: Config = None, fleet: FleetName = None) -> None:

@@ -8,8 +8,8 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from dunnage.engine.amounts import scaled
-from dunnage.engine.shape import ASSIGNMENT_KEY, selects, terms_of, tolerates
+from dunnage.engine.model.amounts import scaled
+from dunnage.engine.model.shape import ASSIGNMENT_KEY, selects, terms_of, tolerates
 from dunnage.engine.state import State
 from dunnage_schemas.model import Effect, Taint
 from dunnage_schemas.policy import Assignment, AssignmentGroup

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from dunnage.engine.model.shape import Shape, shape_of
+from dunnage.engine.planners.feasibility import Room, need_of
 from dunnage.engine.planners.headroom import slots, slots_without_room
 from dunnage.engine.planners.memory.results import Results
-from dunnage.engine.planners.prospects import Room, need_of
 from dunnage.engine.rules.placements import placed_on
-from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.records import WorkloadRecord
 
@@ -45,15 +45,15 @@ class Demand:
         backlog, hopeless = state.backlog, self._hopeless
         hopeless.catch_up(state)
         turns, room, still_parked = [*backlog.pending, *backlog.foreign], Room(state), 0
-        for shape, parked in backlog.parked.items():
+        for shape, unschedulable in backlog.unschedulable.items():
             if shape not in hopeless.known:
-                if room.meets(need := need_of(state, state.workloads[parked[0][-1]])):
-                    turns += parked
+                if room.meets(need := need_of(state, state.workloads[unschedulable[0][-1]])):
+                    turns += unschedulable
                     continue
                 hopeless.add(shape, None, [need])
             still_parked += 1
         if len(hopeless.known) > still_parked:
-            for shape in hopeless.known.keys() - backlog.parked.keys():
+            for shape in hopeless.known.keys() - backlog.unschedulable.keys():
                 hopeless.drop(shape)
         return _needy(state, (turn[-1] for turn in sorted(turns)))
 

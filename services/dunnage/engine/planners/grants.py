@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from dunnage.engine.amounts import charge, exact, occupied
-from dunnage.engine.backlog import turn_of
+from dunnage.engine.model.amounts import charge, exact, occupied
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.rules.grants import room_to_grow
 from dunnage.engine.state import State
+from dunnage.engine.usage.backlog import queue_key
 from dunnage_schemas.proposals import Grant
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
@@ -14,7 +14,7 @@ from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 def grant(state: State, plan: Plan, now: datetime, share: Share = ALONE) -> None:
     """Add grants to a plan, by priority and then age. Replicas share by node, so this order holds on each."""
-    for workload in sorted((state.workloads[name] for name in state.flagged.of("resizing")), key=turn_of):
+    for workload in sorted((state.workloads[name] for name in state.flagged.of("resizing")), key=queue_key):
         node = state.nodes.get(workload.node or "")
         if node and share.owns(node.name):
             reserved = _grantable(state, workload, node)

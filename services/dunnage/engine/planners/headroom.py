@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dunnage.engine.amounts import largest
-from dunnage.engine.columns import EVERY_ROW
+from dunnage.engine.model.amounts import largest
+from dunnage.engine.model.shape import shape_of
+from dunnage.engine.planners.feasibility import free, has_plug_in_filters
 from dunnage.engine.planners.memory.news import TIMELESS
-from dunnage.engine.planners.prospects import free, has_plug_in_filters
-from dunnage.engine.shape import shape_of
+from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.policy import Headroom
 from dunnage_schemas.records import WorkloadRecord

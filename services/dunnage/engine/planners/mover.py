@@ -5,29 +5,29 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import is_leaving
-from dunnage.engine.availability import beside_itself, can_start_first, worse_spread
-from dunnage.engine.backlog import turn_of
-from dunnage.engine.columns import EVERY_ROW, Mask
-from dunnage.engine.explain import explained
-from dunnage.engine.failures import Lessons, Penalties, back_off, narrowed
-from dunnage.engine.mobility import (
+from dunnage.engine.model.amounts import is_leaving
+from dunnage.engine.model.shape import Shape, satisfies
+from dunnage.engine.planners import Plan
+from dunnage.engine.planners.feasibility import Room
+from dunnage.engine.rules.availability import beside_itself, can_start_first, worse_spread
+from dunnage.engine.rules.mobility import (
     CANCELLED_BY_OPERATOR,
     SOURCE,
     URGENT,
     history,
-    immobility,
-    lifted,
     overloaded_by,
+    why_cannot_move,
     why_wait,
+    without_workload,
 )
-from dunnage.engine.planners import Plan
-from dunnage.engine.planners.prospects import Room
-from dunnage.engine.rejections import rejections_of
-from dunnage.engine.shape import Shape, satisfies
+from dunnage.engine.rules.move_failures import Lessons, Penalties, back_off, narrowed
+from dunnage.engine.rules.rejections import rejections_of
+from dunnage.engine.scoring.columns import EVERY_ROW, Mask
+from dunnage.engine.scoring.explain import explained
+from dunnage.engine.scoring.steps.filters import every, satisfying
+from dunnage.engine.scoring.steps.weighers import crowds_devices
 from dunnage.engine.state import State
-from dunnage.engine.steps.filters import every, satisfying
-from dunnage.engine.steps.weighers import crowds_devices
+from dunnage.engine.usage.backlog import queue_key
 from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Move, WorkloadRecord
@@ -46,7 +46,7 @@ def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
 
 def age_of(workload: WorkloadRecord) -> tuple[object, ...]:
     """Sorts the oldest first."""
-    return turn_of(workload)[1:]
+    return queue_key(workload)[1:]
 
 
 def left_before(state: State, workload: WorkloadRecord) -> list[str]:
@@ -111,14 +111,14 @@ class Mover:
                 ends += (wait.until for wait in waits if wait)
         return min((end for end in ends if end > self.now), default=None)
 
-    def hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
+    def why_not_now(self, workload: WorkloadRecord, cause: str) -> str | None:
         """Why a workload is not to be moved now, wherever to."""
         first = can_start_first(workload)
-        return self.own_hindrance(workload, cause) or why_wait(
+        return self.why_not_now_itself(workload, cause) or why_wait(
             self.state, workload, cause, starts_first=first
         )
 
-    def own_hindrance(self, workload: WorkloadRecord, cause: str) -> str | None:
+    def why_not_now_itself(self, workload: WorkloadRecord, cause: str) -> str | None:
         """The part of `hindrance` that does not come from the workload's service."""
         budget = self.state.policy.moves
         if self.state.status.paused:
@@ -126,7 +126,7 @@ class Mover:
         if not (budget.per_fleet and budget.per_node and (budget.per_group or not workload.group)):
             return "the disruption budget allows no moves"
         has_moved = workload.past_moves or workload.name in self.state.moves_by_workload
-        if (obstacle := immobility(workload)) or not has_moved:
+        if (obstacle := why_cannot_move(workload)) or not has_moved:
             return obstacle
         past = history(self.state, workload.name)
         recent = [
@@ -199,7 +199,7 @@ class Mover:
         if early and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
             must = workload.overlaps or why_wait(state, workload, cause, starts_first=False)
             (barred if must else avoided)["where its successor could not start first"] = ~beside
-        with lifted(state, workload) as shape:
+        with without_workload(state, workload) as shape:
             ranking = state.pipeline.rank(shape)
             avoided = founded | avoided
             (avoided if cause in URGENT else barred).update(self._unwelcome(workload, shape, cause))

@@ -6,14 +6,14 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from dunnage.engine.amounts import exact, scaled
-from dunnage.engine.columns import EVERY_ROW, Columns, Mask, Scores
+from dunnage.engine.model.amounts import exact, scaled
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.assignments import Allotment, effect_of, held_by, is_targeted
 from dunnage.engine.planners.demand import Demand
 from dunnage.engine.planners.memory.inspection import ByName
 from dunnage.engine.planners.memory.news import RowFollower
-from dunnage.engine.shape import shape_of
+from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask, Scores
 from dunnage.engine.state import State
 from dunnage_schemas.model import Mark, PackState
 from dunnage_schemas.policy import FLEET_GROUP, PackLeft, Policy

@@ -15,17 +15,17 @@ from itertools import islice
 import numpy as np
 from msgspec.structs import replace
 
-from dunnage.engine.backlog import Turn, rank_of
-from dunnage.engine.explain import decide
-from dunnage.engine.mobility import awaits_predecessor, fits_reservation
+from dunnage.engine.model.shape import Shape, shape_of
+from dunnage.engine.model.stopwatch import Stopwatch
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
-from dunnage.engine.rejections import latest_rejection, why_back_off, with_rejections
-from dunnage.engine.rules.placements import aside, placed_on
+from dunnage.engine.rules.mobility import awaits_predecessor, fits_reservation
+from dunnage.engine.rules.placements import placed_on, without_reservation
+from dunnage.engine.rules.rejections import latest_rejection, why_back_off, with_rejections
 from dunnage.engine.rules.workloads import arriving
-from dunnage.engine.shape import Shape, shape_of
+from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
-from dunnage.engine.stopwatch import Stopwatch
+from dunnage.engine.usage.backlog import QueueKey, rank_of
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import Action, Park, Place
 from dunnage_schemas.records import Explanation, WorkloadRecord
@@ -38,7 +38,7 @@ def try_placing(
 ) -> Place | Park:
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
     reserved = fits_reservation(state, workload)
-    with aside(state, workload) as shape:
+    with without_reservation(state, workload) as shape:
         shape = with_rejections(state, workload, shape)
         elsewhere = {"not reserved for it": ~state.columns.named([workload.target])} if reserved else {}
         explanation = decide(
@@ -100,10 +100,10 @@ class Scheduler:
         fresh = list(islice(_ready(state, now), reach * share.count))
         one_priority = not fresh or fresh[0][0] == fresh[-1][0]
         if one_priority and not retries:
-            turns: Iterable[Turn] = [turn for turn in fresh if _is_in(share, state.workloads[turn[-1]])]
+            turns: Iterable[QueueKey] = [turn for turn in fresh if _is_in(share, state.workloads[turn[-1]])]
         elif share.index == 0:
             turns = heapq.merge(
-                fresh, *(_while_due(state.backlog.parked[s][:reach], s, retries) for s in retries)
+                fresh, *(_while_due(state.backlog.unschedulable[s][:reach], s, retries) for s in retries)
             )
         else:
             turns = ()
@@ -144,7 +144,7 @@ class Scheduler:
 
     def _due_shapes(self) -> set[Shape]:
         state, misfits, due = self._state, {}, set()
-        for shape in state.backlog.parked:
+        for shape in state.backlog.unschedulable:
             known = self._misfits.get(shape)
             if known and known.easings == state.easings:
                 misfits[shape] = known
@@ -165,7 +165,9 @@ class Scheduler:
         if self._reasons_checked == state.refits:
             return
         outdated = False
-        for shape, turns in sorted(state.backlog.parked.items(), key=lambda parked: parked[1][0]):
+        for shape, turns in sorted(
+            state.backlog.unschedulable.items(), key=lambda unschedulable: unschedulable[1][0]
+        ):
             explanation = decide(state.pipeline, "", shape)
             if explanation.winner:
                 continue
@@ -197,7 +199,7 @@ def _is_in(share: Share, workload: WorkloadRecord) -> bool:
     return share.owns(workload.service or workload.name)
 
 
-def _ready(state: State, now: datetime) -> Iterator[Turn]:
+def _ready(state: State, now: datetime) -> Iterator[QueueKey]:
     for turn in state.backlog.pending:
         workload = state.workloads[turn[-1]]
         backs_off = (workload.not_before or now) > now or why_back_off(state, workload, now)
@@ -211,12 +213,12 @@ def _assume(state: State, sent: Sequence[Action]) -> None:
         if isinstance(place, Place) and place.node in state.nodes:
             workload = state.workloads.get(place.workload)
             if workload and workload.arrival == place.arrival and workload.node is None:
-                with aside(state, workload):
+                with without_reservation(state, workload):
                     record = placed_on(state, workload, place.node)
                 state.put("workloads", workload.name, record)
 
 
-def _while_due(turns: list[Turn], shape: Shape, due: set[Shape]) -> Iterator[Turn]:
+def _while_due(turns: list[QueueKey], shape: Shape, due: set[Shape]) -> Iterator[QueueKey]:
     for turn in turns:
         if shape not in due:
             return

@@ -14,9 +14,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.rules import Facts, nodes, workloads
 from dunnage.engine.rules.identity import KEYS_PER_FACT, are_namesakes, forget, is_older, removes
-from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import (
     CURRENT,
@@ -221,7 +221,7 @@ def review(state: State, now: datetime, judged_until: datetime) -> Facts:
 
 def _is_room_needed(state: State) -> bool:
     backlog = state.backlog
-    if backlog.parked or backlog.foreign:
+    if backlog.unschedulable or backlog.foreign:
         return True
     first = state.workloads[backlog.pending[0][-1]] if backlog.pending else None
     return first is not None and not state.pipeline.fitting(shape_of(first)).any()

@@ -7,11 +7,11 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from dunnage.engine.policies import as_policy
+from dunnage.engine.model.policies import as_policy
 from dunnage.engine.rules import Facts, Invalid, brakes, pools
 from dunnage.engine.rules.identity import forget
+from dunnage.engine.scoring.steps.catalog import policy_faults
 from dunnage.engine.state import State
-from dunnage.engine.steps.catalog import policy_faults
 from dunnage_schemas.codec import encode
 from dunnage_schemas.facts import (
     CURRENT,

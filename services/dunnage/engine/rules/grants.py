@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import charge, largest, limits, occupied
+from dunnage.engine.model.amounts import charge, largest, limits, occupied
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadGranted, WorkloadUpdated

@@ -11,9 +11,9 @@ from datetime import datetime
 
 from msgspec.structs import asdict, replace
 
-from dunnage.engine.errors import UnknownStep
+from dunnage.engine.model.errors import UnknownStep
+from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.rules import Facts, Refused, placements
-from dunnage.engine.shape import Shape, shape_of
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, HoldReleased, HoldTaken, OfferAnswered
 from dunnage_schemas.proposals import Advise, Claim, TakeHold

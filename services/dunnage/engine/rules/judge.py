@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from dunnage.engine.rules import (
     Facts,
     Refused,
-    bounds,
     brakes,
-    controls,
     fleet,
+    fleet_limits,
     grants,
     holds,
     moves,
+    node_controls,
     nodes,
     placements,
     pools,
@@ -132,7 +132,7 @@ def attempt(state: State, proposal: proposals.Proposal, now: datetime) -> bool:
 
 
 def _judged(state: State, data: Schema, at: datetime, now: datetime, *, asking: bool) -> Facts:
-    bounds.check(state, data)
+    fleet_limits.check(state, data)
     if state.removals and isinstance(data, Node | Workload):
         yield from brakes.before_report(state, data, now, asking=asking)
     yield from _from_requester(state, data, now) if asking else _observed(state, data, at, now)
@@ -204,9 +204,9 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
         case inbound.CancelRequest():
             return _answered(moves.cancel(state, data, now), data, data.workload)
         case inbound.DrainRequest():
-            return _answered(controls.drain(state, data.node), data, data.node)
+            return _answered(node_controls.drain(state, data.node), data, data.node)
         case inbound.UndrainRequest():
-            return _answered(controls.undrain(state, data.node, now), data, data.node)
+            return _answered(node_controls.undrain(state, data.node, now), data, data.node)
         case inbound.RemovalConfirmation():
             return brakes.confirm(state, now)
         case inbound.PauseRequest() | inbound.ResumeRequest():
@@ -236,11 +236,11 @@ def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Fact
         case proposals.SetRatios():
             return ratios.set_ratios(state, proposal, now)
         case proposals.SetMarks():
-            return controls.set_marks(state, proposal)
+            return node_controls.set_marks(state, proposal)
         case proposals.Close():
-            return controls.close(state, proposal)
+            return node_controls.close(state, proposal)
         case proposals.Reopen():
-            return controls.reopen(state, proposal)
+            return node_controls.reopen(state, proposal)
         case proposals.Resize():
             return pools.resize(state, proposal, now)
         case proposals.TakeHold():

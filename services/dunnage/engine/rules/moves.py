@@ -5,24 +5,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import charge
-from dunnage.engine.devices import assign
-from dunnage.engine.explain import decide
-from dunnage.engine.failures import Lessons, narrowed
-from dunnage.engine.mobility import (
+from dunnage.engine.model.amounts import charge
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules.device_assignment import with_devices
+from dunnage.engine.rules.mobility import (
     CANCELLED_BY_OPERATOR,
     SOURCE,
     URGENT,
     history,
-    immobility,
-    lapse,
-    lifted,
     over_budget,
+    why_cancel,
+    why_cannot_move,
+    without_workload,
     would_start_first,
 )
-from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.rules.seating import reseated
+from dunnage.engine.rules.move_failures import Lessons, narrowed
+from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
+from dunnage.engine.usage.devices import assign
 from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MovePrepared, MoveStarted
 from dunnage_schemas.inbound import CancelRequest, MoveFinish, MovePreparation, MoveRequest
 from dunnage_schemas.model import Workload
@@ -42,7 +42,7 @@ def _movable(state: State, name: str) -> WorkloadRecord:
         raise Refused("there is no such workload")
     if state.status.paused:
         raise Refused("the fleet is paused")
-    if obstacle := state.undecidable or immobility(state.workloads[name]):
+    if obstacle := state.undecidable or why_cannot_move(state.workloads[name]):
         raise Refused(obstacle)
     return state.workloads[name]
 
@@ -53,7 +53,9 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
     held_back = None if proposal.cause == "operator" else over_budget(state, workload, to)
-    if obstacle := held_back or lapse(state, workload, to, proposal.cause, soft=proposal.cause not in URGENT):
+    if obstacle := held_back or why_cancel(
+        state, workload, to, proposal.cause, soft=proposal.cause not in URGENT
+    ):
         raise Refused(obstacle)
     devices = assign(state.nodes[to], state.accounts.of(to), charge(workload), {})
     revision = state.revision + 1
@@ -88,7 +90,7 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     to, explanation = asked.to, None
     if to is None:
         founded, hints = Lessons(state).of(workload)
-        with lifted(state, workload) as shape:
+        with without_workload(state, workload) as shape:
             source = {SOURCE: state.columns.named([workload.node])}
             shunned = narrowed(state.pipeline.fitting(shape), source, founded | hints)
             explanation = decide(state.pipeline, workload.name, shape, shunned=shunned)
@@ -111,7 +113,7 @@ def start(state: State, move_id: str, now: datetime) -> Facts:
     move = state.moves.get(move_id)
     if move is None or move.state != "planned":
         return
-    if obstacle := lapse(state, state.workloads[move.workload], move.to, move.cause):
+    if obstacle := why_cancel(state, state.workloads[move.workload], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         yield _started(move)
@@ -127,7 +129,7 @@ def prepare(state: State, report: MovePreparation, now: datetime) -> Facts:
     move = state.moves.get(report.id)
     if move is None or move.state != "running" or move.bookmark is not None:
         return
-    if obstacle := lapse(state, state.workloads[move.holder], move.to, move.cause):
+    if obstacle := why_cancel(state, state.workloads[move.holder], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         move = replace(move, bookmark=report.bookmark)
@@ -186,7 +188,7 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
     elif outcome == "succeeded":
         devices = workload.target_devices or move.devices
         record = replace(record, state="running", node=move.to, devices=devices, migrating=False)
-        changes.workloads[workload.name] = reseated(state, record)
+        changes.workloads[workload.name] = with_devices(state, record)
         changes = replace(changes, explanations={workload.name: move.explanation})
     else:
         changes.workloads[workload.name] = replace(record, migrating=bool(record.detached_for))

@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, moves, placements, pools, ratios, surveys
+from dunnage.engine.rules.device_assignment import with_devices
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -15,7 +16,6 @@ from dunnage.engine.rules.identity import (
     removes,
     reported_fields,
 )
-from dunnage.engine.rules.seating import reseated
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, WorkloadUpdated
 from dunnage_schemas.model import Node
@@ -59,7 +59,7 @@ def _updated(state: State, old: NodeRecord | None, report: Node) -> NodeRecord:
 def _reseat(state: State, node: Node) -> Facts:
     """Give devices to the workloads that were seen on a node before its devices were."""
     for name in sorted(state.accounts.of(node.name).names):
-        record = reseated(state, state.workloads[name], node)
+        record = with_devices(state, state.workloads[name], node)
         if record != state.workloads[name]:
             yield WorkloadUpdated(workload=name, changes=Changes(workloads={name: record}))
 

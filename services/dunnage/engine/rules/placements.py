@@ -5,13 +5,13 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import charge, occupied
-from dunnage.engine.devices import assign
-from dunnage.engine.mobility import awaits_predecessor, fits_reservation, lifted
-from dunnage.engine.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
+from dunnage.engine.model.amounts import charge, occupied
+from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.shape import Shape, shape_of
+from dunnage.engine.rules.mobility import awaits_predecessor, fits_reservation, without_workload
+from dunnage.engine.rules.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
 from dunnage.engine.state import State
+from dunnage.engine.usage.devices import assign
 from dunnage_schemas.facts import (
     Changes,
     NodeUpdated,
@@ -45,9 +45,9 @@ def _unreserved(workload: WorkloadRecord) -> WorkloadRecord:
     return replace(workload, target=None, target_devices={}) if workload.target else workload
 
 
-def aside(state: State, workload: WorkloadRecord) -> AbstractContextManager[Shape]:
+def without_reservation(state: State, workload: WorkloadRecord) -> AbstractContextManager[Shape]:
     """A waiting workload's shape, with any room that is reserved for it free meanwhile."""
-    return lifted(state, workload) if workload.target else nullcontext(shape_of(workload))
+    return without_workload(state, workload) if workload.target else nullcontext(shape_of(workload))
 
 
 def _waiting(state: State, proposal: Place | Park) -> WorkloadRecord:
@@ -68,7 +68,7 @@ def place(state: State, proposal: Place, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
     if refusal := why_back_off(state, workload, now, proposal.node):
         raise Refused(refusal)
-    with aside(state, workload) as shape:
+    with without_reservation(state, workload) as shape:
         if refusal := state.pipeline.refusal(shape, proposal.node):
             raise Refused(refusal)
         record = placed_on(state, workload, proposal.node)
@@ -88,7 +88,7 @@ def foreseen(state: State, explanation: Explanation) -> Place | None:
 
 def park(state: State, proposal: Park, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
-    with aside(state, workload) as shape:
+    with without_reservation(state, workload) as shape:
         if state.pipeline.fitting(shape).any():
             raise Refused("the workload fits now")
     reason = proposal.explanation.reason

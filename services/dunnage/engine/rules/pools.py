@@ -6,9 +6,9 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.rules.controls import reopened
 from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fields
-from dunnage.engine.sizing import (
+from dunnage.engine.rules.node_controls import reopened
+from dunnage.engine.rules.pool_size import (
     delivered,
     is_usable,
     lost_machines,

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import charge, largest
+from dunnage.engine.model.amounts import charge, largest
 from dunnage.engine.rules import Facts, Refused, workloads
 from dunnage.engine.rules.identity import are_namesakes
 from dunnage.engine.state import State

@@ -15,10 +15,10 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.availability import is_serving
-from dunnage.engine.mobility import URGENT, planned_in, spreads_worse
 from dunnage.engine.rules import Facts, moves
-from dunnage.engine.rules.seating import reseated
+from dunnage.engine.rules.availability import is_serving
+from dunnage.engine.rules.device_assignment import with_devices
+from dunnage.engine.rules.mobility import URGENT, planned_in, spreads_worse
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, MoveAdvanced
 from dunnage_schemas.records import Move, WorkloadRecord
@@ -74,7 +74,7 @@ def hand_over(state: State, move: Move, successor: WorkloadRecord) -> MoveAdvanc
     left = None if old.state == "departed" else replace(old, move=None, target=None, target_devices={})
     with state.speculation():
         state.put("workloads", old.name, left)
-        successor = reseated(state, successor)
+        successor = with_devices(state, successor)
     move = replace(move, successor=successor.name)
     changes = Changes(
         workloads={old.name: left} | {successor.name: successor},

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, pools
-from dunnage.engine.sizing import timers_of, wanted_size
+from dunnage.engine.rules.pool_size import timers_of, wanted_size
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeUpdated
 from dunnage_schemas.inbound import NodeMatch, PoolDelay, PoolSurvey

@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from dunnage.engine.mobility import lapse
 from dunnage.engine.rules import Facts, moves, succession
 from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.identity import forget
+from dunnage.engine.rules.mobility import why_cancel
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, MoveOverran, NodeUpdated
 
@@ -44,7 +44,7 @@ def review_moves(state: State, now: datetime, judged_until: datetime | None = No
     for move in state.active_moves():
         if move.state == "running":
             yield from succession.advance(state, move.id, now, judged_until)
-        elif obstacle := lapse(state, state.workloads[move.workload], move.to, move.cause):
+        elif obstacle := why_cancel(state, state.workloads[move.workload], move.to, move.cause):
             yield from moves.end(state, move, "cancelled", obstacle, now)
     for move in state.active_moves():
         if not move.overrun and judged_until - move.planned_at > state.policy.moves.overrun_after:

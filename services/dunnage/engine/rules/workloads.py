@@ -4,8 +4,9 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.mobility import lifted
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.rules import Facts, grants, moves, placements, succession
+from dunnage.engine.rules.device_assignment import with_devices
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -17,8 +18,7 @@ from dunnage.engine.rules.identity import (
     reported_fields,
     was_created_before,
 )
-from dunnage.engine.rules.seating import reseated
-from dunnage.engine.shape import shape_of
+from dunnage.engine.rules.mobility import without_workload
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
 from dunnage_schemas.inbound import WorkloadRemoval
@@ -53,7 +53,7 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
     old = state.workloads.get(report.name)
     if old and old.state == "departed":
         return
-    record = reseated(state, updated(old, report, now, state.revision + 1))
+    record = with_devices(state, updated(old, report, now, state.revision + 1))
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
         changes = Changes(
@@ -81,7 +81,7 @@ def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: date
         return
     if report.lineage == departed.lineage:
         yield succession.hand_over(
-            state, move, reseated(state, updated(None, report, now, state.revision + 1))
+            state, move, with_devices(state, updated(None, report, now, state.revision + 1))
         )
     else:
         yield from moves.end(state, move, "failed", "something else took the workload's name", now)
@@ -125,7 +125,7 @@ def misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime
         return f"there is no node {placed.node}"
     if any(before.charge.get(name, 0) != after.charge.get(name, 0) for name in node.devices):
         return "it needs other devices"
-    with lifted(state, placed):
+    with without_workload(state, placed):
         return state.pipeline.refusal(after, node.name)
 
 

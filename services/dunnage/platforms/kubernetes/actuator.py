@@ -4,8 +4,8 @@ An answer that leaves open whether a call took effect is raised, so the room sta
 repeated. Only a refusal that the pod itself bears out is reported as a failure.
 """
 
-from dunnage.platforms.kubernetes.announcer import Announcer
 from dunnage.platforms.kubernetes.api import Api, ApiError
+from dunnage.platforms.kubernetes.event_recorder import Announcer
 from dunnage.platforms.kubernetes.kinds import PODS
 from dunnage.platforms.kubernetes.marker import pod_of
 from dunnage.platforms.kubernetes.neonvm.approvals import approve
@@ -14,7 +14,7 @@ from dunnage.platforms.kubernetes.replacer import detach, evict
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.detachment import detachment_of
 from dunnage.platforms.kubernetes.wire import Pod
-from dunnage.runtime.ports import Events, NotYet
+from dunnage.runtime.fleet.ports import Events, NotYet
 from dunnage_schemas.inbound import MoveFinish, PlacementFailure
 from dunnage_schemas.records import Move, WorkloadRecord
 

@@ -18,7 +18,7 @@ from dunnage.platforms.kubernetes.access.credentials import Credential, Credenti
 from dunnage.platforms.kubernetes.kinds import NAMESPACES, Kind
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.kubernetes.wire import Object, Unreadable, Wire
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
 
 W = TypeVar("W", bound=Object)
 # It is given the identity of the cluster that answers, and raises `Interrupted` if that is the wrong one.

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dunnage.engine.policies import as_policy, extended
+from dunnage.engine.model.policies import as_policy, extended
 from dunnage.files.amounts import Doubt, doubt_about
 from dunnage.files.errors import BadFile, Place, Route, Warn, describe
 from dunnage.files.scalars import read_string
 from dunnage.files.syntax import Document
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.kinds import CLAIMS, NODES, WATCHED, Kind
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage.platforms.kubernetes.translate import marks
 from dunnage.platforms.kubernetes.wire import Node, Object, Pod, Unreadable
 from dunnage_schemas.fleetfile import FleetFile

@@ -9,15 +9,15 @@ from functools import partial
 from math import inf
 
 from dunnage.platforms.kubernetes.api import Api, ApiError
+from dunnage.platforms.kubernetes.cluster_state import Picture
 from dunnage.platforms.kubernetes.kinds import GROUPS, MIGRATIONS
 from dunnage.platforms.kubernetes.neonvm.approvals import approve_first
 from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
-from dunnage.platforms.kubernetes.picture import Picture
 from dunnage.platforms.kubernetes.translate import groups, neon
 from dunnage.platforms.kubernetes.wire import Custom
-from dunnage.runtime.ports import NotYet
-from dunnage.runtime.tasks import Interrupted, wait
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import Interrupted, wait
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.ports import NotYet
 from dunnage_schemas.codec import encode
 
 # Its key changes whenever the call would ask for something else.

@@ -10,8 +10,8 @@ import msgspec
 from dunnage.platforms.kubernetes.api import Api, ApiError
 from dunnage.platforms.kubernetes.kinds import Kind
 from dunnage.platforms.kubernetes.wire import Wire
-from dunnage.runtime.tasks import Interrupted
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.base.telemetry import log
 
 T = TypeVar("T")
 

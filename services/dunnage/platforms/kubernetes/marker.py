@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dunnage.platforms.kubernetes.announcer import Announcer, timestamp
 from dunnage.platforms.kubernetes.api import STRATEGIC, Api
+from dunnage.platforms.kubernetes.event_recorder import Announcer, timestamp
 from dunnage.platforms.kubernetes.kinds import NODES, PODS
-from dunnage.platforms.kubernetes.rewriting import rewrite
+from dunnage.platforms.kubernetes.retry_on_conflict import rewrite
 from dunnage.platforms.kubernetes.translate import marks
 from dunnage.platforms.kubernetes.wire import Node, Pod
-from dunnage.runtime.ports import Events
+from dunnage.runtime.fleet.ports import Events
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 _NO_PREEMPTION = "Dunnage has no preemption, so it evicts no pod of lower priority to make room"

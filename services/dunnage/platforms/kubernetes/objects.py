@@ -10,7 +10,7 @@ from dunnage.platforms.kubernetes.informer import Changed, Listed, follow
 from dunnage.platforms.kubernetes.kinds import Kind
 from dunnage.platforms.kubernetes.settings import Access
 from dunnage.platforms.kubernetes.wire import Object
-from dunnage.runtime.ports import ObjectKind
+from dunnage.runtime.fleet.ports import ObjectKind
 
 
 class ClusterObjects:

@@ -6,11 +6,11 @@ from typing import Any
 from dunnage.platforms.kubernetes.api import MERGE, STRATEGIC, Api
 from dunnage.platforms.kubernetes.informer import listing
 from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, PODS, Kind
-from dunnage.platforms.kubernetes.rewriting import rewrite
+from dunnage.platforms.kubernetes.retry_on_conflict import rewrite
 from dunnage.platforms.kubernetes.translate import groups, marks
 from dunnage.platforms.kubernetes.translate.detachment import attaching_patch
 from dunnage.platforms.kubernetes.wire import Node, Object, Pod, Unreadable
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
 
 
 async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterator[tuple[str, str | None]]:

@@ -8,12 +8,12 @@ from dunnage.platforms.kubernetes.api import STRATEGIC, Api, ApiError
 from dunnage.platforms.kubernetes.kinds import PODS, REPLICA_SETS
 from dunnage.platforms.kubernetes.marker import pod_of
 from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
-from dunnage.platforms.kubernetes.rewriting import rewrite
+from dunnage.platforms.kubernetes.retry_on_conflict import rewrite
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.detachment import attaching_patch, detaching_patch, detachment_of
 from dunnage.platforms.kubernetes.translate.owners import controller_of
 from dunnage.platforms.kubernetes.wire import Pod
-from dunnage.runtime.ports import Events, NotYet
+from dunnage.runtime.fleet.ports import Events, NotYet
 from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.records import Move, WorkloadRecord
 

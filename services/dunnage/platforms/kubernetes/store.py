@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
-from dunnage.engine.indexes import Index
+from dunnage.engine.model.indexes import Index
 from dunnage.platforms.kubernetes.kinds import BUDGETS, NODES, PODS, SERVICES, Kind
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.pods import rejection_of, takes_room
 from dunnage.platforms.kubernetes.translate.volumes import attach_limits, claims_of
 from dunnage.platforms.kubernetes.wire import Budget, CsiNode, Object, Pod, Quota, Service, Unreadable
-from dunnage.runtime.tasks import now
+from dunnage.runtime.base.tasks import now
 
 W = TypeVar("W", bound=Object)
 A = TypeVar("A")

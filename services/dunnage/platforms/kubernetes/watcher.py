@@ -15,16 +15,16 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from dunnage.platforms.kubernetes.api import Api
+from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
 from dunnage.platforms.kubernetes.housekeeping import Housekeeper
 from dunnage.platforms.kubernetes.informer import Changed, Listed, Lost, follow
 from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, PODS, WATCHED, Kind
-from dunnage.platforms.kubernetes.picture import Picture, Stance
 from dunnage.platforms.kubernetes.translate.identity import version_of
-from dunnage.runtime.listing import HEARTBEAT, sweep_events, tie_events
-from dunnage.runtime.ports import Events
-from dunnage.runtime.tasks import Interrupted, end
-from dunnage.runtime.telemetry import log
-from dunnage.runtime.tie import Tie
+from dunnage.runtime.base.tasks import Interrupted, end
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.cluster_guard import Tie
+from dunnage.runtime.fleet.listing import HEARTBEAT, sweep_events, tie_events
+from dunnage.runtime.fleet.ports import Events
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from dunnage_schemas.model import Node

@@ -25,8 +25,8 @@ from dunnage.platforms.oci.cloud import (
     Work,
 )
 from dunnage.platforms.oci.settings import OciSettings
-from dunnage.runtime.tasks import now
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.base.telemetry import log
 
 if TYPE_CHECKING:
     from dunnage.platforms.oci.credentials import Credentials

@@ -6,15 +6,15 @@ agreeing with its last reading. Only a fresh reading is ever reported.
 
 from msgspec.structs import replace
 
+from dunnage.engine.rules.pool_size import leaving
 from dunnage.engine.rules.surveys import surveyed
-from dunnage.engine.sizing import leaving
 from dunnage.engine.state import State
 from dunnage.platforms.oci.client import Account, PoolClient
 from dunnage.platforms.oci.cloud import Busy, Hardware, Reading, Trouble
 from dunnage.platforms.oci.matching import Rosters
 from dunnage.platforms.oci.settings import Terms
 from dunnage.platforms.oci.surveys import counted, described, faulty, name_of
-from dunnage.runtime.ports import Events, FleetLink
+from dunnage.runtime.fleet.ports import Events, FleetLink
 from dunnage_schemas.inbound import PoolDelay
 
 

@@ -8,15 +8,15 @@ from datetime import timedelta
 
 from msgspec import structs
 
-from dunnage.engine.sizing import leaving
+from dunnage.engine.rules.pool_size import leaving
 from dunnage.platforms.oci.client import Account, PoolClient
 from dunnage.platforms.oci.cloud import Busy, Denied, Instance, Reading, Trouble
 from dunnage.platforms.oci.matching import Rosters, instance_id
 from dunnage.platforms.oci.settings import kind_of
 from dunnage.platforms.oci.steps import Detach, Keep, SetSize, Settle, Wait, next_step
 from dunnage.platforms.oci.surveys import counted
-from dunnage.runtime.ports import Events, FleetLink, NotYet, Underway
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.ports import Events, FleetLink, NotYet, Underway
 from dunnage_schemas.inbound import PoolDelay, PoolFailure, PoolSurvey
 from dunnage_schemas.records import PoolRecord
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from dunnage.runtime.addresses import split_address
+from dunnage.runtime.base.addresses import split_address
 from dunnage_schemas.base import Filled, Integer, Name, Schema
 from dunnage_schemas.model import PoolSize, Scaling, Taint
 from dunnage_schemas.quantities import NOTHING, Duration, Resources

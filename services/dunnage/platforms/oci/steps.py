@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 
-from dunnage.engine.sizing import leaving, wanted_size
+from dunnage.engine.rules.pool_size import leaving, wanted_size
 from dunnage.engine.state import State
 from dunnage.platforms.oci.cloud import Instance, Reading
 from dunnage.platforms.oci.settings import Terms

@@ -16,9 +16,9 @@ from dunnage.platforms.oci.follower import Follower
 from dunnage.platforms.oci.matching import Rosters
 from dunnage.platforms.oci.settings import Terms, kind_of
 from dunnage.platforms.oci.surveys import name_of
-from dunnage.runtime.ports import Events, FleetLink
-from dunnage.runtime.tasks import end
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import end
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.ports import Events, FleetLink
 from dunnage_schemas.inbound import PoolRemoval
 
 _TICK_SECONDS = 1.0

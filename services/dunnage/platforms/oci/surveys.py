@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from dunnage.engine.sizing import timers_of
+from dunnage.engine.rules.pool_size import timers_of
 from dunnage.engine.state import State
 from dunnage.platforms.oci.cloud import Hardware, Reading
 from dunnage.platforms.oci.settings import ListedPool, Terms

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from dunnage.engine.amounts import charge, limits
+from dunnage.engine.model.amounts import charge, limits
 from dunnage.engine.state import State
 from dunnage.platforms.oci.cloud import Hardware, InstancePool
 from dunnage.platforms.oci.settings import Terms

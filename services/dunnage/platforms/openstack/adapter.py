@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from dunnage.platforms.openstack.cloud import Cloud
-from dunnage.platforms.openstack.migration import LiveMigrator
-from dunnage.platforms.openstack.ratios import ObjectRatios, PlacementRatios
-from dunnage.platforms.openstack.settings import OpenStackSettings
-from dunnage.platforms.openstack.watcher import CloudWatcher
-from dunnage.runtime.ports import Objects, Platform
+from dunnage.platforms.openstack.act.migration import LiveMigrator
+from dunnage.platforms.openstack.act.ratios import ObjectRatios, PlacementRatios
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.platforms.openstack.client.cloud import Cloud
+from dunnage.platforms.openstack.watch.watcher import CloudWatcher
+from dunnage.runtime.fleet.ports import Objects, Platform
 
 
 def cloud_platform(settings: OpenStackSettings, clusters: Mapping[str, Objects]) -> Platform:

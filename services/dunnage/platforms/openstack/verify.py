@@ -6,14 +6,14 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, cast
 
-from dunnage.platforms.openstack import nova, placement
-from dunnage.platforms.openstack.cloud import Cloud
-from dunnage.platforms.openstack.errors import CloudError
-from dunnage.platforms.openstack.hypervisors import HYPERVISORS
-from dunnage.platforms.openstack.notifications import subscription
-from dunnage.platforms.openstack.payloads import Server, Unread, read_each
-from dunnage.platforms.openstack.settings import Broker, OpenStackSettings
-from dunnage.runtime.ports import Objects
+from dunnage.platforms.openstack.base.errors import CloudError
+from dunnage.platforms.openstack.base.payloads import Server, Unread, read_each
+from dunnage.platforms.openstack.base.settings import Broker, OpenStackSettings
+from dunnage.platforms.openstack.client import nova, placement
+from dunnage.platforms.openstack.client.cloud import Cloud
+from dunnage.platforms.openstack.client.notifications import subscription
+from dunnage.platforms.openstack.translate.hypervisors import HYPERVISORS
+from dunnage.runtime.fleet.ports import Objects
 
 Finding = tuple[bool, str]
 

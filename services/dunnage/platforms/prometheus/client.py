@@ -12,7 +12,7 @@ import httpx
 from dunnage.files.text import read_secret
 from dunnage.platforms.prometheus.answers import QueryFailed, Vector, read_vector
 from dunnage.platforms.prometheus.settings import PrometheusSettings
-from dunnage.runtime.tasks import describe
+from dunnage.runtime.base.tasks import describe
 
 MAX_ANSWER = 32 * 2**20
 _TOKEN = re.compile(r"[!-~]+")

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from dunnage.runtime.addresses import origin_of, split_address
+from dunnage.runtime.base.addresses import origin_of, split_address
 from dunnage_schemas.base import Discreet, Filled, Name, Schema
 from dunnage_schemas.quantities import Duration
 

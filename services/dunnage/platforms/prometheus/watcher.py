@@ -7,9 +7,9 @@ from dunnage.platforms.prometheus.answers import BadQuery, QueryFailed, Series
 from dunnage.platforms.prometheus.client import Session, connect
 from dunnage.platforms.prometheus.settings import PrometheusSettings, Query
 from dunnage.platforms.prometheus.translate import dating_query, translate
-from dunnage.runtime.ports import Events
-from dunnage.runtime.tasks import now
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.ports import Events
 from dunnage_schemas.model import Metric
 
 

@@ -11,9 +11,9 @@ from nats.js.kv import KeyValue
 from dunnage.platforms.simulated.demand import TICK_SECONDS, fixed_nodes
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.platforms.simulated.world import World, fails
-from dunnage.runtime.ports import Events, FleetLink
-from dunnage.runtime.streams import open_bucket
-from dunnage.runtime.tasks import now
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.broker.streams import open_bucket
+from dunnage.runtime.fleet.ports import Events, FleetLink
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import (

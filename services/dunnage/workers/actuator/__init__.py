@@ -10,14 +10,14 @@ from functools import partial
 from time import monotonic
 
 from dunnage.engine.state import State
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.link import Link
-from dunnage.runtime.peers import Peers
-from dunnage.runtime.ports import Platform
-from dunnage.runtime.tasks import alongside, persist
-from dunnage.workers.actuator.calls import Duty, calling
-from dunnage.workers.actuator.duties import notices, orders
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import supervise, task_group
+from dunnage.runtime.broker.peers import Peers
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.fleet.link import Link
+from dunnage.runtime.fleet.ports import Platform
+from dunnage.workers.actuator.calls import PlatformAction, calling
+from dunnage.workers.actuator.platform_actions import notices, orders
 from dunnage_schemas.proposals import StartMove
 
 # A long list of duties is worked on for this many times as long as it took to make, before it is made again.
@@ -30,18 +30,22 @@ async def run(context: FleetContext) -> None:
         informing = FleetContext(context.fleet, context.worker)
         link, listener = Link(context.fleet), platform.listener
         serving = (
-            [persist("the listener", partial(listener.serve, context.fleet.name, link))] if listener else []
+            [supervise("the listener", partial(listener.serve, context.fleet.name, link))] if listener else []
         )
         async with (
-            alongside(*serving),
+            task_group(*serving),
             context.peers() as peers,
-            alongside(_work(informing, peers, notices, urgent=False)),
+            task_group(_work(informing, peers, notices, urgent=False)),
         ):
             await _work(context, peers, partial(orders, link=link), urgent=True)
 
 
 async def _work(
-    context: FleetContext, peers: Peers, duties: Callable[[State, Platform], Iterator[Duty]], *, urgent: bool
+    context: FleetContext,
+    peers: Peers,
+    duties: Callable[[State, Platform], Iterator[PlatformAction]],
+    *,
+    urgent: bool,
 ) -> None:
     platform = context.fleet.platform
     async with calling(context.fleet) as calls:

@@ -12,11 +12,11 @@ from math import inf
 from typing import NamedTuple
 
 from dunnage.engine.state import State
-from dunnage.runtime import causes
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.ports import Events, NotYet, Underway
-from dunnage.runtime.tasks import end, wait
-from dunnage.runtime.telemetry import CALLING, CALLS, log
+from dunnage.runtime.base import log_context
+from dunnage.runtime.base.tasks import end, wait
+from dunnage.runtime.base.telemetry import CALLING, CALLS, log
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.fleet.ports import Events, NotYet, Underway
 
 _AT_ONCE = 32
 _CALL_SECONDS = 30.0
@@ -25,7 +25,7 @@ _RETRY_SECONDS = 2.0
 _QUICK_RETRIES = 3
 
 
-class Duty(NamedTuple):
+class PlatformAction(NamedTuple):
     name: str
     # Changes whenever the call would ask for something else.
     key: Hashable
@@ -46,14 +46,14 @@ class Calls:
     def __init__(self, fleet: Fleet) -> None:
         self.running: dict[str, asyncio.Task[None]] = {}
         self._fleet, self._clock = fleet, asyncio.get_running_loop().time
-        self._queue: deque[Duty] = deque()
+        self._queue: deque[PlatformAction] = deque()
         self._revision = -1
         self._drained = asyncio.Event()
         self._next_try: dict[Hashable, float] = {}
         self._put_off: dict[Hashable, str] = {}
         self._failures: dict[Hashable, int] = {}
 
-    def want(self, duties: Iterable[Duty]) -> None:
+    def want(self, duties: Iterable[PlatformAction]) -> None:
         """These are all the duties of the mirror's present state."""
         self._queue, self._revision = deque(duties), self._fleet.mirror.state.revision
         keys = {duty.key for duty in self._queue}
@@ -81,11 +81,11 @@ class Calls:
         if not self._queue:
             self._drained.set()
 
-    async def _perform(self, duty: Duty, ending: Events) -> None:
+    async def _perform(self, duty: PlatformAction, ending: Events) -> None:
         pause, failures = _RETRY_SECONDS, self._failures.pop(duty.key, 0)
         fleet, began, outcome = self._fleet.name, self._clock(), "done"
         about = {"call": duty.kind, "about": duty.name}
-        causes.follow_fact(fleet, duty.cause or self._revision)
+        log_context.follow_fact(fleet, duty.cause or self._revision)
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._fleet.inbox.publish(ending or await duty.call())

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.sources import follow_files
-from dunnage.runtime.access import ApiSettings
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.web import Secure, Site
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.app.web import Secure, Site
+from dunnage.runtime.base.access import ApiSettings
+from dunnage.runtime.fleet.context import FleetContext
 from dunnage.workers.api.advisor import Advisor
 from dunnage.workers.api.pipelines import Pipelines, Source
 from dunnage.workers.api.routes import routes

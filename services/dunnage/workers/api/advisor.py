@@ -9,16 +9,16 @@ import asyncio
 from contextlib import suppress
 from uuid import uuid4
 
-from dunnage.engine.offers import answer
+from dunnage.engine.planners.offers import answer
 from dunnage.engine.state import State
+from dunnage.platforms.openstack.base.keys import DOMAIN
 from dunnage.platforms.openstack.cortex.request import HintNeeded, Request
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, PROJECTS, fence_kinds
 from dunnage.platforms.openstack.cortex.translate import offer_of, wanted_pipeline
-from dunnage.platforms.openstack.keys import DOMAIN
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.tasks import Interrupted, now
-from dunnage.runtime.telemetry import PLANNING, PROPOSALS, log
+from dunnage.runtime.base.tasks import Interrupted, now
+from dunnage.runtime.base.telemetry import PLANNING, PROPOSALS, log
+from dunnage.runtime.fleet.context import FleetContext
 from dunnage.workers.api.pipelines import Pipelines
 
 # A short sync is waited for, rather than making Nova do without an answer.

@@ -14,9 +14,9 @@ from litestar.connection import ASGIConnection
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException, ServiceUnavailableException
 from litestar.handlers import BaseRouteHandler
 
-from dunnage.runtime.access import ApiSettings, is_loopback
-from dunnage.runtime.tasks import Interrupted
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.access import ApiSettings, is_loopback
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.base.telemetry import log
 
 Connection = ASGIConnection[Any, Any, Any, Any]
 

@@ -7,11 +7,11 @@ from litestar import post, route
 from litestar.exceptions import MethodNotAllowedException
 from litestar.handlers import HTTPRouteHandler
 
+from dunnage.platforms.openstack.base.keys import DOMAIN
 from dunnage.platforms.openstack.cortex.admission import review
 from dunnage.platforms.openstack.cortex.request import ROUTE, HintNeeded, Malformed, read_request
-from dunnage.platforms.openstack.keys import DOMAIN
-from dunnage.runtime.tasks import OUTAGES, describe
-from dunnage.runtime.telemetry import OFFERS, log
+from dunnage.runtime.base.tasks import OUTAGES, describe
+from dunnage.runtime.base.telemetry import OFFERS, log
 from dunnage.workers.api.advisor import Advisor
 from dunnage.workers.api.guard import Guard
 from dunnage.workers.api.query import Request

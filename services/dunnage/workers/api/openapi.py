@@ -12,7 +12,7 @@ import yaml
 from litestar import get
 from litestar.handlers import HTTPRouteHandler
 
-from dunnage.runtime.health import Health
+from dunnage.runtime.metrics.health import Health
 from dunnage.workers.api.replies import Reply, reply
 from dunnage_schemas.codec import encode
 from dunnage_schemas.facts import FACTS

@@ -11,16 +11,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dunnage.engine.notes import note_changes
-from dunnage.engine.policies import tenant_filters
+from dunnage.engine.model.policies import tenant_filters
+from dunnage.engine.planners.notes import note_changes
+from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.engine.state import State
-from dunnage.engine.steps.catalog import PIPELINES
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.sources import Reading
 from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.tasks import alongside, persist, wait
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import supervise, task_group, wait
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.context import FleetContext
 from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.policy import Policy, PolicyExtension
 
@@ -91,8 +91,8 @@ class Pipelines:
         return None
 
     async def keep(self) -> None:
-        reads = (persist(f"reading {name}", partial(self._read, name)) for name in self._sources)
-        async with alongside(self._log(), *reads):
+        reads = (supervise(f"reading {name}", partial(self._read, name)) for name in self._sources)
+        async with task_group(self._log(), *reads):
             await asyncio.Event().wait()
 
     async def _read(self, source: str) -> None:

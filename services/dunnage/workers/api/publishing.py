@@ -16,9 +16,9 @@ from msgspec import DecodeError, Raw, ValidationError
 
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadValue
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.inbox import parse_event
-from dunnage.runtime.tasks import OUTAGES
+from dunnage.runtime.base.tasks import OUTAGES
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.store.inbox import parse_event
 from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply, unavailable
 from dunnage.workers.api.served import Fleets

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 import litestar
 
 from dunnage.files.errors import BadValue, suggest
-from dunnage.runtime.moments import Moment, moment_of
+from dunnage.runtime.admin.log_range import Moment, moment_of
 
 Request = litestar.Request[Any, Any, Any]
 

@@ -14,12 +14,12 @@ from litestar.response import Stream
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
-from dunnage.runtime import views
-from dunnage.runtime.choice import Choice, named_types
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.health import examine, out_of_reach
-from dunnage.runtime.moments import Moment, between, check_order, kept_revisions, latest, live_facts
-from dunnage.runtime.tasks import OUTAGES, describe
+from dunnage.runtime.admin import views
+from dunnage.runtime.admin.fact_filter import Choice, named_types
+from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
+from dunnage.runtime.base.tasks import OUTAGES, describe
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.metrics.health import examine, out_of_reach
 from dunnage.workers.api.chunks import array_in_chunks, file_in_chunks, streamed
 from dunnage.workers.api.publishing import BATCH_TYPE
 from dunnage.workers.api.query import Query, Request

@@ -7,7 +7,7 @@ from litestar.types import ExceptionHandlersMap
 
 from dunnage.files.errors import BadValue
 from dunnage.platforms.openstack.cortex.request import Malformed
-from dunnage.runtime.tasks import OUTAGES, describe
+from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage_schemas.codec import encode
 
 Reply = Response[bytes]

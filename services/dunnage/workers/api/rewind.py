@@ -11,9 +11,9 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from dunnage.engine.state import State
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.moments import live_facts
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.admin.log_range import live_facts
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage.workers.api.pacing import Pace
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import TABLES, Event, Fact

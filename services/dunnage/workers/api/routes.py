@@ -3,7 +3,7 @@
 from litestar import Router
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
-from dunnage.runtime.access import ApiSettings
+from dunnage.runtime.base.access import ApiSettings
 from dunnage.workers.api import dashboard, nova, openapi, publishing, reading
 from dunnage.workers.api.guard import Guard
 from dunnage.workers.api.replies import FAILURES, reply

@@ -8,8 +8,8 @@ from litestar.exceptions import NotFoundException
 
 from dunnage.engine.state import State
 from dunnage.platforms.openstack.cortex.request import Malformed
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage.workers.api.advisor import Advisor
 from dunnage.workers.api.pacing import Pace
 from dunnage.workers.api.rewind import Rewind

@@ -9,12 +9,12 @@ damage. A standby follows the log, to be ready.
 
 from functools import partial
 
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.damage import keep_checking_log
-from dunnage.runtime.retention import keep_bounded
-from dunnage.runtime.tasks import alongside, persist
-from dunnage.workers.ledger.desk import Desk
+from dunnage.runtime.admin.retention import keep_bounded
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import supervise, task_group
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.fleet.damage import keep_checking_log
+from dunnage.workers.ledger.leader_loop import LeaderLoop
 from dunnage.workers.ledger.report import reporting
 
 
@@ -22,19 +22,19 @@ async def run(context: FleetContext) -> None:
     fleet = context.fleet
     # It has a mirror of its own, and keeps that when it loses the lease, since a large one is slow to load.
     mirror = fleet.new_mirror() if context.mirror is fleet.mirror else context.mirror
-    desk = Desk(fleet, mirror)
-    context.mirror, context.ready = mirror, lambda: mirror.live or desk.open
+    loop = LeaderLoop(fleet, mirror)
+    context.mirror, context.ready = mirror, lambda: mirror.live or loop.open
     async with (
         context.lease(mirror.follow) as lease,
         fleet.timekeeper.leading(),
-        alongside(
-            persist("the snapshot", partial(fleet.snapshot.keep, fleet.log, fleet.checkpoints)),
-            persist("checking the log", partial(keep_checking_log, fleet)),
-            persist("checkpointing", partial(keep_bounded, fleet, lambda: mirror.tip.revision)),
+        task_group(
+            supervise("the snapshot", partial(fleet.snapshot.keep, fleet.log, fleet.checkpoints)),
+            supervise("checking the log", partial(keep_checking_log, fleet)),
+            supervise("checkpointing", partial(keep_bounded, fleet, lambda: mirror.tip.revision)),
         ),
     ):
         with reporting(fleet, mirror):
-            await persist("the ledger", partial(desk.serve, lease))
+            await supervise("the ledger", partial(loop.serve, lease))
 
 
 WORKER = Worker(run, mirrored=False)

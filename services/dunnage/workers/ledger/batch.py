@@ -16,10 +16,10 @@ from dunnage.engine.rules import Facts, Invalid, Refused, judge
 from dunnage.engine.rules.judge import Piece
 from dunnage.engine.rules.placements import foreseen
 from dunnage.engine.state import State
-from dunnage.runtime import causes
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.log import Entry
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base import log_context
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.store.log import Entry
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
 from dunnage_schemas.proposals import Proposal, Resize
@@ -139,7 +139,7 @@ class Batch:
         except (Invalid, Refused) as refusal:
             return str(refusal)
         except Exception as error:  # noqa: BLE001 - one input must not stop the fleet, and it is kept as dead
-            log.exception("a rule failed", **(causes.of_message(cause) if cause else {}))
+            log.exception("a rule failed", **(log_context.of_message(cause) if cause else {}))
             return f"the ledger failed on it: {error!r}"
         self.entries += entries
         return None

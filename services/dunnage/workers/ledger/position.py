@@ -9,15 +9,15 @@ from time import monotonic
 
 from nats.aio.msg import Msg
 
-from dunnage.files.image import effect_of
-from dunnage.runtime.damage import check_inbox
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.inbox import Judged
-from dunnage.runtime.lease import Lease
-from dunnage.runtime.log import Entry
-from dunnage.runtime.mirror import Mirror
-from dunnage.runtime.reader import sequences
-from dunnage.runtime.tail import Tip
+from dunnage.files.storage.raw_state import effect_of
+from dunnage.runtime.broker.reader import sequences
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.fleet.damage import check_inbox
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.fleet.lease import Lease
+from dunnage.runtime.store.inbox import Judged
+from dunnage.runtime.store.log import Entry
+from dunnage.runtime.store.mirror import Mirror
 
 _TRIM_EVERY = 1000
 _TRIM_SECONDS = 1.0

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 from nats.aio.msg import Msg
 
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.reader import Reader
+from dunnage.runtime.broker.reader import Reader
+from dunnage.runtime.fleet.handles import Fleet
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _LOOK_EVERY = timedelta(seconds=0.5)

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import get_args
 
-from dunnage.runtime import causes, gauges, vitals
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.mirror import Mirror
-from dunnage.runtime.scraping import Sample, exporting
-from dunnage.runtime.telemetry import DEAD_LETTERS, FACTS, MOVES_FINISHED, log
+from dunnage.runtime.base import log_context
+from dunnage.runtime.base.telemetry import DEAD_LETTERS, FACTS, MOVES_FINISHED, log
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.metrics import gauges, worker_metrics
+from dunnage.runtime.metrics.scraping import Sample, exporting
+from dunnage.runtime.store.mirror import Mirror
 from dunnage.workers.ledger.batch import Batch
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Event, MoveFinished
@@ -26,7 +27,10 @@ def reporting(fleet: Fleet, mirror: Mirror) -> Iterator[None]:
     DEAD_LETTERS.labels(fleet.name)
     for outcome in get_args(Outcome):
         MOVES_FINISHED.labels(fleet.name, outcome)
-    with exporting(fleet.name, of_state), exporting(fleet.name, partial(vitals.of_ledger, fleet, mirror)):
+    with (
+        exporting(fleet.name, of_state),
+        exporting(fleet.name, partial(worker_metrics.of_ledger, fleet, mirror)),
+    ):
         yield
 
 
@@ -39,6 +43,8 @@ def report(fleet: str, batch: Batch) -> None:
             MOVES_FINISHED.labels(fleet, decode(entry.payload, Event[MoveFinished]).data.outcome).inc()
     for message, reason in batch.dead:
         DEAD_LETTERS.labels(fleet).inc()
-        log.warning("an event went to the dead letters", cause=reason[:500], **causes.of_message(message))
+        log.warning(
+            "an event went to the dead letters", cause=reason[:500], **log_context.of_message(message)
+        )
     for message, reason in batch.refused:
-        log.info("a request was refused", cause=reason[:500], **causes.of_message(message))
+        log.info("a request was refused", cause=reason[:500], **log_context.of_message(message))

@@ -2,10 +2,10 @@
 
 from dunnage.engine.planners import ALONE, Plan
 from dunnage.engine.planners.scheduler import Scheduler, can_be_followed, overtakes, plan_all_placements
-from dunnage.runtime.application import Worker
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.tasks import now
-from dunnage.runtime.timing import DecisionTimer
+from dunnage.runtime.app.application import Worker
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.metrics.timing import DecisionTimer
 from dunnage.workers.scheduler.requests import subscribe
 
 

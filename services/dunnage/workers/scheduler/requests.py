@@ -17,21 +17,21 @@ from msgspec import Raw
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid
 from dunnage.engine.rules.identity import STALE, are_namesakes
 from dunnage.engine.rules.placements import decided
-from dunnage.engine.shape import shape_of
 from dunnage.engine.state import State
-from dunnage.runtime import causes
-from dunnage.runtime.context import FleetContext
-from dunnage.runtime.fleet import Fleet
-from dunnage.runtime.inbox import parse_event
-from dunnage.runtime.log import cloud_event
-from dunnage.runtime.log_identity import Damaged
-from dunnage.runtime.tasks import OUTAGES, describe, now
-from dunnage.runtime.telemetry import log
-from dunnage.runtime.timing import DecisionTimer
+from dunnage.runtime.base import log_context
+from dunnage.runtime.base.tasks import OUTAGES, describe, now
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.broker.log_identity import Damaged
+from dunnage.runtime.fleet.context import FleetContext
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.metrics.timing import DecisionTimer
+from dunnage.runtime.store.inbox import parse_event
+from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Error
@@ -88,7 +88,7 @@ async def _outcome(context: FleetContext, scheduler: Scheduler, payload: bytes) 
 
 def _about(context: FleetContext, payload: bytes) -> dict[str, object]:
     """A subscriber does not run in its worker's task, whose lines have the first two already."""
-    return {"fleet": context.fleet.name, "worker": context.worker, **causes.of_event(payload)}
+    return {"fleet": context.fleet.name, "worker": context.worker, **log_context.of_event(payload)}
 
 
 def _error(context: FleetContext, reason: str, *, retry: bool) -> bytes:

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler.growth import Growth, GrowthMemory, give_up_launches
 from dunnage.engine.planners.autoscaler.unneeded import Unneeded
-from dunnage.engine.planners.dispensable import dispensable, why_stay
+from dunnage.engine.planners.consolidation import Consolidation, VacatingMemory, least_needed_first
+from dunnage.engine.planners.cpu_steal import Stealing
 from dunnage.engine.planners.mover import Mover
-from dunnage.engine.planners.stealing import Stealing
-from dunnage.engine.planners.vacating import Vacating, VacatingMemory, least_needed_first
-from dunnage.engine.sizing import may_remove, size_of
+from dunnage.engine.planners.removable import dispensable, why_stay
+from dunnage.engine.rules.pool_size import may_remove, size_of
 from dunnage.engine.state import State
 from dunnage_schemas.codec import encode
 from dunnage_schemas.proposals import Resize
@@ -49,7 +49,7 @@ class Autoscaler:
 
     def _shrink(self, state: State, plan: Plan, now: datetime) -> None:
         mover = Mover(state, plan, now, self._stealing.samples(state, now))
-        vacating = Vacating(mover, "autoscaler", "scale-down", self._vacating)
+        vacating = Consolidation(mover, "autoscaler", "scale-down", self._vacating)
         emptied = list(vacating.go_on())
         due = self._unneeded.due(state, now)
         if not (emptied or due.any()):

@@ -1,8 +1,8 @@
 """Totals over the node records, kept up as they change."""
 
-from dunnage.engine.indexes import count
+from dunnage.engine.model.indexes import count
 from dunnage.engine.planners.memory.news import Follower
-from dunnage.engine.sizing import naming_labels
+from dunnage.engine.rules.pool_size import naming_labels
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
 from dunnage_schemas.quantities import WHOLE

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dunnage.engine.amounts import charge, limits
+from dunnage.engine.model.amounts import charge, limits
 from dunnage_schemas.model import Template
 from dunnage_schemas.policy import Expander
 from dunnage_schemas.records import PoolRecord, WorkloadRecord

@@ -10,20 +10,19 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from dunnage.engine.columns import EVERY_ROW
-from dunnage.engine.matching import Tags, is_among
+from dunnage.engine.model.matching import Tags, is_among
+from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Obstacles, Plan
 from dunnage.engine.planners.autoscaler.census import Census, offered
 from dunnage.engine.planners.autoscaler.expanders import Option, choose
+from dunnage.engine.planners.consolidation import SAVERS, held_closed
 from dunnage.engine.planners.demand import Demand, seat, waiting
 from dunnage.engine.planners.headroom import IMAGINED, slots, slots_without_room
 from dunnage.engine.planners.memory.results import WIDE_RULES, Results, on_neighbours
 from dunnage.engine.planners.overcommit import Overcommit, mapped_ratios
-from dunnage.engine.planners.vacating import SAVERS, held_closed
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.rules.placements import placed_on
-from dunnage.engine.shape import Shape, shape_of
-from dunnage.engine.sizing import (
+from dunnage.engine.rules.pool_size import (
     launched,
     lost_machines,
     may_add,
@@ -32,6 +31,7 @@ from dunnage.engine.sizing import (
     standstill,
     timers_of,
 )
+from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Resize
 from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
@@ -178,8 +178,8 @@ class Growth:
 
     def _allowance(self, pool: PoolRecord) -> tuple[int, str]:
         """How many more nodes a pool may have, and what sets that bound."""
-        if hindrance := standstill(self._state, pool, self._now):
-            return 0, hindrance
+        if why_not_now := standstill(self._state, pool, self._now):
+            return 0, why_not_now
         if pool.back_off_until and self._now < pool.back_off_until:
             return 0, f"it is backing off ({pool.error})"
         rules = self._state.policy.autoscaler

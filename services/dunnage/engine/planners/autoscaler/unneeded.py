@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
-from dunnage.engine.columns import Columns, Ints, Mask
-from dunnage.engine.planners.dispensable import in_pool
+from dunnage.engine.planners.feasibility import drained
 from dunnage.engine.planners.memory.news import TIMELESS, RowFollower
-from dunnage.engine.planners.prospects import drained
-from dunnage.engine.sizing import has_settled, timers_of
+from dunnage.engine.planners.removable import in_pool
+from dunnage.engine.rules.pool_size import has_settled, timers_of
+from dunnage.engine.scoring.columns import Columns, Ints, Mask
 from dunnage.engine.state import State
 
 _NEEDED = np.iinfo(np.int64).max

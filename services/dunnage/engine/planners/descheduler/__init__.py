@@ -4,20 +4,20 @@ from datetime import datetime
 from typing import cast
 
 from dunnage.engine.planners import Plan
+from dunnage.engine.planners.consolidation import Consolidation, VacatingMemory
+from dunnage.engine.planners.cpu_steal import Stealing
+from dunnage.engine.planners.descheduler.always_migrate import AlwaysMigrate
 from dunnage.engine.planners.descheduler.detector import Detector
 from dunnage.engine.planners.descheduler.drains import Drained
-from dunnage.engine.planners.descheduler.relief import Patrol, Relief
-from dunnage.engine.planners.descheduler.restless import AlwaysMigrate
+from dunnage.engine.planners.descheduler.move_planner import MovePlanner, Patrol
 from dunnage.engine.planners.descheduler.steal import HighSteal
 from dunnage.engine.planners.descheduler.violations import Violations
 from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, too_high
 from dunnage.engine.planners.memory.inspection import Finding, Inspection
 from dunnage.engine.planners.mover import Mover
-from dunnage.engine.planners.stealing import Stealing
-from dunnage.engine.planners.vacating import Vacating, VacatingMemory
 from dunnage.engine.rules.judge import attempt
+from dunnage.engine.scoring.steps.catalog import DETECTORS
 from dunnage.engine.state import State
-from dunnage.engine.steps.catalog import DETECTORS
 from dunnage_schemas.model import Metric
 
 
@@ -32,7 +32,7 @@ class Descheduler:
         plan = Plan()
         if state.nodes_by_drainer.of("operator"):
             with state.speculation():
-                Relief(Mover(state, plan, now, self._stealing.samples(state, now))).run([self._drained])
+                MovePlanner(Mover(state, plan, now, self._stealing.samples(state, now))).run([self._drained])
         return plan
 
     def plan(self, state: State, now: datetime, drains: Plan | None = None) -> Plan:
@@ -42,12 +42,12 @@ class Descheduler:
             for action in drains.actions if drains else ():
                 attempt(state, action, now)
             mover = Mover(state, plan, now, stealing)
-            Relief(mover).run(self._detectors(state, stealing))
+            MovePlanner(mover).run(self._detectors(state, stealing))
             if state.policy.watermark is not None and not state.active_moves():
                 suspects = self._hot.detector.suspects
                 self._unrelieved.update(state, now, lambda node: _unrelieved(state, node), suspects)
                 plan.obstacles |= self._unrelieved.obstacles
-            vacating = Vacating(mover, "descheduler", "consolidation", self._vacating)
+            vacating = Consolidation(mover, "descheduler", "consolidation", self._vacating)
             for empty in vacating.go_on():
                 vacating.reopen(empty, "it is empty")
             if state.policy.consolidate:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from dunnage.engine.scoring.steps import Named
 from dunnage.engine.state import State
-from dunnage.engine.steps import Named
 from dunnage_schemas.records import WorkloadRecord
 
 

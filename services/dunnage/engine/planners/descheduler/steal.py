@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
-from dunnage.engine.mobility import history
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import oldest_first
+from dunnage.engine.rules.mobility import history
 from dunnage.engine.state import State
 from dunnage_schemas.model import Metric
 from dunnage_schemas.records import Move

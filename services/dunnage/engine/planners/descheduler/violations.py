@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from dunnage.engine.amounts import is_leaving
+from dunnage.engine.model.amounts import is_leaving
+from dunnage.engine.model.shape import labels_of, satisfies, selects, taints_of, terms_of, untolerated
 from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
 from dunnage.engine.planners.mover import age_of
-from dunnage.engine.shape import labels_of, satisfies, selects, taints_of, terms_of, untolerated
+from dunnage.engine.scoring.steps.filters import member_limit
 from dunnage.engine.state import State
-from dunnage.engine.steps.filters import member_limit
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dunnage.engine.amounts import watermarks
+from dunnage.engine.model.amounts import watermarks
 from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
 from dunnage.engine.planners.mover import oldest_first
 from dunnage.engine.state import State

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeVar
 
-from dunnage.engine.indexes import Index
+from dunnage.engine.model.indexes import Index
 from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.memory.news import Follower
 from dunnage.engine.planners.memory.results import on_kin

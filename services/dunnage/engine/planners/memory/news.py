@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dunnage.engine.columns import Columns
-from dunnage.engine.journal import Reader
+from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.state import State
+from dunnage.engine.state.journal import Reader
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 # The time for what does not depend on it.

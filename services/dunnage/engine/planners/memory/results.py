@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from dunnage.engine.matching import PeersIndex, tags_of
+from dunnage.engine.model.matching import PeersIndex, tags_of
+from dunnage.engine.model.shape import Shape, labels_of, taints_of
+from dunnage.engine.planners.feasibility import Need, has_plug_in_filters, met_on
 from dunnage.engine.planners.memory.news import TIMELESS, Follower, News
-from dunnage.engine.planners.prospects import Need, has_plug_in_filters, met_on
-from dunnage.engine.shape import Shape, labels_of, taints_of
 from dunnage.engine.state import State
 from dunnage_schemas.constraints import NAME_KEY, Peers
 from dunnage_schemas.records import NodeRecord, WorkloadRecord

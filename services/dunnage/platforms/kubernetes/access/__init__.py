@@ -3,7 +3,7 @@
 No message of this folder quotes a value that may be secret.
 """
 
-from dunnage.runtime.tasks import Interrupted
+from dunnage.runtime.base.tasks import Interrupted
 
 
 class BadCredentials(Interrupted):

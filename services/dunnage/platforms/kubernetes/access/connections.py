@@ -11,8 +11,8 @@ import aiohttp_socks
 from yarl import URL
 
 from dunnage.platforms.kubernetes.access.credentials import Credential
-from dunnage.runtime.endpoints import without_secrets
-from dunnage.runtime.tasks import Interrupted, describe
+from dunnage.runtime.base.tasks import Interrupted, describe
+from dunnage.runtime.broker.endpoints import without_secrets
 
 _PATIENT = aiohttp.ClientTimeout(sock_connect=10, sock_read=70)
 _SOCKS_PORT = 1080

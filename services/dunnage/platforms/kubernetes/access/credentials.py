@@ -24,8 +24,8 @@ from dunnage.platforms.kubernetes.access.plugin import Issued, run_plugin
 from dunnage.platforms.kubernetes.access.proxies import proxy_for
 from dunnage.platforms.kubernetes.access.tls import Tls
 from dunnage.platforms.kubernetes.settings import Access
-from dunnage.runtime.tasks import end
-from dunnage.runtime.telemetry import log
+from dunnage.runtime.base.tasks import end
+from dunnage.runtime.base.telemetry import log
 
 _REREAD_SECONDS = 60.0
 # However many calls are refused, a plug-in is started at most this often.

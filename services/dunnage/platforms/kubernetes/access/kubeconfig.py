@@ -16,7 +16,7 @@ from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text
 from dunnage.platforms.kubernetes.access import BadCredentials
 from dunnage.platforms.kubernetes.settings import Access
-from dunnage.runtime.addresses import split_address
+from dunnage.runtime.base.addresses import split_address
 
 EXEC_V1, EXEC_BETA = "client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from dunnage.platforms.kubernetes.access import BadCredentials
 from dunnage.platforms.kubernetes.access.kubeconfig import Cluster
-from dunnage.runtime.addresses import split_address
+from dunnage.runtime.base.addresses import split_address
 
 _SCHEMES = ("http", "https", "socks5")
 _HOST_AND_PORT = re.compile(r"\[(.+)\]:(\d*)|([^:]+):(\d*)")

@@ -7,7 +7,7 @@ from dunnage.platforms.kubernetes.kinds import MACHINES
 from dunnage.platforms.kubernetes.marker import pod_of
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.wire import Pod
-from dunnage.runtime.ports import Events, NotYet, Underway
+from dunnage.runtime.fleet.ports import Events, NotYet, Underway
 from dunnage_schemas.inbound import GrantConfirmation
 from dunnage_schemas.records import WorkloadRecord
 

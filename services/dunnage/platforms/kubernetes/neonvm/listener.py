@@ -14,9 +14,9 @@ from dunnage.platforms.kubernetes.neonvm.permits import Answer, Permits, Refusal
 from dunnage.platforms.kubernetes.settings import NeonVmSettings
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.wire import Wire
-from dunnage.runtime.ports import FleetLink
-from dunnage.runtime.tasks import OUTAGES, Interrupted, describe
-from dunnage.runtime.telemetry import PERMITS, log
+from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe
+from dunnage.runtime.base.telemetry import PERMITS, log
+from dunnage.runtime.fleet.ports import FleetLink
 
 # Neon numbers its versions in order, and 5.0 is the seventh.
 _VERSION = 7

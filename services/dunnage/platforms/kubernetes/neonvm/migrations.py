@@ -14,8 +14,8 @@ from dunnage.platforms.kubernetes.informer import listing
 from dunnage.platforms.kubernetes.kinds import MACHINES, MIGRATIONS, PODS
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.wire import Custom, Machine, Pod
-from dunnage.runtime.ports import NotYet
-from dunnage.runtime.tasks import now
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.fleet.ports import NotYet
 
 # NeonVM takes a runner for failed once its deletion is overdue by this much.
 _OVERDUE = timedelta(seconds=5)

@@ -21,7 +21,7 @@ from dunnage.platforms.kubernetes.kinds import MACHINES
 from dunnage.platforms.kubernetes.neonvm.approvals import pointer
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.wire import Machine
-from dunnage.runtime.ports import FleetLink
+from dunnage.runtime.fleet.ports import FleetLink
 from dunnage_schemas.quantities import NOTHING, Resources
 from dunnage_schemas.records import WorkloadRecord
 

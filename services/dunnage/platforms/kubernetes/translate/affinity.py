@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from dunnage.engine.shape import ASSIGNMENT_KEY
+from dunnage.engine.model.shape import ASSIGNMENT_KEY
 from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
 from dunnage.platforms.kubernetes.wire import Expression, LabelSelector, NodeTerm, Pod, PodTerm
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, PeerRule, Peers, Requirement, Spread

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dunnage.engine.matching import meets
+from dunnage.engine.model.matching import meets
 from dunnage.platforms.kubernetes.kinds import BUDGETS
 from dunnage.platforms.kubernetes.translate.affinity import requirements
 from dunnage.platforms.kubernetes.translate.surroundings import Surroundings

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import exact, largest
+from dunnage.engine.model.amounts import exact, largest
 from dunnage.platforms.kubernetes.kinds import MACHINES, MIGRATIONS
 from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
 from dunnage.platforms.kubernetes.wire import Custom, Guest, Object, Owner, Pod, Quantity, Wire

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dunnage.engine.shape import tolerates
+from dunnage.engine.model.shape import tolerates
 from dunnage.platforms.kubernetes.kinds import NAMESPACES
 from dunnage.platforms.kubernetes.translate import affinity, neon, owners
 from dunnage.platforms.kubernetes.translate.detachment import as_attached, detachment_of

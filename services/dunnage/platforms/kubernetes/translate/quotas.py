@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dunnage.engine.matching import meets
+from dunnage.engine.model.matching import meets
 from dunnage.platforms.kubernetes.kinds import QUOTAS
 from dunnage.platforms.kubernetes.translate.requests import amounts, requests_of
 from dunnage.platforms.kubernetes.translate.surroundings import Surroundings

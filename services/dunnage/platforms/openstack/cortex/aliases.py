@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from dunnage.platforms.openstack import keys
+from dunnage.platforms.openstack.base import keys
 from dunnage_schemas.base import Number
 from dunnage_schemas.policy import Step
 

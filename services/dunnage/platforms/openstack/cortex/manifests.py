@@ -8,11 +8,11 @@ from msgspec import Struct
 from msgspec.structs import asdict, fields
 
 from dunnage.files.amounts import AmountReader
+from dunnage.files.convert import struct_reader
 from dunnage.files.errors import BadValue, Route, closest, suggest
-from dunnage.files.shapes import struct_reader
 from dunnage.files.trees import Bare
 from dunnage.platforms.openstack.cortex import aliases
-from dunnage.runtime.ports import ObjectKind
+from dunnage.runtime.fleet.ports import ObjectKind
 from dunnage_schemas.base import Integer, Name, Number, Schema
 from dunnage_schemas.policy import PipelineSpec, PolicyExtension, Steal, Step, WeightedStep
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from dunnage.engine.policies import tenant_filters
-from dunnage.platforms.openstack import keys
+from dunnage.engine.model.policies import tenant_filters
+from dunnage.platforms.openstack.base import keys
 from dunnage_schemas.policy import Policy, Step
 
 # The kinds of fence, as the header `Dunnage-Fences` names them.

@@ -5,13 +5,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from dunnage.engine.columns import EVERY_ROW
-from dunnage.engine.errors import UnknownStep
-from dunnage.engine.offers import Offer
+from dunnage.engine.model.errors import UnknownStep
+from dunnage.engine.planners.offers import Offer
 from dunnage.engine.rules.holds import hold_of
+from dunnage.engine.scoring.columns import EVERY_ROW
+from dunnage.engine.scoring.steps.catalog import pipeline_spec
 from dunnage.engine.state import State
-from dunnage.engine.steps.catalog import pipeline_spec
-from dunnage.platforms.openstack import demands, flavors, keys
+from dunnage.platforms.openstack.base import keys
 from dunnage.platforms.openstack.cortex.request import (
     Destination,
     Image,
@@ -24,6 +24,7 @@ from dunnage.platforms.openstack.cortex.request import (
 )
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, fence_kinds
+from dunnage.platforms.openstack.translate import demands, flavors
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
 from dunnage_schemas.limits import excess

@@ -12,7 +12,7 @@ from litestar import Response, get
 from litestar.exceptions import NotFoundException
 from litestar.handlers import HTTPRouteHandler
 
-from dunnage.runtime.moments import between, kept_revisions
+from dunnage.runtime.admin.log_range import between, kept_revisions
 from dunnage.workers.api.dashboard.heatmap import HeatMaps
 from dunnage.workers.api.dashboard.panels import panels
 from dunnage.workers.api.dashboard.timeline import Timeline

@@ -7,8 +7,8 @@ from zlib import crc32
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dunnage.engine.amounts import limits
-from dunnage.engine.plan import strictest
+from dunnage.engine.model.amounts import limits
+from dunnage.engine.planners.dry_run import strictest
 from dunnage.engine.state import State
 from dunnage.workers.api.pacing import Pace
 from dunnage.workers.api.query import Query

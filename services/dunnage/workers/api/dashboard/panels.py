@@ -3,13 +3,13 @@
 from heapq import merge, nlargest, nsmallest
 from itertools import islice
 
-from dunnage.engine.amounts import limits
-from dunnage.engine.mobility import planned_in
+from dunnage.engine.model.amounts import limits
+from dunnage.engine.rules.mobility import planned_in
 from dunnage.engine.state import State
-from dunnage.runtime import views
-from dunnage.runtime.health import activity_of
-from dunnage.runtime.tasks import now
-from dunnage.runtime.views import View
+from dunnage.runtime.admin import views
+from dunnage.runtime.admin.views import View
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.metrics.health import activity_of
 from dunnage.workers.api.dashboard.heatmap import Amount, main_first
 from dunnage.workers.api.pacing import Pace
 from dunnage.workers.api.query import Query
@@ -53,7 +53,7 @@ def _brief(workload: WorkloadRecord) -> View:
 
 
 def _waiting(state: State, page: int) -> View:
-    queues = (state.backlog.pending, state.backlog.foreign, *state.backlog.parked.values())
+    queues = (state.backlog.pending, state.backlog.foreign, *state.backlog.unschedulable.values())
     start, stop = _span(page, total := sum(map(len, queues)))
     workloads = (state.workloads[turn[-1]] for turn in islice(merge(*queues), start, stop))
     return _page(

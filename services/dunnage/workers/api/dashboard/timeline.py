@@ -9,14 +9,14 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import get_args
 
-from dunnage.runtime.choice import read_fact
-from dunnage.runtime.log import step
-from dunnage.runtime.moments import fact_at, kept_revisions, logged
-from dunnage.runtime.reader import Reader
-from dunnage.runtime.streams import stream_name
-from dunnage.runtime.tail import Tip
-from dunnage.runtime.tasks import now
-from dunnage.runtime.views import View
+from dunnage.runtime.admin.fact_filter import read_fact
+from dunnage.runtime.admin.log_range import fact_at, kept_revisions, logged
+from dunnage.runtime.admin.views import View
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.broker.reader import Reader
+from dunnage.runtime.broker.streams import stream_name
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.store.log import step
 from dunnage.workers.api.dashboard.panels import MAX_POOLS
 from dunnage.workers.api.served import Served
 from dunnage_schemas import subjects

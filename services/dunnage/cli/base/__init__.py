@@ -1,0 +1,1 @@
+"""The errors, options and terminal output that every command uses."""

@@ -1,0 +1,81 @@
+"""The fleet that `plan` and `apply` are given."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dunnage.cli.base.errors import BadInput
+from dunnage.cli.base.terminal import warn
+from dunnage.cli.config.kubernetes import read_cluster
+from dunnage.cli.config.openstack import with_cloud
+from dunnage.engine.rules import fleet_limits
+from dunnage.engine.rules.fleet_limits import given_policy_faults
+from dunnage.files.documents import read_document
+from dunnage.files.fleet import read_fleet
+from dunnage.platforms.kubernetes.dump import Dump, fleet_of
+from dunnage.platforms.kubernetes.settings import Access
+from dunnage_schemas.base import Schema
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.inbound import encode_event
+from dunnage_schemas.limits import excess
+from dunnage_schemas.policy import Policy
+
+
+def given_fleet(file: Path | None, nodes: list[Path] | None, workloads: list[Path] | None) -> FleetFile:
+    if not (file or nodes or workloads):
+        raise BadInput("give a fleet file, or CSV files with --nodes and --workloads")
+    return read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults)
+
+
+def fleet_to_plan(
+    file: Path | None,
+    nodes: list[Path] | None,
+    workloads: list[Path] | None,
+    policy: Path | None,
+    cluster: Access | None,
+    cloud: str | None,
+) -> FleetFile:
+    """The file may hold Kubernetes objects too. What it says in our terms is added to a cluster's own."""
+    if not (file or nodes or workloads or cluster or cloud):
+        raise BadInput(
+            "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, --cloud, "
+            "or CSV files with --nodes and --workloads"
+        )
+    dump = Dump()
+    fleet = read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim)
+    if policy:
+        fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=given_policy_faults))
+    if cloud and (cluster or dump.claimed):
+        raise BadInput("a plan is for one fleet: give --cloud or a Kubernetes cluster, not both")
+    if cloud:
+        return with_cloud(fleet, cloud)
+    if not (cluster or dump.claimed):
+        if not (fleet.nodes or fleet.workloads or fleet.pools):
+            warn("the input has no nodes, workloads or pools")
+        return fleet
+    for doubt in dump.doubts.values():
+        warn(doubt)
+    if dump.skipped:
+        kinds = ", ".join(map(repr, sorted(dump.skipped)))
+        warn(f"these kinds have no bearing on a plan, and are skipped: {kinds}")
+    objects = read_cluster(cluster) if cluster else {}
+    for kind, given in dump.objects.items():
+        objects[kind] = [*objects.get(kind, ()), *given.values()]
+    return fleet_of(objects, fleet, warn)
+
+
+def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:
+    if fleet.policy:
+        yield from (
+            (f"policy.{path}".rstrip("."), cause) for path, cause in given_policy_faults(fleet.policy)
+        )
+    for key in ("nodes", "workloads", "pools"):
+        for number, report in enumerate(getattr(fleet, key)):
+            yield from _excesses(f"{key}[{number}]", report)
+    yield from fleet_limits.faults(fleet)
+
+
+def _excesses(path: str, report: Schema) -> list[tuple[str, str]]:
+    found = excess(report, encode_event(report))
+    return [(path + found[0], found[1])] if found else []

@@ -1,0 +1,127 @@
+"""The Kubernetes platform, put together for the workers and for the commands that need no servers.
+
+The packages of its extra are imported only on the way to a cluster.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.terminal import warn
+from dunnage.platforms.kubernetes.cluster_state import Stance
+from dunnage.platforms.kubernetes.dump import Objects
+from dunnage.platforms.kubernetes.kinds import MIGRATIONS, NODES, PODS, WATCHED
+from dunnage.platforms.kubernetes.settings import Access, KubernetesSettings
+from dunnage.runtime.base.extras import lacking
+
+if TYPE_CHECKING:
+    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.runtime.base.settings import FleetSettings
+    from dunnage.runtime.fleet.ports import Platform
+
+T = TypeVar("T")
+_BEAT_SECONDS = 15.0
+
+
+def require_sdk() -> None:
+    if advice := lacking("kubernetes", "Kubernetes"):
+        raise Failure(advice)
+
+
+def platform(
+    fleet: "FleetSettings", settings: KubernetesSettings, annotated: tuple[str, ...] = ()
+) -> "Platform":
+    """The watcher reports the node annotations that start with one of `annotated`."""
+    require_sdk()
+    from dunnage.platforms.kubernetes.actuator import ClusterActuator
+    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.event_recorder import Announcer
+    from dunnage.platforms.kubernetes.marker import ClusterMarker
+    from dunnage.platforms.kubernetes.neonvm.listener import AgentListener
+    from dunnage.platforms.kubernetes.replacer import PodReplacer
+    from dunnage.platforms.kubernetes.watcher import ClusterWatcher
+    from dunnage.runtime.fleet.cluster_guard import Tie
+    from dunnage.runtime.fleet.ports import Platform
+
+    api, modes, tie = Api(settings), fleet.modes, Tie(mismatch)
+    acting = api.guarded(tie.check_mirrored)
+    stance = Stance(
+        settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
+    )
+    beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
+    announcer = Announcer(acting, settings.scheduler_names[0])
+    return Platform(
+        watcher=ClusterWatcher(api, tie, stance, beat),
+        actuator=ClusterActuator(acting, announcer),
+        replacer=PodReplacer(acting),
+        marker=ClusterMarker(acting, announcer),
+        listener=AgentListener(acting, settings.neonvm, scheduling=stance.scheduling)
+        if settings.neonvm
+        else None,
+        tie=tie,
+        closers=(announcer.close, api.close),
+    )
+
+
+def mismatch(expected: str, found: str) -> str:
+    return (
+        f"the fleet is tied to the cluster {expected}, but its kubeconfig leads to the cluster {found}. "
+        f"Mend the kubeconfig, or move the fleet on purpose with `kubernetes.replacesCluster: {expected}`"
+    )
+
+
+def tied_cluster(config: Path, fleet: str) -> str | None:
+    """The identity of a fleet's cluster, for a command that also has to work once the servers are gone."""
+    from dunnage.cli.config.client import current_state
+
+    try:
+        return current_state(config, fleet).status.origin
+    except Failure as error:
+        warn(f"it is not checked that this is the cluster of the fleet {fleet}: {error}")
+        return None
+
+
+def visit(access: Access, work: Callable[["Api"], Awaitable[T]], cluster: str | None = None) -> T:
+    """Connect for one command. With the identity of a `cluster`, no request goes to any other."""
+    require_sdk()
+    from dunnage.platforms.kubernetes.access import BadCredentials
+    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.runtime.base.tasks import Interrupted
+    from dunnage.runtime.fleet.cluster_guard import Tie
+
+    async def connected() -> T:
+        api = Api(access, attended=True)
+        try:
+            return await work(api.guarded(partial(Tie(mismatch).check, cluster)) if cluster else api)
+        finally:
+            await api.close()
+
+    try:
+        return asyncio.run(connected())
+    except BadCredentials as error:
+        raise BadInput(str(error)) from None
+    except Interrupted as error:
+        raise Failure(str(error)) from None
+
+
+def read_cluster(access: Access) -> Objects:
+    """Only nodes and pods have to be readable."""
+
+    async def read(api: "Api") -> Objects:
+        from dunnage.platforms.kubernetes.api import ApiError
+        from dunnage.platforms.kubernetes.informer import listing
+
+        objects: Objects = {}
+        for kind in (kind for kind in WATCHED if kind is not MIGRATIONS):
+            try:
+                objects[kind] = (await listing(api, kind, kind.decode)).objects
+            except ApiError as error:
+                if error.status != 403 or kind in (NODES, PODS):
+                    raise
+                warn(f"{kind.plural} may not be listed, so the plan is made without them")
+        return objects
+
+    return visit(access, read)

@@ -1,0 +1,85 @@
+"""The OpenStack platform, put together for the workers and for the commands that need no servers.
+
+Its SDK is imported only on the way to a cloud.
+"""
+
+import asyncio
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.terminal import warn
+from dunnage.cli.config import kubernetes
+from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.runtime.base.extras import lacking
+from dunnage_schemas.base import Name
+from dunnage_schemas.fleetfile import FleetFile
+
+if TYPE_CHECKING:
+    from dunnage.platforms.kubernetes.objects import ClusterObjects
+    from dunnage.runtime.fleet.ports import Platform
+
+
+class CloudEntry(OpenStackSettings, frozen=True, kw_only=True):
+    # The Kubernetes clusters that hold the cloud's `Hypervisor` objects, under names of one's own choice.
+    hypervisor_clusters: dict[Name, Access] = {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overcommit_in == "hypervisors" and not self.hypervisor_clusters:
+            raise ValueError("overcommitIn: hypervisors needs hypervisorClusters")
+
+
+def _require_sdk() -> None:
+    if advice := lacking("openstack", "OpenStack"):
+        raise Failure(advice)
+
+
+def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:
+    if not settings.hypervisor_clusters:
+        return {}
+    kubernetes.require_sdk()
+    from dunnage.platforms.kubernetes.objects import ClusterObjects
+
+    return {name: ClusterObjects(access) for name, access in settings.hypervisor_clusters.items()}
+
+
+def platform(settings: CloudEntry) -> "Platform":
+    _require_sdk()
+    from dunnage.platforms.openstack.adapter import cloud_platform
+
+    clusters = _clusters(settings)
+    return replace(cloud_platform(settings, clusters), closers=tuple(one.close for one in clusters.values()))
+
+
+async def verify(settings: CloudEntry) -> list[tuple[bool, str]]:
+    """Whether each check of the credentials and endpoints passed, with a line about it."""
+    _require_sdk()
+    from dunnage.platforms.openstack.verify import verify
+
+    clusters = _clusters(settings)
+    try:
+        return await verify(settings, clusters)
+    finally:
+        for cluster in clusters.values():
+            await cluster.close()
+
+
+def with_cloud(fleet: FleetFile, cloud: str) -> FleetFile:
+    """A cloud's hosts and servers, with the fleet's own added. Of two with one name, the fleet's stands."""
+    _require_sdk()
+    from dunnage.platforms.openstack.base.errors import BadCredentials, CloudError
+    from dunnage.platforms.openstack.watch.watcher import read_cloud
+
+    try:
+        read, gap = asyncio.run(read_cloud(OpenStackSettings(cloud=cloud)))
+    except CloudError as error:
+        raise (BadInput if isinstance(error, BadCredentials) else Failure)(str(error)) from None
+    if gap:
+        warn(f"{gap}, so the plan lacks their servers")
+    nodes = {one.name: one for one in (*read.nodes, *fleet.nodes)}
+    workloads = {one.name: one for one in (*read.workloads, *fleet.workloads)}
+    return structs.replace(fleet, nodes=tuple(nodes.values()), workloads=tuple(workloads.values()))

@@ -1,0 +1,28 @@
+"""Loads third-party filters, weighers and detectors from their entry points."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from dunnage.cli.base.errors import Failure
+from dunnage.engine.planners.descheduler.detector import Detector
+from dunnage.engine.scoring.steps import Filter, Weigher
+from dunnage.engine.scoring.steps.catalog import DETECTORS, FILTERS, WEIGHERS, Catalog
+
+_GROUPS: dict[str, tuple[Catalog[Any], type]] = {
+    "dunnage.filters": (FILTERS, Filter),
+    "dunnage.weighers": (WEIGHERS, Weigher),
+    "dunnage.detectors": (DETECTORS, Detector),
+}
+
+
+def load_plugins() -> None:
+    installed = entry_points()
+    for group, (catalog, base) in _GROUPS.items():
+        for entry in installed.select(group=group):
+            try:
+                kind = entry.load()
+                if not (isinstance(kind, type) and issubclass(kind, base)):
+                    raise TypeError(f"it is not a subclass of {base.__name__}")
+                catalog.register(kind)
+            except Exception as error:
+                raise Failure(f"the plug-in {entry.value} in {group} cannot be loaded: {error}") from error

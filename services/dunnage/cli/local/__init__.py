@@ -1,0 +1,1 @@
+"""The private NATS and Redis servers that `up`, `demo` and the tests start."""

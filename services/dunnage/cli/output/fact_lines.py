@@ -1,0 +1,59 @@
+"""Each fact as a line for people."""
+
+from msgspec.structs import asdict
+
+from dunnage.cli.base.terminal import counted
+from dunnage.cli.output.narration import line_of
+from dunnage.runtime.admin.fact_filter import read_fact
+from dunnage.runtime.admin.log_range import Logged, spelled
+from dunnage_schemas import facts
+from dunnage_schemas.facts import Fact
+
+
+def line(logged: Logged) -> str:
+    kind, fact = read_fact(logged.event)
+    return f"{spelled(logged.at)}  {logged.revision:>6}  {kind:<22}  {_text(fact)}".rstrip()
+
+
+def _text(fact: Fact) -> str:
+    changes = fact.changes
+    match fact:
+        case facts.WorkloadUpdated() if record := changes.workloads.get(fact.workload):
+            where = f" on {record.node}" if record.node else ""
+            return f"{fact.workload} is {record.state}{where}, and asks for {record.requests or 'nothing'}"
+        case facts.MetricRecorded():
+            metrics = filter(None, changes.metrics.values())
+            return "; ".join(
+                f"{one.name} of {one.workload or one.node or one.project} is {one.value:g}" for one in metrics
+            )
+        case facts.NodeMarked():
+            marks = (
+                f"{group}: {' '.join(filter(None, (mark.assignment, mark.pack_left)))}"
+                for group, mark in fact.marks.items()
+            )
+            return f"{fact.node} ({', '.join(marks) or 'no marks'})"
+        case facts.OfferAnswered():
+            return f"{fact.workload}: {fact.decision.reason}"
+        case facts.NoteRaised():
+            return f"the {fact.worker}: {fact.text}"
+        case facts.NoteCleared() | facts.PolicyChanged():
+            return ", ".join((*changes.notes, *changes.policy))
+        case facts.RequestRefused():
+            return f"{fact.request} for {fact.name}: {fact.reason}"
+    if told := line_of(fact):
+        return told[1]
+    fields = asdict(fact)
+    words = (
+        ("", "workload"),
+        ("on " * ("workload" in fields), "node"),
+        ("", "pool"),
+        ("from ", "source"),
+        ("to ", "to"),
+    )
+    subject = " ".join(f"{word}{fields[name]}" for word, name in words if name in fields)
+    tables = (
+        f"{counted(len(records), 'record')} of {table}"
+        for table, records in asdict(changes).items()
+        if records
+    )
+    return ": ".join(filter(None, (subject, fields.get("reason")))) or ", ".join(tables)

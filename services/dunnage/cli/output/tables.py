@@ -1,0 +1,120 @@
+"""The tables of `dunnage get`, drawn from the same views as its JSON."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+
+from dunnage.cli.base.terminal import print_table
+from dunnage.runtime.admin.views import View
+from dunnage.runtime.base.tasks import now
+from dunnage_schemas.quantities import WHOLE, Resources, counts_bytes
+
+Columns = Mapping[str, Callable[[View], object]]
+
+
+def devices_text(devices: Mapping[str, Sequence[int]]) -> str:
+    return " ".join(f"{name}:{','.join(map(str, numbers))}" for name, numbers in devices.items())
+
+
+def ratios_text(ratios: Mapping[str, float]) -> str:
+    return " ".join(f"{name}:{ratio:g}" for name, ratio in ratios.items())
+
+
+def _amount(resource: str, amount: int) -> str:
+    """Short, and so not always exact."""
+    if not counts_bytes(resource):
+        return f"{amount / WHOLE:.10g}"
+    power = min(4, max(0, (amount.bit_length() - 1) // 10))
+    return f"{amount / 1024**power:.4g}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
+
+
+def _use(resource: str) -> Callable[[View], object]:
+    def cell(node: View) -> str | None:
+        if resource not in node["limit"]:
+            return None
+        return f"{_amount(resource, node['reserved'][resource])}/{_amount(resource, node['limit'][resource])}"
+
+    return cell
+
+
+def _status(node: View) -> str:
+    closed = f"drained by {node['drain'].by}" if "drain" in node else "cordoned" if node["cordoned"] else ""
+    words = ("ready" if node["ready"] else "not ready", closed, "over budget" if node["overBudget"] else "")
+    return ", ".join(filter(None, words))
+
+
+def _back_off(pool: View) -> str | None:
+    until: datetime | None = pool.get("backOffUntil")
+    left = (until - now()).total_seconds() if until else 0
+    return f"{left:.0f}s more" if left > 0 else None
+
+
+def _fields(*names: str) -> Columns:
+    def field(name: str) -> Callable[[View], object]:
+        return lambda view: view.get(name)
+
+    return {name: field(name) for name in names}
+
+
+def _node_columns(nodes: Sequence[View]) -> Columns:
+    resources = sorted(
+        {name for node in nodes for name in node["limit"]}, key=lambda n: (n not in ("cpu", "memory"), n)
+    )
+    return {
+        **_fields("name"),
+        "status": _status,
+        **_fields("workloads"),
+        **{f"{resource} reserved": _use(resource) for resource in resources},
+        "overcommit": lambda node: ratios_text(node["overcommit"]),
+        "pack-left": lambda node: node.get("packLeft"),
+        **_fields("pool"),
+    }
+
+
+_COLUMNS: dict[str, Columns] = {
+    "workloads": {
+        **_fields("name", "state", "node"),
+        "requests": lambda workload: Resources.parse(workload["requests"]),
+        "reserved": lambda workload: workload.get("reserved") if "step" in workload else None,
+        "devices": lambda workload: devices_text(workload["devices"]),
+        **_fields("move", "reason"),
+    },
+    "moves": {
+        "id": lambda move: None if move["proposed"] else move["id"],
+        **_fields("workload", "from", "to"),
+        "state": lambda move: move["state"] + (", overrun" if move.get("overrun") else ""),
+        **_fields("reason", "detail"),
+    },
+    "pools": {
+        **_fields("name", "shape"),
+        "gpu type": lambda pool: pool.get("gpuType"),
+        **_fields("size", "target", "min", "max", "cost"),
+        "template": lambda pool: Resources.parse(
+            pool["template"]["capacity"] | pool["template"].get("devices", {})
+        ),
+        "back-off": _back_off,
+        **_fields("error"),
+    },
+    "notes": _fields("worker", "about", "name", "text"),
+}
+
+
+def _detail_columns(workloads: Sequence[View]) -> Columns:
+    def detail(key: str) -> Callable[[View], object]:
+        def cell(workload: View) -> object:
+            value = workload.get("details", {}).get(key)
+            if isinstance(value, dict):
+                value = [f"{name}={text}" for name, text in value.items()]
+            return " ".join(value) if isinstance(value, list | tuple) else value
+
+        return cell
+
+    keys = dict.fromkeys(key for workload in workloads for key in workload.get("details", ()))
+    titles = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): key for key in keys}
+    return {title: detail(key) for title, key in titles.items() if title not in _COLUMNS["workloads"]}
+
+
+def print_views(kind: str, views: Sequence[View], *, detailed: bool = False) -> None:
+    columns = _node_columns(views) if kind == "nodes" else _COLUMNS[kind]
+    columns = {**columns, **_detail_columns(views)} if detailed else columns
+    print_table(list(columns), ([cell(view) for cell in columns.values()] for view in views))

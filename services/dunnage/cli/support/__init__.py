@@ -1,0 +1,1 @@
+"""The work behind the commands that is too long for a command's own module."""

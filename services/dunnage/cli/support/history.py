@@ -1,0 +1,108 @@
+"""A fleet's past, from its servers or from an exported file. Nothing here writes to either."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import DecodeError
+
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.config.client import with_fleet
+from dunnage.files.errors import BadFile
+from dunnage.files.storage.archive import Archive, open_archive
+from dunnage.files.storage.raw_state import Image
+from dunnage.runtime.admin.log_range import LONG_AGO, Logged, Moment, live_facts, logged, moment_of, spelled
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage_schemas.base import with_zone
+
+T = TypeVar("T")
+
+
+async def _filed_facts(archive: Archive[Image]) -> AsyncGenerator[Logged, None]:
+    for revision, event in enumerate(archive.facts(), archive.base.revision + 1):
+        yield logged(revision, event)
+
+
+class Past:
+    """A state, and the facts after it. They are read once, in order."""
+
+    def __init__(self, fleet: str, base: Image, facts: AsyncIterator[Logged]) -> None:
+        self.fleet = fleet
+        # Where reading has got to. The empty state is before every time.
+        self._reached = Logged(base.revision, (base.revision and with_zone(base.at)) or LONG_AGO, b"")
+        # The next fact, if it has been read and found to be too late.
+        self.upcoming: Logged | None = None
+        self._base, self._facts = base, facts
+
+    @property
+    def revision(self) -> int:
+        return self._reached.revision
+
+    async def image(self, flag: str, moment: Moment | None) -> Image:
+        """The state at a moment, or else the earliest. It can be asked for once, before any fact."""
+        image = self._base
+        if moment is None:
+            return image
+        if self._reached.is_after(moment):
+            known = f", {spelled(image.at)}" if image.at else ""
+            raise BadInput(f"{flag}: nothing is kept from before revision {image.revision}{known}")
+        async for fact in self.through(flag, moment):
+            image.fold(fact.event)
+        return image
+
+    async def through(self, flag: str, moment: Moment | None) -> AsyncIterator[Logged]:
+        """The next facts, up to a moment or else to the end."""
+        if self._reached.is_after(moment):
+            raise BadInput(f"{flag}: this is before the start, which is at revision {self.revision}")
+        while self.revision != moment:
+            self.upcoming = fact = self.upcoming or await anext(self._facts, None)
+            if fact is None and isinstance(moment, int):
+                raise BadInput(f"{flag}: the log ends at revision {self.revision}")
+            if fact is None or fact.is_after(moment):
+                return
+            self.upcoming, self._reached = None, fact
+            yield fact
+
+
+def with_file(file: Path, fleet: str | None, work: Callable[[Past], Awaitable[T]]) -> T:
+    with open_archive(file) as archive, archive.placed():
+        if fleet not in (None, archive.fleet):
+            raise BadFile(file, "", f"this is the log of the fleet {archive.fleet!r}, not of {fleet!r}")
+
+        async def read() -> T:
+            return await work(Past(archive.fleet, archive.base, _filed_facts(archive)))
+
+        return asyncio.run(read())
+
+
+def with_log(config: Path | None, fleet: str | None, work: Callable[[Fleet], Awaitable[T]]) -> T:
+    try:
+        return with_fleet(config, fleet, work)
+    except DecodeError as error:
+        raise Failure(f"the log holds a fact that cannot be read: {error}") from None
+
+
+def fleet_moments(
+    config: Path | None, fleet: str | None, since: str | None, until: str | None
+) -> tuple[Moment | None, Moment | None]:
+    """A time ago counts back from the fleet's time, by which its facts are dated."""
+
+    async def read(_: Fleet) -> tuple[Moment | None, Moment | None]:
+        return moment_of("--since", since), moment_of("--until", until)
+
+    return with_fleet(config, fleet, read) if since or until else (None, None)
+
+
+async def live_past(fleet: Fleet, start: Moment | None, work: Callable[[Past], Awaitable[T]]) -> T:
+    """From the last checkpoint that is not after `start`, to where the log ends now."""
+    usable = [
+        one
+        for one in (await fleet.checkpoints.listed() if start is not None else ())
+        if not Logged(one.revision, one.at, b"").is_after(start)
+    ]
+    base = await (fleet.checkpoints.load(usable[-1]) if usable else fleet.history.base())
+    end = await fleet.log.last_revision()
+    async with aclosing(live_facts(fleet, base.revision, end, base.inbox)) as facts:
+        return await work(Past(fleet.name, base, facts))

@@ -1,0 +1,213 @@
+"""A count of the room that workloads could find, which spares most hopeless searches.
+
+It errs only toward hope, so it changes no plan.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from dunnage.engine.model.amounts import charge
+from dunnage.engine.model.shape import Shape, terms_of
+from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask, RowNumbers, Rows
+from dunnage.engine.scoring.steps import Filter, filters, optional
+from dunnage.engine.scoring.steps.catalog import CONSTRAINTS
+from dunnage.engine.scoring.steps.own import OwnPipeline
+from dunnage.engine.state import State
+from dunnage_schemas.model import Group
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import WorkloadRecord
+
+# Any node, or those worth filling from a pool's node, or from another.
+Reach = Literal["any", "pooled", "unpooled"]
+
+# Each judges a node by that node alone, and never comes to pass it because workloads are added there.
+_LOCAL: tuple[Filter, ...] = (
+    filters.Readiness(),
+    filters.Selectors(),
+    filters.NodeAffinity(),
+    filters.Traits(),
+    filters.Taints(),
+    filters.Capacity(),
+    filters.MaxRequest(),
+    filters.Ports(),
+    filters.Groups(),
+)
+_BUILT_IN = (*map(type, CONSTRAINTS), *optional.BUILT_IN)
+# More nodes than this are plenty, and are not listed.
+_FEW = 256
+
+
+class Need(NamedTuple):
+    """The part of what a workload asks of a node that other nodes have no say in."""
+
+    shape: Shape
+    # The watermark counts.
+    soft: bool
+    reach: Reach
+
+
+def need_of(state: State, workload: WorkloadRecord, *, soft: bool = False, reach: Reach = "any") -> Need:
+    shape = Shape(
+        charge(workload),
+        terms_of(workload.selector),
+        workload.traits,
+        workload.forbidden_traits,
+        workload.tolerations,
+        workload.group and _binding(state, workload.group, workload.node),
+        node_affinity=workload.node_affinity,
+        ports=workload.ports,
+        tolerates_cordon=workload.tolerates_cordon,
+        tolerates_unready=workload.tolerates_unready,
+        daemon=workload.daemon,
+    )
+    return Need(shape, soft and not workload.ballast, reach)
+
+
+def _binding(state: State, group: Group, node: str | None) -> Group | None:
+    """Affinity binds a workload to where its group is, unless it or one beside it could lead the way."""
+    if group.policy != "affinity" or node is None:
+        return group if group.policy == "anti-affinity" else None
+    here = {one: count for one, count in state.accounts.of(node).members.items() if one.name == group.name}
+    alone = sum(here.values()) == 1 and len(state.accounts.group_nodes.of(group.name)) == 1
+    return None if alone or any(one.policy != "affinity" for one in here) else group
+
+
+def has_plug_in_filters(state: State) -> bool:
+    """Nothing is known of what those depend on."""
+    steps = state.pipeline.filters
+    if len(steps) == len(CONSTRAINTS):
+        return False
+    named = (step.filters.values() if isinstance(step, OwnPipeline) else [(step,)] for step in steps)
+    return not all(isinstance(one, _BUILT_IN) for lists in named for each in lists for one in each)
+
+
+def within(state: State, reach: Reach, rows: Rows = EVERY_ROW) -> Mask:
+    """A pool's node may unload onto any node in use or outside the pools; another only onto its like."""
+    nodes, pools = state.columns, frozenset(state.pools)
+    if reach == "any":
+        return nodes.present[rows]
+    fixed = nodes.where(("unpooled", pools), lambda node: node.pool not in pools, rows)
+    in_use: Mask = nodes.population[rows] > 0
+    return in_use | fixed if reach == "pooled" else in_use & fixed
+
+
+def drained(nodes: Columns, rows: Rows = EVERY_ROW) -> Mask:
+    return nodes.where("drained", lambda node: node.drain is not None, rows)
+
+
+def free(nodes: Columns, resource: str, rows: Rows, *, soft: bool = False) -> Ints:
+    column = nodes.resource(resource)
+    room = column.limit[rows] - column.reserved[rows]
+    if soft:
+        room = np.minimum(room, column.watermark[rows] - column.load[rows])
+    return room.clip(0)
+
+
+class Room:
+    """The room on some rows. It holds until the state changes."""
+
+    def __init__(self, state: State, rows: Rows = EVERY_ROW) -> None:
+        self._state, self._nodes, self._among = state, state.columns, rows
+        self._free: dict[tuple[str, bool], Ints] = {}
+        self._within: dict[Reach, Mask] = {}
+        self._has_size: dict[tuple[Resources, bool, Reach], bool] = {}
+        self._takers: dict[Need, frozenset[int] | None] = {}
+
+    def meets(self, need: Need) -> bool:
+        self._nodes.refresh()
+        return self._may_hold(need.shape.charge, need.soft, need.reach) and self._few(need) != frozenset()
+
+    def shortage(
+        self, node: str, workloads: Sequence[WorkloadRecord], *, soft: bool, reach: Reach = "any"
+    ) -> list[Need]:
+        """Needs of these workloads of a node that the others cannot all meet. With none, there is hope."""
+        state = self._state
+        self._nodes.refresh()
+        if large := [
+            one for one in workloads if not self._may_hold(charge(one), soft and not one.ballast, reach)
+        ]:
+            # The largest is the least likely to find room after the next change.
+            largest = max(large, key=lambda one: tuple(charge(one).items()))
+            return [need_of(state, largest, soft=soft, reach=reach)]
+        counts = Counter(need_of(state, one, soft=soft, reach=reach) for one in workloads)
+        # What has as many nodes to choose from as there are workloads finds one that the others left alone.
+        own = {self._nodes.row_of.get(node)}
+        listed = ((need, rows - own) for need in counts if (rows := self._few(need)) is not None)
+        scarce = {need: rows for need, rows in listed if len(rows) < len(workloads)}
+        for rows in sorted({*scarce.values(), frozenset().union(*scarce.values())}, key=len):
+            confined = {need: counts[need] for need in scarce if scarce[need] <= rows}
+            if confined and not (rows and self._may_share(rows, confined)):
+                return list(confined)
+        return []
+
+    def _may_share(self, rows: Collection[int], counts: Mapping[Need, int]) -> bool:
+        """Whether the rows have the sum of what is needed, and enough slots of each size."""
+        soft, total = all(need.soft for need in counts), Counter[str]()
+        sizes = [(dict(need.shape.charge.items()), count) for need, count in counts.items()]
+        for size, count in sizes:
+            total.update({name: amount * count for name, amount in size.items()})
+        left = [{name: self._free_of(name, soft).item(row) for name in total} for row in rows]
+        if any(sum(one[name] for one in left) < amount for name, amount in total.items()):
+            return False
+        for need, count in counts.items():
+            group = need.shape.group
+            if group and group.policy == "anti-affinity" and count > group.max_per_node * len(rows):
+                return False
+        smallest = {name: min(size.get(name, 0) for size, _ in sizes) for name in total}
+        for least in (smallest, *(size for size, _ in sizes)):
+            asked = [(name, amount) for name, amount in least.items() if amount]
+            needed = sum(count for size, count in sizes if all(size.get(n, 0) >= a for n, a in asked))
+            if asked and sum(min(one[name] // amount for name, amount in asked) for one in left) < needed:
+                return False
+        return True
+
+    def _free_of(self, resource: str, soft: bool) -> Ints:
+        if (resource, soft) not in self._free:
+            self._free[resource, soft] = free(self._nodes, resource, self._among, soft=soft)
+        return self._free[resource, soft]
+
+    def _holding(self, size: Resources, soft: bool, reach: Reach) -> Mask:
+        if reach not in self._within:
+            self._within[reach] = within(self._state, reach, self._among)
+        fits = self._within[reach]
+        for name, amount in size.items():
+            fits = fits & (self._free_of(name, soft) >= amount)
+        return fits
+
+    def _may_hold(self, size: Resources, soft: bool, reach: Reach) -> bool:
+        if (known := self._has_size.get((size, soft, reach))) is None:
+            known = self._has_size[size, soft, reach] = bool(self._holding(size, soft, reach).any())
+        return known
+
+    def _few(self, need: Need) -> frozenset[int] | None:
+        """The places among the rows of those that meet a need, unless they are plenty."""
+        if need not in self._takers:
+            fits = self._holding(need.shape.charge, need.soft, need.reach)
+            for step in _LOCAL:
+                passed = step.passes(self._nodes, need.shape, self._among)
+                if passed is not None and not (fits := fits & passed).any():
+                    break
+            few = np.count_nonzero(fits) <= _FEW
+            self._takers[need] = frozenset(fits.nonzero()[0].tolist()) if few else None
+        return self._takers[need]
+
+
+def met_on(state: State, needs: Iterable[Need], rows: RowNumbers) -> Iterator[Need]:
+    """The needs that one of a few rows meets."""
+    nodes = state.columns
+    rows = rows[~drained(nodes, rows)]
+    if not len(rows):
+        return iter(())
+    most = {
+        soft: {name: free(nodes, name, rows, soft=soft).max().item() for name in nodes.resources}
+        for soft in (False, True)
+    }
+    small = (
+        need
+        for need in needs
+        if all(amount <= most[need.soft].get(name, 0) for name, amount in need.shape.charge.items())
+    )
+    return filter(Room(state, rows).meets, small)

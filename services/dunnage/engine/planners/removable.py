@@ -1,0 +1,77 @@
+"""Which nodes may be given up to save cost, as far as the nodes themselves and their pools are concerned."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import numpy as np
+
+from dunnage.engine.planners.feasibility import drained
+from dunnage.engine.rules.pool_size import has_settled, timers_of
+from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask
+from dunnage.engine.state import State
+from dunnage_schemas.records import NodeRecord, PoolRecord
+
+_KEEP = "it is marked to be kept"
+_FAULT = "it or one of its workloads could not be read"
+
+
+def in_pool(nodes: Columns, pool: str) -> Mask:
+    return nodes.where(("pool", pool), lambda node: node.pool == pool, EVERY_ROW)
+
+
+def kept(state: State, now: datetime, *, occupied: bool) -> Iterator[tuple[str, Mask]]:
+    """The nodes that have to stay, under words that can follow "because".
+
+    One that is occupied is emptied only below `useBelow`, and not just after its pool has grown.
+    """
+    nodes = state.columns
+    yield _KEEP, nodes.where("kept", lambda node: node.keep, EVERY_ROW)
+    yield _FAULT, nodes.where("faulty", lambda node: bool(node.fault), EVERY_ROW)
+    use = nodes.use()
+    for name, pool in state.pools.items():
+        members = in_pool(nodes, name)
+        if reason := _why_no_slack(state, pool, occupied):
+            yield reason, members
+        elif occupied and not has_settled(state, pool, now):
+            yield f"its pool {name} is growing, or has just grown", members
+        elif occupied:
+            least = timers_of(state, pool).use_below
+            yield (
+                f"at least {least:.0%} of it is used, which is its pool's useBelow",
+                members & (use >= least),
+            )
+
+
+def dispensable(state: State, now: datetime, *, occupied: bool) -> Mask:
+    """The open nodes that are not `kept`."""
+    rows = state.columns.present & ~drained(state.columns)
+    for _, staying in kept(state, now, occupied=occupied):
+        rows = rows & ~staying
+    return rows
+
+
+def why_stay(state: State, node: NodeRecord, now: datetime) -> str | None:
+    """Why one of the `dispensable` nodes cannot go after all, as the plan so far leaves its pool."""
+    if state.status.paused:
+        return "the fleet is paused"
+    if state.braked:
+        return "removals are held"
+    if node.spared_at and now - node.spared_at < state.policy.moves.cool_down:
+        return "an operator has just undrained it, or its removal has just failed"
+    if (pool := state.pools.get(node.pool or "")) is None:
+        return None
+    if node.joining_since and now - node.joining_since < timers_of(state, pool).provision_timeout:
+        return "it is still joining"
+    return _why_no_slack(state, pool, occupied=not state.accounts.of(node.name).empty)
+
+
+def _why_no_slack(state: State, pool: PoolRecord, occupied: bool) -> str | None:
+    if pool.fault:
+        return f"its pool {pool.name} cannot be resized for now"
+    if not pool.min:
+        return None
+    nodes = state.columns
+    staying = in_pool(nodes, pool.name) & ~drained(nodes)
+    # Emptying one more is no gain while those that are empty already use up the pool's slack.
+    count = np.count_nonzero(staying & (nodes.population > 0) if occupied else staying)
+    return None if count > pool.min else f"its pool {pool.name} would fall below its min"

@@ -1,0 +1,69 @@
+"""What Dunnage itself sets on a node: drains and pack-left marks."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules.mobility import planned_in
+from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeReopened
+from dunnage_schemas.proposals import Close, Reopen, SetMarks
+from dunnage_schemas.records import Drain, NodeRecord
+
+
+def _known(state: State, name: str) -> NodeRecord:
+    if name not in state.nodes:
+        raise Refused("there is no such node")
+    return state.nodes[name]
+
+
+def _closed(node: NodeRecord, drain: Drain) -> NodeClosed:
+    changes = Changes(nodes={node.name: replace(node, drain=drain)})
+    return NodeClosed(node=node.name, by=drain.by, reason=drain.reason, changes=changes)
+
+
+def reopened(node: NodeRecord, reason: str, spared_at: datetime | None) -> NodeReopened:
+    record = replace(node, drain=None, removing=False, spared_at=spared_at)
+    return NodeReopened(node=node.name, reason=reason, changes=Changes(nodes={node.name: record}))
+
+
+def drain(state: State, name: str) -> Facts:
+    """Draining a node again ends the waits of the workloads whose moves have failed."""
+    node = _known(state, name)
+    moves = (state.moves[move_id] for move_id in state.moves_by_node.of(name))
+    failed = (planned_in(move) for move in moves if move.source == name and move.state == "failed")
+    order = Drain(by="operator", reason="an operator drains it", retries_after=max(failed, default=0))
+    if not node.removing and node.drain != order:
+        yield _closed(node, order)
+
+
+def undrain(state: State, name: str, now: datetime) -> Facts:
+    node = _known(state, name)
+    if node.drain:
+        yield reopened(node, "an operator undrained it", None if node.drain.by == "operator" else now)
+
+
+def close(state: State, proposal: Close) -> Facts:
+    node = _known(state, proposal.node)
+    if state.status.paused:
+        raise Refused("the fleet is paused")
+    if state.braked:
+        raise Refused(f"removals are held: {state.braked}")
+    if node.drain or node.keep or state.accounts.of(node.name).incoming:
+        raise Refused("the node is already closed, is to be kept, or is a move's destination")
+    yield _closed(node, proposal.drain)
+
+
+def reopen(state: State, proposal: Reopen) -> Facts:
+    node = _known(state, proposal.node)
+    if node.drain is None or node.drain.by != proposal.by or node.removing:
+        raise Refused(f"the node is not held closed by the {proposal.by}")
+    yield reopened(node, proposal.reason, None)
+
+
+def set_marks(state: State, proposal: SetMarks) -> Facts:
+    node = _known(state, proposal.node)
+    if node.marks != proposal.marks:
+        changes = Changes(nodes={node.name: replace(node, marks=proposal.marks)})
+        yield NodeMarked(node=node.name, marks=proposal.marks, changes=changes)

@@ -1,0 +1,115 @@
+"""A decision with its reasons: the winner's scores, what each filter removed, and the nearest miss."""
+
+from collections.abc import Iterator, Mapping
+from math import isfinite
+
+import numpy as np
+
+from dunnage.engine.model.shape import Shape
+from dunnage.engine.model.stopwatch import Stopwatch
+from dunnage.engine.scoring.columns import Mask, Scores
+from dunnage.engine.scoring.pipeline import Pipeline
+from dunnage.engine.scoring.ranking import Ranking
+from dunnage.engine.scoring.steps.filters import Capacity, lacking
+from dunnage_schemas.records import Explanation, Filtered, Miss, Ranked
+
+_MAX_REASON = 1000
+
+
+def decide(
+    pipeline: Pipeline,
+    workload: str,
+    shape: Shape,
+    *,
+    lean: float = 0,
+    shunned: Mapping[str, Mask] = {},
+    stopwatch: Stopwatch | None = None,
+) -> Explanation:
+    """Choose the best node and say why. A move's `shunned` rows are under words that follow a count."""
+    lap = stopwatch.lap if stopwatch and stopwatch.start() else None
+    explanation = explained(pipeline, workload, shape, pipeline.rank(shape, lap=lap), lean, shunned)
+    if stopwatch:
+        stopwatch.stop()
+    return explanation
+
+
+def explained(
+    pipeline: Pipeline,
+    workload: str,
+    shape: Shape,
+    ranking: Ranking,
+    lean: float = 0,
+    shunned: Mapping[str, Mask] = {},
+) -> Explanation:
+    filtered = [Filtered(filter=one.step.name, removed=one.removed) for one in ranking.removals]
+    totals, passed = ranking.totals.copy(), len(ranking.rows)
+    unsuited = []
+    for words, rows in shunned.items():
+        hit = rows[ranking.rows]
+        if count := int(np.count_nonzero(totals[hit] != -np.inf)):
+            totals[hit], passed = -np.inf, passed - count
+            unsuited.append(f"{count} {words}")
+    if unsuited:
+        filtered.append(Filtered(filter="destination", removed=len(ranking.rows) - passed))
+    winner, miss = _take_best(pipeline, ranking, totals, lean), _nearest_miss(pipeline, shape, ranking)
+    if winner:
+        reason = f"{passed} of {ranking.nodes} nodes fit, and {winner.node} scored highest"
+    elif shape.blocked:
+        reason, miss = shape.blocked, None
+    else:
+        reason = _refusal(ranking.nodes, [*_causes(pipeline, shape, ranking), *unsuited], miss)
+    return Explanation(
+        workload=workload,
+        reason=reason,
+        pipeline=pipeline.name,
+        nodes=ranking.nodes,
+        filters=tuple(filtered),
+        winner=winner,
+        runner_up=_take_best(pipeline, ranking, totals, 0) if passed > 1 else None,
+        nearest_miss=miss,
+    )
+
+
+def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, lean: float) -> Ranked | None:
+    place = pipeline.best(ranking, totals, lean)
+    if place is None:
+        return None
+    totals[place] = -np.inf
+    return standing(pipeline, ranking, place)
+
+
+def standing(pipeline: Pipeline, ranking: Ranking, place: int) -> Ranked:
+    row = ranking.rows.item(place)
+    # These have single precision, and are read as the shortest decimals that stand for them.
+    parts = [(name, float(str(part[row]))) for name, part in ranking.cached_parts.items() if part.item(row)]
+    parts += [(name, part.item(place)) for name, part in ranking.parts.items()]
+    scores = {name: round(float(part), 6) for name, part in sorted(parts) if part}
+    if not all(map(isfinite, scores.values())):
+        raise pipeline.unusable_score()
+    return Ranked(node=pipeline.nodes.name(row), score=round(ranking.totals.item(place), 6), scores=scores)
+
+
+def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Miss | None:
+    """The node that got furthest through the filters and, if it lacks only room, lacks the least."""
+    if not ranking.removals:
+        return None
+    nodes, step, rows = pipeline.nodes, ranking.removals[-1].step, ranking.removals[-1].rows
+    if not isinstance(step, Capacity):
+        return Miss(node=nodes.name(nodes.by_name(rows)), filter=step.name)
+    gaps = ranking.gaps.take(rows)
+    row = nodes.by_name(rows[gaps == gaps[gaps.argmin()]])
+    return Miss(node=nodes.name(row), filter=step.name, short=lacking(nodes, shape, row))
+
+
+def _causes(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Iterator[str]:
+    for removal in ranking.removals:
+        for text, hit in removal.step.causes(pipeline.nodes, shape, removal.rows):
+            if count := removal.removed if hit is None else int(np.count_nonzero(hit)):
+                yield f"{count} {text}"
+
+
+def _refusal(nodes: int, causes: list[str], miss: Miss | None) -> str:
+    if not nodes:
+        return "the fleet has no nodes"
+    reason = f"0 of {nodes} nodes fit: {', '.join(causes)}"[:_MAX_REASON]
+    return f"{reason}; the nearest, {miss.node}, lacks {miss.short}" if miss and miss.short else reason

@@ -1,0 +1,66 @@
+"""What a filter and a weigher are. This is the interface for plug-ins too.
+
+Results are cached per shape and recomputed only for the nodes that changed. So a step's result for a node
+may depend on nothing but that node's record and account, the shape, the policy and the step's `context`.
+A step's fields are its parameters. `rows` may include spare rows, whose results are ignored.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from dunnage.engine.model.shape import Shape
+from dunnage.engine.scoring.columns import Columns, Mask, Rows, Scores
+
+# What of a shape a step reads: its charge, `migratable`, `alone` and `is_spread`; its group; or anything.
+Basis = Literal["size", "group", "shape"]
+
+
+class Named(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    """Something that a policy names, with its parameters as fields."""
+
+    name: ClassVar[str]
+
+
+class PipelineStep(Named, frozen=True):
+    # None for a step that is run anew for each decision, since it is quick or has caches of its own.
+    cached_by: ClassVar[Basis | None] = "shape"
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        """Whatever else in the fleet the result depends on. When it changes, every row is judged again."""
+        return None
+
+    @classmethod
+    def has_context(cls) -> bool:
+        return cls.context is not PipelineStep.context
+
+
+class Filter(PipelineStep, frozen=True):
+    """A hard constraint."""
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        """Which of the rows may take the workload. None means all."""
+        raise NotImplementedError
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Iterable[tuple[str, Mask | None]]:
+        """Why these rows failed: words to follow a count of nodes, and the rows meant (None for all)."""
+        return [(f"refused by {self.name}", None)]
+
+    def trusts(self, stranger: str) -> bool:
+        """Whether a node that another scheduler offers, and of which only the name is known, may pass."""
+        return True
+
+
+class Weigher(PipelineStep, frozen=True):
+    """A preference. Higher is better, and a range of about one sits well beside the built-in ones."""
+
+    # Its scores compare the nodes that passed the filters, so `rows` are always exactly those.
+    relative: ClassVar[bool] = False
+    # Its scores are whole levels, of any number. A level outweighs the other weighers where their totals
+    # differ by less than its multiplier, and all levels together give way to any greater difference.
+    yielding: ClassVar[bool] = False
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        """A score for each of the rows. None means zero for all."""
+        raise NotImplementedError

@@ -1,0 +1,30 @@
+"""Makes a workload's own pipeline count wherever it is placed or moved."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from dunnage.engine.model.shape import Shape
+from dunnage.engine.scoring.columns import Columns, Mask, Rows
+from dunnage.engine.scoring.steps import Filter
+from dunnage.engine.scoring.steps.filters import Causes, every
+
+
+class OwnPipeline(Filter, frozen=True):
+    """Runs the filters of the pipeline that a workload names, if the policy has one of that name."""
+
+    name = "own-pipeline"
+    filters: dict[str | None, tuple[Filter, ...]]
+
+    def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
+        masks = (step.passes(nodes, shape, rows) for step in self.filters.get(shape.pipeline, ()))
+        return every(mask for mask in masks if mask is not None)
+
+    def context(self, nodes: Columns, shape: Shape) -> Hashable:
+        return tuple(step.context(nodes, shape) for step in self.filters.get(shape.pipeline, ()))
+
+    def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
+        for step in self.filters.get(shape.pipeline, ()):
+            passed = step.passes(nodes, shape, rows)
+            if passed is not None and not np.all(passed):
+                yield f"refused by {step.name}", ~passed

@@ -1,0 +1,327 @@
+"""A fleet at one revision: its tables of records, and the indexes derived from them.
+
+Every change goes through `put`, which keeps the indexes true and, inside a speculation, notes how to undo
+itself. The order of a table's keys depends on its history, so no decision may rest on it.
+"""
+
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from weakref import ref
+
+from msgspec.structs import astuple
+
+from dunnage.engine.model.amounts import charge, is_leaving, limits, resource_names
+from dunnage.engine.model.indexes import Index, count
+from dunnage.engine.model.matching import tags_of
+from dunnage.engine.model.policies import in_force
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.pipeline import Pipeline
+from dunnage.engine.state.explanations import Explanations
+from dunnage.engine.state.interning import Interner
+from dunnage.engine.state.journal import Journal
+from dunnage.engine.usage.accounts import Accounts
+from dunnage.engine.usage.backlog import Backlog
+from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
+from dunnage_schemas.model import Metric, Template
+from dunnage_schemas.policy import Policy
+from dunnage_schemas.proposals import Note
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import (
+    HeldRemoval,
+    Move,
+    NodeRecord,
+    PoolRecord,
+    Status,
+    Tombstone,
+    WorkloadRecord,
+)
+
+_NO_STATUS = Status()
+
+
+@dataclass(slots=True)
+class Speculation:
+    # What it takes to abandon it: the records that were replaced, and the state's counters.
+    undo: list[tuple[str, str, Any]]
+    counters: tuple[int, int, int, int]
+    committed: bool = False
+
+    def commit(self) -> None:
+        """Keep the changes when the block ends. An enclosing speculation can still abandon them."""
+        self.committed = True
+
+
+class State:
+    def __init__(self) -> None:
+        self.revision = 0
+        # The inbox sequence up to which events have been judged.
+        self.inbox = 0
+        # Each counts the changes of one kind that were not abandoned: those that could make room for a
+        # waiting workload, and those to a node record or the policy.
+        self.easings = 0
+        self.refits = 0
+
+        self.nodes: dict[str, NodeRecord] = {}
+        self.workloads: dict[str, WorkloadRecord] = {}
+        self.explanations = Explanations()
+        self.moves: dict[str, Move] = {}
+        self.pools: dict[str, PoolRecord] = {}
+        self.metrics: dict[str, Metric] = {}
+        self.notes: dict[str, Note] = {}
+        self.tombstones: dict[str, Tombstone] = {}
+        self.receipts: dict[str, datetime] = {}
+        self.removals: dict[str, HeldRemoval] = {}
+        self.tables: dict[str, MutableMapping[str, Any]] = {name: vars(self).get(name, {}) for name in TABLES}
+
+        self.accounts = Accounts(self.workloads)
+        self.backlog = Backlog()
+        # Workloads that are `placed`, `expected`, `resizing` (wish differs from grant), `granted`
+        # (unconfirmed), `restless` (always to be moved) or `detached` (so that a successor starts).
+        self.flagged = Index[str]()
+        self.workloads_by_lineage = Index[str]()
+        self.nodes_by_pool = Index[str]()
+        self.nodes_by_drainer = Index[str]()
+        self.nodes_by_rejected = Index[str]()
+        self.moves_by_state = Index[str]()
+        self.moves_by_workload = Index[str]()
+        # Each is under its source and its destination.
+        self.moves_by_node = Index[str]()
+        self.metrics_by_owner = Index[tuple[str, str]]()
+        self.notes_by_worker = Index[str]()
+        # The names of the objects whose removal is held, by their kind and whether an event named them.
+        self.held = Index[tuple[str, bool]]()
+        # How many devices the nodes have, and on how many each workload is recorded, in all.
+        self.devices_offered = self.devices_held = 0
+
+        self._columns = Columns(self.nodes, self.accounts)
+        self._sharing = Interner(self.nodes, self.workloads)
+        self._pipelines: dict[str | None, Pipeline] = {}
+        self._undo: list[tuple[str, str, Any]] | None = None
+        self._journal: ref[Journal] | None = None
+
+    @property
+    def status(self) -> Status:
+        status: Status = self.tables["status"].get(CURRENT, _NO_STATUS)
+        return status
+
+    @property
+    def policy(self) -> Policy:
+        """The fleet's own policy, with what other sources add to it."""
+        return self._columns.policy
+
+    @property
+    def resource_names(self) -> dict[str, int]:
+        """How many nodes and pool templates name each resource."""
+        return self._columns.known_resources
+
+    @property
+    def columns(self) -> Columns:
+        self._columns.refresh()
+        return self._columns
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The policy's pipeline, over this state's nodes."""
+        return self.pipeline_named(None)
+
+    def pipeline_named(self, name: str | None) -> Pipeline:
+        """Any pipeline that the policy can name. Raises `UnknownStep`."""
+        if name not in self._pipelines:
+            self._pipelines[name] = Pipeline(self._columns, name)
+        return self._pipelines[name]
+
+    @property
+    def undecidable(self) -> str | None:
+        """Why no decision may be made now, if so."""
+        status = self.status
+        if status.syncs or not status.synced:
+            return "the fleet is syncing"
+        return f"the fleet is stale: nothing was heard for {status.stale_after}" if status.stale else None
+
+    @property
+    def braked(self) -> str | None:
+        """Why removals are in doubt, so that no pool may shrink, if they are."""
+        return " and ".join(brake.reason for _, brake in sorted(self.status.brakes.items())) or None
+
+    def journal(self) -> Journal:
+        journal = self._journal() if self._journal else None
+        if journal is None:
+            self._journal = ref(journal := Journal(self.tables))
+        return journal
+
+    def active_moves(self) -> list[Move]:
+        ids = (*self.moves_by_state.of("planned"), *self.moves_by_state.of("running"))
+        return [self.moves[move_id] for move_id in sorted(ids)]
+
+    def over_budget(self, node: NodeRecord) -> list[str]:
+        """The resources of which more is reserved on a node, or on one of its devices, than there is."""
+        account, offered = self.accounts.of(node.name), limits(node)
+        over = {name for name, amount in account.reserved.items() if amount > offered.get(name, 0)}
+        for (name, number), used in account.devices.items():
+            if used > WHOLE or number >= node.devices.get(name, number + 1):
+                over.add(name)
+        return sorted(over)
+
+    def apply(self, fact: Fact) -> None:
+        """Advance by one revision. The ledger, mirrors and replay all fold the log with this."""
+        self.revision += 1
+        self.inbox = fact.inbox
+        self.change(fact.changes)
+        if fact.explanation:
+            self.keep("explanations", fact.explanation.workload, fact.explanation)
+
+    def change(self, changes: Changes) -> None:
+        for table, records in zip(TABLES, astuple(changes), strict=True):
+            if records:
+                for key, record in records.items():
+                    self.keep(table, key, record)
+
+    def keep(self, table: str, key: str, record: Any) -> None:
+        """Like `put`, for a record that is there to stay, and so is worth making small."""
+        if table == "explanations":
+            key = self._sharing.name(key)
+        elif table == "workloads" and record is not None:
+            self._sharing.enter(key, record)
+        elif table == "nodes" and record is not None:
+            self._sharing.enter_node(record)
+        self.put(table, key, record)
+
+    def put(self, table: str, key: str, record: Any) -> None:
+        """Store a record, or with None delete it."""
+        old = self._replace(table, key, record)
+        if self._undo is not None:
+            self._undo.append((table, key, old))
+        if table in ("nodes", "policy"):
+            self.easings += 1
+            self.refits += 1
+        elif table == "workloads" and _eases(old, record):
+            self.easings += 1
+
+    @contextmanager
+    def speculation(self) -> Iterator[Speculation]:
+        """Try changes, which vanish at the end of the block unless committed. Blocks can be nested."""
+        outer = self._undo
+        undo = self._undo = []
+        speculation, ended = Speculation(undo, (self.revision, self.inbox, self.easings, self.refits)), False
+        try:
+            yield speculation
+            ended = True
+        finally:
+            self._undo = outer
+            if not (ended and speculation.committed):
+                for table, key, old in reversed(undo):
+                    self._replace(table, key, old)
+                self.revision, self.inbox, self.easings, self.refits = speculation.counters
+            elif outer is not None:
+                outer.extend(undo)
+
+    def keep_so_far(self, speculation: Speculation) -> None:
+        """Keep what the outermost speculation has changed until now, whatever becomes of the rest of it."""
+        speculation.undo.clear()
+        speculation.counters = self.revision, self.inbox, self.easings, self.refits
+
+    def _replace(self, table: str, key: str, record: Any) -> Any:
+        records, index = self.tables[table], _INDEXERS.get(table)
+        old = records.get(key)
+        if self._journal and (journal := self._journal()):
+            journal.before_write(table, key, old)
+        if index and old is not None:
+            index(self, key, old, False)
+        if record is None:
+            records.pop(key, None)
+        else:
+            records[key] = record
+            if index:
+                index(self, key, record, True)
+        if table == "policy":
+            self._pipelines = {}
+            self._columns.follow(in_force(records))
+        return old
+
+    def _index_node(self, name: str, node: NodeRecord, present: bool) -> None:
+        self._columns.enter(name, present)
+        self._index_offer(node, present)
+        self.devices_offered += sum(node.devices.values()) * (1 if present else -1)
+        self.nodes_by_pool.file(node.pool, name, present)
+        self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
+        for owner in node.rejections:
+            self.nodes_by_rejected.file(owner, name, present)
+
+    def _index_pool(self, _name: str, pool: PoolRecord, present: bool) -> None:
+        self._index_offer(pool.template, present)
+
+    def _index_offer(self, offer: Template, present: bool) -> None:
+        for resource in resource_names(offer):
+            count(self.resource_names, resource, 1 if present else -1)
+
+    def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
+        if workload.devices:
+            self.devices_held += sum(map(len, workload.devices.values())) * (1 if present else -1)
+        self.workloads_by_lineage.file(workload.lineage, name, present)
+        self.accounts.neighbours.enter(workload, 1 if present else -1)
+        self.accounts.mix.enter(workload, 1 if present else -1)
+        self.accounts.selections.enter(workload, 1 if present else -1)
+        for node in (workload.node, workload.target):
+            if node is not None:
+                self.accounts.enter(workload, node, 1 if present else -1)
+                self._columns.touch(node)
+        if workload.node is None:
+            if workload.state != "departed":
+                (self.backlog.add if present else self.backlog.remove)(workload)
+            return
+        if workload.state in ("placed", "expected"):
+            self.flagged.file(workload.state, name, present)
+        if workload.reserved is not None and workload.reserved != workload.requests and not workload.foreign:
+            self.flagged.file("resizing", name, present)
+        if workload.held is not None:
+            self.flagged.file("granted", name, present)
+        if workload.always_migrate:
+            self.flagged.file("restless", name, present)
+        if workload.detached_for:
+            self.flagged.file("detached", name, present)
+
+    def _index_move(self, move_id: str, move: Move, present: bool) -> None:
+        self.moves_by_state.file(move.state, move_id, present)
+        self.moves_by_workload.file(move.holder, move_id, present)
+        for node in (move.source, move.to):
+            self.moves_by_node.file(node, move_id, present)
+
+    def _index_metric(self, key: str, metric: Metric, present: bool) -> None:
+        if metric.workload:
+            self.metrics_by_owner.file(("workload", metric.workload), key, present)
+        elif metric.node:
+            self.metrics_by_owner.file(("node", metric.node), key, present)
+            self._columns.measure(metric.node, metric, present)
+
+    def _index_note(self, key: str, note: Note, present: bool) -> None:
+        self.notes_by_worker.file(note.worker, key, present)
+
+    def _index_removal(self, _key: str, removal: HeldRemoval, present: bool) -> None:
+        self.held.file((removal.kind, removal.named), removal.name, present)
+
+
+# Not bound to a state, which would then be part of a cycle, and outlive its use by much.
+_INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
+    "nodes": State._index_node,
+    "workloads": State._index_workload,
+    "pools": State._index_pool,
+    "moves": State._index_move,
+    "metrics": State._index_metric,
+    "notes": State._index_note,
+    "removals": State._index_removal,
+}
+
+
+def _eases(old: WorkloadRecord | None, new: WorkloadRecord | None) -> bool:
+    """Whether a change to one workload could let another be placed. An arrival may, by affinity or spread."""
+    if old is None or not (old.node or old.target):
+        return bool(new and (new.node or new.target))
+    return new is None or _footprint(new) != _footprint(old)
+
+
+def _footprint(workload: WorkloadRecord) -> tuple[object, ...]:
+    where = workload.node, workload.target, workload.devices, workload.ports, is_leaving(workload)
+    return where, charge(workload), workload.group, workload.peer_affinity, tags_of(workload)

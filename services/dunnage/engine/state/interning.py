@@ -1,0 +1,75 @@
+"""Has the records of nodes and workloads share their equal parts, which halves what a large fleet takes."""
+
+from collections.abc import Hashable, Mapping
+from operator import attrgetter
+from typing import Any
+
+from msgspec.structs import force_setattr
+
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
+
+# The replicas of a service have the same. Each map here has only text in it, so equal ones are written alike.
+_COMMON_MAPS = ("labels", "project_labels", "selector")
+_COMMON_VALUES = (
+    "project",
+    "service",
+    "group",
+    "tolerations",
+    "traits",
+    "node_affinity",
+    "peer_affinity",
+    "spread",
+)
+_OWN_MAPS = ("devices", "target_devices", "overcommit", "details")
+_common_maps, _common_values, _own_maps = (
+    attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
+)
+_NODE_MAPS = (
+    "devices",
+    "overcommit",
+    "annotations",
+    "marks",
+    "overcommit_before",
+    "overcommit_due",
+    "rejections",
+)
+_MIN_PARTS = 1024
+_EMPTY: Mapping[str, Any] = {}
+
+
+class Interner:
+    def __init__(self, nodes: Mapping[str, NodeRecord], workloads: Mapping[str, WorkloadRecord]) -> None:
+        self._nodes, self._workloads = nodes, workloads
+        self._parts: dict[Hashable, Any] = {}
+
+    def name(self, key: str) -> str:
+        """The copy of a name that its workload's record has."""
+        stored = self._workloads.get(key)
+        return stored.name if stored else key
+
+    def enter_node(self, node: NodeRecord) -> None:
+        for field in _NODE_MAPS:
+            if not getattr(node, field):
+                force_setattr(node, field, _EMPTY)
+
+    def enter(self, key: str, workload: WorkloadRecord) -> None:
+        """Swap its parts for equal ones. Nobody can tell, since records are never changed."""
+        if workload.name == key:
+            force_setattr(workload, "name", self.name(key))
+        if workload.node is None:
+            return
+        if node := self._nodes.get(workload.node):
+            force_setattr(workload, "node", node.name)
+        parts = self._parts
+        if len(parts) > max(_MIN_PARTS, len(self._workloads) // 8):
+            parts.clear()
+        for field, one in zip(_COMMON_MAPS, _common_maps(workload), strict=True):
+            force_setattr(workload, field, parts.setdefault((dict, *one.items()), one) if one else _EMPTY)
+        for field, value in zip(_COMMON_VALUES, _common_values(workload), strict=True):
+            if value:
+                force_setattr(workload, field, parts.setdefault(value, value))
+        for resource, numbers in workload.devices.items():
+            workload.devices[resource] = parts.setdefault(numbers, numbers)
+        for field, one in zip(_OWN_MAPS, _own_maps(workload), strict=True):
+            if not one:
+                force_setattr(workload, field, _EMPTY)

@@ -1,0 +1,1 @@
+"""Totals and indexes over the workloads and reservations, which the state keeps up with every change."""

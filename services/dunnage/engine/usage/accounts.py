@@ -1,0 +1,116 @@
+"""Each node's running totals. They are derived from the workload records, and always equal a recount."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dunnage.engine.model.amounts import charge, is_leaving, unmet
+from dunnage.engine.model.indexes import Index, count
+from dunnage.engine.usage.neighbours import Neighbours
+from dunnage.engine.usage.selections import Selections
+from dunnage.engine.usage.workload_profile import WorkloadProfiles
+from dunnage_schemas.limits import MAX_DEVICES
+from dunnage_schemas.model import Group
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import WorkloadRecord
+
+# Most nodes' sets of daemons and arrivals are empty, and share this one.
+_NOBODY = frozenset[str]()
+
+
+def _count_all(counts: dict[str, int], amounts: Mapping[str, int], sign: int) -> None:
+    for resource, amount in amounts.items():
+        count(counts, resource, sign * amount)
+
+
+@dataclass(slots=True)
+class Account:
+    """One node's totals. No dict holds a zero."""
+
+    # The workloads whose `node` this is, daemons apart, and those whose move ends here.
+    residents: set[str] = field(default_factory=set)
+    daemons: frozenset[str] = _NOBODY
+    incoming: frozenset[str] = _NOBODY
+    # How many of them are migratable.
+    movable: int = 0
+    # The charges of them all. It exceeds the node's limit only through overload that was observed.
+    reserved: dict[str, int] = field(default_factory=dict)
+    # The part of `reserved` that is leaving.
+    migrating: dict[str, int] = field(default_factory=dict)
+    # What the workloads that are not leaving wish for beyond their charge.
+    unmet: dict[str, int] = field(default_factory=dict)
+    # The part of `reserved` that is ballast, and not leaving.
+    ballast: dict[str, int] = field(default_factory=dict)
+    # Thousandths in use, by resource and device number.
+    devices: dict[tuple[str, int], int] = field(default_factory=dict)
+    # Members here by the group as each of them states it, and those of them that are not leaving by name.
+    members: dict[Group, int] = field(default_factory=dict)
+    staying: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def empty(self) -> bool:
+        return not self.residents and not self.incoming
+
+    @property
+    def names(self) -> set[str]:
+        return self.residents | self.daemons | self.incoming
+
+    def load(self, resource: str) -> int:
+        """What the watermark is compared with: what will stay, at the size that it wishes."""
+        staying = self.reserved.get(resource, 0) - self.migrating.get(resource, 0)
+        return staying - self.ballast.get(resource, 0) + self.unmet.get(resource, 0)
+
+    def member_count(self, group: str) -> int:
+        return sum(number for stated, number in self.members.items() if stated.name == group)
+
+    def enter(self, workload: WorkloadRecord, sign: int, *, incoming: bool) -> None:
+        if incoming:
+            self.incoming = self.incoming ^ {workload.name} or _NOBODY
+        elif workload.daemon:
+            self.daemons = self.daemons ^ {workload.name} or _NOBODY
+        else:
+            (self.residents.add if sign > 0 else self.residents.remove)(workload.name)
+        self.movable += sign * workload.migratable
+        charged = charge(workload)
+        _count_all(self.reserved, charged, sign)
+        leaving = not incoming and is_leaving(workload)
+        if leaving:
+            _count_all(self.migrating, charged, sign)
+        elif workload.ballast:
+            _count_all(self.ballast, charged, sign)
+        elif workload.step:
+            _count_all(self.unmet, unmet(workload), sign)
+        devices = workload.target_devices if incoming else workload.devices
+        if devices and sum(map(len, devices.values())) <= MAX_DEVICES:
+            for resource, numbers in devices.items():
+                for number in numbers:
+                    count(self.devices, (resource, number), sign * min(charged.get(resource, 0), WHOLE))
+        if workload.group:
+            count(self.members, workload.group, sign)
+            if not leaving:
+                count(self.staying, workload.group.name, sign)
+
+
+_UNUSED = Account()
+
+
+class Accounts(dict[str, Account]):
+    """The accounts that hold something. A workload may be seen before its node, so that may be unknown."""
+
+    def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
+        self.neighbours = Neighbours(workloads)
+        self.mix = WorkloadProfiles(workloads)
+        self.selections = Selections(workloads)
+        # The nodes that hold or expect a member of each group.
+        self.group_nodes = Index[str]()
+
+    def of(self, node: str) -> Account:
+        """A node's account, to read only."""
+        return self.get(node, _UNUSED)
+
+    def enter(self, workload: WorkloadRecord, node: str, sign: int) -> None:
+        account = self.get(node) or self.setdefault(node, Account())
+        account.enter(workload, sign, incoming=node != workload.node)
+        if group := workload.group:
+            self.group_nodes.file(group.name, node, sign > 0 or account.member_count(group.name) > 0)
+        if account.empty and not account.daemons:
+            del self[node]

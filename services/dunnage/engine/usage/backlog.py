@@ -1,0 +1,54 @@
+"""The workloads that have no node, in the order in which they are served."""
+
+from bisect import bisect_left, insort
+from datetime import datetime
+
+from dunnage.engine.model.shape import Shape, shape_of
+from dunnage_schemas.records import WorkloadRecord
+
+# Negated rank, age, arrival and name.
+QueueKey = tuple[int, datetime, int, str]
+# It is more than any two priorities differ by.
+_DAEMON_RANK = 2**64
+
+
+def rank_of(workload: WorkloadRecord) -> int:
+    """Its priority, but a daemon goes before all other work, since it has no other node to go to."""
+    return workload.priority + _DAEMON_RANK if workload.daemon else workload.priority
+
+
+def queue_key(workload: WorkloadRecord) -> QueueKey:
+    """Sorts by rank and then age."""
+    return (-rank_of(workload), workload.created_at or workload.arrived_at, workload.arrival, workload.name)
+
+
+class Backlog:
+    def __init__(self) -> None:
+        # Each list is sorted, and none in `parked` is empty. The `foreign` wait for another scheduler.
+        self.pending: list[QueueKey] = []
+        self.unschedulable: dict[Shape, list[QueueKey]] = {}
+        self.foreign: list[QueueKey] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.pending or self.unschedulable or self.foreign)
+
+    def add(self, workload: WorkloadRecord) -> None:
+        insort(self._queue(workload), queue_key(workload))
+
+    def remove(self, workload: WorkloadRecord) -> None:
+        turns = self._queue(workload)
+        del turns[bisect_left(turns, queue_key(workload))]
+        if not turns and workload.state != "pending":
+            self.unschedulable.pop(shape_of(workload), None)
+
+    def names(self) -> list[str]:
+        """Every waiting workload, first served first."""
+        turns = [
+            turn for turns in (self.pending, self.foreign, *self.unschedulable.values()) for turn in turns
+        ]
+        return [turn[-1] for turn in sorted(turns)]
+
+    def _queue(self, workload: WorkloadRecord) -> list[QueueKey]:
+        if workload.state == "pending":
+            return self.foreign if workload.foreign else self.pending
+        return self.unschedulable.setdefault(shape_of(workload), [])

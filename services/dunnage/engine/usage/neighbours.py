@@ -1,0 +1,138 @@
+"""Who is on which node, as far as peer rules, spread, services and ports ask.
+
+A tally of some peers is made when it is first asked for, and then kept up with every change.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count as counter
+
+from dunnage.engine.model.amounts import is_leaving
+from dunnage.engine.model.indexes import Index, count
+from dunnage.engine.model.matching import PeersIndex, Tags, anchor_of, is_among, tags_of
+from dunnage_schemas.constraints import PeerRule, Peers
+from dunnage_schemas.records import WorkloadRecord
+
+_MAX_TALLIES = 4096
+# Labels by which workloads are indexed. Peers that go by any other are looked for in their projects.
+_MAX_FILED = 16
+_stamps = counter()
+
+
+@dataclass(slots=True)
+class Tally:
+    """Workloads by node. A moving one is `present` on both of its nodes, and `staying` on the new one."""
+
+    present: dict[str, int] = field(default_factory=dict)
+    staying: dict[str, int] = field(default_factory=dict)
+    # Never the same for two states of any tally, so it can stand for the counts in a cache's key.
+    stamp: int = field(default_factory=lambda: next(_stamps))
+
+    def enter(self, workload: WorkloadRecord, sign: int) -> None:
+        self.stamp = next(_stamps)
+        for node in filter(None, (workload.node, workload.target)):
+            count(self.present, node, sign)
+            if node == workload.target or not is_leaving(workload):
+                count(self.staying, node, sign)
+
+
+class Neighbours:
+    def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
+        # For each port number and protocol, its users by node and address.
+        self.ports: dict[tuple[int, str], dict[tuple[str, str], int]] = {}
+        # Every workload of each service, also those that have no node.
+        self.replicas = Index[str]()
+        self._of_service: dict[str, Tally] = {}
+        self._workloads = workloads
+        # Those with a node, by their value of each label that has been asked about. None is for the project.
+        self._filed: dict[str | None, Index[str]] = {}
+        # Least recently used first.
+        self._tallies: dict[tuple[Peers, ...], Tally] = {}
+        self._tallied = PeersIndex[tuple[Peers, ...]]()
+        # The workloads that state each rule. None of these tallies is empty.
+        self._holders: dict[PeerRule, Tally] = {}
+        self._held = PeersIndex[PeerRule]()
+
+    def enter(self, workload: WorkloadRecord, sign: int) -> None:
+        if service := workload.service:
+            self.replicas.file(service, workload.name, sign > 0)
+            if service not in self.replicas:
+                self._of_service.pop(service, None)
+            elif service in self._of_service:
+                self._of_service[service].enter(workload, sign)
+        if workload.node is None and workload.target is None:
+            return
+        for label, index in self._filed.items():
+            index.file(_value(workload, label), workload.name, sign > 0)
+        if self._tallies:
+            tags = tags_of(workload)
+            for key in self._tallied.concerning(tags):
+                if all(is_among(peers, tags) for peers in key[1:]):
+                    self._tallies[key].enter(workload, sign)
+        for rule in workload.peer_affinity:
+            self._enter_rule(rule, workload, sign)
+        for port in workload.ports:
+            users = self.ports.setdefault((port.number, port.protocol), {})
+            for node in filter(None, (workload.node, workload.target)):
+                count(users, (node, port.address), sign)
+            if not users:
+                del self.ports[port.number, port.protocol]
+
+    def tally(self, *key: Peers) -> Tally:
+        """The workloads that are among all of these peers."""
+        tally = self._tallies.pop(key, None)
+        if tally is None:
+            if len(self._tallies) >= _MAX_TALLIES:
+                oldest = next(iter(self._tallies))
+                del self._tallies[oldest]
+                self._tallied.file(oldest, oldest[0], False)
+            tally = Tally()
+            for workload in self._candidates(key[0]):
+                tags = tags_of(workload)
+                if all(is_among(peers, tags) for peers in key):
+                    tally.enter(workload, 1)
+            self._tallied.file(key, key[0], True)
+        self._tallies[key] = tally
+        return tally
+
+    def service_tally(self, service: str) -> Tally:
+        """Where a service's replicas are."""
+        if (tally := self._of_service.get(service)) is None:
+            tally = Tally()
+            for name in self.replicas.of(service):
+                tally.enter(self._workloads[name], 1)
+                self._of_service[service] = tally
+        return tally
+
+    def rules_about(self, tags: Tags) -> list[tuple[PeerRule, Tally]]:
+        """The rules of workloads on nodes that count this one among their peers, and where those are."""
+        return [(rule, self._holders[rule]) for rule in self._held.concerning(tags)]
+
+    def _enter_rule(self, rule: PeerRule, workload: WorkloadRecord, sign: int) -> None:
+        if rule not in self._holders:
+            self._holders[rule] = Tally()
+            self._held.file(rule, rule.peers, True)
+        self._holders[rule].enter(workload, sign)
+        if not self._holders[rule].present:
+            del self._holders[rule]
+            self._held.file(rule, rule.peers, False)
+
+    def _candidates(self, peers: Peers) -> Iterable[WorkloadRecord]:
+        anchor = anchor_of(peers)
+        if anchor and (anchor.key in self._filed or len(self._filed) < _MAX_FILED):
+            return self._having(anchor.key, anchor.values)
+        if peers.projects is not None and peers.project_labels is None:
+            return self._having(None, peers.projects)
+        return self._workloads.values()
+
+    def _having(self, label: str | None, values: Iterable[str]) -> list[WorkloadRecord]:
+        if label not in self._filed:
+            index = self._filed[label] = Index[str]()
+            for workload in self._workloads.values():
+                if workload.node is not None or workload.target is not None:
+                    index.file(_value(workload, label), workload.name, True)
+        return [self._workloads[name] for value in set(values) for name in self._filed[label].of(value)]
+
+
+def _value(workload: WorkloadRecord, label: str | None) -> str | None:
+    return workload.project if label is None else workload.labels.get(label)

@@ -1,0 +1,248 @@
+"""The JSON Lines of an export, a backup or a checkpoint: one CloudEvent on each line.
+
+In order: `archive.started`; `archive.records`, which together are the state at the starting revision; the
+facts after it, as they were logged; in a backup, each `archive.message`; and `archive.finished`, without
+which the file has been cut short. Facts alone, from revision 1, are an archive too.
+"""
+
+import codecs
+import gzip
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from io import TextIOWrapper
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Generic, Literal, TypeVar
+
+from msgspec import DecodeError, Raw, Struct
+
+from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
+from dunnage.files.storage.raw_state import (
+    DamagedRecord,
+    Fold,
+    Image,
+    NewerFormat,
+    Stored,
+    check_format,
+    effect_of,
+)
+from dunnage.files.text import evident_encoding
+from dunnage_schemas.base import Schema
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.facts import FORMAT, Event
+
+F = TypeVar("F", bound=Fold)
+
+# Room for the largest message that NATS can be set to take, in base64.
+MAX_LINE = 2**27
+_RECORD_BYTES_PER_LINE = 2**18
+
+
+class Message(Schema, frozen=True, kw_only=True):
+    """An inbound event that was yet to be judged, or a dead letter."""
+
+    stream: Literal["in", "dead"]
+    # The end of an inbound event's subject.
+    type: str = ""
+    # It came from `apply` or a placement request, and not from the platform.
+    asking: bool = False
+    body: bytes
+
+
+class _Mark(Struct):
+    revision: int = 0
+    inbox: int = 0
+    format: int = FORMAT
+
+
+class _Line(Struct):
+    type: str
+    data: Raw
+    source: str = ""
+    time: datetime | None = None
+
+
+class Writer:
+    def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: Stored) -> None:
+        self.revision = base.revision
+        self._sink, self._source, self._lines = sink, f"/dunnage/{fleet}", 0
+        self._at = base.at or datetime.now(UTC)
+        self._write("started", _Mark(base.revision, base.inbox))
+        for table, records in base.parts():
+            for part in _parts(records):
+                self._write("records", {"changes": {table: part}})
+
+    def fact(self, event: bytes) -> None:
+        self._sink.write(event + b"\n")
+        self.revision += 1
+
+    def message(self, message: Message) -> None:
+        self._write("message", message)
+
+    def finish(self) -> None:
+        self._write("finished", {"revision": self.revision})
+
+    def _write(self, kind: str, data: object) -> None:
+        self._lines += 1
+        event = Event(
+            id=f"archive-{self._lines}", source=self._source, type=f"archive.{kind}", time=self._at, data=data
+        )
+        self._sink.write(encode(event) + b"\n")
+
+
+def _parts(records: dict[str, bytes]) -> Iterator[dict[str, Raw]]:
+    part, size = dict[str, Raw](), 0
+    for key, record in records.items():
+        part[key], size = Raw(record), size + len(key) + len(record)
+        if size >= _RECORD_BYTES_PER_LINE:
+            yield part
+            part, size = {}, 0
+    if part:
+        yield part
+
+
+class _Recoded:
+    """The lines of a file in UTF-16, which is what PowerShell's `>` makes of an export, as UTF-8."""
+
+    def __init__(self, source: IO[bytes], encoding: str) -> None:
+        self._text = TextIOWrapper(source, encoding)
+
+    def readline(self, limit: int) -> bytes:
+        return self._text.readline(limit).encode()
+
+
+_Source = IO[bytes] | gzip.GzipFile | _Recoded
+
+
+class Archive(Generic[F]):
+    """Read once, from its start. Every fault is a `BadFile`."""
+
+    def __init__(self, path: Path, source: _Source, base: F) -> None:
+        """`base` is empty, and is given the state at the starting revision."""
+        self.fleet, self.base = "", base
+        # Complete once `facts` has ended.
+        self.messages: list[Message] = []
+        self._path, self._number, self._framed = path, 0, False
+        self._lines = self._parsed(source)
+        with self.placed():
+            self._read_base()
+
+    def facts(self) -> Iterator[bytes]:
+        """The CloudEvents of the revisions after the base, with none missing."""
+        revision = self.base.revision
+        with self.placed():
+            for text, line in self._lines:
+                if line.type == "archive.message":
+                    self.messages.append(decode(line.data, Message))
+                elif line.type == "archive.finished":
+                    if decode(line.data, _Mark).revision != revision:
+                        raise self._fault(f"the facts after revision {revision} are missing")
+                    if next(self._lines, None):
+                        raise self._fault("there is more after the archive's end")
+                    return
+                elif not line.type.startswith("archive."):
+                    if (found := decode(line.data, _Mark).revision) != (revision := revision + 1):
+                        raise self._fault(f"expected revision {revision}, and found {found or line.type}")
+                    yield text
+        if self._framed:
+            raise self._fault("the file is cut short: it lacks its last line, archive.finished")
+
+    def _read_base(self) -> None:
+        for text, line in self._lines:
+            self.fleet = self.fleet or line.source.removeprefix("/dunnage/")
+            if line.type == "archive.started" and not self._framed:
+                start, self._framed = decode(line.data, _Mark), True
+                check_format(start.format)
+                self.base.revision, self.base.inbox, self.base.at = start.revision, start.inbox, line.time
+            elif line.type == "archive.records" and self._framed:
+                self.base.write(effect_of(text).records)
+            else:
+                self._lines = chain([(text, line)], self._lines)
+                return
+        if not self._framed:
+            raise BadFile(self._path, "", "is empty")
+
+    def _parsed(self, source: _Source) -> Iterator[tuple[bytes, _Line]]:
+        while text := self._next_line(source):
+            self._number += 1
+            if len(text) > MAX_LINE:
+                raise self._fault(f"this line is longer than the limit of {MAX_LINE:,} bytes")
+            if text := text.strip().removeprefix(codecs.BOM_UTF8):
+                yield text, decode(text, _Line)
+
+    def _next_line(self, source: _Source) -> bytes:
+        try:
+            return source.readline(MAX_LINE + 1)
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            raise self._fault(f"cannot be read: {error}") from None
+
+    def _fault(self, cause: str) -> BadFile:
+        return BadFile(self._path, Place(self._number or None), cause)
+
+    @contextmanager
+    def placed(self) -> Iterator[None]:
+        """What cannot be decoded within the block is a fault of the line that was read last."""
+        try:
+            yield
+        except DamagedRecord as error:
+            raise BadFile(self._path, "", str(error)) from None
+        except DecodeError as error:
+            raise self._fault(f"this is not a line of an exported log: {error}") from None
+        except NewerFormat as error:
+            raise self._fault(str(error)) from None
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive[Image]]:
+    """A file, compressed with gzip or not, or standard input for `-`."""
+    with ExitStack() as stack:
+        try:
+            source: IO[bytes] = (
+                sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+            )
+            start = source.peek(4)  # type: ignore[attr-defined]
+        except OSError as error:
+            raise BadFile(path, "", f"cannot be read: {error.strerror}") from None
+        if start.startswith(b"\x1f\x8b"):
+            yield Archive(path, gzip.GzipFile(fileobj=source), Image())
+        else:
+            encoding = evident_encoding(start) or "utf-8"
+            yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding), Image())
+
+
+@contextmanager
+def create_archive(path: Path, fleet: str, base: Image) -> Iterator[Writer]:
+    """A file that only its owner can read, compressed if it ends in `.gz`, or standard output for `-`.
+
+    It takes the place of an earlier file only once it is whole.
+    """
+    with _replacing(path) as plain, ExitStack() as stack:
+        packed = path.suffix == ".gz" and stack.enter_context(gzip.GzipFile("", "wb", 6, plain))
+        writer = Writer(packed or plain, fleet, base)
+        yield writer
+        writer.finish()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    if path == STANDARD_INPUT:
+        yield sys.stdout.buffer
+        return
+    if path.exists() and not path.is_file():
+        raise BadFile(path, "", "is not a regular file; use - for standard output")
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(TemporaryDirectory(prefix=".dunnage-", dir=path.parent))
+        except OSError as error:
+            raise BadFile(path, "", f"cannot be written: {error.strerror}") from None
+        (draft := Path(folder, "draft")).touch(0o600)
+        with draft.open("wb") as sink:
+            yield sink
+            sink.flush()
+            os.fsync(sink)
+        draft.replace(path)

@@ -1,0 +1,1 @@
+"""Carries decisions out in a cloud: live migrations and overcommit ratios."""

@@ -1,0 +1,1 @@
+"""The settings, names and data types that the rest of this platform shares."""

@@ -1,0 +1,48 @@
+"""A cloud as it was last read."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from dunnage.platforms.openstack.base.payloads import (
+    Aggregate,
+    ComputeService,
+    Hypervisor,
+    Image,
+    Migration,
+    Provider,
+    Server,
+    ServerGroup,
+    Unread,
+)
+
+
+@dataclass(slots=True)
+class Picture:
+    # By Nova's clock: every change to a server or migration before this has been read.
+    as_of: datetime
+    # By host. A host exists for exactly as long as it has a compute service.
+    services: dict[str, ComputeService] = field(default_factory=dict)
+    hypervisors: dict[str, list[Hypervisor]] = field(default_factory=dict)
+    aggregates: tuple[Aggregate, ...] = ()
+    providers: dict[str, Provider] = field(default_factory=dict)
+    # A deleted server stays, as such, until the next survey.
+    servers: dict[str, Server | Unread] = field(default_factory=dict)
+    groups: dict[str, ServerGroup | Unread] = field(default_factory=dict)
+    # The id of each server's group. None says that it has none; a server that is absent is yet to be asked.
+    membership: dict[str, str | None] = field(default_factory=dict)
+    # By server, and then by uuid.
+    migrations: dict[str, dict[str, Migration]] = field(default_factory=dict)
+    # Properties by image, and the domain's name by project. None where they could not be had.
+    images: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    domains: dict[str, str | None] = field(default_factory=dict)
+    # Why the last listing of services may lack hosts. Nova's other listings then lack things too, silently.
+    gap: str | None = None
+    # Whether its survey had no such gap, so that a server which is not here does not exist.
+    whole: bool = True
+    # When to stop asking for the hypervisor of a new host, and leave it to the next survey.
+    awaited_until: datetime | None = None
+
+    def image_of(self, server: Server) -> dict[str, Any] | None:
+        """The properties that Glance has for a server's image, if they are known."""
+        return self.images.get(server.image.id) if isinstance(server.image, Image) else None

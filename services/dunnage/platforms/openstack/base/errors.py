@@ -1,0 +1,15 @@
+"""How a call to the cloud fails."""
+
+from dunnage.runtime.base.tasks import Interrupted
+
+
+class CloudError(Interrupted):
+    """The text is for operators, and holds no secret. `status` is set only if the service itself refused."""
+
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class BadCredentials(CloudError):
+    """They are missing or malformed, so nothing was sent."""

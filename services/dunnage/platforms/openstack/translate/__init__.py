@@ -1,0 +1,1 @@
+"""Turns hosts and servers into nodes and workloads. Nothing here calls the cloud or imports its SDK."""

@@ -1,0 +1,58 @@
+"""An Ironic compute service as a node, which exists only so that tenant filters can judge it.
+
+One service stands for many machines, and Placement alone can tell which of them are free. So the node has no
+room, its servers take none, and it is cordoned, which keeps every planner away from it.
+"""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from dunnage.platforms.openstack.base import keys
+from dunnage.platforms.openstack.base.cloud_state import Picture
+from dunnage.platforms.openstack.translate.hosts import aggregates_of
+from dunnage_schemas.model import Node, Workload
+from dunnage_schemas.quantities import NOTHING
+
+
+def bare_metal_nodes(picture: Picture) -> dict[str, Node]:
+    """Each has the aggregates of its service, as in Nova's filters, and the traits of all its machines."""
+    nodes = {}
+    for name, service in picture.services.items():
+        machines = picture.hypervisors.get(name, ())
+        if {machine.hypervisor_type for machine in machines} != {keys.BARE_METAL}:
+            continue
+        aggregates = [aggregate for aggregate, members in aggregates_of(picture) if name in members]
+        providers = (picture.providers.get(machine.id) for machine in machines)
+        traits = [set(provider.traits) for provider in providers if provider]
+        nodes[name] = Node(
+            name=name,
+            capacity=NOTHING,
+            labels=keys.host_labels(
+                zone=service.zone, hypervisor_type=keys.BARE_METAL, aggregates=aggregates
+            ),
+            traits=tuple(sorted(set.intersection(*traits))) if traits else (),
+            writable_ratios=(),
+            ready=service.state == "up",
+            cordoned=True,
+            keep=True,
+        )
+    return nodes
+
+
+def on_bare_metal(workloads: Mapping[str, Workload], nodes: Mapping[str, Node]) -> dict[str, Workload]:
+    """The servers of those nodes, as they are to be reported. What they need of a machine is left out."""
+    return {
+        name: replace(
+            workload,
+            requests=NOTHING,
+            selector={},
+            traits=(),
+            forbidden_traits=(),
+            node_affinity=(),
+            migratable=False,
+            pinned="it is on bare metal",
+        )
+        for name, workload in workloads.items()
+        if workload.node in nodes
+    }

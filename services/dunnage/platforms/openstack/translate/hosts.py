@@ -1,0 +1,199 @@
+"""A compute host as a node."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from dunnage.platforms.openstack.base import keys
+from dunnage.platforms.openstack.base.cloud_state import Picture
+from dunnage.platforms.openstack.base.payloads import (
+    ComputeService,
+    Hypervisor,
+    HypervisorObject,
+    Inventory,
+    Provider,
+    Server,
+    Unread,
+)
+from dunnage.platforms.openstack.translate import flavors
+from dunnage.platforms.openstack.translate.layouts import LAYOUT, Layout, layout_of, name_of
+from dunnage_schemas.model import Node
+
+HYPERVISOR_VERSION = "hypervisor_version"
+# An annotation: the cluster whose `Hypervisor` object holds the node's ratios.
+CLUSTER = "hypervisor_cluster"
+# Keys of an aggregate's metadata, for what Nova's API does not show of its hosts.
+CELL_KEY, HUGE_PAGES_KEY = "dunnage:cell", "dunnage:huge_pages"
+# The ratios that such an object has, and the range of those that Dunnage can hold.
+OBJECT_RATIOS = ("cpu", "memory")
+_LOWEST, _HIGHEST = 0.001, 1000.0
+
+
+class Host(NamedTuple):
+    """All that is known of one host."""
+
+    service: ComputeService
+    hypervisor: Hypervisor
+    # Its own provider first, if Placement has it, and then those nested in that.
+    tree: list[Provider]
+    sharing: list[Provider]
+    aggregates: list[keys.Aggregate]
+    described: HypervisorObject | Unread | None
+    # The sizes of the huge pages that its servers use.
+    page_sizes: set[str]
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of((*self.tree, *self.sharing))
+
+    @property
+    def shares_disk(self) -> bool:
+        return any("DISK_GB" in provider.inventories for provider in self.sharing)
+
+    def allocation(self, consumer: str) -> Counter[str]:
+        amounts = Counter[str]()
+        for provider in self.tree:
+            if held := provider.allocations.get(consumer):
+                amounts.update(held.resources)
+        return amounts
+
+
+def aggregates_of(picture: Picture) -> Iterator[tuple[keys.Aggregate, tuple[str, ...]]]:
+    for one in picture.aggregates:
+        metadata = {key: value or "" for key, value in (one.metadata or {}).items()}
+        yield keys.Aggregate(one.uuid, one.name or "", metadata), one.hosts or ()
+
+
+def hosts_of(picture: Picture, objects: Mapping[str, HypervisorObject | Unread]) -> dict[str, Host]:
+    """Bare metal is left out: one service there stands for many machines, and nothing can be moved."""
+    trees: dict[str, list[Provider]] = {}
+    for provider in sorted(picture.providers.values(), key=lambda one: one.uuid != one.root_provider_uuid):
+        trees.setdefault(provider.root_provider_uuid or provider.uuid, []).append(provider)
+    sharing = [provider for provider in picture.providers.values() if provider.sharing]
+    aggregates: dict[str, list[keys.Aggregate]] = {}
+    for aggregate, members in aggregates_of(picture):
+        for member in members:
+            aggregates.setdefault(member, []).append(aggregate)
+    hosts, pages = {}, _page_sizes(picture)
+    for name, service in picture.services.items():
+        listed = picture.hypervisors.get(name, [])
+        # A host that was renamed or set up anew may have left a hypervisor behind.
+        current = [one for one in listed if one.id in trees] or listed
+        if len(current) == 1 and (hypervisor := current[0]).hypervisor_type != "ironic":
+            tree = trees.get(hypervisor.id, [])
+            near = [one for one in sharing if tree and set(one.aggregates) & set(tree[0].aggregates)]
+            hosts[name] = Host(
+                service,
+                hypervisor,
+                tree,
+                near,
+                aggregates.get(name, []),
+                objects.get(name),
+                pages.get(name, set()),
+            )
+    return hosts
+
+
+def _page_sizes(picture: Picture) -> dict[str, set[str]]:
+    sizes: dict[str, set[str]] = {}
+    for server in picture.servers.values():
+        if not isinstance(server, Server) or server.status in ("BUILD", "ERROR", "DELETED"):
+            continue
+        if server.host and "hw:mem_page_size" in (specs := server.flavor.extra_specs or {}):
+            size = flavors.huge_page_size(specs, server.image_properties(picture.image_of(server)))
+            sizes.setdefault(server.host, set()).update(filter(None, [size]))
+    return sizes
+
+
+def _unreported(host: Host) -> dict[str, str]:
+    """Labels for a host's cell and huge pages, as its aggregates state them or its servers show."""
+
+    def stated(key: str) -> set[str]:
+        lists = (aggregate.metadata.get(key, "") for aggregate in host.aggregates)
+        return {item.strip() for items in lists for item in items.split(",")} - {""}
+
+    sizes = host.page_sizes.union(filter(None, map(flavors.page_size, stated(HUGE_PAGES_KEY))))
+    labels = {keys.HUGE_PAGES + size: "true" for size in sorted({*sizes, flavors.LARGE})} if sizes else {}
+    return labels | ({keys.CELL: ",".join(sorted(cells))} if (cells := stated(CELL_KEY)) else {})
+
+
+def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
+    name, hypervisor = host.service.host, host.hypervisor
+    described = host.described if isinstance(host.described, HypervisorObject) else HypervisorObject()
+    capacity, largest, ratios = _room(host)
+    writable, annotations = tuple(sorted(ratios)), {}
+    if ratios_in_objects:
+        writable = tuple(one for one in OBJECT_RATIOS if one in ratios and described.cluster)
+        ratios |= {one: (described.spec.overcommit or {}).get(one, 1.0) for one in writable}
+        annotations = {CLUSTER: described.cluster} if described.cluster else {}
+    conditions = {one.type: one.status for one in described.status.conditions or ()}
+    domain = described.status.domain_capabilities
+    labels = keys.host_labels(
+        zone=host.service.zone,
+        hypervisor_type=hypervisor.hypervisor_type,
+        cpu_arch=hypervisor.cpu_info.arch if hypervisor.cpu_info else None,
+        aggregates=host.aggregates,
+        allowed_projects=described.spec.allowed_projects or (),
+        cpu_modes=domain.supported_cpu_modes or (),
+        features=domain.supported_features or (),
+        emulated_devices=domain.supported_devices or (),
+    )
+    labels |= {LAYOUT: name_of(host.layout), **_unreported(host)}
+    if hypervisor.hypervisor_version:
+        labels[HYPERVISOR_VERSION] = str(hypervisor.hypervisor_version)
+    traits = {trait for provider in (*host.tree, *host.sharing) for trait in provider.traits}
+    if host.tree and (nested := traits.difference(host.tree[0].traits)):
+        labels[keys.NESTED_TRAITS] = ",".join(sorted(nested))
+    traits.update(described.spec.custom_traits or (), described.status.traits or ())
+    traits.update(one.trait.name for one in described.spec.groups or () if one.trait)
+    return Node(
+        name=name,
+        capacity=keys.resources_of(capacity),
+        max_request=keys.resources_of(largest),
+        overcommit={one: min(max(ratio, _LOWEST), _HIGHEST) for one, ratio in ratios.items()},
+        writable_ratios=writable,
+        labels=labels,
+        traits=tuple(sorted(traits)),
+        ready=host.service.state == "up" and conditions.get("Ready", "True") == "True",
+        cordoned=host.service.status == "disabled"
+        or bool(described.spec.maintenance)
+        or "True" in (conditions.get("HypervisorDisabled"), conditions.get("Terminating")),
+        fault=_fault(host),
+        provider_id=hypervisor.id,
+        annotations=annotations,
+    )
+
+
+def _room(host: Host) -> tuple[dict[str, int], dict[str, int], dict[str, float]]:
+    """Capacity and the largest request by class, and ratios by resource.
+
+    Only a class that the host's own provider alone has keeps its ratio. For any other it is multiplied out.
+    """
+    offers: dict[str, list[Inventory]] = {}
+    for provider in (*host.tree, *host.sharing):
+        for name, inventory in provider.inventories.items():
+            offers.setdefault(name, []).append(inventory)
+    capacity, largest, ratios = {}, {}, {}
+    for name, inventories in offers.items():
+        first, *others = inventories
+        if not others and name in host.tree[0].inventories and first.allocation_ratio >= _LOWEST:
+            capacity[name] = first.total - first.reserved
+            ratios[keys.resource_of(name)] = float(f"{first.allocation_ratio:.6g}")
+        else:
+            capacity[name] = sum(
+                int(max(one.total - one.reserved, 0) * min(one.allocation_ratio, _HIGHEST))
+                for one in inventories
+            )
+        # A server may take some from each of several providers.
+        largest[name] = sum(one.max_unit for one in inventories)
+    return capacity, largest, ratios
+
+
+def _fault(host: Host) -> str | None:
+    if host.service.status == "UNKNOWN":
+        return "Nova cannot tell its state, as when its cell does not answer"
+    if isinstance(host.described, Unread):
+        return f"its Hypervisor object cannot be read: {host.described.cause}"
+    if not host.tree:
+        return "Placement has no resource provider for it"
+    return next((provider.fault for provider in host.tree if provider.fault), None)

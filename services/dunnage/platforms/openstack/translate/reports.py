@@ -1,0 +1,205 @@
+"""Turns each picture of a cloud into the events that tell what has changed since the last."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from msgspec.structs import replace
+
+from dunnage.platforms.openstack.base import keys
+from dunnage.platforms.openstack.base.cloud_state import Picture
+from dunnage.platforms.openstack.base.payloads import HypervisorObject, Server, Unread
+from dunnage.platforms.openstack.base.settings import OpenStackSettings
+from dunnage.platforms.openstack.translate.bare_metal import bare_metal_nodes, on_bare_metal
+from dunnage.platforms.openstack.translate.hosts import Host, aggregates_of, hosts_of, node_of
+from dunnage.platforms.openstack.translate.hypervisors import held_to_its_object
+from dunnage.platforms.openstack.translate.migration_constraints import fences_of
+from dunnage.platforms.openstack.translate.servers import Situation, doubtful_arrival, workload_of
+from dunnage.runtime.fleet.listing import sweep_events
+from dunnage_schemas import limits
+from dunnage_schemas.base import Schema
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
+from dunnage_schemas.model import Node, Workload
+
+# Followed by a host's name: the workload for what Placement has booked there and no server explains.
+LEFTOVER = "allocations/"
+# After a survey everything is said again, at this many a round, so that the inbox is never clogged.
+_REPEATS = 1000
+
+
+class Reports:
+    def __init__(self, settings: OpenStackSettings, *, with_objects: bool = False) -> None:
+        """`with_objects` says that the cloud's hosts are to have `Hypervisor` objects."""
+        self._settings, self._with_objects = settings, with_objects
+        # What was last reported.
+        self.nodes: dict[str, Node] = {}
+        self.workloads: dict[str, Workload] = {}
+        self._situations: dict[str, Situation] = {}
+        self._fences = fences_of((), ())
+        # The servers that Nova listed as deleted in the last round.
+        self._gone: set[str] = set()
+        # By host and consumer, what was unexplained in the last round. None before the first.
+        self._strangers: set[tuple[str, str]] | None = None
+        # Whether a whole picture has yet removed what the fleet had from before.
+        self._swept = False
+        # Whether the last round saw something half done, of whose end Nova sends no notification.
+        self.unsettled = False
+        self._repeats: Iterator[str] = iter(())
+
+    def repeat(self) -> None:
+        self._repeats = iter([*self.nodes, *self.workloads])
+
+    def changes(self, picture: Picture, objects: Mapping[str, HypervisorObject | Unread]) -> list[Schema]:
+        """The first round is a sync, and so is the first with a whole picture, which removes the rest."""
+        first, hosts = self._strangers is None, hosts_of(picture, objects)
+        nodes, strangers = self._nodes(picture, hosts), self._strangers
+        workloads = self._servers(picture, hosts, nodes)
+        workloads |= self._leftovers(picture, hosts, workloads)
+        self.unsettled = (not first and strangers != self._strangers) or any(
+            one.arrival and not one.arrival.ended for one in self._situations.values()
+        )
+        for one in workloads.values():
+            if one.blocked and not one.requests and one.node in nodes:
+                nodes[one.node] = replace(nodes[one.node], fault=f"the size of {one.name} is unknown")
+        nodes |= (bare_metal := bare_metal_nodes(picture))
+        workloads |= on_bare_metal(workloads, bare_metal) if bare_metal else {}
+        gone = {key for key, one in picture.servers.items() if one.gone}
+        # One that was never reported may have room held for it.
+        removed = (self.workloads.keys() - workloads.keys()) | (set() if first else gone - self._gone)
+        again = set(islice(self._repeats, _REPEATS))
+        events: list[Schema] = [
+            *(one for name, one in nodes.items() if name in again or one != self.nodes.get(name)),
+            *(one for name, one in workloads.items() if name in again or one != self.workloads.get(name)),
+            *(WorkloadRemoval(name=name) for name in sorted(removed)),
+            *(NodeRemoval(name=name) for name in sorted(self.nodes.keys() - nodes.keys())),
+        ]
+        self.nodes, self.workloads, self._gone = nodes, workloads, gone
+        if not self._swept and picture.whole and picture.gap is None:
+            self._swept = True
+            living = (picture.servers.keys() - gone) | workloads.keys()
+            sweep = [*sweep_events("workloads", living), *sweep_events("nodes", picture.services)]
+            return [SyncStart(), *events, *sweep, SyncFinish()]
+        return [SyncStart(), *events, SyncFinish()] if first else events
+
+    def _nodes(self, picture: Picture, hosts: Mapping[str, Host]) -> dict[str, Node]:
+        in_objects = self._settings.overcommit_in == "hypervisors"
+        nodes = {
+            name: replace(old, fault="Nova no longer lists exactly one hypervisor for it")
+            for name, old in self.nodes.items()
+            if name in picture.services and name not in hosts
+            if old.labels.get(keys.HYPERVISOR_TYPE) != keys.BARE_METAL
+        }
+        for name, host in hosts.items():
+            node, old = node_of(host, ratios_in_objects=in_objects), self.nodes.get(name)
+            if node.fault and old:
+                # Its zone and traits are not known to have changed, so nothing is moved or restored for them.
+                node = replace(old, fault=node.fault, ready=node.ready)
+            if self._with_objects:
+                node = held_to_its_object(node, host.described is not None)
+            if node != old and (cause := _unsendable(node)):
+                node = Node(
+                    name=name, capacity=keys.resources_of({}), fault=f"it cannot be reported: {cause}"
+                )
+            # A new host is unknown, and not refused, until Placement has it.
+            if (
+                old
+                or node.capacity
+                or any(one.fault for one in host.tree)
+                or host.service.status == "UNKNOWN"
+            ):
+                nodes[name] = old if old == node else node
+        return nodes
+
+    def _servers(
+        self, picture: Picture, hosts: Mapping[str, Host], nodes: Mapping[str, Node]
+    ) -> dict[str, Workload]:
+        fences = fences_of(
+            (one for one, _ in aggregates_of(picture)),
+            nodes.values(),
+            (host.layout for host in hosts.values()),
+        )
+        self._fences = self._fences if fences == self._fences else fences
+        workloads: dict[str, Workload] = {}
+        situations: dict[str, Situation] = {}
+        hosted = (name for name, server in picture.servers.items() if server.host and not server.gone)
+        members = Counter(map(picture.membership.get, hosted))
+        for name, server in picture.servers.items():
+            if server.gone:
+                continue
+            old, before = self.workloads.get(name), self._situations.get(name)
+            if server.host is None:
+                workloads |= {name: old} if old else {}
+                continue
+            allocation = hosts[server.host].allocation(name) if server.host in hosts else {}
+            read = server if isinstance(server, Server) else None
+            # While a server moves, its migration holds its allocation.
+            if not allocation and before and before.server.host == server.host and (not read or read.task):
+                allocation = dict(before.allocation)
+            migrations = picture.migrations.get(name)
+            situation = situations[name] = Situation(
+                server,
+                allocation,
+                picture.groups.get(picture.membership.get(name) or ""),
+                migrations,
+                picture.image_of(read) if read else None,
+                picture.domains.get(read.tenant_id) if read else None,
+                nodes[server.host].labels if server.host in nodes else None,
+                self._fences,
+                doubtful_arrival(read, migrations, picture.as_of) if read and migrations else None,
+                shares_disk=server.host in hosts and hosts[server.host].shares_disk,
+                alone=members[group] == 1 if (group := picture.membership.get(name)) else False,
+            )
+            workloads[name] = old if old and situation == before else self._translated(situation)
+        self._situations = situations
+        return workloads
+
+    def _translated(self, situation: Situation) -> Workload:
+        try:
+            workload = workload_of(situation, older=self._settings.move_to_older_hypervisors)
+            if (cause := _unsendable(workload)) is None:
+                return workload
+        except ValueError as error:
+            cause = str(error)
+        server = situation.server
+        return workload_of(
+            situation._replace(server=Unread(cause=cause[:300], id=server.id, host=server.host))
+        )
+
+    def _leftovers(
+        self, picture: Picture, hosts: Mapping[str, Host], workloads: Mapping[str, Workload]
+    ) -> dict[str, Workload]:
+        """An allocation counts once it is unexplained twice in a row, as its server may be just too new."""
+        owners = {uuid: server for server, known in picture.migrations.items() for uuid in known}
+        strangers = set()
+        for name, host in hosts.items():
+            for consumer in (one for provider in host.tree for one in provider.allocations):
+                server = picture.servers.get(owners.get(consumer, consumer))
+                workload = workloads.get(server.id or "") if server else None
+                here = workload and workload.node == name
+                working = isinstance(server, Server) and not server.gone and (server.task or not server.host)
+                busy = working or (workload and workload.migrating)
+                # A migration holds the room that its server is charged until it has left. The room that a
+                # server is on its way to is held by its move, or by Nova's request.
+                if not (here and busy if consumer in owners else here or busy):
+                    strangers.add((name, consumer))
+        amounts: dict[str, Counter[str]] = {}
+        for name, consumer in strangers if self._strangers is None else strangers & self._strangers:
+            amounts.setdefault(name, Counter()).update(hosts[name].allocation(consumer))
+        self._strangers = strangers
+        return {
+            LEFTOVER + name: Workload(
+                name=LEFTOVER + name, node=name, requests=keys.resources_of(held), daemon=True, ballast=True
+            )
+            for name, held in amounts.items()
+        }
+
+
+def _unsendable(report: Node | Workload) -> str | None:
+    """Why the ledger would reject it, and so go on with what it had."""
+    try:
+        limits.check(report, written := encode(report), spare=1024)
+        decode(written, type(report))
+    except ValueError as error:
+        return str(error)[:300]
+    return None

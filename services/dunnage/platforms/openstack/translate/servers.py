@@ -1,0 +1,212 @@
+"""A server as a workload."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from dunnage.platforms.openstack.base import keys
+from dunnage.platforms.openstack.base.payloads import Image, Migration, Server, ServerGroup, Unread
+from dunnage.platforms.openstack.translate import demands, flavors
+from dunnage.platforms.openstack.translate.migration_constraints import Fences, Needs, move_rules
+from dunnage_schemas.model import Group, PastMove, Workload
+from dunnage_schemas.quantities import Resources
+
+LIVE_MIGRATING = "migrating"
+# With the next task of a resize, Nova names the new host.
+_LEAVING = (LIVE_MIGRATING, "resize_prep", "resize_migrating")
+# How live migrations, cold ones and evacuations end well.
+_ARRIVED = ("completed", "finished", "confirming", "confirmed", "done")
+_MOVES_KEPT = 50
+# Extra specs that give a server something which does not travel with it.
+_FIXED = ("pci_passthrough:alias", "accel:device_profile")
+OPT_OUT = "dunnage:migratable"
+# Nova allows far less by default. The bound keeps any server inside one event.
+_DETAIL_CHARACTERS = 16_000
+
+
+class Situation(NamedTuple):
+    """All that a server's workload is made from."""
+
+    server: Server | Unread
+    # By resource class: what Placement has for it on its host.
+    allocation: Mapping[str, int]
+    group: ServerGroup | Unread | None
+    migrations: Mapping[str, Migration] | None
+    image: Mapping[str, Any] | None
+    domain: str | None
+    # None where its host is not a node.
+    host_labels: Mapping[str, str] | None
+    fences: Fences
+    arrival: Migration | None = None
+    # Whether its host can take disk from a sharing provider, whose allocations are not read.
+    shares_disk: bool = False
+    # Whether no other member of its group has a host.
+    alone: bool = False
+
+
+def doubtful_arrival(server: Server, migrations: Mapping[str, Migration], now: datetime) -> Migration | None:
+    """The live migration that brought a server to its host, if it failed or is still under way.
+
+    Nova names the new host before its last steps, which can still fail.
+    """
+    last = max(migrations.values(), key=_age, default=None)
+    if last is None or (last.migration_type, last.dest_compute) != ("live-migration", server.host):
+        return None
+    return last if last.failed or (not last.ended and last.is_recent(now)) else None
+
+
+def _age(migration: Migration) -> tuple[datetime, int]:
+    return migration.created_at, migration.id
+
+
+def workload_of(situation: Situation, *, older: bool = False) -> Workload:
+    """For a server that has a host. With `older`, it may be moved to an older hypervisor."""
+    server, labels = situation.server, situation.host_labels or {}
+    assert server.id is not None
+    if isinstance(server, Unread):
+        return Workload(
+            name=server.id,
+            node=server.host,
+            requests=keys.resources_of(situation.allocation),
+            group=_group(situation.group),
+            blocked=f"Nova's record of it cannot be read: {server.cause}",
+        )
+    sizes, specs = server.flavor, server.flavor.extra_specs or {}
+    flavor = flavors.Flavor(sizes.vcpus, sizes.ram, sizes.disk, sizes.ephemeral, sizes.swap or 0, specs)
+    properties = server.image_properties(situation.image)
+    # A server that shows an image may still boot from one of its volumes, and only Placement can tell.
+    volume_backed = bool(server.volumes) or not isinstance(server.image, Image)
+    workload = demands.server_workload(
+        server.id,
+        flavor,
+        project=server.tenant_id,
+        domain=situation.domain,
+        # Even one that is not pinned stays, since its volumes and networks may not reach another zone.
+        zone=labels.get(keys.ZONE) or server.pinned_availability_zone,
+        image_properties=properties,
+        volume_backed=volume_backed,
+        group=_group(situation.group),
+    )
+    pinned = why_pinned(server, situation.image) or _why_held(server, situation)
+    workload = replace(
+        workload,
+        node=server.host,
+        requests=_requests(workload.requests, situation),
+        labels=workload.labels | ({keys.DOMAIN: ""} if situation.domain is None else {}),
+        # The rule for its layout of providers keeps to the others.
+        forbidden_traits=tuple(sorted(set(workload.forbidden_traits).difference(keys.nested_traits(labels)))),
+        created_at=server.created,
+        migratable=pinned is None,
+        migrating=server.task in _LEAVING,
+        ending=server.task == "deleting",
+        pinned=pinned,
+        blocked=_blocked(server, situation.group),
+        fault=fault_of(server),
+        past_moves=_past_moves((situation.migrations or {}).values()),
+        details=_details(server, properties),
+    )
+    if (arrival := situation.arrival) and not workload.fault:
+        if arrival.failed:
+            workload = replace(workload, fault=f"Nova's migration ended as {arrival.status}")
+        else:
+            workload = replace(workload, node=arrival.source_compute or server.host, migrating=True)
+    pinning = keys.DEDICATED_CPU in workload.requests or not flavors.may_fall_back(specs, properties)
+    groups = flavors.request_groups(flavor, properties, volume_backed=True, pinning=pinning)
+    needs = Needs(specs, groups, flavors.huge_page_size(specs, properties))
+    rules = move_rules(situation.fences, workload, needs, labels, older=older)
+    return replace(workload, node_affinity=(*workload.node_affinity, *rules))
+
+
+def why_pinned(server: Server, in_glance: Mapping[str, Any] | None = None) -> str | None:
+    """Why a server is not to be live-migrated, if so. That it is being so already is no reason."""
+    specs = server.flavor.extra_specs or {}
+    if server.task not in (None, LIVE_MIGRATING):
+        return f"Nova is busy with it ({server.task:.100})"
+    if server.status not in ("ACTIVE", "MIGRATING"):
+        return f"its status is {server.status:.100}"
+    if server.locked:
+        return "it is locked"
+    image = server.image_properties(in_glance)
+    if flavors.is_encrypted(specs, image):
+        return "Nova does not live-migrate a server with encrypted memory"
+    if flavors.tpm_secret(specs, image) not in (None, "host"):
+        return "Nova live-migrates a server with a vTPM only if hw:tpm_secret_security is host"
+    if choice := specs.get(OPT_OUT, "").lower():
+        return None if choice == "true" else f"its flavor's {OPT_OUT} is not true"
+    return next((f"its flavor has {key}" for key in _FIXED if key in specs), None)
+
+
+def _why_held(server: Server, situation: Situation) -> str | None:
+    """Why Nova's scheduler would give a server no host that Dunnage would move it to, if so."""
+    labels, group = situation.host_labels, situation.group
+    if labels is None:
+        return "its host is not a node"
+    if situation.alone and isinstance(group, ServerGroup) and group.policy == "affinity":
+        return "it is the only member of an affinity group, and Nova keeps such a group on its host"
+    zone = server.pinned_availability_zone
+    # Nova enforces a zone by its aggregates, and the default zone has none.
+    zones = (aggregate.metadata.get("availability_zone") for aggregate in situation.fences.aggregates)
+    if zone and zone != labels.get(keys.ZONE, zone) and zone in zones:
+        return f"it is in the zone {labels[keys.ZONE]:.100}, and Nova would move it only to {zone:.100}"
+    return None
+
+
+def fault_of(server: Server) -> str | None:
+    if server.status != "ERROR":
+        return None
+    return f"its status is ERROR: {server.fault.message:.300}" if server.fault else "its status is ERROR"
+
+
+def _requests(asked: Resources, situation: Situation) -> Resources:
+    """Placement knows of ports and devices too, but not here of a disk that a sharing provider holds."""
+    if not (allocation := situation.allocation):
+        return asked
+    disk = {"disk": asked["disk"]} if "disk" in asked and situation.shares_disk else {}
+    return Resources(disk | dict(keys.resources_of(allocation).items()))
+
+
+def _group(group: ServerGroup | Unread | None) -> Group | None:
+    return (
+        demands.server_group(group.id, group.policy, group.rules) if isinstance(group, ServerGroup) else None
+    )
+
+
+def _blocked(server: Server, group: ServerGroup | Unread | None) -> str | None:
+    if server.flavor.extra_specs is None:
+        return "Nova's policy hides its flavor's extra specs from Dunnage"
+    if isinstance(group, Unread):
+        return f"its server group cannot be read: {group.cause}"
+    if group and group.policy and _group(group) is None:
+        return f"its server group has the unknown policy {group.policy:.100}"
+    return None
+
+
+def _past_moves(migrations: Iterable[Migration]) -> tuple[PastMove, ...]:
+    moves = [
+        PastMove(source=one.source_compute, to=one.dest_compute)
+        for one in sorted(migrations, key=_age)
+        if one.status in _ARRIVED and one.source_compute and one.dest_compute
+        if one.source_compute != one.dest_compute
+    ]
+    return tuple(moves[-_MOVES_KEPT:])
+
+
+def _details(server: Server, image: Mapping[str, Any]) -> dict[str, Any]:
+    room, metadata = _DETAIL_CHARACTERS, {}
+    for key, value in sorted(server.metadata.items()):
+        if (room := room - len(key) - len(value or "") - 8) >= 0:
+            metadata[key] = value or ""
+    system = image.get("vmware_ostype") or image.get("os_type") or image.get("os_distro")
+    details = {
+        "displayName": server.name,
+        "status": server.status,
+        "flavor": server.flavor.original_name,
+        "zone": server.zone,
+        "hypervisor": server.hypervisor,
+        "osType": system and str(system)[:255],
+        "tags": tuple(sorted(server.tags)),
+        "metadata": metadata,
+    }
+    return {key: value for key, value in details.items() if value}

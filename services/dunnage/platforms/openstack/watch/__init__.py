@@ -1,0 +1,1 @@
+"""Follows a cloud, and reports what changes in it."""

@@ -1,0 +1,1 @@
+"""What is done to a stored fleet as a whole: listing, verifying, trimming, backing up and recovering it."""

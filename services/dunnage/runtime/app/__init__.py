@@ -1,0 +1,1 @@
+"""The process that runs workers, and its HTTP server."""

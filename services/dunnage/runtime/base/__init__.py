@@ -1,0 +1,1 @@
+"""What every process needs before it talks to a server: tasks, the clock, logs and settings."""

@@ -1,0 +1,1 @@
+"""Connections to NATS and Redis, and the reading and writing of NATS streams."""

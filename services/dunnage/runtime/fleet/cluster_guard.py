@@ -1,0 +1,54 @@
+"""Keeps a process from working on another cluster than the one that its fleet's state describes.
+
+The state's `origin` says which one that is. Only the leading watcher changes it.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from dunnage.runtime.base.tasks import Interrupted
+
+if TYPE_CHECKING:
+    from dunnage.runtime.fleet.handles import Fleet
+
+# A call that was stopped is tried again well within this time.
+_REMEMBERED_SECONDS = 60.0
+
+
+class Tie:
+    def __init__(self, explain: Callable[[str, str], str]) -> None:
+        """`explain` words a mismatch, given the fleet's origin and the one that was found."""
+        self._explain = explain
+        self._mismatch: tuple[float, str] | None = None
+
+    def attach(self, fleet: "Fleet") -> None:
+        """The fleet calls this when it is given its platform."""
+        self._fleet = fleet
+
+    async def stored(self) -> str | None:
+        """The fleet's origin, once everything that an earlier watcher published has been judged."""
+        fleet = self._fleet
+        verdict = await fleet.ledger.judged([(await fleet.inbox.info()).state.last_seq])
+        if fleet.mirror.live:
+            return (await fleet.mirror.until(lambda state: state.revision >= verdict.revision)).status.origin
+        return (await fleet.new_mirror().catch_up()).status.origin
+
+    def check(self, expected: str | None, found: str) -> None:
+        """Raises `Interrupted` unless the two are the same."""
+        if expected is None:
+            raise Interrupted("the fleet's watcher has yet to say which cluster the fleet is")
+        if found != expected:
+            self._mismatch = monotonic(), self._explain(expected, found)
+            raise Interrupted(self._mismatch[1])
+        self._mismatch = None
+
+    def check_mirrored(self, found: str) -> None:
+        """The check for a worker that acts on what the process's shared mirror holds."""
+        self.check(self._fleet.mirror.state.status.origin, found)
+
+    @property
+    def problem(self) -> str | None:
+        """The mismatch that has just stopped a call, if there is one."""
+        recent = self._mismatch and monotonic() - self._mismatch[0] < _REMEMBERED_SECONDS
+        return self._mismatch[1] if self._mismatch and recent else None

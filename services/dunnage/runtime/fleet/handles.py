@@ -1,0 +1,100 @@
+"""One process's handles on one fleet."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import nats
+from nats.aio.client import Client
+from redis.asyncio import Redis
+
+from dunnage.runtime.base.settings import FleetSettings
+from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe
+from dunnage.runtime.broker.endpoints import Endpoints
+from dunnage.runtime.broker.streams import ensure_streams
+from dunnage.runtime.fleet.ports import Platform
+from dunnage.runtime.store.checkpoints import Checkpoints
+from dunnage.runtime.store.dead_letters import DeadLetters
+from dunnage.runtime.store.history import History
+from dunnage.runtime.store.inbox import Inbox
+from dunnage.runtime.store.ledger_client import LedgerClient
+from dunnage.runtime.store.log import Log
+from dunnage.runtime.store.mirror import Mirror
+from dunnage.runtime.store.snapshot import Snapshot
+from dunnage.runtime.store.timekeeping import Timekeeper
+
+
+class Fleet:
+    def __init__(
+        self,
+        name: str,
+        nats: Client,
+        redis: Redis,
+        settings: FleetSettings | None = None,
+        platform: Platform | None = None,
+        replicas: int | None = None,
+    ) -> None:
+        self.name, self.nats, self.replicas = name, nats, replicas
+        self.settings, self.platform = settings or FleetSettings(), platform or Platform()
+        self.timekeeper = Timekeeper(nats, name)
+        self.clock = self.timekeeper.clock
+        self.inbox = Inbox(nats, name)
+        self.dead = DeadLetters(nats, name)
+        self.log = Log(nats, name)
+        self.checkpoints = Checkpoints(nats, self.log)
+        self.history = History(self.log, self.checkpoints)
+        self.snapshot = Snapshot(redis, name)
+        self.ledger = LedgerClient(nats, name)
+        # Shared by every worker of the process but the ledger, which writes to a mirror of its own.
+        self.mirror = self.new_mirror()
+        if self.platform.tie:
+            self.platform.tie.attach(self)
+
+    def new_mirror(self) -> Mirror:
+        return Mirror(self.log, self.snapshot, self.checkpoints)
+
+    async def ensure_streams(self) -> None:
+        """Raises unless the log takes facts."""
+        await ensure_streams(self.nats, self.name, self.replicas)
+        await self.log.require_open()
+
+
+@asynccontextmanager
+async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
+    """Connect for one command, which fails soon if NATS is not there."""
+    causes: list[Exception] = []
+
+    async def remember(error: Exception) -> None:
+        causes.append(error)
+
+    login, redis = endpoints.nats_login(), endpoints.open_redis()
+    try:
+        client = await nats.connect(
+            endpoints.nats_servers,
+            error_cb=remember,
+            max_reconnect_attempts=4,
+            reconnect_time_wait=0.5,
+            **login,
+        )
+    except OUTAGES as error:
+        # A server that refuses a client may reset the connection before its words have been read.
+        cause = next((one for one in causes if not isinstance(one, ConnectionError)), (*causes, error)[0])
+        hint = (
+            "; start `dunnage up`, or set DUNNAGE_NATS_URL"
+            if isinstance(cause, ConnectionRefusedError)
+            else "; if it is a private server, set DUNNAGE_DATA to its data folder"
+            if "authorization" in str(cause).lower() and "@" not in endpoints.nats_url
+            else ""
+        )
+        raise Interrupted(f"cannot reach NATS at {endpoints.nats_place} ({describe(cause)}){hint}") from None
+    try:
+        yield Fleet(name, client, redis, replicas=endpoints.nats.replicas)
+    except OUTAGES:
+        # NATS answers a forbidden request only on the side, so the request itself has just timed out.
+        for cause in causes:
+            if "permissions violation" in str(cause).lower():
+                raise Interrupted(describe(cause)) from None
+        raise
+    finally:
+        await redis.aclose()
+        with suppress(*OUTAGES):
+            await client.close()

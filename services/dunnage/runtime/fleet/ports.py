@@ -1,0 +1,144 @@
+"""What a platform implements. Workers know platforms through these interfaces alone.
+
+Every call may be repeated, by this or another replica, so each must be idempotent. A call returns the
+events that it can already report, such as a failure; the rest is seen by a watcher.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from dunnage.engine.state import State
+from dunnage.runtime.fleet.cluster_guard import Tie
+from dunnage_schemas.base import Schema
+from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
+
+Events = Sequence[Schema]
+
+
+class NotYet(Exception):
+    """The platform has done nothing, but may allow the call later. A move is put off only so long."""
+
+
+class Underway(Exception):
+    """The platform is at work on the call, and is to be asked again soon how that went."""
+
+
+class Watcher(Protocol):
+    def watch(self) -> AsyncIterator[Events]:
+        """Inbound events in batches: everything that exists, and then what changes.
+
+        A platform's own watcher puts the listing inside a sync. After an error it is called again.
+        """
+
+
+class Actuator(Protocol):
+    async def place(self, workload: WorkloadRecord) -> Events:
+        """Start a workload on its `node` and `devices`."""
+
+    async def grant(self, workload: WorkloadRecord) -> Events:
+        """Resize a workload to its `reserved`."""
+
+    async def move(self, move: Move, workload: WorkloadRecord) -> Events:
+        """Begin a move that has passed its last check.
+
+        With `starts_first`, that is to have a successor started. The workload must go on running, and the
+        watcher reports it as `migrating` and `detached_for` the move.
+        """
+
+
+class Replacer(Protocol):
+    """For a platform that reports workloads with `starts_first` or `overlaps`."""
+
+    async def retire(self, move: Move, workload: WorkloadRecord) -> Events:
+        """End a detached workload, whose successor is ready."""
+
+    async def restore(self, workload: WorkloadRecord) -> Events:
+        """Make a detached workload a replica again, and end the one that is then too many."""
+
+
+class Marker(Protocol):
+    """For a platform whose own users and controllers look at its objects."""
+
+    async def mark(self, node: NodeRecord) -> Events:
+        """Make a node show its `marks`, and whether it has a `drain`. The watcher reports that as `shows`."""
+
+    async def explain(self, workload: WorkloadRecord) -> Events:
+        """Show the `reason` why a workload fits nowhere."""
+
+
+class RatioWriter(Protocol):
+    """For a platform that holds the overcommit ratios, and so reports nodes with `writable_ratios`."""
+
+    async def write(self, node: NodeRecord) -> Events:
+        """Give a node its `overcommit_due`, and report `overcommit.applied`."""
+
+
+class ObjectKind(NamedTuple):
+    group: str
+    version: str
+    plural: str
+
+
+class Objects(Protocol):
+    """Documents that live in another system, such as a cluster's custom objects that have no namespace."""
+
+    def follow(self, kind: ObjectKind) -> AsyncIterator[list[dict[str, Any]]]:
+        """All of a kind, at first and after each change. It rides out outages."""
+
+    async def patch(self, kind: ObjectKind, name: str, changes: dict[str, Any]) -> None:
+        """Apply a JSON merge patch. Raises `Interrupted` with the cause."""
+
+
+class FleetLink(Protocol):
+    """For a part of a platform that has to know what the other parts have reported."""
+
+    async def read(self) -> State:
+        """The state at the log's end, once it may be decided on. It holds still until the next await."""
+
+    async def until(self, test: Callable[[State], object]) -> State:
+        """The first state for which `test` holds. The log may have gone on since."""
+
+    async def report(self, events: Events) -> None:
+        """Publish events, and wait until what came of them is logged."""
+
+
+class Listener(Protocol):
+    async def serve(self, fleet: str, link: FleetLink) -> None:
+        """Keep answering the calls that the platform itself makes. After an error it starts again."""
+
+
+class Surveyor(Protocol):
+    async def survey(self, link: FleetLink) -> None:
+        """Keep reporting a provider's pools, and which nodes are in them. After an error it starts again."""
+
+
+class PoolProvider(Protocol):
+    async def resize(
+        self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
+    ) -> Events:
+        """Remove exactly the nodes named, and bring the pool to `pool.target`.
+
+        `members` are its other nodes. A lower target only calls off launches: it never picks a node to go.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Platform:
+    """All absent for an `events` fleet, whose publisher is the platform."""
+
+    # With a watcher of its own, nothing is decided before the first sync.
+    watcher: Watcher | None = None
+    actuator: Actuator | None = None
+    replacer: Replacer | None = None
+    marker: Marker | None = None
+    ratios: RatioWriter | None = None
+    pools: PoolProvider | None = None
+    surveyor: Surveyor | None = None
+    listener: Listener | None = None
+    # Further sources, such as a pool provider's or a metrics query's.
+    feeds: tuple[Watcher, ...] = ()
+    # For a platform that makes sure, before its calls, that they go to the fleet's own cluster.
+    tie: Tie | None = None
+    # Called when the process stops working for the fleet, to end its connections.
+    closers: tuple[Callable[[], Awaitable[None]], ...] = ()

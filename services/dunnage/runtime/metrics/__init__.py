@@ -1,0 +1,1 @@
+"""How a fleet and its workers are doing, as Prometheus gauges and as the answer of `status`."""

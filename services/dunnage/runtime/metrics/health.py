@@ -1,0 +1,225 @@
+"""Is a fleet healthy, and what is it doing? The answer of `dunnage status` and of the HTTP API."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from dunnage.engine.state import State
+from dunnage.runtime.base.tasks import OUTAGES, now
+from dunnage.runtime.broker.streams import API_SECONDS, SYNCING_SINCE, server_version, stream_name
+from dunnage.runtime.fleet.damage import check_log
+from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.metrics.heartbeat import Beat, Replica, beats
+from dunnage_schemas.facts import CURRENT
+from dunnage_schemas.limits import MAX_FLEET_RESOURCES
+
+# Beyond these, being behind is a fault and no longer a burst of work. The alert rules have the same number.
+MAX_BEHIND = 5_000
+MAX_WAIT_SECONDS = 30
+MAX_SKEW_SECONDS = 5
+_REDIS_SECONDS = 2
+# Taken for granted when no process says what the fleet's settings want.
+_ALWAYS_WANTED = {"ledger": "act", "scheduler": "act"}
+
+
+class Activity(Struct, frozen=True):
+    """What the fleet holds, and what is under way."""
+
+    nodes: int
+    workloads: int
+    # Workloads without a node: those that have yet to be judged, and those that no node fits.
+    pending: int
+    unschedulable: int
+    # Moves that are planned or running.
+    moving: int
+    # Notes: what workers in `observe` mode would do, and what stands in a worker's way.
+    proposed: int
+    obstacles: int
+    paused: bool
+
+
+class InboxBacklog(Struct, frozen=True, rename="camel"):
+    """The events that the ledger has yet to judge."""
+
+    waiting: int
+    oldest_seconds: float
+
+
+class Health(Struct, frozen=True, rename="camel"):
+    """What could not be read is null."""
+
+    fleet: str
+    # True exactly if there are no problems.
+    healthy: bool
+    problems: Sequence[str]
+    warnings: Sequence[str] = ()
+    revision: int | None = None
+    workers: Sequence[Replica] = ()
+    missing: Sequence[str] = ()
+    inbox: InboxBacklog | None = None
+    redis_behind: int | None = None
+    dead_letters: int | None = None
+    activity: Activity | None = None
+
+
+def out_of_reach(fleet: str, cause: str) -> Health:
+    return Health(fleet, False, [cause])
+
+
+def activity_of(state: State) -> Activity:
+    backlog, proposed = state.backlog, sum(note.proposed is not None for note in state.notes.values())
+    return Activity(
+        nodes=len(state.nodes),
+        workloads=len(state.workloads),
+        pending=len(backlog.pending) + len(backlog.foreign),
+        unschedulable=sum(map(len, backlog.unschedulable.values())),
+        moving=sum(len(state.moves_by_state.of(one)) for one in ("planned", "running")),
+        proposed=proposed,
+        obstacles=len(state.notes) - proposed,
+        paused=state.status.paused,
+    )
+
+
+async def examine(fleet: Fleet, state: State) -> Health:
+    """`state` is a recent one. Raises any of `OUTAGES` if NATS does not answer, or has lost something."""
+    await check_log(fleet)
+    heard, revision = await beats(fleet), await fleet.log.last_revision()
+    replicas = sorted(
+        (one for beat in heard for one in beat.replicas), key=lambda one: (one.worker, one.process)
+    )
+    missing = _missing(heard, replicas)
+    inbox = await _backlog(fleet, max([state.inbox, *(beat.judged for beat in heard)]), _nats_skew(heard))
+    redis, dead = await _redis_behind(fleet, revision), await fleet.dead.count()
+    findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
+    findings += _of_clocks(heard)
+    findings += _of_log(server_version(fleet.nats), (await fleet.log.info()).config)
+    stopped = sorted(
+        f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heard if beat.mismatch
+    )
+    problems = [*stopped, *(text for serious, text in findings if serious)]
+    warnings = [text for serious, text in findings if not serious]
+    return Health(
+        fleet.name,
+        not problems,
+        problems,
+        warnings,
+        revision,
+        replicas,
+        sorted(missing),
+        inbox,
+        redis,
+        dead,
+        activity_of(state),
+    )
+
+
+def _missing(heard: Sequence[Beat], replicas: Sequence[Replica]) -> dict[str, str]:
+    """The mode of each worker that is wanted and does not run. Where settings differ, `act` wins."""
+    stated = [one for beat in heard for one in beat.wanted.items()] or _ALWAYS_WANTED.items()
+    running = {one.worker for one in replicas}
+    return {worker: mode for worker, mode in sorted(stated, reverse=True) if worker not in running}
+
+
+async def _backlog(fleet: Fleet, judged: int, nats_skew: float) -> InboxBacklog:
+    stored = (await fleet.inbox.info()).state
+    first, waited = max(judged + 1, stored.first_seq), 0.0
+    if waiting := max(0, stored.last_seq - first + 1):
+        with suppress(NotFoundError):
+            jetstream = fleet.nats.jetstream(timeout=API_SECONDS)
+            if since := (await jetstream.get_msg(stream_name("in", fleet.name), first)).time:
+                waited = max(0, (now() - since).total_seconds() + nats_skew)
+    return InboxBacklog(waiting, round(waited, 1))
+
+
+async def _redis_behind(fleet: Fleet, revision: int) -> int | None:
+    try:
+        async with asyncio.timeout(_REDIS_SECONDS):
+            await fleet.snapshot.check()
+            return max(0, revision - await fleet.snapshot.revision())
+    except OUTAGES:
+        return None
+
+
+# Whether it makes the fleet unhealthy, and what it is.
+Findings = Iterator[tuple[bool, str]]
+
+
+def _of_workers(replicas: Sequence[Replica], missing: dict[str, str]) -> Findings:
+    for worker, mode in sorted(missing.items()):
+        yield mode == "act", f"no {worker} is running" + ("" if mode == "act" else ", so none observes")
+    for worker in dict.fromkeys(one.worker for one in replicas):
+        own = [one for one in replicas if one.worker == worker]
+        working = any(one.ready and one.role != "standby" for one in own)
+        if not working and all(one.ready for one in own):
+            yield True, f"no {worker} leads yet"
+        for one in own:
+            if one.fault:
+                yield True, f"the {worker} in {one.process} failed with {one.fault}, and its log says why"
+            elif not one.ready:
+                yield not working, f"the {worker} in {one.process} is not ready"
+            elif (one.behind or 0) > MAX_BEHIND:
+                yield (
+                    one.role != "standby",
+                    f"the {worker} in {one.process} is {one.behind:,} revisions behind",
+                )
+
+
+def _of_servers(inbox: InboxBacklog, redis: int | None, dead: int) -> Findings:
+    if inbox.oldest_seconds > MAX_WAIT_SECONDS:
+        yield True, f"an event has waited in the inbox for {inbox.oldest_seconds:,.0f} s"
+    if redis is None:
+        yield True, "Redis cannot be read"
+    elif redis > MAX_BEHIND:
+        yield True, f"Redis is {redis:,} revisions behind the log"
+    if dead:
+        yield False, f"{dead:,} of the events were rejected; `dunnage dead` lists them"
+
+
+def _nats_skew(heard: Sequence[Beat]) -> float:
+    return max((beat.skews.get("nats", 0) for beat in heard), key=abs, default=0)
+
+
+def _of_clocks(heard: Sequence[Beat]) -> Findings:
+    """They are only warnings, since the fleet keeps its own time."""
+    skews = {beat.replicas[0].process: beat.skews.get("host", 0) for beat in heard}
+    for place, seconds in (("NATS", _nats_skew(heard)), *sorted(skews.items())):
+        if abs(seconds) > MAX_SKEW_SECONDS:
+            side = "ahead of" if seconds > 0 else "behind"
+            yield False, f"the clock of {place} is {abs(seconds):,.0f} s {side} the fleet's time"
+
+
+def _of_log(version: tuple[int, int, int], config: api.StreamConfig) -> Findings:
+    """NATS does not tell its clients whether `sync_interval: always` is set, only whether it could be."""
+    server = f"NATS {'.'.join(map(str, version))}"
+    if version < SYNCING_SINCE:
+        yield False, f"{server} cannot sync each write to disk, so a loss of power can lose facts; upgrade it"
+    elif config.storage == api.StorageType.MEMORY or config.persist_mode == api.PersistMode.ASYNC:
+        yield False, "the log's stream is set to acknowledge facts before they are on disk"
+    if (config.num_replicas or 1) > 1 and not config.allow_atomic:
+        yield False, f"the replicated log takes one fact at a time, since {server} gives it no atomic batches"
+
+
+def _of_state(state: State) -> Findings:
+    if obstacle := state.undecidable:
+        yield state.status.stale, f"nothing is decided, because {obstacle}"
+    for kind, brake in sorted(state.status.brakes.items()):
+        unlisted = len(state.held.of((kind, False)))
+        held = unlisted + len(state.held.of((kind, True)))
+        # Only what a listing lacked may wait for good.
+        yield (
+            unlisted > 0,
+            f"no pool shrinks, because {brake.reason}; {held:,} removals are held; "
+            "if they are really gone, run `dunnage confirm`",
+        )
+    if (own := state.tables["policy"].get(CURRENT)) and own.headroom != state.policy.headroom:
+        yield False, "the stored policy has more headroom than the limit, and the rest is ignored"
+    if (names := len(state.resource_names)) > MAX_FLEET_RESOURCES:
+        yield False, f"the fleet has {names:,} resource names, and only {MAX_FLEET_RESOURCES} can be used"
+    if state.status.paused:
+        yield False, "disruptive work is paused; `dunnage resume` ends that"
+    if overrun := sum(move.overrun for move in state.active_moves()):
+        yield False, f"{overrun:,} of the moves have taken too long"

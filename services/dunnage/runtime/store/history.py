@@ -1,0 +1,78 @@
+"""A fleet's past, as far as it is kept: the state where the log starts, and every fact since."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import TypeVar
+
+from dunnage.files.storage.raw_state import Fold, Image, effect_of
+from dunnage.runtime.base.tasks import OUTAGES, Interrupted
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.store.checkpoints import Checkpoints
+from dunnage.runtime.store.log import Log, step
+from dunnage_schemas.facts import RecordsKept
+
+T = TypeVar("T")
+_ATTEMPTS = 10
+
+
+class History:
+    def __init__(self, source: Log, checkpoints: Checkpoints) -> None:
+        self._log, self._checkpoints = source, checkpoints
+
+    async def steadily(
+        self, read: Callable[[], Awaitable[T]], is_suspect: Callable[[T], bool] = lambda _: False
+    ) -> T:
+        """Read again if the log was trimmed meanwhile, and that may be why it went wrong."""
+        for _ in range(_ATTEMPTS - 1):
+            first = (await self._log.info()).state.first_seq
+            try:
+                found = await read()
+            except OUTAGES:
+                if (await self._log.info()).state.first_seq == first:
+                    raise
+            else:
+                if not is_suspect(found) or (await self._log.info()).state.first_seq == first:
+                    return found
+        return await read()
+
+    async def base(self) -> Image:
+        """The earliest state that can be had: the empty one, or else the oldest checkpoint."""
+        first, listed = (await self._log.info()).state.first_seq, await self._checkpoints.listed()
+        # A log that was restored from revision 1 has only a blank there.
+        if listed and (first > 1 or listed[0].revision == 1):
+            return await self._checkpoints.load(listed[0])
+        if first <= 1:
+            return Image()
+        raise Interrupted(f"the log starts at revision {first}, and no checkpoint holds what came before")
+
+    async def facts(
+        self, after: int, through: int | None, inbox: int = 0
+    ) -> AsyncGenerator[tuple[Tip, bytes], None]:
+        """The CloudEvent of each revision, for ever without `through`. Use it with `aclosing`.
+
+        A message that no ledger wrote is given as a fact that changes nothing, for which `inbox` is the
+        position at `after`.
+        """
+        tip, last = Tip(after), None
+        if through is not None and after >= through:
+            return
+        async with self._log.reader(tip).opened() as reader:
+            while True:
+                for message in await reader.take():
+                    tip, event = step(tip, message)
+                    if event is None:
+                        blank = RecordsKept(
+                            revision=tip.revision, inbox=effect_of(last).inbox if last else inbox
+                        )
+                        event = self._log.entry(blank, message.metadata.timestamp).payload
+                    yield tip, (last := event)
+                    if tip.revision == through:
+                        return
+
+    async def advance(self, image: Fold, through: int) -> Tip:
+        """Fold facts into an image that is before `through`."""
+        tip = Tip()
+        async with aclosing(self.facts(image.revision, through, image.inbox)) as facts:
+            async for tip, event in facts:  # noqa: B007 - the last tip is returned
+                image.fold(event)
+        return tip

@@ -1,0 +1,176 @@
+"""A fleet's inbox: publishing to it, and reading its events."""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+from hashlib import sha256
+from typing import NamedTuple
+
+from msgspec import DecodeError, Raw, ValidationError
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from dunnage.engine.rules import Invalid
+from dunnage.runtime.broker.reader import Reader
+from dunnage.runtime.broker.streams import BURST, Outgoing, publish_burst, stream_name
+from dunnage_schemas import subjects
+from dunnage_schemas.base import Schema, with_zone
+from dunnage_schemas.codec import convert, decode, encode
+from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
+from dunnage_schemas.limits import TOO_DEEP, excess, is_too_deep
+from dunnage_schemas.records import Explanation
+
+_ASKING = "Dunnage-Asking"
+_DECISION = "Dunnage-Decision"
+# JetStream takes 64 KiB of headers.
+_MAX_DECISION = 16_384
+# The client reads a message's time in two ways, which round differently.
+ROUNDING = timedelta(microseconds=10)
+_LISTINGS = ("sync.listed", "sync.finished")
+
+
+class Parsed(NamedTuple):
+    data: Schema
+    # Stands for the event's source and id, if it has both.
+    receipt: str | None
+    time: datetime | None
+
+
+class Judged(NamedTuple):
+    """An event of the inbox. The server's time for it tells it from one that is given its sequence later."""
+
+    sequence: int
+    at: datetime
+
+    def __str__(self) -> str:
+        return f"{self.sequence} {self.at.isoformat()}"
+
+    @classmethod
+    def of(cls, message: Msg) -> "Judged":
+        return cls(message.metadata.sequence.stream, message.metadata.timestamp)
+
+    @classmethod
+    def parse(cls, text: str) -> "Judged | None":
+        sequence, _, at = text.partition(" ")
+        with suppress(ValueError):
+            return cls(int(sequence), datetime.fromisoformat(at))
+        return None
+
+
+def parse_event(event_type: str, payload: bytes) -> Parsed:
+    """Read an event that was published as `event_type`. Raises `Invalid` with the cause."""
+    if event_type not in INBOUND:
+        near = get_close_matches(event_type, INBOUND, 1)
+        raise Invalid(
+            f"unknown event type {event_type!r:.100}" + (f"; did you mean {near[0]!r}?" if near else "")
+        )
+    if len(payload) > MAX_EVENT and event_type not in _LISTINGS:
+        raise Invalid(f"the event is too large: {len(payload)} bytes, and the limit is {MAX_EVENT}")
+    if is_too_deep(payload):
+        raise Invalid(f"the event is {TOO_DEEP}")
+    try:
+        event = decode(payload, InboundEvent)
+    except DecodeError as error:
+        raise Invalid(f"not a CloudEvent in JSON: {error}") from None
+    if event.type != event_type:
+        raise Invalid(f"the event's type is {event.type!r}, but its subject takes {event_type!r}")
+    # An empty policy is a valid one, so leaving it out by mistake would switch everything off.
+    absent = not event.data or (len(event.data) == len(b"null") and bytes(event.data) == b"null")
+    if absent and event_type == "policy.changed":
+        raise Invalid("the event has no data")
+    try:
+        data = _lenient(b"{}" if absent else event.data, INBOUND[event_type])
+    except DecodeError as error:
+        raise Invalid(f"bad data for {event_type}: {error}".replace("`$", "`$.data")) from None
+    if found := excess(data, payload):
+        raise Invalid(f"bad data for {event_type}: {found[1]} - at `$.data{found[0]}`")
+    receipt = sha256(encode((event.source, event.id))).hexdigest()[:32] if event.source and event.id else None
+    return Parsed(data, receipt, with_zone(event.time))
+
+
+def _lenient(data: bytes | Raw, kind: type[Schema]) -> Schema:
+    """Null stands for an absent field, as Go writes an empty map or list."""
+    try:
+        return decode(data, kind)
+    except ValidationError as error:
+        if "got `null`" not in str(error):
+            raise
+    return convert(
+        json.loads(
+            bytes(data), object_hook=lambda fields: {k: v for k, v in fields.items() if v is not None}
+        ),
+        kind,
+    )
+
+
+class Inbox:
+    def __init__(self, nats: Client, fleet: str) -> None:
+        self._nats, self._jetstream, self._fleet = nats, nats.jetstream(), fleet
+        self._stream = stream_name("in", fleet)
+        self._prefix = subjects.inbox(fleet, "")
+
+    async def publish(self, events: Sequence[Schema], *, asking: bool = False) -> list[int]:
+        """Store events in order, and return their sequences. `asking` is for all but a platform's reports."""
+        return await self.forward(
+            [(TYPE_OF[type(data)], encode_event(data)) for data in events], asking=asking
+        )
+
+    async def forward(self, events: Sequence[tuple[str, bytes]], *, asking: bool) -> list[int]:
+        """Like `publish`, for events that are already encoded, each with its type."""
+        sequences: list[int] = []
+        burst: list[Outgoing] = []
+        for kind, payload in events:
+            # A sync must not be finished unless all of its listing was stored.
+            if len(burst) == BURST or kind in _LISTINGS:
+                sequences += await publish_burst(self._nats, burst)
+                burst = []
+            burst.append((self._prefix + kind, payload, {_ASKING: "true"} if asking else None))
+        return sequences + await publish_burst(self._nats, burst)
+
+    async def ask(self, kind: str, payload: bytes, decision: Explanation | None) -> int:
+        """Store a placement request's event, with the decision that the ledger is to judge along with it."""
+        headers = {_ASKING: "true"}
+        if decision and len(written := b64encode(encode(decision))) <= _MAX_DECISION:
+            headers[_DECISION] = written.decode()
+        return (await publish_burst(self._nats, [(self._prefix + kind, payload, headers)]))[0]
+
+    @staticmethod
+    def decision(message: Msg) -> Explanation | None:
+        if message.headers and _DECISION in message.headers:
+            with suppress(ValueError, DecodeError):
+                return decode(b64decode(message.headers[_DECISION]), Explanation)
+        return None
+
+    @staticmethod
+    def is_asking(message: Msg) -> bool:
+        return _ASKING in (message.headers or {})
+
+    def parse(self, message: Msg) -> Parsed:
+        return parse_event(message.subject.removeprefix(self._prefix), message.data)
+
+    def is_sign_of_life(self, message: Msg) -> bool:
+        """Whether the platform is heard in it. Metrics, policies and requests come from elsewhere."""
+        return message.subject.removeprefix(self._prefix).startswith(("node.", "workload.", "sync."))
+
+    def reader(self, after: int) -> Reader:
+        return Reader(self._nats, self._stream, after)
+
+    async def info(self) -> api.StreamInfo:
+        return await self._jetstream.stream_info(self._stream)
+
+    async def has_replaced(self, judged: Judged) -> bool:
+        """Whether another event now has the sequence of one that was judged."""
+        try:
+            at = (await self._jetstream.get_msg(self._stream, judged.sequence)).time
+        except NotFoundError:
+            return False
+        return at is not None and abs(at - judged.at) > ROUNDING
+
+    async def trim(self, judged: int) -> None:
+        """Drop the events before `judged`, whose outcome is logged. Purging that too may take a newer one."""
+        await self._jetstream.purge_stream(self._stream, seq=judged)

@@ -1,0 +1,231 @@
+"""The fleet's state in Redis: a hash for each table, and a head that says which revision they reflect.
+
+The ledger keeps it by folding the log into it, so it is always exactly some prefix of the log, or has the
+revision 0. Each write is guarded by the head, and records pass through as opaque bytes. The head also holds
+each hash's size, under its key, so that one which Redis has evicted is missed.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import aclosing
+from typing import Any
+from uuid import uuid4
+
+from redis.asyncio import Redis
+
+from dunnage.engine.state import State
+from dunnage.files.storage.raw_state import Decoding, Image, Records, check_format, effect_of
+from dunnage.files.storage.spool import Spool
+from dunnage.runtime.base.tasks import Interrupted, wait
+from dunnage.runtime.broker.reader import IDLE_SECONDS
+from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.store.checkpoints import Checkpoints
+from dunnage.runtime.store.history import History
+from dunnage.runtime.store.log import Log
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import CURRENT, FORMAT, TABLES
+from dunnage_schemas.records import Status
+
+# Lets facts gather into one write.
+_GATHER_SECONDS = 0.01
+_FACTS_PER_WRITE = 512
+_RECORDS_PER_READ = 2000
+
+# Lua does not roll back, so every check comes before the first write.
+_GUARD = """
+local head = redis.call('HMGET', KEYS[1], 'revision', 'id')
+if (head[1] or '0') ~= ARGV[1] or (head[2] or '') ~= ARGV[2] then return 0 end
+"""
+_CLEAR = f"""{_GUARD}
+redis.call('UNLINK', unpack(KEYS))
+redis.call('HSET', KEYS[1], 'revision', 0, 'id', ARGV[3])
+return 1
+"""
+# An empty record deletes.
+_WRITE = f"""{_GUARD}
+for key = 2, #KEYS do
+  if redis.call('HLEN', KEYS[key]) ~= tonumber(redis.call('HGET', KEYS[1], KEYS[key]) or 0) then return 0 end
+end
+for at = 7, #ARGV, 3 do
+  local key = KEYS[tonumber(ARGV[at])]
+  if ARGV[at + 2] == '' then redis.call('HDEL', key, ARGV[at + 1])
+  else redis.call('HSET', key, ARGV[at + 1], ARGV[at + 2]) end
+end
+for key = 2, #KEYS do redis.call('HSET', KEYS[1], KEYS[key], redis.call('HLEN', KEYS[key])) end
+redis.call('HSET', KEYS[1], 'revision', ARGV[3], 'id', ARGV[4], 'inbox', ARGV[5], 'format', ARGV[6])
+return 1
+"""
+_CHANGED = "the snapshot was emptied, rolled back or written by another ledger"
+
+Head = dict[bytes, bytes]
+
+
+def _tip(head: Head) -> Tip:
+    check_format(head.get(b"format", b"0"))
+    return Tip(int(head.get(b"revision", 0)), head.get(b"id", b"").decode())
+
+
+class Snapshot:
+    def __init__(self, redis: Redis, fleet: str) -> None:
+        self._redis, self._fleet = redis, fleet
+        self._checking: asyncio.Future[Any] | None = None
+
+    def key(self, table: str) -> str:
+        return f"dunnage:{{{self._fleet}}}:{table}"
+
+    async def check(self) -> None:
+        """Raises unless the server that has this fleet answers, with data of a format that we read."""
+        # A cluster's client learns of a fail-over only from a call that fails, so none is cancelled.
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.ensure_future(self._redis.hget(self.key("head"), "format"))
+            # Its caller may be gone by the time that it fails.
+            self._checking.add_done_callback(lambda done: done.cancelled() or done.exception())
+        check_format(await asyncio.shield(self._checking) or 0)
+
+    async def load(self, source: Log, checkpoints: Checkpoints) -> tuple[State, Tip] | None:
+        """The state at the head, unless the snapshot is empty, partial, rolled back or of another log.
+
+        It is read in pieces while the ledger writes on, so that neither Redis nor this process is held up.
+        Facts hold whole records, so folding in those that were logged meanwhile makes the pieces agree.
+        """
+        head, whole = await self._head()
+        if not (await source.vouches_for(first := _tip(head), "Redis") and whole):
+            return None
+        decoding, last = Decoding(first.revision, int(head.get(b"inbox", 0))), first
+        for table in TABLES:
+            cursor = 0 if self._size(head, table) else None
+            while cursor is not None:
+                head, cursor, records = await self._piece(table, cursor)
+                if last.revision > (last := _tip(head)).revision:
+                    return None
+                for key, record in records.items():
+                    decoding.put(table, key.decode(errors="replace"), record)
+        if last != first and not (
+            # The log may have been trimmed or replaced meanwhile, and might never reach `last`.
+            await source.holds(first)
+            and await source.holds(last)
+            and await History(source, checkpoints).advance(decoding, last.revision) == last
+        ):
+            return None
+        state = decoding.state()
+        return (state, last) if self._is_whole(head, (len(state.tables[name]) for name in TABLES)) else None
+
+    async def _piece(self, table: str, cursor: int) -> tuple[Head, int | None, dict[bytes, bytes]]:
+        """Some records, with the head that they were read at and where to go on, if anywhere."""
+        async with self._redis.pipeline(transaction=True) as transaction:
+            transaction.hgetall(self.key("head"))
+            transaction.hscan(self.key(table), cursor, count=_RECORDS_PER_READ)
+            head, (cursor, records) = await transaction.execute()
+        return head, cursor or None, records
+
+    async def contents(self) -> tuple[Image, Tip, bool]:
+        """Whatever is there, and whether each hash has the size that the head gives."""
+        async with self._redis.pipeline(transaction=True) as transaction:
+            for table in ("head", *TABLES):
+                transaction.hgetall(self.key(table))
+            head, *tables = await transaction.execute()
+        tip = _tip(head)
+        records = {
+            name: {key.decode(errors="replace"): record for key, record in table.items()}
+            for name, table in zip(TABLES, tables, strict=True)
+            if table
+        }
+        image = Image(tip.revision, int(head.get(b"inbox", 0)), records)
+        return image, tip, self._is_whole(head, map(len, tables))
+
+    async def keep(self, source: Log, checkpoints: Checkpoints) -> None:
+        """Follow the log from the head, for ever. Raises `Interrupted` if the snapshot changes under it.
+
+        A snapshot that has facts which the log has lost is never overwritten.
+        """
+        head, whole = await self._head()
+        tip, inbox = _tip(head), int(head.get(b"inbox", 0))
+        if not (await source.vouches_for(tip, "Redis") and whole):
+            tip, inbox = await self._rebuild(head, checkpoints)
+        history, tail = History(source, checkpoints), source.tail
+        while True:
+            end, batch = await source.last_revision(), []
+            async with aclosing(history.facts(tip.revision, end, inbox)) as facts:
+                async for fact in facts:
+                    batch.append(fact)
+                    if len(batch) == _FACTS_PER_WRITE or fact[0].revision == end:
+                        (tip, inbox), batch = await self._advance(tip, batch), []
+            while await wait(tail.arrived, IDLE_SECONDS):
+                if len(tail) < _FACTS_PER_WRITE:
+                    await asyncio.sleep(_GATHER_SECONDS)
+                if not (batch := tail.take(tip, _FACTS_PER_WRITE)):
+                    break
+                tip, inbox = await self._advance(tip, batch)
+            head, whole = await self._head()
+            if _tip(head) != tip or (tip.revision and not whole):
+                raise Interrupted(_CHANGED)
+            if not await source.vouches_for(tip, "Redis"):
+                raise Interrupted("the log no longer has the snapshot's revision")
+
+    async def _advance(self, tip: Tip, facts: list[tuple[Tip, bytes]]) -> tuple[Tip, int]:
+        records: Records = {}
+        for _, event in facts:
+            inbox, _, written = effect_of(event)
+            records |= written
+        await self._write(tip, facts[-1][0], inbox, records)
+        return facts[-1][0], inbox
+
+    async def _rebuild(self, head: Head, checkpoints: Checkpoints) -> tuple[Tip, int]:
+        """Start from the newest checkpoint. Each write leaves a new id, so a lost one is missed."""
+        spool, tip = await checkpoints.newest(Spool())
+        turn = Tip(0, uuid4().hex)
+        listed = (key.decode() for key in head if key.startswith(self.key("").encode()))
+        keys = list(dict.fromkeys([*map(self.key, ("head", *TABLES, *spool.sizes())), *listed]))
+        await self._run(_CLEAR, keys, [*_tip(head), turn.id])
+        for table, records in spool.parts():
+            before, turn = turn, Tip(0, uuid4().hex)
+            await self._write(before, turn, 0, {(table, key): one for key, one in records.items()})
+        await self._write(turn, tip, spool.inbox, {})
+        return tip, spool.inbox
+
+    async def status(self) -> Status:
+        """The fleet's status record alone, as recent as Redis has it."""
+        stored: Any = await self._redis.hget(self.key("status"), CURRENT)
+        return decode(stored or b"{}", Status)
+
+    async def inbox_position(self) -> int:
+        """How much of the inbox had been judged at its revision."""
+        stored: Any = await self._redis.hget(self.key("head"), "inbox")
+        return int(stored or 0)
+
+    async def revision(self) -> int:
+        return (await self.tip()).revision
+
+    async def whole_revision(self) -> int:
+        """Its revision, or 0 if it lacks records."""
+        head, whole = await self._head()
+        return _tip(head).revision if whole else 0
+
+    async def tip(self) -> Tip:
+        return _tip((await self._head())[0])
+
+    async def _head(self) -> tuple[Head, bool]:
+        async with self._redis.pipeline(transaction=True) as transaction:
+            transaction.hgetall(self.key("head"))
+            for table in TABLES:
+                transaction.hlen(self.key(table))
+            head, *sizes = await transaction.execute()
+        return head, self._is_whole(head, sizes)
+
+    def _is_whole(self, head: Head, sizes: Iterable[int]) -> bool:
+        return _tip(head).revision > 0 and [self._size(head, table) for table in TABLES] == list(sizes)
+
+    def _size(self, head: Head, table: str) -> int:
+        return int(head.get(self.key(table).encode(), 0))
+
+    async def _write(self, before: Tip, after: Tip, inbox: int, records: Records) -> None:
+        places = {table: place for place, table in enumerate({*TABLES, *(table for table, _ in records)}, 2)}
+        arguments: list[int | str | bytes] = [*before, *after, inbox, FORMAT]
+        for (table, key), record in records.items():
+            arguments += places[table], key, record
+        await self._run(_WRITE, [self.key(table) for table in ("head", *places)], arguments)
+
+    async def _run(self, script: str, keys: list[str], arguments: list[int | str | bytes]) -> None:
+        """The script is sent each time, since loading it would need every shard of a cluster."""
+        if not await self._redis.eval(script, len(keys), *keys, *arguments):
+            raise Interrupted(_CHANGED)

@@ -1,0 +1,138 @@
+"""The calls to the platform that a state asks for."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules.mobility import why_cancel
+from dunnage.engine.rules.pool_size import leaving, members, size_of
+from dunnage.engine.rules.succession import due_to_retire
+from dunnage.engine.state import State
+from dunnage.engine.usage.backlog import queue_key
+from dunnage.runtime.base.tasks import now
+from dunnage.runtime.fleet.ports import Actuator, Events, FleetLink, NotYet, Platform, PoolProvider, Replacer
+from dunnage.workers.actuator.calls import PlatformAction
+from dunnage_schemas.inbound import MoveFinish
+from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
+
+
+def orders(state: State, platform: Platform, link: FleetLink) -> Iterator[PlatformAction]:
+    """Whatever starts, resizes or moves a workload, or resizes a pool."""
+    if platform.actuator:
+        yield from _moves(state, platform.actuator, marking=platform.marker is not None)
+        yield from _placements(state, platform.actuator)
+    if platform.replacer:
+        yield from _detached(state, platform.replacer)
+    if platform.pools:
+        yield from _resizes(state, platform.pools, link, marking=platform.marker is not None)
+
+
+def notices(state: State, platform: Platform) -> Iterator[PlatformAction]:
+    """What the platform is to write on nodes, and to show on the workloads that fit nowhere."""
+    if writer := platform.ratios:
+        for node in state.nodes.values():
+            if node.overcommit_due:
+                # After a write that was undone, the same ratio is due again.
+                asked = ("ratios", node.name, node.seen, *node.overcommit_due.items())
+                yield PlatformAction(node.name, asked, partial(writer.write, node), kind="ratios")
+    if marker := platform.marker:
+        for node in state.nodes.values():
+            if node.marks != node.shows.marks or not _closure_is_shown(node):
+                key = ("mark", node.name, node.version, node.drain is None, *sorted(node.marks.items()))
+                yield PlatformAction(node.name, key, partial(marker.mark, node), kind="mark")
+        for turns in state.backlog.unschedulable.values():
+            for *_, arrival, name in turns:
+                workload = state.workloads[name]
+                call = partial(marker.explain, workload)
+                yield PlatformAction(name, (arrival, name, workload.reason), call, once=True, kind="explain")
+
+
+def _closure_is_shown(node: NodeRecord) -> bool:
+    """An operator's cordon does not count, since the operator may lift it at any time."""
+    return node.shows.closed is (node.drain is not None)
+
+
+def _placements(state: State, actuator: Actuator) -> Iterator[PlatformAction]:
+    for name in state.flagged.of("granted") - state.flagged.of("placed"):
+        workload = state.workloads[name]
+        key = ("grant", workload.arrival, workload.reserved, workload.requests)
+        yield PlatformAction(name, key, partial(actuator.grant, workload), kind="grant")
+    for workload in sorted((state.workloads[name] for name in state.flagged.of("placed")), key=queue_key):
+        revision = state.explanations[workload.name].revision
+        call, holds = partial(actuator.place, workload), partial(_is_unchanged, workload)
+        yield PlatformAction(
+            workload.name, ("place", revision), call, kind="place", cause=revision, holds=holds
+        )
+
+
+def _is_unchanged(workload: WorkloadRecord, state: State) -> bool:
+    return state.workloads.get(workload.name) is workload
+
+
+def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[PlatformAction]:
+    for move in (state.moves[move_id] for move_id in state.moves_by_state.of("running")):
+        workload = state.workloads[move.holder]
+        going = workload.ending or workload.migrating or workload.state == "departed"
+        if move.successor or (workload.lineage and going):
+            continue
+        # Another scheduler would put the successor back on a node that does not show that it is closed.
+        source = state.nodes.get(move.source)
+        early = marking and source is not None and source.drain is not None and not _closure_is_shown(source)
+        call = partial(_await_closure, move) if early else partial(actuator.move, move, workload)
+        key = (move.id, early, move.bookmark)
+        give_up, cause = partial(_give_up, state, move, workload), move.explanation
+        yield PlatformAction(
+            move.workload, key, call, give_up, kind="move", cause=cause.revision if cause else None
+        )
+
+
+def _detached(state: State, replacer: Replacer) -> Iterator[PlatformAction]:
+    """A detached workload is ended once its successor is ready, or restored if its move is over or lost."""
+    for workload in (state.workloads[name] for name in state.flagged.of("detached")):
+        move = state.moves.get(workload.detached_for or "")
+        key = workload.name, workload.uid, workload.detached_for
+        if workload.ending:
+            continue
+        if move is None or move.finished_at or move.workload != workload.name:
+            yield PlatformAction(
+                workload.name, ("restore", *key), partial(replacer.restore, workload), kind="move"
+            )
+        elif due_to_retire(state, move):
+            yield PlatformAction(
+                workload.name, ("retire", *key), partial(replacer.retire, move, workload), kind="move"
+            )
+
+
+async def _await_closure(move: Move) -> Events:
+    raise NotYet(f"the platform has not closed {move.source}")
+
+
+def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str | None) -> Events:
+    """A move that the platform has put off has disturbed nothing, so it can still end.
+
+    So can one by replacement, whatever became of earlier calls: a successor can do without its reservation.
+    """
+    if refusal is None and not workload.lineage:
+        return ()
+    if obstacle := why_cancel(state, workload, move.to, move.cause):
+        return [MoveFinish(id=move.id, outcome="cancelled", reason=obstacle)]
+    if refusal is not None and now() - move.planned_at > state.policy.moves.patience:
+        return [MoveFinish(id=move.id, outcome="failed", reason=refusal[:1000])]
+    return ()
+
+
+def _resizes(
+    state: State, provider: PoolProvider, link: FleetLink, *, marking: bool
+) -> Iterator[PlatformAction]:
+    for pool in state.pools.values():
+        remove = tuple(leaving(state, pool.name))
+        if marking and pool.surveyed:
+            # Until a node shows that it is closed, another scheduler may put a workload on it.
+            remove = tuple(name for name in remove if _closure_is_shown(state.nodes[name]))
+        if pool.target is not None or remove:
+            staying = [node.name for node in members(state, pool.name)]
+            asked = replace(pool, target=size_of(state, pool) if pool.target is None else pool.target)
+            key = ("resize", pool.name, asked.target, pool.sized, remove)
+            call = partial(provider.resize, asked, staying, remove, link)
+            yield PlatformAction(pool.name, key, call, kind="resize", cause=pool.sized)
