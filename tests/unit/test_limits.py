@@ -154,9 +154,9 @@ def test_brackets_and_quotes_in_text_are_no_nesting(levels):
     ids=["json", "yaml", "aliases", "merge"],
 )
 def test_files_may_have_64_levels(save, make):
-    assert len(parse_documents(save("at", make(64)), print)) == 1
+    assert len(parse_documents(save("at", make(64)))) == 1
     with pytest.raises(BadFile, match="nested more than 64 levels deep"):
-        parse_documents(save("beyond", make(65)), print)
+        parse_documents(save("beyond", make(65)))
 
 
 def test_aliases_of_long_text_count_by_its_length(save):

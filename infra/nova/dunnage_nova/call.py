@@ -7,6 +7,7 @@ cell holds the passwords of a database and a message queue.
 # `nova.objects` has its classes only once Nova has registered them.
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ def _send(
 def _read_token(path: str) -> str:
     """PowerShell and Notepad start a file with a mark that tells its encoding."""
     data = Path(path).read_bytes()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    return data.decode(json.detect_encoding(data)).strip()
 
 
 def _wrapped(value: Any) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from dunnage.files.amounts import AmountReader
-from dunnage.files.convert import struct_reader
+from dunnage.files.convert import reader_for
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe, spell
 from dunnage.files.syntax import Document, parse_documents
 
@@ -41,7 +41,7 @@ def read_document(
 
 
 def _only_document(path: Path, warn: Warn) -> Document:
-    if not (documents := parse_documents(path, warn)):
+    if not (documents := parse_documents(path)):
         warn(describe(path, Place(), "is empty, so every default applies"))
         return Document(path, 0, {}, lambda: iter(()))
     if len(documents) > 1:
@@ -52,7 +52,7 @@ def _only_document(path: Path, warn: Warn) -> Document:
 def build(document: Document, kind: type[T], amounts: AmountReader, warn: Warn) -> T:
     """The document as `kind`. Documents of one file share `amounts`, so that it warns once for all."""
     try:
-        value = struct_reader(kind, amounts)(document.tree)
+        value = reader_for(kind, amounts)(document.tree)
     except BadValue as fault:
         place = Place(document.line(fault.spot), spell(fault.route))
         raise BadFile(document.path, place, fault.cause, fault.quoted) from None

@@ -68,7 +68,7 @@ def _read_documents(path: Path, warn: Warn, claim: Claim) -> list[_Part]:
     if path.suffix.lower() in (".csv", ".tsv"):
         raise BadFile(path, "", "a fleet file is YAML or JSON; give a CSV file with --nodes or --workloads")
     amounts = AmountReader()
-    documents = [document for document in parse_documents(path, warn) if not claim(document)]
+    documents = [document for document in parse_documents(path) if not claim(document)]
     return [_Part(path, build(document, FleetFile, amounts, warn), document) for document in documents]
 
 

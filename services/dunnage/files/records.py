@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from dunnage.files.amounts import AmountReader
 from dunnage.files.cells import Parser, plain_figures
 from dunnage.files.columns import NODES, WORKLOADS, Column, Layout
-from dunnage.files.convert import struct_reader
+from dunnage.files.convert import reader_for
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe
 from dunnage.files.headers import AMOUNT_FIELDS, is_column, match_header
 from dunnage.files.tables import Table, read_table
@@ -66,7 +66,7 @@ class _Sheet:
 
     def records(self, kind: type[T], settle: Callable[[Tree], None]) -> Iterator[Record[T]]:
         amounts = AmountReader()
-        build = struct_reader(kind, amounts)
+        build = reader_for(kind, amounts)
         plan = [
             (at, column.field, column.key, _parser(column, self.table)) for at, column in self.columns.items()
         ]

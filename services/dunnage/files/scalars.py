@@ -7,8 +7,6 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from msgspec import inspect
-
 from dunnage.files.errors import BadValue, suggest
 from dunnage.files.trees import Bare
 
@@ -30,15 +28,15 @@ def unexpected(expected: str, value: object) -> BadValue:
 
 def read_string(value: object, expected: str = "text") -> str:
     """Any scalar, as it was typed."""
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, str | int):
+    if isinstance(value, str):
         return str(value)
+    if isinstance(value, int | float):
+        return str(value).lower()
     raise unexpected(expected, value)
 
 
 def read_boolean(value: object) -> bool:
-    answer = _BOOLEANS.get(read_string(value, "true or false").lower())
+    answer = value if type(value) is bool else _BOOLEANS.get(read_string(value, "true or false").lower())
     if answer is None:
         raise unexpected("true or false", value)
     return answer
@@ -76,7 +74,7 @@ def read_moment(value: object) -> datetime:
         raise BadValue(f"{match[0]!r:.60} is not a valid time: {error}") from None
 
 
-def natural(value: Any) -> Any:
+def infer_type(value: Any) -> Any:
     """What a scalar is when the schema allows several types: what it would be in JSON, or else text."""
     if type(value) is not Bare:
         return value
@@ -89,7 +87,7 @@ def natural(value: Any) -> Any:
 
 def choice_reader(allowed: Iterable[Any]) -> Reader:
     choices = {read_string(choice): choice for choice in allowed if choice is not None}
-    expected = f"one of {', '.join(choices)}"
+    expected = f"one of {', '.join(sorted(choices))}"
 
     def read(value: object) -> Any:
         text = read_string(value, expected)
@@ -97,49 +95,5 @@ def choice_reader(allowed: Iterable[Any]) -> Reader:
             quoted = f"{text!r:.60}"
             raise BadValue(f"{quoted} is not {expected}{suggest(text, choices)}", quoted=quoted)
         return choices[text]
-
-    return read
-
-
-def string_reader(kind: inspect.StrType) -> Reader:
-    shortest, longest = kind.min_length or 0, kind.max_length or math.inf
-
-    def read(value: object) -> str:
-        text = value if type(value) is str else str(value) if type(value) is Bare else read_string(value)
-        if not shortest <= len(text) <= longest:
-            check_length(kind, len(text), "characters")
-        if kind.pattern and not re.search(kind.pattern, text):
-            quoted = f"{text!r:.60}"
-            raise BadValue(f"{quoted} does not match {kind.pattern}", quoted=quoted)
-        return text
-
-    return read
-
-
-def check_length(kind: Any, length: int, unit: str) -> None:
-    if length < (kind.min_length or 0):
-        raise BadValue(f"needs at least {kind.min_length} {unit}" if length else "must not be empty")
-    if kind.max_length is not None and length > kind.max_length:
-        raise BadValue(f"has {length} {unit}; the limit is {kind.max_length}")
-
-
-def number_reader(kind: inspect.IntType | inspect.FloatType) -> Reader:
-    parse = read_integer if isinstance(kind, inspect.IntType) else read_number
-
-    def read(value: object) -> float:
-        number = parse(value)
-        if kind.ge is not None and number < kind.ge:
-            rule = f"at least {kind.ge}"
-        elif kind.gt is not None and number <= kind.gt:
-            rule = f"more than {kind.gt}"
-        elif kind.le is not None and number > kind.le:
-            rule = f"at most {kind.le}"
-        elif kind.lt is not None and number >= kind.lt:
-            rule = f"less than {kind.lt}"
-        elif kind.multiple_of and number % kind.multiple_of:
-            rule = f"a multiple of {kind.multiple_of}"
-        else:
-            return number
-        raise BadValue(f"{value} is out of range; it must be {rule}")
 
     return read

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from dunnage.files.errors import BadFile, Place, Route, Warn, spell
+from dunnage.files.errors import BadFile, Place, Route, spell
 from dunnage.files.text import read_text
 from dunnage.files.trees import Bare, build_trees, find_line, yaml_events
 from dunnage_schemas.limits import is_too_deep
@@ -57,9 +57,9 @@ class Document:
         return tuple(route)
 
 
-def parse_documents(path: Path, warn: Warn) -> list[Document]:
+def parse_documents(path: Path) -> list[Document]:
     """The documents of a file that are not empty. A `.json` file must be JSON, and any other may be."""
-    text = read_text(path, warn)
+    text = read_text(path)
     events, trees = _parse_json(path, text) or _parse_yaml(path, text)
     return [Document(path, index, tree, events) for index, tree in enumerate(trees) if tree is not None]
 

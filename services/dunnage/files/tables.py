@@ -40,7 +40,7 @@ class Table:
 
 def read_table(path: Path, is_column: Callable[[str], bool], warn: Warn) -> Table:
     """Read a table whose header is the first row with the most cells that `is_column` knows."""
-    text = read_text(path, warn).translate(_INVISIBLE)
+    text = read_text(path).translate(_INVISIBLE)
     delimiter, header_line = _find_header(path, text, is_column)
     rows = list(_rows(path, text, delimiter))
     start = next(index for index, (line, _) in enumerate(rows) if line == header_line)

@@ -1,112 +1,95 @@
-"""From a path to its text, however it was saved."""
+"""Reads a user's file as text. This is the one place where its bytes are decoded."""
 
-import codecs
 import errno
+import json
+import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
 
-from dunnage.files.errors import STANDARD_INPUT, BadFile, Place, Warn, describe
+from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
 
 MAX_BYTES = 2**30
-# For the files that a library reads by itself.
-NOT_UTF8 = (
-    "is not in plain UTF-8, perhaps since PowerShell wrote it; save it as UTF-8 with no byte-order mark"
-)
 
 _CHUNK = 2**24
-# The UTF-32 marks come first, because one of them starts with a UTF-16 mark.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_SIGNATURES = {
+_NOT_TEXT = {
     b"PK\x03\x04": "is a workbook or a zip archive; save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "is a workbook; save it as CSV",
     b"\x1f\x8b": "is compressed; unpack it first",
 }
-_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\r")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
-def read_text(path: Path, warn: Warn) -> str:
-    """The text of a file, or of standard input for `-`, with every line ending in `\\n`."""
-    # DOS tools end a file with Ctrl-Z.
-    text = _decode(path, _read_bytes(path), warn).lstrip("\ufeff").removesuffix("\x1a")
-    if "\0" in text or not _CONTROLS.isdisjoint(text[:4096]):
-        raise BadFile(path, "", "is not a text file: it holds control characters")
+def read_text(path: Path) -> str:
+    """Returns the text of a file, or of standard input for `-`, with every line ending in `\\n`."""
+    data = _read_bytes(path)
+    for signature, cause in _NOT_TEXT.items():
+        if data.startswith(signature):
+            raise BadFile(path, "", cause)
+    try:
+        # DOS tools end a file with Ctrl-Z.
+        text = _decode(data).removesuffix("\x1a")
+    except UnicodeDecodeError as error:
+        raise BadFile(path, *undecodable(error)) from None
+    if control := _CONTROL.search(text, 0, len(text) if "\0" in text else 4096):
+        line, column = _position(text[: control.start()])
+        cause = f"byte 0x{ord(control[0]):02X} in column {column} is not text; save the file as UTF-8"
+        raise BadFile(path, Place(line), cause)
     if text.startswith("```"):
         raise BadFile(path, Place(1), "starts with a Markdown fence; remove the ``` lines")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def read_secret(path: str | Path) -> str:
-    """A token or a password, less its line end. Raises `OSError`, which never quotes it."""
-    data = Path(path).read_bytes()
+    """Returns a token or a password without its line end. Raises `OSError`, which quotes none of it."""
     try:
-        return data.decode(evident_encoding(data) or "utf-8").lstrip("\ufeff").rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise OSError(errno.EILSEQ, "it is not text in UTF-8 or UTF-16", str(path)) from None
+        return _decode(Path(path).read_bytes()).rstrip("\r\n")
+    except UnicodeDecodeError as error:
+        cause = f"byte number {error.start + 1} is not valid {error.encoding.upper()}; save the file as UTF-8"
+        raise OSError(errno.EILSEQ, cause, str(path)) from None
+
+
+def why_not_plain_utf8(path: Path) -> str:
+    """Explains why another library, which opens the file by itself, could not decode it."""
+    try:
+        read_text(path)
+    except BadFile as fault:
+        return str(fault)
+    return f"{path} is not in plain UTF-8; save it as UTF-8 with no byte-order mark"
+
+
+def undecodable(error: UnicodeDecodeError) -> tuple[Place, str]:
+    """Returns the line of the byte that could not be decoded, and a message with the byte and the remedy."""
+    line, column = _position(error.object[: error.start].decode(error.encoding))
+    byte = f"byte 0x{error.object[error.start]:02X} in column {column}"
+    return Place(line), f"{byte} is not valid {error.encoding.upper()}; save the file as UTF-8"
+
+
+def _decode(data: bytes) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32 strictly, as `json.loads` does, and drops the byte-order mark."""
+    return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+
+
+def _position(before: str) -> tuple[int, int]:
+    """Returns the line and the column of the character that follows the text `before`."""
+    return before.count("\n") + 1, len(before.rpartition("\n")[2].lstrip("\ufeff")) + 1
 
 
 def _read_bytes(path: Path) -> bytes:
+    chunks: list[bytes] = []
     try:
-        if path == STANDARD_INPUT:
-            return _read_limited(path, sys.stdin.buffer)
-        _check_size(path, path.stat().st_size)
-        with path.open("rb") as stream:
-            return _read_limited(path, stream)
+        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as stream:
+            # A file's size is known at once. A pipe's is known only as it is read.
+            size = 0 if path == STANDARD_INPUT else path.stat().st_size
+            while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
+                chunks.append(chunk)
+                size = sum(map(len, chunks))
     except FileNotFoundError:
         raise BadFile(path, "", "no such file") from None
     except IsADirectoryError:
         raise BadFile(path, "", "is a directory, not a file") from None
     except OSError as error:
         raise BadFile(path, "", f"cannot be read: {error.strerror or error}") from None
-
-
-def _read_limited(path: Path, stream: BinaryIO) -> bytes:
-    # A pipe has no size to ask for.
-    chunks, size = [], 0
-    while chunk := stream.read(_CHUNK):
-        size += len(chunk)
-        _check_size(path, size)
-        chunks.append(chunk)
-    return b"".join(chunks)
-
-
-def _check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise BadFile(path, "", f"is larger than the limit of {MAX_BYTES:,} bytes; split it")
-
-
-def _decode(path: Path, data: bytes, warn: Warn) -> str:
-    for signature, cause in _SIGNATURES.items():
-        if data.startswith(signature):
-            raise BadFile(path, "", cause)
-    encoding = evident_encoding(data)
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise BadFile(path, "", f"is not valid {encoding.upper()} text: {error.reason}") from None
-        place = Place(data.count(b"\n", 0, error.start) + 1)
-    # Excel's plain "CSV" is in the Windows code page.
-    text = data.decode("cp1252", errors="replace")
-    if "\ufffd" in text or not _CONTROLS.isdisjoint(text.removesuffix("\x1a")):
-        raise BadFile(path, place, "is not text in UTF-8 or UTF-16")
-    warn(describe(path, place, "not UTF-8, so read as Windows-1252; save it as UTF-8 if names look wrong"))
-    return text
-
-
-def evident_encoding(data: bytes) -> str | None:
-    """What the first four bytes tell."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: our formats start in ASCII, so every other byte is zero.
-    zeros = [byte == 0 for byte in data[:4]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False, True, False] else None
+    return b"".join(chunks)

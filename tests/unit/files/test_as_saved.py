@@ -112,6 +112,30 @@ def test_marks_encodings_and_line_ends_change_nothing(save, name, text, read):
         assert read(save(name, text.replace("\n", "\r\n").encode(encoding))) == clean, encoding
 
 
+@pytest.mark.parametrize(
+    "reader",
+    ["fleet", "json", "settings", "policy", "nodes", "workloads", "trace", "kubectl", "export", "event"],
+)
+def test_one_stray_byte_is_refused_with_its_place_and_the_remedy(save, reader):
+    name, text, read = READERS[reader]
+    first, rest = text.encode().split(b"\n", 1)
+    with pytest.raises(BadFile) as refusal:
+        read(save(name, first + b"\n\x96" + rest))
+    assert str(refusal.value) == f"{name}:2: byte 0x96 in column 1 is not valid UTF-8; save the file as UTF-8"
+
+
+def test_stray_byte_in_a_manifest_is_its_fault(save):
+    (fault,) = read_files([save("c.yaml", b"kind: Pipeline\n# \x96")]).faults.values()
+    assert fault == "c.yaml:2: byte 0x96 in column 3 is not valid UTF-8; save the file as UTF-8"
+
+
+def test_stray_byte_is_named_in_a_file_that_a_library_reads(save):
+    with pytest.raises(BadCredentials, match=r"clouds.yaml:2: byte 0x96 in column 3"):
+        openstack.Login(OpenStackSettings(clouds_file=str(save("clouds.yaml", b"clouds:\n# \x96"))))
+    with pytest.raises(Denied, match="config:2: byte 0x96 in column 3"):
+        sign_in(OciSettings(config_file=str(save("config", b"[DEFAULT]\n# \x96"))))
+
+
 @pytest.mark.parametrize("reader", ["fleet", "settings", "policy", "kubectl", "cortex"])
 def test_empty_documents_around_the_real_ones_change_nothing(save, reader):
     name, text, read = READERS[reader]
@@ -197,7 +221,9 @@ def test_thousandths_that_kubernetes_itself_writes_get_none(save, capsys):
 
 
 def test_a_token_that_is_not_text_is_refused_unquoted(save):
-    with pytest.raises(Interrupted, match=r"^cannot read token: it is not text in UTF-8 or UTF-16$"):
+    with pytest.raises(
+        Interrupted, match=r"^cannot read token: byte number 5 is not valid UTF-8; save the file as UTF-8$"
+    ):
         nats_token(save("token", b"s3cr\xe9t"))
 
 

@@ -115,6 +115,7 @@ def test_thousands_separators_are_read_where_they_can_be_nothing_else(read, cell
         ("nodes", 'name,cpu\n"a,1\nb,1', "2: not valid CSV"),
         ("nodes", "name,memory_mib\na,1Gi", "2: column memory_mib: expected a number without a unit"),
         ("nodes", "name,gpu\na,0.5", "2: column gpu: expected a whole number"),
+        ("nodes", "name,cpu\né,1".encode("cp1252"), "2: byte 0xE9 in column 1 is not valid UTF-8; save the"),
         ("nodes", "name,cpu\n,1", "2: name is missing"),
         ("nodes", "name,cpu\na,1\nTotal,1", "3: column name: 'Total' looks like a row of totals"),
         ("nodes", "name,cpu\na,1\nExported today,", "3: this row has no amount of any resource"),
@@ -149,7 +150,6 @@ def test_what_could_be_misread_is_refused_with_its_place(read, section, content,
         ("name,cpu,memory\né,1,", "2: column memory: empty, so this node offers no memory"),
         ("name,cpu\né,1\n#b,1", "3: rows that start with # are comments"),
         ("b,1\nname,cpu\né,1", "1: ignored, because the header is on line 2"),
-        ("name,cpu\né,1".encode("cp1252"), "2: not UTF-8, so read as Windows-1252"),
     ],
 )
 def test_what_is_skipped_or_assumed_gets_a_warning(read, content, warning):

@@ -114,6 +114,10 @@ def test_merged_keys_yield_to_own_keys_and_to_earlier_merges(save):
         ("devices: {gpu: 1.5}", "4: nodes[1].devices.gpu: expected a whole number, found '1.5'"),
         ("overcommit: {cpu: .nan}", "4: nodes[1].overcommit.cpu: expected a number"),
         ("overcommit: {cpu: 0}", "4: nodes[1].overcommit.cpu: 0 is out of range; it must be at least 0.001"),
+        ("devices: {a: 1, b: 1025}", "4: nodes[1].devices.b: 1025 is out of range; it must be at most 1024"),
+        ("taints:\n  - key: a\n  - key: ''", "6: nodes[1].taints[1].key: must not be empty"),
+        (f"pool: {'p' * 513}", "4: nodes[1].pool: has 513 characters; it must have at most 512"),
+        ("taints:\n  - value: v", "5: nodes[1].taints[0]: key is missing"),
         ("version: 1e30", "4: nodes[1].version: 1E+30 does not fit in 64 bits"),
         ("capacity: {gpu: 1}\n  devices: {gpu: 1}", "3: nodes[1]: gpu is under both capacity and devices"),
         ("pool: !env POOL", "4: nodes[1]: the tag !env is not supported"),
@@ -190,8 +194,17 @@ def test_oversized_file_is_refused(save, monkeypatch):
     assert refusal(save("f.yaml", "nodes: []")) == "f.yaml: is larger than the limit of 4 bytes; split it"
 
 
+def test_oversized_standard_input_is_refused(monkeypatch):
+    monkeypatch.setattr(text, "MAX_BYTES", 4)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"nodes: []")))
+    assert refusal(Path("-")) == "<stdin>: is larger than the limit of 4 bytes; split it"
+
+
 def test_what_is_not_a_text_file_is_refused(save):
-    assert "is not text" in refusal(save("f.yaml", bytes(range(200, 0, -1))))
+    assert "byte 0xC8 in column 1 is not valid UTF-8" in refusal(save("f.yaml", bytes(range(200, 0, -1))))
+    assert refusal(save("f.yaml", b"nodes:\n  a\0")) == (
+        "f.yaml:2: byte 0x00 in column 4 is not text; save the file as UTF-8"
+    )
     assert "workbook" in refusal(save("f.xlsx", b"PK\x03\x04"))
     assert refusal(Path("none.yaml")) == "none.yaml: no such file"
     assert refusal(Path()) == ".: is a directory, not a file"
@@ -202,6 +215,17 @@ def test_what_is_not_a_text_file_is_refused(save):
 def test_encoding_and_line_ends_do_not_matter(save, encoding):
     path = save("n.yaml", "name: zürich\r\ncapacity: {}\r\n".encode(encoding))
     assert read_document(path, Node).name == "zürich"
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_undecodable_byte_is_placed_by_characters_and_not_by_bytes(save, mark):
+    path = save("f.yaml", mark + "# zürich ".encode() + b"\x96")
+    assert refusal(path) == "f.yaml:1: byte 0x96 in column 10 is not valid UTF-8; save the file as UTF-8"
+
+
+def test_utf16_that_ends_within_a_character_is_refused(save):
+    path = save("f.yaml", "nodes:\n  []".encode("utf-16")[:-1])
+    assert refusal(path) == "f.yaml:2: byte 0x5D in column 4 is not valid UTF-16-LE; save the file as UTF-8"
 
 
 def test_dash_reads_standard_input(monkeypatch):

@@ -66,7 +66,7 @@ def check(
 def _kind(path: Path) -> type[Settings] | type[FleetFile] | None:
     """None stands for manifests, and for whatever cannot be told, which their reader then finds at fault."""
     try:
-        trees = [] if path == STANDARD_INPUT else [one.tree for one in parse_documents(path, lambda _: None)]
+        trees = [] if path == STANDARD_INPUT else [one.tree for one in parse_documents(path)]
     except BadFile:
         return None
     keys = {key for tree in trees if isinstance(tree, dict) for key in tree}

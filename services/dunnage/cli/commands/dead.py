@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Config, FleetName, Format, Output
-from dunnage.cli.base.terminal import counted, print_json, print_table, say, warn
+from dunnage.cli.base.terminal import counted, print_json, print_table, say
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadFile
@@ -71,7 +71,7 @@ def resend(
 
 def _read_event(path: Path) -> tuple[str, bytes]:
     """Its type may be what was mended. It is checked here, since the letter that it stands for is dropped."""
-    body = read_text(path, warn).encode()
+    body = read_text(path).encode()
     try:
         event_type = decode(body, InboundEvent).type
         parse_event(event_type, body)

@@ -7,6 +7,7 @@ which the file has been cut short. Facts alone, from revision 1, are an archive 
 
 import codecs
 import gzip
+import json
 import os
 import sys
 import zlib
@@ -31,7 +32,7 @@ from dunnage.files.storage.raw_state import (
     check_format,
     effect_of,
 )
-from dunnage.files.text import evident_encoding
+from dunnage.files.text import undecodable
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Event
@@ -173,6 +174,10 @@ class Archive(Generic[F]):
             if len(text) > MAX_LINE:
                 raise self._fault(f"this line is longer than the limit of {MAX_LINE:,} bytes")
             if text := text.strip().removeprefix(codecs.BOM_UTF8):
+                try:
+                    text.decode()  # msgspec does not check the parts of a line that it leaves raw.
+                except UnicodeDecodeError as error:
+                    raise self._fault(undecodable(error)[1]) from None
                 yield text, decode(text, _Line)
 
     def _next_line(self, source: _Source) -> bytes:
@@ -211,7 +216,7 @@ def open_archive(path: Path) -> Iterator[Archive[Image]]:
         if start.startswith(b"\x1f\x8b"):
             yield Archive(path, gzip.GzipFile(fileobj=source), Image())
         else:
-            encoding = evident_encoding(start) or "utf-8"
+            encoding = json.detect_encoding(start).removesuffix("-sig")
             yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding), Image())
 
 

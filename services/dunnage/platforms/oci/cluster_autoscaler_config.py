@@ -65,10 +65,10 @@ def _field(reader: _Reader, text: str) -> dict[str, Any]:
     return {} if value is None else {name: value}
 
 
-def read_cloud_config(path: Path, warn: Warn) -> dict[str, Any]:
+def read_cloud_config(path: Path) -> dict[str, Any]:
     """The fields of `OciSettings` that an INI file sets."""
     # Indenting continues no value in this dialect, and names have no case.
-    lines = [line.strip() for line in read_text(path, warn).split("\n")]
+    lines = [line.strip() for line in read_text(path).split("\n")]
     parser = configparser.ConfigParser(
         delimiters=("=",),
         inline_comment_prefixes=("#", ";"),
@@ -172,7 +172,7 @@ def completed(
     """The settings with everything else that was said. Raises `ValueError` or `BadFile` with the cause."""
     variables = _from_environment(environment)
     path = cloud_config or (Path(settings.cloud_config) if settings.cloud_config else None)
-    fields = variables | (read_cloud_config(path, warn) if path else {})
+    fields = variables | (read_cloud_config(path) if path else {})
     if variables.get("auth") == "workloadIdentity":
         fields["auth"] = variables["auth"]
     fields |= {name: value for name, value in asdict(settings).items() if value is not None}

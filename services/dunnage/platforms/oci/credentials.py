@@ -2,11 +2,12 @@
 
 import configparser
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import oci
 
-from dunnage.files.text import NOT_UTF8
+from dunnage.files.text import why_not_plain_utf8
 from dunnage.platforms.oci.cloud import Busy, Denied
 from dunnage.platforms.oci.settings import Auth, OciSettings
 
@@ -73,5 +74,6 @@ def _from_file(settings: OciSettings) -> Credentials:
     # Their own texts quote the file, which may hold a pass phrase.
     except (configparser.Error, ValueError, TypeError, KeyError) as error:
         miscoded = isinstance(error, UnicodeDecodeError) or getattr(error, "line", "").startswith("\ufeff")
-        cause = f"it {NOT_UTF8}" if miscoded else "it is not an OCI configuration file with an API key"
+        other = "it is not an OCI configuration file with an API key"
+        cause = why_not_plain_utf8(Path(path).expanduser()) if miscoded else other
     raise Denied(f"cannot sign in with {source}: {cause}")

@@ -203,7 +203,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def _read_file(path: Path) -> _File:
     try:
-        file = msgspec.convert(_without_nulls(_parse(read_text(path, lambda _: None))) or {}, _File)
+        file = msgspec.convert(_without_nulls(_parse(read_text(path))) or {}, _File)
     except BadFile as error:
         raise BadCredentials(str(error)) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -14,7 +14,7 @@ from openstack.config.cloud_region import CloudRegion
 from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 from openstack.connection import Connection
 
-from dunnage.files.text import NOT_UTF8, read_secret
+from dunnage.files.text import read_secret, why_not_plain_utf8
 from dunnage.platforms.openstack.base.errors import BadCredentials, CloudError
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
 from dunnage.runtime.base.tasks import describe
@@ -136,7 +136,7 @@ def _vet(candidates: list[str]) -> None:
             with path.open() as file:
                 (json.load if path.suffix == ".json" else yaml.safe_load)(file)
         except UnicodeDecodeError:
-            raise ValueError(f"{path} {NOT_UTF8}") from None
+            raise ValueError(why_not_plain_utf8(path)) from None
 
 
 def _secret_files(settings: OpenStackSettings) -> Iterator[str]:

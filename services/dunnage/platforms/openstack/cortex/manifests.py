@@ -8,9 +8,8 @@ from msgspec import Struct
 from msgspec.structs import asdict, fields
 
 from dunnage.files.amounts import AmountReader
-from dunnage.files.convert import struct_reader
+from dunnage.files.convert import reader_for
 from dunnage.files.errors import BadValue, Route, closest, suggest
-from dunnage.files.trees import Bare
 from dunnage.platforms.openstack.cortex import aliases
 from dunnage.runtime.fleet.ports import ObjectKind
 from dunnage_schemas.base import Integer, Name, Number, Schema
@@ -218,20 +217,11 @@ def _known(kind: type[Struct], tree: object, route: Route, warn: Warn) -> object
 
 def _built(kind: type[T], tree: object, route: Route) -> T:
     try:
-        built: T = struct_reader(kind, AmountReader())(_as_written(tree))
+        built: T = reader_for(kind, AmountReader())(tree)
     except BadValue as fault:
         fault.route = (*route, *fault.route)
         raise
     return built
-
-
-def _as_written(value: Any, depth: int = 0) -> object:
-    """A file's tree holds a fraction as its text, and a cluster's object as a number."""
-    if isinstance(value, dict) and depth < 8:
-        return {key: _as_written(entry, depth + 1) for key, entry in value.items()}
-    if isinstance(value, list) and depth < 8:
-        return [_as_written(item, depth + 1) for item in value]
-    return Bare(repr(value)) if isinstance(value, float) else value
 
 
 def _fault(route: Route, cause: str) -> BadValue:

@@ -63,7 +63,7 @@ def read_files(paths: Sequence[Path]) -> Reading:
     reading, places = Reading(), dict[str, str]()
     for path in _files(paths):
         try:
-            found = list(_pipelines(path, reading))
+            found = list(_pipelines(path))
         except BadFile as fault:
             reading.faults[str(path)], reading.complete = str(fault), False
             continue
@@ -102,12 +102,12 @@ def _read(document: Document, route: Route, tree: Any, reading: Reading) -> Mani
         raise BadFile(document.path, place, fault.cause) from None
 
 
-def _pipelines(path: Path, reading: Reading) -> Iterator[tuple[Document, Route, dict[str, Any]]]:
+def _pipelines(path: Path) -> Iterator[tuple[Document, Route, dict[str, Any]]]:
     """What is meant as a Pipeline. Other objects, as in a whole rendered chart, are passed over."""
     if path.is_dir():
         raise BadFile(path, "", f"holds no file that ends in {', '.join(_SUFFIXES)}")
     found = False
-    for document in parse_documents(path, reading.warnings.append):
+    for document in parse_documents(path):
         trees: list[tuple[Route, Any]] = [((), document.tree)]
         if isinstance(document.tree, dict) and isinstance(items := document.tree.get("items"), list):
             trees = [(("items", number), item) for number, item in enumerate(items)]
