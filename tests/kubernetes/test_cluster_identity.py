@@ -2,9 +2,9 @@
 
 import pytest
 
-from dunnage.platforms.kubernetes.api import Api
-from dunnage.platforms.kubernetes.kinds import NODES
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.kinds import NODES
+from dunnage.platforms.kubernetes.base.settings import Access
+from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.metrics.health import examine
 from tests.support.kubernetes.kubeconfigs import kubeconfig, write

@@ -12,8 +12,8 @@ import httpx
 import pytest
 import uvloop
 
-from dunnage.platforms.kubernetes.api import Api
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
+from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.runtime.base.tasks import Interrupted
 from tests.support.certificates import Issued
 from tests.support.kubernetes.kubeconfigs import answer, kubeconfig, plugin, script, write

@@ -27,7 +27,7 @@ async def refusal(rig, name):
     pool = rig.state.nodes[name].pool
     rig.ask(pool, remove=(name,))
     await rig.obey(2)
-    assert (rig.cloud.made(*WRITES), rig.state.nodes[name].drain, rig.duties()) == ([], None, [])
+    assert (rig.cloud.made(*WRITES), rig.state.nodes[name].drain, rig.actions()) == ([], None, [])
     return rig.pool(pool).error
 
 

@@ -102,7 +102,7 @@ async def test_demand_grows_a_pool_from_zero_and_its_end_empties_it(fleet):
     fleet.see([WorkloadRemoval(name=f"w{n}") for n in range(3)])
     await fleet.run(8, seconds=300)
     assert (fleet.state.nodes, await fleet.paid_for(), await fleet.ever_launched()) == ({}, 0, 3)
-    assert fleet.duties() == []
+    assert fleet.actions() == []
 
 
 async def test_a_pool_is_brought_to_its_minimum_and_never_beyond_its_maximum(fleet):
@@ -121,7 +121,7 @@ async def test_an_increase_that_is_repeated_after_crashes_adds_once(fleet):
         await fleet.actuate(heard=False)
         fleet.restart()
     await fleet.obey()
-    assert (len(fleet.members()), await fleet.ever_launched(), fleet.duties()) == (2, 2, [])
+    assert (len(fleet.members()), await fleet.ever_launched(), fleet.actions()) == (2, 2, [])
 
 
 async def test_only_the_named_node_goes_however_often_that_is_asked(fleet):
@@ -132,12 +132,12 @@ async def test_only_the_named_node_goes_however_often_that_is_asked(fleet):
         fleet.restart()
     await fleet.obey()
     assert (fleet.members(), await fleet.paid_for(), await fleet.ever_launched()) == ([first, third], 2, 3)
-    assert fleet.duties() == []
+    assert fleet.actions() == []
 
 
 async def test_two_actuators_at_once_add_and_remove_once(fleet):
     async def both():
-        (one,) = fleet.duties()
+        (one,) = fleet.actions()
         fleet.restart()
         await asyncio.gather(fleet.perform(one), fleet.actuate())
         await fleet.obey()
@@ -157,7 +157,7 @@ async def test_a_removal_and_an_increase_that_are_both_due_replace_the_node(flee
     fleet.ask(add=1)
     await fleet.obey(5)
     assert (going in fleet.state.nodes, staying in fleet.members(), len(fleet.members())) == (False, True, 2)
-    assert (await fleet.paid_for(), await fleet.ever_launched(), fleet.duties()) == (2, 3, [])
+    assert (await fleet.paid_for(), await fleet.ever_launched(), fleet.actions()) == (2, 3, [])
 
 
 async def test_a_lower_target_calls_off_launches_and_takes_no_node(fleet):
@@ -168,7 +168,7 @@ async def test_a_lower_target_calls_off_launches_and_takes_no_node(fleet):
     assert await fleet.paid_for() == 4
     fleet.ask(abandon=2)
     await fleet.obey()
-    assert (fleet.members(), await fleet.paid_for(), fleet.size(), fleet.duties()) == (members, 2, 2, [])
+    assert (fleet.members(), await fleet.paid_for(), fleet.size(), fleet.actions()) == (members, 2, 2, [])
 
 
 async def test_a_node_that_gains_a_workload_before_its_removal_stays_until_it_is_empty(fleet):

@@ -47,7 +47,7 @@ async def test_a_write_whose_answer_is_lost_takes_effect_once(rig, cloud, status
     rig.ask(remove=(rig.members()[0],))
     await rig.obey(8)
     assert (cloud.sizes_set, len(cloud.launched), len(cloud.terminated)) == ([("general", 2)], 2, 1)
-    assert (pool.size, rig.size(), rig.duties()) == (1, 1, [])
+    assert (pool.size, rig.size(), rig.actions()) == (1, 1, [])
 
 
 class Killed(Exception):
@@ -96,7 +96,7 @@ async def test_killing_the_actuator_at_each_step_changes_no_outcome(cloud):
         await rig.run(1, seconds=601)
         await rig.run(3)
         assert [size for name, size in cloud.sizes_set if name == f"p{fatal}"] == [2, 1], fatal
-        assert (pool.size, len(cloud.launched) - launched, rig.state.nodes, rig.duties()) == (0, 1, {}, [])
+        assert (pool.size, len(cloud.launched) - launched, rig.state.nodes, rig.actions()) == (0, 1, {}, [])
         if rig.left > 0:
             break
     assert fatal > 15
@@ -127,7 +127,7 @@ async def test_an_increase_that_arrives_after_another_actuator_has_grown_and_shr
     await rig.obey(4)
     await arrive()
     assert len({call.headers["opc-retry-token"] for call in cloud.made("update_pool")}) == 1
-    assert (pool.size, len(cloud.launched), rig.size(), rig.duties()) == (0, 2, 0, [])
+    assert (pool.size, len(cloud.launched), rig.size(), rig.actions()) == (0, 2, 0, [])
 
 
 async def test_a_detach_that_arrives_after_another_actuators_lowers_the_size_no_further(rig, cloud):
@@ -144,7 +144,7 @@ async def test_an_order_that_is_delivered_again_long_after_does_nothing(rig, clo
     pool = cloud.add_pool()
     await rig.start(pool)
     rig.ask(add=2)
-    (old,) = rig.duties()
+    (old,) = rig.actions()
     await rig.obey()
     rig.ask(remove=(rig.members()[0],))
     await rig.obey()
@@ -161,7 +161,7 @@ async def test_a_reading_from_before_a_resize_does_not_undo_it(rig, cloud):
     late = await rig.surveyor.start_readings(rig)
     await eventually(arrived.is_set)
     rig.ask(add=1)
-    (order,) = rig.duties()
+    (order,) = rig.actions()
     await rig.perform(order)
     rig.register()
     await rig.perform(order)
@@ -189,7 +189,7 @@ async def test_a_size_that_someone_sets_between_our_read_and_our_write_wins(rig,
     await rig.obey(1)
     assert "412 NoEtagMatch" in rig.pool().error
     await rig.obey(5)
-    assert (cloud.sizes_set, len(rig.members()), rig.size(), rig.duties()) == ([], 5, 5, [])
+    assert (cloud.sizes_set, len(rig.members()), rig.size(), rig.actions()) == ([], 5, 5, [])
 
 
 async def test_launches_that_someone_calls_off_are_not_ordered_again_along_with_a_removal(rig, cloud):
@@ -200,7 +200,7 @@ async def test_launches_that_someone_calls_off_are_not_ordered_again_along_with_
     rig.ask(remove=(rig.members()[0],))
     cloud.resize(pool, 2)
     await rig.obey(5)
-    assert (cloud.sizes_set, pool.size, rig.size(), rig.duties()) == ([("general", 4)], 1, 1, [])
+    assert (cloud.sizes_set, pool.size, rig.size(), rig.actions()) == ([("general", 4)], 1, 1, [])
 
 
 async def test_a_raise_by_someone_else_during_our_removal_is_not_called_off(rig, cloud):
@@ -209,7 +209,7 @@ async def test_a_raise_by_someone_else_during_our_removal_is_not_called_off(rig,
     rig.ask(remove=tuple(rig.members()))
     cloud.resize(pool, 2)
     await rig.obey(5, seconds=30)
-    assert (cloud.sizes_set, len(cloud.terminated), len(rig.members()), rig.duties()) == ([], 1, 1, [])
+    assert (cloud.sizes_set, len(cloud.terminated), len(rig.members()), rig.actions()) == ([], 1, 1, [])
 
 
 async def test_a_write_that_was_never_reported_is_not_repeated_after_someone_undoes_it(rig, cloud):
@@ -296,7 +296,7 @@ async def test_an_overdue_launch_beside_real_instances_is_waited_out_and_not_cal
     assert (rig.size(), pool.size) == (1, 2)
     assert "a lower size now might end any of its instances" in rig.pool().error
     await rig.run(3, seconds=130)
-    assert (cloud.sizes_set, len(rig.members()), rig.duties()) == ([("general", 2)], 2, [])
+    assert (cloud.sizes_set, len(rig.members()), rig.actions()) == ([("general", 2)], 2, [])
 
 
 async def test_a_listing_that_leaves_out_running_instances_is_not_believed(rig, cloud):
@@ -330,7 +330,7 @@ async def test_a_launch_is_undone_with_neither_work_requests_nor_a_running_count
     await rig.start((pool, {"scaling": {"unneededFor": "9h"}}))
     rig.ask(add=1)
     await rig.run(3, seconds=500)
-    assert (pool.size, rig.duties()) == (len(cloud.launched), [])
+    assert (pool.size, rig.actions()) == (len(cloud.launched), [])
 
 
 async def test_without_the_right_to_read_work_requests_a_failed_launch_is_undone_late(rig, cloud):
@@ -344,7 +344,7 @@ async def test_without_the_right_to_read_work_requests_a_failed_launch_is_undone
     assert (cloud.sizes_set, cloud.terminated) == ([("general", 2), ("general", 1)], [])
     rig.see(WorkloadRemoval(name="w"))
     await rig.run(14, seconds=70)
-    assert (pool.size, len(cloud.sizes_set), len(cloud.launched), rig.duties()) == (0, 2, 1, [])
+    assert (pool.size, len(cloud.sizes_set), len(cloud.launched), rig.actions()) == (0, 2, 1, [])
 
 
 async def with_strays(rig, cloud, joined, missing, **terms):
@@ -365,7 +365,7 @@ async def test_instances_that_never_join_are_detached_after_the_provisioning_tim
     await rig.run(1, seconds=470)
     await rig.run(missing + 1)
     assert (cloud.terminated, pool.size, len(cloud.sizes_set)) == (cloud.launched[joined:], joined, 1)
-    assert (rig.size(), rig.duties(), rig.pool().back_off_until > rig.now) == (joined, [], True)
+    assert (rig.size(), rig.actions(), rig.pool().back_off_until > rig.now) == (joined, [], True)
 
 
 async def test_an_attempt_whose_parts_are_given_up_in_turn_is_one_failure(rig, cloud):
@@ -419,7 +419,7 @@ async def test_an_instance_that_joins_just_after_it_was_given_up_stays(rig, clou
     assert list(rig.pool().given_up) == [late.id]
     rig.see(node_of(late, providerId=None, addresses=[late.private_ip]) if by_address else node_of(late))
     await rig.obey()
-    assert (cloud.terminated, rig.members(), rig.size(), rig.duties()) == ([], [late.name], 1, [])
+    assert (cloud.terminated, rig.members(), rig.size(), rig.actions()) == ([], [late.name], 1, [])
 
 
 async def test_a_detach_that_fails_reopens_the_node_and_can_be_tried_anew(rig, cloud):
@@ -428,7 +428,7 @@ async def test_a_detach_that_fails_reopens_the_node_and_can_be_tried_anew(rig, c
     (name,) = rig.members()
     rig.ask(remove=(name,))
     await rig.obey()
-    assert (rig.state.nodes[name].drain, rig.size(), rig.duties()) == (None, 1, [])
+    assert (rig.state.nodes[name].drain, rig.size(), rig.actions()) == (None, 1, [])
     assert "The backend could not be removed" in rig.pool().error
     pool.detach_error = None
     rig.ask(remove=(name,))
@@ -452,7 +452,7 @@ async def test_a_node_that_an_operator_undrains_in_time_stays(rig, cloud):
     rig.ask(remove=(rig.members()[0],))
     rig.see(UndrainRequest(node=rig.members()[0]))
     await rig.obey()
-    assert (cloud.made(*WRITES), rig.size(), rig.duties()) == ([], 2, [])
+    assert (cloud.made(*WRITES), rig.size(), rig.actions()) == ([], 2, [])
 
 
 async def test_a_node_is_detached_only_once_the_platform_shows_it_closed(rig, cloud):
@@ -477,7 +477,7 @@ async def test_an_instance_that_drops_out_of_the_listing_before_its_removal_is_r
     await rig.obey(2)
     pool.instances.append(going)
     await rig.obey(4)
-    assert (cloud.terminated, cloud.sizes_set, pool.size, rig.size(), rig.duties()) == (
+    assert (cloud.terminated, cloud.sizes_set, pool.size, rig.size(), rig.actions()) == (
         [going.id],
         [],
         1,
@@ -532,7 +532,7 @@ async def test_through_any_mix_of_faults_no_workload_loses_its_node_and_nothing_
                     rig.restart()
                 case 7:
                     rig.scale()
-                    other = rig.duties()
+                    other = rig.actions()
                     rig.restart_actuator()
                     await asyncio.gather(rig.actuate(), *map(rig.perform, other))
                 case 8 if not pool.under_way and chance.random() < 0.4:
@@ -545,5 +545,5 @@ async def test_through_any_mix_of_faults_no_workload_loses_its_node_and_nothing_
         cloud.hooks.clear()
         rig.see([WorkloadRemoval(name=name) for name in list(rig.state.workloads)])
         await rig.run(30, seconds=120)
-        assert (pool.size, pool.instances, rig.state.nodes, rig.size(), rig.duties()) == (0, [], {}, 0, [])
+        assert (pool.size, pool.instances, rig.state.nodes, rig.size(), rig.actions()) == (0, [], {}, 0, [])
         assert len(cloud.launched) <= raised + sum(fact.add for fact in rig.logged("pool.resized"))

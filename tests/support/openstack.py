@@ -8,8 +8,8 @@ import msgspec
 from dunnage.engine.rules.mobility import why_unfit
 from dunnage.platforms.openstack.base.errors import CloudError
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
-from dunnage.platforms.openstack.translate.reports import Reports
-from dunnage.platforms.openstack.watch.survey import catch_up, survey
+from dunnage.platforms.openstack.translate.reports import Reporter
+from dunnage.platforms.openstack.watch.listing import catch_up, list_cloud
 from tests.support.fleets import START, Fleet
 
 HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
@@ -29,8 +29,8 @@ class Answers:
     """Stands in for `Cloud`. A test edits its listings, and `look` tells a fleet what a watcher would."""
 
     def __init__(self, *hosts, with_objects=False, **settings):
-        self.time, self.fleet, self.picture, self.objects = START, Fleet(), None, {}
-        self.reports = Reports(OpenStackSettings(**settings), with_objects=with_objects)
+        self.time, self.fleet, self.cloud_state, self.objects = START, Fleet(), None, {}
+        self.reports = Reporter(OpenStackSettings(**settings), with_objects=with_objects)
         self.services, self.hypervisors, self.providers, self.servers, self.groups = {}, {}, {}, {}, {}
         self.aggregates, self.migrations, self.images = [], [], {}
         # Servers that listings leave out, and a pattern for the paths that fail.
@@ -72,10 +72,10 @@ class Answers:
 
     async def look(self, *, resync=False):
         """The fleet's state after one round."""
-        if resync or self.picture is None:
-            self.picture = await survey(self, self.picture)
-        await catch_up(self, self.picture)
-        self.events = self.reports.changes(self.picture, self.objects)
+        if resync or self.cloud_state is None:
+            self.cloud_state = await list_cloud(self, self.cloud_state)
+        await catch_up(self, self.cloud_state)
+        self.events = self.reports.changes(self.cloud_state, self.objects)
         self.fleet.see(*self.events)
         return self.fleet.state
 

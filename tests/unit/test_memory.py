@@ -22,8 +22,8 @@ from dunnage.engine.rules import holds, judge
 from dunnage.engine.scoring import columns, score_cache
 from dunnage.engine.state import State, interning
 from dunnage.engine.usage import neighbours
-from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
-from dunnage.platforms.kubernetes.kinds import WATCHED
+from dunnage.platforms.kubernetes.base.kinds import WATCHED
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
 from dunnage.runtime.fleet.ports import NotYet
 from dunnage.workers.actuator.calls import Calls, PlatformAction
 from dunnage_schemas import inbound
@@ -244,7 +244,10 @@ def cluster_objects(tag):
 
 @pytest.mark.parametrize("order", [list, reversed])
 def test_picture_of_a_cluster_stops_growing(order):
-    picture, kinds = Picture(Stance(marking=True), lambda _: None), {kind.name: kind for kind in WATCHED}
+    picture, kinds = (
+        ClusterState(ClusterOptions(marking=True), lambda _: None),
+        {kind.name: kind for kind in WATCHED},
+    )
 
     def play(number):
         for tag, present in (f"r{number:03}", True), (f"r{number - 1:03}", False):

@@ -63,7 +63,7 @@ async def run(context: FleetContext) -> None:
         watches = [partial(watch, source, watcher) for source, watcher in sources.items() if watcher]
         if platform.surveyor:
             watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
-        async with task_group(*(supervise("a watch", one) for one in watches)):
+        async with task_group(*(supervise("a watch", work) for work in watches)):
             # After a recovery the platform has to be listed again.
             await stop_when_damaged(context.fleet)
 

@@ -8,7 +8,7 @@ from dunnage.platforms.oci.resizer import OciResizer
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.surveyor import OciSurveyor
 from dunnage.runtime.fleet.ports import NotYet, Platform, Underway
-from dunnage.workers.actuator.platform_actions import orders
+from dunnage.workers.actuator.platform_actions import urgent_actions
 from dunnage_schemas.codec import convert, decode, encode
 from dunnage_schemas.inbound import NodeRemoval
 from dunnage_schemas.proposals import Resize
@@ -32,18 +32,18 @@ class ProvidedFleet(Fleet):
     async def report(self, events):
         self.see([decode(encode(event), type(event)) for event in events])
 
-    def duties(self):
-        return list(orders(self.state, Platform(pools=self.resizer, marker=self.marker), self))
+    def actions(self):
+        return list(urgent_actions(self.state, Platform(pools=self.resizer, marker=self.marker), self))
 
-    async def perform(self, duty, *, heard=True):
+    async def perform(self, action, *, heard=True):
         """Unless `heard`, the actuator dies before it reports."""
         with suppress(NotYet, Underway):
-            events = await duty.call()
+            events = await action.call()
             await self.report(events if heard else [])
 
     async def actuate(self, *, heard=True):
-        for duty in self.duties():
-            await self.perform(duty, heard=heard)
+        for action in self.actions():
+            await self.perform(action, heard=heard)
 
     async def run(self, cycles=1, seconds=10):
         """Every worker and the provider take turns. Returns the planners' actions."""

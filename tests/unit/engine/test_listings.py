@@ -1,6 +1,6 @@
 """What only a watcher publishes: listings in parts, origins, and its own share of the policy."""
 
-from dunnage.runtime.fleet.listing import HEARTBEAT, sweep_events, tie_events
+from dunnage.runtime.fleet.listing import HEARTBEAT, origin_events, sweep_events
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.inbound import GrantConfirmation, SyncFinish, SyncStart
 from dunnage_schemas.policy import PolicyExtension
@@ -27,11 +27,11 @@ def test_versions_of_a_rebuilt_platform_protect_nothing():
 
 def test_a_fleet_that_is_moved_forgets_one_origin_and_can_return_to_it():
     ours = [node("n1", uid="ours", version=900), workload("w", on="n1", uid="w", version=901)]
-    fleet = Fleet(SyncStart(), tie_events("first", forget=False), ours, SyncFinish(origin="first"))
-    fleet.see(SyncStart(), tie_events("second", forget=True))
+    fleet = Fleet(SyncStart(), origin_events("first", forget=False), ours, SyncFinish(origin="first"))
+    fleet.see(SyncStart(), origin_events("second", forget=True))
     state = fleet.state
     assert (state.nodes, state.workloads, state.undecidable) == ({}, {}, "the fleet is syncing")
-    fleet.see(tie_events("first", forget=True), ours, SyncFinish(origin="first"))
+    fleet.see(origin_events("first", forget=True), ours, SyncFinish(origin="first"))
     assert (list(state.nodes), list(state.workloads), state.undecidable) == (["n1"], ["w"], None)
 
 

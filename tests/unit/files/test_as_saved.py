@@ -11,8 +11,8 @@ from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import open_archive
 from dunnage.files.traces import read_trace
-from dunnage.platforms.oci.cloud import Denied
 from dunnage.platforms.oci.credentials import sign_in
+from dunnage.platforms.oci.model import Denied
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.openstack.base.errors import BadCredentials
 from dunnage.platforms.openstack.base.settings import OpenStackSettings

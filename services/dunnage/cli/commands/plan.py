@@ -20,7 +20,7 @@ from dunnage.cli.base.terminal import counted, print_json, print_table, progress
 from dunnage.cli.config.inputs import fleet_to_plan
 from dunnage.cli.output.tables import devices_text, ratios_text
 from dunnage.engine.planners.dry_run import Outcome, plan_fleet
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
 
 
 def plan(

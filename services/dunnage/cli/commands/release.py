@@ -10,10 +10,10 @@ from dunnage.cli.base.options import Config, FleetName, Kubeconfig, KubeContext
 from dunnage.cli.base.terminal import counted, say
 from dunnage.cli.config.kubernetes import tied_cluster, visit
 from dunnage.cli.config.settings import read_settings
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
 
 if TYPE_CHECKING:
-    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.client.api import Api
 
 
 def release(

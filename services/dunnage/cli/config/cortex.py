@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dunnage.cli.base.errors import BadInput
 from dunnage.cli.config import kubernetes
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.cortex.manifests import KIND
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.sources import Reading, read_files, read_objects
@@ -27,7 +27,7 @@ def refuse_blind_filters(entry: CortexEntry) -> None:
 def cluster_follower(access: Access) -> Callable[[], AsyncGenerator[Reading, None]]:
     """However often the following is started again, the cluster is the one that was resolved now."""
     kubernetes.require_sdk()
-    from dunnage.platforms.kubernetes.objects import ClusterObjects
+    from dunnage.platforms.kubernetes.client.custom_objects import ClusterObjects
 
     cluster = ClusterObjects(access)
 

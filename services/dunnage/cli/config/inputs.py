@@ -13,8 +13,8 @@ from dunnage.engine.rules import fleet_limits
 from dunnage.engine.rules.fleet_limits import given_policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.fleet import read_fleet
+from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.kubernetes.dump import Dump, fleet_of
-from dunnage.platforms.kubernetes.settings import Access
 from dunnage_schemas.base import Schema
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import encode_event

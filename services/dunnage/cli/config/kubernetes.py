@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import warn
-from dunnage.platforms.kubernetes.cluster_state import Stance
+from dunnage.platforms.kubernetes.base.kinds import MIGRATIONS, NODES, PODS, WATCHED
+from dunnage.platforms.kubernetes.base.settings import Access, KubernetesSettings
 from dunnage.platforms.kubernetes.dump import Objects
-from dunnage.platforms.kubernetes.kinds import MIGRATIONS, NODES, PODS, WATCHED
-from dunnage.platforms.kubernetes.settings import Access, KubernetesSettings
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions
 from dunnage.runtime.base.extras import lacking
 
 if TYPE_CHECKING:
-    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.client.api import Api
     from dunnage.runtime.base.settings import FleetSettings
     from dunnage.runtime.fleet.ports import Platform
 
@@ -36,33 +36,33 @@ def platform(
 ) -> "Platform":
     """The watcher reports the node annotations that start with one of `annotated`."""
     require_sdk()
-    from dunnage.platforms.kubernetes.actuator import ClusterActuator
-    from dunnage.platforms.kubernetes.api import Api
-    from dunnage.platforms.kubernetes.event_recorder import Announcer
-    from dunnage.platforms.kubernetes.marker import ClusterMarker
+    from dunnage.platforms.kubernetes.act.actuator import ClusterActuator
+    from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
+    from dunnage.platforms.kubernetes.act.marker import ClusterMarker
+    from dunnage.platforms.kubernetes.act.replacer import PodReplacer
+    from dunnage.platforms.kubernetes.client.api import Api
     from dunnage.platforms.kubernetes.neonvm.listener import AgentListener
-    from dunnage.platforms.kubernetes.replacer import PodReplacer
-    from dunnage.platforms.kubernetes.watcher import ClusterWatcher
-    from dunnage.runtime.fleet.cluster_guard import Tie
+    from dunnage.platforms.kubernetes.watch.watcher import ClusterWatcher
+    from dunnage.runtime.fleet.cluster_guard import ClusterGuard
     from dunnage.runtime.fleet.ports import Platform
 
-    api, modes, tie = Api(settings), fleet.modes, Tie(mismatch)
-    acting = api.guarded(tie.check_mirrored)
-    stance = Stance(
+    api, modes, guard = Api(settings), fleet.modes, ClusterGuard(mismatch)
+    acting = api.guarded(guard.check_mirrored)
+    options = ClusterOptions(
         settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
     )
     beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
-    announcer = Announcer(acting, settings.scheduler_names[0])
+    recorder = EventRecorder(acting, settings.scheduler_names[0])
     return Platform(
-        watcher=ClusterWatcher(api, tie, stance, beat),
-        actuator=ClusterActuator(acting, announcer),
+        watcher=ClusterWatcher(api, guard, options, beat),
+        actuator=ClusterActuator(acting, recorder),
         replacer=PodReplacer(acting),
-        marker=ClusterMarker(acting, announcer),
-        listener=AgentListener(acting, settings.neonvm, scheduling=stance.scheduling)
+        marker=ClusterMarker(acting, recorder),
+        listener=AgentListener(acting, settings.neonvm, scheduling=options.scheduling)
         if settings.neonvm
         else None,
-        tie=tie,
-        closers=(announcer.close, api.close),
+        guard=guard,
+        closers=(recorder.close, api.close),
     )
 
 
@@ -88,14 +88,14 @@ def visit(access: Access, work: Callable[["Api"], Awaitable[T]], cluster: str | 
     """Connect for one command. With the identity of a `cluster`, no request goes to any other."""
     require_sdk()
     from dunnage.platforms.kubernetes.access import BadCredentials
-    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.client.api import Api
     from dunnage.runtime.base.tasks import Interrupted
-    from dunnage.runtime.fleet.cluster_guard import Tie
+    from dunnage.runtime.fleet.cluster_guard import ClusterGuard
 
     async def connected() -> T:
         api = Api(access, attended=True)
         try:
-            return await work(api.guarded(partial(Tie(mismatch).check, cluster)) if cluster else api)
+            return await work(api.guarded(partial(ClusterGuard(mismatch).check, cluster)) if cluster else api)
         finally:
             await api.close()
 
@@ -111,8 +111,8 @@ def read_cluster(access: Access) -> Objects:
     """Only nodes and pods have to be readable."""
 
     async def read(api: "Api") -> Objects:
-        from dunnage.platforms.kubernetes.api import ApiError
-        from dunnage.platforms.kubernetes.informer import listing
+        from dunnage.platforms.kubernetes.client.api import ApiError
+        from dunnage.platforms.kubernetes.client.informer import listing
 
         objects: Objects = {}
         for kind in (kind for kind in WATCHED if kind is not MIGRATIONS):

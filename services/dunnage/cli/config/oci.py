@@ -13,7 +13,7 @@ from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import warn
 from dunnage.cli.config.settings import FleetEntry
 from dunnage.platforms.oci.client import Account
-from dunnage.platforms.oci.cluster_autoscaler_config import completed
+from dunnage.platforms.oci.cluster_autoscaler_config import merged_settings
 from dunnage.platforms.oci.resizer import OciResizer
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.surveyor import OciSurveyor
@@ -57,7 +57,7 @@ def with_flags(
     whole, owners = dict(fleets), dict[str, str]()
     for name in chosen:
         try:
-            settings = completed(
+            settings = merged_settings(
                 fleets[name].oci or OciSettings(),
                 os.environ,
                 warn,

@@ -12,14 +12,14 @@ from msgspec import structs
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import warn
 from dunnage.cli.config import kubernetes
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
 from dunnage.runtime.base.extras import lacking
 from dunnage_schemas.base import Name
 from dunnage_schemas.fleetfile import FleetFile
 
 if TYPE_CHECKING:
-    from dunnage.platforms.kubernetes.objects import ClusterObjects
+    from dunnage.platforms.kubernetes.client.custom_objects import ClusterObjects
     from dunnage.runtime.fleet.ports import Platform
 
 
@@ -42,7 +42,7 @@ def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:
     if not settings.hypervisor_clusters:
         return {}
     kubernetes.require_sdk()
-    from dunnage.platforms.kubernetes.objects import ClusterObjects
+    from dunnage.platforms.kubernetes.client.custom_objects import ClusterObjects
 
     return {name: ClusterObjects(access) for name, access in settings.hypervisor_clusters.items()}
 

@@ -17,7 +17,7 @@ from dunnage.cli.local.logins import with_saved_login
 from dunnage.engine.rules.fleet_limits import given_policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
-from dunnage.platforms.kubernetes.settings import KubernetesSettings
+from dunnage.platforms.kubernetes.base.settings import KubernetesSettings
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
 from dunnage.platforms.prometheus.settings import PrometheusSettings

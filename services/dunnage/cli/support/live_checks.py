@@ -20,8 +20,8 @@ from dunnage.cli.config.settings import (
     host_and_port,
 )
 from dunnage.engine.state import State
-from dunnage.platforms.kubernetes.kinds import NODES, PODS
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
+from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe
 from dunnage.runtime.base.addresses import split_address
 from dunnage.runtime.base.tasks import OUTAGES, describe
@@ -84,7 +84,7 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
 async def _cluster(access: Access) -> tuple[Finding, str | None]:
     """With the cluster's identity, if it can be read."""
     kubernetes.require_sdk()
-    from dunnage.platforms.kubernetes.api import Api
+    from dunnage.platforms.kubernetes.client.api import Api
 
     api = Api(access, attended=True)
     try:

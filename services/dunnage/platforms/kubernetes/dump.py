@@ -12,10 +12,10 @@ from dunnage.files.amounts import Doubt, doubt_about
 from dunnage.files.errors import BadFile, Place, Route, Warn, describe
 from dunnage.files.scalars import read_string
 from dunnage.files.syntax import Document
-from dunnage.platforms.kubernetes.cluster_state import Picture, Stance
-from dunnage.platforms.kubernetes.kinds import CLAIMS, NODES, WATCHED, Kind
+from dunnage.platforms.kubernetes.base.kinds import CLAIMS, NODES, WATCHED, Kind
+from dunnage.platforms.kubernetes.base.wire import Node, Object, Pod, Unreadable
 from dunnage.platforms.kubernetes.translate import marks
-from dunnage.platforms.kubernetes.wire import Node, Object, Pod, Unreadable
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import parse_amount
@@ -46,26 +46,26 @@ class Dump:
             if (kind := _BY_NAME.get(name)) is None or tree.get("apiVersion", kind.api) != kind.api:
                 self.skipped.add(f"{name} of {tree['apiVersion']}" if kind else name)
                 continue
-            one, found = _decoded(kind, tree), self.objects.setdefault(kind, {})
-            if name not in _CLUSTER_WIDE and not one.metadata.namespace:
-                one = replace(one, metadata=replace(one.metadata, namespace="default"))
-            if not one.metadata.name or len(one.key) > 512:
+            item, found = _decoded(kind, tree), self.objects.setdefault(kind, {})
+            if name not in _CLUSTER_WIDE and not item.metadata.namespace:
+                item = replace(item, metadata=replace(item.metadata, namespace="default"))
+            if not item.metadata.name or len(item.key) > 512:
                 raise BadFile(document.path, document.place(route), f"this {name} has no usable name")
-            if found.setdefault(one.key, one) is not one:
+            if found.setdefault(item.key, item) is not item:
                 raise BadFile(
-                    document.path, document.place(route), f"there is already a {name} named {one.key}"
+                    document.path, document.place(route), f"there is already a {name} named {item.key}"
                 )
-            for spot, doubt in _doubts(tree) if isinstance(one, Pod) else ():
+            for spot, doubt in _doubts(tree) if isinstance(item, Pod) else ():
                 if doubt.kind not in self.doubts:
-                    place = Place(document.line((*route, *spot)), f"pod {one.key}")
+                    place = Place(document.line((*route, *spot)), f"pod {item.key}")
                     self.doubts[doubt.kind] = describe(document.path, place, doubt.cause)
         return True
 
 
 def _decoded(kind: Kind[Any], tree: Any) -> Object:
     """In JSON that was written by hand, a label's value may be a number or a boolean, as it may in YAML."""
-    one: Object = kind.decode(_encoder.encode(tree))
-    return kind.decode(_encoder.encode(_as_text(tree))) if isinstance(one, Unreadable) else one
+    item: Object = kind.decode(_encoder.encode(tree))
+    return kind.decode(_encoder.encode(_as_text(tree))) if isinstance(item, Unreadable) else item
 
 
 def _as_text(tree: Any) -> Any:
@@ -106,25 +106,28 @@ def _items(document: Document, route: Route, tree: Any, implied: str) -> Iterato
 
 def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
     """As if Dunnage scheduled every pod and looked after every group. `added` gives the policy and pools."""
-    picture, policy = Picture(Stance(sole_scheduler=True, marking=True), warn), added.policy or Policy()
+    state, policy = (
+        ClusterState(ClusterOptions(sole_scheduler=True, marking=True), warn),
+        added.policy or Policy(),
+    )
     for kind, listed in objects.items():
-        picture.store.replace(kind, listed)
-    for event in picture.events():
+        state.store.replace(kind, listed)
+    for event in state.events():
         if isinstance(event, PolicyExtension):
             policy = extended(policy, as_policy(event))
-    if not (picture.nodes or added.nodes):
+    if not (state.nodes or added.nodes):
         warn("there are no nodes; `kubectl get nodes,pods -A -o json` prints nodes and pods")
-    if not picture.store.knows(CLAIMS) and any(
-        "not in the input" in (w.blocked or "") for w in picture.workloads.values()
+    if not state.store.knows(CLAIMS) and any(
+        "not in the input" in (w.blocked or "") for w in state.workloads.values()
     ):
         warn("pods with volume claims are neither placed nor moved; add pvc,pv,csinodes to `kubectl get`")
     # `plan` serves those of one priority in this order, and the scheduler serves them oldest first.
     workloads = sorted(
-        picture.workloads.values(), key=lambda w: w.created_at.timestamp() if w.created_at else 0
+        state.workloads.values(), key=lambda w: w.created_at.timestamp() if w.created_at else 0
     )
     # The cluster does not say why Dunnage closed a node, so the plan only keeps new pods off it.
     closed = {node.key for node in objects.get(NODES, ()) if isinstance(node, Node) and marks.is_closed(node)}
-    nodes = [replace(node, cordoned=True) if name in closed else node for name, node in picture.nodes.items()]
+    nodes = [replace(node, cordoned=True) if name in closed else node for name, node in state.nodes.items()]
     return replace(
         added, nodes=(*nodes, *added.nodes), workloads=(*workloads, *added.workloads), policy=policy
     )

@@ -3,20 +3,22 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from dunnage.platforms.kubernetes.api import MERGE, STRATEGIC, Api
-from dunnage.platforms.kubernetes.informer import listing
-from dunnage.platforms.kubernetes.kinds import GROUPS, NODES, PODS, Kind
-from dunnage.platforms.kubernetes.retry_on_conflict import rewrite
+from dunnage.platforms.kubernetes.base.kinds import GROUPS, NODES, PODS, Kind
+from dunnage.platforms.kubernetes.base.wire import Node, Object, Pod, Unreadable
+from dunnage.platforms.kubernetes.client.api import MERGE, STRATEGIC, Api
+from dunnage.platforms.kubernetes.client.informer import listing
+from dunnage.platforms.kubernetes.client.retry_on_conflict import retry_on_conflict
 from dunnage.platforms.kubernetes.translate import groups, marks
 from dunnage.platforms.kubernetes.translate.detachment import attaching_patch
-from dunnage.platforms.kubernetes.wire import Node, Object, Pod, Unreadable
 from dunnage.runtime.base.tasks import Interrupted
 
 
 async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterator[tuple[str, str | None]]:
     """Each object that is released, or why it is not. Groups come last, once every node is clear."""
-    managed = [one for one in (await listing(api, GROUPS, GROUPS.decode)).objects if groups.is_managed(one)]
-    names = {one.key for one in managed}
+    managed = [
+        group for group in (await listing(api, GROUPS, GROUPS.decode)).objects if groups.is_managed(group)
+    ]
+    names = {group.key for group in managed}
 
     def clear(node: Node) -> dict[str, Any] | None:
         patch = marks.patch_for(node, marks.our_groups(node, names), {}, closed=False)
@@ -25,13 +27,15 @@ async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterato
             patch["metadata"]["labels"] = {key: None for key in labels if key.startswith(marks.PACK_PREFIX)}
         return patch
 
-    async def change(kind: Kind[Any], one: Object, patch_for: Any) -> tuple[str, str | None]:
+    async def change(kind: Kind[Any], item: Object, patch_for: Any) -> tuple[str, str | None]:
         try:
             if not dry_run:
-                await rewrite(api, kind, one.key, patch_for, style=STRATEGIC if kind is PODS else MERGE)
+                await retry_on_conflict(
+                    api, kind, item.key, patch_for, style=STRATEGIC if kind is PODS else MERGE
+                )
         except Interrupted as error:
-            return f"{kind.name} {one.key}", str(error)
-        return f"{kind.name} {one.key}", None
+            return f"{kind.name} {item.key}", str(error)
+        return f"{kind.name} {item.key}", None
 
     for pod in (await listing(api, PODS, PODS.decode)).objects:
         if isinstance(pod, Pod) and attaching_patch(pod):
@@ -42,4 +46,4 @@ async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterato
             yield (outcome := await change(NODES, node, clear))
             cleared = cleared and outcome[1] is None
     for group in managed if cleared else ():
-        yield await change(GROUPS, group, lambda found: groups.custody_patch(found, None))
+        yield await change(GROUPS, group, lambda found: groups.ownership_patch(found, None))

@@ -12,17 +12,17 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, TypeVar
 
-from dunnage.platforms.oci.cloud import (
+from dunnage.platforms.oci.model import (
     ENDING,
     Busy,
     Denied,
     Hardware,
     Instance,
     InstancePool,
+    OciError,
     Reading,
-    Trouble,
     Unauthenticated,
-    Work,
+    WorkRequests,
 )
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.runtime.base.tasks import now
@@ -43,10 +43,10 @@ class Account:
     def __init__(self, settings: OciSettings, clock: Callable[[], datetime] = now) -> None:
         self.settings, self.now = settings, clock
         self._credentials: Credentials | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def connect(self) -> "Api":
-        with self._turn:
+        with self._lock:
             from dunnage.platforms.oci.credentials import sign_in
             from dunnage.platforms.oci.sdk import Api
 
@@ -74,15 +74,15 @@ class Client:
     def backing_off(self) -> bool:
         return self.retry_at is not None and self._now() < self.retry_at
 
-    def failed(self, trouble: Trouble) -> str:
+    def failed(self, error: OciError) -> str:
         """Back off for twice as long as the last time. Returns the message, which is logged once."""
         doubled = self._settings.poll_seconds * 2 ** min(self._failures, 20)
-        asked = min(_LONGEST_RETRY_AFTER, trouble.retry_after)
+        asked = min(_LONGEST_RETRY_AFTER, error.retry_after)
         self._failures += 1
         self.retry_at = self._now() + timedelta(
             seconds=max(min(doubled, self._settings.refresh_seconds), asked)
         )
-        message = f"{self._subject}: {trouble}"
+        message = f"{self._subject}: {error}"
         if message != self._told:
             log.warning(message)
         self._told = message
@@ -117,7 +117,7 @@ class PoolClient(Client):
         self._hardware: dict[str, Hardware] = {}
         # By instance: when its addresses were looked up, and what they were.
         self._addresses: dict[str, tuple[datetime, frozenset[str]]] = {}
-        self._blind = False
+        self._warned_of_work_requests = False
 
     async def read(self) -> Reading:
         """The etag is read first, so a write that it guards knows of everything that was read after it."""
@@ -126,10 +126,10 @@ class PoolClient(Client):
             raise Denied(f"it is {pool.state}")
         if pool.kind != "INSTANCE":
             raise Denied(f"it is a {pool.kind} pool, whose size does not count instances")
-        reading = Reading(pool, await self.call(lambda api: api.instances(pool)), Work())
+        reading = Reading(pool, await self.call(lambda api: api.instances(pool)), WorkRequests())
         if pool.state == "RUNNING" and (pool.running or 0) > len(reading.present):
             raise Busy(f"it has {pool.running} running instances, but lists only {len(reading.present)}")
-        present = {one.id for one in reading.present}
+        present = {instance.id for instance in reading.present}
         self._addresses = {key: found for key, found in self._addresses.items() if key in present}
         if pool.state == "RUNNING" and len(present) == pool.size:
             return reading
@@ -163,17 +163,17 @@ class PoolClient(Client):
     async def addresses_except(self, known: Callable[[Instance], bool]) -> dict[str, frozenset[str]]:
         """Those of its other instances, whatever state the pool is in."""
         pool = await self.call(lambda api: api.pool(self.id))
-        others = [one for one in await self.present(pool) if not known(one)]
+        others = [instance for instance in await self.present(pool) if not known(instance)]
         return await self.look_up(others)
 
     async def _addresses_of(self, instance: Instance) -> frozenset[str]:
         return await self.call(lambda api: api.addresses(instance))
 
-    async def _work(self, pool: InstancePool) -> Work | None:
+    async def _work(self, pool: InstancePool) -> WorkRequests | None:
         try:
             return await self.call(lambda api: api.work(pool))
         except Denied as refusal:
-            if not self._blind:
+            if not self._warned_of_work_requests:
                 log.warning(f"{self._subject}: failed launches will be noticed late: {refusal}")
-            self._blind = True
+            self._warned_of_work_requests = True
             return None

@@ -160,7 +160,7 @@ def _read_flags(name: str, flags: Sequence[str], read: Callable[[str], object], 
     return entries
 
 
-def completed(
+def merged_settings(
     settings: OciSettings,
     environment: Mapping[str, str],
     warn: Warn,
@@ -180,8 +180,8 @@ def completed(
     # A flag for a pool that the settings list gives its bounds, and leaves the rest.
     unflagged, flagged = {pool.id: pool for pool in settings.pools}, []
     for pool in _read_flags("--nodes", nodes, _listed, ListedPool):
-        terms = asdict(unflagged.pop(pool.id, pool))
-        flagged.append(ListedPool(**terms | {"min": pool.min, "max": pool.max}))
+        pool_settings = asdict(unflagged.pop(pool.id, pool))
+        flagged.append(ListedPool(**pool_settings | {"min": pool.min, "max": pool.max}))
     rules = _read_flags("--node-group-auto-discovery", discoveries, _discovery, Discovery)
     fields |= {"pools": (*unflagged.values(), *flagged), "discover": (*settings.discover, *rules)}
     whole = OciSettings(**fields)

@@ -8,7 +8,7 @@ from typing import Any
 import oci
 
 from dunnage.files.text import why_not_plain_utf8
-from dunnage.platforms.oci.cloud import Busy, Denied
+from dunnage.platforms.oci.model import Busy, Denied
 from dunnage.platforms.oci.settings import Auth, OciSettings
 
 # The policy that gives a right in a place. Without its condition, the last would give it to everyone.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from dunnage.engine.state import State
 from dunnage.platforms.oci import ANNOTATION_PREFIX
-from dunnage.platforms.oci.cloud import Instance, Reading
+from dunnage.platforms.oci.model import Instance, Reading
 from dunnage.platforms.oci.settings import OciSettings, kind_of
 from dunnage_schemas.inbound import NodeMatch
 from dunnage_schemas.records import NodeRecord
@@ -19,7 +19,7 @@ Addresses = Mapping[str, frozenset[str]]
 _NON_MEMBER = "non_pool_member"
 
 
-def _stated(node: NodeRecord, key: str) -> Iterator[str]:
+def _declared_ocids(node: NodeRecord, key: str) -> Iterator[str]:
     """An OCID is too long for one label, so it is split over two."""
     if (prefix := node.labels.get(f"{key}_prefix")) and (suffix := node.labels.get(f"{key}_suffix")):
         yield f"{prefix}.{suffix}"
@@ -29,11 +29,11 @@ def _stated(node: NodeRecord, key: str) -> Iterator[str]:
 
 def instance_id(node: NodeRecord) -> str | None:
     """What the node says that it is. Another provider id, such as the one that k3s makes up, says nothing."""
-    said = ((node.provider_id or "").removeprefix("oci://"), *_stated(node, "instance-id"))
-    return next((one for one in said if kind_of(one) == "instance"), None)
+    said = ((node.provider_id or "").removeprefix("oci://"), *_declared_ocids(node, "instance-id"))
+    return next((ocid for ocid in said if kind_of(ocid) == "instance"), None)
 
 
-class Roster:
+class NodeIndex:
     """A fleet's nodes by what tells them apart. It is good until one of them changes."""
 
     def __init__(self, state: State, *, use_non_member_annotation: bool) -> None:
@@ -42,26 +42,26 @@ class Roster:
             name for name, node in state.nodes.items() if node.pool is None and not node.removing
         )
         # By instance: the nodes that say they are it, and those that were matched to it by address.
-        self._stating: dict[str, list[str]] = defaultdict(list)
+        self._declared: dict[str, list[str]] = defaultdict(list)
         self._guessed: dict[str, list[str]] = defaultdict(list)
         # These hold the nodes that name no instance. `_homes` has the pool that each may be in: an OCID, ""
         # for any, or None.
         self._by_address: dict[str, list[str]] = defaultdict(list)
-        self._homes: dict[str, str | None] = {}
+        self._possible_pools: dict[str, str | None] = {}
         for name, node in state.nodes.items():
             if identity := instance_id(node):
-                self._stating[identity].append(name)
+                self._declared[identity].append(name)
                 continue
             if node.machine:
                 self._guessed[node.machine].append(name)
                 # It has ended with its instance, and the address is free for another.
                 if not (node.pool or node.ready):
                     continue
-            said = list(_stated(node, "instancepool-id"))
+            said = list(_declared_ocids(node, "instancepool-id"))
             outside = ANNOTATION_PREFIX + "node-pool-id" in node.annotations or (
                 use_non_member_annotation and _NON_MEMBER in said
             )
-            self._homes[name] = None if outside else next(filter(kind_of, said), "")
+            self._possible_pools[name] = None if outside else next(filter(kind_of, said), "")
             for address in node.addresses:
                 self._by_address[address].append(name)
 
@@ -72,29 +72,37 @@ class Roster:
 
     def may_be_in(self, name: str, pool_id: str) -> bool:
         """For a node that names no instance."""
-        return self._homes.get(name, "") in ("", pool_id)
+        return self._possible_pools.get(name, "") in ("", pool_id)
 
-    def is_vouched_for(self, instance: Instance) -> bool:
+    def is_confirmed(self, instance: Instance) -> bool:
         """Whether a ready node says that it is this instance. Addresses then count for nothing."""
-        return any(self._state.nodes[name].ready for name in self._stating.get(instance.id, ()))
+        return any(self._state.nodes[name].ready for name in self._declared.get(instance.id, ()))
 
     def is_claimed(self, instance: Instance) -> bool:
-        return instance.id in self._stating or instance.id in self._guessed
+        return instance.id in self._declared or instance.id in self._guessed
 
     def to_look_up(self, reading: Reading) -> list[Instance]:
         """The instances whose addresses could lead to a node."""
         nodes = self._state.nodes
-        if not any(self.may_be_in(name, reading.pool.id) and nodes[name].addresses for name in self._homes):
+        if not any(
+            self.may_be_in(name, reading.pool.id) and nodes[name].addresses for name in self._possible_pools
+        ):
             return []
-        running = (one for one in reading.members if one.state == "RUNNING")
-        return [one for one in running if not any(nodes[name].ready for name in self._claiming(one))]
+        running = (instance for instance in reading.members if instance.state == "RUNNING")
+        return [
+            instance
+            for instance in running
+            if not any(nodes[name].ready for name in self._claiming(instance))
+        ]
 
     def candidates(self, pool_id: str, instance: Instance, addresses: Addresses) -> set[str]:
         """Every node that could be this member of the pool."""
-        if self.is_vouched_for(instance):
-            return {*self._stating[instance.id]}
-        near = (name for name in self._near(instance, addresses) if self.may_be_in(name, pool_id))
-        return {*self._claiming(instance), *near}
+        if self.is_confirmed(instance):
+            return {*self._declared[instance.id]}
+        sharing = (
+            name for name in self._sharing_address(instance, addresses) if self.may_be_in(name, pool_id)
+        )
+        return {*self._claiming(instance), *sharing}
 
     def match(self, reading: Reading, addresses: Addresses) -> dict[str, str]:
         """The instance of each node that is in the pool. A member is not taken from the one that it has."""
@@ -103,21 +111,23 @@ class Roster:
             claiming = self._claiming(instance)
             names = self.candidates(reading.pool.id, instance, addresses) - matched.keys()
             if free := [name for name in names if name in claiming or not self._is_member(name)]:
-                matched[max(free, key=self._liveliness)] = instance.id
+                matched[max(free, key=self._preference)] = instance.id
         return matched
 
     def doubt(self, reading: Reading, addresses: Addresses, matched: Mapping[str, str]) -> str | None:
         """Why an instance that seems to have no node might have one."""
         nodes, pool_id = self._state.nodes, reading.pool.id
-        sought = sorted(name for name in self._homes if name not in matched and not self._is_member(name))
+        sought = sorted(
+            name for name in self._possible_pools if name not in matched and not self._is_member(name)
+        )
         for name in sought:
-            if self._homes[name] is not None and not (nodes[name].addresses or nodes[name].machine):
+            if self._possible_pools[name] is not None and not (nodes[name].addresses or nodes[name].machine):
                 return f"the node {name} has neither an instance's OCID nor addresses"
-            if self._homes[name] == pool_id:
+            if self._possible_pools[name] == pool_id:
                 return f"the node {name} says that it is in the pool, but matches no instance"
         hosts, joined = {name.partition(".")[0]: name for name in sought}, set(matched.values())
-        for instance in (one for one in reading.members if one.id not in joined):
-            for name in sorted(self._near(instance, addresses)):
+        for instance in (instance for instance in reading.members if instance.id not in joined):
+            for name in sorted(self._sharing_address(instance, addresses)):
                 if self.may_be_in(name, pool_id) or not self._is_member(name):
                     return f"the node {name} has an address of {instance.id}"
             if namesake := hosts.get(instance.name.lower()):
@@ -135,27 +145,31 @@ class Roster:
         ]
 
     def _claiming(self, instance: Instance) -> set[str]:
-        return {*self._stating.get(instance.id, ()), *self._guessed.get(instance.id, ())}
+        return {*self._declared.get(instance.id, ()), *self._guessed.get(instance.id, ())}
 
-    def _near(self, instance: Instance, addresses: Addresses) -> set[str]:
+    def _sharing_address(self, instance: Instance, addresses: Addresses) -> set[str]:
         return {name for ip in addresses.get(instance.id, ()) for name in self._by_address.get(ip, ())}
 
     def _is_member(self, name: str) -> bool:
         return bool(self._state.nodes[name].machine and self._state.nodes[name].pool)
 
-    def _liveliness(self, name: str) -> tuple[bool, bool, bool, str]:
+    def _preference(self, name: str) -> tuple[bool, bool, bool, str]:
         node = self._state.nodes[name]
         return node.ready, not self._state.accounts.of(name).empty, node.pool is not None, name
 
 
-class Rosters:
+class NodeIndexCache:
     """Makes a roster anew only when a node has changed."""
 
     def __init__(self, settings: OciSettings) -> None:
-        self._heeds_annotation = bool(settings.use_non_member_annotation)
-        self._last: tuple[State, int, Roster] | None = None
+        self._uses_annotation = bool(settings.use_non_member_annotation)
+        self._last: tuple[State, int, NodeIndex] | None = None
 
-    def of(self, state: State) -> Roster:
+    def of(self, state: State) -> NodeIndex:
         if self._last is None or self._last[0] is not state or self._last[1] != state.refits:
-            self._last = state, state.refits, Roster(state, use_non_member_annotation=self._heeds_annotation)
+            self._last = (
+                state,
+                state.refits,
+                NodeIndex(state, use_non_member_annotation=self._uses_annotation),
+            )
         return self._last[2]

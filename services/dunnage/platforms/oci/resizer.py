@@ -10,11 +10,11 @@ from msgspec import structs
 
 from dunnage.engine.rules.pool_size import leaving
 from dunnage.platforms.oci.client import Account, PoolClient
-from dunnage.platforms.oci.cloud import Busy, Denied, Instance, Reading, Trouble
-from dunnage.platforms.oci.matching import Rosters, instance_id
+from dunnage.platforms.oci.matching import NodeIndexCache, instance_id
+from dunnage.platforms.oci.model import Busy, Denied, Instance, OciError, Reading
 from dunnage.platforms.oci.settings import kind_of
 from dunnage.platforms.oci.steps import Detach, Keep, SetSize, Settle, Wait, next_step
-from dunnage.platforms.oci.surveys import counted
+from dunnage.platforms.oci.surveys import size_survey
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.ports import Events, FleetLink, NotYet, Underway
 from dunnage_schemas.inbound import PoolDelay, PoolFailure, PoolSurvey
@@ -27,12 +27,12 @@ class OciResizer:
     def __init__(self, account: Account) -> None:
         self._account, self._settings = account, account.settings
         self._clients: dict[str, PoolClient] = {}
-        self._rosters = Rosters(self._settings)
+        self._indexes = NodeIndexCache(self._settings)
 
     async def resize(
         self, pool: PoolRecord, members: Sequence[str], remove: Sequence[str], link: FleetLink
     ) -> Events:
-        listed = self._settings.discover or any(one.id == pool.uid for one in self._settings.pools)
+        listed = self._settings.discover or any(entry.id == pool.uid for entry in self._settings.pools)
         if not (pool.uid and kind_of(pool.uid) == "instancepool" and listed):
             return [PoolFailure(pool=pool.name, reason=f"pool {pool.name}: {_NOT_OURS}", nodes=tuple(remove))]
         client = self._client(pool.uid)
@@ -40,14 +40,14 @@ class OciResizer:
             raise NotYet(f"it backs off until {client.retry_at}")
         state = await link.read()
         revision = state.revision
-        self._forget_all_but({pool.uid, *(one.uid for one in state.pools.values())})
+        self._forget_all_but({pool.uid, *(record.uid for record in state.pools.values())})
         try:
             events = await self._advance(client, pool, remove, revision, link)
-        except Trouble as trouble:
-            message = client.failed(trouble)
+        except OciError as error:
+            message = client.failed(error)
             refused = [PoolSurvey(pool=pool.name, revision=revision, failure=message)]
             delay = PoolDelay(pool=pool.name, reason=message, until=client.retry_at)
-            await link.report([*refused, delay] if isinstance(trouble, Denied) else [delay])
+            await link.report([*refused, delay] if isinstance(error, Denied) else [delay])
             raise Underway from None
         client.succeeded()
         if events is None:
@@ -61,7 +61,7 @@ class OciResizer:
 
     def _forget_all_but(self, pool_ids: set[str | None]) -> None:
         """A client's thread ends once no call is using it. Closing it would cancel such a call."""
-        kept = pool_ids | {one.id for one in self._settings.pools}
+        kept = pool_ids | {entry.id for entry in self._settings.pools}
         self._clients = {pool_id: client for pool_id, client in self._clients.items() if pool_id in kept}
 
     async def _advance(
@@ -69,26 +69,26 @@ class OciResizer:
     ) -> Events | None:
         """None while there is more to do."""
         name, reading = asked.name, await client.read()
-        terms = self._settings.terms_of(client.id, reading.pool.compartment, reading.pool.tags)
-        if terms is None:
+        pool_settings = self._settings.settings_of(client.id, reading.pool.compartment, reading.pool.tags)
+        if pool_settings is None:
             raise Denied(_NOT_OURS)
-        roster = self._rosters.of(await link.read())
-        await client.look_up(roster.to_look_up(reading))
-        given_up = [one for one in reading.members if one.id in asked.given_up]
-        await client.look_up(given_up if roster.has_addresses else (), anew=True)
-        roster = self._rosters.of(await link.read())
-        await link.report(roster.corrections(name, roster.match(reading, client.addresses)))
+        index = self._indexes.of(await link.read())
+        await client.look_up(index.to_look_up(reading))
+        given_up = [instance for instance in reading.members if instance.id in asked.given_up]
+        await client.look_up(given_up if index.has_addresses else (), anew=True)
+        index = self._indexes.of(await link.read())
+        await link.report(index.corrections(name, index.match(reading, client.addresses)))
 
         state = await link.read()
-        record, roster = state.pools.get(name), self._rosters.of(state)
+        record, index = state.pools.get(name), self._indexes.of(state)
         if record is None or (record.uid, record.sized) != (asked.uid, asked.sized):
             return None
-        matched = roster.match(reading, client.addresses)
-        strays = (record.given_up.keys() & {one.id for one in given_up}) - set(matched.values())
-        if roster.doubt(reading, client.addresses, matched):
+        matched = index.match(reading, client.addresses)
+        strays = (record.given_up.keys() & {instance.id for instance in given_up}) - set(matched.values())
+        if index.doubt(reading, client.addresses, matched):
             strays.clear()
-        settled = structs.replace(counted(name, revision, reading, matched), settles=True)
-        match next_step(state, record, terms, reading, matched, remove, strays):
+        settled = structs.replace(size_survey(name, revision, reading, matched), settles=True)
+        match next_step(state, record, pool_settings, reading, matched, remove, strays):
             case SetSize(size, token):
                 # The etag does not cover instances, and one that has come since would push out another.
                 if size < reading.pool.size and await client.present(reading.pool) != reading.present:
@@ -125,24 +125,24 @@ class OciResizer:
     ) -> str | None:
         """Why a node may not be the instance that it is matched to, or not the only node that is."""
         state = await link.read()
-        roster, node = self._rosters.of(state), state.nodes.get(name)
-        unsure = roster.has_addresses and not roster.is_vouched_for(instance)
+        index, node = self._indexes.of(state), state.nodes.get(name)
+        unsure = index.has_addresses and not index.is_confirmed(instance)
         found = await client.look_up([instance] if unsure else (), anew=True)
         if node and not instance_id(node):
             pool_ids = {pool.uid for pool in state.pools.values() if pool.surveyed and pool.uid}
-            for pool_id in sorted(pool_ids | {one.id for one in self._settings.pools}):
+            for pool_id in sorted(pool_ids | {entry.id for entry in self._settings.pools}):
                 try:
-                    if roster.may_be_in(name, pool_id):
-                        found |= await self._client(pool_id).addresses_except(roster.is_claimed)
-                except Trouble as trouble:
+                    if index.may_be_in(name, pool_id):
+                        found |= await self._client(pool_id).addresses_except(index.is_claimed)
+                except OciError as error:
                     if pool_id == client.id:
                         raise
-                    return f"it may be in the instance pool {pool_id}: {trouble}"
+                    return f"it may be in the instance pool {pool_id}: {error}"
             holders = sorted(key for key, theirs in found.items() if theirs.intersection(node.addresses))
             if holders != [instance.id]:
                 return f"its addresses are those of {' and '.join(holders) or 'no instance'}"
-        roster = self._rosters.of(await link.read())
-        if rivals := roster.candidates(client.id, instance, client.addresses) - {name}:
+        index = self._indexes.of(await link.read())
+        if rivals := index.candidates(client.id, instance, client.addresses) - {name}:
             return f"{instance.id} may be the node {min(rivals)} instead"
         return None
 
@@ -160,7 +160,7 @@ async def _detach(client: PoolClient, reading: Reading, step: Detach) -> str | N
     try:
         await client.call(lambda api: api.detach(reading.pool, step.instance, step.token))
     except Denied as refusal:
-        if any(one.id == step.instance.id for one in await client.present(reading.pool)):
+        if any(instance.id == step.instance.id for instance in await client.present(reading.pool)):
             log.warning(message := f"instance pool {client.id}: {refusal}")
             return message
     else:

@@ -12,17 +12,17 @@ from oci.circuit_breaker import CircuitBreakerStrategy
 from oci.core import ComputeClient, ComputeManagementClient, VirtualNetworkClient, models
 from oci.work_requests import WorkRequestClient
 
-from dunnage.platforms.oci.cloud import (
+from dunnage.platforms.oci.credentials import Credentials
+from dunnage.platforms.oci.model import (
     Busy,
     Denied,
     Hardware,
     Instance,
     InstancePool,
-    Trouble,
+    OciError,
     Unauthenticated,
-    Work,
+    WorkRequests,
 )
-from dunnage.platforms.oci.credentials import Credentials
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.shapes import hardware_of, is_complete, launch_details
 
@@ -31,7 +31,7 @@ _BREAKER_SECONDS = 30
 _PAGE = 100
 _LAUNCH = "LaunchInstancesInPool"
 _UNDER_WAY = ("ACCEPTED", "IN_PROGRESS", "CANCELING")
-_HOPELESS = ("outofcapacity", "outofhostcapacity", "quotaexceeded", "limitexceeded")
+_PERMANENT_ERRORS = ("outofcapacity", "outofhostcapacity", "quotaexceeded", "limitexceeded")
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _TO_LAUNCH = (
     "manage instance-pools",
@@ -65,77 +65,87 @@ class Api:
 
     def pools(self, compartment: str) -> list[InstancePool]:
         self._compartment = compartment
-        with self._trying("list the instance pools", "inspect instance-pools"):
-            return [_pool(one, ()) for one in _every(self._pools.list_instance_pools, compartment)]
+        with self._translating_errors("list the instance pools", "inspect instance-pools"):
+            return [_pool(model, ()) for model in _all_pages(self._pools.list_instance_pools, compartment)]
 
     def pool(self, pool_id: str) -> InstancePool:
-        with self._trying("read it", "manage instance-pools"):
+        with self._translating_errors("read it", "manage instance-pools"):
             response = self._pools.get_instance_pool(pool_id)
-            domains = tuple(one.availability_domain for one in response.data.placement_configurations or ())
+            domains = tuple(
+                placement.availability_domain for placement in response.data.placement_configurations or ()
+            )
             self._compartment = response.data.compartment_id
             return replace(_pool(response.data, domains), etag=response.headers.get("etag"))
 
     def instances(self, pool: InstancePool) -> tuple[Instance, ...]:
-        with self._trying("list its instances", "manage instance-pools"):
+        with self._translating_errors("list its instances", "manage instance-pools"):
             found = {
-                one.id: Instance(
-                    one.id,
-                    one.display_name or "",
-                    one.compartment_id or pool.compartment,
-                    (one.state or "").upper(),
-                    one.instance_configuration_id,
-                    one.time_created or _LONG_AGO,
+                model.id: Instance(
+                    model.id,
+                    model.display_name or "",
+                    model.compartment_id or pool.compartment,
+                    (model.state or "").upper(),
+                    model.instance_configuration_id,
+                    model.time_created or _LONG_AGO,
                 )
-                for one in _every(self._pools.list_instance_pool_instances, pool.compartment, pool.id)
-                if one.id
+                for model in _all_pages(self._pools.list_instance_pool_instances, pool.compartment, pool.id)
+                if model.id
             }
-        return tuple(sorted(found.values(), key=lambda one: (one.created_at, one.id)))
+        return tuple(sorted(found.values(), key=lambda instance: (instance.created_at, instance.id)))
 
     def hardware(self, pool: InstancePool) -> Hardware:
-        with self._trying("read its instance configuration", "read instance-configurations"):
+        with self._translating_errors("read its instance configuration", "read instance-configurations"):
             configuration = self._pools.get_instance_configuration(pool.configuration).data
         launch = launch_details(configuration)
         if is_complete(launch):
             return hardware_of(launch, None)
-        with self._trying("list the shapes", "inspect instance-family"):
-            shapes = _every(self._compute.list_shapes, pool.compartment)
-        return hardware_of(launch, next((one for one in shapes if one.shape == launch.shape), None))
+        with self._translating_errors("list the shapes", "inspect instance-family"):
+            shapes = _all_pages(self._compute.list_shapes, pool.compartment)
+        return hardware_of(launch, next((shape for shape in shapes if shape.shape == launch.shape), None))
 
     def addresses(self, instance: Instance) -> frozenset[str]:
-        with self._trying("list its instances' VNICs", "inspect instance-family"):
-            listed = _every(
+        with self._translating_errors("list its instances' VNICs", "inspect instance-family"):
+            listed = _all_pages(
                 self._compute.list_vnic_attachments, instance.compartment, instance_id=instance.id
             )
-        attached = [one.vnic_id for one in listed if one.lifecycle_state == "ATTACHED" and one.vnic_id]
-        with self._trying("read its instances' VNICs", "read virtual-network-family"):
+        attached = [
+            attachment.vnic_id
+            for attachment in listed
+            if attachment.lifecycle_state == "ATTACHED" and attachment.vnic_id
+        ]
+        with self._translating_errors("read its instances' VNICs", "read virtual-network-family"):
             vnics = [self._network.get_vnic(vnic_id).data for vnic_id in attached]
         found = (
             ip for vnic in vnics for ip in (vnic.private_ip, vnic.public_ip, *(vnic.ipv6_addresses or ()))
         )
         return frozenset(filter(None, found))
 
-    def work(self, pool: InstancePool) -> Work:
-        with self._trying("read its work requests", "inspect work-requests"):
-            listed = _every(self._requests.list_work_requests, pool.compartment, resource_id=pool.id)
-            listed.sort(key=lambda one: one.time_accepted or _LONG_AGO)
-            busy = any(one.operation_type != _LAUNCH and one.status in _UNDER_WAY for one in listed)
-            launch = next((one for one in reversed(listed) if one.operation_type == _LAUNCH), None)
+    def work(self, pool: InstancePool) -> WorkRequests:
+        with self._translating_errors("read its work requests", "inspect work-requests"):
+            listed = _all_pages(self._requests.list_work_requests, pool.compartment, resource_id=pool.id)
+            listed.sort(key=lambda request: request.time_accepted or _LONG_AGO)
+            busy = any(
+                request.operation_type != _LAUNCH and request.status in _UNDER_WAY for request in listed
+            )
+            launch = next(
+                (request for request in reversed(listed) if request.operation_type == _LAUNCH), None
+            )
             if launch is None or launch.status == "SUCCEEDED":
-                return Work(otherwise_busy=busy)
+                return WorkRequests(otherwise_busy=busy)
             errors = self._errors(launch.id)
         launching = launch.status in _UNDER_WAY
-        failure = next((text for text in errors if _is_hopeless(text)), None)
+        failure = next((text for text in errors if _is_permanent(text)), None)
         # A pool that is still scaling may try again after any other error.
         if failure is None and not launching and pool.state != "SCALING":
             failure = next(iter(errors), f"the launch ended as {launch.status}")
         ended = None if launching else launch.time_finished or launch.time_accepted
-        return Work(launching, busy, failure, ended)
+        return WorkRequests(launching, busy, failure, ended)
 
     def set_size(self, pool: InstancePool, size: int, token: str) -> None:
         """Only if the pool is still as it was read."""
         if not pool.etag:
             raise Busy("its size was not set, because it was read without an etag")
-        with self._trying(f"set its size to {size}", *_TO_LAUNCH):
+        with self._translating_errors(f"set its size to {size}", *_TO_LAUNCH):
             details = models.UpdateInstancePoolDetails(size=size)
             self._pools.update_instance_pool(pool.id, details, if_match=pool.etag, opc_retry_token=token)
 
@@ -144,10 +154,12 @@ class Api:
         details = models.DetachInstancePoolInstanceDetails(
             instance_id=instance.id, is_decrement_size=True, is_auto_terminate=True
         )
-        with self._trying(f"detach {instance.id}", "manage instance-pools", "manage instance-family"):
+        with self._translating_errors(
+            f"detach {instance.id}", "manage instance-pools", "manage instance-family"
+        ):
             response = self._pools.detach_instance_pool_instance(pool.id, details, opc_retry_token=token)
         errors = None
-        with suppress(Denied), self._trying("read its work requests", "inspect work-requests"):
+        with suppress(Denied), self._translating_errors("read its work requests", "inspect work-requests"):
             request = response.headers.get("opc-work-request-id")
             if request and self._requests.get_work_request(request).data.status in ("FAILED", "CANCELED"):
                 errors = self._errors(request)
@@ -155,11 +167,11 @@ class Api:
             raise Denied(f"detaching {instance.id} failed: {next(iter(errors), 'no reason given')}")
 
     def _errors(self, request: str) -> list[str]:
-        errors = _every(self._requests.list_work_request_errors, request, sort_order="DESC")
-        return [f"{one.code}: {one.message}"[:500] for one in errors]
+        errors = _all_pages(self._requests.list_work_request_errors, request, sort_order="DESC")
+        return [f"{error.code}: {error.message}"[:500] for error in errors]
 
     @contextmanager
-    def _trying(self, what: str, *rights: str) -> Iterator[None]:
+    def _translating_errors(self, what: str, *rights: str) -> Iterator[None]:
         try:
             yield
         except oci.exceptions.ServiceError as error:
@@ -167,11 +179,11 @@ class Api:
         except CircuitBreakerError:
             raise Busy(f"cannot {what}: the circuit breaker is open after many failed calls") from None
         except OSError as error:
-            raise Busy(f"cannot {what}: no answer from OCI ({_root(error)})") from None
+            raise Busy(f"cannot {what}: no answer from OCI ({_root_cause(error)})") from None
         except Exception as error:  # noqa: BLE001 - a bad answer, or a signer whose text may hold a token
             raise Busy(f"cannot {what}: the call failed ({type(error).__name__})") from None
 
-    def _refusal(self, what: str, rights: tuple[str, ...], error: Any) -> Trouble:
+    def _refusal(self, what: str, rights: tuple[str, ...], error: Any) -> OciError:
         said = f"cannot {what} ({error.status} {error.code or 'with no code'})"
         if error.status in (408, 409, 412, 429) or error.status >= 500:
             busy = Busy(f"{said}: {error.message!s:.300}")
@@ -195,7 +207,7 @@ class Api:
         return Denied(f"{said}: {error.message!s:.300}")
 
 
-def _every(call: Callable[..., Any], *arguments: str, **options: str) -> list[Any]:
+def _all_pages(call: Callable[..., Any], *arguments: str, **options: str) -> list[Any]:
     """Every page. The SDK's own paging wraps each call in minutes of retries."""
     response = call(*arguments, limit=_PAGE, **options)
     items = list(response.data)
@@ -224,12 +236,12 @@ def _pool(model: Any, domains: tuple[str, ...]) -> InstancePool:
     )
 
 
-def _is_hopeless(error: str) -> bool:
+def _is_permanent(error: str) -> bool:
     folded = error.lower().replace(" ", "")
-    return any(word in folded for word in _HOPELESS)
+    return any(word in folded for word in _PERMANENT_ERRORS)
 
 
-def _root(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     """The kind of the first failure. Its text holds object addresses, and so would differ each time."""
     while inner := error.__cause__ or error.__context__:
         error = inner

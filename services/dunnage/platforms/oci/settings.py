@@ -29,7 +29,7 @@ def _check_compartment(ocid: str | None) -> None:
         raise ValueError(f"{ocid!r:.150} is not the OCID of a compartment, like ocid1.compartment.oc1..aaaa")
 
 
-class Terms(Schema, frozen=True, kw_only=True):
+class PoolSettings(Schema, frozen=True, kw_only=True):
     """What an operator says about a pool."""
 
     max: PoolSize
@@ -47,7 +47,7 @@ class Terms(Schema, frozen=True, kw_only=True):
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
 
 
-class ListedPool(Terms, frozen=True, kw_only=True):
+class ListedPool(PoolSettings, frozen=True, kw_only=True):
     id: str
     name: Name | None = None
 
@@ -61,7 +61,7 @@ class ListedPool(Terms, frozen=True, kw_only=True):
             )
 
 
-class Discovery(Terms, frozen=True, kw_only=True):
+class Discovery(PoolSettings, frozen=True, kw_only=True):
     """Every pool of a compartment that has all of these tags. A key like `namespace.key` is a defined tag."""
 
     tags: Annotated[dict[Filled, str], Meta(min_length=1)]
@@ -95,7 +95,7 @@ class OciSettings(Schema, frozen=True, kw_only=True):
         if self.pools and self.discover:
             raise ValueError("list the pools or discover them, not both")
         for known in ([pool.id for pool in self.pools], [pool.name or pool.id for pool in self.pools]):
-            if twice := next((one for one in known if known.count(one) > 1), None):
+            if twice := next((name for name in known if known.count(name) > 1), None):
                 raise ValueError(f"the pool {twice} is listed twice")
         _check_compartment(self.compartment_id)
         # It becomes part of a host name.
@@ -117,7 +117,7 @@ class OciSettings(Schema, frozen=True, kw_only=True):
     def compartment_of(self, rule: Discovery) -> str:
         return rule.compartment_id or self.compartment_id or ""
 
-    def terms_of(self, pool_id: str, compartment: str, tags: Mapping[str, str]) -> Terms | None:
+    def settings_of(self, pool_id: str, compartment: str, tags: Mapping[str, str]) -> PoolSettings | None:
         """None for a pool that is not this fleet's to touch. Of several rules that take it, the last wins."""
         listed = (pool for pool in self.pools if pool.id == pool_id)
         rules = (rule for rule in reversed(self.discover) if self.compartment_of(rule) == compartment)

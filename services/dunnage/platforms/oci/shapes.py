@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dunnage.platforms.oci.cloud import Denied, Hardware
+from dunnage.platforms.oci.model import Denied, Hardware
 
 
 def launch_details(configuration: Any) -> Any:
     details = configuration.instance_details
     choices = getattr(details, "options", None) or [details]
-    launches = [getattr(one, "launch_details", None) for one in choices]
+    launches = [getattr(choice, "launch_details", None) for choice in choices]
     if len(launches) > 1:
         raise Denied(f"its instance configuration {configuration.id} has several shapes, and one is needed")
     if launches[0] is None or not launches[0].shape:

@@ -6,8 +6,8 @@ from hashlib import sha256
 
 from dunnage.engine.rules.pool_size import leaving, wanted_size
 from dunnage.engine.state import State
-from dunnage.platforms.oci.cloud import Instance, Reading
-from dunnage.platforms.oci.settings import Terms
+from dunnage.platforms.oci.model import Instance, Reading
+from dunnage.platforms.oci.settings import PoolSettings
 from dunnage_schemas.records import PoolRecord
 
 
@@ -52,14 +52,14 @@ Step = Detach | SetSize | Keep | Wait | Settle
 def next_step(
     state: State,
     record: PoolRecord,
-    terms: Terms,
+    pool_settings: PoolSettings,
     reading: Reading,
     matched: Mapping[str, str],
     remove: Collection[str],
     strays: Collection[str],
 ) -> Step:
     """`remove` are the nodes that may go. `strays` were given up, and no node could be one of them."""
-    pool, members = reading.pool, {one.id: one for one in reading.members}
+    pool, members = reading.pool, {instance.id: instance for instance in reading.members}
     if pool.state not in ("RUNNING", "SCALING"):
         return Wait(f"it is {pool.state}")
     # The size and the listing do not change together while a detach is under way.
@@ -77,7 +77,7 @@ def next_step(
     if wanted is None or wanted == reading.size:
         return Settle()
     if wanted > reading.size:
-        step = _grow(record, terms, reading, wanted)
+        step = _grow(record, pool_settings, reading, wanted)
     else:
         step = _lower(state, record, reading, wanted)
     if isinstance(step, int):
@@ -85,13 +85,13 @@ def next_step(
     return step
 
 
-def _grow(record: PoolRecord, terms: Terms, reading: Reading, wanted: int) -> Step | int:
+def _grow(record: PoolRecord, pool_settings: PoolSettings, reading: Reading, wanted: int) -> Step | int:
     if wanted - reading.size > min(record.added, len(record.launches)):
         return Settle(f"someone else lowered its size to {reading.pool.size}, which is adopted")
     if reading.pool.state == "SCALING":
         return Wait("it is SCALING, and can grow only after that")
-    size = min(wanted + reading.stopped, terms.max)
-    return size if size > reading.pool.size else Settle(f"it is at its maximum of {terms.max}")
+    size = min(wanted + reading.stopped, pool_settings.max)
+    return size if size > reading.pool.size else Settle(f"it is at its maximum of {pool_settings.max}")
 
 
 def _lower(state: State, record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
@@ -102,7 +102,7 @@ def _lower(state: State, record: PoolRecord, reading: Reading, wanted: int) -> S
         return Settle()
     if spare > record.abandoned:
         return Settle(f"someone else raised its size to {pool.size}, which is adopted")
-    if any(one.state == "TERMINATING" for one in reading.instances):
+    if any(instance.state == "TERMINATING" for instance in reading.instances):
         return Wait("it cannot shrink while an instance is terminating")
     if _lists_too_few(state, reading):
         return Settle("it has instances that it does not list, so its size stays")
@@ -116,7 +116,9 @@ def _lists_too_few(state: State, reading: Reading) -> bool:
     if reading.pool.running is not None:
         return reading.pool.running > len(reading.present)
     # With no count, the sign is a node that lives on after its instance has left the listing.
-    return any(one.machine and one.ready and not (one.pool or one.removing) for one in state.nodes.values())
+    return any(
+        node.machine and node.ready and not (node.pool or node.removing) for node in state.nodes.values()
+    )
 
 
 def _token(*parts: object) -> str:

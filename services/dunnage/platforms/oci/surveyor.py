@@ -11,10 +11,10 @@ from typing import Any
 
 from dunnage.engine.state import State
 from dunnage.platforms.oci.client import Account, Client
-from dunnage.platforms.oci.cloud import ENDING, Trouble
-from dunnage.platforms.oci.follower import Follower
-from dunnage.platforms.oci.matching import Rosters
-from dunnage.platforms.oci.settings import Terms, kind_of
+from dunnage.platforms.oci.matching import NodeIndexCache
+from dunnage.platforms.oci.model import ENDING, OciError
+from dunnage.platforms.oci.poller import PoolPoller
+from dunnage.platforms.oci.settings import PoolSettings, kind_of
 from dunnage.platforms.oci.surveys import name_of
 from dunnage.runtime.base.tasks import end
 from dunnage.runtime.base.telemetry import log
@@ -29,10 +29,12 @@ class OciSurveyor:
     def __init__(self, account: Account) -> None:
         self._account, self._settings = account, account.settings
         # By OCID. None until discovery has answered, since until then no pool is known to be gone.
-        self._wanted: dict[str, Terms] | None = {pool.id: pool for pool in self._settings.pools} or None
+        self._wanted: dict[str, PoolSettings] | None = {
+            pool.id: pool for pool in self._settings.pools
+        } or None
         self._discovery, self._discover_at = Client(account, _DISCOVERY), account.now()
-        self._followers: dict[str, Follower] = {}
-        self._rosters = Rosters(self._settings)
+        self._pollers: dict[str, PoolPoller] = {}
+        self._indexes = NodeIndexCache(self._settings)
         self._readings: dict[str, asyncio.Task[None]] = {}
 
     async def survey(self, link: FleetLink) -> None:
@@ -54,16 +56,18 @@ class OciSurveyor:
         if self._settings.discover and self._account.now() >= self._discover_at:
             self._start(_DISCOVERY, self._discover)
         if (wanted := self._wanted) is not None:
-            for pool_id in [key for key, one in self._followers.items() if one.terms != wanted.get(key)]:
+            for pool_id in [
+                key for key, poller in self._pollers.items() if poller.pool_settings != wanted.get(key)
+            ]:
                 await end(*filter(None, [self._readings.pop(pool_id, None)]))
-                self._followers.pop(pool_id).client.close()
+                self._pollers.pop(pool_id).client.close()
             await link.report(_unwanted(await link.read(), wanted))
             state = await link.read()
-            for pool_id, terms in wanted.items():
-                if pool_id not in self._followers:
-                    self._followers[pool_id] = Follower(self._account, pool_id, terms, self._rosters)
-                if pool_id not in self._readings and self._followers[pool_id].is_due(state):
-                    self._start(pool_id, partial(self._followers[pool_id].refresh, link))
+            for pool_id, pool_settings in wanted.items():
+                if pool_id not in self._pollers:
+                    self._pollers[pool_id] = PoolPoller(self._account, pool_id, pool_settings, self._indexes)
+                if pool_id not in self._readings and self._pollers[pool_id].is_due(state):
+                    self._start(pool_id, partial(self._pollers[pool_id].refresh, link))
         return list(self._readings.values())
 
     def _start(self, key: str, reading: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -75,16 +79,18 @@ class OciSurveyor:
         settings, client = self._settings, self._discovery
         compartments = sorted({settings.compartment_of(rule) for rule in settings.discover})
         try:
-            found = await client.call(lambda api: [pool for one in compartments for pool in api.pools(one)])
-        except Trouble as trouble:
-            client.failed(trouble)
+            found = await client.call(
+                lambda api: [pool for place in compartments for pool in api.pools(place)]
+            )
+        except OciError as error:
+            client.failed(error)
         else:
             client.succeeded()
             wanted = {
-                pool.id: terms
+                pool.id: pool_settings
                 for pool in found
                 if pool.state not in ENDING
-                and (terms := settings.terms_of(pool.id, pool.compartment, pool.tags))
+                and (pool_settings := settings.settings_of(pool.id, pool.compartment, pool.tags))
             }
             if not wanted and wanted != self._wanted:
                 log.warning("no instance pool has the tags to be discovered", listed=len(found))
@@ -94,8 +100,8 @@ class OciSurveyor:
         )
 
 
-def _unwanted(state: State, wanted: dict[str, Terms]) -> Events:
-    names = {name_of(pool_id, terms): pool_id for pool_id, terms in wanted.items()}
+def _unwanted(state: State, wanted: dict[str, PoolSettings]) -> Events:
+    names = {name_of(pool_id, pool_settings): pool_id for pool_id, pool_settings in wanted.items()}
     return [
         PoolRemoval(name=name, uid=pool.uid)
         for name, pool in sorted(state.pools.items())

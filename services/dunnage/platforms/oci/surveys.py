@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from dunnage.engine.rules.pool_size import timers_of
 from dunnage.engine.state import State
-from dunnage.platforms.oci.cloud import Hardware, Reading
-from dunnage.platforms.oci.settings import ListedPool, Terms
+from dunnage.platforms.oci.model import Hardware, Reading
+from dunnage.platforms.oci.settings import ListedPool, PoolSettings
 from dunnage.platforms.oci.templates import estimate, is_typical, learn
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import MAX_UNJOINED, PoolSurvey
@@ -21,34 +21,38 @@ from dunnage_schemas.records import PoolRecord
 _CLOCK_SKEW = timedelta(minutes=1)
 
 
-def name_of(pool_id: str, terms: Terms) -> str:
+def name_of(pool_id: str, pool_settings: PoolSettings) -> str:
     """A display name is neither unique nor lasting, so it does not serve."""
-    return (terms.name if isinstance(terms, ListedPool) else None) or pool_id
+    return (pool_settings.name if isinstance(pool_settings, ListedPool) else None) or pool_id
 
 
-def counted(name: str, revision: int, reading: Reading, matched: Mapping[str, str]) -> PoolSurvey:
+def size_survey(name: str, revision: int, reading: Reading, matched: Mapping[str, str]) -> PoolSurvey:
     joined = set(matched.values())
-    unjoined = [one.id for one in reading.members if one.id not in joined]
+    unjoined = [instance.id for instance in reading.members if instance.id not in joined]
     return PoolSurvey(
         pool=name, revision=revision, size=reading.size, unjoined=tuple(unjoined[:MAX_UNJOINED])
     )
 
 
-def described(
+def full_survey(
     state: State,
     survey: PoolSurvey,
-    terms: Terms,
+    pool_settings: PoolSettings,
     reading: Reading,
     hardware: Hardware,
     matched: Mapping[str, str],
     now: datetime,
 ) -> PoolSurvey:
     """A count, with the pool's settings and what became of its launches."""
-    record, expected = state.pools.get(survey.pool), estimate(reading.pool, hardware, terms)
+    record, expected = state.pools.get(survey.pool), estimate(reading.pool, hardware, pool_settings)
     basis = sha256(encode((reading.pool.configuration, expected))).hexdigest()[:16]
     # What was learnt outlasts the nodes, until the pool is to launch something else.
     template = record.template if record and record.basis == basis else expected
-    alike = {one.id for one in reading.members if one.configuration in (None, reading.pool.configuration)}
+    alike = {
+        instance.id
+        for instance in reading.members
+        if instance.configuration in (None, reading.pool.configuration)
+    }
     timeout = timers_of(state, record).provision_timeout if record else None
     typical = [
         node
@@ -59,10 +63,10 @@ def described(
             had_its_time=not (node.joining_since and timeout) or now - node.joining_since > timeout,
         )
     ]
-    most = max(0, terms.max - reading.stopped)
+    most = max(0, pool_settings.max - reading.stopped)
     pool = replace(
-        _pool(reading.pool.id, terms, learn(state, typical) if typical else template),
-        min=min(terms.min, most),
+        _pool(reading.pool.id, pool_settings, learn(state, typical) if typical else template),
+        min=min(pool_settings.min, most),
         max=most,
         shape=hardware.shape,
         gpu_type=hardware.gpu_type,
@@ -70,24 +74,24 @@ def described(
     return replace(survey, settings=pool, basis=basis, failure=_failure(record, reading))
 
 
-def faulty(state: State, pool_id: str, terms: Terms, fault: str) -> PoolSurvey:
+def fault_survey(state: State, pool_id: str, pool_settings: PoolSettings, fault: str) -> PoolSurvey:
     """For a pool that cannot be read. It is shown all the same, so that its operator finds the cause."""
-    pool = replace(_pool(pool_id, terms, Template(capacity=NOTHING)), fault=fault)
+    pool = replace(_pool(pool_id, pool_settings, Template(capacity=NOTHING)), fault=fault)
     if record := state.pools.get(pool.name):
         pool = replace(pool, template=record.template, shape=record.shape, gpu_type=record.gpu_type)
     return PoolSurvey(pool=pool.name, settings=pool, basis=record.basis if record else None)
 
 
-def _pool(pool_id: str, terms: Terms, template: Template) -> Pool:
+def _pool(pool_id: str, pool_settings: PoolSettings, template: Template) -> Pool:
     return Pool(
-        name=name_of(pool_id, terms),
+        name=name_of(pool_id, pool_settings),
         uid=pool_id,
         template=template,
-        min=terms.min,
-        max=terms.max,
-        cost=terms.cost,
-        priority=terms.priority,
-        scaling=terms.scaling,
+        min=pool_settings.min,
+        max=pool_settings.max,
+        cost=pool_settings.cost,
+        priority=pool_settings.priority,
+        scaling=pool_settings.scaling,
     )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from dunnage.engine.model.amounts import charge, limits
 from dunnage.engine.state import State
-from dunnage.platforms.oci.cloud import Hardware, InstancePool
-from dunnage.platforms.oci.settings import Terms
+from dunnage.platforms.oci.model import Hardware, InstancePool
+from dunnage.platforms.oci.settings import PoolSettings
 from dunnage_schemas.model import OWN_NAME, Taint, Template
 from dunnage_schemas.quantities import WHOLE, Resources
 from dunnage_schemas.records import NodeRecord
@@ -23,18 +23,18 @@ _AMD_SHAPE = re.compile(r"\.GPU\.MI[0-9]")
 _HOSTNAME = "kubernetes.io/hostname"
 _OWN_LABELS = frozenset((_HOSTNAME, "hostname", "displayName", "internal_addr", "instance-id_suffix"))
 # Taints that tell what a node is going through, and not what kind it is.
-_PASSING = re.compile(
+_TRANSIENT_TAINT = re.compile(
     r"node\.(kubernetes|cloudprovider\.kubernetes|cilium)\.io/|\w+ClusterAutoscaler$"
     r"|(startup|status|ignore)-taint\.cluster-autoscaler\.kubernetes\.io/"
 )
 
 
-def estimate(pool: InstancePool, hardware: Hardware, terms: Terms) -> Template:
+def estimate(pool: InstancePool, hardware: Hardware, pool_settings: PoolSettings) -> Template:
     capacity = {
         "cpu": max(0, round(hardware.vcpus * WHOLE) - _SYSTEM_CPU),
         "memory": round(hardware.memory_gib * 2**30),
         "pods": (_PODS - _SYSTEM_PODS) * WHOLE,
-    } | dict(terms.capacity)
+    } | dict(pool_settings.capacity)
     gpu = _AMD if _AMD_SHAPE.search(hardware.shape) else _NVIDIA
     devices = {gpu: hardware.gpus} if hardware.gpus else {}
     devices |= {name: capacity.pop(name) // WHOLE for name in _GPUS if name in capacity}
@@ -55,12 +55,12 @@ def estimate(pool: InstancePool, hardware: Hardware, terms: Terms) -> Template:
         for key in keys
         if value
     }
-    tainted = hardware.gpus and all(taint.key != gpu for taint in terms.taints)
+    tainted = hardware.gpus and all(taint.key != gpu for taint in pool_settings.taints)
     return Template(
         capacity=Resources(capacity),
         devices=devices,
-        labels=labels | terms.labels,
-        taints=(*terms.taints, Taint(key=gpu)) if tainted else terms.taints,
+        labels=labels | pool_settings.labels,
+        taints=(*pool_settings.taints, Taint(key=gpu)) if tainted else pool_settings.taints,
     )
 
 
@@ -72,7 +72,7 @@ def is_typical(node: NodeRecord, expected: Template, *, had_its_time: bool) -> b
         or node.cordoned
         or node.drain
         or node.fault
-        or any(_PASSING.match(t.key) for t in hard)
+        or any(_TRANSIENT_TAINT.match(t.key) for t in hard)
     ):
         return False
     # A GPU shows only once its driver runs, and a pool must not be thought to have none.
@@ -109,7 +109,7 @@ def learn(state: State, nodes: Sequence[NodeRecord]) -> Template:
         taints=tuple(
             taint
             for taint in first.taints
-            if not _PASSING.match(taint.key) and all(taint in node.taints for node in nodes)
+            if not _TRANSIENT_TAINT.match(taint.key) and all(taint in node.taints for node in nodes)
         ),
         overcommit=first.own_ratios,
     )

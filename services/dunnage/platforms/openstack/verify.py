@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 from dunnage.platforms.openstack.base.errors import CloudError
-from dunnage.platforms.openstack.base.payloads import Server, Unread, read_each
+from dunnage.platforms.openstack.base.payloads import Server, Unreadable, read_each
 from dunnage.platforms.openstack.base.settings import Broker, OpenStackSettings
 from dunnage.platforms.openstack.client import nova, placement
 from dunnage.platforms.openstack.client.cloud import Cloud
@@ -24,11 +24,12 @@ async def verify(settings: OpenStackSettings, clusters: Mapping[str, Objects] = 
     if not (login := await _finding(partial(_login, cloud)))[0]:
         return [login]
     checks: list[Callable[[], Awaitable[str]]] = [
-        partial(one, cloud) for one in (_hosts, _servers, _placement)
+        partial(check, cloud) for check in (_hosts, _servers, _placement)
     ]
     checks += [partial(_broker, broker) for broker in settings.notifications]
     checks += [
-        partial(_cluster, name, one, settings.timeout.total_seconds()) for name, one in clusters.items()
+        partial(_cluster, name, cluster, settings.timeout.total_seconds())
+        for name, cluster in clusters.items()
     ]
     return [login, *await asyncio.gather(*map(_finding, checks))]
 
@@ -49,7 +50,9 @@ async def _login(cloud: Cloud) -> str:
 async def _hosts(cloud: Cloud) -> str:
     services, aggregates = await nova.services(cloud), await nova.aggregates(cloud)
     await cloud.get("compute", "/os-hypervisors", nova.Page, {"limit": 1})
-    if silent := [one.host for one in services if isinstance(one, Unread) or one.status == "UNKNOWN"]:
+    if silent := [
+        service.host for service in services if isinstance(service, Unreadable) or service.status == "UNKNOWN"
+    ]:
         raise CloudError(f"Nova cannot tell the state of {len(silent)} hosts, such as {silent[0]}")
     version = ".".join(map(str, await cloud.version("compute")))
     return f"Nova lists {len(services)} hosts and {len(aggregates)} aggregates, at microversion {version}"
@@ -60,7 +63,7 @@ async def _servers(cloud: Cloud) -> str:
     await cloud.get("compute", "/os-migrations", nova.Page, {"limit": 1})
     await cloud.get("compute", "/os-server-groups", nova.Page, {"all_projects": "true", "limit": 1})
     for server in read_each(page.get("servers", ()), Server):
-        if isinstance(server, Unread):
+        if isinstance(server, Unreadable):
             raise CloudError(f"Nova's record of a server cannot be read: {server.cause}")
         if server.flavor.extra_specs is None:
             raise CloudError("Nova's policy hides flavors' extra specs from Dunnage, so nothing can be moved")

@@ -30,7 +30,7 @@ from dunnage.runtime.broker.streams import stream_name
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.damage import check_inbox, check_log
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.heartbeat import beats
+from dunnage.runtime.metrics.heartbeat import read_heartbeats
 from dunnage.runtime.store.checkpoints import DamagedCheckpoint
 from dunnage.runtime.store.inbox import ROUNDING, Judged
 from dunnage.runtime.store.log import MissingFacts
@@ -73,7 +73,7 @@ async def find_damage(fleet: Fleet) -> str | None:
 
 async def assess(fleet: Fleet, damage: str) -> Recovery:
     """Raises any of `REDIS_OUTAGES`, since Redis may have the best copy."""
-    if await beats(fleet):
+    if await read_heartbeats(fleet):
         await asyncio.sleep(_WORKERS_SECONDS)
     info, best, tips = await fleet.log.info(), no_copy(), []
     async for copy in _copies(fleet):

@@ -32,7 +32,7 @@ from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.lease import open_leases
 from dunnage.runtime.fleet.ports import Platform
 from dunnage.runtime.metrics import worker_metrics
-from dunnage.runtime.metrics.heartbeat import keep_beating
+from dunnage.runtime.metrics.heartbeat import send_heartbeats
 from dunnage.runtime.metrics.scraping import Sample, exporting
 
 _PROBE_SECONDS = 2
@@ -92,13 +92,13 @@ class Application:
         """Work until cancelled. Raises `Interrupted` if NATS ends the connection for good."""
         with ExitStack() as exports:
             for name in self._wirings:
-                exports.enter_context(exporting(name, partial(self._vitals, name)))
+                exports.enter_context(exporting(name, partial(self._worker_samples, name)))
             await self._work()
 
-    async def _vitals(self, name: str) -> list[Sample]:
+    async def _worker_samples(self, name: str) -> list[Sample]:
         if fleet := self.fleets.get(name):
             return await worker_metrics.of_workers(
-                fleet, [one for one in self._contexts if one.fleet is fleet]
+                fleet, [context for context in self._contexts if context.fleet is fleet]
             )
         modes = self._wirings[name].settings.modes
         return worker_metrics.unconnected((worker, modes.of(worker)) for worker in self._workers)
@@ -132,13 +132,13 @@ class Application:
             return "the process is stopping"
         if self._nats is None or not self._nats.is_connected:
             return "not connected to NATS"
-        fleets = [one for one in self.fleets.values() if fleet in (None, one.name)]
-        if trouble := await _trouble("NATS", [one.log.check for one in fleets]):
-            return trouble
+        fleets = [known for known in self.fleets.values() if fleet in (None, known.name)]
+        if problem := await _probe("NATS", [known.log.check for known in fleets]):
+            return problem
         for context in self._contexts:
             if context.fleet in fleets and not (context.ready() and context.fleet.timekeeper.is_set.is_set()):
                 return f"the {context.worker} of the fleet {context.fleet.name} is starting"
-        return await _trouble("Redis", [one.snapshot.check for one in fleets]) if redis else None
+        return await _probe("Redis", [known.snapshot.check for known in fleets]) if redis else None
 
     async def wind_down(self) -> None:
         self._stopping = True
@@ -168,11 +168,11 @@ class Application:
         # These go on while the log is closed.
         upkeep = {
             "clock": partial(_keep_time, fleet),
-            "heartbeat": partial(keep_beating, fleet, contexts),
+            "heartbeat": partial(send_heartbeats, fleet, contexts),
             "rescuer": partial(keep_copies, fleet, lambda: (context.mirror for context in contexts)),
         }
-        works = {job: partial(_when_able, fleet, job, work) for job, work in works.items()}
-        return [partial(_keep, fleet, job, work) for job, work in (works | upkeep).items()]
+        works = {job: partial(_when_ready, fleet, job, work) for job, work in works.items()}
+        return [partial(_supervise, fleet, job, work) for job, work in (works | upkeep).items()]
 
     async def _report(self, error: Exception) -> None:
         log.warning("trouble with NATS", url=self._endpoints.nats_place, cause=describe(error))
@@ -185,14 +185,14 @@ async def _keep_time(fleet: Fleet) -> None:
     await fleet.timekeeper.keep(await open_leases(fleet))
 
 
-async def _when_able(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
+async def _when_ready(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
     await fleet.ensure_streams()
     if name not in _WITHOUT_CLOCK:
         await fleet.timekeeper.is_set.wait()
     await work()
 
 
-async def _keep(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
+async def _supervise(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:
     fleet.clock.use()
     structlog.contextvars.bind_contextvars(fleet=fleet.name, worker=name)
     for cause in ("outage", "fault"):
@@ -214,7 +214,7 @@ async def _disconnect(application: FastStream, nats: Client) -> None:
             pass
 
 
-async def _trouble(server: str, checks: list[Callable[[], Awaitable[None]]]) -> str | None:
+async def _probe(server: str, checks: list[Callable[[], Awaitable[None]]]) -> str | None:
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             for check in checks:

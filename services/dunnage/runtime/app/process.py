@@ -28,7 +28,7 @@ _ANSWER_SECONDS = 5.0
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
-class _Apart:
+class _FleetThread:
     """An application in a thread of its own."""
 
     def __init__(self, fleet: str, application: Application) -> None:
@@ -87,12 +87,12 @@ class Process:
         self._site = next((worker.site for worker in workers.values() if worker.site), None)
         self._names = frozenset(fleets)
         here = {name: worker for name, worker in workers.items() if worker.site or len(fleets) == 1}
-        apart = {name: worker for name, worker in workers.items() if name not in here}
+        threaded = {name: worker for name, worker in workers.items() if name not in here}
         # What runs on the caller's event loop. With one fleet, that is everything.
         self.main = Application(endpoints, fleets, here) if here else None
-        self._parts: list[Application | _Apart] = [self.main] if self.main else []
-        for name, wiring in fleets.items() if apart else ():
-            self._parts.append(_Apart(name, Application(endpoints, {name: wiring}, apart)))
+        self._parts: list[Application | _FleetThread] = [self.main] if self.main else []
+        for name, wiring in fleets.items() if threaded else ():
+            self._parts.append(_FleetThread(name, Application(endpoints, {name: wiring}, threaded)))
 
     async def run(self) -> None:
         """Work until cancelled."""

@@ -183,7 +183,7 @@ class Endpoints:
         }
         hosts = redis_hosts(self.redis_url)
         if kind == "cluster":
-            nodes = [ClusterNode(*one) for one in hosts]
+            nodes = [ClusterNode(*host) for host in hosts]
             options = {"require_full_coverage": False, "dynamic_startup_nodes": False, **reach, **login}
             return cast(Redis, RedisCluster(startup_nodes=nodes, **options))
         name, _, database = url.path.strip("/").partition("/")
@@ -202,9 +202,9 @@ def split_servers(url: str) -> list[str]:
 def redis_hosts(url: str) -> list[tuple[str, int]]:
     """Raises `ValueError` if one is malformed."""
     parts = urlsplit(url)
-    hosts = [urlsplit(f"//{one}") for one in parts.netloc.rpartition("@")[2].split(",")]
-    if not all(one.hostname for one in hosts):
+    hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
+    if not all(host.hostname for host in hosts):
         raise ValueError("a host is missing")
     return [
-        (one.hostname or "", one.port or (26379 if "sentinel" in parts.scheme else 6379)) for one in hosts
+        (host.hostname or "", host.port or (26379 if "sentinel" in parts.scheme else 6379)) for host in hosts
     ]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _REMEMBERED_SECONDS = 60.0
 
 
-class Tie:
+class ClusterGuard:
     def __init__(self, explain: Callable[[str, str], str]) -> None:
         """`explain` words a mismatch, given the fleet's origin and the one that was found."""
         self._explain = explain
@@ -26,7 +26,7 @@ class Tie:
         """The fleet calls this when it is given its platform."""
         self._fleet = fleet
 
-    async def stored(self) -> str | None:
+    async def origin(self) -> str | None:
         """The fleet's origin, once everything that an earlier watcher published has been judged."""
         fleet = self._fleet
         verdict = await fleet.ledger.judged([(await fleet.inbox.info()).state.last_seq])

@@ -46,8 +46,8 @@ class Fleet:
         self.ledger = LedgerClient(nats, name)
         # Shared by every worker of the process but the ledger, which writes to a mirror of its own.
         self.mirror = self.new_mirror()
-        if self.platform.tie:
-            self.platform.tie.attach(self)
+        if self.platform.guard:
+            self.platform.guard.attach(self)
 
     def new_mirror(self) -> Mirror:
         return Mirror(self.log, self.snapshot, self.checkpoints)
@@ -77,7 +77,9 @@ async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
         )
     except OUTAGES as error:
         # A server that refuses a client may reset the connection before its words have been read.
-        cause = next((one for one in causes if not isinstance(one, ConnectionError)), (*causes, error)[0])
+        cause = next(
+            (failure for failure in causes if not isinstance(failure, ConnectionError)), (*causes, error)[0]
+        )
         hint = (
             "; start `dunnage up`, or set DUNNAGE_NATS_URL"
             if isinstance(cause, ConnectionRefusedError)

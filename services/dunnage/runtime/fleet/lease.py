@@ -48,7 +48,7 @@ async def is_held(fleet: Fleet, worker: str) -> bool:
     return False
 
 
-class _Holdings:
+class _LeaseCounts:
     """How many leases this process holds for each worker. Each fleet may have a thread of its own."""
 
     def __init__(self) -> None:
@@ -68,11 +68,11 @@ class _Holdings:
             return handing
 
 
-_HELD = _Holdings()
+_HELD = _LeaseCounts()
 
 
 class Lease:
-    def __init__(self, fleet: Fleet, worker: str, able: Callable[[], bool]) -> None:
+    def __init__(self, fleet: Fleet, worker: str, ready: Callable[[], bool]) -> None:
         """It offers itself as a standby only while it is `able` to take over at once."""
         self._fleet, self._worker, self._key = fleet, worker, f"{fleet.name}.{worker}"
         self._holder, self.holding = uuid4().hex.encode(), False
@@ -80,7 +80,7 @@ class Lease:
             fleet.nats,
             fleet.name,
             f"{worker}.standby",
-            lambda: not self.holding and able(),
+            lambda: not self.holding and ready(),
             lambda: _HELD.counts[worker],
         )
         self._bucket: KeyValue

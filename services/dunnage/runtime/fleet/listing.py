@@ -12,7 +12,7 @@ HEARTBEAT = SyncFinish(id="heartbeat")
 _PART_CHARACTERS = 150_000
 
 
-def tie_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:
+def origin_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:
     """To be published inside the platform's own sync, before its objects: they will all be of this origin.
 
     With `forget`, the same event removes every node and workload, which are those of another origin.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from dunnage.engine.state import State
-from dunnage.runtime.fleet.cluster_guard import Tie
+from dunnage.runtime.fleet.cluster_guard import ClusterGuard
 from dunnage_schemas.base import Schema
 from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
 
@@ -139,6 +139,6 @@ class Platform:
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()
     # For a platform that makes sure, before its calls, that they go to the fleet's own cluster.
-    tie: Tie | None = None
+    guard: ClusterGuard | None = None
     # Called when the process stops working for the fleet, to end its connections.
     closers: tuple[Callable[[], Awaitable[None]], ...] = ()

@@ -13,7 +13,7 @@ from dunnage.runtime.base.tasks import OUTAGES, now
 from dunnage.runtime.broker.streams import API_SECONDS, SYNCING_SINCE, server_version, stream_name
 from dunnage.runtime.fleet.damage import check_log
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.heartbeat import Beat, Replica, beats
+from dunnage.runtime.metrics.heartbeat import Heartbeat, Replica, read_heartbeats
 from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.limits import MAX_FLEET_RESOURCES
 
@@ -77,7 +77,7 @@ def activity_of(state: State) -> Activity:
         workloads=len(state.workloads),
         pending=len(backlog.pending) + len(backlog.foreign),
         unschedulable=sum(map(len, backlog.unschedulable.values())),
-        moving=sum(len(state.moves_by_state.of(one)) for one in ("planned", "running")),
+        moving=sum(len(state.moves_by_state.of(phase)) for phase in ("planned", "running")),
         proposed=proposed,
         obstacles=len(state.notes) - proposed,
         paused=state.status.paused,
@@ -87,18 +87,21 @@ def activity_of(state: State) -> Activity:
 async def examine(fleet: Fleet, state: State) -> Health:
     """`state` is a recent one. Raises any of `OUTAGES` if NATS does not answer, or has lost something."""
     await check_log(fleet)
-    heard, revision = await beats(fleet), await fleet.log.last_revision()
+    heartbeats, revision = await read_heartbeats(fleet), await fleet.log.last_revision()
     replicas = sorted(
-        (one for beat in heard for one in beat.replicas), key=lambda one: (one.worker, one.process)
+        (replica for beat in heartbeats for replica in beat.replicas),
+        key=lambda replica: (replica.worker, replica.process),
     )
-    missing = _missing(heard, replicas)
-    inbox = await _backlog(fleet, max([state.inbox, *(beat.judged for beat in heard)]), _nats_skew(heard))
+    missing = _missing(heartbeats, replicas)
+    inbox = await _backlog(
+        fleet, max([state.inbox, *(beat.judged for beat in heartbeats)]), _nats_skew(heartbeats)
+    )
     redis, dead = await _redis_behind(fleet, revision), await fleet.dead.count()
     findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
-    findings += _of_clocks(heard)
+    findings += _of_clocks(heartbeats)
     findings += _of_log(server_version(fleet.nats), (await fleet.log.info()).config)
     stopped = sorted(
-        f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heard if beat.mismatch
+        f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heartbeats if beat.mismatch
     )
     problems = [*stopped, *(text for serious, text in findings if serious)]
     warnings = [text for serious, text in findings if not serious]
@@ -117,10 +120,10 @@ async def examine(fleet: Fleet, state: State) -> Health:
     )
 
 
-def _missing(heard: Sequence[Beat], replicas: Sequence[Replica]) -> dict[str, str]:
+def _missing(heartbeats: Sequence[Heartbeat], replicas: Sequence[Replica]) -> dict[str, str]:
     """The mode of each worker that is wanted and does not run. Where settings differ, `act` wins."""
-    stated = [one for beat in heard for one in beat.wanted.items()] or _ALWAYS_WANTED.items()
-    running = {one.worker for one in replicas}
+    stated = [pair for beat in heartbeats for pair in beat.wanted.items()] or _ALWAYS_WANTED.items()
+    running = {replica.worker for replica in replicas}
     return {worker: mode for worker, mode in sorted(stated, reverse=True) if worker not in running}
 
 
@@ -151,20 +154,23 @@ Findings = Iterator[tuple[bool, str]]
 def _of_workers(replicas: Sequence[Replica], missing: dict[str, str]) -> Findings:
     for worker, mode in sorted(missing.items()):
         yield mode == "act", f"no {worker} is running" + ("" if mode == "act" else ", so none observes")
-    for worker in dict.fromkeys(one.worker for one in replicas):
-        own = [one for one in replicas if one.worker == worker]
-        working = any(one.ready and one.role != "standby" for one in own)
-        if not working and all(one.ready for one in own):
+    for worker in dict.fromkeys(replica.worker for replica in replicas):
+        own = [replica for replica in replicas if replica.worker == worker]
+        working = any(replica.ready and replica.role != "standby" for replica in own)
+        if not working and all(replica.ready for replica in own):
             yield True, f"no {worker} leads yet"
-        for one in own:
-            if one.fault:
-                yield True, f"the {worker} in {one.process} failed with {one.fault}, and its log says why"
-            elif not one.ready:
-                yield not working, f"the {worker} in {one.process} is not ready"
-            elif (one.behind or 0) > MAX_BEHIND:
+        for replica in own:
+            if replica.fault:
                 yield (
-                    one.role != "standby",
-                    f"the {worker} in {one.process} is {one.behind:,} revisions behind",
+                    True,
+                    f"the {worker} in {replica.process} failed with {replica.fault}, and its log says why",
+                )
+            elif not replica.ready:
+                yield not working, f"the {worker} in {replica.process} is not ready"
+            elif (replica.behind or 0) > MAX_BEHIND:
+                yield (
+                    replica.role != "standby",
+                    f"the {worker} in {replica.process} is {replica.behind:,} revisions behind",
                 )
 
 
@@ -179,14 +185,14 @@ def _of_servers(inbox: InboxBacklog, redis: int | None, dead: int) -> Findings:
         yield False, f"{dead:,} of the events were rejected; `dunnage dead` lists them"
 
 
-def _nats_skew(heard: Sequence[Beat]) -> float:
-    return max((beat.skews.get("nats", 0) for beat in heard), key=abs, default=0)
+def _nats_skew(heartbeats: Sequence[Heartbeat]) -> float:
+    return max((beat.skews.get("nats", 0) for beat in heartbeats), key=abs, default=0)
 
 
-def _of_clocks(heard: Sequence[Beat]) -> Findings:
+def _of_clocks(heartbeats: Sequence[Heartbeat]) -> Findings:
     """They are only warnings, since the fleet keeps its own time."""
-    skews = {beat.replicas[0].process: beat.skews.get("host", 0) for beat in heard}
-    for place, seconds in (("NATS", _nats_skew(heard)), *sorted(skews.items())):
+    skews = {beat.replicas[0].process: beat.skews.get("host", 0) for beat in heartbeats}
+    for place, seconds in (("NATS", _nats_skew(heartbeats)), *sorted(skews.items())):
         if abs(seconds) > MAX_SKEW_SECONDS:
             side = "ahead of" if seconds > 0 else "behind"
             yield False, f"the clock of {place} is {abs(seconds):,.0f} s {side} the fleet's time"

@@ -42,7 +42,7 @@ class Replica(Struct, frozen=True):
     fault: str | None = None
 
 
-class Beat(Struct, frozen=True):
+class Heartbeat(Struct, frozen=True):
     replicas: tuple[Replica, ...]
     # The workers that the fleet has work for, by this process's settings.
     wanted: dict[str, Literal["act", "observe"]]
@@ -66,7 +66,7 @@ def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
     }
 
 
-def _beat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Beat:
+def _heartbeat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Heartbeat:
     process, wanted = f"{socket.gethostname()}:{os.getpid()}", _wanted(fleet)
 
     def replica(context: FleetContext) -> Replica:
@@ -77,19 +77,23 @@ def _beat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Beat:
         role: Literal[Role, "idle"] = "idle" if idle else context.role
         return Replica(context.worker, process, context.mode, role, ready, behind, context.fault)
 
-    judged, tie = max(context.mirror.state.inbox for context in contexts), fleet.platform.tie
-    return Beat(
-        tuple(map(replica, contexts)), wanted, judged, tie.problem if tie else None, skews=fleet.clock.skews()
+    judged, guard = max(context.mirror.state.inbox for context in contexts), fleet.platform.guard
+    return Heartbeat(
+        tuple(map(replica, contexts)),
+        wanted,
+        judged,
+        guard.problem if guard else None,
+        skews=fleet.clock.skews(),
     )
 
 
-async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
+async def send_heartbeats(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
     bucket, key = await open_leases(fleet), f"{fleet.name}.beat.{uuid4().hex}"
     try:
         while True:
             # Under the same key after an outage, so that no process is listed twice.
             with suppress(*OUTAGES):
-                await bucket.put(key, encode(_beat(fleet, contexts, await fleet.log.last_revision())))
+                await bucket.put(key, encode(_heartbeat(fleet, contexts, await fleet.log.last_revision())))
             await asyncio.sleep(_BEAT_SECONDS)
     finally:
         if fleet.nats.is_connected:
@@ -98,13 +102,15 @@ async def keep_beating(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
                     await bucket.delete(key)
 
 
-async def beats(fleet: Fleet) -> list[Beat]:
+async def read_heartbeats(fleet: Fleet) -> list[Heartbeat]:
     """The last beat of each process that was heard within the life of a lease."""
-    jetstream, stream, heard = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{LEASE_BUCKET}", []
+    jetstream, stream, heartbeats = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{LEASE_BUCKET}", []
     with suppress(NotFoundError):
         info = await jetstream.stream_info(stream, f"$KV.{LEASE_BUCKET}.{fleet.name}.beat.*")
         for subject in info.state.subjects or ():
             # A key may have expired meanwhile, and a deleted one is empty.
             with suppress(NotFoundError, DecodeError):
-                heard.append(decode((await jetstream.get_last_msg(stream, subject)).data or b"", Beat))
-    return heard
+                heartbeats.append(
+                    decode((await jetstream.get_last_msg(stream, subject)).data or b"", Heartbeat)
+                )
+    return heartbeats

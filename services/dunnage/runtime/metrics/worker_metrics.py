@@ -34,7 +34,9 @@ def unconnected(modes: Iterable[tuple[str, str]]) -> list[Sample]:
 
 
 async def of_workers(fleet: Fleet, contexts: Sequence[FleetContext]) -> list[Sample]:
-    end, stored = await asyncio.gather(_asked(fleet.log.last_revision()), _asked(fleet.snapshot.revision()))
+    end, stored = await asyncio.gather(
+        _or_none(fleet.log.last_revision()), _or_none(fleet.snapshot.revision())
+    )
     samples = [_SERVER_UP(end is not None, server="nats"), _SERVER_UP(stored is not None, server="redis")]
     samples += (_SKEW(seconds, clock=clock) for clock, seconds in fleet.clock.skews().items())
     samples.append(_DAMAGED(bool(fleet.log.label.damage)))
@@ -49,7 +51,7 @@ async def of_workers(fleet: Fleet, contexts: Sequence[FleetContext]) -> list[Sam
 async def of_ledger(fleet: Fleet, mirror: Mirror) -> list[Sample]:
     """Only the leading ledger knows how far the inbox is judged, since not every event leaves a fact."""
     inbox, log, stored = await asyncio.gather(
-        _asked(fleet.inbox.info()), _asked(fleet.log.info()), _asked(fleet.snapshot.revision())
+        _or_none(fleet.inbox.info()), _or_none(fleet.log.info()), _or_none(fleet.snapshot.revision())
     )
     samples = []
     if inbox:
@@ -61,8 +63,8 @@ async def of_ledger(fleet: Fleet, mirror: Mirror) -> list[Sample]:
     return samples
 
 
-async def _asked(question: Awaitable[T]) -> T | None:
+async def _or_none(request: Awaitable[T]) -> T | None:
     with suppress(*OUTAGES):
         async with asyncio.timeout(_ANSWER_SECONDS):
-            return await question
+            return await request
     return None

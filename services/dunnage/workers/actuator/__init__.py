@@ -17,7 +17,7 @@ from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.link import Link
 from dunnage.runtime.fleet.ports import Platform
 from dunnage.workers.actuator.calls import PlatformAction, calling
-from dunnage.workers.actuator.platform_actions import notices, orders
+from dunnage.workers.actuator.platform_actions import background_actions, urgent_actions
 from dunnage_schemas.proposals import StartMove
 
 # A long list of duties is worked on for this many times as long as it took to make, before it is made again.
@@ -27,7 +27,7 @@ _BUSY_FACTOR = 20
 async def run(context: FleetContext) -> None:
     platform = context.fleet.platform
     if platform.actuator or platform.pools or platform.marker:
-        informing = FleetContext(context.fleet, context.worker)
+        background = FleetContext(context.fleet, context.worker)
         link, listener = Link(context.fleet), platform.listener
         serving = (
             [supervise("the listener", partial(listener.serve, context.fleet.name, link))] if listener else []
@@ -35,15 +35,15 @@ async def run(context: FleetContext) -> None:
         async with (
             task_group(*serving),
             context.peers() as peers,
-            task_group(_work(informing, peers, notices, urgent=False)),
+            task_group(_work(background, peers, background_actions, urgent=False)),
         ):
-            await _work(context, peers, partial(orders, link=link), urgent=True)
+            await _work(context, peers, partial(urgent_actions, link=link), urgent=True)
 
 
 async def _work(
     context: FleetContext,
     peers: Peers,
-    duties: Callable[[State, Platform], Iterator[PlatformAction]],
+    actions: Callable[[State, Platform], Iterator[PlatformAction]],
     *,
     urgent: bool,
 ) -> None:
@@ -51,11 +51,11 @@ async def _work(
     async with calling(context.fleet) as calls:
         async for state in context.changes(paced=not urgent):
             share, began = peers.share(), monotonic()
-            calls.want(duty for duty in duties(state, platform) if share.owns(duty.name))
+            calls.want(action for action in actions(state, platform) if share.owns(action.name))
             listing = monotonic() - began
             planned = sorted(state.moves_by_state.of("planned")) if urgent and platform.actuator else []
             await context.propose(
-                [StartMove(id=one) for one in planned if share.owns(state.moves[one].workload)]
+                [StartMove(id=move_id) for move_id in planned if share.owns(state.moves[move_id].workload)]
             )
             await calls.busy_for(listing * _BUSY_FACTOR)
 

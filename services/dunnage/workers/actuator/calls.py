@@ -53,10 +53,10 @@ class Calls:
         self._put_off: dict[Hashable, str] = {}
         self._failures: dict[Hashable, int] = {}
 
-    def want(self, duties: Iterable[PlatformAction]) -> None:
+    def want(self, actions: Iterable[PlatformAction]) -> None:
         """These are all the duties of the mirror's present state."""
-        self._queue, self._revision = deque(duties), self._fleet.mirror.state.revision
-        keys = {duty.key for duty in self._queue}
+        self._queue, self._revision = deque(actions), self._fleet.mirror.state.revision
+        keys = {action.key for action in self._queue}
         self._next_try = {key: at for key, at in self._next_try.items() if key in keys}
         self._put_off = {key: why for key, why in self._put_off.items() if key in keys}
         self._failures = {key: count for key, count in self._failures.items() if key in keys}
@@ -73,41 +73,41 @@ class Calls:
         if not self._fleet.mirror.live or state.undecidable:
             self._queue.clear()
         while self._queue and len(self.running) < _AT_ONCE:
-            duty = self._queue.popleft()
-            due = duty.name not in self.running and self._next_try.get(duty.key, 0) <= self._clock()
-            if due and (state.revision == self._revision or duty.holds(state)):
-                ending = duty.give_up(self._put_off.get(duty.key))
-                self.running[duty.name] = asyncio.create_task(self._perform(duty, ending))
+            action = self._queue.popleft()
+            due = action.name not in self.running and self._next_try.get(action.key, 0) <= self._clock()
+            if due and (state.revision == self._revision or action.holds(state)):
+                ending = action.give_up(self._put_off.get(action.key))
+                self.running[action.name] = asyncio.create_task(self._perform(action, ending))
         if not self._queue:
             self._drained.set()
 
-    async def _perform(self, duty: PlatformAction, ending: Events) -> None:
-        pause, failures = _RETRY_SECONDS, self._failures.pop(duty.key, 0)
+    async def _perform(self, action: PlatformAction, ending: Events) -> None:
+        pause, failures = _RETRY_SECONDS, self._failures.pop(action.key, 0)
         fleet, began, outcome = self._fleet.name, self._clock(), "done"
-        about = {"call": duty.kind, "about": duty.name}
-        log_context.follow_fact(fleet, duty.cause or self._revision)
+        about = {"call": action.kind, "about": action.name}
+        log_context.follow_fact(fleet, action.cause or self._revision)
         try:
             async with asyncio.timeout(_CALL_SECONDS):
-                await self._fleet.inbox.publish(ending or await duty.call())
-            self._put_off.pop(duty.key, None)
-            pause = inf if duty.once else _REPEAT_SECONDS
+                await self._fleet.inbox.publish(ending or await action.call())
+            self._put_off.pop(action.key, None)
+            pause = inf if action.once else _REPEAT_SECONDS
         except NotYet as refusal:
-            self._put_off[duty.key], outcome = str(refusal), "put_off"
+            self._put_off[action.key], outcome = str(refusal), "put_off"
         except Underway:
             outcome = "underway"
-            self._put_off.pop(duty.key, None)
+            self._put_off.pop(action.key, None)
         except Exception as error:  # noqa: BLE001 - logged and tried again, without holding up the others
             outcome = "failed"
             log.warning("the platform did not take a call", **about, cause=repr(error))
             # It may have taken effect, so it is no longer safe to give up.
-            self._put_off.pop(duty.key, None)
-            self._failures[duty.key] = failures + 1
+            self._put_off.pop(action.key, None)
+            self._failures[action.key] = failures + 1
             pause = min(pause * max(1, failures + 2 - _QUICK_RETRIES), _REPEAT_SECONDS)
-        CALLS.labels(fleet, duty.kind, outcome).inc()
-        CALLING.labels(fleet, duty.kind).observe(self._clock() - began)
+        CALLS.labels(fleet, action.kind, outcome).inc()
+        CALLING.labels(fleet, action.kind).observe(self._clock() - began)
         log.debug("the platform was called", **about, outcome=outcome)
-        self._next_try[duty.key] = self._clock() + pause
-        del self.running[duty.name]
+        self._next_try[action.key] = self._clock() + pause
+        del self.running[action.name]
         self._start_more()
 
 

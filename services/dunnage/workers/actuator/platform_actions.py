@@ -17,7 +17,7 @@ from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
 
 
-def orders(state: State, platform: Platform, link: FleetLink) -> Iterator[PlatformAction]:
+def urgent_actions(state: State, platform: Platform, link: FleetLink) -> Iterator[PlatformAction]:
     """Whatever starts, resizes or moves a workload, or resizes a pool."""
     if platform.actuator:
         yield from _moves(state, platform.actuator, marking=platform.marker is not None)
@@ -28,7 +28,7 @@ def orders(state: State, platform: Platform, link: FleetLink) -> Iterator[Platfo
         yield from _resizes(state, platform.pools, link, marking=platform.marker is not None)
 
 
-def notices(state: State, platform: Platform) -> Iterator[PlatformAction]:
+def background_actions(state: State, platform: Platform) -> Iterator[PlatformAction]:
     """What the platform is to write on nodes, and to show on the workloads that fit nowhere."""
     if writer := platform.ratios:
         for node in state.nodes.values():

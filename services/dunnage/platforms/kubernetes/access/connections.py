@@ -14,7 +14,7 @@ from dunnage.platforms.kubernetes.access.credentials import Credential
 from dunnage.runtime.base.tasks import Interrupted, describe
 from dunnage.runtime.broker.endpoints import without_secrets
 
-_PATIENT = aiohttp.ClientTimeout(sock_connect=10, sock_read=70)
+_TIMEOUTS = aiohttp.ClientTimeout(sock_connect=10, sock_read=70)
 _SOCKS_PORT = 1080
 _OUTAGES = (
     aiohttp.ClientError,
@@ -54,7 +54,7 @@ class Connection:
         self._session = aiohttp.ClientSession(
             connector=socks or aiohttp.TCPConnector(ssl=credential.tls, use_dns_cache=False),
             proxy=None if socks else credential.proxy,
-            timeout=_PATIENT,
+            timeout=_TIMEOUTS,
             cookie_jar=aiohttp.DummyCookieJar(),
             trace_configs=[tracing],
         )

@@ -23,7 +23,7 @@ from dunnage.platforms.kubernetes.access.kubeconfig import Login, Source, User
 from dunnage.platforms.kubernetes.access.plugin import Issued, run_plugin
 from dunnage.platforms.kubernetes.access.proxies import proxy_for
 from dunnage.platforms.kubernetes.access.tls import Tls
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.runtime.base.tasks import end
 from dunnage.runtime.base.telemetry import log
 

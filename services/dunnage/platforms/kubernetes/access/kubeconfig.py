@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text
 from dunnage.platforms.kubernetes.access import BadCredentials
-from dunnage.platforms.kubernetes.settings import Access
+from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.runtime.base.addresses import split_address
 
 EXEC_V1, EXEC_BETA = "client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"

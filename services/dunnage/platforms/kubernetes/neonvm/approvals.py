@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from dunnage.platforms.kubernetes.api import OPERATIONS, Api
-from dunnage.platforms.kubernetes.kinds import MACHINES
-from dunnage.platforms.kubernetes.marker import pod_of
+from dunnage.platforms.kubernetes.base.kinds import MACHINES
+from dunnage.platforms.kubernetes.base.wire import Pod
+from dunnage.platforms.kubernetes.client.api import OPERATIONS, Api
 from dunnage.platforms.kubernetes.translate import neon
-from dunnage.platforms.kubernetes.wire import Pod
 from dunnage.runtime.fleet.ports import Events, NotYet, Underway
 from dunnage_schemas.inbound import GrantConfirmation
 from dunnage_schemas.records import WorkloadRecord
@@ -30,7 +29,7 @@ async def approve(api: Api, machine: str, workload: WorkloadRecord) -> Events:
         raise NotYet(f"the VirtualMachine {machine} asks again for what it was about to give up")
     if _is_size(approved, workload.reserved):
         # A grant that was withdrawn before it was written leaves the pod as it was, with nothing to report.
-        pod = await pod_of(api, workload)
+        pod = await api.pod_of(workload)
         if pod is None or not _is_size(neon.size_in(pod, neon.APPROVED), workload.reserved):
             raise Underway
         return [GrantConfirmation(workload=workload.name, uid=workload.uid, reserved=workload.reserved)]

@@ -9,11 +9,11 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from dunnage.platforms.kubernetes.api import Api
+from dunnage.platforms.kubernetes.base.settings import NeonVmSettings
+from dunnage.platforms.kubernetes.base.wire import Wire
+from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.platforms.kubernetes.neonvm.permits import Answer, Permits, Refusal, Request
-from dunnage.platforms.kubernetes.settings import NeonVmSettings
 from dunnage.platforms.kubernetes.translate import neon
-from dunnage.platforms.kubernetes.wire import Wire
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe
 from dunnage.runtime.base.telemetry import PERMITS, log
 from dunnage.runtime.fleet.ports import FleetLink

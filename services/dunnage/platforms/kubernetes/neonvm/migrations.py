@@ -9,11 +9,11 @@ the API server says at that moment, and a VM has one migration of ours at a time
 from datetime import timedelta
 from time import monotonic
 
-from dunnage.platforms.kubernetes.api import Api, ApiError
-from dunnage.platforms.kubernetes.informer import listing
-from dunnage.platforms.kubernetes.kinds import MACHINES, MIGRATIONS, PODS
+from dunnage.platforms.kubernetes.base.kinds import MACHINES, MIGRATIONS, PODS
+from dunnage.platforms.kubernetes.base.wire import Custom, Machine, Pod
+from dunnage.platforms.kubernetes.client.api import Api, ApiError
+from dunnage.platforms.kubernetes.client.informer import listing
 from dunnage.platforms.kubernetes.translate import neon
-from dunnage.platforms.kubernetes.wire import Custom, Machine, Pod
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.fleet.ports import NotYet
 

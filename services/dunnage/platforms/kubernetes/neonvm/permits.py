@@ -16,11 +16,11 @@ from typing import NamedTuple
 from uuid import uuid4
 
 from dunnage.engine.state import State
-from dunnage.platforms.kubernetes.api import OPERATIONS, Api, ApiError
-from dunnage.platforms.kubernetes.kinds import MACHINES
+from dunnage.platforms.kubernetes.base.kinds import MACHINES
+from dunnage.platforms.kubernetes.base.wire import Machine
+from dunnage.platforms.kubernetes.client.api import OPERATIONS, Api, ApiError
 from dunnage.platforms.kubernetes.neonvm.approvals import pointer
 from dunnage.platforms.kubernetes.translate import neon
-from dunnage.platforms.kubernetes.wire import Machine
 from dunnage.runtime.fleet.ports import FleetLink
 from dunnage_schemas.quantities import NOTHING, Resources
 from dunnage_schemas.records import WorkloadRecord

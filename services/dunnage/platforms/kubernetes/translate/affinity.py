@@ -6,8 +6,8 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from dunnage.engine.model.shape import ASSIGNMENT_KEY
+from dunnage.platforms.kubernetes.base.wire import Expression, LabelSelector, NodeTerm, Pod, PodTerm
 from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
-from dunnage.platforms.kubernetes.wire import Expression, LabelSelector, NodeTerm, Pod, PodTerm
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, PeerRule, Peers, Requirement, Spread
 from dunnage_schemas.model import Toleration
 
@@ -55,11 +55,15 @@ def peer_rules(pod: Pod, *, namespaces_known: bool) -> Iterator[PeerRule]:
     """Where namespaces' labels are not known, anti-affinity that selects by them applies to all."""
     affinity = pod.spec.affinity
     for terms, apart in ((affinity.pod_affinity, False), (affinity.pod_anti_affinity, True)):
-        preferred = ((one.pod_affinity_term, one.weight) for one in terms.preferred if one.weight)
+        preferred = (
+            (weighted.pod_affinity_term, weighted.weight) for weighted in terms.preferred if weighted.weight
+        )
         for term, weight in (*((term, 0) for term in terms.required), *preferred):
             peers = _peers(term, pod.metadata.namespace)
             if apart and not namespaces_known and peers.project_labels:
-                by_name = tuple(one for one in peers.project_labels if one.key == NAMESPACE_LABEL)
+                by_name = tuple(
+                    requirement for requirement in peers.project_labels if requirement.key == NAMESPACE_LABEL
+                )
                 peers = replace(peers, project_labels=by_name)
             yield PeerRule(peers=peers, topology_key=term.topology_key, apart=apart, weight=weight)
 
@@ -78,29 +82,31 @@ def _peers(term: PodTerm, namespace: str) -> Peers:
 def spread_rules(pod: Pod) -> Iterator[Spread]:
     """Here a selector that is empty counts no pod, unlike anywhere else."""
     own = pod.metadata.labels
-    for one in pod.spec.topology_spread_constraints:
+    for constraint in pod.spec.topology_spread_constraints:
         labels: tuple[Requirement, ...] = ()
-        if one.label_selector is not None:
-            shared = (Requirement(key=key, values=(own[key],)) for key in one.match_label_keys if key in own)
-            labels = tuple(dict.fromkeys((*requirements(one.label_selector), *shared)))
+        if constraint.label_selector is not None:
+            shared = (
+                Requirement(key=key, values=(own[key],)) for key in constraint.match_label_keys if key in own
+            )
+            labels = tuple(dict.fromkeys((*requirements(constraint.label_selector), *shared)))
         yield Spread(
             peers=Peers(labels=labels, projects=(pod.metadata.namespace,)) if labels else _NOBODY,
-            topology_key=one.topology_key,
-            max_skew=one.max_skew,
-            min_domains=one.min_domains,
-            soft=one.when_unsatisfiable == "ScheduleAnyway",
-            selected_only=one.node_affinity_policy == "Honor",
-            tolerated_only=one.node_taints_policy == "Honor",
+            topology_key=constraint.topology_key,
+            max_skew=constraint.max_skew,
+            min_domains=constraint.min_domains,
+            soft=constraint.when_unsatisfiable == "ScheduleAnyway",
+            selected_only=constraint.node_affinity_policy == "Honor",
+            tolerated_only=constraint.node_taints_policy == "Honor",
         )
 
 
 def tolerations(pod: Pod) -> Iterator[Toleration]:
     """One with an operator that is not known tolerates nothing."""
-    for one in pod.spec.tolerations:
-        if one.operator in ("", "Equal", "Exists"):
-            operator, effect = cast(Any, one.operator or "Equal"), cast(Any, one.effect or None)
-            toleration = Toleration(key=one.key, operator=operator, value=one.value, effect=effect)
+    for given in pod.spec.tolerations:
+        if given.operator in ("", "Equal", "Exists"):
+            operator, effect = cast(Any, given.operator or "Equal"), cast(Any, given.effect or None)
+            toleration = Toleration(key=given.key, operator=operator, value=given.value, effect=effect)
             yield toleration
             # The engine gives a node its assignment's taint, under its own key, before that is written.
-            if one.key.startswith(ASSIGNMENT_PREFIX):
-                yield replace(toleration, key=ASSIGNMENT_KEY + one.key.removeprefix(ASSIGNMENT_PREFIX))
+            if given.key.startswith(ASSIGNMENT_PREFIX):
+                yield replace(toleration, key=ASSIGNMENT_KEY + given.key.removeprefix(ASSIGNMENT_PREFIX))

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from dunnage.engine.model.matching import meets
-from dunnage.platforms.kubernetes.kinds import BUDGETS
+from dunnage.platforms.kubernetes.base.kinds import BUDGETS
+from dunnage.platforms.kubernetes.base.wire import LabelSelector, Pod
 from dunnage.platforms.kubernetes.translate.affinity import requirements
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import LabelSelector, Pod
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 
 
-class Verdict(NamedTuple):
+class BudgetVerdict(NamedTuple):
     # Why the pod cannot be evicted until someone changes a budget, and why not just now.
     pinned: str | None = None
     deferred: str | None = None
@@ -17,8 +17,8 @@ class Verdict(NamedTuple):
     labels: frozenset[str] = frozenset()
 
 
-def verdict_on(pod: Pod, around: Surroundings) -> Verdict:
-    found = {key: around.ask(_read, key) for key in around.selecting(BUDGETS, pod)}
+def verdict_on(pod: Pod, cluster: ClusterReader) -> BudgetVerdict:
+    found = {key: cluster.cached(_read, key) for key in cluster.selecting(BUDGETS, pod)}
     verdicts = {
         key: read[1]
         for key, read in found.items()
@@ -26,12 +26,14 @@ def verdict_on(pod: Pod, around: Surroundings) -> Verdict:
     }
     if len(verdicts) > 1:
         names = " and ".join(sorted(verdicts)[:2])
-        return Verdict(f"the disruption budgets {names} both cover it, and such a pod cannot be evicted")
-    return next(iter(verdicts.values()), Verdict())
+        return BudgetVerdict(
+            f"the disruption budgets {names} both cover it, and such a pod cannot be evicted"
+        )
+    return next(iter(verdicts.values()), BudgetVerdict())
 
 
-def _read(around: Surroundings, key: str) -> tuple[LabelSelector, Verdict] | None:
-    budget = around.find_readable(BUDGETS, key)
+def _read(cluster: ClusterReader, key: str) -> tuple[LabelSelector, BudgetVerdict] | None:
+    budget = cluster.find_readable(BUDGETS, key)
     if budget is None or (selector := budget.spec.selector) is None:
         return None
     status, pinned, deferred = budget.status, None, None
@@ -42,4 +44,4 @@ def _read(around: Surroundings, key: str) -> tuple[LabelSelector, Verdict] | Non
     elif status.disruptions_allowed <= 0 or 0 < status.observed_generation < budget.metadata.generation:
         deferred = f"the disruption budget {key} is used up for now"
     labels = frozenset((*selector.match_labels, *(term.key for term in selector.match_expressions)))
-    return selector, Verdict(pinned, deferred, labels)
+    return selector, BudgetVerdict(pinned, deferred, labels)

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from dunnage.platforms.kubernetes.base.wire import Owner, Pod, Replicated, Wire
 from dunnage.platforms.kubernetes.translate.owners import TEMPLATE_HASH, controller_of, is_built_in
-from dunnage.platforms.kubernetes.wire import Owner, Pod, Replicated, Wire
 
 DETACHED = "dunnage/detached"
 

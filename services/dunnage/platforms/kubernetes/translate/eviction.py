@@ -4,11 +4,11 @@ import re
 from datetime import timedelta
 from typing import NamedTuple
 
-from dunnage.platforms.kubernetes.kinds import SERVICES
+from dunnage.platforms.kubernetes.base.kinds import SERVICES
+from dunnage.platforms.kubernetes.base.wire import Pod
 from dunnage.platforms.kubernetes.translate import budgets, owners, quotas
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage.platforms.kubernetes.translate.volumes import single_node_claims
-from dunnage.platforms.kubernetes.wire import Pod
 
 _SAFE = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
@@ -36,35 +36,35 @@ class Eviction(NamedTuple):
     interruptible: bool = False
 
 
-def eviction_of(pod: Pod, around: Surroundings) -> Eviction:
-    opted_in, claims = bool(_annotated(pod, _OPT_IN)), list(single_node_claims(pod, around))
-    if pinned := _why_pinned(pod, around, opted_in) or _why_tied(claims, around):
+def eviction_of(pod: Pod, cluster: ClusterReader) -> Eviction:
+    opted_in, claims = bool(_annotated(pod, _OPT_IN)), list(single_node_claims(pod, cluster))
+    if pinned := _why_pinned(pod, cluster, opted_in) or _why_claim_pins(claims, cluster):
         return Eviction(pinned)
-    verdict = budgets.verdict_on(pod, around)
+    verdict = budgets.verdict_on(pod, cluster)
     if verdict.pinned or not pod.spec.node_name:
         return Eviction(verdict.pinned, interruptible=opted_in)
-    standing, room = owners.standing_of(pod, around), quotas.room_beside(pod, around)
+    controller, room = owners.controller_status(pod, cluster), quotas.room_beside(pod, cluster)
     if room.exceeded:
         return Eviction(f"the quota {room.exceeded} is exceeded, and would refuse its successor")
     starts_first = (
-        standing.surges
+        controller.surges
         and not claims
         and owners.TEMPLATE_HASH not in verdict.labels
-        and not any(around.ask(_selects_by_hash, key) for key in around.selecting(SERVICES, pod))
+        and not any(cluster.cached(_selects_by_hash, key) for key in cluster.selecting(SERVICES, pod))
         and room.for_another
     )
     # Its own anti-affinity may keep the successor from every node that it could move to.
     may_stop_first = not starts_first or pod.spec.affinity.pod_anti_affinity.required
     deferred = verdict.deferred
-    if standing.rolling_out:
+    if controller.rolling_out:
         deferred = "a rollout is under way"
-    elif standing.short and may_stop_first:
+    elif controller.short and may_stop_first:
         deferred = "its controller has fewer pods than it should"
     return Eviction(None, deferred, starts_first, opted_in)
 
 
-def _why_pinned(pod: Pod, around: Surroundings, opted_in: bool) -> str | None:
-    if annotation := _annotated(pod, _OPT_OUT) or _protection(pod, around):
+def _why_pinned(pod: Pod, cluster: ClusterReader, opted_in: bool) -> str | None:
+    if annotation := _annotated(pod, _OPT_OUT) or _protection(pod, cluster):
         return f"it has the annotation {annotation}"
     if (controller := owners.controller_of(pod)) is None:
         return "no controller would replace it"
@@ -78,14 +78,14 @@ def _why_pinned(pod: Pod, around: Surroundings, opted_in: bool) -> str | None:
     return volume and f"its volume {volume} is local storage"
 
 
-def _why_tied(claims: list[str], around: Surroundings) -> str | None:
-    shared = next(filter(around.is_shared, claims), None)
+def _why_claim_pins(claims: list[str], cluster: ClusterReader) -> str | None:
+    shared = next(filter(cluster.is_shared, claims), None)
     return shared and f"it shares the ReadWriteOnce claim {shared} with another pod"
 
 
-def _selects_by_hash(around: Surroundings, key: str) -> bool:
+def _selects_by_hash(cluster: ClusterReader, key: str) -> bool:
     """Such a Service would lose a pod that is detached from its ReplicaSet."""
-    service = around.find_readable(SERVICES, key)
+    service = cluster.find_readable(SERVICES, key)
     return service is not None and owners.TEMPLATE_HASH in service.spec.selector
 
 
@@ -94,7 +94,7 @@ def _annotated(pod: Pod, wanted: list[tuple[str, str | None]]) -> str | None:
     return next((key for key, value in wanted if key in given and value in (None, given[key])), None)
 
 
-def _protection(pod: Pod, around: Surroundings) -> str | None:
+def _protection(pod: Pod, cluster: ClusterReader) -> str | None:
     """Karpenter's annotation is true, or a time from the pod's start. A mistyped value protects too."""
     value = pod.metadata.annotations.get(_DO_NOT_DISRUPT, "false")
     if value == "false":
@@ -105,7 +105,7 @@ def _protection(pod: Pod, around: Surroundings) -> str | None:
         return _DO_NOT_DISRUPT
     seconds = sum(float(count) * _SECONDS[unit] for count, unit in parts)
     end = started.astimezone() + timedelta(seconds=min(seconds, _CENTURY))
-    return f"{_DO_NOT_DISRUPT}, for {value} from its start" if around.is_before(end) else None
+    return f"{_DO_NOT_DISRUPT}, for {value} from its start" if cluster.is_before(end) else None
 
 
 def _local_volume(pod: Pod) -> str | None:

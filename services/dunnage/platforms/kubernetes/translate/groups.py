@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from dunnage.engine.planners.assignments import desired, is_targeted
+from dunnage.platforms.kubernetes.base.wire import Custom, Object
 from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
-from dunnage.platforms.kubernetes.wire import Custom, Object
 from dunnage_schemas.codec import convert
 from dunnage_schemas.model import Node
 from dunnage_schemas.policy import AssignmentGroup
@@ -26,8 +26,8 @@ def group_of(source: Custom) -> AssignmentGroup:
         "name": source.key,
         "targetLabels": spec.get("targetLabels") or {},
         "exceptLabels": _PROTECTED,
-        "assignments": [_assignment(one) for one in spec.get("assignments") or ()],
-        "defaultAssignment": _assignment(one) if (one := spec.get("defaultAssignment")) else None,
+        "assignments": [_assignment(given) for given in spec.get("assignments") or ()],
+        "defaultAssignment": _assignment(default) if (default := spec.get("defaultAssignment")) else None,
     }
     group = convert(fields, AssignmentGroup, strict=False)
     for named in filter(None, (group, *group.assignments, group.default_assignment)):
@@ -45,13 +45,16 @@ def is_managed(source: Object) -> bool:
     return _MANAGED in source.metadata.annotations
 
 
-def custody_patch(source: Object, group: AssignmentGroup | None) -> dict[str, Any] | None:
+def ownership_patch(source: Object, group: AssignmentGroup | None) -> dict[str, Any] | None:
     """The patch that takes charge of a group or, without `group`, gives it up. None if that is so already."""
     metadata = source.metadata
-    finalizers = [one for one in metadata.finalizers if one not in (_FINALIZER, _PACK_FINALIZER)]
+    finalizers = [name for name in metadata.finalizers if name not in (_FINALIZER, _PACK_FINALIZER)]
     if group:
         every = filter(None, (*group.assignments, group.default_assignment))
-        finalizers += [_FINALIZER, *([_PACK_FINALIZER] if any(one.scheduling_mode for one in every) else [])]
+        finalizers += [
+            _FINALIZER,
+            *([_PACK_FINALIZER] if any(assignment.scheduling_mode for assignment in every) else []),
+        ]
     if set(finalizers) == set(metadata.finalizers) and is_managed(source) == bool(group):
         return None
     return {
@@ -69,11 +72,17 @@ def status_of(group: AssignmentGroup | None, fault: str | None, nodes: Iterable[
         return {"state": "Error", "message": fault}
     matched = [node for node in nodes if is_targeted(group, node.labels)]
     assigned = Counter(node.labels.get(ASSIGNMENT_PREFIX + group.name) for node in matched)
-    short = [one.name for one in group.assignments if assigned[one.name] < desired(one, len(matched))]
+    short = [
+        assignment.name
+        for assignment in group.assignments
+        if assigned[assignment.name] < desired(assignment, len(matched))
+    ]
     every = filter(None, (*group.assignments, group.default_assignment))
     return {
         "numMatched": len(matched),
         "state": "Error" if fault else "NotSatisfied" if short else "Satisfied",
         "message": fault or (f"too few nodes for {', '.join(short)}" if short else None),
-        "assignments": [{"name": one.name, "numAssigned": assigned[one.name]} for one in every],
+        "assignments": [
+            {"name": assignment.name, "numAssigned": assigned[assignment.name]} for assignment in every
+        ],
     }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dunnage.platforms.kubernetes.wire import Object
+from dunnage.platforms.kubernetes.base.wire import Object
 
 
 def version_of(resource_version: str) -> int | None:
@@ -10,9 +10,9 @@ def version_of(resource_version: str) -> int | None:
     return int(resource_version) if resource_version.isdecimal() and len(resource_version) < 19 else None
 
 
-def identity(one: Object) -> dict[str, Any]:
+def identity(source: Object) -> dict[str, Any]:
     return {
-        "name": one.key,
-        "uid": one.metadata.uid or None,
-        "version": version_of(one.metadata.resource_version),
+        "name": source.key,
+        "uid": source.metadata.uid or None,
+        "version": version_of(source.metadata.resource_version),
     }

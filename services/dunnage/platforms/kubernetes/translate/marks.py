@@ -7,7 +7,7 @@ taint of Dunnage's own, because a cordon is one flag that cannot say who set it.
 from collections.abc import Collection, Mapping
 from typing import Any, cast
 
-from dunnage.platforms.kubernetes.wire import Node
+from dunnage.platforms.kubernetes.base.wire import Node
 from dunnage_schemas.model import Mark, Showing
 
 ASSIGNMENT_PREFIX = "nag.assignments.kube-valet.io/"
@@ -43,7 +43,7 @@ def closing_keys(node: Node) -> set[str]:
     return {_CLOSED_TAINT, CORDON_TAINT} if is_our_cordon(node) else {_CLOSED_TAINT}
 
 
-def _spelled(marks: Mapping[str, Mark]) -> tuple[dict[str, str], Taints]:
+def _labels_and_taints(marks: Mapping[str, Mark]) -> tuple[dict[str, str], Taints]:
     labels: dict[str, str] = {}
     taints: Taints = []
     for group, mark in sorted(marks.items()):
@@ -91,7 +91,7 @@ def _changes(
 ) -> tuple[dict[str, str | None], Taints | None]:
     """The labels to set or delete, and the whole new list of taints if it differs."""
     keys = {prefix + group for group in groups for prefix in (ASSIGNMENT_PREFIX, PACK_PREFIX)}
-    labels, taints = _spelled(marks)
+    labels, taints = _labels_and_taints(marks)
     relabelled = {key: labels.get(key) for key in keys if labels.get(key) != node.metadata.labels.get(key)}
     there = [{part: taint.get(part) for part in ("key", "value", "effect")} for taint in node.spec.taints]
     kept = [

@@ -9,9 +9,9 @@ from msgspec import field
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import exact, largest
-from dunnage.platforms.kubernetes.kinds import MACHINES, MIGRATIONS
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import Custom, Guest, Object, Owner, Pod, Quantity, Wire
+from dunnage.platforms.kubernetes.base.kinds import MACHINES, MIGRATIONS
+from dunnage.platforms.kubernetes.base.wire import Custom, Guest, Object, Owner, Pod, Quantity, Wire
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import WHOLE, Resources, parse_amount
@@ -60,7 +60,7 @@ def written(size: Mapping[str, int]) -> str:
 
 def _owner(pod: Pod, kind: str) -> Owner | None:
     owners = pod.metadata.owner_references
-    return next((one for one in owners if (one.api_version, one.kind) == (MACHINES.api, kind)), None)
+    return next((owner for owner in owners if (owner.api_version, owner.kind) == (MACHINES.api, kind)), None)
 
 
 def machine_of(pod: Pod) -> str | None:
@@ -100,16 +100,16 @@ def guest_size(pod: Pod) -> Resources:
     return size_of(guest)
 
 
-def _real_size(pod: Pod, machine: str, around: Surroundings) -> Resources:
+def _real_size(pod: Pod, machine: str, cluster: ClusterReader) -> Resources:
     """A VM has an increase as soon as its spec does, and a decrease only once its status does."""
-    found = around.find_readable(MACHINES, machine)
+    found = cluster.find_readable(MACHINES, machine)
     if found is None:
         return guest_size(pod)
     plugged = Size(found.status.cpus, found.status.memory_size).amounts()
     return largest(guest_size(pod), size_of(found.spec.guest), plugged)
 
 
-def as_runner(workload: Workload, pod: Pod, machine: str, around: Surroundings) -> Workload:
+def as_runner(workload: Workload, pod: Pod, machine: str, cluster: ClusterReader) -> Workload:
     """A runner's CPU and memory are its VM's, and it moves by live migration.
 
     Whatever is approved, it is charged at least its VM's real size, and the requests by which its kubelet
@@ -133,9 +133,9 @@ def as_runner(workload: Workload, pod: Pod, machine: str, around: Surroundings) 
         raise ValueError("the annotation vm.neon.tech/overcommit has a ratio of 0")
     min_charge = {
         name: max(ceil(amount / exact(overcommit.get(name, 1))), workload.requests.get(name, 0))
-        for name, amount in _real_size(pod, machine, around).items()
+        for name, amount in _real_size(pod, machine, cluster).items()
     }
-    migration = around.find_readable(MIGRATIONS, migration_key(pod.key))
+    migration = cluster.find_readable(MIGRATIONS, migration_key(pod.key))
     preparing_for = move_of(migration) if migration and phase_of(migration) in ("", "Pending") else None
     always, pinned = _flag(pod, "testing-only-always-migrate"), None
     if workload.foreign:
@@ -155,7 +155,7 @@ def as_runner(workload: Workload, pod: Pod, machine: str, around: Surroundings) 
         pinned=pinned,
         always_migrate=always and pinned is None,
         migrating=not target
-        and bool(preparing_for or is_in_migration(pod) or around.has_migration_target(machine)),
+        and bool(preparing_for or is_in_migration(pod) or cluster.has_migration_target(machine)),
         detached_for=preparing_for,
         overlaps=True,
         ready=not target,

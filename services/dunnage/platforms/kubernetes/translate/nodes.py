@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
-from dunnage.platforms.kubernetes import wire
-from dunnage.platforms.kubernetes.kinds import CSI_NODES
+from dunnage.platforms.kubernetes.base import wire
+from dunnage.platforms.kubernetes.base.kinds import CSI_NODES
 from dunnage.platforms.kubernetes.translate import marks
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage.platforms.kubernetes.translate.devices import devices_among
 from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.translate.requests import POD_COUNT, amounts
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
 from dunnage.platforms.kubernetes.translate.volumes import ATTACHED, attach_limits
 from dunnage_schemas.codec import convert
 from dunnage_schemas.model import Node, Taint
@@ -23,7 +23,7 @@ _PODS_PER_NODE = 110
 
 def node_of(
     node: wire.Node,
-    around: Surroundings,
+    cluster: ClusterReader,
     *,
     taken_over: Collection[str],
     pool_label: str,
@@ -32,8 +32,10 @@ def node_of(
     """Of its annotations, those that start with one of `annotated` are kept."""
     metadata, status = node.metadata, node.status
     groups = marks.our_groups(node, taken_over)
-    limits = attach_limits(around.find(CSI_NODES, node.key))
-    attachable = {ATTACHED + one: limits.get(one, _NO_LIMIT) * WHOLE for one in around.limited_drivers()}
+    limits = attach_limits(cluster.find(CSI_NODES, node.key))
+    attachable = {
+        ATTACHED + driver: limits.get(driver, _NO_LIMIT) * WHOLE for driver in cluster.limited_drivers()
+    }
     ours = marks.is_our_cordon(node)
     allocatable = {**amounts(status.allocatable or status.capacity), **attachable}
     devices = devices_among(allocatable)
@@ -46,13 +48,13 @@ def node_of(
         labels=metadata.labels,
         taints=tuple(_taints(node, groups)),
         # A node that no kubelet has reported on is held back by its taints, as for kube-scheduler.
-        ready=all(one.status == "True" for one in status.conditions if one.type == "Ready"),
+        ready=all(condition.status == "True" for condition in status.conditions if condition.type == "Ready"),
         cordoned=(node.spec.unschedulable and not ours) or metadata.deletion_timestamp is not None,
         pool=metadata.labels.get(pool_label) or None,
         keep=any(metadata.annotations.get(key) == "true" for key in _KEEP),
         shows=marks.showing(node, groups),
         provider_id=node.spec.provider_id or None,
-        addresses=tuple(one.address for one in status.addresses if one.type.endswith("IP")),
+        addresses=tuple(entry.address for entry in status.addresses if entry.type.endswith("IP")),
         annotations={key: value for key, value in metadata.annotations.items() if key.startswith(annotated)},
     )
 
@@ -65,12 +67,12 @@ def _taints(node: wire.Node, groups: Collection[str]) -> Iterator[Taint]:
             yield convert({part: value for part, value in taint.items() if value}, Taint)
 
 
-def unread_node(node: wire.Object, cause: str) -> Node:
+def unreadable_node(node: wire.Object, cause: str) -> Node:
     """Stands for a node that cannot be translated. Its labels still say which domains its pods are in."""
     return Node(**identity(node), capacity=NOTHING, labels=node.metadata.labels, fault=cause)
 
 
-def template_defaults(around: Surroundings) -> Resources:
+def template_defaults(cluster: ClusterReader) -> Resources:
     """What a new node will offer though no pool's template says so."""
-    attachable = {ATTACHED + driver: _NO_LIMIT * WHOLE for driver in around.limited_drivers()}
+    attachable = {ATTACHED + driver: _NO_LIMIT * WHOLE for driver in cluster.limited_drivers()}
     return Resources({POD_COUNT: _PODS_PER_NODE * WHOLE, **attachable})

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from dunnage.platforms.kubernetes.kinds import DEPLOYMENTS, REPLICA_SETS, SERVICES, STATEFUL_SETS
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import Object, Owner, Pod, Replicated
+from dunnage.platforms.kubernetes.base.kinds import DEPLOYMENTS, REPLICA_SETS, SERVICES, STATEFUL_SETS
+from dunnage.platforms.kubernetes.base.wire import Object, Owner, Pod, Replicated
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 
 # By this label a Deployment's ReplicaSets tell their pods apart.
 TEMPLATE_HASH = "pod-template-hash"
@@ -14,7 +14,7 @@ _REPLACING = ("ReplicaSet", "StatefulSet", "ReplicationController")
 _BUILT_IN = ("", "v1", "apps", "extensions")
 
 
-class Standing(NamedTuple):
+class ControllerStatus(NamedTuple):
     """What a pod's controller is doing, as far as a move cares."""
 
     # It belongs to a Deployment that allows a pod more than its replicas.
@@ -51,7 +51,7 @@ def lineage_of(pod: Pod) -> str | None:
     return f"{family}/{pod.metadata.name}" if controller.kind == "StatefulSet" else family
 
 
-def service_of(pod: Pod, around: Surroundings) -> str | None:
+def service_of(pod: Pod, cluster: ClusterReader) -> str | None:
     """The pod's controller, or else a Service that selects it.
 
     The pods of a controller that runs them to completion are not replicas, and may do best close together.
@@ -59,34 +59,38 @@ def service_of(pod: Pod, around: Surroundings) -> str | None:
     controller = controller_of(pod)
     if controller and controller.kind != "Job" and pod.spec.restart_policy == "Always":
         return f"{pod.metadata.namespace}/{controller.kind}/{controller.name}"
-    key = min(around.selecting(SERVICES, pod), default=None)
+    key = min(cluster.selecting(SERVICES, pod), default=None)
     return key and key.replace("/", "/Service/")
 
 
-def standing_of(pod: Pod, around: Surroundings) -> Standing:
+def controller_status(pod: Pod, cluster: ClusterReader) -> ControllerStatus:
     controller, namespace = controller_of(pod), pod.metadata.namespace
     if controller and is_built_in(controller, "StatefulSet"):
-        return around.ask(_of_stateful_set, f"{namespace}/{controller.name}")
+        return cluster.cached(_of_stateful_set, f"{namespace}/{controller.name}")
     if controller and is_built_in(controller, "ReplicaSet"):
-        return around.ask(_of_replica_set, namespace, controller.name, pod.metadata.labels.get(TEMPLATE_HASH))
-    return Standing()
+        return cluster.cached(
+            _of_replica_set, namespace, controller.name, pod.metadata.labels.get(TEMPLATE_HASH)
+        )
+    return ControllerStatus()
 
 
-def _of_stateful_set(around: Surroundings, key: str) -> Standing:
-    found = around.find_readable(STATEFUL_SETS, key)
-    return Standing(rolling_out=_is_rolling_out(found), short=_is_short(found))
+def _of_stateful_set(cluster: ClusterReader, key: str) -> ControllerStatus:
+    found = cluster.find_readable(STATEFUL_SETS, key)
+    return ControllerStatus(rolling_out=_is_rolling_out(found), short=_is_short(found))
 
 
-def _of_replica_set(around: Surroundings, namespace: str, name: str, template: str | None) -> Standing:
+def _of_replica_set(
+    cluster: ClusterReader, namespace: str, name: str, template: str | None
+) -> ControllerStatus:
     """In a file that lists no ReplicaSets, the Deployment is found by the name that it gives them."""
-    found, parent = around.find_readable(REPLICA_SETS, f"{namespace}/{name}"), None
+    found, parent = cluster.find_readable(REPLICA_SETS, f"{namespace}/{name}"), None
     if found is None:
         parent = name.removesuffix(f"-{template}")
     elif (owner := controller_of(found)) and is_built_in(owner, "Deployment"):
         parent = owner.name
-    deployment = around.find_readable(DEPLOYMENTS, f"{namespace}/{parent}") if parent else None
+    deployment = cluster.find_readable(DEPLOYMENTS, f"{namespace}/{parent}") if parent else None
     surges = bool(deployment and template and _surges(deployment))
-    return Standing(surges, _is_rolling_out(deployment), _is_short(found))
+    return ControllerStatus(surges, _is_rolling_out(deployment), _is_short(found))
 
 
 def _surges(deployment: Replicated) -> bool:

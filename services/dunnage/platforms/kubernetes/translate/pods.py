@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from dunnage.engine.model.shape import tolerates
-from dunnage.platforms.kubernetes.kinds import NAMESPACES
+from dunnage.platforms.kubernetes.base.kinds import NAMESPACES
+from dunnage.platforms.kubernetes.base.wire import Pod, Unreadable
 from dunnage.platforms.kubernetes.translate import affinity, neon, owners
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage.platforms.kubernetes.translate.detachment import as_attached, detachment_of
 from dunnage.platforms.kubernetes.translate.eviction import Eviction, eviction_of
 from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.translate.marks import CORDON_TAINT
 from dunnage.platforms.kubernetes.translate.requests import ports_of, requests_of
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
 from dunnage.platforms.kubernetes.translate.volumes import storage_of
-from dunnage.platforms.kubernetes.wire import Pod, Unreadable
 from dunnage_schemas.model import Taint, Workload
 from dunnage_schemas.quantities import NOTHING, Resources
 
@@ -42,17 +42,17 @@ def rejection_of(pod: Pod) -> str | None:
     return ": ".join(filter(None, (status.reason, message)))[:1000]
 
 
-def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool) -> Workload:
+def workload_of(pod: Pod, cluster: ClusterReader, *, foreign: bool, ballast: bool) -> Workload:
     if detachment := detachment_of(pod):
         pod = as_attached(pod, detachment)
     metadata, spec = pod.metadata, pod.spec
-    storage, tolerations = storage_of(pod, around), tuple(affinity.tolerations(pod))
-    namespace = around.find(NAMESPACES, metadata.namespace)
-    peer_rules = affinity.peer_rules(pod, namespaces_known=around.knows(NAMESPACES))
+    storage, tolerations = storage_of(pod, cluster), tuple(affinity.tolerations(pod))
+    namespace = cluster.find(NAMESPACES, metadata.namespace)
+    peer_rules = affinity.peer_rules(pod, namespaces_known=cluster.knows(NAMESPACES))
     daemon, machine = owners.is_daemon(pod), neon.machine_of(pod)
     # A daemon never moves, and a VM moves by live migration.
     replica = not (daemon or machine)
-    eviction = eviction_of(pod, around) if replica else Eviction()
+    eviction = eviction_of(pod, cluster) if replica else Eviction()
     workload = Workload(
         **identity(pod),
         requests=Resources(requests_of(pod) + storage.attached),
@@ -72,9 +72,9 @@ def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool)
         peer_affinity=(*peer_rules, *storage.peer_rules),
         spread=tuple(affinity.spread_rules(pod)),
         ports=ports_of(pod),
-        tolerates_cordon=any(tolerates(one, Taint(key=CORDON_TAINT)) for one in tolerations),
-        tolerates_unready=any(tolerates(one, _NOT_READY) for one in tolerations),
-        service=owners.service_of(pod, around) if replica else None,
+        tolerates_cordon=any(tolerates(toleration, Taint(key=CORDON_TAINT)) for toleration in tolerations),
+        tolerates_unready=any(tolerates(toleration, _NOT_READY) for toleration in tolerations),
+        service=owners.service_of(pod, cluster) if replica else None,
         ready=not replica or _is_ready(pod),
         blocked="; ".join((*_unmodelled(pod), *storage.obstacles))[:1000] or None,
         **eviction._asdict(),
@@ -84,7 +84,7 @@ def workload_of(pod: Pod, around: Surroundings, *, foreign: bool, ballast: bool)
         ending=metadata.deletion_timestamp is not None,
         lineage=None if daemon else owners.lineage_of(pod),
     )
-    return neon.as_runner(workload, pod, machine, around) if machine else workload
+    return neon.as_runner(workload, pod, machine, cluster) if machine else workload
 
 
 def _is_ready(pod: Pod) -> bool:
@@ -114,7 +114,7 @@ def scheduler_name(pod: Pod | Unreadable) -> str:
     return pod.scheduler_name if isinstance(pod, Unreadable) else pod.spec.scheduler_name
 
 
-def unread_workload(pod: Pod | Unreadable, cause: str, *, foreign: bool) -> Workload:
+def unreadable_workload(pod: Pod | Unreadable, cause: str, *, foreign: bool) -> Workload:
     """Stands for a pod that cannot be translated. It is never placed or moved."""
     return Workload(
         **identity(pod),

@@ -5,46 +5,46 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dunnage.engine.model.matching import meets
-from dunnage.platforms.kubernetes.kinds import QUOTAS
+from dunnage.platforms.kubernetes.base.kinds import QUOTAS
+from dunnage.platforms.kubernetes.base.wire import Pod, Quota
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage.platforms.kubernetes.translate.requests import amounts, requests_of
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import Pod, Quota
 from dunnage_schemas.constraints import Requirement
 from dunnage_schemas.quantities import Resources, parse_amount
 
 
-class Room(NamedTuple):
+class QuotaRoom(NamedTuple):
     for_another: bool = True
     # A quota that would refuse the pod's successor even once the pod is gone, as after it was lowered.
     exceeded: str | None = None
 
 
-def room_beside(pod: Pod, around: Surroundings) -> Room:
-    if not (keys := tuple(around.quotas(pod.metadata.namespace))):
-        return Room()
+def room_beside(pod: Pod, cluster: ClusterReader) -> QuotaRoom:
+    if not (keys := tuple(cluster.quotas(pod.metadata.namespace))):
+        return QuotaRoom()
     usage = Resources(requests_of(pod)), Resources(_limits(pod))
-    return around.ask(_room, keys, tuple(_scopes(pod)), *usage)
+    return cluster.cached(_room, keys, tuple(_scopes(pod)), *usage)
 
 
 def _room(
-    around: Surroundings,
+    cluster: ClusterReader,
     keys: tuple[str, ...],
     scopes: tuple[tuple[str, str], ...],
     requests: Resources,
     limits: Resources,
-) -> Room:
-    room = Room()
+) -> QuotaRoom:
+    room = QuotaRoom()
     try:
-        for quota in filter(None, (around.find(QUOTAS, key) for key in keys)):
+        for quota in filter(None, (cluster.find(QUOTAS, key) for key in keys)):
             for asked, left in (
                 _asked_and_left(quota, requests, limits) if _applies(quota, dict(scopes)) else ()
             ):
                 if left < 0:
-                    return Room(for_another=False, exceeded=quota.key)
+                    return QuotaRoom(for_another=False, exceeded=quota.key)
                 if left < asked:
-                    room = Room(for_another=False)
+                    room = QuotaRoom(for_another=False)
     except ValueError:
-        return Room(for_another=False)
+        return QuotaRoom(for_another=False)
     return room
 
 

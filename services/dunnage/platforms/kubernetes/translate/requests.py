@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dunnage.platforms.kubernetes.wire import (
+from dunnage.platforms.kubernetes.base.wire import (
     Amounts,
     Container,
     ContainerStatus,
@@ -24,8 +24,11 @@ def amounts(written: Amounts) -> Counter[str]:
 def requests_of(pod: Pod) -> Counter[str]:
     """The peak of its life: all containers and sidecars, or an init container and earlier sidecars."""
     spec, status = pod.spec, pod.status
-    refused = any((one.type, one.reason) == ("PodResizePending", "Infeasible") for one in status.conditions)
-    statuses = {one.name: one for one in (*status.container_statuses, *status.init_container_statuses)}
+    refused = any(
+        (condition.type, condition.reason) == ("PodResizePending", "Infeasible")
+        for condition in status.conditions
+    )
+    statuses = {entry.name: entry for entry in (*status.container_statuses, *status.init_container_statuses)}
 
     def of(container: Container) -> Counter[str]:
         return _resized(_asked(container.resources), statuses.get(container.name), refused)

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from dunnage.platforms.kubernetes.kinds import CLAIMS, VOLUMES
+from dunnage.platforms.kubernetes.base.kinds import CLAIMS, VOLUMES
+from dunnage.platforms.kubernetes.base.wire import Claim, CsiNode, Pod, Volume, VolumeAffinity
 from dunnage.platforms.kubernetes.translate.affinity import any_of
-from dunnage.platforms.kubernetes.translate.surroundings import Surroundings
-from dunnage.platforms.kubernetes.wire import Claim, CsiNode, Pod, Volume, VolumeAffinity
+from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage_schemas.constraints import FLEET_KEY, NodeRule, PeerRule, Peers, Requirement
 from dunnage_schemas.quantities import WHOLE
 
@@ -47,7 +47,7 @@ class Storage:
     obstacles: list[str] = field(default_factory=list)
 
 
-def storage_of(pod: Pod, around: Surroundings) -> Storage:
+def storage_of(pod: Pod, cluster: ClusterReader) -> Storage:
     storage, claims = Storage(), {}
     for volume in pod.spec.volumes:
         if source := volume.get("persistentVolumeClaim"):
@@ -59,9 +59,9 @@ def storage_of(pod: Pod, around: Surroundings) -> Storage:
                 f"Dunnage does not model its inline {min(kinds)} volume {volume.get('name')}"
             )
     for name, own in claims.items():
-        claim = around.find(CLAIMS, f"{pod.metadata.namespace}/{name}")
-        found = claim and claim.spec.volume_name and around.find(VOLUMES, claim.spec.volume_name)
-        if obstacle := _obstacle(pod, name, claim, own, around):
+        claim = cluster.find(CLAIMS, f"{pod.metadata.namespace}/{name}")
+        found = claim and claim.spec.volume_name and cluster.find(VOLUMES, claim.spec.volume_name)
+        if obstacle := _obstacle(pod, name, claim, own, cluster):
             storage.obstacles.append(obstacle)
         elif not found:
             storage.obstacles.append(f"the volume of its claim {name} was not found")
@@ -70,8 +70,8 @@ def storage_of(pod: Pod, around: Surroundings) -> Storage:
             users = Peers(labels=(Requirement(key=label, values=("",)),), projects=(pod.metadata.namespace,))
             storage.peer_rules.append(PeerRule(peers=users, topology_key=FLEET_KEY, apart=True))
         if found:
-            storage.node_rules += _reach(found)
-            if (driver := _driver(found.spec)) and driver in around.limited_drivers():
+            storage.node_rules += _node_rules(found)
+            if (driver := _driver(found.spec)) and driver in cluster.limited_drivers():
                 storage.attached[ATTACHED + driver] += WHOLE
     return storage
 
@@ -83,17 +83,17 @@ def claims_of(pod: Pod) -> Iterator[str]:
             yield f"{pod.metadata.namespace}/{source.get('claimName', '')}"
 
 
-def single_node_claims(pod: Pod, around: Surroundings) -> Iterator[str]:
+def single_node_claims(pod: Pod, cluster: ClusterReader) -> Iterator[str]:
     """The keys of those that only one node can mount at a time."""
     for key in claims_of(pod):
-        claim = around.find(CLAIMS, key)
+        claim = cluster.find(CLAIMS, key)
         if not (claim and {"ReadWriteMany", "ReadOnlyMany"}.intersection(claim.spec.access_modes)):
             yield key
 
 
-def _obstacle(pod: Pod, name: str, claim: Claim | None, own: bool, around: Surroundings) -> str | None:
+def _obstacle(pod: Pod, name: str, claim: Claim | None, own: bool, cluster: ClusterReader) -> str | None:
     if claim is None:
-        return f"its volume claim {name} was not {'found' if around.knows(CLAIMS) else 'in the input'}"
+        return f"its volume claim {name} was not {'found' if cluster.knows(CLAIMS) else 'in the input'}"
     if claim.metadata.deletion_timestamp:
         return f"its volume claim {name} is being deleted"
     if own and all(owner.uid != pod.metadata.uid for owner in claim.metadata.owner_references):
@@ -108,7 +108,7 @@ def _obstacle(pod: Pod, name: str, claim: Claim | None, own: bool, around: Surro
     return None
 
 
-def _reach(volume: Volume) -> Iterator[NodeRule]:
+def _node_rules(volume: Volume) -> Iterator[NodeRule]:
     source = f"the volume {volume.key}"
     if required := msgspec.convert(volume.spec.get("nodeAffinity") or {}, VolumeAffinity).required:
         yield NodeRule(any_of=any_of(required.node_selector_terms), imposed_by=source)
@@ -116,7 +116,7 @@ def _reach(volume: Volume) -> Iterator[NodeRule]:
         places = tuple(place.strip() for place in volume.metadata.labels.get(key, "").split("__"))
         if all(places):
             # A node that has none of these labels is taken to be in a cluster with a single zone.
-            nowhere = tuple(Requirement(key=one, operator="DoesNotExist") for one in _PLACES)
+            nowhere = tuple(Requirement(key=label, operator="DoesNotExist") for label in _PLACES)
             renamed = Requirement(key=key, operator="DoesNotExist"), Requirement(key=newer, values=places)
             yield NodeRule(
                 any_of=((Requirement(key=key, values=places),), renamed, nowhere), imposed_by=source
@@ -130,4 +130,6 @@ def _driver(spec: dict[str, Any]) -> str | None:
 
 def attach_limits(node: CsiNode | None) -> dict[str, int]:
     drivers = (node.spec.drivers if node else None) or ()
-    return {one.name: one.allocatable.count for one in drivers if one.allocatable.count is not None}
+    return {
+        driver.name: driver.allocatable.count for driver in drivers if driver.allocatable.count is not None
+    }

@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from dunnage.platforms.openstack.base.errors import CloudError
-from dunnage.platforms.openstack.base.payloads import ComputeService, Migration, Server, Unread
+from dunnage.platforms.openstack.base.payloads import ComputeService, Migration, Server, Unreadable
 from dunnage.platforms.openstack.client import nova
 from dunnage.platforms.openstack.client.cloud import Cloud, segment
 from dunnage.platforms.openstack.translate.servers import LIVE_MIGRATING, fault_of, why_pinned
@@ -53,7 +53,7 @@ class LiveMigrator:
         server = await nova.server(self._cloud, move.workload)
         if server is None or server.status == "DELETED":
             return [MoveFinish(id=move.id, outcome="cancelled", reason="the server was deleted")]
-        if isinstance(server, Unread):
+        if isinstance(server, Unreadable):
             cause = f"Nova's record of the server cannot be read: {server.cause}"
             raise NotYet(cause) if move.bookmark is None else CloudError(cause)
         if server.host == move.to:
@@ -62,8 +62,8 @@ class LiveMigrator:
             if server.task == LIVE_MIGRATING:
                 raise Underway
             if attempts:
-                return _failure(move, await self._what_became(attempts[-1], server))
-        if obstacle := await self._obstacle(move, server):
+                return _failure(move, await self._why_failed(attempts[-1], server))
+        if obstacle := await self._why_cannot_move(move, server):
             return _failure(move, obstacle)
         if move.bookmark is None:
             return [MovePreparation(id=move.id, bookmark=str(attempts[-1].id if attempts else 0))]
@@ -74,9 +74,12 @@ class LiveMigrator:
         listed = await nova.migrations(
             self._cloud, instance_uuid=move.workload, migration_type="live-migration"
         )
-        return sorted((one for one in listed if one.id > int(move.bookmark or 0)), key=lambda one: one.id)
+        return sorted(
+            (attempt for attempt in listed if attempt.id > int(move.bookmark or 0)),
+            key=lambda attempt: attempt.id,
+        )
 
-    async def _obstacle(self, move: Move, server: Server) -> str | None:
+    async def _why_cannot_move(self, move: Move, server: Server) -> str | None:
         if server.host != move.source:
             return f"the server is on {server.host or 'no host'}, not on {move.source}"
         if server.task == LIVE_MIGRATING:
@@ -108,7 +111,7 @@ class LiveMigrator:
                 return _failure(move, str(error))
         raise Underway
 
-    async def _what_became(self, attempt: Migration, server: Server) -> str:
+    async def _why_failed(self, attempt: Migration, server: Server) -> str:
         """Of an attempt whose server is neither migrating nor at its destination."""
         if not attempt.ended and attempt.is_recent(self._cloud.time):
             raise Underway
@@ -119,7 +122,9 @@ class LiveMigrator:
         path = f"/servers/{segment(server.id)}/os-instance-actions"
         with suppress(CloudError):
             actions = (await self._cloud.get("compute", path, _Actions)).newest_first
-            if request := next((one.request_id for one in actions if one.action == "live-migration"), None):
+            if request := next(
+                (action.request_id for action in actions if action.action == "live-migration"), None
+            ):
                 shown = await self._cloud.get("compute", f"{path}/{segment(request)}", dict[str, _Action])
                 for event in (event for action in shown.values() for event in action.events or ()):
                     if event.result == "Error":

@@ -13,12 +13,12 @@ from dunnage.platforms.openstack.base.payloads import (
     Provider,
     Server,
     ServerGroup,
-    Unread,
+    Unreadable,
 )
 
 
 @dataclass(slots=True)
-class Picture:
+class CloudState:
     # By Nova's clock: every change to a server or migration before this has been read.
     as_of: datetime
     # By host. A host exists for exactly as long as it has a compute service.
@@ -27,8 +27,8 @@ class Picture:
     aggregates: tuple[Aggregate, ...] = ()
     providers: dict[str, Provider] = field(default_factory=dict)
     # A deleted server stays, as such, until the next survey.
-    servers: dict[str, Server | Unread] = field(default_factory=dict)
-    groups: dict[str, ServerGroup | Unread] = field(default_factory=dict)
+    servers: dict[str, Server | Unreadable] = field(default_factory=dict)
+    groups: dict[str, ServerGroup | Unreadable] = field(default_factory=dict)
     # The id of each server's group. None says that it has none; a server that is absent is yet to be asked.
     membership: dict[str, str | None] = field(default_factory=dict)
     # By server, and then by uuid.
@@ -39,7 +39,7 @@ class Picture:
     # Why the last listing of services may lack hosts. Nova's other listings then lack things too, silently.
     gap: str | None = None
     # Whether its survey had no such gap, so that a server which is not here does not exist.
-    whole: bool = True
+    complete: bool = True
     # When to stop asking for the hypervisor of a new host, and leave it to the next survey.
     awaited_until: datetime | None = None
 

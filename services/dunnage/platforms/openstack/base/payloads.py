@@ -17,7 +17,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     pass
 
 
-class Unread(Payload, frozen=True, kw_only=True):
+class Unreadable(Payload, frozen=True, kw_only=True):
     """An object that could not be read, with what little could."""
 
     cause: str
@@ -233,7 +233,7 @@ class HypervisorObject(Payload, frozen=True, kw_only=True):
     cluster: str = ""
 
 
-def read_each(items: Iterable[Raw], kind: type[T]) -> Iterator[T | Unread]:
+def read_each(items: Iterable[Raw], kind: type[T]) -> Iterator[T | Unreadable]:
     """One by one, so that one bad object costs no other."""
     for item in items:
         try:
@@ -242,7 +242,7 @@ def read_each(items: Iterable[Raw], kind: type[T]) -> Iterator[T | Unread]:
             yield _unread(item, str(error))
 
 
-def _unread(item: Raw, cause: str) -> Unread:
+def _unread(item: Raw, cause: str) -> Unreadable:
     try:
         fields = msgspec.json.decode(bytes(item).decode(errors="replace"), type=dict[str, Raw])
     except msgspec.DecodeError:
@@ -257,4 +257,4 @@ def _unread(item: Raw, cause: str) -> Unread:
         return None
 
     host = text("OS-EXT-SRV-ATTR:host", "host")
-    return Unread(cause=cause[:300], id=text("uuid", "id"), host=host, status=text("status"))
+    return Unreadable(cause=cause[:300], id=text("uuid", "id"), host=host, status=text("status"))

@@ -16,7 +16,7 @@ import msgspec
 
 from dunnage.platforms.openstack.base.errors import CloudError
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
-from dunnage.platforms.openstack.client.credentials import Login, explained
+from dunnage.platforms.openstack.client.credentials import Login, as_cloud_error
 from dunnage.runtime.base.tasks import now, task_group
 from dunnage.runtime.base.telemetry import log
 
@@ -60,7 +60,7 @@ class Cloud:
         self._turns = threading.Semaphore(_THREADS)
         self._login: Login | None = None
         # After a failure the next call logs in anew, since an endpoint may have moved.
-        self._doubted = False
+        self._needs_login = False
         self._versions: dict[str, Version] = {}
         self._bad_files = ""
         # What Nova's clock read at its last answer.
@@ -114,18 +114,18 @@ class Cloud:
                     except CloudError as error:
                         outcome.set_exception(error)
                     except Exception as error:  # noqa: BLE001 - the SDK raises errors of any type
-                        self._doubted = True
-                        outcome.set_exception(explained(error))
+                        self._needs_login = True
+                        outcome.set_exception(as_cloud_error(error))
 
         threading.Thread(target=run, name="openstack", daemon=True).start()
         return await asyncio.wrap_future(outcome)
 
     def _connection(self) -> Any:
         with self._lock:
-            if (login := self._login) is None or self._doubted or login.outdated:
+            if (login := self._login) is None or self._needs_login or login.outdated:
                 try:
                     login = self._login = Login(self._settings)
-                    self._versions, self._bad_files, self._doubted = {}, "", False
+                    self._versions, self._bad_files, self._needs_login = {}, "", False
                 except CloudError as error:
                     if login is None:
                         raise
@@ -140,11 +140,11 @@ class Cloud:
         if (version := self._versions.get(service)) is None:
             (oldest, newest), found = _VERSIONS[service], proxy.get_endpoint_data()
             if not found or not found.max_microversion:
-                self._doubted = True
+                self._needs_login = True
                 raise CloudError(f"{_NAMES[service]} does not list its versions at {proxy.get_endpoint()}")
             if found.max_microversion < oldest:
-                self._doubted = True
-                has, needed = (".".join(map(str, one)) for one in (found.max_microversion, oldest))
+                self._needs_login = True
+                has, needed = (".".join(map(str, parts)) for parts in (found.max_microversion, oldest))
                 raise CloudError(f"{_NAMES[service]} has microversion {has}, and Dunnage needs {needed}")
             version = self._versions[service] = min(newest, found.max_microversion)
         return version

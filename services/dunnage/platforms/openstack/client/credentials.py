@@ -97,7 +97,7 @@ class _Config(OpenStackConfig):
         return config
 
 
-def explained(error: BaseException) -> CloudError:
+def as_cloud_error(error: BaseException) -> CloudError:
     """An error of the SDK's, without the layers that its HTTP libraries wrap around the cause."""
     if isinstance(error, HttpError):
         if error.http_status == 401:
@@ -119,19 +119,19 @@ def _loader(settings: OpenStackSettings) -> OpenStackConfig:
     if settings.secret_folder:
         return _Config(load_yaml_config=False, load_envvars=False, app_name="dunnage")
     if settings.clouds_file is None:
-        _vet([os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES])
-        _vet([os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES])
+        _check_readable([os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES])
+        _check_readable([os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES])
         return _Config(app_name="dunnage")
     (clouds := Path(settings.clouds_file)).stat()
     files, secure = [str(clouds)], [str(clouds.with_name("secure.yaml"))]
-    _vet(files)
-    _vet(secure)
+    _check_readable(files)
+    _check_readable(secure)
     return _Config(files, secure_files=secure, load_envvars=False, app_name="dunnage")
 
 
-def _vet(candidates: list[str]) -> None:
+def _check_readable(candidates: list[str]) -> None:
     """The SDK passes over a file that it cannot read, and may go on to a namesake in another."""
-    if path := next((Path(one) for one in candidates if one and Path(one).exists()), None):
+    if path := next((Path(name) for name in candidates if name and Path(name).exists()), None):
         try:
             with path.open() as file:
                 (json.load if path.suffix == ".json" else yaml.safe_load)(file)

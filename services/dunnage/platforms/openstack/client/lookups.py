@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from dunnage.platforms.openstack.base.cloud_state import Picture
+from dunnage.platforms.openstack.base.cloud_state import CloudState
 from dunnage.platforms.openstack.base.errors import CloudError
 from dunnage.platforms.openstack.base.payloads import Image, Server
 from dunnage.platforms.openstack.client.cloud import Cloud, for_each, segment
@@ -40,7 +40,7 @@ class _Domain(Struct):
     name: str
 
 
-async def look_up(cloud: Cloud, picture: Picture, servers: Collection[Server]) -> None:
+async def look_up(cloud: Cloud, state: CloudState, servers: Collection[Server]) -> None:
     async def image(image_id: str) -> dict[str, Any]:
         found = await cloud.find("image", f"/images/{segment(image_id)}", dict[str, Any]) or {}
         return {key: value for key, value in found.items() if key.startswith(_IMAGE_KEYS)}
@@ -51,20 +51,20 @@ async def look_up(cloud: Cloud, picture: Picture, servers: Collection[Server]) -
     async def domain(project: str) -> str:
         if project not in owners:
             found = await cloud.find("identity", f"/projects/{segment(project)}", dict[str, _Project])
-            owners[project] = next((one.domain_id for one in (found or {}).values()), None)
+            owners[project] = next((entry.domain_id for entry in (found or {}).values()), None)
         if (owner := owners[project]) and owner not in names:
             named = await cloud.get("identity", f"/domains/{segment(owner)}", dict[str, _Domain])
-            names[owner] = next((one.name for one in named.values()), "")
+            names[owner] = next((entry.name for entry in named.values()), "")
         return names.get(owner or "", "")
 
-    projects = {one.tenant_id for one in servers if one.tenant_id} - picture.domains.keys()
+    projects = {server.tenant_id for server in servers if server.tenant_id} - state.domains.keys()
     if len(projects) > _MANY_PROJECTS:
         with suppress(CloudError):
             listed = await cloud.get("identity", "/projects", _Projects)
-            owners |= {one.id: one.domain_id for one in listed.projects}
-    images = {one.image.id for one in servers if isinstance(one.image, Image)} - picture.images.keys()
-    await _fill(picture.images, images, image, "images' properties")
-    await _fill(picture.domains, projects, domain, "projects' domains")
+            owners |= {project.id: project.domain_id for project in listed.projects}
+    images = {server.image.id for server in servers if isinstance(server.image, Image)} - state.images.keys()
+    await _fill(state.images, images, image, "images' properties")
+    await _fill(state.domains, projects, domain, "projects' domains")
 
 
 async def _fill(

@@ -72,12 +72,12 @@ async def subscription(broker: Broker) -> AsyncIterator[AbstractQueue]:
         raise CloudError(f"no notifications from {origin}: {describe(error)}") from None
 
 
-async def listen(broker: Broker, prompt: Callable[[Topic], None]) -> None:
+async def listen(broker: Broker, notify: Callable[[Topic], None]) -> None:
     """Never ends. While the broker is away, changes are found at the watcher's own pace."""
 
     async def take(message: AbstractIncomingMessage) -> None:
         if topic := topic_of(message.body):
-            prompt(topic)
+            notify(topic)
 
     trouble = None
     while True:
@@ -86,7 +86,7 @@ async def listen(broker: Broker, prompt: Callable[[Topic], None]) -> None:
                 await queue.consume(take, no_ack=True)
                 log.info("Nova's notifications are being received")
                 trouble = None
-                prompt("hosts")
+                notify("hosts")
                 with suppress(aio_pika.AMQPException):
                     await queue.channel.closed()
                 raise ConnectionError("the connection was closed")

@@ -15,7 +15,7 @@ from dunnage.platforms.openstack.base.payloads import (
     Migration,
     Server,
     ServerGroup,
-    Unread,
+    Unreadable,
     read_each,
 )
 from dunnage.platforms.openstack.client.cloud import Cloud, segment
@@ -26,7 +26,7 @@ Page = dict[str, list[Raw]]
 _HYPERVISORS_VERSION = "2.53"
 
 
-async def services(cloud: Cloud, **query: str) -> list[ComputeService | Unread]:
+async def services(cloud: Cloud, **query: str) -> list[ComputeService | Unreadable]:
     page = await cloud.get("compute", "/os-services", Page, {"binary": "nova-compute", **query})
     return list(read_each(_items(page, "services"), ComputeService))
 
@@ -42,10 +42,10 @@ async def hypervisors(cloud: Cloud) -> list[Hypervisor]:
     items = await _paged(
         cloud, "/os-hypervisors/detail", "hypervisors", {}, _HYPERVISORS_VERSION, linked=False
     )
-    return [one for one in read_each(items, Hypervisor) if isinstance(one, Hypervisor)]
+    return [item for item in read_each(items, Hypervisor) if isinstance(item, Hypervisor)]
 
 
-async def servers(cloud: Cloud, since: datetime | None = None) -> list[Server | Unread]:
+async def servers(cloud: Cloud, since: datetime | None = None) -> list[Server | Unreadable]:
     """Those of all projects. With `since`, those that have changed, which includes the deleted."""
     items = await _paged(cloud, "/servers/detail", "servers", {"all_tenants": "1"} | _changed(since))
     return list(read_each(items, Server))
@@ -53,10 +53,10 @@ async def servers(cloud: Cloud, since: datetime | None = None) -> list[Server | 
 
 async def migrations(cloud: Cloud, since: datetime | None = None, **query: str) -> list[Migration]:
     items = await _paged(cloud, "/os-migrations", "migrations", query | _changed(since))
-    return [one for one in read_each(items, Migration) if isinstance(one, Migration)]
+    return [item for item in read_each(items, Migration) if isinstance(item, Migration)]
 
 
-async def groups(cloud: Cloud) -> list[ServerGroup | Unread]:
+async def groups(cloud: Cloud) -> list[ServerGroup | Unreadable]:
     """Paged by offset, so a group may be missed if another is deleted meanwhile."""
     items: list[Raw] = []
     previous = None
@@ -70,15 +70,15 @@ async def groups(cloud: Cloud) -> list[ServerGroup | Unread]:
         items += (previous := page)
 
 
-async def server(cloud: Cloud, server_id: str) -> Server | Unread | None:
+async def server(cloud: Cloud, server_id: str) -> Server | Unreadable | None:
     return await _one(cloud, f"/servers/{segment(server_id)}", "server", Server)
 
 
-async def group(cloud: Cloud, group_id: str) -> ServerGroup | Unread | None:
+async def group(cloud: Cloud, group_id: str) -> ServerGroup | Unreadable | None:
     return await _one(cloud, f"/os-server-groups/{segment(group_id)}", "server_group", ServerGroup)
 
 
-async def _one(cloud: Cloud, path: str, key: str, kind: type[T]) -> T | Unread | None:
+async def _one(cloud: Cloud, path: str, key: str, kind: type[T]) -> T | Unreadable | None:
     found = await cloud.find("compute", path, dict[str, Raw])
     return None if found is None else next(read_each([found.get(key, Raw())], kind))
 

@@ -9,21 +9,21 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.base.cloud_state import Picture
+from dunnage.platforms.openstack.base.cloud_state import CloudState
 from dunnage.platforms.openstack.translate.hosts import aggregates_of
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.quantities import NOTHING
 
 
-def bare_metal_nodes(picture: Picture) -> dict[str, Node]:
+def bare_metal_nodes(state: CloudState) -> dict[str, Node]:
     """Each has the aggregates of its service, as in Nova's filters, and the traits of all its machines."""
     nodes = {}
-    for name, service in picture.services.items():
-        machines = picture.hypervisors.get(name, ())
+    for name, service in state.services.items():
+        machines = state.hypervisors.get(name, ())
         if {machine.hypervisor_type for machine in machines} != {keys.BARE_METAL}:
             continue
-        aggregates = [aggregate for aggregate, members in aggregates_of(picture) if name in members]
-        providers = (picture.providers.get(machine.id) for machine in machines)
+        aggregates = [aggregate for aggregate, members in aggregates_of(state) if name in members]
+        providers = (state.providers.get(machine.id) for machine in machines)
         traits = [set(provider.traits) for provider in providers if provider]
         nodes[name] = Node(
             name=name,

@@ -18,7 +18,9 @@ from dunnage_schemas.model import Group, Selector, Workload
 _KVM = ("ch", "qemu")
 _FAMILIES = dict.fromkeys(_KVM, "kvm") | {"vmware vcenter server": "vmware"}
 _PURPOSES = ("general-purpose-load-balancing", "hana-bin-packing")
-INFERRED_PIPELINES = frozenset(f"{family}-{one}" for family in _FAMILIES.values() for one in _PURPOSES)
+INFERRED_PIPELINES = frozenset(
+    f"{family}-{purpose}" for family in _FAMILIES.values() for purpose in _PURPOSES
+)
 
 _CAPABILITIES = {
     "capabilities:hypervisor_type": keys.HYPERVISOR_TYPE,
@@ -99,4 +101,4 @@ def _capabilities(specs: Mapping[str, str]) -> Selector:
 
 
 def _spellings(*values: str) -> tuple[str, ...]:
-    return tuple(sorted({one for value in values for one in (value, value.lower(), value.upper())}))
+    return tuple(sorted({spelling for value in values for spelling in (value, value.lower(), value.upper())}))

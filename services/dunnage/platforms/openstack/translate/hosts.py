@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.base.cloud_state import Picture
+from dunnage.platforms.openstack.base.cloud_state import CloudState
 from dunnage.platforms.openstack.base.payloads import (
     ComputeService,
     Hypervisor,
@@ -13,7 +13,7 @@ from dunnage.platforms.openstack.base.payloads import (
     Inventory,
     Provider,
     Server,
-    Unread,
+    Unreadable,
 )
 from dunnage.platforms.openstack.translate import flavors
 from dunnage.platforms.openstack.translate.layouts import LAYOUT, Layout, layout_of, name_of
@@ -38,7 +38,7 @@ class Host(NamedTuple):
     tree: list[Provider]
     sharing: list[Provider]
     aggregates: list[keys.Aggregate]
-    described: HypervisorObject | Unread | None
+    hypervisor_object: HypervisorObject | Unreadable | None
     # The sizes of the huge pages that its servers use.
     page_sizes: set[str]
 
@@ -58,30 +58,34 @@ class Host(NamedTuple):
         return amounts
 
 
-def aggregates_of(picture: Picture) -> Iterator[tuple[keys.Aggregate, tuple[str, ...]]]:
-    for one in picture.aggregates:
-        metadata = {key: value or "" for key, value in (one.metadata or {}).items()}
-        yield keys.Aggregate(one.uuid, one.name or "", metadata), one.hosts or ()
+def aggregates_of(state: CloudState) -> Iterator[tuple[keys.Aggregate, tuple[str, ...]]]:
+    for aggregate in state.aggregates:
+        metadata = {key: value or "" for key, value in (aggregate.metadata or {}).items()}
+        yield keys.Aggregate(aggregate.uuid, aggregate.name or "", metadata), aggregate.hosts or ()
 
 
-def hosts_of(picture: Picture, objects: Mapping[str, HypervisorObject | Unread]) -> dict[str, Host]:
+def hosts_of(state: CloudState, objects: Mapping[str, HypervisorObject | Unreadable]) -> dict[str, Host]:
     """Bare metal is left out: one service there stands for many machines, and nothing can be moved."""
     trees: dict[str, list[Provider]] = {}
-    for provider in sorted(picture.providers.values(), key=lambda one: one.uuid != one.root_provider_uuid):
+    for provider in sorted(state.providers.values(), key=lambda item: item.uuid != item.root_provider_uuid):
         trees.setdefault(provider.root_provider_uuid or provider.uuid, []).append(provider)
-    sharing = [provider for provider in picture.providers.values() if provider.sharing]
+    sharing = [provider for provider in state.providers.values() if provider.sharing]
     aggregates: dict[str, list[keys.Aggregate]] = {}
-    for aggregate, members in aggregates_of(picture):
+    for aggregate, members in aggregates_of(state):
         for member in members:
             aggregates.setdefault(member, []).append(aggregate)
-    hosts, pages = {}, _page_sizes(picture)
-    for name, service in picture.services.items():
-        listed = picture.hypervisors.get(name, [])
+    hosts, pages = {}, _page_sizes(state)
+    for name, service in state.services.items():
+        listed = state.hypervisors.get(name, [])
         # A host that was renamed or set up anew may have left a hypervisor behind.
-        current = [one for one in listed if one.id in trees] or listed
+        current = [item for item in listed if item.id in trees] or listed
         if len(current) == 1 and (hypervisor := current[0]).hypervisor_type != "ironic":
             tree = trees.get(hypervisor.id, [])
-            near = [one for one in sharing if tree and set(one.aggregates) & set(tree[0].aggregates)]
+            near = [
+                provider
+                for provider in sharing
+                if tree and set(provider.aggregates) & set(tree[0].aggregates)
+            ]
             hosts[name] = Host(
                 service,
                 hypervisor,
@@ -94,18 +98,18 @@ def hosts_of(picture: Picture, objects: Mapping[str, HypervisorObject | Unread])
     return hosts
 
 
-def _page_sizes(picture: Picture) -> dict[str, set[str]]:
+def _page_sizes(state: CloudState) -> dict[str, set[str]]:
     sizes: dict[str, set[str]] = {}
-    for server in picture.servers.values():
+    for server in state.servers.values():
         if not isinstance(server, Server) or server.status in ("BUILD", "ERROR", "DELETED"):
             continue
         if server.host and "hw:mem_page_size" in (specs := server.flavor.extra_specs or {}):
-            size = flavors.huge_page_size(specs, server.image_properties(picture.image_of(server)))
+            size = flavors.huge_page_size(specs, server.image_properties(state.image_of(server)))
             sizes.setdefault(server.host, set()).update(filter(None, [size]))
     return sizes
 
 
-def _unreported(host: Host) -> dict[str, str]:
+def _inferred_labels(host: Host) -> dict[str, str]:
     """Labels for a host's cell and huge pages, as its aggregates state them or its servers show."""
 
     def stated(key: str) -> set[str]:
@@ -119,44 +123,50 @@ def _unreported(host: Host) -> dict[str, str]:
 
 def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
     name, hypervisor = host.service.host, host.hypervisor
-    described = host.described if isinstance(host.described, HypervisorObject) else HypervisorObject()
-    capacity, largest, ratios = _room(host)
+    hypervisor_object = (
+        host.hypervisor_object if isinstance(host.hypervisor_object, HypervisorObject) else HypervisorObject()
+    )
+    capacity, largest, ratios = _capacity(host)
     writable, annotations = tuple(sorted(ratios)), {}
     if ratios_in_objects:
-        writable = tuple(one for one in OBJECT_RATIOS if one in ratios and described.cluster)
-        ratios |= {one: (described.spec.overcommit or {}).get(one, 1.0) for one in writable}
-        annotations = {CLUSTER: described.cluster} if described.cluster else {}
-    conditions = {one.type: one.status for one in described.status.conditions or ()}
-    domain = described.status.domain_capabilities
+        writable = tuple(
+            resource for resource in OBJECT_RATIOS if resource in ratios and hypervisor_object.cluster
+        )
+        ratios |= {
+            resource: (hypervisor_object.spec.overcommit or {}).get(resource, 1.0) for resource in writable
+        }
+        annotations = {CLUSTER: hypervisor_object.cluster} if hypervisor_object.cluster else {}
+    conditions = {condition.type: condition.status for condition in hypervisor_object.status.conditions or ()}
+    domain = hypervisor_object.status.domain_capabilities
     labels = keys.host_labels(
         zone=host.service.zone,
         hypervisor_type=hypervisor.hypervisor_type,
         cpu_arch=hypervisor.cpu_info.arch if hypervisor.cpu_info else None,
         aggregates=host.aggregates,
-        allowed_projects=described.spec.allowed_projects or (),
+        allowed_projects=hypervisor_object.spec.allowed_projects or (),
         cpu_modes=domain.supported_cpu_modes or (),
         features=domain.supported_features or (),
         emulated_devices=domain.supported_devices or (),
     )
-    labels |= {LAYOUT: name_of(host.layout), **_unreported(host)}
+    labels |= {LAYOUT: name_of(host.layout), **_inferred_labels(host)}
     if hypervisor.hypervisor_version:
         labels[HYPERVISOR_VERSION] = str(hypervisor.hypervisor_version)
     traits = {trait for provider in (*host.tree, *host.sharing) for trait in provider.traits}
     if host.tree and (nested := traits.difference(host.tree[0].traits)):
         labels[keys.NESTED_TRAITS] = ",".join(sorted(nested))
-    traits.update(described.spec.custom_traits or (), described.status.traits or ())
-    traits.update(one.trait.name for one in described.spec.groups or () if one.trait)
+    traits.update(hypervisor_object.spec.custom_traits or (), hypervisor_object.status.traits or ())
+    traits.update(group.trait.name for group in hypervisor_object.spec.groups or () if group.trait)
     return Node(
         name=name,
         capacity=keys.resources_of(capacity),
         max_request=keys.resources_of(largest),
-        overcommit={one: min(max(ratio, _LOWEST), _HIGHEST) for one, ratio in ratios.items()},
+        overcommit={resource: min(max(ratio, _LOWEST), _HIGHEST) for resource, ratio in ratios.items()},
         writable_ratios=writable,
         labels=labels,
         traits=tuple(sorted(traits)),
         ready=host.service.state == "up" and conditions.get("Ready", "True") == "True",
         cordoned=host.service.status == "disabled"
-        or bool(described.spec.maintenance)
+        or bool(hypervisor_object.spec.maintenance)
         or "True" in (conditions.get("HypervisorDisabled"), conditions.get("Terminating")),
         fault=_fault(host),
         provider_id=hypervisor.id,
@@ -164,7 +174,7 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
     )
 
 
-def _room(host: Host) -> tuple[dict[str, int], dict[str, int], dict[str, float]]:
+def _capacity(host: Host) -> tuple[dict[str, int], dict[str, int], dict[str, float]]:
     """Capacity and the largest request by class, and ratios by resource.
 
     Only a class that the host's own provider alone has keeps its ratio. For any other it is multiplied out.
@@ -181,19 +191,19 @@ def _room(host: Host) -> tuple[dict[str, int], dict[str, int], dict[str, float]]
             ratios[keys.resource_of(name)] = float(f"{first.allocation_ratio:.6g}")
         else:
             capacity[name] = sum(
-                int(max(one.total - one.reserved, 0) * min(one.allocation_ratio, _HIGHEST))
-                for one in inventories
+                int(max(inventory.total - inventory.reserved, 0) * min(inventory.allocation_ratio, _HIGHEST))
+                for inventory in inventories
             )
         # A server may take some from each of several providers.
-        largest[name] = sum(one.max_unit for one in inventories)
+        largest[name] = sum(inventory.max_unit for inventory in inventories)
     return capacity, largest, ratios
 
 
 def _fault(host: Host) -> str | None:
     if host.service.status == "UNKNOWN":
         return "Nova cannot tell its state, as when its cell does not answer"
-    if isinstance(host.described, Unread):
-        return f"its Hypervisor object cannot be read: {host.described.cause}"
+    if isinstance(host.hypervisor_object, Unreadable):
+        return f"its Hypervisor object cannot be read: {host.hypervisor_object.cause}"
     if not host.tree:
         return "Placement has no resource provider for it"
     return next((provider.fault for provider in host.tree if provider.fault), None)

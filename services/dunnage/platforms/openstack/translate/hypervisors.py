@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.base.payloads import HypervisorObject, Unread
+from dunnage.platforms.openstack.base.payloads import HypervisorObject, Unreadable
 from dunnage.runtime.fleet.ports import ObjectKind, Objects
 from dunnage_schemas.model import Node
 
@@ -15,45 +15,45 @@ HYPERVISORS = ObjectKind("kvm.cloud.sap", "v1", "hypervisors")
 _VMWARE = "vmware vcenter server"
 
 
-class Descriptions:
+class HypervisorCache:
     """What the clusters last said. One that cannot be reached keeps its last word."""
 
     def __init__(self, clusters: Mapping[str, Objects]) -> None:
         self._clusters = clusters
-        self._found: dict[str, dict[str, HypervisorObject | Unread]] = {}
+        self._found: dict[str, dict[str, HypervisorObject | Unreadable]] = {}
 
     @property
     def awaited(self) -> list[str]:
         return sorted(self._clusters.keys() - self._found.keys())
 
-    def by_host(self) -> dict[str, HypervisorObject | Unread]:
-        merged: dict[str, HypervisorObject | Unread] = {}
+    def by_host(self) -> dict[str, HypervisorObject | Unreadable]:
+        merged: dict[str, HypervisorObject | Unreadable] = {}
         for _, found in sorted(self._found.items()):
-            twice = Unread(cause="more than one cluster has an object of its name")
+            twice = Unreadable(cause="more than one cluster has an object of its name")
             merged |= found | dict.fromkeys(found.keys() & merged.keys(), twice)
         return merged
 
     async def follow(self, cluster: str, changed: Callable[[], None]) -> None:
         async for objects in self._clusters[cluster].follow(HYPERVISORS):
-            found = {one["metadata"]["name"]: _read(one, cluster) for one in objects}
+            found = {document["metadata"]["name"]: _read(document, cluster) for document in objects}
             if found != self._found.get(cluster):
                 self._found[cluster] = found
                 changed()
 
 
-def held_to_its_object(node: Node, described: bool) -> Node:
+def fault_if_no_object(node: Node, has_object: bool) -> Node:
     """A host without its object may be kept for some projects, so it takes nothing new, as in Cortex.
 
     Cortex has objects only for KVM hosts, and schedules to vCenter's without one.
     """
-    if described or node.fault or node.labels.get(keys.HYPERVISOR_TYPE) == _VMWARE:
+    if has_object or node.fault or node.labels.get(keys.HYPERVISOR_TYPE) == _VMWARE:
         return node
     return replace(node, fault="it has no Hypervisor object")
 
 
-def _read(document: dict[str, Any], cluster: str) -> HypervisorObject | Unread:
+def _read(document: dict[str, Any], cluster: str) -> HypervisorObject | Unreadable:
     parts = {part: document.get(part) or {} for part in ("spec", "status")}
     try:
         return msgspec.convert(parts | {"cluster": cluster}, HypervisorObject)
     except msgspec.ValidationError as error:
-        return Unread(cause=str(error)[:300])
+        return Unreadable(cause=str(error)[:300])

@@ -24,7 +24,7 @@ _HUGE_PAGES = f"its huge pages, which Nova does not show (name their hosts with 
 _AGGREGATES = "its flavor's aggregates"
 
 
-class Fences(NamedTuple):
+class MigrationConstraints(NamedTuple):
     aggregates: tuple[keys.Aggregate, ...]
     # For each label that lists projects: by project, the values of it that name the project.
     admitting: Mapping[str, Mapping[str, tuple[str, ...]]]
@@ -39,20 +39,25 @@ class Needs(NamedTuple):
     page_size: str | None
 
 
-def fences_of(
+def constraints_of(
     aggregates: Iterable[keys.Aggregate], nodes: Iterable[Node], layouts: Iterable[Layout] = ()
-) -> Fences:
+) -> MigrationConstraints:
     # A list that no host has yet still gets its rule, which then holds from the moment that one does.
     admitting: dict[str, dict[str, tuple[str, ...]]] = {key: {} for key in _PROJECT_LISTS}
     lists = {(key, node.labels[key]) for node in nodes for key in _PROJECT_LISTS if key in node.labels}
     for key, value in sorted(lists):
         for project in value.split(","):
             admitting[key][project] = (*admitting[key].get(project, ()), value)
-    return Fences(tuple(aggregates), admitting, frozenset(layouts))
+    return MigrationConstraints(tuple(aggregates), admitting, frozenset(layouts))
 
 
 def move_rules(
-    fences: Fences, workload: Workload, needs: Needs, labels: Mapping[str, str], *, older: bool
+    constraints: MigrationConstraints,
+    workload: Workload,
+    needs: Needs,
+    labels: Mapping[str, str],
+    *,
+    older: bool,
 ) -> Iterator[NodeRule]:
     """`labels` are those of the server's host. With `older`, it may go to an older hypervisor."""
     stay = (Requirement(key=NAME_KEY, values=(workload.node or "",)),)
@@ -68,7 +73,7 @@ def move_rules(
 
     yield rule("live migration", [tuple(_alike(labels, older))])
 
-    for key, by_project in fences.admitting.items():
+    for key, by_project in constraints.admitting.items():
         own = _labelled(key, by_project.get(workload.project or "", ()))
         yield rule(_PROJECT_LISTS[key], [*own, _unlabelled(key)])
         # Nova can also be set to keep a project inside its aggregates, and then refuses any other host.
@@ -81,22 +86,31 @@ def move_rules(
         suffix and (group.required or group.forbidden) for suffix, group in needs.groups.items()
     )
     if has_suffixed or required != set(workload.traits) or forbidden != set(workload.forbidden_traits):
-        able = sorted(name_of(layout) for layout in fences.layouts if can_serve(layout, needs.groups))
+        able = sorted(name_of(layout) for layout in constraints.layouts if can_serve(layout, needs.groups))
         yield rule("the traits that its flavor and image need", _labelled(LAYOUT, able))
 
     if needs.page_size:
         yield rule(_HUGE_PAGES, [(Requirement(key=keys.HUGE_PAGES + needs.page_size, operator="Exists"),)])
 
-    isolated = (keys.AGGREGATE + one.uuid for one in fences.aggregates if not _required(one) <= required)
+    isolated = (
+        keys.AGGREGATE + aggregate.uuid
+        for aggregate in constraints.aggregates
+        if not _required(aggregate) <= required
+    )
     # Where it is inside one already, Nova evidently does not isolate that one.
     if outside := _unlabelled(*(key for key in isolated if key not in labels)):
         yield rule("isolated aggregates", [outside])
 
     for key, wanted in sorted(needs.specs.items()):
         if key.startswith(_SCOPE) or ":" not in key:
-            matching = (one for one in fences.aggregates if _offers(one, key.removeprefix(_SCOPE), wanted))
+            matching = (
+                aggregate
+                for aggregate in constraints.aggregates
+                if _offers(aggregate, key.removeprefix(_SCOPE), wanted)
+            )
             terms: Terms = [
-                (Requirement(key=keys.AGGREGATE + one.uuid, operator="Exists"),) for one in matching
+                (Requirement(key=keys.AGGREGATE + aggregate.uuid, operator="Exists"),)
+                for aggregate in matching
             ]
             if terms:
                 # On a host that does not match, either Nova lacks the filter or the aggregates have changed.

@@ -7,14 +7,14 @@ from itertools import islice
 from msgspec.structs import replace
 
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.base.cloud_state import Picture
-from dunnage.platforms.openstack.base.payloads import HypervisorObject, Server, Unread
+from dunnage.platforms.openstack.base.cloud_state import CloudState
+from dunnage.platforms.openstack.base.payloads import HypervisorObject, Server, Unreadable
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
 from dunnage.platforms.openstack.translate.bare_metal import bare_metal_nodes, on_bare_metal
 from dunnage.platforms.openstack.translate.hosts import Host, aggregates_of, hosts_of, node_of
-from dunnage.platforms.openstack.translate.hypervisors import held_to_its_object
-from dunnage.platforms.openstack.translate.migration_constraints import fences_of
-from dunnage.platforms.openstack.translate.servers import Situation, doubtful_arrival, workload_of
+from dunnage.platforms.openstack.translate.hypervisors import fault_if_no_object
+from dunnage.platforms.openstack.translate.migration_constraints import constraints_of
+from dunnage.platforms.openstack.translate.servers import ServerInputs, unconfirmed_arrival, workload_of
 from dunnage.runtime.fleet.listing import sweep_events
 from dunnage_schemas import limits
 from dunnage_schemas.base import Schema
@@ -28,19 +28,19 @@ LEFTOVER = "allocations/"
 _REPEATS = 1000
 
 
-class Reports:
+class Reporter:
     def __init__(self, settings: OpenStackSettings, *, with_objects: bool = False) -> None:
         """`with_objects` says that the cloud's hosts are to have `Hypervisor` objects."""
         self._settings, self._with_objects = settings, with_objects
         # What was last reported.
         self.nodes: dict[str, Node] = {}
         self.workloads: dict[str, Workload] = {}
-        self._situations: dict[str, Situation] = {}
-        self._fences = fences_of((), ())
+        self._inputs: dict[str, ServerInputs] = {}
+        self._constraints = constraints_of((), ())
         # The servers that Nova listed as deleted in the last round.
         self._gone: set[str] = set()
         # By host and consumer, what was unexplained in the last round. None before the first.
-        self._strangers: set[tuple[str, str]] | None = None
+        self._unexplained: set[tuple[str, str]] | None = None
         # Whether a whole picture has yet removed what the fleet had from before.
         self._swept = False
         # Whether the last round saw something half done, of whose end Nova sends no notification.
@@ -50,44 +50,48 @@ class Reports:
     def repeat(self) -> None:
         self._repeats = iter([*self.nodes, *self.workloads])
 
-    def changes(self, picture: Picture, objects: Mapping[str, HypervisorObject | Unread]) -> list[Schema]:
+    def changes(
+        self, state: CloudState, objects: Mapping[str, HypervisorObject | Unreadable]
+    ) -> list[Schema]:
         """The first round is a sync, and so is the first with a whole picture, which removes the rest."""
-        first, hosts = self._strangers is None, hosts_of(picture, objects)
-        nodes, strangers = self._nodes(picture, hosts), self._strangers
-        workloads = self._servers(picture, hosts, nodes)
-        workloads |= self._leftovers(picture, hosts, workloads)
-        self.unsettled = (not first and strangers != self._strangers) or any(
-            one.arrival and not one.arrival.ended for one in self._situations.values()
+        first, hosts = self._unexplained is None, hosts_of(state, objects)
+        nodes, unexplained = self._nodes(state, hosts), self._unexplained
+        workloads = self._servers(state, hosts, nodes)
+        workloads |= self._leftovers(state, hosts, workloads)
+        self.unsettled = (not first and unexplained != self._unexplained) or any(
+            inputs.arrival and not inputs.arrival.ended for inputs in self._inputs.values()
         )
-        for one in workloads.values():
-            if one.blocked and not one.requests and one.node in nodes:
-                nodes[one.node] = replace(nodes[one.node], fault=f"the size of {one.name} is unknown")
-        nodes |= (bare_metal := bare_metal_nodes(picture))
+        for workload in workloads.values():
+            if workload.blocked and not workload.requests and workload.node in nodes:
+                nodes[workload.node] = replace(
+                    nodes[workload.node], fault=f"the size of {workload.name} is unknown"
+                )
+        nodes |= (bare_metal := bare_metal_nodes(state))
         workloads |= on_bare_metal(workloads, bare_metal) if bare_metal else {}
-        gone = {key for key, one in picture.servers.items() if one.gone}
+        gone = {key for key, server in state.servers.items() if server.gone}
         # One that was never reported may have room held for it.
         removed = (self.workloads.keys() - workloads.keys()) | (set() if first else gone - self._gone)
         again = set(islice(self._repeats, _REPEATS))
         events: list[Schema] = [
-            *(one for name, one in nodes.items() if name in again or one != self.nodes.get(name)),
-            *(one for name, one in workloads.items() if name in again or one != self.workloads.get(name)),
+            *(node for name, node in nodes.items() if name in again or node != self.nodes.get(name)),
+            *(item for name, item in workloads.items() if name in again or item != self.workloads.get(name)),
             *(WorkloadRemoval(name=name) for name in sorted(removed)),
             *(NodeRemoval(name=name) for name in sorted(self.nodes.keys() - nodes.keys())),
         ]
         self.nodes, self.workloads, self._gone = nodes, workloads, gone
-        if not self._swept and picture.whole and picture.gap is None:
+        if not self._swept and state.complete and state.gap is None:
             self._swept = True
-            living = (picture.servers.keys() - gone) | workloads.keys()
-            sweep = [*sweep_events("workloads", living), *sweep_events("nodes", picture.services)]
+            living = (state.servers.keys() - gone) | workloads.keys()
+            sweep = [*sweep_events("workloads", living), *sweep_events("nodes", state.services)]
             return [SyncStart(), *events, *sweep, SyncFinish()]
         return [SyncStart(), *events, SyncFinish()] if first else events
 
-    def _nodes(self, picture: Picture, hosts: Mapping[str, Host]) -> dict[str, Node]:
+    def _nodes(self, state: CloudState, hosts: Mapping[str, Host]) -> dict[str, Node]:
         in_objects = self._settings.overcommit_in == "hypervisors"
         nodes = {
             name: replace(old, fault="Nova no longer lists exactly one hypervisor for it")
             for name, old in self.nodes.items()
-            if name in picture.services and name not in hosts
+            if name in state.services and name not in hosts
             if old.labels.get(keys.HYPERVISOR_TYPE) != keys.BARE_METAL
         }
         for name, host in hosts.items():
@@ -96,8 +100,8 @@ class Reports:
                 # Its zone and traits are not known to have changed, so nothing is moved or restored for them.
                 node = replace(old, fault=node.fault, ready=node.ready)
             if self._with_objects:
-                node = held_to_its_object(node, host.described is not None)
-            if node != old and (cause := _unsendable(node)):
+                node = fault_if_no_object(node, host.hypervisor_object is not None)
+            if node != old and (cause := _why_rejected(node)):
                 node = Node(
                     name=name, capacity=keys.resources_of({}), fault=f"it cannot be reported: {cause}"
                 )
@@ -105,29 +109,29 @@ class Reports:
             if (
                 old
                 or node.capacity
-                or any(one.fault for one in host.tree)
+                or any(provider.fault for provider in host.tree)
                 or host.service.status == "UNKNOWN"
             ):
                 nodes[name] = old if old == node else node
         return nodes
 
     def _servers(
-        self, picture: Picture, hosts: Mapping[str, Host], nodes: Mapping[str, Node]
+        self, state: CloudState, hosts: Mapping[str, Host], nodes: Mapping[str, Node]
     ) -> dict[str, Workload]:
-        fences = fences_of(
-            (one for one, _ in aggregates_of(picture)),
+        constraints = constraints_of(
+            (aggregate for aggregate, _ in aggregates_of(state)),
             nodes.values(),
             (host.layout for host in hosts.values()),
         )
-        self._fences = self._fences if fences == self._fences else fences
+        self._constraints = self._constraints if constraints == self._constraints else constraints
         workloads: dict[str, Workload] = {}
-        situations: dict[str, Situation] = {}
-        hosted = (name for name, server in picture.servers.items() if server.host and not server.gone)
-        members = Counter(map(picture.membership.get, hosted))
-        for name, server in picture.servers.items():
+        all_inputs: dict[str, ServerInputs] = {}
+        hosted = (name for name, server in state.servers.items() if server.host and not server.gone)
+        members = Counter(map(state.membership.get, hosted))
+        for name, server in state.servers.items():
             if server.gone:
                 continue
-            old, before = self.workloads.get(name), self._situations.get(name)
+            old, before = self.workloads.get(name), self._inputs.get(name)
             if server.host is None:
                 workloads |= {name: old} if old else {}
                 continue
@@ -136,45 +140,45 @@ class Reports:
             # While a server moves, its migration holds its allocation.
             if not allocation and before and before.server.host == server.host and (not read or read.task):
                 allocation = dict(before.allocation)
-            migrations = picture.migrations.get(name)
-            situation = situations[name] = Situation(
+            migrations = state.migrations.get(name)
+            inputs = all_inputs[name] = ServerInputs(
                 server,
                 allocation,
-                picture.groups.get(picture.membership.get(name) or ""),
+                state.groups.get(state.membership.get(name) or ""),
                 migrations,
-                picture.image_of(read) if read else None,
-                picture.domains.get(read.tenant_id) if read else None,
+                state.image_of(read) if read else None,
+                state.domains.get(read.tenant_id) if read else None,
                 nodes[server.host].labels if server.host in nodes else None,
-                self._fences,
-                doubtful_arrival(read, migrations, picture.as_of) if read and migrations else None,
+                self._constraints,
+                unconfirmed_arrival(read, migrations, state.as_of) if read and migrations else None,
                 shares_disk=server.host in hosts and hosts[server.host].shares_disk,
-                alone=members[group] == 1 if (group := picture.membership.get(name)) else False,
+                alone=members[group] == 1 if (group := state.membership.get(name)) else False,
             )
-            workloads[name] = old if old and situation == before else self._translated(situation)
-        self._situations = situations
+            workloads[name] = old if old and inputs == before else self._translated(inputs)
+        self._inputs = all_inputs
         return workloads
 
-    def _translated(self, situation: Situation) -> Workload:
+    def _translated(self, inputs: ServerInputs) -> Workload:
         try:
-            workload = workload_of(situation, older=self._settings.move_to_older_hypervisors)
-            if (cause := _unsendable(workload)) is None:
+            workload = workload_of(inputs, older=self._settings.move_to_older_hypervisors)
+            if (cause := _why_rejected(workload)) is None:
                 return workload
         except ValueError as error:
             cause = str(error)
-        server = situation.server
+        server = inputs.server
         return workload_of(
-            situation._replace(server=Unread(cause=cause[:300], id=server.id, host=server.host))
+            inputs._replace(server=Unreadable(cause=cause[:300], id=server.id, host=server.host))
         )
 
     def _leftovers(
-        self, picture: Picture, hosts: Mapping[str, Host], workloads: Mapping[str, Workload]
+        self, state: CloudState, hosts: Mapping[str, Host], workloads: Mapping[str, Workload]
     ) -> dict[str, Workload]:
         """An allocation counts once it is unexplained twice in a row, as its server may be just too new."""
-        owners = {uuid: server for server, known in picture.migrations.items() for uuid in known}
-        strangers = set()
+        owners = {uuid: server for server, known in state.migrations.items() for uuid in known}
+        unexplained = set()
         for name, host in hosts.items():
-            for consumer in (one for provider in host.tree for one in provider.allocations):
-                server = picture.servers.get(owners.get(consumer, consumer))
+            for consumer in (key for provider in host.tree for key in provider.allocations):
+                server = state.servers.get(owners.get(consumer, consumer))
                 workload = workloads.get(server.id or "") if server else None
                 here = workload and workload.node == name
                 working = isinstance(server, Server) and not server.gone and (server.task or not server.host)
@@ -182,11 +186,11 @@ class Reports:
                 # A migration holds the room that its server is charged until it has left. The room that a
                 # server is on its way to is held by its move, or by Nova's request.
                 if not (here and busy if consumer in owners else here or busy):
-                    strangers.add((name, consumer))
+                    unexplained.add((name, consumer))
         amounts: dict[str, Counter[str]] = {}
-        for name, consumer in strangers if self._strangers is None else strangers & self._strangers:
+        for name, consumer in unexplained if self._unexplained is None else unexplained & self._unexplained:
             amounts.setdefault(name, Counter()).update(hosts[name].allocation(consumer))
-        self._strangers = strangers
+        self._unexplained = unexplained
         return {
             LEFTOVER + name: Workload(
                 name=LEFTOVER + name, node=name, requests=keys.resources_of(held), daemon=True, ballast=True
@@ -195,7 +199,7 @@ class Reports:
         }
 
 
-def _unsendable(report: Node | Workload) -> str | None:
+def _why_rejected(report: Node | Workload) -> str | None:
     """Why the ledger would reject it, and so go on with what it had."""
     try:
         limits.check(report, written := encode(report), spare=1024)

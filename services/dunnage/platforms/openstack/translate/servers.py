@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.base.payloads import Image, Migration, Server, ServerGroup, Unread
+from dunnage.platforms.openstack.base.payloads import Image, Migration, Server, ServerGroup, Unreadable
 from dunnage.platforms.openstack.translate import demands, flavors
-from dunnage.platforms.openstack.translate.migration_constraints import Fences, Needs, move_rules
+from dunnage.platforms.openstack.translate.migration_constraints import (
+    MigrationConstraints,
+    Needs,
+    move_rules,
+)
 from dunnage_schemas.model import Group, PastMove, Workload
 from dunnage_schemas.quantities import Resources
 
@@ -26,19 +30,19 @@ OPT_OUT = "dunnage:migratable"
 _DETAIL_CHARACTERS = 16_000
 
 
-class Situation(NamedTuple):
+class ServerInputs(NamedTuple):
     """All that a server's workload is made from."""
 
-    server: Server | Unread
+    server: Server | Unreadable
     # By resource class: what Placement has for it on its host.
     allocation: Mapping[str, int]
-    group: ServerGroup | Unread | None
+    group: ServerGroup | Unreadable | None
     migrations: Mapping[str, Migration] | None
     image: Mapping[str, Any] | None
     domain: str | None
     # None where its host is not a node.
     host_labels: Mapping[str, str] | None
-    fences: Fences
+    constraints: MigrationConstraints
     arrival: Migration | None = None
     # Whether its host can take disk from a sharing provider, whose allocations are not read.
     shares_disk: bool = False
@@ -46,7 +50,9 @@ class Situation(NamedTuple):
     alone: bool = False
 
 
-def doubtful_arrival(server: Server, migrations: Mapping[str, Migration], now: datetime) -> Migration | None:
+def unconfirmed_arrival(
+    server: Server, migrations: Mapping[str, Migration], now: datetime
+) -> Migration | None:
     """The live migration that brought a server to its host, if it failed or is still under way.
 
     Nova names the new host before its last steps, which can still fail.
@@ -61,40 +67,40 @@ def _age(migration: Migration) -> tuple[datetime, int]:
     return migration.created_at, migration.id
 
 
-def workload_of(situation: Situation, *, older: bool = False) -> Workload:
+def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
     """For a server that has a host. With `older`, it may be moved to an older hypervisor."""
-    server, labels = situation.server, situation.host_labels or {}
+    server, labels = inputs.server, inputs.host_labels or {}
     assert server.id is not None
-    if isinstance(server, Unread):
+    if isinstance(server, Unreadable):
         return Workload(
             name=server.id,
             node=server.host,
-            requests=keys.resources_of(situation.allocation),
-            group=_group(situation.group),
+            requests=keys.resources_of(inputs.allocation),
+            group=_group(inputs.group),
             blocked=f"Nova's record of it cannot be read: {server.cause}",
         )
     sizes, specs = server.flavor, server.flavor.extra_specs or {}
     flavor = flavors.Flavor(sizes.vcpus, sizes.ram, sizes.disk, sizes.ephemeral, sizes.swap or 0, specs)
-    properties = server.image_properties(situation.image)
+    properties = server.image_properties(inputs.image)
     # A server that shows an image may still boot from one of its volumes, and only Placement can tell.
     volume_backed = bool(server.volumes) or not isinstance(server.image, Image)
     workload = demands.server_workload(
         server.id,
         flavor,
         project=server.tenant_id,
-        domain=situation.domain,
+        domain=inputs.domain,
         # Even one that is not pinned stays, since its volumes and networks may not reach another zone.
         zone=labels.get(keys.ZONE) or server.pinned_availability_zone,
         image_properties=properties,
         volume_backed=volume_backed,
-        group=_group(situation.group),
+        group=_group(inputs.group),
     )
-    pinned = why_pinned(server, situation.image) or _why_held(server, situation)
+    pinned = why_pinned(server, inputs.image) or _why_held(server, inputs)
     workload = replace(
         workload,
         node=server.host,
-        requests=_requests(workload.requests, situation),
-        labels=workload.labels | ({keys.DOMAIN: ""} if situation.domain is None else {}),
+        requests=_requests(workload.requests, inputs),
+        labels=workload.labels | ({keys.DOMAIN: ""} if inputs.domain is None else {}),
         # The rule for its layout of providers keeps to the others.
         forbidden_traits=tuple(sorted(set(workload.forbidden_traits).difference(keys.nested_traits(labels)))),
         created_at=server.created,
@@ -102,12 +108,12 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
         migrating=server.task in _LEAVING,
         ending=server.task == "deleting",
         pinned=pinned,
-        blocked=_blocked(server, situation.group),
+        blocked=_blocked(server, inputs.group),
         fault=fault_of(server),
-        past_moves=_past_moves((situation.migrations or {}).values()),
+        past_moves=_past_moves((inputs.migrations or {}).values()),
         details=_details(server, properties),
     )
-    if (arrival := situation.arrival) and not workload.fault:
+    if (arrival := inputs.arrival) and not workload.fault:
         if arrival.failed:
             workload = replace(workload, fault=f"Nova's migration ended as {arrival.status}")
         else:
@@ -115,7 +121,7 @@ def workload_of(situation: Situation, *, older: bool = False) -> Workload:
     pinning = keys.DEDICATED_CPU in workload.requests or not flavors.may_fall_back(specs, properties)
     groups = flavors.request_groups(flavor, properties, volume_backed=True, pinning=pinning)
     needs = Needs(specs, groups, flavors.huge_page_size(specs, properties))
-    rules = move_rules(situation.fences, workload, needs, labels, older=older)
+    rules = move_rules(inputs.constraints, workload, needs, labels, older=older)
     return replace(workload, node_affinity=(*workload.node_affinity, *rules))
 
 
@@ -138,16 +144,16 @@ def why_pinned(server: Server, in_glance: Mapping[str, Any] | None = None) -> st
     return next((f"its flavor has {key}" for key in _FIXED if key in specs), None)
 
 
-def _why_held(server: Server, situation: Situation) -> str | None:
+def _why_held(server: Server, inputs: ServerInputs) -> str | None:
     """Why Nova's scheduler would give a server no host that Dunnage would move it to, if so."""
-    labels, group = situation.host_labels, situation.group
+    labels, group = inputs.host_labels, inputs.group
     if labels is None:
         return "its host is not a node"
-    if situation.alone and isinstance(group, ServerGroup) and group.policy == "affinity":
+    if inputs.alone and isinstance(group, ServerGroup) and group.policy == "affinity":
         return "it is the only member of an affinity group, and Nova keeps such a group on its host"
     zone = server.pinned_availability_zone
     # Nova enforces a zone by its aggregates, and the default zone has none.
-    zones = (aggregate.metadata.get("availability_zone") for aggregate in situation.fences.aggregates)
+    zones = (aggregate.metadata.get("availability_zone") for aggregate in inputs.constraints.aggregates)
     if zone and zone != labels.get(keys.ZONE, zone) and zone in zones:
         return f"it is in the zone {labels[keys.ZONE]:.100}, and Nova would move it only to {zone:.100}"
     return None
@@ -159,24 +165,24 @@ def fault_of(server: Server) -> str | None:
     return f"its status is ERROR: {server.fault.message:.300}" if server.fault else "its status is ERROR"
 
 
-def _requests(asked: Resources, situation: Situation) -> Resources:
+def _requests(asked: Resources, inputs: ServerInputs) -> Resources:
     """Placement knows of ports and devices too, but not here of a disk that a sharing provider holds."""
-    if not (allocation := situation.allocation):
+    if not (allocation := inputs.allocation):
         return asked
-    disk = {"disk": asked["disk"]} if "disk" in asked and situation.shares_disk else {}
+    disk = {"disk": asked["disk"]} if "disk" in asked and inputs.shares_disk else {}
     return Resources(disk | dict(keys.resources_of(allocation).items()))
 
 
-def _group(group: ServerGroup | Unread | None) -> Group | None:
+def _group(group: ServerGroup | Unreadable | None) -> Group | None:
     return (
         demands.server_group(group.id, group.policy, group.rules) if isinstance(group, ServerGroup) else None
     )
 
 
-def _blocked(server: Server, group: ServerGroup | Unread | None) -> str | None:
+def _blocked(server: Server, group: ServerGroup | Unreadable | None) -> str | None:
     if server.flavor.extra_specs is None:
         return "Nova's policy hides its flavor's extra specs from Dunnage"
-    if isinstance(group, Unread):
+    if isinstance(group, Unreadable):
         return f"its server group cannot be read: {group.cause}"
     if group and group.policy and _group(group) is None:
         return f"its server group has the unknown policy {group.policy:.100}"
@@ -185,10 +191,10 @@ def _blocked(server: Server, group: ServerGroup | Unread | None) -> str | None:
 
 def _past_moves(migrations: Iterable[Migration]) -> tuple[PastMove, ...]:
     moves = [
-        PastMove(source=one.source_compute, to=one.dest_compute)
-        for one in sorted(migrations, key=_age)
-        if one.status in _ARRIVED and one.source_compute and one.dest_compute
-        if one.source_compute != one.dest_compute
+        PastMove(source=migration.source_compute, to=migration.dest_compute)
+        for migration in sorted(migrations, key=_age)
+        if migration.status in _ARRIVED and migration.source_compute and migration.dest_compute
+        if migration.source_compute != migration.dest_compute
     ]
     return tuple(moves[-_MOVES_KEPT:])
 

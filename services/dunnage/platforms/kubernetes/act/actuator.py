@@ -1,0 +1,89 @@
+"""Binds, evicts and migrates pods, each by its uid.
+
+An answer that leaves open whether a call took effect is raised, so the room stays reserved and the call is
+repeated. Only a refusal that the pod itself bears out is reported as a failure.
+"""
+
+from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
+from dunnage.platforms.kubernetes.act.replacer import detach, evict
+from dunnage.platforms.kubernetes.base.kinds import PODS
+from dunnage.platforms.kubernetes.base.wire import Pod
+from dunnage.platforms.kubernetes.client.api import Api, ApiError
+from dunnage.platforms.kubernetes.neonvm.approvals import approve
+from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
+from dunnage.platforms.kubernetes.translate import neon
+from dunnage.platforms.kubernetes.translate.detachment import detachment_of
+from dunnage.runtime.fleet.ports import Events, NotYet
+from dunnage_schemas.inbound import MoveFinish, PlacementFailure
+from dunnage_schemas.records import Move, WorkloadRecord
+
+
+class ClusterActuator:
+    def __init__(self, api: Api, recorder: EventRecorder) -> None:
+        self._api, self._recorder, self._migrations = api, recorder, Migrations(api)
+
+    async def place(self, workload: WorkloadRecord) -> Events:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": workload.name.rpartition("/")[2], "uid": workload.uid},
+            "target": {"kind": "Node", "name": workload.node},
+        }
+        try:
+            await self._api.call("POST", PODS.path(workload.name, "binding"), binding)
+        except ApiError as error:
+            if error.is_transient:
+                raise
+            pod = await self._api.pod_of(workload)
+            if pod and pod.spec.node_name:
+                return []
+            if pod:
+                await self._recorder.record(
+                    workload, "FailedScheduling", f"Binding to {workload.node} failed: {error}"
+                )
+            return [PlacementFailure(workload=workload.name, node=workload.node, reason=str(error))]
+        self._recorder.record_later(
+            workload, "Scheduled", f"Successfully assigned {workload.name} to {workload.node}"
+        )
+        return []
+
+    async def grant(self, workload: WorkloadRecord) -> Events:
+        """Only a VM has a step, and its lineage is its VirtualMachine."""
+        return await approve(self._api, workload.lineage, workload) if workload.lineage else []
+
+    async def move(self, move: Move, workload: WorkloadRecord) -> Events:
+        if workload.lineage is None:
+            return [MoveFinish(id=move.id, outcome="failed", reason="it is not a pod of the cluster")]
+        if (pod := await self._movable_pod(workload)) is None:
+            return []
+        try:
+            if machine := neon.machine_of(pod):
+                if workload.held is not None:
+                    # The target pod is made with the approval of that moment, and gets no more room later.
+                    raise NotYet("its last grant is not confirmed")
+                await self._migrations.create(pod, machine, move.id)
+            elif not move.starts_first:
+                await evict(self._api, pod)
+            elif not await detach(self._api, pod, move):
+                return [MoveFinish(id=move.id, outcome="failed", reason="it is no longer a Deployment's pod")]
+        except ApiError as error:
+            if error.status == 429 or (error.status == 409 and move.starts_first):
+                raise NotYet(str(error)) from None
+            if error.is_transient and neon.machine_of(pod):
+                raise
+            if await self._movable_pod(workload):
+                if error.is_transient:
+                    # The answer may never change, and a successor that comes late can do without its room.
+                    raise NotYet(str(error)) from None
+                return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
+        else:
+            await self._recorder.record(
+                workload, "Moving", f"Moving from {move.source} to {move.to}: {move.reason}"
+            )
+        return []
+
+    async def _movable_pod(self, workload: WorkloadRecord) -> Pod | None:
+        pod = await self._api.pod_of(workload)
+        if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) or detachment_of(pod):
+            return None
+        return pod

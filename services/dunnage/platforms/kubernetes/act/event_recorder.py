@@ -1,0 +1,80 @@
+"""Writes events about pods. One that is lost is no reason to do anything again.
+
+An event costs the API server as much as a binding does. So those that only say that all went well wait for a
+pause in the bindings, though never for long.
+"""
+
+import asyncio
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from dunnage.platforms.kubernetes.base.kinds import EVENTS
+from dunnage.platforms.kubernetes.client.api import Api
+from dunnage.runtime.base.tasks import Interrupted, end, now
+from dunnage.runtime.base.telemetry import log
+from dunnage_schemas.records import WorkloadRecord
+
+_PAUSE_SECONDS = 0.2
+_MAX_WAIT_SECONDS = 30.0
+_MAX_WAITING = 50_000
+_AT_ONCE = 16
+_CLOSING_SECONDS = 2.0
+
+
+def timestamp() -> str:
+    return f"{now():%Y-%m-%dT%H:%M:%SZ}"
+
+
+class EventRecorder:
+    def __init__(self, api: Api, scheduler_name: str) -> None:
+        self._api, self._scheduler_name = api, scheduler_name
+        # Each with when it came, oldest first.
+        self._waiting: deque[tuple[float, WorkloadRecord, str, str, str]] = deque(maxlen=_MAX_WAITING)
+        self._writer: asyncio.Task[None] | None = None
+
+    async def record(
+        self, workload: WorkloadRecord, reason: str, message: str, at: str | None = None
+    ) -> None:
+        namespace, _, name = workload.name.partition("/")
+        event: dict[str, Any] = {
+            "metadata": {"generateName": f"{name[:50].rstrip('.-')}-"},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "namespace": namespace,
+                "name": name,
+                "uid": workload.uid,
+            },
+            "type": "Warning" if reason.startswith("Failed") else "Normal",
+            "reason": reason,
+            "message": message[:1024],
+            "source": {"component": self._scheduler_name},
+            "reportingComponent": self._scheduler_name,
+            "count": 1,
+            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), at or timestamp()),
+        }
+        try:
+            await self._api.call("POST", EVENTS.path(f"{namespace}/"), event)
+        except Interrupted as error:
+            log.warning("an event was not written", about=workload.name, cause=str(error))
+
+    def record_later(self, workload: WorkloadRecord, reason: str, message: str) -> None:
+        self._waiting.append((monotonic(), workload, reason, message, timestamp()))
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+
+    async def close(self) -> None:
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=_CLOSING_SECONDS)
+            await end(self._writer)
+
+    async def _write(self) -> None:
+        waiting = self._waiting
+        while waiting:
+            due = min(waiting[-1][0] + _PAUSE_SECONDS, waiting[0][0] + _MAX_WAIT_SECONDS)
+            if (early := due - monotonic()) > 0:
+                await asyncio.sleep(early)
+            else:
+                some = [waiting.popleft() for _ in range(min(_AT_ONCE, len(waiting)))]
+                await asyncio.gather(*(self.record(*entry[1:]) for entry in some))

@@ -1,0 +1,57 @@
+"""Shows decisions in the cluster: labels and taints on nodes, and events and conditions on pods."""
+
+from typing import Any
+
+from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder, timestamp
+from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
+from dunnage.platforms.kubernetes.base.wire import Node, Pod
+from dunnage.platforms.kubernetes.client.api import STRATEGIC, Api
+from dunnage.platforms.kubernetes.client.retry_on_conflict import retry_on_conflict
+from dunnage.platforms.kubernetes.translate import marks
+from dunnage.runtime.fleet.ports import Events
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
+
+_NO_PREEMPTION = "Dunnage has no preemption, so it evicts no pod of lower priority to make room"
+
+
+class ClusterMarker:
+    def __init__(self, api: Api, recorder: EventRecorder) -> None:
+        self._api, self._recorder = api, recorder
+
+    async def mark(self, node: NodeRecord) -> Events:
+        def patch(found: Node) -> dict[str, Any] | None:
+            if found.metadata.uid != node.uid:
+                return None
+            groups = marks.our_groups(found, node.shows.marks)
+            return marks.patch_for(found, groups, node.marks, closed=node.drain is not None)
+
+        await retry_on_conflict(self._api, NODES, node.name, patch)
+        return []
+
+    async def explain(self, workload: WorkloadRecord) -> Events:
+        """A gated pod is left alone: the API server says that on it."""
+        message = workload.reason if workload.blocked else f"{workload.reason}. {_NO_PREEMPTION}."
+
+        def patch(pod: Pod) -> dict[str, Any] | None:
+            shown = next(
+                (condition for condition in pod.status.conditions if condition.type == "PodScheduled"), None
+            )
+            if pod.metadata.uid != workload.uid or pod.spec.node_name or pod.spec.scheduling_gates:
+                return None
+            if shown and shown.message == message:
+                return None
+            condition = {
+                "type": "PodScheduled",
+                "status": "False",
+                "reason": "Unschedulable",
+                "message": message,
+            }
+            since = {} if shown and shown.status == "False" else {"lastTransitionTime": timestamp()}
+            version = {"resourceVersion": pod.metadata.resource_version}
+            return {"metadata": version, "status": {"conditions": [condition | since]}}
+
+        if "/" in workload.name and await retry_on_conflict(
+            self._api, PODS, workload.name, patch, "status", STRATEGIC
+        ):
+            await self._recorder.record(workload, "FailedScheduling", message or "")
+        return []

@@ -1,0 +1,104 @@
+"""The kinds of object that Dunnage reads, where they are served, and how one is decoded."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from dunnage.platforms.kubernetes.base import wire
+from dunnage.platforms.kubernetes.base.wire import Metadata, Object, Unreadable
+
+W = TypeVar("W", bound=Object, covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Kind(Generic[W]):
+    name: str
+    # The group and version, as in an object's `apiVersion`.
+    api: str
+    plural: str
+    shape: type[W]
+    # A cluster need not have it, and Dunnage need not be allowed to read it.
+    optional: bool = False
+    field_selector: str = ""
+
+    def path(self, key: str = "", subresource: str = "") -> str:
+        """The path of all its objects, of those of `namespace/`, or of one, and perhaps of a subresource."""
+        namespace, _, name = key.rpartition("/")
+        parts = [*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource]
+        root = "/apis" if "/" in self.api else "/api"
+        return "/".join([root, self.api, *(quote(part, safe="") for part in parts if part)])
+
+    def decode(self, payload: bytes | msgspec.Raw) -> W | Unreadable:
+        """Text stands for a number or a boolean, as YAML gives it, and null for an absent field."""
+        try:
+            return msgspec.json.decode(payload, type=self.shape)
+        except msgspec.ValidationError:
+            tree = _without_nulls(msgspec.json.decode(payload))
+        try:
+            return msgspec.convert(tree, self.shape, strict=False)
+        except msgspec.ValidationError as error:
+            return _unreadable(tree, str(error))
+
+
+def _without_nulls(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _without_nulls(value) for key, value in tree.items() if value is not None}
+    return [_without_nulls(item) for item in tree] if isinstance(tree, list) else tree
+
+
+def _unreadable(tree: Any, cause: str) -> Unreadable:
+    def text(section: str, key: str) -> str:
+        part = tree.get(section) if isinstance(tree, dict) else None
+        return str(part.get(key, "")) if isinstance(part, dict) else ""
+
+    try:
+        metadata = msgspec.convert(tree["metadata"], Metadata, strict=False)
+    except (msgspec.ValidationError, KeyError, TypeError):
+        metadata = Metadata(
+            name=text("metadata", "name"),
+            namespace=text("metadata", "namespace"),
+            uid=text("metadata", "uid"),
+            resource_version=text("metadata", "resourceVersion"),
+        )
+    node, scheduler = text("spec", "nodeName"), text("spec", "schedulerName")
+    return Unreadable(metadata=metadata, cause=cause, node_name=node, scheduler_name=scheduler)
+
+
+NODES = Kind("Node", "v1", "nodes", wire.Node)
+PODS = Kind("Pod", "v1", "pods", wire.Pod, field_selector="status.phase!=Succeeded")
+NAMESPACES = Kind("Namespace", "v1", "namespaces", Object)
+CLAIMS = Kind("PersistentVolumeClaim", "v1", "persistentvolumeclaims", wire.Claim)
+VOLUMES = Kind("PersistentVolume", "v1", "persistentvolumes", wire.Volume)
+CSI_NODES = Kind("CSINode", "storage.k8s.io/v1", "csinodes", wire.CsiNode)
+BUDGETS = Kind("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets", wire.Budget, optional=True)
+DEPLOYMENTS = Kind("Deployment", "apps/v1", "deployments", wire.Replicated, optional=True)
+REPLICA_SETS = Kind("ReplicaSet", "apps/v1", "replicasets", wire.Replicated, optional=True)
+STATEFUL_SETS = Kind("StatefulSet", "apps/v1", "statefulsets", wire.Replicated, optional=True)
+SERVICES = Kind("Service", "v1", "services", wire.Service, optional=True)
+QUOTAS = Kind("ResourceQuota", "v1", "resourcequotas", wire.Quota, optional=True)
+GROUPS = Kind(
+    "NodeAssignmentGroup", "assignments.kube-valet.io/v1alpha1", "nodeassignmentgroups", wire.Custom, True
+)
+MIGRATIONS = Kind("VirtualMachineMigration", "vm.neon.tech/v1", "virtualmachinemigrations", wire.Custom, True)
+MACHINES = Kind("VirtualMachine", "vm.neon.tech/v1", "virtualmachines", wire.Machine, optional=True)
+EVENTS = Kind("Event", "v1", "events", Object)
+
+WATCHED: tuple[Kind[Object], ...] = (
+    NODES,
+    PODS,
+    NAMESPACES,
+    CLAIMS,
+    VOLUMES,
+    CSI_NODES,
+    BUDGETS,
+    DEPLOYMENTS,
+    REPLICA_SETS,
+    STATEFUL_SETS,
+    SERVICES,
+    QUOTAS,
+    GROUPS,
+    MIGRATIONS,
+    MACHINES,
+)

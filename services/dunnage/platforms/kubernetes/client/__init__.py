@@ -1,0 +1,1 @@
+"""The calls to an API server. It may import `access` and `base`."""

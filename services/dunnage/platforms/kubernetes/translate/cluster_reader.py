@@ -1,0 +1,46 @@
+"""What the translation of a pod or node may ask about the rest of its cluster."""
+
+from collections.abc import Callable, Hashable, Iterable
+from datetime import datetime
+from typing import Protocol, TypeVar
+
+from dunnage.platforms.kubernetes.base.kinds import Kind
+from dunnage.platforms.kubernetes.base.wire import Object, Pod
+
+W = TypeVar("W", bound=Object)
+A = TypeVar("A")
+
+
+class ClusterReader(Protocol):
+    def find(self, kind: Kind[W], key: str) -> W | None:
+        """Raises `ValueError` if the object is there and cannot be read."""
+
+    def find_readable(self, kind: Kind[W], key: str) -> W | None:
+        """Like `find`, but an object that cannot be read counts as absent."""
+
+    def knows(self, kind: Kind[Object]) -> bool:
+        """Whether the kind was listed at all."""
+
+    def cached(self, query: Callable[..., A], *arguments: Hashable) -> A:
+        """The result of `question(surroundings, *arguments)`.
+
+        The asker is translated again only when that result changes, however often the objects behind it do.
+        """
+
+    def is_before(self, moment: datetime) -> bool:
+        """Whether the moment is yet to come. The asker is translated again when it has."""
+
+    def selecting(self, kind: Kind[Object], pod: Pod) -> Iterable[str]:
+        """The keys of the Services or budgets whose selector asks only for label values that a pod has."""
+
+    def quotas(self, namespace: str) -> Iterable[str]:
+        """The keys of a namespace's resource quotas."""
+
+    def is_shared(self, claim: str) -> bool:
+        """Whether several pods name a volume claim."""
+
+    def has_migration_target(self, machine: str) -> bool:
+        """Whether a pod has been made for a VirtualMachine to migrate to."""
+
+    def limited_drivers(self) -> Iterable[str]:
+        """The storage drivers whose volumes some node can attach only so many of."""

@@ -1,0 +1,4 @@
+"""Follows a cluster, and reports what changes in it.
+
+It may import every folder of this platform but `act`.
+"""

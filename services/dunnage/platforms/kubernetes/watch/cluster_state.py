@@ -1,0 +1,219 @@
+"""A cluster as Dunnage sees it, and the events that tell what has changed in that.
+
+An object that cannot be translated is reported, and stood in for on the safe side: it is never placed or
+moved, and its node takes nothing new.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from dunnage.engine.model.indexes import Index
+from dunnage.platforms.kubernetes.base.kinds import GROUPS, MIGRATIONS, NODES, PODS, Kind
+from dunnage.platforms.kubernetes.base.settings import KubernetesSettings
+from dunnage.platforms.kubernetes.base.wire import Custom, Object, Pod, Unreadable
+from dunnage.platforms.kubernetes.translate import groups, neon, nodes, pods
+from dunnage.platforms.kubernetes.translate.identity import identity
+from dunnage.platforms.kubernetes.watch.startup_taints import StartupTaints
+from dunnage.platforms.kubernetes.watch.store import Store
+from dunnage_schemas import limits
+from dunnage_schemas.base import Schema
+from dunnage_schemas.codec import decode, encode
+from dunnage_schemas.constraints import NAME_KEY
+from dunnage_schemas.inbound import NodeRemoval, WorkloadRemoval
+from dunnage_schemas.model import Node, Workload
+from dunnage_schemas.policy import AssignmentGroup, PolicyExtension
+
+W = TypeVar("W", bound=Object)
+R = TypeVar("R", bound=Schema)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterOptions:
+    """What Dunnage is to this cluster."""
+
+    settings: KubernetesSettings = field(default_factory=KubernetesSettings)
+    # It takes every pod for its own, whatever scheduler that names.
+    sole_scheduler: bool = False
+    scheduling: bool = False
+    # It looks after the NodeAssignmentGroups, and so owns their marks, whoever wrote them.
+    marking: bool = False
+    # The prefixes of the node annotations that a pool provider needs.
+    annotated: tuple[str, ...] = ()
+
+
+class ClusterState:
+    def __init__(self, options: ClusterOptions, warn: Callable[[str], None]) -> None:
+        self.store, self.options = Store(), options
+        # As last reported. A group that has turned bad stays as it last was.
+        self.nodes: dict[str, Node] = {}
+        self.workloads: dict[str, Workload] = {}
+        self.groups: dict[str, AssignmentGroup] = {}
+        # Why objects cannot be translated, by kind and key.
+        self.faults: dict[tuple[Kind[Any], str], str] = {}
+        # Our VMs' runner pods that have had no approval yet.
+        self.unapproved: dict[str, Pod] = {}
+        # The newest version that has been heard of for a kind.
+        self.versions: dict[Kind[Any], int | None] = {}
+        self.startup_taints = StartupTaints()
+        self._warn = warn
+        self._unreadable_pods = Index[str]()
+        self._taken_over: set[str] = set()
+        self._extensions: dict[str, PolicyExtension] = {}
+
+    def events(self) -> list[Schema]:
+        """What differs from the last time. A node that had a fault opens only after its pods are told."""
+        self.store.catch_up()
+        self.store.dirty[NODES].update(dict.fromkeys(self.startup_taints.due()))
+        faulty = {name for name in self._unreadable_pods if name in self.nodes}
+        policies = list(self._policy_extensions())
+        failures = [
+            neon.failure_of(migration)
+            for _, migration in self._changed(MIGRATIONS)
+            if isinstance(migration, Custom)
+        ]
+        rejections = {removal.name: removal for removal in self._rejections()}
+        workloads = [
+            event
+            for key, pod in self._changed(PODS)
+            if (event := self._pod(key, pod))
+            and not (key in rejections and isinstance(event, WorkloadRemoval))
+        ]
+        node_events = list(filter(None, (self._node(key, node) for key, node in self._changed(NODES))))
+        repaired = {
+            event.name
+            for event in node_events
+            if event.name in faulty and event.name not in self._unreadable_pods
+        }
+        for dirty in self.store.dirty.values():
+            dirty.clear()
+        return [
+            *policies,
+            *(event for event in node_events if event.name not in repaired),
+            *filter(None, failures),
+            *rejections.values(),
+            *workloads,
+            *(event for event in node_events if event.name in repaired),
+        ]
+
+    def _rejections(self) -> Iterator[WorkloadRemoval]:
+        """A rejection counts only if the pod was reported alive, since failed pods stay listed for long."""
+        rejected, self.store.rejected = self.store.rejected, []
+        for pod in rejected:
+            old = self.workloads.get(pod.key)
+            if old and old.uid == pod.metadata.uid:
+                yield WorkloadRemoval(
+                    **identity(pod), rejected_by=pod.spec.node_name, reason=pods.rejection_of(pod)
+                )
+
+    def _changed(self, kind: Kind[W]) -> list[tuple[str, W | Unreadable | None]]:
+        return [(key, self.store.of(kind).get(key)) for key in self.store.dirty.get(kind, ())]
+
+    def _translated(
+        self, kind: Kind[W], key: str, source: W | Unreadable | None, translate: Callable[[W], R]
+    ) -> R | None:
+        """None if the object is gone, or if it has an entry in `faults`."""
+        result, cause = None, source.cause if isinstance(source, Unreadable) else None
+        if source is not None and not isinstance(source, Unreadable):
+            try:
+                result = translate(source)
+                # The ledger would set aside what breaks the schema's limits, and so not count it.
+                limits.check(result, payload := encode(result), spare=2048)
+                decode(payload, type(result))
+            except (ValueError, TypeError, AttributeError) as error:
+                result, cause = None, str(error)[:500]
+        if cause is None:
+            self.faults.pop((kind, key), None)
+        elif self.faults.get((kind, key)) != cause:
+            self.faults[kind, key] = cause
+            self._warn(f"the {kind.name} {key} cannot be translated: {cause}")
+        return result
+
+    def _policy_extensions(self) -> Iterator[PolicyExtension]:
+        for key, source in self._changed(GROUPS):
+            group = self._translated(GROUPS, key, source, groups.group_of)
+            if source is None or source.metadata.deletion_timestamp:
+                self.groups.pop(key, None)
+            elif group:
+                self.groups[key] = group
+        sources = self.store.of(GROUPS).items()
+        taken_over = {key for key, source in sources if self.options.marking or groups.is_managed(source)}
+        if taken_over != self._taken_over:
+            self._taken_over = taken_over
+            self.store.dirty[NODES].update(dict.fromkeys(self.store.of(NODES)))
+        extensions = [
+            PolicyExtension(
+                source="kubernetes",
+                spread_over=("topology.kubernetes.io/zone", NAME_KEY),
+                template_defaults=nodes.template_defaults(self.store),
+            )
+        ]
+        if self.store.knows(GROUPS):
+            in_order = tuple(group for _, group in sorted(self.groups.items()))
+            extensions.append(PolicyExtension(source=GROUPS.plural, assignment_groups=in_order))
+        for extension in extensions:
+            if self._extensions.get(extension.source) != extension:
+                self._extensions[extension.source] = extension
+                yield extension
+
+    def _pod(self, key: str, pod: Pod | Unreadable | None) -> Workload | WorkloadRemoval | None:
+        settings, old = self.options.settings, self.workloads.get(key)
+        if old and old.node and (PODS, key) in self.faults:
+            self._mark_unreadable(old.node, key, False)
+        self.unapproved.pop(key, None)
+        pod = pod if pod and pods.takes_room(pod) else None
+        foreign = bool(
+            pod
+            and not self.options.sole_scheduler
+            and pods.scheduler_name(pod) not in settings.scheduler_names
+        )
+        ballast = key.partition("/")[0] in settings.ignored_namespaces
+        with self.store.translating(PODS, key):
+            new = self._translated(
+                PODS,
+                key,
+                pod,
+                lambda pod: pods.workload_of(pod, self.store, foreign=foreign, ballast=ballast),
+            )
+        if pod is None:
+            self.workloads.pop(key, None)
+            return WorkloadRemoval(name=key, uid=old.uid, version=self.versions.get(PODS)) if old else None
+        if new is None:
+            new = pods.unreadable_workload(pod, self.faults[PODS, key], foreign=foreign)
+            if new.node:
+                self._mark_unreadable(new.node, key, True)
+        elif isinstance(pod, Pod) and not foreign and neon.machine_of(pod) and neon.awaits_approval(pod):
+            self.unapproved[key] = pod
+        self.workloads[key] = new
+        return None if old and replace(old, version=new.version) == new else new
+
+    def _mark_unreadable(self, node: str, pod: str, unreadable: bool) -> None:
+        self._unreadable_pods.file(node, pod, unreadable)
+        self.store.dirty[NODES][node] = None
+
+    def _node(self, key: str, node: Any) -> Node | NodeRemoval | None:
+        options, old = self.options, self.nodes.pop(key, None)
+        with self.store.translating(NODES, key):
+            new = self._translated(
+                NODES,
+                key,
+                node,
+                lambda node: nodes.node_of(
+                    node,
+                    self.store,
+                    taken_over=self._taken_over,
+                    pool_label=options.settings.pool_label,
+                    annotated=options.annotated,
+                ),
+            )
+        if node is None:
+            self.startup_taints.forget(key)
+            return NodeRemoval(name=key, uid=old.uid, version=self.versions.get(NODES)) if old else None
+        if new is None:
+            new = nodes.unreadable_node(node, f"it could not be read: {self.faults[NODES, key]}")
+        elif pod := min(self._unreadable_pods.of(key), default=None):
+            new = replace(new, fault=f"its pod {pod} could not be read: {self.faults[PODS, pod]}")
+        new = self.nodes[key] = self.startup_taints.as_reported(old, new)
+        return None if old and replace(old, version=new.version) == new else new

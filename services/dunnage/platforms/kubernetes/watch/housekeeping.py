@@ -1,0 +1,101 @@
+"""The writes that follow from the cluster alone, and need no decision.
+
+These are a group's finalizers and status, a VM's first approval, and deleting migrations that are spent.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from functools import partial
+from math import inf
+
+from dunnage.platforms.kubernetes.base.kinds import GROUPS, MIGRATIONS
+from dunnage.platforms.kubernetes.base.wire import Custom
+from dunnage.platforms.kubernetes.client.api import Api, ApiError
+from dunnage.platforms.kubernetes.neonvm.approvals import approve_first
+from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
+from dunnage.platforms.kubernetes.translate import groups, neon
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
+from dunnage.runtime.base.tasks import Interrupted, wait
+from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.fleet.ports import NotYet
+from dunnage_schemas.codec import encode
+
+# Its key changes whenever the call would ask for something else.
+Write = tuple[Hashable, Callable[[], Awaitable[object]]]
+_RETRY_SECONDS = 2.0
+_MAX_RETRY_SECONDS = 30.0
+
+
+class Housekeeper:
+    def __init__(self, api: Api, state: ClusterState) -> None:
+        self._api, self._state = api, state
+        self._migrations = Migrations(api)
+        self._for_groups: list[Write] = []
+        self._wanted: dict[Hashable, Callable[[], Awaitable[object]]] = {}
+        # For each chore that has been tried: when it is due again, and how long that is after the last try.
+        self._tried: dict[Hashable, tuple[float, float]] = {}
+        self._due = asyncio.Event()
+
+    def update(self, *, groups: bool) -> None:
+        """Call when all of the picture is published. `groups` says whether nodes or groups have changed."""
+        if groups:
+            self._for_groups = list(self._group_writes())
+        self._wanted = dict([*self._for_groups, *self._machine_writes()])
+        self._tried = {key: tried for key, tried in self._tried.items() if key in self._wanted}
+        if len(self._tried) < len(self._wanted):
+            self._due.set()
+
+    async def run(self) -> None:
+        clock = asyncio.get_running_loop().time
+        while True:
+            await wait(self._due, _RETRY_SECONDS)
+            self._due.clear()
+            for key in list(self._wanted):
+                due_at, pause = self._tried.get(key, (0.0, 0.0))
+                if key in self._wanted and due_at <= clock():
+                    done = await _succeeds(self._wanted[key])
+                    pause = inf if done else min(pause + _RETRY_SECONDS, _MAX_RETRY_SECONDS)
+                    self._tried[key] = clock() + pause, pause
+
+    def _group_writes(self) -> Iterator[Write]:
+        state = self._state
+        for name, source in state.store.of(GROUPS).items():
+            group, nodes = state.groups.get(name), state.nodes.values()
+            patches = {}
+            if state.options.marking and not source.metadata.deletion_timestamp:
+                patches[""] = groups.ownership_patch(source, group) if group else None
+                status = groups.status_of(group, state.faults.get((GROUPS, name)), nodes)
+                shown = source.status if isinstance(source, Custom) else {}
+                if any(shown.get(field) != value for field, value in status.items()):
+                    patches["status"] = {"status": status}
+            elif state.options.marking or groups.is_managed(source):
+                cleared = not any(name in node.shows.marks for node in nodes)
+                patches[""] = groups.ownership_patch(source, None) if cleared else None
+            for subresource, patch in patches.items():
+                if patch:
+                    key = (source.metadata.uid, source.metadata.resource_version, encode(patch))
+                    yield key, partial(self._api.patch, GROUPS.path(name, subresource), patch)
+
+    def _machine_writes(self) -> Iterator[Write]:
+        state = self._state
+        for pod in state.unapproved.values() if state.options.scheduling else ():
+            yield pod.metadata.uid, partial(approve_first, self._api, pod)
+        for migration in state.store.of(MIGRATIONS).values():
+            # While Dunnage only observes, those of Neon's own scheduler are left to that.
+            ours = state.options.scheduling or neon.move_of(migration)
+            if ours and isinstance(migration, Custom) and neon.is_spent(migration, state.workloads):
+                key = migration.metadata.uid, neon.phase_of(migration), migration.status.get("sourcePodName")
+                yield key, partial(self._migrations.delete, migration.key, neon.move_of(migration))
+
+
+async def _succeeds(call: Callable[[], Awaitable[object]]) -> bool:
+    try:
+        await call()
+    except NotYet:
+        return False
+    except Interrupted as error:
+        # A conflict only says that the object has changed, which the watch is about to tell.
+        if not (isinstance(error, ApiError) and error.status == 409):
+            log.warning("the cluster did not take a change", cause=str(error))
+        return False
+    return True

@@ -1,0 +1,221 @@
+"""A cluster's objects, and which translations rest on which of them.
+
+Whatever a translation asks through `Surroundings` is noted, so that a change to a claim, a namespace or a
+budget has just the pods that read it translated again.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from dunnage.engine.model.indexes import Index
+from dunnage.platforms.kubernetes.base.kinds import BUDGETS, NODES, PODS, SERVICES, Kind
+from dunnage.platforms.kubernetes.base.wire import Budget, CsiNode, Object, Pod, Quota, Service, Unreadable
+from dunnage.platforms.kubernetes.translate import neon
+from dunnage.platforms.kubernetes.translate.pods import rejection_of, takes_room
+from dunnage.platforms.kubernetes.translate.volumes import attach_limits, claims_of
+from dunnage.runtime.base.tasks import now
+
+W = TypeVar("W", bound=Object)
+A = TypeVar("A")
+# A kind's plural and an object's key, one of the headings below and a key under it, a question, or a moment.
+Topic = Hashable
+
+_TARGETS, _LIMITS, _QUOTAS, _USERS = "migration targets", "attach limits", "quotas", "users of claims"
+# A Service or budget is filed by the labels that it matches, so that a pod need not look at them all.
+_SELECTORS, _LABELS = "selectors", "labels of selectors"
+
+
+class _Query(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Hashable, ...]
+
+
+class Store:
+    def __init__(self) -> None:
+        # For each kind, the keys to translate again, in the order in which they changed.
+        self.dirty: dict[Kind[Any], dict[str, None]] = {PODS: {}, NODES: {}}
+        # The pods that a kubelet has rejected. Each may be deleted, or have a namesake, before it is read.
+        self.rejected: list[Pod] = []
+        self._objects: dict[Kind[Any], dict[str, Any]] = {}
+        # Under each heading's key, some words, each with the objects that put it there.
+        self._indexes: dict[Topic, Index[str]] = {}
+        self._readers: dict[Kind[Any], Index[Topic]] = {PODS: Index(), NODES: Index()}
+        self._read: dict[Hashable, set[Topic]] = {}
+        self._reading: set[Topic] = set()
+        # The questions that some translation rests on, those that read each topic, and those to ask again.
+        self._answers: dict[_Query, Any] = {}
+        self._queries_by_topic: dict[Topic, set[_Query]] = {}
+        self._stale: dict[_Query, None] = {}
+        self._deadlines: set[datetime] = set()
+
+    def of(self, kind: Kind[W]) -> dict[str, W | Unreadable]:
+        return self._objects.get(kind, {})
+
+    def replace(self, kind: Kind[W], objects: Iterable[W | Unreadable]) -> None:
+        listed = {item.key: item for item in objects}
+        for key in self._objects.setdefault(kind, {}).keys() - listed.keys():
+            self.put(kind, key, None)
+        for key, item in listed.items():
+            self.put(kind, key, item)
+
+    def put(self, kind: Kind[W], key: str, new: W | Unreadable | None) -> None:
+        objects = self._objects.setdefault(kind, {})
+        old = objects.pop(key, None)
+        if new is not None:
+            objects[key] = new
+        if new == old:
+            return
+        if isinstance(new, Pod) and rejection_of(new):
+            self.rejected.append(new)
+        before, after = set(_entries(old)), set(_entries(new))
+        for entry in before ^ after:
+            self._file(*entry, key, entry in after)
+        self._invalidate((kind.plural, key))
+        self.dirty.setdefault(kind, {})[key] = None
+
+    def catch_up(self) -> None:
+        """Add to `dirty` whatever rests on an answer that has changed, or on a moment that has come."""
+        present = now()
+        for moment in sorted(moment for moment in self._deadlines if moment <= present):
+            self._deadlines.remove(moment)
+            self._invalidate(moment)
+        stale, self._stale = self._stale, {}
+        for query in stale:
+            if query in self._answers and self._answers[query] != self._answer(query):
+                self._invalidate(query)
+
+    @contextmanager
+    def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
+        """What is asked within the block is what this object's translation now rests on."""
+        with self._tracking(
+            (kind.plural, key), lambda topic, read: self._file_reader(kind, key, topic, read)
+        ):
+            yield
+
+    def cached(self, query: Callable[..., A], *arguments: Hashable) -> A:
+        key = _Query(query, arguments)
+        answer: A = self._answers[key] if key in self._answers else self._answer(key)
+        self._reading.add(key)
+        return answer
+
+    def is_before(self, moment: datetime) -> bool:
+        if moment <= now():
+            return False
+        self._deadlines.add(moment)
+        self._reading.add(moment)
+        return True
+
+    def find_readable(self, kind: Kind[W], key: str) -> W | None:
+        self._reading.add((kind.plural, key))
+        found = self.of(kind).get(key)
+        return None if isinstance(found, Unreadable) else found
+
+    def find(self, kind: Kind[W], key: str) -> W | None:
+        self._reading.add((kind.plural, key))
+        found = self.of(kind).get(key)
+        if isinstance(found, Unreadable):
+            raise ValueError(f"the {kind.name} {key} cannot be read: {found.cause}")
+        return found
+
+    def knows(self, kind: Kind[Object]) -> bool:
+        return kind in self._objects
+
+    def selecting(self, kind: Kind[Object], pod: Pod) -> Iterator[str]:
+        namespace, labels = pod.metadata.namespace, pod.metadata.labels
+        for names in self._indexed((_LABELS, kind.plural, namespace)):
+            keys = names.split()
+            if all(name in labels for name in keys):
+                yield from self._indexed(_matching(kind, namespace, {name: labels[name] for name in keys}))
+
+    def quotas(self, namespace: str) -> Iterable[str]:
+        return self._indexed((_QUOTAS, namespace))
+
+    def is_shared(self, claim: str) -> bool:
+        return self.cached(Store._has_several_users, claim)
+
+    def _has_several_users(self, claim: str) -> bool:
+        self._reading.add((_USERS, claim))
+        return len(self._indexes.get((_USERS, claim), ())) > 1
+
+    def has_migration_target(self, machine: str) -> bool:
+        return bool(self._indexed((_TARGETS, machine)))
+
+    def limited_drivers(self) -> Iterable[str]:
+        return self._indexed((_LIMITS, ""))
+
+    def _indexed(self, topic: Topic) -> list[str]:
+        self._reading.add(topic)
+        return sorted(self._indexes.get(topic, ()))
+
+    def _file(self, topic: Topic, entry_key: str, key: str, present: bool) -> None:
+        index = self._indexes.pop(topic, Index())
+        before = len(index)
+        index.file(entry_key, key, present)
+        if index:
+            self._indexes[topic] = index
+        if len(index) != before:
+            self._invalidate(topic)
+
+    def _invalidate(self, topic: Topic) -> None:
+        for kind, readers in self._readers.items():
+            self.dirty[kind].update(dict.fromkeys(sorted(readers.of(topic))))
+        self._stale.update(dict.fromkeys(self._queries_by_topic.get(topic, ())))
+
+    @contextmanager
+    def _tracking(self, reader: Hashable, file: Callable[[Topic, bool], None]) -> Iterator[None]:
+        """Call `file` for each topic that the block reads and did not read last time, and the reverse."""
+        outer, self._reading = self._reading, set()
+        try:
+            yield
+        finally:
+            read, self._reading = self._reading, outer
+            for topic in self._read.pop(reader, set()) ^ read:
+                file(topic, topic in read)
+            if read:
+                self._read[reader] = read
+
+    def _answer(self, query: _Query) -> Any:
+        with self._tracking(query, lambda topic, read: self._file_query(query, topic, read)):
+            answer = self._answers[query] = query.function(self, *query.arguments)
+        return answer
+
+    def _file_reader(self, kind: Kind[Any], key: str, topic: Topic, read: bool) -> None:
+        self._readers[kind].file(topic, key, read)
+        if isinstance(topic, _Query) and not any(topic in readers for readers in self._readers.values()):
+            del self._answers[topic]
+            for unreadable in self._read.pop(topic, ()):
+                self._file_query(topic, unreadable, False)
+
+    def _file_query(self, query: _Query, topic: Topic, read: bool) -> None:
+        queries = self._queries_by_topic.setdefault(topic, set())
+        (queries.add if read else queries.remove)(query)
+        if not queries:
+            del self._queries_by_topic[topic]
+
+
+def _matching(kind: Kind[Any], namespace: str, labels: Mapping[str, str]) -> Topic:
+    return _SELECTORS, kind.plural, namespace, *sorted(labels.items())
+
+
+def _selector(kind: Kind[Any], owner: Object, labels: Mapping[str, str]) -> Iterator[tuple[Topic, str]]:
+    yield (_LABELS, kind.plural, owner.metadata.namespace), " ".join(sorted(labels))
+    yield _matching(kind, owner.metadata.namespace, labels), owner.key
+
+
+def _entries(item: Object | None) -> Iterator[tuple[Topic, str]]:
+    """The words that an object puts under the headings."""
+    if isinstance(item, Pod):
+        if neon.is_migration_target(item) and takes_room(item) and (machine := neon.machine_of(item)):
+            yield (_TARGETS, machine), item.key
+        if item.spec.volumes and takes_room(item):
+            yield from (((_USERS, claim), item.key) for claim in claims_of(item))
+    elif isinstance(item, Budget) and item.spec.selector is not None:
+        yield from _selector(BUDGETS, item, item.spec.selector.match_labels)
+    elif isinstance(item, Service) and item.spec.selector:
+        yield from _selector(SERVICES, item, item.spec.selector)
+    elif isinstance(item, Quota):
+        yield (_QUOTAS, item.metadata.namespace), item.key
+    elif isinstance(item, CsiNode):
+        yield from (((_LIMITS, ""), driver) for driver in attach_limits(item))

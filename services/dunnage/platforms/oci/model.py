@@ -1,0 +1,108 @@
+"""What is read from the cloud, as plain values, and the ways in which a call fails."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+# The states of a pool or an instance that is gone, or as good as gone.
+ENDING = ("TERMINATING", "TERMINATED")
+
+
+class OciError(Exception):
+    """A call failed. The text is for the operator."""
+
+    # The wait that the service asked for, in seconds.
+    retry_after = 0.0
+
+
+class Busy(OciError):
+    """It may work later with nothing changed. A write that ends so may have been carried out."""
+
+
+class Denied(OciError):
+    """It was not carried out, and will not be until someone changes a setting or a policy."""
+
+
+class Unauthenticated(Denied):
+    """The credentials were not accepted."""
+
+
+@dataclass(frozen=True, slots=True)
+class InstancePool:
+    id: str
+    compartment: str
+    # What its size counts: INSTANCE, or GMC for GPU memory clusters.
+    kind: str
+    # In upper case, like every state here.
+    state: str
+    # How many instances it should have, and how many it says are running.
+    size: int
+    running: int | None
+    configuration: str
+    domains: tuple[str, ...]
+    # A defined tag's key is `namespace.key`.
+    tags: dict[str, str]
+    etag: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    id: str
+    name: str
+    compartment: str
+    state: str
+    configuration: str | None
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """What an instance configuration launches."""
+
+    shape: str
+    vcpus: float
+    memory_gib: float
+    gpus: int = 0
+    gpu_type: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkRequests:
+    """What a pool's work requests say."""
+
+    # Its newest launch is under way; a request of another kind, such as a detach, is.
+    launching: bool = False
+    otherwise_busy: bool = False
+    # Why its newest launch will bring no more instances, and when it ended, if it has.
+    failure: str | None = None
+    failed_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    pool: InstancePool
+    # Oldest first.
+    instances: tuple[Instance, ...]
+    # None if the work requests may not be read.
+    work: WorkRequests | None
+
+    @property
+    def present(self) -> list[Instance]:
+        """Those that the pool's size counts."""
+        return [instance for instance in self.instances if instance.state not in ENDING]
+
+    @property
+    def members(self) -> list[Instance]:
+        return [instance for instance in self.present if instance.state != "STOPPED"]
+
+    @property
+    def stopped(self) -> int:
+        return len(self.present) - len(self.members)
+
+    @property
+    def size(self) -> int:
+        """The size as the fleet counts it. A stopped instance is its operator's, and is left out."""
+        return max(0, self.pool.size - self.stopped)
+
+    @property
+    def unfulfilled(self) -> int:
+        return max(0, self.pool.size - len(self.present))
