@@ -27,7 +27,7 @@ ONLY_B = manifest("b-only", filters=[step("filter_exclude_hosts", excludedHosts=
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("dunnage.workers.api.advisor._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("dunnage.platforms.openstack.cortex.advisor._PATIENCE_SECONDS", 0)
 
 
 async def test_one_free_slot_goes_to_one_of_many_requests_through_two_replicas(live):

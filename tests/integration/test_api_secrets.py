@@ -6,9 +6,9 @@ import logging
 import pytest
 import structlog
 
+from dunnage.platforms.openstack.cortex import advisor
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime.base.telemetry import configure_logging
-from dunnage.workers.api import advisor
 from dunnage_schemas.inbound import SyncStart
 from tests.support.api import served
 from tests.support.cortex import host, request, wrapped

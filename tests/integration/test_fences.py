@@ -22,7 +22,7 @@ BY_OBJECT = manifest("two", filters=[step("filter_allowed_projects")])
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr("dunnage.workers.api.advisor._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("dunnage.platforms.openstack.cortex.advisor._PATIENCE_SECONDS", 0)
 
 
 @pytest.fixture

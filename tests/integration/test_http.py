@@ -10,12 +10,13 @@ import pytest
 
 from dunnage.files.writing import write_fleet
 from dunnage.platforms.openstack.cortex.request import ROUTE
+from dunnage.platforms.openstack.cortex.routes import CortexApi
 from dunnage.runtime.admin import views
 from dunnage.runtime.base.access import ApiSettings
-from dunnage.workers.api import chunks, openapi, pacing
+from dunnage.workers.api import openapi, pacing, streaming
+from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.publishing import BATCH_TYPE, EVENT_TYPE, MAX_BATCH
-from dunnage.workers.api.routes import routes
-from dunnage.workers.api.served import Fleets
+from dunnage.workers.api.router import build_router
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from tests.support.api import served
@@ -54,7 +55,7 @@ async def stored(live):
 def test_the_document_has_every_route_and_no_loose_reference():
     mounted = {
         (route.path, method.lower())
-        for route in routes(ApiSettings(), Fleets(["a"])).routes
+        for route in build_router(ApiSettings(), ServedFleets(["a"]), CortexApi({})).routes
         for method in route.methods - {"OPTIONS"}
         if route.path.startswith("/v1")
     }
@@ -168,11 +169,11 @@ async def test_workloads_are_sorted_in_slices_and_come_in_one_order(live, monkey
 
 async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, monkeypatch):
     monkeypatch.setattr(pacing, "_ITEMS_A_SLICE", 2)
-    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1)
-    over = pacing.Pace.over
+    monkeypatch.setattr(streaming, "_CHUNK_BYTES", 1)
+    over = pacing.Pacer.over
 
-    async def while_the_fleet_changes(pace, items):
-        async for item in over(pace, items):
+    async def while_the_fleet_changes(pacer, items):
+        async for item in over(pacer, items):
             await live.publish(workload("a\u2028", next(sizes)))
             await api.get("/v1/explain", params={"workload": "a\u2028"})
             yield item
@@ -191,7 +192,7 @@ async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, mon
         await live.until(lambda state: state.revision)
         await assert_whole()
         await live.publish(policy(watermark=0.5), pool(), nodes(4), [workload(name) for name in (ODD, "b")])
-        monkeypatch.setattr(pacing.Pace, "over", while_the_fleet_changes)
+        monkeypatch.setattr(pacing.Pacer, "over", while_the_fleet_changes)
         await assert_whole()
 
 

@@ -1,6 +1,7 @@
-"""A fleet's Cortex settings, and its manifests in a cluster."""
+"""A fleet's Cortex settings, and the sources of manifests that they name."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
 
 from dunnage.cli.base.errors import BadInput
@@ -8,7 +9,7 @@ from dunnage.cli.config import kubernetes
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.cortex.manifests import KIND
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
-from dunnage.platforms.openstack.cortex.sources import Reading, read_files, read_objects
+from dunnage.platforms.openstack.cortex.sources import Reading, Source, follow_files, read_files, read_objects
 
 
 class CortexEntry(CortexSettings, frozen=True, kw_only=True):
@@ -16,16 +17,27 @@ class CortexEntry(CortexSettings, frozen=True, kw_only=True):
     cluster: Access | None = None
 
 
-def refuse_blind_filters(entry: CortexEntry) -> None:
-    """For a cloud whose `Hypervisor` objects are not read. Any other fault lets the api start."""
-    reading = read_files([Path(path) for path in entry.pipelines])
+def manifest_sources(entry: CortexEntry, *, lacks_hypervisors: bool) -> dict[str, Source | None]:
+    """Returns each source by its name in the log, or None for one that the settings do not use."""
+    paths = [Path(path) for path in entry.pipelines]
+    if lacks_hypervisors:
+        _refuse_filters_that_need_hypervisors(paths)
+    return {
+        "cortex/cluster": cluster_follower(entry.cluster) if entry.cluster else None,
+        "cortex/files": partial(follow_files, paths) if paths else None,
+    }
+
+
+def _refuse_filters_that_need_hypervisors(paths: list[Path]) -> None:
+    """Any other fault in a manifest lets the api start."""
+    reading = read_files(paths)
     for name, fault in reading.without_hypervisors().faults.items():
         if name not in reading.faults:
             raise BadInput(fault)
 
 
-def cluster_follower(access: Access) -> Callable[[], AsyncGenerator[Reading, None]]:
-    """However often the following is started again, the cluster is the one that was resolved now."""
+def cluster_follower(access: Access) -> Source:
+    """The kubeconfig is resolved once, so a source that starts again stays with the same cluster."""
     kubernetes.require_sdk()
     from dunnage.platforms.kubernetes.client.custom_objects import ClusterObjects
 

@@ -11,7 +11,7 @@ from nats.aio.client import Client
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import warn
 from dunnage.cli.config import kubernetes, oci, openstack
-from dunnage.cli.config.cortex import CortexEntry, cluster_follower, refuse_blind_filters
+from dunnage.cli.config.cortex import CortexEntry, manifest_sources
 from dunnage.cli.config.settings import (
     DEFAULT_HTTP,
     FleetEntry,
@@ -20,6 +20,7 @@ from dunnage.cli.config.settings import (
 )
 from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
+from dunnage.platforms.openstack.cortex.routes import CortexApi, CortexFleet
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.adapter import Simulated
 from dunnage.runtime.app.application import FleetWiring, Worker
@@ -91,22 +92,19 @@ def _api(settings: Settings, fleets: Mapping[str, FleetEntry]) -> Worker:
             secure = Secure(_listener(access.https), certificate)
     except Interrupted as error:
         raise BadInput(str(error)) from None
-    blind = {name: entry.cortex for name, entry in fleets.items() if entry.lacks_hypervisors}
-    for cortex in filter(None, blind.values()):
-        refuse_blind_filters(cortex)
-    return api.worker(access, {name: _cortex(entry.cortex) for name, entry in fleets.items()}, secure, blind)
+    cortex = CortexApi({name: _cortex(entry) for name, entry in fleets.items()})
+    return api.worker(access, fleets, secure, cortex)
 
 
 def _is_loopback(address: str) -> bool:
     return is_loopback(host_and_port(address)[0])
 
 
-def _cortex(entry: CortexEntry | None) -> api.CortexWiring | None:
-    if entry is None:
-        return None
-    if entry.cluster is None:
-        return api.CortexWiring(entry)
-    return api.CortexWiring(entry, cluster_follower(entry.cluster))
+def _cortex(entry: FleetEntry) -> CortexFleet:
+    sources = (
+        manifest_sources(entry.cortex, lacks_hypervisors=entry.lacks_hypervisors) if entry.cortex else {}
+    )
+    return CortexFleet(entry.cortex or CortexEntry(), sources, entry.lacks_hypervisors)
 
 
 def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:

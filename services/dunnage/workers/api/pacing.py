@@ -13,7 +13,7 @@ _REST_SECONDS = 0.005
 _ITEMS_A_SLICE = 2000
 
 
-class Pace:
+class Pacer:
     """Readers rest one after another, so that many of them get no more time together than one would."""
 
     def __init__(self) -> None:

@@ -19,9 +19,9 @@ from dunnage.files.errors import BadValue
 from dunnage.runtime.base.tasks import OUTAGES
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.inbox import parse_event
+from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply, unavailable
-from dunnage.workers.api.served import Fleets
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import InboundEvent
 from dunnage_schemas.limits import TOO_DEEP, is_too_deep
@@ -33,14 +33,14 @@ JSON_TYPE = "application/json"
 MAX_BATCH = 1000
 
 
-def handler(fleets: Fleets) -> HTTPRouteHandler:
+def handler(fleets: ServedFleets) -> HTTPRouteHandler:
     @post("/events")
     async def publish(request: Request) -> Reply:
         query = Query(request, "wait")
         served, waits = fleets.served(query.fleet), query.flag("wait")
         payloads, batched = await _payloads(request)
         fleet, events, sequences = served.fleet, list[tuple[str, bytes]](), list[int]()
-        async for payload in served.pace.over(payloads):
+        async for payload in served.pacer.over(payloads):
             try:
                 events.append((_checked_type(payload, fleet.nats.max_payload), payload))
             except Invalid as error:

@@ -20,11 +20,11 @@ from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_r
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.metrics.health import examine, out_of_reach
-from dunnage.workers.api.chunks import array_in_chunks, file_in_chunks, streamed
+from dunnage.workers.api.fleets import ServedFleet, ServedFleets
 from dunnage.workers.api.publishing import BATCH_TYPE
 from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply
-from dunnage.workers.api.served import Fleets, Served
+from dunnage.workers.api.streaming import array_in_chunks, file_in_chunks, streamed
 from dunnage_schemas.codec import encode
 from dunnage_schemas.records import WorkloadRecord
 
@@ -34,7 +34,7 @@ _MAX_SEARCHED = 100_000
 _MAX_BYTES = 32 * 2**20
 
 
-def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
+def handlers(fleets: ServedFleets) -> list[HTTPRouteHandler]:
     @asynccontextmanager
     async def asked_state(query: Query) -> AsyncIterator[State]:
         served, moment = fleets.served(query.fleet), query.moment("at")
@@ -48,7 +48,7 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
             page = slice(*_page(query))
             async with asked_state(query) as state:
                 headers, (records, view) = _told(state), views.listing(state, kind)
-                parts = [encode(view(one)) async for one in fleets.pace.over(records[page])]
+                parts = [encode(view(one)) async for one in fleets.pacer.over(records[page])]
             return reply(_array(parts), headers=headers | {"Dunnage-Total": str(len(records))})
 
         return listed
@@ -60,12 +60,12 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
         async with asked_state(query) as state:
             headers, records, view = _told(state), list(state.workloads.values()), _workload_viewer(state)
         # Sorting or skipping them all at once would hold up the workers.
-        runs = [views.listed_workloads(some, project) async for some in fleets.pace.slices(records)]
+        runs = [views.listed_workloads(some, project) async for some in fleets.pacer.slices(records)]
         chosen = islice(merge(*runs, key=views.BY_NAME), stop)
-        async for _ in fleets.pace.slices(islice(chosen, offset)):
+        async for _ in fleets.pacer.slices(islice(chosen, offset)):
             pass
         headers["Dunnage-Total"] = str(sum(map(len, runs)))
-        return streamed(array_in_chunks(map(view, chosen), fleets.pace), headers)
+        return streamed(array_in_chunks(map(view, chosen), fleets.pacer), headers)
 
     @get("/fleets")
     async def names(request: Request) -> Reply:
@@ -96,12 +96,12 @@ def handlers(fleets: Fleets) -> list[HTTPRouteHandler]:
     async def export(request: Request) -> Stream:
         async with asked_state(Query(request, "at")) as state:
             exported, headers = views.exporter(state), _told(state)
-        return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pace), headers)
+        return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pacer), headers)
 
     @get("/dead")
     async def dead(request: Request) -> Reply:
         letters = await fleets.served(Query(request).fleet).fleet.dead.listed()
-        return reply(_array([encode(views.letter_view(one)) async for one in fleets.pace.over(letters)]))
+        return reply(_array([encode(views.letter_view(one)) async for one in fleets.pacer.over(letters)]))
 
     @get("/events")
     async def events(request: Request) -> Reply:
@@ -144,7 +144,7 @@ async def _revision(fleet: Fleet, moment: Moment | None) -> int | None:
     return through[-1]
 
 
-async def _facts(served: Served, query: Query) -> tuple[list[bytes], int]:
+async def _facts(served: ServedFleet, query: Query) -> tuple[list[bytes], int]:
     """The chosen facts, and the revision from which to go on."""
     start, end = query.moment("since"), query.moment("until")
     check_order(start, end, "")
@@ -165,5 +165,5 @@ async def _facts(served: Served, query: Query) -> tuple[list[bytes], int]:
                 size += len(fact.event)
                 if len(found) == (limit or _DEFAULT_FACTS) or size > _MAX_BYTES:
                     return found, fact.revision + 1
-            await served.pace.rest_if_due()
+            await served.pacer.rest_if_due()
     return found, stop

@@ -6,8 +6,8 @@ from litestar import Response
 from litestar.types import ExceptionHandlersMap
 
 from dunnage.files.errors import BadValue
-from dunnage.platforms.openstack.cortex.request import Malformed
 from dunnage.runtime.base.tasks import OUTAGES, describe
+from dunnage.workers.api.fleets import FleetNotNamed
 from dunnage_schemas.codec import encode
 
 Reply = Response[bytes]
@@ -24,7 +24,7 @@ def unavailable(error: BaseException, **more: object) -> Reply:
 
 
 FAILURES: ExceptionHandlersMap = {
-    Malformed: lambda _, error: reply({"error": str(error), "field": error.field}, 400),
+    FleetNotNamed: lambda _, error: reply({"error": str(error), "field": "fleet"}, 400),
     BadValue: lambda _, error: reply({"error": str(error)}, 400),
     **dict.fromkeys(OUTAGES, lambda _, error: unavailable(error)),
 }

@@ -14,7 +14,7 @@ from dunnage.engine.state import State
 from dunnage.runtime.admin.log_range import live_facts
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.pacing import Pacer
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import TABLES, Event, Fact
 
@@ -27,8 +27,8 @@ _Undo = tuple[int, list[tuple[str, str, Any]]]
 
 
 class Rewind:
-    def __init__(self, fleet: Fleet, pace: Pace) -> None:
-        self._fleet, self._pace = fleet, pace
+    def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
+        self._fleet, self._pace = fleet, pacer
         self._state: State | None = None
         self._undo = deque[_Undo](maxlen=_UNDOABLE_FACTS)
         self._turn, self._readers = asyncio.Lock(), 0

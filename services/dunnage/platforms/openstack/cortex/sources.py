@@ -1,7 +1,7 @@
 """Reading a set of manifests, from files or from a cluster, and reading it again as it changes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,10 @@ class Reading:
             else:
                 reading.manifests.append(manifest)
         return reading
+
+
+# Yields all manifests of one place, at first and after each change.
+Source = Callable[[], AsyncGenerator[Reading, None]]
 
 
 def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:

@@ -16,15 +16,15 @@ from dunnage.runtime.admin.log_range import between, kept_revisions
 from dunnage.workers.api.dashboard.heatmap import HeatMaps
 from dunnage.workers.api.dashboard.panels import panels
 from dunnage.workers.api.dashboard.timeline import Timeline
+from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.guard import Guard
 from dunnage.workers.api.query import Query, Request
 from dunnage.workers.api.replies import Reply, reply
-from dunnage.workers.api.served import Fleets
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
-def handlers(fleets: Fleets, guard: Guard) -> list[HTTPRouteHandler]:
+def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
     guards = [guard.site, guard.token]
     maps, timelines = defaultdict[str, HeatMaps](HeatMaps), defaultdict[str, Timeline](Timeline)
 
@@ -44,8 +44,8 @@ def handlers(fleets: Fleets, guard: Guard) -> list[HTTPRouteHandler]:
         if (moment := query.moment("at")) is not None and (kept := await kept_revisions(fleet)):
             revision = max(kept.start, (await between(fleet, kept, None, moment)).stop - 1)
         async with served.state(revision) as state:
-            shown = await panels(state, query, served.pace)
-            return reply(shown | {"map": await maps[fleet.name].drawn(state, query, served.pace)})
+            shown = await panels(state, query, served.pacer)
+            return reply(shown | {"map": await maps[fleet.name].drawn(state, query, served.pacer)})
 
     @get("/dashboard/data/timeline", guards=guards)
     async def timeline(request: Request) -> Reply:

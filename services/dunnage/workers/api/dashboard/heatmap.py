@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dunnage.engine.model.amounts import limits
 from dunnage.engine.planners.dry_run import strictest
 from dunnage.engine.state import State
-from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.pacing import Pacer
 from dunnage.workers.api.query import Query
 from dunnage_schemas.codec import encode
 from dunnage_schemas.quantities import WHOLE, counts_bytes
@@ -70,11 +70,11 @@ class HeatMaps:
         self._last: dict[tuple[int, str, str], HeatMap] = {}
         self._drawing = asyncio.Lock()
 
-    async def drawn(self, state: State, query: Query, pace: Pace) -> HeatMap:
+    async def drawn(self, state: State, query: Query, pacer: Pacer) -> HeatMap:
         by, resource = query.text("by") or "pool", query.text("resource") or ""
         async with self._drawing:
             if (key := (state.revision, by, resource)) not in self._last:
-                self._last = {key: await _draw(state, by, resource, pace)}
+                self._last = {key: await _draw(state, by, resource, pacer)}
             drawn = self._last[key]
         return replace(drawn, names=None) if query.text("layout") == str(drawn.layout) else drawn
 
@@ -99,11 +99,11 @@ def _use(node: NodeRecord, reserved: dict[str, int], offered: dict[str, int], re
     return max((100 * reserved.get(one, 0) // offered[one] for one in names if offered.get(one)), default=-1)
 
 
-async def _draw(state: State, by: str, resource: str, pace: Pace) -> HeatMap:
+async def _draw(state: State, by: str, resource: str, pacer: Pacer) -> HeatMap:
     cells = defaultdict[str | None, list[tuple[str, int, str, str]]](list)
     reserved, limit, labels = Counter[str](), Counter[str](), set[str]()
     nodes = dict(state.nodes)
-    async for name in pace.over(sorted(nodes)):
+    async for name in pacer.over(sorted(nodes)):
         node = nodes[name]
         taken, offered = state.accounts.of(name).reserved, limits(node)
         for one, amount in offered.items():

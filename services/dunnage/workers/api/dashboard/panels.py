@@ -11,7 +11,7 @@ from dunnage.runtime.admin.views import View
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.metrics.health import activity_of
 from dunnage.workers.api.dashboard.heatmap import Amount, main_first
-from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.pacing import Pacer
 from dunnage.workers.api.query import Query
 from dunnage_schemas.records import WorkloadRecord
 
@@ -20,7 +20,7 @@ MAX_POOLS = 50
 _MAX_RESIDENTS = 250
 
 
-async def panels(state: State, query: Query, pace: Pace) -> View:
+async def panels(state: State, query: Query, pacer: Pacer) -> View:
     workload, pools = query.text("workload"), views.listing(state, views.Kind.pools)
     # All but the search is read without awaiting, and so at one revision.
     shown = {
@@ -34,7 +34,7 @@ async def panels(state: State, query: Query, pace: Pace) -> View:
         "node": _node(state, query.text("node") or ""),
         "workload": _workload(state, workload) if workload else None,
     }
-    return shown | {"found": await _found(state, (query.text("find") or "").casefold(), pace)}
+    return shown | {"found": await _found(state, (query.text("find") or "").casefold(), pacer)}
 
 
 def _span(page: int, total: int) -> tuple[int, int]:
@@ -86,10 +86,10 @@ def _workload(state: State, name: str) -> View | None:
     return view and view | {"requests": str(record.requests) if record else ""}
 
 
-async def _found(state: State, text: str, pace: Pace) -> View:
+async def _found(state: State, text: str, pacer: Pacer) -> View:
     """The newest workloads and the first nodes whose names hold a text."""
     newest, total = list[WorkloadRecord](), 0
-    async for some in pace.slices(list(state.workloads.values())):
+    async for some in pacer.slices(list(state.workloads.values())):
         part = [one for one in some if text in one.name.casefold()] if text else some
         newest, total = sorted(newest + part, key=lambda one: one.arrival)[-PAGE:], total + len(part)
     nodes = [name for name in state.nodes if text in name.casefold()] if text else []

@@ -18,7 +18,7 @@ from dunnage.runtime.broker.streams import stream_name
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.log import step
 from dunnage.workers.api.dashboard.panels import MAX_POOLS
-from dunnage.workers.api.served import Served
+from dunnage.workers.api.fleets import ServedFleet
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import Fact, MoveFinished, PoolResized
 from dunnage_schemas.records import Outcome
@@ -42,7 +42,7 @@ class Timeline:
         self._finished: dict[str, list[float]] = {outcome: [] for outcome in get_args(Outcome)}
         self._sizes = defaultdict[str, list[tuple[float, int]]](list)
 
-    async def charted(self, served: Served, span: int | None) -> View:
+    async def charted(self, served: ServedFleet, span: int | None) -> View:
         """The last `span` seconds, or all that the log keeps."""
         async with self._reading:
             kept = await kept_revisions(served.fleet)
@@ -64,7 +64,7 @@ class Timeline:
             "pools": [{"name": name, "sizes": _peaks(self._sizes.get(name, []), edges)} for name in pools],
         }
 
-    async def _take_in(self, served: Served, kind: str, kept: range) -> bool:
+    async def _take_in(self, served: ServedFleet, kind: str, kept: range) -> bool:
         """Whether the kind has been read to the end."""
         if self._read[kind] >= kept.stop - 1:
             return True
@@ -74,7 +74,7 @@ class Timeline:
             while await reader.pending():
                 if taken >= _READ_AT_ONCE:
                     return False
-                async for message in served.pace.over(await reader.take()):
+                async for message in served.pacer.over(await reader.take()):
                     tip, event = step(Tip(message.metadata.sequence.stream - 1), message)
                     if event:
                         self._note(logged(tip.revision, event).at.timestamp(), read_fact(event)[1])

@@ -12,6 +12,7 @@ from uuid import uuid4
 from dunnage.engine.planners.offers import answer
 from dunnage.engine.state import State
 from dunnage.platforms.openstack.base.keys import DOMAIN
+from dunnage.platforms.openstack.cortex.pipelines import Pipelines
 from dunnage.platforms.openstack.cortex.request import HintNeeded, Request
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, PROJECTS, fence_kinds
@@ -19,7 +20,6 @@ from dunnage.platforms.openstack.cortex.translate import offer_of, wanted_pipeli
 from dunnage.runtime.base.tasks import Interrupted, now
 from dunnage.runtime.base.telemetry import PLANNING, PROPOSALS, log
 from dunnage.runtime.fleet.context import FleetContext
-from dunnage.workers.api.pipelines import Pipelines
 
 # A short sync is waited for, rather than making Nova do without an answer.
 _PATIENCE_SECONDS = 1.0
@@ -44,6 +44,7 @@ class Advisor:
         A caller that `supplies_domain` is told when that hint is needed, and then asks again.
         """
         fleet, seed = self._context.fleet, uuid4().hex
+        fleet.clock.use()
         if not fleet.nats.is_connected:
             raise Interrupted("not connected to NATS")
         try:

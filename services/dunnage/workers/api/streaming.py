@@ -8,7 +8,7 @@ from litestar.response import Stream
 from msgspec.structs import asdict
 
 from dunnage.files.writing import write_fleet
-from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.pacing import Pacer
 from dunnage_schemas.codec import encode
 from dunnage_schemas.fleetfile import FleetFile
 
@@ -19,9 +19,9 @@ def streamed(chunks: AsyncIterator[bytes], headers: dict[str, str]) -> Stream:
     return Stream(chunks, media_type="application/json", headers=headers)
 
 
-async def array_in_chunks(items: Iterable[object], pace: Pace) -> AsyncIterator[bytes]:
+async def array_in_chunks(items: Iterable[object], pacer: Pacer) -> AsyncIterator[bytes]:
     chunk, comma = bytearray(b"["), b""
-    async for item in pace.over(items):
+    async for item in pacer.over(items):
         chunk += comma + encode(item)
         comma = b","
         if len(chunk) >= _CHUNK_BYTES:
@@ -30,7 +30,7 @@ async def array_in_chunks(items: Iterable[object], pace: Pace) -> AsyncIterator[
     yield bytes(chunk + b"]")
 
 
-async def file_in_chunks(fleet: FleetFile, pace: Pace) -> AsyncIterator[bytes]:
+async def file_in_chunks(fleet: FleetFile, pacer: Pacer) -> AsyncIterator[bytes]:
     """What `write_fleet` gives, put together from the lines of files that each hold one slice."""
 
     async def lines(section: str, value: Any) -> list[bytes]:
@@ -44,7 +44,7 @@ async def file_in_chunks(fleet: FleetFile, pace: Pace) -> AsyncIterator[bytes]:
             continue
         if isinstance(value, tuple):
             last = b""
-            async for some in pace.slices(value):
+            async for some in pacer.slices(value):
                 first, *contents, end = await lines(section, tuple(some))
                 yield (b",\n" if last else before + first + b"\n") + b"\n".join(contents)
                 last = b"\n" + end

@@ -1,13 +1,17 @@
-"""The api's routes, and what guards each. No body is ever logged, since Nova's holds a user's token."""
+"""Puts the api's routes together, with their guards and headers.
+
+No request body is ever logged, since that of a platform's call may hold a user's token.
+"""
 
 from litestar import Router
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
+from dunnage.runtime.app.api_extension import ApiExtension, ApiHost
 from dunnage.runtime.base.access import ApiSettings
-from dunnage.workers.api import dashboard, nova, openapi, publishing, reading
+from dunnage.workers.api import dashboard, openapi, publishing, reading
+from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.guard import Guard
 from dunnage.workers.api.replies import FAILURES, reply
-from dunnage.workers.api.served import Fleets
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -21,7 +25,7 @@ _HEADERS = {
 }
 
 
-def routes(settings: ApiSettings, fleets: Fleets) -> Router:
+def build_router(settings: ApiSettings, fleets: ServedFleets, extension: ApiExtension) -> Router:
     guard = Guard(settings)
     public = [*reading.handlers(fleets), publishing.handler(fleets)]
     too_large = {"error": f"the body is larger than api.maxBodyBytes, which is {settings.max_body_bytes}"}
@@ -31,7 +35,7 @@ def routes(settings: ApiSettings, fleets: Fleets) -> Router:
             Router("/v1", route_handlers=public, guards=[guard.site, guard.token]),
             openapi.handler(),
             *dashboard.handlers(fleets, guard),
-            *nova.handlers(fleets, guard),
+            *extension.routes(ApiHost([guard.site_of_browser, guard.token], fleets.choose)),
         ],
         exception_handlers={**FAILURES, RequestEntityTooLarge: lambda *_: reply(too_large, 413)},
         request_max_body_size=settings.max_body_bytes,

@@ -5,7 +5,7 @@ log, so the last good pipeline outlives a restart.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
 from functools import partial
 
@@ -16,15 +16,13 @@ from dunnage.engine.planners.notes import note_changes
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.engine.state import State
 from dunnage.platforms.openstack.cortex.manifests import extension
-from dunnage.platforms.openstack.cortex.sources import Reading
+from dunnage.platforms.openstack.cortex.sources import Reading, Source
 from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
 from dunnage.runtime.base.tasks import supervise, task_group, wait
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.context import FleetContext
 from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.policy import Policy, PolicyExtension
-
-Source = Callable[[], AsyncGenerator[Reading, None]]
 
 _RECHECK_SECONDS = 1.0
 _FAULTS_NOTED = 50
@@ -36,12 +34,11 @@ def _in_force(state: State, source: str) -> PolicyExtension:
 
 
 class Pipelines:
-    def __init__(self, context: FleetContext, sources: Mapping[str, Source | None], *, blind: bool) -> None:
-        """A source that is None has no manifests, so whatever it gave earlier is taken back.
-
-        `blind` says that the fleet is a cloud whose `Hypervisor` objects are not read.
-        """
-        self._context, self._blind = context, blind
+    def __init__(
+        self, context: FleetContext, sources: Mapping[str, Source | None], *, lacks_hypervisors: bool
+    ) -> None:
+        """A source that is None has no manifests, so whatever it gave earlier is taken back."""
+        self._context, self._lacks_hypervisors = context, lacks_hypervisors
         self._sources = {name: source for name, source in sources.items() if source}
         self._readings = {name: Reading() for name in sources.keys() - self._sources.keys()}
         # What the ledger would not take, the policy that it judged that by, and why.
@@ -50,7 +47,7 @@ class Pipelines:
 
     def fence_not_in_force(self, state: State) -> str | None:
         """Why a tenant filter that is known of would not hold now, if so."""
-        if self._blind and (cause := why_blind(fences_of(state.policy))):
+        if self._lacks_hypervisors and (cause := why_blind(fences_of(state.policy))):
             return cause
         own = self._context.fleet.settings.policy
         if own and fences_of(own) and CURRENT not in state.tables["policy"]:
@@ -90,7 +87,7 @@ class Pipelines:
                 return f"the pipeline {min(due)} has not been loaded"
         return None
 
-    async def keep(self) -> None:
+    async def keep_loaded(self) -> None:
         reads = (supervise(f"reading {name}", partial(self._read, name)) for name in self._sources)
         async with task_group(self._log(), *reads):
             await asyncio.Event().wait()
@@ -98,7 +95,7 @@ class Pipelines:
     async def _read(self, source: str) -> None:
         async with aclosing(self._sources[source]()) as readings:
             async for read in readings:
-                reading = read.without_hypervisors() if self._blind else read
+                reading = read.without_hypervisors() if self._lacks_hypervisors else read
                 earlier = self._readings.get(source, Reading())
                 for warning in (one for one in reading.warnings if one not in earlier.warnings):
                     log.warning("a pipeline is not taken in full", cause=warning)

@@ -7,21 +7,23 @@ from contextlib import asynccontextmanager
 from litestar.exceptions import NotFoundException
 
 from dunnage.engine.state import State
-from dunnage.platforms.openstack.cortex.request import Malformed
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.workers.api.advisor import Advisor
-from dunnage.workers.api.pacing import Pace
+from dunnage.workers.api.pacing import Pacer
 from dunnage.workers.api.rewind import Rewind
 
 _CATCH_UP_SECONDS = 5.0
 
 
-class Served:
-    def __init__(self, fleet: Fleet, advisor: Advisor, pace: Pace) -> None:
-        self._fleet, self.advisor, self.pace = fleet, advisor, pace
+class FleetNotNamed(Exception):
+    """The api serves several fleets, and the request names none."""
+
+
+class ServedFleet:
+    def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
+        self._fleet, self.pacer = fleet, pacer
         self.clock = fleet.clock
-        self._rewind = Rewind(fleet, pace)
+        self._rewind = Rewind(fleet, pacer)
 
     @property
     def fleet(self) -> Fleet:
@@ -49,22 +51,22 @@ class Served:
                 yield state
 
 
-class Fleets:
+class ServedFleets:
     def __init__(self, names: Iterable[str]) -> None:
-        self.names, self.pace = list(names), Pace()
-        self._started: dict[str, Served] = {}
+        self.names, self.pacer = list(names), Pacer()
+        self._started: dict[str, ServedFleet] = {}
 
-    def start(self, fleet: Fleet, advisor: Advisor) -> None:
-        self._started[fleet.name] = Served(fleet, advisor, self.pace)
+    def start(self, fleet: Fleet) -> None:
+        self._started[fleet.name] = ServedFleet(fleet, self.pacer)
 
     def choose(self, name: str | None) -> str:
         if not name and len(self.names) > 1:
-            raise Malformed("fleet", f"there are several; choose one with ?fleet=: {', '.join(self.names)}")
+            raise FleetNotNamed(f"fleet: there are several; choose one with ?fleet=: {', '.join(self.names)}")
         if name and name not in self.names:
             raise NotFoundException(f"this api serves no fleet {name!r:.80}")
         return name or self.names[0]
 
-    def served(self, name: str | None) -> Served:
+    def served(self, name: str | None) -> ServedFleet:
         """The rest of the request goes by that fleet's time."""
         if (served := self._started.get(self.choose(name))) is None:
             raise Interrupted("the api is starting, or has not reached NATS yet")
