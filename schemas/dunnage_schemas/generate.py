@@ -40,7 +40,7 @@ def _custom(kind: type) -> Json:
     raise NotImplementedError(kind)
 
 
-def _components(kinds: Sequence[Any], prefix: str) -> tuple[Sequence[Json], Json]:
+def components(kinds: Sequence[Any], prefix: str) -> tuple[Sequence[Json], Json]:
     # msgspec takes no hook for writing a field's default, and some defaults are durations.
     with patch("msgspec._json_schema.to_builtins", lambda value, **_: to_builtins(value)):
         references, definitions = msgspec.json.schema_components(
@@ -49,7 +49,7 @@ def _components(kinds: Sequence[Any], prefix: str) -> tuple[Sequence[Json], Json
     return references, dict(sorted(definitions.items()))
 
 
-def _envelope(event_type: str, data: Json, *, inbound: bool) -> Json:
+def envelope(event_type: str, data: Json, *, inbound: bool) -> Json:
     text = {"type": "string"}
     properties = {
         "specversion": {"const": "1.0"},
@@ -64,13 +64,13 @@ def _envelope(event_type: str, data: Json, *, inbound: bool) -> Json:
 
 
 def _events(title: str, messages: Messages, *, inbound: bool) -> Json:
-    references, definitions = _components(list(messages.values()), "#/$defs/")
-    events = [_envelope(name, data, inbound=inbound) for name, data in zip(messages, references, strict=True)]
+    references, definitions = components(list(messages.values()), "#/$defs/")
+    events = [envelope(name, data, inbound=inbound) for name, data in zip(messages, references, strict=True)]
     return {"$schema": _DIALECT, "title": title, "oneOf": events, "$defs": definitions}
 
 
 def _fleet_file() -> Json:
-    (root,), definitions = _components([FleetFile], "#/$defs/")
+    (root,), definitions = components([FleetFile], "#/$defs/")
     for definition in definitions.values():
         definition["additionalProperties"] = False
     return {"$schema": _DIALECT, "title": "A Dunnage fleet file", **root, "$defs": definitions}
@@ -80,12 +80,12 @@ def _asyncapi() -> Json:
     kinds = {f"in.{name}": kind for name, kind in INBOUND.items()} | {
         f"out.{name}": kind for name, kind in _OUTBOUND.items()
     }
-    references, schemas = _components(list(kinds.values()), "#/components/schemas/")
+    references, schemas = components(list(kinds.values()), "#/components/schemas/")
     messages = {
         key: {
             "name": key.partition(".")[2],
             "summary": inspect.getdoc(kind),
-            "payload": _envelope(key.partition(".")[2], data, inbound=key.startswith("in.")),
+            "payload": envelope(key.partition(".")[2], data, inbound=key.startswith("in.")),
         }
         for (key, kind), data in zip(kinds.items(), references, strict=True)
     }

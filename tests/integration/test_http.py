@@ -13,10 +13,11 @@ from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.platforms.openstack.cortex.routes import CortexApi
 from dunnage.runtime.admin import views
 from dunnage.runtime.base.access import ApiSettings
-from dunnage.workers.api import openapi, pacing, streaming
+from dunnage.workers.api import pacing, streaming
 from dunnage.workers.api.fleets import ServedFleets
-from dunnage.workers.api.publishing import BATCH_TYPE, EVENT_TYPE, MAX_BATCH
-from dunnage.workers.api.router import build_router
+from dunnage.workers.api.publishing import MAX_BATCH
+from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE
+from dunnage.workers.api.router import build_router, openapi_document
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from tests.support.api import served
@@ -24,7 +25,7 @@ from tests.support.fleets import node, nodes, policy, pool, vm, workload
 from tests.support.live import eventually
 
 ODD = "a/../b?c=d&e #%41+<b>\"'é"
-DOCUMENT = json.loads(openapi.document())
+DOCUMENT = json.loads(openapi_document())
 
 
 def observed(name, cpu=4, **envelope):
@@ -38,6 +39,11 @@ def as_described(response):
     described = replies.get(str(response.status_code), DOCUMENT["components"]["responses"]["Failure"])
     schema = described["content"][response.headers["content-type"].partition(";")[0]]["schema"]
     jsonschema.Draft202012Validator(schema | {"components": DOCUMENT["components"]}).validate(response.json())
+    if "$ref" in (item := schema.get("items", schema)) and "View" in item["$ref"]:
+        declared = DOCUMENT["components"]["schemas"][item["$ref"].rpartition("/")[2]]["properties"]
+        shown = response.json() if "items" in schema else [response.json()]
+        # A real move also has the other fields of its record.
+        assert "moves" in request.url.path or all(fields.keys() <= declared.keys() for fields in shown)
     assert all(header in response.headers for header in described.get("headers", ()))
     return response.json()
 

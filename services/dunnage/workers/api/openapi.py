@@ -1,53 +1,77 @@
-"""The OpenAPI document: the routes of `openapi.yaml`, with the schemas of the code that answers them."""
+"""Derives the OpenAPI document from the routes' declarations."""
 
-import asyncio
-import json
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from importlib.resources import files
+from inspect import getdoc
 from typing import Any
 
-import msgspec
-import yaml
-from litestar import get
-from litestar.handlers import HTTPRouteHandler
+from msgspec import Struct
 
-from dunnage.runtime.metrics.health import Health
-from dunnage.workers.api.replies import Reply, reply
-from dunnage_schemas.codec import encode
+from dunnage.workers.api.query import JsonSchema
+from dunnage.workers.api.replies import JSON_TYPE, Failure
+from dunnage.workers.api.route import Route
 from dunnage_schemas.facts import FACTS
+from dunnage_schemas.generate import components, envelope
 from dunnage_schemas.inbound import INBOUND
 
-_SCHEMAS = "#/components/schemas/"
+_ABOUT = "Read a fleet, and publish CloudEvents to it. Fields may be added, so ignore unknown ones."
+_TOKEN = {"type": "http", "scheme": "bearer", "description": "Needed if the api has a token"}
 
 
-def _generated(name: str) -> Any:
-    text = files("dunnage_schemas").joinpath("generated", name).read_text("utf-8")
-    return json.loads(text.replace("#/$defs/", _SCHEMAS))
+class InboundEvent(Struct):
+    """In a route's declaration, it stands for any of the inbound events."""
 
 
-@lru_cache(maxsize=64)
-def document() -> bytes:
-    described = yaml.safe_load(files(__package__).joinpath("openapi.yaml").read_bytes())
-    events = _generated("asyncapi.json")["components"]
-
-    def one_of(prefix: str, types: list[str]) -> dict[str, object]:
-        messages = (events["messages"][f"{prefix}.{name}"] for name in types)
-        return {"oneOf": [one["payload"] | {"title": one["name"]} for one in messages]}
-
-    described["info"]["version"] = version("dunnage")
-    described["components"]["schemas"] |= (
-        _generated("fleet-file.schema.json")["$defs"]
-        | events["schemas"]
-        | msgspec.json.schema_components([Health], ref_template=_SCHEMAS + "{name}")[1]
-        | {"InboundEvent": one_of("in", list(INBOUND)), "LoggedEvent": one_of("out", list(FACTS))}
-    )
-    return encode(described)
+class LoggedEvent(Struct):
+    """In a route's declaration, it stands for the event of any fact."""
 
 
-def handler() -> HTTPRouteHandler:
-    @get("/openapi.json")
-    async def described() -> Reply:
-        return reply(await asyncio.to_thread(document))
+def document(routes: Sequence[Route]) -> dict[str, Any]:
+    types: list[Any] = [Failure, *INBOUND.values(), *FACTS.values(), *(route.reply for route in routes)]
+    types += [body for route in routes for bodies in route.body.values() for body in bodies]
+    references, schemas = components(types, "#/components/schemas/")
+    schema_of = dict(zip(types, references, strict=True))
+    for stand_in, events in ((InboundEvent, INBOUND), (LoggedEvent, FACTS)):
+        envelopes = [
+            envelope(name, schema_of[data], inbound=events is INBOUND) | {"title": name}
+            for name, data in events.items()
+        ]
+        schemas[stand_in.__name__] = {"oneOf": envelopes}
+    paths = defaultdict[str, dict[str, object]](dict)
+    for route in routes:
+        paths[route.path]["post" if route.body else "get"] = _operation(route, schema_of)
+    failure = {"description": getdoc(Failure), "content": {JSON_TYPE: {"schema": schema_of[Failure]}}}
+    shared = {"securitySchemes": {"token": _TOKEN}, "responses": {"Failure": failure}, "schemas": schemas}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Dunnage", "description": _ABOUT, "version": version("dunnage")},
+        "security": [{"token": []}, {}],
+        "paths": paths,
+        "components": shared,
+    }
 
-    return described
+
+def _operation(route: Route, schema_of: Mapping[Any, JsonSchema]) -> dict[str, object]:
+    parameters, headers, body = [], {}, {}
+    for name, meaning, schema, place, required in route.parameters:
+        described = {"description": meaning, "required": required, "schema": schema}
+        if place == "reply":
+            headers[name] = described
+        else:
+            parameters.append({"name": name, "in": place, **described})
+    for media_type, types in route.body.items():
+        choices = [schema_of[choice] for choice in types]
+        body[media_type] = {"schema": {"anyOf": choices} if len(choices) > 1 else choices[0]}
+    reply = {"headers": headers, "content": {route.media_type: {"schema": schema_of[route.reply]}}}
+    replies = {str(status): {"description": meaning, **reply} for status, meaning in route.statuses.items()}
+    summary, _, description = route.summary.partition("\n\n")
+    operation = {
+        "operationId": route.operation_id,
+        "summary": summary,
+        "description": description.strip(),
+        "parameters": parameters,
+        "requestBody": {"content": body} if body else None,
+        "responses": replies | {"default": {"$ref": "#/components/responses/Failure"}},
+    }
+    return {key: value for key, value in operation.items() if value}

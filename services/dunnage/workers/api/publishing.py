@@ -7,54 +7,83 @@ sent. So whatever goes wrong, the inbox holds a prefix of the request. In parall
 import asyncio
 from codecs import BOM_UTF8
 from contextlib import suppress
+from typing import Annotated, Any
 from urllib.parse import unquote
 
-from litestar import post
 from litestar.exceptions import HTTPException
-from litestar.handlers import HTTPRouteHandler
-from msgspec import DecodeError, Raw, ValidationError
+from msgspec import UNSET, DecodeError, Meta, Raw, Struct, UnsetType, ValidationError
 
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadValue
+from dunnage.runtime.admin.view_types import Natural
 from dunnage.runtime.base.tasks import OUTAGES
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.inbox import parse_event
 from dunnage.workers.api.fleets import ServedFleets
-from dunnage.workers.api.query import Query, Request
-from dunnage.workers.api.replies import Reply, reply, unavailable
+from dunnage.workers.api.openapi import InboundEvent as AnyEvent
+from dunnage.workers.api.query import FLEET, TEXT, Parameter, Query, Request
+from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE, JSON_TYPE, Failure, Reply, reply, unavailable
+from dunnage.workers.api.route import Route
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import InboundEvent
 from dunnage_schemas.limits import TOO_DEEP, is_too_deep
 
-EVENT_TYPE = "application/cloudevents+json"
-BATCH_TYPE = "application/cloudevents-batch+json"
-JSON_TYPE = "application/json"
 # The ledger remembers why it refused this many events, so all refusals of one batch can be told.
 MAX_BATCH = 1000
+_Batch = Annotated[list[AnyEvent], Meta(max_length=MAX_BATCH)]
+_Data = Annotated[dict[str, Any], Meta(description="The data in binary mode")]
 
 
-def handler(fleets: ServedFleets) -> HTTPRouteHandler:
-    @post("/events")
-    async def publish(request: Request) -> Reply:
-        query = Query(request, "wait")
-        served, waits = fleets.served(query.fleet), query.flag("wait")
-        payloads, batched = await _payloads(request)
-        fleet, events, sequences = served.fleet, list[tuple[str, bytes]](), list[int]()
-        async for payload in served.pacer.over(payloads):
-            try:
-                events.append((_checked_type(payload, fleet.nats.max_payload), payload))
-            except Invalid as error:
-                place = f"event {len(events) + 1} of {len(payloads)}: " if batched else ""
-                return reply({"error": f"{place}{error}", "index": len(events), "stored": 0}, 400)
+class Refusal(Struct):
+    index: Natural
+    reason: str
+
+
+class Stored(Struct):
+    """With `revision`, the ledger has judged the events, and what came of them is in the log up to there."""
+
+    stored: Natural
+    revision: int | UnsetType = UNSET
+    refused: list[Refusal] | UnsetType = UNSET
+
+
+@Route(
+    "publishEvents",
+    "/v1/events",
+    Stored,
+    [
+        FLEET,
+        Parameter("wait", "Answer once the ledger has judged them", {"type": "boolean"}),
+        Parameter("ce-type", "The type in binary mode", place="header"),
+        Parameter("ce-source", "The source in binary mode", place="header"),
+        Parameter("ce-id", "The id in binary mode", place="header"),
+        Parameter("ce-time", "The time in binary mode", TEXT | {"format": "date-time"}, "header"),
+    ],
+    statuses={200: "The events are stored and judged", 202: "The events are stored"},
+    body={EVENT_TYPE: [AnyEvent], BATCH_TYPE: [_Batch], JSON_TYPE: [AnyEvent, _Batch, _Data]},
+)
+async def publish(fleets: ServedFleets, query: Query) -> Reply:
+    """Store events in the fleet's inbox, in order.
+
+    All are checked before any is stored. With a ce-type header, the body is one event's data.
+    """
+    served, waits = fleets.served(query.fleet), query.flag("wait")
+    payloads, batched = await _payloads(query.request)
+    fleet, events, sequences = served.fleet, list[tuple[str, bytes]](), list[int]()
+    async for payload in served.pacer.over(payloads):
         try:
-            for event in events:
-                sequences += await served.fleet.inbox.forward([event], asking=False)
-        except OUTAGES as error:
-            return unavailable(error, stored=len(sequences))
-        outcome = await _outcome(fleet, sequences) if waits else {}
-        return reply({"stored": len(sequences), **outcome}, 200 if outcome else 202)
-
-    return publish
+            events.append((_checked_type(payload, fleet.nats.max_payload), payload))
+        except Invalid as error:
+            place = f"event {len(events) + 1} of {len(payloads)}: " if batched else ""
+            return reply(Failure(f"{place}{error}", index=len(events), stored=0), 400)
+    try:
+        for event in events:
+            sequences += await served.fleet.inbox.forward([event], asking=False)
+    except OUTAGES as error:
+        return unavailable(error, stored=len(sequences))
+    if waits and (judged := await _judged(fleet, sequences)):
+        return reply(judged)
+    return reply(Stored(len(sequences)), 202)
 
 
 async def _payloads(request: Request) -> tuple[list[bytes], bool]:
@@ -110,12 +139,12 @@ def _checked_type(payload: bytes, most_bytes: int) -> str:
     return event_type
 
 
-async def _outcome(fleet: Fleet, sequences: list[int]) -> dict[str, object]:
-    """What the ledger made of stored events, or nothing if it does not say in time."""
+async def _judged(fleet: Fleet, sequences: list[int]) -> Stored | None:
+    """Returns what the ledger made of stored events, or None if it does not say in time."""
     with suppress(*OUTAGES):
         async with asyncio.timeout(fleet.settings.request_timeout.total_seconds()):
             verdict = await fleet.ledger.judged(sequences)
         reasons = enumerate(map(verdict.refused_events.get, sequences))
-        refused = [{"index": index, "reason": reason} for index, reason in reasons if reason]
-        return {"revision": verdict.revision, "refused": refused}
-    return {}
+        refused = [Refusal(index, reason) for index, reason in reasons if reason]
+        return Stored(len(sequences), verdict.revision, refused)
+    return None

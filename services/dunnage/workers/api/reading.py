@@ -3,114 +3,167 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from heapq import merge
 from itertools import islice
 
-from litestar import Response, get
+from litestar import Response
 from litestar.exceptions import NotFoundException
-from litestar.handlers import HTTPRouteHandler
 from litestar.response import Stream
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
-from dunnage.runtime.admin import views
+from dunnage.runtime.admin import view_types, views
 from dunnage.runtime.admin.fact_filter import Choice, named_types
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.health import examine, out_of_reach
+from dunnage.runtime.metrics.health import Health, examine, out_of_reach
 from dunnage.workers.api.fleets import ServedFleet, ServedFleets
-from dunnage.workers.api.publishing import BATCH_TYPE
-from dunnage.workers.api.query import Query, Request
-from dunnage.workers.api.replies import Reply, reply
+from dunnage.workers.api.openapi import LoggedEvent
+from dunnage.workers.api.query import FLEET, MOMENT, NATURAL, TEXT, Parameter, Query, integer
+from dunnage.workers.api.replies import BATCH_TYPE, Reply, reply
+from dunnage.workers.api.route import Route
 from dunnage.workers.api.streaming import array_in_chunks, file_in_chunks, streamed
 from dunnage_schemas.codec import encode
+from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.records import WorkloadRecord
 
 _DEFAULT_FACTS, _MAX_FACTS = 1000, 10_000
-# One request looks at no more of the log than this, and gives no more bytes of it than the next.
+# One request for facts looks at no more revisions than the first, and returns no more bytes than the second.
 _MAX_SEARCHED = 100_000
 _MAX_BYTES = 32 * 2**20
 
+_REVISION = Parameter("Dunnage-Revision", "The revision that the answer was begun at", NATURAL, "reply")
+_TOTAL = Parameter("Dunnage-Total", "How many there are before offset and limit", NATURAL, "reply")
+_NEXT = Parameter("Dunnage-Next", "The revision to give as since in order to go on", NATURAL, "reply")
+_OF_STATE = [FLEET, Parameter("at", "The fleet as it was at this moment", MOMENT), _REVISION]
+_OF_LIST = [
+    *_OF_STATE,
+    Parameter("offset", "Leave out the first so many", integer()),
+    Parameter("limit", "Give at most so many", integer()),
+    _TOTAL,
+]
+_PROJECT = Parameter("project", "Only those of this project or namespace")
+_WORKLOAD = Parameter("workload", "Its name", TEXT | {"minLength": 1}, required=True)
+_OF_FACTS = [
+    FLEET,
+    Parameter("type", "Such as move.planned, or move for all of those", {"type": "array", "items": TEXT}),
+    Parameter("workload", "Only facts about this workload"),
+    Parameter("node", "Only facts that name this node"),
+    Parameter("pool", "Only facts that change this pool"),
+    Parameter("since", "From this moment on", MOMENT),
+    Parameter("until", "Up to this moment", MOMENT),
+    Parameter("limit", f"Only the first so many; by default {_DEFAULT_FACTS:,}", integer(1, _MAX_FACTS)),
+    Parameter("last", "Only the last so many. It excludes limit.", integer(0, _MAX_FACTS)),
+    _NEXT,
+]
 
-def handlers(fleets: ServedFleets) -> list[HTTPRouteHandler]:
-    @asynccontextmanager
-    async def asked_state(query: Query) -> AsyncIterator[State]:
-        served, moment = fleets.served(query.fleet), query.moment("at")
-        async with served.state(await _revision(served.fleet, moment)) as state:
-            yield state
 
-    def lister(kind: views.Kind) -> HTTPRouteHandler:
-        @get(f"/{kind}")
-        async def listed(request: Request) -> Reply:
-            query = Query(request, "at", "offset", "limit")
-            page = slice(*_page(query))
-            async with asked_state(query) as state:
-                headers, (records, view) = _told(state), views.listing(state, kind)
-                parts = [encode(view(one)) async for one in fleets.pacer.over(records[page])]
-            return reply(_array(parts), headers=headers | {"Dunnage-Total": str(len(records))})
+@Route("listFleets", "/v1/fleets", list[str])
+async def _fleets(fleets: ServedFleets, _: Query) -> Reply:
+    """The names of the fleets that this api serves."""
+    return reply(fleets.names)
 
-        return listed
 
-    @get("/workloads")
-    async def workloads(request: Request) -> Stream:
-        query = Query(request, "at", "offset", "limit", "project")
-        (offset, stop), project = _page(query), query.text("project")
-        async with asked_state(query) as state:
-            headers, records, view = _told(state), list(state.workloads.values()), _workload_viewer(state)
-        # Sorting or skipping them all at once would hold up the workers.
-        runs = [views.listed_workloads(some, project) async for some in fleets.pacer.slices(records)]
-        chosen = islice(merge(*runs, key=views.BY_NAME), stop)
-        async for _ in fleets.pacer.slices(islice(chosen, offset)):
-            pass
-        headers["Dunnage-Total"] = str(sum(map(len, runs)))
-        return streamed(array_in_chunks(map(view, chosen), fleets.pacer), headers)
+@Route("getStatus", "/v1/status", Health, [FLEET], statuses={200: "Also for a fleet that is not healthy"})
+async def _status(fleets: ServedFleets, query: Query) -> Reply:
+    """Whether the fleet is healthy, and what it is doing."""
+    name = fleets.choose(query.fleet)
+    try:
+        # This does not wait for the current state, since a mirror that is behind is to be reported.
+        fleet = fleets.served(name).fleet
+        return reply(await examine(fleet, fleet.mirror.state))
+    except OUTAGES as error:
+        return reply(out_of_reach(name, describe(error)))
 
-    @get("/fleets")
-    async def names(request: Request) -> Reply:
-        Query(request)
-        return reply(fleets.names)
 
-    @get("/status")
-    async def status(request: Request) -> Reply:
-        name = fleets.choose(Query(request).fleet)
-        try:
-            # Not the current state, since a mirror that is behind is among the things to report.
-            fleet = fleets.served(name).fleet
-            return reply(await examine(fleet, fleet.mirror.state))
-        except OUTAGES as error:
-            return reply(out_of_reach(name, describe(error)))
+_LISTS = {
+    "nodes": ("The nodes, by name.", list[view_types.NodeView]),
+    "workloads": ("The workloads, by name.", list[view_types.WorkloadView]),
+    "moves": (
+        "The moves, oldest first, and then those that observe mode would make.",
+        list[view_types.MoveView],
+    ),
+    "pools": ("The pools, by name.", list[view_types.PoolView]),
+    "notes": ("The workers' obstacles, and what observe mode would do.", list[view_types.NoteView]),
+}
 
-    @get("/explain")
-    async def explain(request: Request) -> Reply:
-        query = Query(request, "workload", "at")
-        if not (workload := query.text("workload")):
-            raise BadValue("workload: give the name of one")
-        async with asked_state(query) as state:
-            if (view := views.explanation_view(state, workload)) is None:
-                raise NotFoundException(f"there is no workload {workload!r:.520}")
-            return reply(view, headers=_told(state))
 
-    @get("/export")
-    async def export(request: Request) -> Stream:
-        async with asked_state(Query(request, "at")) as state:
-            exported, headers = views.exporter(state), _told(state)
-        return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pacer), headers)
+def _list_route(kind: views.Kind) -> Route:
+    summary, view_type = _LISTS[kind]
+    route = Route(f"list{kind.title()}", f"/v1/{kind}", view_type, _OF_LIST, summary=summary)
+    if kind == "workloads":
+        return replace(route, parameters=[*_OF_LIST, _PROJECT])(_list_workloads)
+    return route(partial(_list, kind))
 
-    @get("/dead")
-    async def dead(request: Request) -> Reply:
-        letters = await fleets.served(Query(request).fleet).fleet.dead.listed()
-        return reply(_array([encode(views.letter_view(one)) async for one in fleets.pacer.over(letters)]))
 
-    @get("/events")
-    async def events(request: Request) -> Reply:
-        query = Query(request, "type", "workload", "node", "pool", "since", "until", "last", "limit")
-        found, following = await _facts(fleets.served(query.fleet), query)
-        return Response(_array(found), media_type=BATCH_TYPE, headers={"Dunnage-Next": str(following)})
+async def _list(kind: views.Kind, fleets: ServedFleets, query: Query) -> Reply:
+    page = slice(*_page(query))
+    async with _asked_state(fleets, query) as (state, headers):
+        records, view = views.listing(state, kind)
+        parts = [encode(view(record)) async for record in fleets.pacer.over(records[page])]
+    return reply(_array(parts), headers=headers | {_TOTAL.name: str(len(records))})
 
-    lists = [workloads if kind == views.Kind.workloads else lister(kind) for kind in views.Kind]
-    return [names, status, *lists, explain, export, dead, events]
+
+async def _list_workloads(fleets: ServedFleets, query: Query) -> Stream:
+    """Workloads are too many to sort, skip or encode at once, which would hold up the other workers."""
+    (offset, stop), project = _page(query), query.text("project")
+    async with _asked_state(fleets, query) as (state, headers):
+        records, view = list(state.workloads.values()), _workload_viewer(state)
+    runs = [views.listed_workloads(part, project) async for part in fleets.pacer.slices(records)]
+    chosen = islice(merge(*runs, key=views.BY_NAME), stop)
+    async for _ in fleets.pacer.slices(islice(chosen, offset)):
+        pass
+    headers[_TOTAL.name] = str(sum(map(len, runs)))
+    return streamed(array_in_chunks(map(view, chosen), fleets.pacer), headers)
+
+
+@Route("explainWorkload", "/v1/explain", view_types.ExplanationView, [*_OF_STATE, _WORKLOAD])
+async def _explain(fleets: ServedFleets, query: Query) -> Reply:
+    """Why a workload is where it is, or why it is nowhere."""
+    (workload,) = query.texts("workload")
+    async with _asked_state(fleets, query) as (state, headers):
+        if (view := views.explanation_view(state, workload)) is None:
+            raise NotFoundException(f"there is no workload {workload!r:.520}")
+        return reply(view, headers=headers)
+
+
+@Route("exportFleet", "/v1/export", FleetFile, _OF_STATE)
+async def _export(fleets: ServedFleets, query: Query) -> Stream:
+    """The fleet as a fleet file."""
+    async with _asked_state(fleets, query) as (state, headers):
+        exported = views.exporter(state)
+    return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pacer), headers)
+
+
+@Route("listDeadLetters", "/v1/dead", list[view_types.DeadLetterView], [FLEET])
+async def _dead_letters(fleets: ServedFleets, query: Query) -> Reply:
+    """The events that were rejected, and why."""
+    letters = await fleets.served(query.fleet).fleet.dead.listed()
+    return reply(_array([encode(views.letter_view(letter)) async for letter in fleets.pacer.over(letters)]))
+
+
+@Route("listEvents", "/v1/events", list[LoggedEvent], _OF_FACTS, BATCH_TYPE)
+async def _events(fleets: ServedFleets, query: Query) -> Reply:
+    """The facts of the log, oldest first.
+
+    One request looks at 100,000 revisions at most.
+    """
+    found, following = await _facts(fleets.served(query.fleet), query)
+    return Response(_array(found), media_type=BATCH_TYPE, headers={_NEXT.name: str(following)})
+
+
+ROUTES = [_fleets, _status, *map(_list_route, views.Kind), _explain, _export, _dead_letters, _events]
+
+
+@asynccontextmanager
+async def _asked_state(fleets: ServedFleets, query: Query) -> AsyncIterator[tuple[State, dict[str, str]]]:
+    """Yields the state that the request asks for, and the header that names its revision."""
+    served, moment = fleets.served(query.fleet), query.moment("at")
+    async with served.state(await _revision(served.fleet, moment)) as state:
+        yield state, {_REVISION.name: str(state.revision)}
 
 
 def _page(query: Query) -> tuple[int, int | None]:
@@ -129,10 +182,6 @@ def _array(parts: list[bytes]) -> bytes:
     return b"[%b]" % b",".join(parts)
 
 
-def _told(state: State) -> dict[str, str]:
-    return {"Dunnage-Revision": str(state.revision)}
-
-
 async def _revision(fleet: Fleet, moment: Moment | None) -> int | None:
     if moment is None:
         return None
@@ -148,7 +197,7 @@ async def _facts(served: ServedFleet, query: Query) -> tuple[list[bytes], int]:
     """The chosen facts, and the revision from which to go on."""
     start, end = query.moment("since"), query.moment("until")
     check_order(start, end, "")
-    last, limit = query.number("last", 0, _MAX_FACTS), query.number("limit", 1, _MAX_FACTS)
+    last, limit = query.number("last"), query.number("limit")
     if last is not None and limit:
         raise BadValue("give either last or limit")
     choice = Choice(named_types("type", query.texts("type")), *map(query.text, ("workload", "node", "pool")))

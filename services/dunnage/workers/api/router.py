@@ -3,7 +3,10 @@
 No request body is ever logged, since that of a platform's call may hold a user's token.
 """
 
-from litestar import Router
+import asyncio
+from functools import cache
+
+from litestar import Router, get
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
 from dunnage.runtime.app.api_extension import ApiExtension, ApiHost
@@ -11,8 +14,10 @@ from dunnage.runtime.base.access import ApiSettings
 from dunnage.workers.api import dashboard, openapi, publishing, reading
 from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.guard import Guard
-from dunnage.workers.api.replies import FAILURES, reply
+from dunnage.workers.api.replies import FAILURES, Reply, reply
+from dunnage_schemas.codec import encode
 
+_ROUTES = [*reading.ROUTES, publishing.publish]
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -25,15 +30,25 @@ _HEADERS = {
 }
 
 
+@cache
+def openapi_document() -> bytes:
+    return encode(openapi.document(_ROUTES))
+
+
+@get("/openapi.json")
+async def _serve_document() -> Reply:
+    return reply(await asyncio.to_thread(openapi_document))
+
+
 def build_router(settings: ApiSettings, fleets: ServedFleets, extension: ApiExtension) -> Router:
     guard = Guard(settings)
-    public = [*reading.handlers(fleets), publishing.handler(fleets)]
+    public = [route.handler(fleets) for route in _ROUTES]
     too_large = {"error": f"the body is larger than api.maxBodyBytes, which is {settings.max_body_bytes}"}
     return Router(
         "/",
         route_handlers=[
-            Router("/v1", route_handlers=public, guards=[guard.site, guard.token]),
-            openapi.handler(),
+            Router("/", route_handlers=public, guards=[guard.site, guard.token]),
+            _serve_document,
             *dashboard.handlers(fleets, guard),
             *extension.routes(ApiHost([guard.site_of_browser, guard.token], fleets.choose)),
         ],

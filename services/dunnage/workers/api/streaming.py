@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from dunnage.files.writing import write_fleet
 from dunnage.workers.api.pacing import Pacer
+from dunnage.workers.api.replies import JSON_TYPE
 from dunnage_schemas.codec import encode
 from dunnage_schemas.fleetfile import FleetFile
 
@@ -16,7 +17,7 @@ _CHUNK_BYTES = 2**16
 
 
 def streamed(chunks: AsyncIterator[bytes], headers: dict[str, str]) -> Stream:
-    return Stream(chunks, media_type="application/json", headers=headers)
+    return Stream(chunks, media_type=JSON_TYPE, headers=headers)
 
 
 async def array_in_chunks(items: Iterable[object], pacer: Pacer) -> AsyncIterator[bytes]:

@@ -18,10 +18,14 @@ from dunnage.workers.api.dashboard.panels import panels
 from dunnage.workers.api.dashboard.timeline import Timeline
 from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.guard import Guard
-from dunnage.workers.api.query import Query, Request
+from dunnage.workers.api.query import Parameter, Query, Request, integer
 from dunnage.workers.api.replies import Reply, reply
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_VIEW_PARAMETERS = [
+    *map(Parameter, ("at", "by", "resource", "layout", "node", "workload", "find")),
+    *(Parameter(page, schema=integer()) for page in ("waiting", "notes")),
+]
 
 
 def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
@@ -35,9 +39,7 @@ def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
 
     @get("/dashboard/data/view", guards=guards)
     async def view(request: Request) -> Reply:
-        query = Query(
-            request, "at", "by", "resource", "layout", "node", "workload", "find", "waiting", "notes"
-        )
+        query = Query(request, _VIEW_PARAMETERS)
         served, revision = fleets.served(query.fleet), None
         fleet = served.fleet
         # A moment before the log's start stands for that start, since the log may have been trimmed since.
@@ -49,7 +51,7 @@ def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
 
     @get("/dashboard/data/timeline", guards=guards)
     async def timeline(request: Request) -> Reply:
-        query = Query(request, "span")
+        query = Query(request, [Parameter("span", schema=integer())])
         served = fleets.served(query.fleet)
         return reply(await timelines[served.fleet.name].charted(served, query.number("span")))
 
