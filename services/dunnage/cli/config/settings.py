@@ -19,7 +19,7 @@ from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest
 from dunnage.platforms.kubernetes.base.settings import KubernetesSettings
 from dunnage.platforms.oci.settings import OciSettings
-from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
+from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_needs_hypervisors
 from dunnage.platforms.prometheus.settings import PrometheusSettings
 from dunnage.platforms.simulated.settings import SimulatedSettings
 from dunnage.runtime.base.access import ApiSettings
@@ -217,7 +217,11 @@ def _faults(settings: Settings) -> Iterator[tuple[str, str]]:
             yield f"fleets.{name}", str(error)
         for path, cause in given_policy_faults(fleet.policy) if fleet.policy else ():
             yield f"fleets.{name}.policy.{path}", cause
-        if fleet.policy and fleet.lacks_hypervisors and (blind := why_blind(fences_of(fleet.policy))):
+        if (
+            fleet.policy
+            and fleet.lacks_hypervisors
+            and (blind := why_needs_hypervisors(fences_of(fleet.policy)))
+        ):
             yield f"fleets.{name}.policy", blind
         names = [pool.name for pool in fleet.pools]
         for number, pool in enumerate(names):

@@ -10,7 +10,7 @@ from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.workers.api.pacing import Pacer
-from dunnage.workers.api.rewind import Rewind
+from dunnage.workers.api.past_states import PastStates
 
 _CATCH_UP_SECONDS = 5.0
 
@@ -23,17 +23,17 @@ class ServedFleet:
     def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
         self._fleet, self.pacer = fleet, pacer
         self.clock = fleet.clock
-        self._rewind = Rewind(fleet, pacer)
+        self._past_states = PastStates(fleet, pacer)
 
     @property
     def fleet(self) -> Fleet:
-        """Raises `Interrupted` while NATS is away, when the client would only keep what is sent."""
+        """Raises `Interrupted` while NATS is away, since its client would only buffer what is sent."""
         if not self._fleet.nats.is_connected:
             raise Interrupted("not connected to NATS")
         return self._fleet
 
     async def current(self) -> State:
-        """At least at the revision that the log has now."""
+        """Returns the state once it has reached the revision that the log has now."""
         end = await self.fleet.log.last_revision()
         try:
             async with asyncio.timeout(_CATCH_UP_SECONDS):
@@ -43,11 +43,11 @@ class ServedFleet:
 
     @asynccontextmanager
     async def state(self, revision: int | None) -> AsyncIterator[State]:
-        """The state at a revision that the log has, or else the current one."""
+        """Yields the state at a revision that the log has, or else the current one."""
         if revision is None:
             yield await self.current()
         else:
-            async with self._rewind.at(revision) as state:
+            async with self._past_states.at(revision) as state:
                 yield state
 
 
@@ -67,7 +67,7 @@ class ServedFleets:
         return name or self.names[0]
 
     def served(self, name: str | None) -> ServedFleet:
-        """The rest of the request goes by that fleet's time."""
+        """Returns the fleet that a request names, and makes the rest of the request use its clock."""
         if (served := self._started.get(self.choose(name))) is None:
             raise Interrupted("the api is starting, or has not reached NATS yet")
         served.clock.use()

@@ -1,4 +1,4 @@
-"""Who is answered: whoever has a token, if one is set, and never a web page of another site.
+"""Decides who is answered: whoever has a token, if one is set, and never a web page of another site.
 
 A browser lets any page send requests to a loopback port, and lets a page read the answers once its own name
 resolves there. The first shows in the Origin and Sec-Fetch-Site headers, the second in Host.
@@ -22,28 +22,29 @@ Connection = ASGIConnection[Any, Any, Any, Any]
 
 
 class Guard:
-    """Its public methods but `admits` are Litestar guards. They are coroutines so as to need no thread."""
+    """The `require_` methods are Litestar guards. They are coroutines so that they need no thread."""
 
     def __init__(self, settings: ApiSettings) -> None:
         self._settings = settings
 
-    def admits(self, connection: Connection) -> bool:
-        """Whether it may read."""
-        return self._may_write(connection) or _bears(connection, _current(self._settings.current_read_token))
+    def may_read(self, connection: Connection) -> bool:
+        return self._may_write(connection) or _has_token(
+            connection, _current(self._settings.current_read_token)
+        )
 
     def _may_write(self, connection: Connection) -> bool:
         token = _current(self._settings.current_token)
-        return token is None or _bears(connection, token)
+        return token is None or _has_token(connection, token)
 
-    async def token(self, connection: Connection, _: BaseRouteHandler) -> None:
-        if not self.admits(connection):
+    async def require_token(self, connection: Connection, _: BaseRouteHandler) -> None:
+        if not self.may_read(connection):
             raise NotAuthorizedException(
                 "give the api's bearer token", headers={"WWW-Authenticate": "Bearer"}
             )
         if connection.scope.get("method") != "GET" and not self._may_write(connection):
             raise PermissionDeniedException("this token may only read")
 
-    async def site(self, connection: Connection, _: BaseRouteHandler) -> None:
+    async def require_own_site(self, connection: Connection, _: BaseRouteHandler) -> None:
         headers, settings = connection.headers, self._settings
         host, origin = headers.get("host", ""), headers.get("origin")
         foreign = origin is not None and origin.partition("://")[2].lower() != host.lower()
@@ -55,10 +56,10 @@ class Guard:
                 "set api.tokenFile, or opt out with api.open: true"
             )
 
-    async def site_of_browser(self, connection: Connection, handler: BaseRouteHandler) -> None:
-        """For a POST that programs may send under any host name. A browser's always has an Origin."""
+    async def require_own_site_of_browser(self, connection: Connection, handler: BaseRouteHandler) -> None:
+        """Lets programs POST under any host name. A browser's POST always has an Origin, and is checked."""
         if "origin" in connection.headers:
-            await self.site(connection, handler)
+            await self.require_own_site(connection, handler)
 
 
 def _current(token: Callable[[], bytes | None]) -> bytes | None:
@@ -69,7 +70,7 @@ def _current(token: Callable[[], bytes | None]) -> bytes | None:
         raise ServiceUnavailableException("the api cannot read its token") from None
 
 
-def _bears(connection: Connection, token: bytes | None) -> bool:
+def _has_token(connection: Connection, token: bytes | None) -> bool:
     scheme, _, given = connection.headers.get("authorization", "").partition(" ")
     return bool(
         token and scheme.lower() == "bearer" and compare_digest(given.strip().encode("latin-1"), token)

@@ -1,4 +1,4 @@
-"""Long reads in short slices, so that the workers on the same event loop keep most of it."""
+"""Cuts long reads into short slices, so that the other workers on the event loop get most of its time."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -26,13 +26,13 @@ class Pacer:
             self._due = perf_counter() + _WORK_SECONDS
 
     async def over(self, items: Iterable[T]) -> AsyncIterator[T]:
-        """The fleet may change between two items, so give a copy of its tables and not the tables."""
+        """Yields the items, with rests. The fleet may change during a rest, so pass a copy of its table."""
         for item in items:
             if perf_counter() >= self._due:
                 await self.rest_if_due()
             yield item
 
     def slices(self, items: Iterable[T]) -> AsyncIterator[list[T]]:
-        """Like `over`, for items that each take too little time to look at the clock for."""
+        """Like `over`, but yields lists, for items that each take less time than reading the clock."""
         rest = iter(items)
         return self.over(iter(lambda: list(islice(rest, _ITEMS_A_SLICE)), []))

@@ -87,10 +87,10 @@ async def publish(fleets: ServedFleets, query: Query) -> Reply:
 
 
 async def _payloads(request: Request) -> tuple[list[bytes], bool]:
-    """Each event in structured JSON, and whether they came as a batch."""
+    """Returns each event in structured JSON, and whether they came as a batch."""
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     binary = "ce-type" in request.headers and media_type in (JSON_TYPE, "")
-    # A page of any origin may send a form's types or none, unless it adds a header.
+    # Other content types are refused, since a page of any origin may send them without asking first.
     if not binary and media_type not in (EVENT_TYPE, BATCH_TYPE, JSON_TYPE):
         wanted = f"send the Content-Type {EVENT_TYPE}, {BATCH_TYPE} or {JSON_TYPE}"
         raise HTTPException(f"{wanted}, not {media_type!r:.80}" if media_type else wanted, status_code=415)
@@ -110,7 +110,7 @@ async def _payloads(request: Request) -> tuple[list[bytes], bool]:
 
 
 def _structured(request: Request, body: bytes) -> bytes:
-    """The event whose attributes are the `ce-` headers, and whose data is the body."""
+    """Returns the event whose attributes are the `ce-` headers, and whose data is the body."""
     try:
         event: dict[str, object] = {
             name.removeprefix("ce-"): unquote(value.encode("latin-1"), errors="strict")
@@ -125,7 +125,7 @@ def _structured(request: Request, body: bytes) -> bytes:
 
 
 def _checked_type(payload: bytes, most_bytes: int) -> str:
-    """The event's type, if the ledger can read the event. Raises `Invalid` with the cause."""
+    """Returns the event's type, if the ledger can read the event. Raises `Invalid` with the cause."""
     if len(payload) > most_bytes:
         raise Invalid(f"the event is too large: {len(payload)} bytes, and NATS takes {most_bytes}")
     if is_too_deep(payload):

@@ -194,7 +194,7 @@ async def _revision(fleet: Fleet, moment: Moment | None) -> int | None:
 
 
 async def _facts(served: ServedFleet, query: Query) -> tuple[list[bytes], int]:
-    """The chosen facts, and the revision from which to go on."""
+    """Returns the chosen facts, and the revision from which to go on."""
     start, end = query.moment("since"), query.moment("until")
     check_order(start, end, "")
     last, limit = query.number("last"), query.number("limit")

@@ -47,10 +47,12 @@ def build_router(settings: ApiSettings, fleets: ServedFleets, extension: ApiExte
     return Router(
         "/",
         route_handlers=[
-            Router("/", route_handlers=public, guards=[guard.site, guard.token]),
+            Router("/", route_handlers=public, guards=[guard.require_own_site, guard.require_token]),
             _serve_document,
             *dashboard.handlers(fleets, guard),
-            *extension.routes(ApiHost([guard.site_of_browser, guard.token], fleets.choose)),
+            *extension.routes(
+                ApiHost([guard.require_own_site_of_browser, guard.require_token], fleets.choose)
+            ),
         ],
         exception_handlers={**FAILURES, RequestEntityTooLarge: lambda *_: reply(too_large, 413)},
         request_max_body_size=settings.max_body_bytes,

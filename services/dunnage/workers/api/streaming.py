@@ -1,4 +1,4 @@
-"""Replies that are too large to hold whole, written as fast as the client reads them."""
+"""Sends replies that are too large to hold in memory, in chunks as fast as the client reads them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -32,10 +32,10 @@ async def array_in_chunks(items: Iterable[object], pacer: Pacer) -> AsyncIterato
 
 
 async def file_in_chunks(fleet: FleetFile, pacer: Pacer) -> AsyncIterator[bytes]:
-    """What `write_fleet` gives, put together from the lines of files that each hold one slice."""
+    """Yields the same JSON as `write_fleet`, by writing a small file for each slice and joining them."""
 
     async def lines(section: str, value: Any) -> list[bytes]:
-        """The section's first line, those of its contents, and its last."""
+        """Returns the lines of one section, with its opening and its closing line."""
         text = await asyncio.to_thread(write_fleet, FleetFile(**{section: value}), "json")
         return text.encode().split(b"\n")[1:-2]
 
@@ -45,8 +45,8 @@ async def file_in_chunks(fleet: FleetFile, pacer: Pacer) -> AsyncIterator[bytes]
             continue
         if isinstance(value, tuple):
             last = b""
-            async for some in pacer.slices(value):
-                first, *contents, end = await lines(section, tuple(some))
+            async for chunk in pacer.slices(value):
+                first, *contents, end = await lines(section, tuple(chunk))
                 yield (b",\n" if last else before + first + b"\n") + b"\n".join(contents)
                 last = b"\n" + end
             yield last

@@ -1,4 +1,4 @@
-"""The Kubernetes admission review of a `Pipeline`."""
+"""Answers a Kubernetes API server that asks whether a `Pipeline` object is valid."""
 
 from typing import Any
 

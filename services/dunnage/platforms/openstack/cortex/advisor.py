@@ -29,17 +29,17 @@ class Advisor:
     def __init__(self, context: FleetContext, settings: CortexSettings, pipelines: Pipelines) -> None:
         self.mode = context.fleet.settings.modes.scheduler
         self._context, self._settings, self._pipelines = context, settings, pipelines
-        self._turn = asyncio.Lock()
+        self._deciding = asyncio.Lock()
 
     def fences(self) -> set[str]:
-        """The kinds of fence that the fleet has, or is about to have, as far as this process knows."""
+        """Returns the kinds of fence that the fleet has, or that this process is about to load."""
         state = self._context.mirror.state
         return fence_kinds(state.policy) or (
-            {PROJECTS} if self._pipelines.fence_not_in_force(state) else set()
+            {PROJECTS} if self._pipelines.why_fence_not_in_force(state) else set()
         )
 
     async def hosts(self, request: Request, *, supplies_domain: bool = False) -> list[str]:
-        """Raises `Malformed`, and any of `OUTAGES` if there is no answer now.
+        """Returns the hosts for Nova, best first. Raises `Malformed`, or one of `OUTAGES` if it cannot now.
 
         A caller that `supplies_domain` is told when that hint is needed, and then asks again.
         """
@@ -51,8 +51,8 @@ class Advisor:
             async with self._context.requests.answering(fleet.settings.request_timeout.total_seconds()):
                 await self._reach(await fleet.log.last_revision())
                 while True:
-                    await self._decidable(request)
-                    async with self._turn:
+                    await self._wait_until_decidable(request)
+                    async with self._deciding:
                         if (hosts := await self._attempt(request, seed, supplies_domain)) is not None:
                             return hosts
         except TimeoutError:
@@ -61,38 +61,40 @@ class Advisor:
     async def _reach(self, revision: int) -> None:
         await self._context.mirror.until(lambda state: state.revision >= revision)
 
-    def _stands_aside(self, state: State) -> bool:
+    def _passes_through(self, state: State) -> bool:
         return (
-            self.mode == "off" and not fence_kinds(state.policy) and not self._pipelines.fences_unsure(state)
+            self.mode == "off"
+            and not fence_kinds(state.policy)
+            and not self._pipelines.why_fences_unsure(state)
         )
 
-    def _obstacle(self, state: State, request: Request) -> str | None:
-        if self._stands_aside(state):
+    def _why_wait(self, state: State, request: Request) -> str | None:
+        if self._passes_through(state):
             return None
         pipelines, wanted = self._pipelines, wanted_pipeline(request)
         if (
             obstacle := state.undecidable
-            or pipelines.fences_unsure(state)
-            or pipelines.awaited(state, wanted)
+            or pipelines.why_fences_unsure(state)
+            or pipelines.why_not_loaded(state, wanted)
         ):
             return obstacle
         return None if state.nodes else "the fleet has no nodes yet"
 
-    async def _decidable(self, request: Request) -> None:
+    async def _wait_until_decidable(self, request: Request) -> None:
         mirror = self._context.mirror
         with suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await mirror.until(lambda state: not self._obstacle(state, request))
-        if obstacle := self._obstacle(mirror.state, request):
+                await mirror.until(lambda state: not self._why_wait(state, request))
+        if obstacle := self._why_wait(mirror.state, request):
             raise Interrupted(obstacle)
 
     async def _attempt(self, request: Request, seed: str, supplies_domain: bool) -> list[str] | None:
-        """None if the request is to be decided again."""
+        """Returns None if the request is to be decided again."""
         fleet, worker = self._context.fleet, self._context.worker
         state = await fleet.mirror.until(lambda _: True)
-        if self._obstacle(state, request):
+        if self._why_wait(state, request):
             return None
-        if self._stands_aside(state):
+        if self._passes_through(state):
             return list(request.offered())
         if supplies_domain and DOMAINS in fence_kinds(state.policy) and not request.spec.data.hint(DOMAIN):
             raise HintNeeded(DOMAIN, "the fleet's tenant filters need this hint")

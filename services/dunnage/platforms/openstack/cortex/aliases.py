@@ -13,17 +13,17 @@ _Weight = Annotated[float, Meta(ge=0, le=1e18)]
 
 class Alias(Struct, frozen=True, rename="camel"):
     def step(self) -> Step | None:
-        """None where every pipeline does this anyway."""
+        """Returns the engine's step, or None if every pipeline does this anyway."""
         return None
 
 
-class Lacking(Alias, frozen=True):
-    """It rests on a service of Cortex's that Dunnage does not have."""
+class Unsupported(Alias, frozen=True):
+    """A step that is skipped, since it needs a service of Cortex's that Dunnage does not have."""
 
     needs: ClassVar[str] = "reservations"
 
 
-class _QuotaEnforcement(Lacking, frozen=True):
+class _QuotaEnforcement(Unsupported, frozen=True):
     needs = "quotas"
     enforce: bool = False
 
@@ -32,17 +32,17 @@ class _QuotaEnforcement(Lacking, frozen=True):
             raise ValueError("enforce: Dunnage has no quota service, so it cannot enforce quotas")
 
 
-class _Evacuation(Lacking, frozen=True):
+class _Evacuation(Unsupported, frozen=True):
     failover_host_weight: Number | None = None
     default_host_weight: Number | None = None
 
 
-class _Consolidation(Lacking, frozen=True):
+class _Consolidation(Unsupported, frozen=True):
     total_count_weight: Number | None = None
     same_spec_penalty: Number | None = None
 
 
-class _Commitment(Lacking, frozen=True):
+class _Commitment(Unsupported, frozen=True):
     reservation_host_weight: Number | None = None
     default_host_weight: Number | None = None
 

@@ -1,4 +1,4 @@
-"""One `Pipeline` manifest, checked and translated. Files, cluster objects and the webhook all use this."""
+"""Checks and translates one `Pipeline` manifest, whether it is from a file, a cluster or the webhook."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from dunnage_schemas.base import Integer, Name, Number, Schema
 from dunnage_schemas.policy import PipelineSpec, PolicyExtension, Steal, Step, WeightedStep
 
 KIND = ObjectKind("cortex.cloud", "v1alpha1", "pipelines")
-# Of a spec, written out. It bounds the work of the webhook, which anyone may call, and fits in an event.
+# The longest spec. This bounds the work of the webhook, which anyone may call, and such a spec fits an event.
 _MAX_CHARACTERS = 100_000
 _MAX_WORDS = 500
 
@@ -79,60 +79,63 @@ class Manifest(NamedTuple):
 
 
 def extension(source: str, manifests: Iterable[Manifest]) -> PolicyExtension:
-    """Of several limits of steal, the lowest counts."""
+    """Returns what the manifests add to the policy. Of several limits of CPU steal, the lowest counts."""
     manifests = sorted(manifests, key=lambda manifest: manifest.name)
-    pipelines = {one.name: one.pipeline for one in manifests if one.pipeline is not None}
-    steal = min((one.steal for one in manifests if one.steal), key=lambda one: one.above, default=None)
+    pipelines = {manifest.name: manifest.pipeline for manifest in manifests if manifest.pipeline is not None}
+    limits = (manifest.steal for manifest in manifests if manifest.steal)
+    steal = min(limits, key=lambda limit: limit.above, default=None)
     return PolicyExtension(source=source, pipelines=pipelines, steal=steal)
 
 
 def name_of(tree: dict[str, Any]) -> str:
-    """Empty if it has none."""
+    """Returns a manifest's name, which is empty if it has none."""
     metadata = tree.get("metadata")
     name = metadata.get("name") or metadata.get("generateName") if isinstance(metadata, dict) else None
     return str(name) if isinstance(name, str | int) else ""
 
 
-def meant_fences(tree: dict[str, Any]) -> set[str]:
+def intended_fences(tree: dict[str, Any]) -> set[str]:
     """The tenant filters that a manifest names or misspells anywhere, however faulty it is."""
     words = set(re.findall(r"\w{12,40}", str(tree.get("spec"))[:_MAX_CHARACTERS]))
-    meant = (closest(word, aliases.FILTERS, 0.8) for word in sorted(words)[:_MAX_WORDS])
-    return {name for name in meant if name in aliases.TENANT_FILTERS}
+    intended = (closest(word, aliases.FILTERS, 0.8) for word in sorted(words)[:_MAX_WORDS])
+    return {name for name in intended if name in aliases.TENANT_FILTERS}
 
 
 def read_manifest(tree: dict[str, Any], warn: Warn) -> Manifest | None:
-    """None for a pipeline that is not Nova's. Raises `BadValue`."""
-    name, written = _built(_Metadata, {"name": name_of(tree) or None}, ("metadata",)).name, tree.get("spec")
+    """Returns None for a pipeline that is not Nova's. Raises `BadValue`."""
+    name, written = _convert(_Metadata, {"name": name_of(tree) or None}, ("metadata",)).name, tree.get("spec")
     domain = written.get("schedulingDomain") if isinstance(written, dict) else None
     if isinstance(domain, str) and domain != "nova":
-        # Skipping a slip for nova would take the pipeline, and its tenant filters, out of force.
-        if slip := suggest(domain, ["nova"]):
-            raise _fault(("spec", "schedulingDomain"), f"there is no domain {str(domain)!r:.60}{slip}")
+        # Skipping a misspelt "nova" would take the pipeline, and its tenant filters, out of force.
+        if hint := suggest(domain, ["nova"]):
+            raise _fault(("spec", "schedulingDomain"), f"there is no domain {str(domain)!r:.60}{hint}")
         warn(("spec", "schedulingDomain"), f"{name} is skipped, since it is for {domain:.60}, not nova")
         return None
     if len(str(written)) > _MAX_CHARACTERS:
         raise _fault(("spec",), f"it is longer than the limit of {_MAX_CHARACTERS} characters")
     for key in sorted(tree.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}):
         warn((key,), "this field is unknown and ignored")
-    spec = _built(_Spec, _known(_Spec, written or {}, ("spec",), warn), ("spec",))
+    spec = _convert(_Spec, _without_unknown_fields(_Spec, written or {}, ("spec",), warn), ("spec",))
     for key in ("filters", "weighers") if spec.type == "detector" else ("detectors",):
         if getattr(spec, key):
             raise _fault(("spec", key), f"a {spec.type} pipeline cannot have {key}")
     if spec.type == "filter-weigher":
         return Manifest(name, _pipeline(spec, warn))
-    detectors = (alias for _, alias in _resolved("detector", spec.detectors, aliases.DETECTORS, warn))
+    detectors = (alias for _, alias in _resolve_steps("detector", spec.detectors, aliases.DETECTORS, warn))
     limits = [
-        one.max_steal_pct_over_observed_time_span for one in detectors if isinstance(one, aliases.HighSteal)
+        detector.max_steal_pct_over_observed_time_span
+        for detector in detectors
+        if isinstance(detector, aliases.HighSteal)
     ]
     above = min(filter(None, limits), default=None)
     return Manifest(name, steal=None if above is None else Steal(above=min(above, 100)))
 
 
 def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
-    filters = list(_resolved("filter", spec.filters, aliases.FILTERS, warn))
+    filters = list(_resolve_steps("filter", spec.filters, aliases.FILTERS, warn))
     weighers = [
         WeightedStep(name=step.name, params=step.params, alias=written.name, multiplier=written.multiplier)
-        for written, alias in _resolved("weigher", spec.weighers, aliases.WEIGHERS, warn)
+        for written, alias in _resolve_steps("weigher", spec.weighers, aliases.WEIGHERS, warn)
         if (step := alias.step())
     ]
     # With no weighers Nova's order stands, which has weighed soft groups already. Any other order replaces
@@ -151,7 +154,7 @@ def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
         squash=True,
         all_nodes=spec.ignore_preselection,
         assume_empty=any(
-            isinstance(one, aliases.EnoughCapacity) and one.ignore_allocations for _, one in filters
+            isinstance(alias, aliases.EnoughCapacity) and alias.ignore_allocations for _, alias in filters
         ),
     )
 
@@ -159,7 +162,7 @@ def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
 S = TypeVar("S", bound=_Step)
 
 
-def _resolved(
+def _resolve_steps(
     what: str, steps: tuple[S, ...], known: dict[str, type[aliases.Alias]], warn: Warn
 ) -> Iterator[tuple[S, aliases.Alias]]:
     """An unknown filter is refused, since going on without it could break a constraint."""
@@ -174,7 +177,7 @@ def _resolved(
             warn(route, f"{unknown}, so it is skipped{suggest(step.name, known)}")
             continue
         alias = _with_params(known[step.name], step, route)
-        if isinstance(alias, aliases.Lacking):
+        if isinstance(alias, aliases.Unsupported):
             warn(route, f"{step.name} is skipped, since Dunnage has no {alias.needs}")
         yield step, alias
 
@@ -192,30 +195,33 @@ def _with_params(kind: type[aliases.Alias], step: _Step, route: Route) -> aliase
             raise _fault((*route, "params", number), cause)
         params[parameter.key] = values[0]
     try:
-        return _built(kind, params, ())
+        return _convert(kind, params, ())
     except BadValue as fault:
-        named = [one for one in fault.spot[:1] if one in params]
+        named = [key for key in fault.spot[:1] if key in params]
         place = ("params", list(params).index(str(named[0]))) if named else ()
         cause = ": ".join((step.name, *map(str, fault.route), fault.cause))
         raise _fault((*route, *place), cause) from None
 
 
-def _known(kind: type[Struct], tree: object, route: Route, warn: Warn) -> object:
-    """The tree without the fields that the schema lacks."""
+def _without_unknown_fields(kind: type[Struct], tree: object, route: Route, warn: Warn) -> object:
+    """Returns the tree without the fields that the schema lacks, and warns of each."""
     if not isinstance(tree, dict):
         return tree
-    names, kept = [one.encode_name for one in fields(kind)], {}
+    names, kept = [field.encode_name for field in fields(kind)], {}
     for key, value in tree.items():
         if key not in names:
             warn((*route, key), f"this field is unknown and ignored{suggest(key, names)}")
         elif key in _BRANCHES and isinstance(value, list):
-            kept[key] = [_known(_BRANCHES[key], one, (*route, key, at), warn) for at, one in enumerate(value)]
+            kept[key] = [
+                _without_unknown_fields(_BRANCHES[key], item, (*route, key, at), warn)
+                for at, item in enumerate(value)
+            ]
         else:
             kept[key] = value
     return kept
 
 
-def _built(kind: type[T], tree: object, route: Route) -> T:
+def _convert(kind: type[T], tree: object, route: Route) -> T:
     try:
         built: T = reader_for(kind, AmountReader())(tree)
     except BadValue as fault:

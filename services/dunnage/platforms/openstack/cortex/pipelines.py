@@ -17,7 +17,7 @@ from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.engine.state import State
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.sources import Reading, Source
-from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_blind
+from dunnage.platforms.openstack.cortex.tenancy import fences_of, why_needs_hypervisors
 from dunnage.runtime.base.tasks import supervise, task_group, wait
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.context import FleetContext
@@ -41,13 +41,13 @@ class Pipelines:
         self._context, self._lacks_hypervisors = context, lacks_hypervisors
         self._sources = {name: source for name, source in sources.items() if source}
         self._readings = {name: Reading() for name in sources.keys() - self._sources.keys()}
-        # What the ledger would not take, the policy that it judged that by, and why.
+        # For each source: the extension that the ledger refused, the policy at that time, and the reason.
         self._refused: dict[str, tuple[PolicyExtension, Policy, str]] = {}
         self._changed = asyncio.Event()
 
-    def fence_not_in_force(self, state: State) -> str | None:
-        """Why a tenant filter that is known of would not hold now, if so."""
-        if self._lacks_hypervisors and (cause := why_blind(fences_of(state.policy))):
+    def why_fence_not_in_force(self, state: State) -> str | None:
+        """Returns why a configured tenant filter would not be applied now, or None if all would."""
+        if self._lacks_hypervisors and (cause := why_needs_hypervisors(fences_of(state.policy))):
             return cause
         own = self._context.fleet.settings.policy
         if own and fences_of(own) and CURRENT not in state.tables["policy"]:
@@ -59,37 +59,40 @@ class Pipelines:
             for step in tenant_filters(filter(None, (manifest.pipeline for manifest in reading.manifests))):
                 if step not in logged:
                     return f"the tenant filter {step.alias} has not been loaded"
-            for name, meant in reading.fences.items():
-                if name not in loaded and (missing := meant - named):
+            for name, intended in reading.fences.items():
+                if name not in loaded and (missing := intended - named):
                     return (
                         f"the tenant filter {min(missing)} has not been loaded: {reading.faults[name]:.500}"
                     )
         return None
 
-    def fences_unsure(self, state: State) -> str | None:
-        """Why every request must wait, if so. Any manifest may have a tenant filter, which binds them all."""
+    def why_fences_unsure(self, state: State) -> str | None:
+        """Returns why every request must wait, or None. An unread manifest may hold a tenant filter."""
         for source in self._sources:
             reading = self._readings.get(source)
             if not (reading and reading.complete) and f"from/{source}" not in state.tables["policy"]:
                 return f"the pipelines of {source} have not been loaded"
-        return self.fence_not_in_force(state)
+        return self.why_fence_not_in_force(state)
 
-    def awaited(self, state: State, pipeline: str | None) -> str | None:
-        """Why a request for a pipeline must wait, if so. The fleet's own counts for every request.
+    def why_not_loaded(self, state: State, pipeline: str | None) -> str | None:
+        """Returns why a request must wait for its pipeline or the fleet's default one, or None.
 
-        What stands in for a manifest, even under its name, could lack its filters.
+        Another pipeline, even one of the same name, could lack the manifest's filters.
         """
         names = {state.policy.pipeline, pipeline or state.policy.pipeline} - PIPELINES.keys()
         for source in self._sources:
             names -= _in_force(state, source).pipelines.keys()
         for reading in (reading for reading in self._readings.values() if reading.complete):
-            if due := names & {*reading.faults, *(one.name for one in reading.manifests if one.pipeline)}:
+            if due := names & {
+                *reading.faults,
+                *(manifest.name for manifest in reading.manifests if manifest.pipeline),
+            }:
                 return f"the pipeline {min(due)} has not been loaded"
         return None
 
     async def keep_loaded(self) -> None:
         reads = (supervise(f"reading {name}", partial(self._read, name)) for name in self._sources)
-        async with task_group(self._log(), *reads):
+        async with task_group(self._publish_changes(), *reads):
             await asyncio.Event().wait()
 
     async def _read(self, source: str) -> None:
@@ -97,14 +100,16 @@ class Pipelines:
             async for read in readings:
                 reading = read.without_hypervisors() if self._lacks_hypervisors else read
                 earlier = self._readings.get(source, Reading())
-                for warning in (one for one in reading.warnings if one not in earlier.warnings):
-                    log.warning("a pipeline is not taken in full", cause=warning)
-                for fault in (one for one in reading.faults.values() if one not in earlier.faults.values()):
-                    log.error("a pipeline is refused, and the last good one stays in force", cause=fault)
+                for warning in reading.warnings:
+                    if warning not in earlier.warnings:
+                        log.warning("a pipeline is not taken in full", cause=warning)
+                for fault in reading.faults.values():
+                    if fault not in earlier.faults.values():
+                        log.error("a pipeline is refused, and the last good one stays in force", cause=fault)
                 self._readings[source] = reading
                 self._changed.set()
 
-    async def _log(self) -> None:
+    async def _publish_changes(self) -> None:
         context = self._context
         async with context.lease():
             while True:
@@ -134,7 +139,7 @@ class Pipelines:
                 log.error("the ledger refused the pipelines", source=source, cause=reason)
 
     def _obstacles(self) -> dict[tuple[str, str], str]:
-        faults = {name: text for one in self._readings.values() for name, text in one.faults.items()}
+        faults = {name: text for reading in self._readings.values() for name, text in reading.faults.items()}
         faults |= {source: f"{source}: {reason}" for source, (_, _, reason) in self._refused.items()}
         return {
             ("pipeline", name[:400]): f"{text[:1000]} (the last good pipelines stay in force)"

@@ -1,4 +1,4 @@
-"""The body of `POST /scheduler/nova/external`.
+"""Reads the body of Nova's call, `POST /scheduler/nova/external`.
 
 Fields that are not declared here are never decoded. One of them is `context`, which holds the user's token.
 """
@@ -119,8 +119,8 @@ class Request(Struct):
     options: Options | None = None
 
     def offered(self) -> dict[str, float]:
-        """Each host once, in Nova's order, with its weight."""
-        return {one.host: (self.weights or {})[one.host] for one in self.hosts or ()}
+        """Returns each host once, in Nova's order, with its weight."""
+        return {entry.host: (self.weights or {})[entry.host] for entry in self.hosts or ()}
 
 
 def check_depth(body: bytes) -> None:
@@ -137,7 +137,7 @@ def read_request(body: bytes) -> Request:
         raise _malformed(str(error)) from None
     except msgspec.DecodeError as error:
         raise Malformed("", f"the body is not JSON: {error}") from None
-    hosts, weighed = {one.host for one in request.hosts or ()}, (request.weights or {}).keys()
+    hosts, weighed = {entry.host for entry in request.hosts or ()}, (request.weights or {}).keys()
     if unweighed := hosts - weighed:
         raise Malformed("weights", f"there is no weight for the host {min(unweighed)!r}")
     if unlisted := weighed - hosts:
@@ -154,7 +154,7 @@ def _malformed(message: str) -> Malformed:
 
 
 def probe(hosts: list[str], pipeline: str | None) -> dict[str, Any]:
-    """The body of a read-only request for the smallest of servers."""
+    """Returns the body of a read-only request for the smallest of servers."""
     flavor = {"nova_object.data": {"vcpus": 1, "memory_mb": 1}}
     return {
         "spec": {"nova_object.data": {"flavor": flavor}},

@@ -1,4 +1,4 @@
-"""Reading a set of manifests, from files or from a cluster, and reading it again as it changes."""
+"""Reads a set of manifests from files or from a cluster's objects, and reads files again as they change."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
@@ -8,8 +8,14 @@ from typing import Any
 
 from dunnage.files.errors import BadFile, BadValue, Place, Route, describe, fold, spell
 from dunnage.files.syntax import Document, parse_documents
-from dunnage.platforms.openstack.cortex.manifests import KIND, Manifest, meant_fences, name_of, read_manifest
-from dunnage.platforms.openstack.cortex.tenancy import why_blind
+from dunnage.platforms.openstack.cortex.manifests import (
+    KIND,
+    Manifest,
+    intended_fences,
+    name_of,
+    read_manifest,
+)
+from dunnage.platforms.openstack.cortex.tenancy import why_needs_hypervisors
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _API_VERSION = f"{KIND.group}/{KIND.version}"
@@ -18,9 +24,11 @@ _POLL_SECONDS = 0.5
 
 @dataclass
 class Reading:
+    """What was read from one source of manifests."""
+
     manifests: list[Manifest] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # By the pipeline's name or, where that cannot be read, by the place in a file.
+    # A fault is filed under its pipeline's name or, where that cannot be read, under its place in a file.
     faults: dict[str, str] = field(default_factory=dict)
     # Unless this holds, a fault may hide any pipeline, and not just the one that it is filed under.
     complete: bool = True
@@ -28,10 +36,10 @@ class Reading:
     fences: dict[str, set[str]] = field(default_factory=dict)
 
     def without_hypervisors(self) -> "Reading":
-        """This reading for a cloud whose `Hypervisor` objects are not read. What needs them is at fault."""
+        """Returns a copy in which every manifest that needs `Hypervisor` objects is a fault."""
         reading = replace(self, manifests=[], faults=dict(self.faults), fences=dict(self.fences))
         for manifest in self.manifests:
-            if cause := why_blind(manifest.pipeline.filters if manifest.pipeline else ()):
+            if cause := why_needs_hypervisors(manifest.pipeline.filters if manifest.pipeline else ()):
                 reading.faults[manifest.name] = f"{manifest.name}: {cause}"
                 reading.fences[manifest.name] = manifest.fences()
             else:
@@ -49,17 +57,17 @@ def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:
         name = name_of(tree)
 
         def warn(route: Route, cause: str, name: str = name) -> None:
-            reading.warnings.append(_told(name, route, cause))
+            reading.warnings.append(_message(name, route, cause))
 
         try:
             reading.manifests += filter(None, [read_manifest(tree, warn)])
         except BadValue as fault:
-            reading.faults[name] = _told(name, fault.route, fault.cause)
-            reading.fences[name] = meant_fences(tree)
+            reading.faults[name] = _message(name, fault.route, fault.cause)
+            reading.fences[name] = intended_fences(tree)
     return reading
 
 
-def _told(name: str, route: Route, cause: str) -> str:
+def _message(name: str, route: Route, cause: str) -> str:
     return ": ".join(filter(None, (name, spell(route), cause)))
 
 
@@ -77,7 +85,7 @@ def read_files(paths: Sequence[Path]) -> Reading:
                 manifest = _read(document, route, tree, reading)
             except BadFile as fault:
                 reading.faults[name or where] = str(fault)
-                reading.fences[name or where] = meant_fences(tree)
+                reading.fences[name or where] = intended_fences(tree)
                 reading.complete &= bool(name)
                 continue
             if manifest and name in places:
@@ -89,7 +97,7 @@ def read_files(paths: Sequence[Path]) -> Reading:
     for manifest in reading.manifests:
         if manifest.name in reading.faults:
             reading.fences.setdefault(manifest.name, set()).update(manifest.fences())
-    reading.manifests = [one for one in reading.manifests if one.name not in reading.faults]
+    reading.manifests = [manifest for manifest in reading.manifests if manifest.name not in reading.faults]
     return reading
 
 
@@ -107,7 +115,7 @@ def _read(document: Document, route: Route, tree: Any, reading: Reading) -> Mani
 
 
 def _pipelines(path: Path) -> Iterator[tuple[Document, Route, dict[str, Any]]]:
-    """What is meant as a Pipeline. Other objects, as in a whole rendered chart, are passed over."""
+    """Yields what is meant as a Pipeline. Other objects, as in a whole rendered chart, are skipped."""
     if path.is_dir():
         raise BadFile(path, "", f"holds no file that ends in {', '.join(_SUFFIXES)}")
     found = False
@@ -129,11 +137,15 @@ def _pipelines(path: Path) -> Iterator[tuple[Document, Route, dict[str, Any]]]:
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
-    """A folder that has no manifests, or cannot be listed, stands for itself, and is found at fault."""
+    """Expands folders. One that has no manifests or cannot be listed is kept, so that reading it fails."""
     files: list[Path] = []
     for path in paths:
         try:
-            inside = [one for one in path.iterdir() if one.suffix.lower() in _SUFFIXES and one.name[0] != "."]
+            inside = [
+                entry
+                for entry in path.iterdir()
+                if entry.suffix.lower() in _SUFFIXES and entry.name[0] != "."
+            ]
         except OSError:
             inside = []
         files += sorted(inside) or [path]

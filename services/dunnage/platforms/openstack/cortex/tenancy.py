@@ -1,4 +1,4 @@
-"""What a fleet's tenant filters need to know, and whether anything tells them."""
+"""Finds a fleet's fences, which are its tenant filters, and says when one lacks the data that it needs."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ PROJECTS, DOMAINS = "projects", "domains"
 
 
 def fences_of(policy: Policy) -> tuple[Step, ...]:
-    """Every fence that a request could meet, whichever pipeline it names."""
+    """Returns every fence that a request could meet, whichever pipeline it names."""
     return (*policy.fences, *tenant_filters(policy.pipelines.values()))
 
 
@@ -19,8 +19,8 @@ def fence_kinds(policy: Policy) -> set[str]:
     return {DOMAINS if step.params.get("label") == keys.DOMAIN else PROJECTS for step in fences_of(policy)}
 
 
-def why_blind(filters: Iterable[Step]) -> str | None:
-    """Why one of these filters would pass every host of a cloud whose `Hypervisor` objects are not read."""
+def why_needs_hypervisors(filters: Iterable[Step]) -> str | None:
+    """Returns why a filter would pass every host if `Hypervisor` objects are not read, or None."""
     for step in filters:
         if step.params.get("label") == keys.ALLOWED_PROJECTS:
             return (

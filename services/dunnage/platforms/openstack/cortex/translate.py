@@ -1,4 +1,4 @@
-"""Nova's request as an offer to the engine."""
+"""Translates Nova's request into an `Offer`, which the engine answers."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
@@ -87,7 +87,9 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
 
     claim = Claim(
         workload=replace(workload, node_affinity=tuple(rules), pipeline=_pipeline(state, request)),
-        fellows=tuple(one for one in group.members or () if one != name and one in state.workloads),
+        fellows=tuple(
+            member for member in group.members or () if member != name and member in state.workloads
+        ),
         source=source if intent == "live_migrate" else None,
     )
     if found := excess(claim, encode(claim)):
@@ -170,7 +172,7 @@ def _unpinned(state: State, spec: Spec, claim: Claim, offered: Iterable[str]) ->
 
 
 def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Workload:
-    """Leave to Nova what the fleet cannot judge, as when its nodes come from a file."""
+    """Drops the demands that the fleet cannot judge, as when its nodes come from a file. Nova checks them."""
     nodes = [state.nodes[host] for host in offered if host in state.nodes]
     forbidden = set(workload.forbidden_traits)
     for node in nodes if forbidden else ():
@@ -186,7 +188,7 @@ def _as_known_to(state: State, workload: Workload, offered: Iterable[str]) -> Wo
                 requests["cpu"] = min(amount + requests.get("cpu", 0), MAX_AMOUNT)
     for key, allowed in workload.selector.items():
         labels = (key, _TOPOLOGY_ZONE) if key == keys.ZONE else (key,)
-        if label := next((one for one in labels if _is_stated(state, one)), None):
+        if label := next((candidate for candidate in labels if _is_stated(state, candidate)), None):
             selector[label] = allowed
     return replace(
         workload, requests=Resources(requests), selector=selector, forbidden_traits=tuple(sorted(forbidden))
@@ -220,7 +222,7 @@ def _size(requests: Mapping[str, int]) -> tuple[int, int]:
 
 
 def _charged_on(intent: str, known: WorkloadRecord | None) -> str | None:
-    """The destination of a move of ours, or else the host of a server that has no reason to leave it."""
+    """Returns the node that is already charged: a move's destination, or the host of a server that stays."""
     if known is None or intent == "resize":
         return None
     if intent == "rebuild":
@@ -240,7 +242,7 @@ def _instructions(state: State, spec: Spec) -> Iterator[NodeRule]:
             terms = tuple((Requirement(key=label, operator="Exists"),) for label in stated)
             yield NodeRule(any_of=terms, imposed_by="the requested aggregates")
     if forbidden := sorted(destination.forbidden_aggregates or ()):
-        outside = tuple(Requirement(key=keys.AGGREGATE + one, operator="DoesNotExist") for one in forbidden)
+        outside = tuple(Requirement(key=keys.AGGREGATE + uuid, operator="DoesNotExist") for uuid in forbidden)
         yield NodeRule(any_of=(outside,), imposed_by="the forbidden aggregates")
 
 
@@ -252,7 +254,7 @@ def _hosts(operator: Literal["In", "NotIn"], hosts: Iterable[str | None], cause:
 
 
 def _pipeline(state: State, request: Request) -> str | None:
-    """None is the fleet's own, which stands in for those of Cortex's usual four that are not loaded."""
+    """Returns None for the fleet's default, which replaces any of Cortex's usual four that is not loaded."""
     name = wanted_pipeline(request)
     try:
         pipeline_spec(state.policy, name)

@@ -1,6 +1,7 @@
 """The dashboard: the files of its page, and the data that the page asks for. None of it is public surface.
 
 The files hold nothing of a fleet and need no token. The page asks the user for one, and sends it as a header.
+This package may import the rest of the api, apart from its router.
 """
 
 from collections import defaultdict
@@ -29,13 +30,13 @@ _VIEW_PARAMETERS = [
 
 
 def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
-    guards = [guard.site, guard.token]
+    guards = [guard.require_own_site, guard.require_token]
     maps, timelines = defaultdict[str, HeatMaps](HeatMaps), defaultdict[str, Timeline](Timeline)
 
-    # It is 200 either way, since a browser logs every 401 as an error.
-    @get("/dashboard/data/session", guards=[guard.site])
+    # This answers 200 without a token too, since a browser logs every 401 as an error.
+    @get("/dashboard/data/session", guards=[guard.require_own_site])
     async def session(request: Request) -> Reply:
-        return reply({"fleets": fleets.names if guard.admits(request) else None})
+        return reply({"fleets": fleets.names if guard.may_read(request) else None})
 
     @get("/dashboard/data/view", guards=guards)
     async def view(request: Request) -> Reply:
@@ -53,7 +54,7 @@ def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
     async def timeline(request: Request) -> Reply:
         query = Query(request, [Parameter("span", schema=integer())])
         served = fleets.served(query.fleet)
-        return reply(await timelines[served.fleet.name].charted(served, query.number("span")))
+        return reply(await timelines[served.fleet.name].charts(served, query.number("span")))
 
     @get(["/", "/dashboard/{name:str}"])
     async def file(request: Request) -> Reply:
@@ -68,4 +69,4 @@ def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
 @lru_cache(maxsize=64)
 def _static() -> dict[str, bytes]:
     listed = files(__package__).joinpath("static").iterdir()
-    return {one.name: one.read_bytes() for one in listed if PurePath(one.name).suffix in _MEDIA_TYPES}
+    return {file.name: file.read_bytes() for file in listed if PurePath(file.name).suffix in _MEDIA_TYPES}

@@ -1,4 +1,4 @@
-"""Every node in a few bytes: its group, how full it is, its pack-left state and its condition."""
+"""The data of the dashboard's heat map: each node's group, fullness, pack-left state and condition."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -22,7 +22,7 @@ _MAX_CHOICES = 50
 
 
 class Group(Struct, frozen=True):
-    # None for the nodes that have no value, and for the last group if it stands for `merged` small ones.
+    # It is None for the nodes that have no value, and for a last group that combines `merged` small ones.
     name: str | None
     count: int
     merged: int = 0
@@ -46,14 +46,14 @@ class HeatMap(Struct, frozen=True):
     """`names`, `use`, `pack` and `condition` have one entry for each node, group after group."""
 
     groups: list[Group]
-    # Stands for `names`, which are left out for a page that has them.
+    # This is a checksum of `names`, which are left out when the page sends the same checksum.
     layout: int
     names: list[str] | None
     # The percentage that is reserved, or -1 where a node lacks the resource.
     use: list[int]
-    # U, A, D or a hyphen.
+    # Each letter is U for Use, A for Avoid, D for Deny, or a hyphen for none.
     pack: str
-    # Not ready, over budget, closed or a hyphen.
+    # Each letter is n for not ready, o for over budget, c for closed, or a hyphen for none.
     condition: str
     totals: list[Amount]
     labels: list[str]
@@ -93,10 +93,12 @@ def _condition(state: State, node: NodeRecord) -> str:
 
 
 def _use(node: NodeRecord, reserved: dict[str, int], offered: dict[str, int], resource: str) -> int:
-    """Without a resource, it is the fullest of CPU, memory and devices, or of all if there are none."""
+    """Returns the percentage reserved of `resource`, or else of the fullest of the node's main resources."""
     main = [name for name in ("cpu", "memory", *node.devices) if name in offered]
     names = [resource] if resource else main or offered
-    return max((100 * reserved.get(one, 0) // offered[one] for one in names if offered.get(one)), default=-1)
+    return max(
+        (100 * reserved.get(name, 0) // offered[name] for name in names if offered.get(name)), default=-1
+    )
 
 
 async def _draw(state: State, by: str, resource: str, pacer: Pacer) -> HeatMap:
@@ -106,9 +108,9 @@ async def _draw(state: State, by: str, resource: str, pacer: Pacer) -> HeatMap:
     async for name in pacer.over(sorted(nodes)):
         node = nodes[name]
         taken, offered = state.accounts.of(name).reserved, limits(node)
-        for one, amount in offered.items():
-            limit[one] += amount
-            reserved[one] += taken.get(one, 0)
+        for offered_resource, amount in offered.items():
+            limit[offered_resource] += amount
+            reserved[offered_resource] += taken.get(offered_resource, 0)
         labels.update(node.labels)
         use, pack = min(_use(node, taken, offered, resource), 999), strictest(node.marks) or "-"
         cells[_group_of(node, by)].append((name, use, pack[0], _condition(state, node)))

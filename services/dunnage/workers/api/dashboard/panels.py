@@ -1,4 +1,4 @@
-"""What the dashboard's lists show of a state: one page of each, however large the fleet."""
+"""The data of the dashboard's lists. Each is cut to one page, however large the fleet is."""
 
 from heapq import merge, nlargest, nsmallest
 from itertools import islice
@@ -57,12 +57,14 @@ def _waiting(state: State, page: int) -> View:
     start, stop = _span(page, total := sum(map(len, queues)))
     workloads = (state.workloads[turn[-1]] for turn in islice(merge(*queues), start, stop))
     return _page(
-        [_brief(one) | {"reason": views.waiting_reason(state, one)} for one in workloads], start, total
+        [_brief(workload) | {"reason": views.waiting_reason(state, workload)} for workload in workloads],
+        start,
+        total,
     )
 
 
 def _notes(state: State, page: int) -> View:
-    """What would be done comes before what stands in the way."""
+    """Proposed actions are listed before obstacles."""
     start, stop = _span(page, len(state.notes))
     keys = nsmallest(stop, ((note.proposed is None, key) for key, note in state.notes.items()))[start:]
     return _page([views.note_view(state.notes[key]) for _, key in keys], start, len(state.notes))
@@ -74,10 +76,13 @@ def _node(state: State, name: str) -> View | None:
     account, offered = state.accounts.of(name), limits(node)
     return views.node_view(state, node) | {
         "amounts": [
-            Amount.of(one, account.reserved.get(one, 0), offered[one]) for one in main_first(offered)
+            Amount.of(resource, account.reserved.get(resource, 0), offered[resource])
+            for resource in main_first(offered)
         ],
         "charged": len(account.names),
-        "residents": [_brief(state.workloads[one]) for one in nsmallest(_MAX_RESIDENTS, account.names)],
+        "residents": [
+            _brief(state.workloads[resident]) for resident in nsmallest(_MAX_RESIDENTS, account.names)
+        ],
     }
 
 
@@ -87,11 +92,14 @@ def _workload(state: State, name: str) -> View | None:
 
 
 async def _found(state: State, text: str, pacer: Pacer) -> View:
-    """The newest workloads and the first nodes whose names hold a text."""
+    """Returns the newest workloads and the first nodes whose names contain a text."""
     newest, total = list[WorkloadRecord](), 0
-    async for some in pacer.slices(list(state.workloads.values())):
-        part = [one for one in some if text in one.name.casefold()] if text else some
-        newest, total = sorted(newest + part, key=lambda one: one.arrival)[-PAGE:], total + len(part)
+    async for chunk in pacer.slices(list(state.workloads.values())):
+        part = [workload for workload in chunk if text in workload.name.casefold()] if text else chunk
+        newest, total = (
+            sorted(newest + part, key=lambda workload: workload.arrival)[-PAGE:],
+            total + len(part),
+        )
     nodes = [name for name in state.nodes if text in name.casefold()] if text else []
     first = nsmallest(PAGE, nodes)
     return {"workloads": list(map(_brief, reversed(newest))), "nodes": first, "total": total + len(nodes)}

@@ -1,6 +1,6 @@
-"""Moves and pool sizes over time, from the few facts of the log that tell of them.
+"""The data of the dashboard's charts: finished moves and pool sizes over time.
 
-They are read only when a page asks, and each of them once.
+The facts are read from the log only when a page asks, and each of them once.
 """
 
 import asyncio
@@ -25,8 +25,9 @@ from dunnage_schemas.records import Outcome
 
 _BUCKETS = 60
 _SHORTEST_SECONDS = 10
-# Of one kind of fact: for one request, so that a long log is taken in over several, and in memory.
+# One request reads at most so many facts of one kind, so a long log takes several requests.
 _READ_AT_ONCE = 10_000
+# Each series keeps at most so many points in memory.
 _KEPT = 100_000
 
 
@@ -42,13 +43,13 @@ class Timeline:
         self._finished: dict[str, list[float]] = {outcome: [] for outcome in get_args(Outcome)}
         self._sizes = defaultdict[str, list[tuple[float, int]]](list)
 
-    async def charted(self, served: ServedFleet, span: int | None) -> View:
-        """The last `span` seconds, or all that the log keeps."""
+    async def charts(self, served: ServedFleet, span: int | None) -> View:
+        """Returns the charts of the last `span` seconds, or else of all that the log keeps."""
         async with self._reading:
             kept = await kept_revisions(served.fleet)
             if max(self._read.values()) >= kept.stop:
                 self._reset()
-            whole = all([await self._take_in(served, kind, kept) for kind in self._read])
+            whole = all([await self._read_more(served, kind, kept) for kind in self._read])
         end = now().timestamp()
         reach = (await fact_at(served.fleet, kept.start)).at.timestamp() if kept else end
         start = min(max(reach, end - span if span else 0), end - _SHORTEST_SECONDS)
@@ -64,8 +65,8 @@ class Timeline:
             "pools": [{"name": name, "sizes": _peaks(self._sizes.get(name, []), edges)} for name in pools],
         }
 
-    async def _take_in(self, served: ServedFleet, kind: str, kept: range) -> bool:
-        """Whether the kind has been read to the end."""
+    async def _read_more(self, served: ServedFleet, kind: str, kept: range) -> bool:
+        """Reads further facts of a kind, and returns whether it has reached the log's end."""
         if self._read[kind] >= kept.stop - 1:
             return True
         taken = 0
@@ -77,12 +78,12 @@ class Timeline:
                 async for message in served.pacer.over(await reader.take()):
                     tip, event = step(Tip(message.metadata.sequence.stream - 1), message)
                     if event:
-                        self._note(logged(tip.revision, event).at.timestamp(), read_fact(event)[1])
+                        self._record(logged(tip.revision, event).at.timestamp(), read_fact(event)[1])
                     self._read[kind], taken = tip.revision, taken + 1
         self._read[kind] = max(self._read[kind], kept.stop - 1)
         return True
 
-    def _note(self, at: float, fact: Fact) -> None:
+    def _record(self, at: float, fact: Fact) -> None:
         if isinstance(fact, MoveFinished):
             self._finished[fact.outcome].append(at)
             del self._finished[fact.outcome][:-_KEPT]
@@ -107,7 +108,7 @@ def _counts(times: list[float], edges: list[float]) -> list[int]:
 
 
 def _peaks(sizes: list[tuple[float, int]], edges: list[float]) -> list[int | None]:
-    """The largest size in each bucket, or None where none is known."""
-    places = (bisect_right(sizes, edge, key=lambda one: one[0]) for edge in edges)
+    """Returns the largest size in each bucket, or None where none is known."""
+    places = (bisect_right(sizes, edge, key=lambda sample: sample[0]) for edge in edges)
     spans = (sizes[max(first - 1, 0) : stop] for first, stop in pairwise(places))
     return [max((size for _, size in span), default=None) for span in spans]

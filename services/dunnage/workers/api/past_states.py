@@ -1,4 +1,4 @@
-"""A fleet's state at an earlier revision, at a bounded cost.
+"""Rebuilds a fleet's state at an earlier revision, at a bounded cost.
 
 One such state is kept for each fleet, and only while it is used. It moves forward by folding the log, back
 by undoing what it folded, and otherwise starts again from a checkpoint. Readers take turns.
@@ -26,12 +26,12 @@ _MAX_READERS = 8
 _Undo = tuple[int, list[tuple[str, str, Any]]]
 
 
-class Rewind:
+class PastStates:
     def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
         self._fleet, self._pace = fleet, pacer
         self._state: State | None = None
         self._undo = deque[_Undo](maxlen=_UNDOABLE_FACTS)
-        self._turn, self._readers = asyncio.Lock(), 0
+        self._lock, self._readers = asyncio.Lock(), 0
         self._expiry: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
@@ -41,7 +41,7 @@ class Rewind:
             raise Interrupted("too many requests wait for an earlier state")
         self._readers += 1
         try:
-            async with self._turn:
+            async with self._lock:
                 if self._expiry:
                     self._expiry.cancel()
                 try:
@@ -71,9 +71,11 @@ class Rewind:
         return state
 
     async def _start_for(self, revision: int) -> State:
-        """The kept state, unless it cannot get there or a checkpoint is far nearer."""
+        """Returns the kept state, or a checkpoint's if that cannot reach the revision or is much further."""
         fleet, state = self._fleet, self._state
-        earlier = [one for one in await fleet.checkpoints.listed() if one.revision <= revision]
+        earlier = [
+            checkpoint for checkpoint in await fleet.checkpoints.listed() if checkpoint.revision <= revision
+        ]
         if state and state.revision - len(self._undo) <= revision:
             followed = state.revision + 1 >= (await fleet.log.info()).state.first_seq
             if followed and not (earlier and earlier[-1].revision - state.revision > earlier[-1].records):
