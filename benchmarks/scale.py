@@ -26,7 +26,7 @@ from benchmarks.report import Table, show
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.scoring.explain import decide
 from dunnage.files.storage.archive import create_archive
-from dunnage.files.storage.raw_state import Image
+from dunnage.files.storage.folds import EncodedState
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.policy import Policy
 
@@ -52,7 +52,7 @@ def write_archive(path: Path, nodes: int, workloads: int) -> None:
     # Deciding them all would take too long, so each has a copy of one of some real explanations.
     some = zip(range(100), state.workloads.values(), strict=False)
     models = [decide(state.pipeline, one.name, shape_of(one)) for _, one in some]
-    image = Image(1, tables={name: {} for name in ("policy", "nodes", "workloads", "explanations")})
+    image = EncodedState(1, tables={name: {} for name in ("policy", "nodes", "workloads", "explanations")})
     for table in ("policy", "nodes", "workloads"):
         image.tables[table] = {key: encode(record) for key, record in state.tables[table].items()}
     for one, model in zip(state.workloads.values(), cycle(models)):

@@ -45,7 +45,7 @@ async def checkpoint(live, revision, change=None):
     image = await live.fleet.history.base()
     tip = await live.fleet.history.advance(image, revision)
     image.write(change or {})
-    return await live.fleet.checkpoints.save(image, tip, None)
+    return await live.fleet.checkpoints.save(image, tip)
 
 
 async def test_verify_names_what_differs_and_deleting_the_head_mends_it(live, on, monkeypatch):

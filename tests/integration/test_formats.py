@@ -15,12 +15,13 @@ from nats.js.api import ObjectMeta
 
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import open_archive
+from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.admin import backup, views
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.log import Entry
 from dunnage_schemas.codec import decode, to_builtins
 from dunnage_schemas.facts import FACTS, Event
-from tests.support.fleets import nodes, workload
+from tests.support.fleets import workload
 
 FOLDER = Path(__file__).parents[1] / "fixtures/format-1"
 RECORDED = json.loads(gzip.decompress((FOLDER / "servers.json.gz").read_bytes()))
@@ -92,18 +93,28 @@ async def test_a_recorded_checkpoint_is_loaded(live):
     assert_it_is_the_recorded_fleet(await live.state())
 
 
-async def test_fields_tables_and_facts_of_a_later_build_are_ignored_and_passed_on(live):
-    node = {"name": "n9", "capacity": {"cpu": 1}, "colour": "teal"}
-    changes = {"nodes": {"n9": node}, "quotas": {"q": {"cpu": 1}}}
-    event = {"type": "quota.set", "data": {"revision": 1, "by": "someone", "changes": changes}}
-    envelope = {"id": "1", "source": "/later", "time": "2027-01-01T00:00:00Z", "traceparent": "x"}
-    await live.fleet.log.append(Tip(), [Entry("quota.set", json.dumps(envelope | event).encode())])
-    await live.start("ledger")
-    await live.publish(nodes(1))
-    await live.assert_redis_equals_the_log()
-    assert sorted((await live.state()).nodes) == ["n1", "n9"]
-    assert json.loads(await live.redis.hget(live.fleet.snapshot.key("nodes"), "n9")) == node
-    assert await live.redis.hkeys(live.fleet.snapshot.key("quotas")) == [b"q"]
+async def test_an_unknown_table_is_refused_in_the_log_in_redis_and_in_a_file(live, tmp_path):
+    refusal = "a table 'unheard' that this Dunnage lacks: upgrade it"
+    event = json.dumps(
+        {
+            "type": "x",
+            "time": "2027-01-01T00:00:00Z",
+            "data": {"revision": 1, "changes": {"unheard": {"key": {}}}},
+        }
+    )
+    (path := tmp_path / "later.jsonl").write_text(event)
+    assert refusal in (await live.cli("replay", path, status=2)).stderr
+
+    await live.redis.hset(live.fleet.snapshot.key("head"), live.fleet.snapshot.key("unheard"), 1)
+    with pytest.raises(NewerFormat, match=refusal):
+        await live.state()
+    await live.redis.hset(live.fleet.snapshot.key("head"), live.fleet.snapshot.key("unheard"), 0)
+    await live.state()
+
+    await live.fleet.log.append(Tip(), [Entry("x", event.encode())])
+    assert refusal in (await live.cli("get", "nodes", status=1)).stderr
+    with pytest.raises(NewerFormat, match=refusal):
+        await live.fleet.snapshot.keep(live.fleet.log, live.fleet.checkpoints)
 
 
 async def test_a_later_format_is_refused_in_redis_and_in_a_file(live, tmp_path):

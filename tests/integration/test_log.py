@@ -9,9 +9,9 @@ from nats.js.errors import KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.files.storage.raw_state import NewerFormat
+from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.base.tasks import Interrupted, now, task_group
-from dunnage.runtime.broker.reader import foreign_consumers
+from dunnage.runtime.broker.consumers import foreign_consumers
 from dunnage.runtime.broker.streams import BATCHING_SINCE, reconfigure, server_version
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.log import Entry
@@ -125,12 +125,12 @@ async def test_judged_events_are_trimmed_from_the_inbox(live):
 def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_ledger(
     servers, tmp_path_factory, start, events, when
 ):
-    cut, desks = int(len(events) * when), []
+    cut, mirrors = int(len(events) * when), []
 
-    class RecordedDesk(ledger.LeaderLoop):
+    class RecordedLoop(ledger.LeaderLoop):
         def __init__(self, fleet, mirror):
             super().__init__(fleet, mirror)
-            desks.append(mirror)
+            mirrors.append(mirror)
 
     async def run():
         async with deployment(servers, tmp_path_factory.mktemp("mirror")) as live:
@@ -148,7 +148,7 @@ def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_
                     await live.publish(event)
                 await stop_deciding()
                 await live.publish(nodes(1))
-                (own,) = desks
+                (own,) = mirrors
                 await eventually(
                     lambda: mirror.tip == own.tip and mirror.state.revision == own.state.revision
                 )
@@ -159,7 +159,7 @@ def test_a_mirror_that_starts_from_the_snapshot_in_mid_stream_ends_equal_to_the_
             await live.assert_redis_equals_the_log()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ledger, "Desk", RecordedDesk)
+        patch.setattr(ledger, "LeaderLoop", RecordedLoop)
         asyncio.run(run())
 
 

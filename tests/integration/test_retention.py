@@ -4,7 +4,7 @@ import pytest
 from nats.js import api
 from nats.js.object_store import ObjectStore
 
-from dunnage.files.storage.raw_state import Image
+from dunnage.files.storage.folds import EncodedState
 from dunnage.runtime.admin import retention
 from dunnage.runtime.base.tasks import task_group
 from dunnage.runtime.broker.streams import log_stream
@@ -129,7 +129,7 @@ async def test_beside_a_log_of_format_1_the_checkpoints_of_an_earlier_one_count_
     live.configure()
     await live.start("ledger")
     await live.publish(nodes(100))
-    assert (await live.fleet.checkpoints.newest(Image()))[1] == Tip()
+    assert (await live.fleet.checkpoints.newest(EncodedState()))[1] == Tip()
     async with task_group(live.fleet.mirror.follow()):
         state = await live.fleet.mirror.until(lambda state: len(state.nodes) == 100)
     assert state.workloads == {}
@@ -140,7 +140,7 @@ async def test_a_read_of_the_checkpoints_that_goes_unanswered_is_made_again(live
     await live.start("ledger")
     last, image = (await live.publish(nodes(2))).revision, await live.fleet.history.base()
     tip = await live.fleet.history.advance(image, last)
-    await live.fleet.checkpoints.save(image, tip, None)
+    await live.fleet.checkpoints.save(image, tip)
     lost, answer = [TimeoutError()], getattr(ObjectStore, call)
 
     async def flaky(*arguments, **options):
@@ -149,4 +149,4 @@ async def test_a_read_of_the_checkpoints_that_goes_unanswered_is_made_again(live
         return await answer(*arguments, **options)
 
     monkeypatch.setattr(ObjectStore, call, flaky)
-    assert (await live.fleet.checkpoints.newest(Image()), lost) == ((image, tip), [])
+    assert (await live.fleet.checkpoints.newest(EncodedState()), lost) == ((image, tip), [])

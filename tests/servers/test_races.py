@@ -6,8 +6,8 @@ import pytest
 
 from dunnage.files.storage import spool
 from dunnage.files.storage.archive import create_archive, open_archive
-from dunnage.files.storage.raw_state import Image
-from dunnage.runtime.admin import backup
+from dunnage.files.storage.folds import EncodedState
+from dunnage.runtime.admin import backup, closed_log
 from dunnage.runtime.base.tasks import Interrupted, supervise, task_group
 from tests.support.fleets import nodes
 
@@ -21,8 +21,8 @@ async def logged(live, count):
 
 
 async def save(fleet, revision):
-    image = Image()
-    return await fleet.checkpoints.save(image, await fleet.history.advance(image, revision), None)
+    image = EncodedState()
+    return await fleet.checkpoints.save(image, await fleet.history.advance(image, revision))
 
 
 async def lose_chunks(live, since):
@@ -37,14 +37,14 @@ async def test_a_checkpoint_that_a_paused_ledger_saves_late_does_not_cost_the_ne
     await save(live.fleet, end)
     await checkpoints.trim_to(await save(live.fleet, 15))
     assert [one.revision for one in await checkpoints.listed()] == [15, end]
-    assert len((await checkpoints.newest(Image()))[0].state().nodes) == 30
+    assert len((await checkpoints.newest(EncodedState()))[0].state().nodes) == 30
 
 
 async def test_a_failed_second_save_of_a_revision_leaves_the_first(live):
     end, checkpoints = await logged(live, 3), live.fleet.checkpoints
     await checkpoints.trim_to(await save(live.fleet, end))
-    image, tip = await checkpoints.newest(Image())
-    await lose_chunks(live, (await checkpoints.save(image, tip, None)).since)
+    image, tip = await checkpoints.newest(EncodedState())
+    await lose_chunks(live, (await checkpoints.save(image, tip)).since)
     assert await live.fleet.history.base() == image
 
 
@@ -99,12 +99,12 @@ async def test_a_restore_that_a_worker_gets_ahead_of_says_so_and_can_be_run_agai
     await logged(live, 2)
     await backup.back_up(live.fleet, path := tmp_path / "fleet.jsonl")
 
-    async def delete(fleet, stream, delete=backup._delete):
-        await delete(fleet, stream)
+    async def after_a_worker(*arguments):
         monkeypatch.undo()
-        await fleet.ensure_streams()
+        await live.fleet.ensure_streams()
+        return await closed_log.ensure_stream(*arguments)
 
-    monkeypatch.setattr(backup, "_delete", delete)
+    monkeypatch.setattr(closed_log, "ensure_stream", after_a_worker)
     with open_archive(path) as archive, pytest.raises(Interrupted, match="a worker is running"):
         await backup.restore(live.fleet, archive)
     with open_archive(path) as archive:
@@ -114,7 +114,7 @@ async def test_a_restore_that_a_worker_gets_ahead_of_says_so_and_can_be_run_agai
 
 async def test_an_export_that_starts_after_the_first_fact_is_restored_with_that_facts_records(live, tmp_path):
     await logged(live, 1)
-    await live.fleet.history.advance(image := Image(), 1)
+    await live.fleet.history.advance(image := EncodedState(), 1)
     with create_archive(path := tmp_path / "fleet.jsonl", live.name, image):
         pass
     with open_archive(path) as archive:

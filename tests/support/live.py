@@ -226,7 +226,7 @@ class Live:
             return folded
 
         stored = await eventually(caught_up)
-        folded = await self.fleet.history.steadily(fold)
+        folded = await self.fleet.history.retry_if_trimmed(fold)
         assert (stored.tables, stored.inbox) == (folded.tables, folded.inbox)
 
 

@@ -6,6 +6,7 @@ from statistics import median
 from msgspec import Raw
 
 from dunnage.engine.state import State
+from dunnage.files.storage.formats import read_fact
 from dunnage.simulation.bound import fewest_of
 from dunnage.simulation.clock import Clock
 from dunnage.simulation.measures import Meter
@@ -15,7 +16,7 @@ from dunnage.simulation.scenario import Cue, Scenario, Timing
 from dunnage.simulation.script import Script
 from dunnage_schemas.base import with_zone
 from dunnage_schemas.codec import decode
-from dunnage_schemas.facts import CURRENT, FACTS, Changes, Event, Fact, MoveFinished, NodeUpdated
+from dunnage_schemas.facts import CURRENT, Changes, Event, Fact, MoveFinished, NodeUpdated
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy
 
@@ -61,7 +62,7 @@ class Recording:
 
     def read(self, logged: bytes) -> None:
         event = decode(logged, Event[Raw])
-        fact = decode(event.data, FACTS.get(event.type, Fact))
+        fact = read_fact(logged)[1]
         self.reach(event.time)
         self._time(fact, with_zone(event.time) or event.time)
         self._script.before(fact)

@@ -1,4 +1,4 @@
-"""`backup`, `restore` and `recover`."""
+"""The commands `backup`, `restore` and `recover`, which save a fleet and bring it back."""
 
 import sys
 from pathlib import Path
@@ -93,10 +93,10 @@ def recover(
 
 def _checked(file: Path) -> int:
     """Fold the whole file, before anything is deleted. Returns the size of its largest fact."""
-    with open_archive(file) as archive, archive.placed():
-        image, largest = archive.base, 0
+    with open_archive(file) as archive, archive.locating_errors():
+        encoded, largest = archive.base, 0
         for event in archive.facts():
-            image.fold(event)
+            encoded.fold(event)
             largest = max(largest, len(event))
-        image.state()
+        encoded.state()
     return largest

@@ -15,7 +15,7 @@ from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text
 from dunnage.runtime.admin.views import letter_view
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.store.dead_letters import Kept
+from dunnage.runtime.store.dead_letters import StoredLetter
 from dunnage.runtime.store.inbox import parse_event
 from dunnage_schemas.codec import decode
 from dunnage_schemas.inbound import InboundEvent
@@ -80,7 +80,7 @@ def _read_event(path: Path) -> tuple[str, bytes]:
     return event_type, body
 
 
-async def _send(fleet: Fleet, kept: Kept, mended: tuple[str, bytes] | None) -> str | None:
+async def _send(fleet: Fleet, kept: StoredLetter, mended: tuple[str, bytes] | None) -> str | None:
     """The letter goes only once its event is stored again. Returns why that was not applied, if so."""
     if kept.letter.truncated and mended is None:
         return "only part of it was kept, so it was not sent"

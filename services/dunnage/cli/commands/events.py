@@ -1,4 +1,4 @@
-"""`events`: the facts of a fleet's log, or of an exported one."""
+"""The command `events`, which lists the facts of a fleet's log or of an exported one."""
 
 import sys
 from collections import deque
@@ -12,8 +12,8 @@ from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.options import MOMENT, Config, FleetName, Format, LogFile
 from dunnage.cli.base.terminal import ending_with_its_reader, plain, warn
 from dunnage.cli.output.fact_lines import line
-from dunnage.cli.support.history import Past, fleet_moments, with_file, with_log
-from dunnage.runtime.admin.fact_filter import Choice, named_types
+from dunnage.cli.support.history import LogCursor, fleet_moments, with_file, with_log
+from dunnage.runtime.admin.fact_filter import FactFilter, named_types
 from dunnage.runtime.admin.log_range import (
     Logged,
     Moment,
@@ -55,10 +55,10 @@ def events(
     check_order(start, end)
     if follow and (file or end is not None):
         raise BadInput("--follow is for a running fleet, and takes neither a file nor --until")
-    choice = Choice(named_types("--type", types or ()), workload, node, pool)
+    fact_filter = FactFilter(named_types("--type", types or ()), workload, node, pool)
 
     def wanted(fact: Logged) -> bool:
-        return not (fact.is_before(start) or fact.is_after(end)) and choice.takes(fact.event)
+        return not (fact.is_before(start) or fact.is_after(end)) and fact_filter.matches(fact.event)
 
     def show(fact: Logged) -> None:
         with ending_with_its_reader():
@@ -67,9 +67,9 @@ def events(
             if follow:
                 sys.stdout.buffer.flush()
 
-    async def from_file(past: Past) -> None:
-        _warn_if_dropped(start, past.revision + 1)
-        facts = past.through("", None)
+    async def from_file(cursor: LogCursor) -> None:
+        _warn_if_dropped(start, cursor.revision + 1)
+        facts = cursor.through("", None)
         for fact in await _sift(facts, wanted, show, last):
             show(fact)
 

@@ -1,4 +1,4 @@
-"""`replay`: a fleet's log, checked, exported, read up to a moment, or run under another policy."""
+"""The command `replay`, which verifies or exports a log, reads it up to a moment, or tries a policy on it."""
 
 import sys
 from collections.abc import Awaitable, Callable
@@ -13,14 +13,14 @@ from dunnage.cli.base.options import MOMENT, Config, FleetName, LogFile
 from dunnage.cli.base.terminal import counted, ending_with_its_reader
 from dunnage.cli.output.comparison import seconds_of
 from dunnage.cli.output.verification import print_verification, verified
-from dunnage.cli.support.history import Past, fleet_moments, live_past, with_file, with_log
+from dunnage.cli.support.history import LogCursor, fleet_moments, with_cursor, with_file, with_log
 from dunnage.cli.support.what_if import LOGGED, policies_to_try, print_what_if, record
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.storage.archive import create_archive
 from dunnage.files.writing import write_fleet
 from dunnage.runtime.admin import views
-from dunnage.runtime.admin.log_range import Moment, check_order, moment_of, spelled
+from dunnage.runtime.admin.log_range import Moment, check_order, format_time, moment_of
 from dunnage.runtime.base.tasks import now
 from dunnage_schemas.fleetfile import FleetFile
 
@@ -82,10 +82,10 @@ def replay(
     if not file:
         start, end = fleet_moments(config, fleet, since, until)
 
-    def read(first: Moment | None, work: Callable[[Past], Awaitable[T]]) -> T:
+    def read(first: Moment | None, work: Callable[[LogCursor], Awaitable[T]]) -> T:
         if file:
             return with_file(file, fleet, work)
-        return with_log(config, fleet, lambda fleet: live_past(fleet, first, work))
+        return with_log(config, fleet, lambda fleet: with_cursor(fleet, first, work))
 
     if verify:
         print_verification(with_log(config, fleet, verified), as_json=output == "json")
@@ -121,18 +121,18 @@ def _check_options(
     check_order(start, end)
 
 
-async def _fleet_at(end: Moment | None, past: Past) -> FleetFile:
-    image = await past.image("--until", end)
-    async for fact in past.through("--until", end):
-        image.fold(fact.event)
-    if image.revision == 0 and past.upcoming:
-        raise BadInput(f"--until: the log starts later, at {spelled(past.upcoming.at)}")
-    return views.exported(image.state())
+async def _fleet_at(end: Moment | None, cursor: LogCursor) -> FleetFile:
+    encoded = await cursor.state_at("--until", end)
+    async for fact in cursor.through("--until", end):
+        encoded.fold(fact.event)
+    if encoded.revision == 0 and cursor.upcoming:
+        raise BadInput(f"--until: the log starts later, at {format_time(cursor.upcoming.at)}")
+    return views.exported(encoded.state())
 
 
-async def _export(path: Path, start: Moment | None, end: Moment | None, past: Past) -> str:
-    base = await past.image("--since", start)
-    with ending_with_its_reader(), create_archive(path, past.fleet, base) as archive:
-        async for fact in past.through("--until", end):
+async def _export(path: Path, start: Moment | None, end: Moment | None, cursor: LogCursor) -> str:
+    base = await cursor.state_at("--since", start)
+    with ending_with_its_reader(), create_archive(path, cursor.fleet, base) as archive:
+        async for fact in cursor.through("--until", end):
             archive.fact(fact.event)
-    return f"Exported {counted(past.revision - base.revision, 'fact')}, through revision {past.revision}."
+    return f"Exported {counted(cursor.revision - base.revision, 'fact')}, through revision {cursor.revision}."

@@ -4,15 +4,15 @@ from msgspec.structs import asdict
 
 from dunnage.cli.base.terminal import counted
 from dunnage.cli.output.narration import line_of
-from dunnage.runtime.admin.fact_filter import read_fact
-from dunnage.runtime.admin.log_range import Logged, spelled
+from dunnage.files.storage.formats import read_fact
+from dunnage.runtime.admin.log_range import Logged, format_time
 from dunnage_schemas import facts
 from dunnage_schemas.facts import Fact
 
 
 def line(logged: Logged) -> str:
     kind, fact = read_fact(logged.event)
-    return f"{spelled(logged.at)}  {logged.revision:>6}  {kind:<22}  {_text(fact)}".rstrip()
+    return f"{format_time(logged.at)}  {logged.revision:>6}  {kind:<22}  {_text(fact)}".rstrip()
 
 
 def _text(fact: Fact) -> str:

@@ -1,4 +1,4 @@
-"""A fleet's past, from its servers or from an exported file. Nothing here writes to either."""
+"""Reads a fleet's past for a command, from its servers or from an exported file. It writes to neither."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -12,23 +12,31 @@ from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.config.client import with_fleet
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import Archive, open_archive
-from dunnage.files.storage.raw_state import Image
-from dunnage.runtime.admin.log_range import LONG_AGO, Logged, Moment, live_facts, logged, moment_of, spelled
+from dunnage.files.storage.folds import EncodedState
+from dunnage.runtime.admin.log_range import (
+    LONG_AGO,
+    Logged,
+    Moment,
+    format_time,
+    live_facts,
+    logged,
+    moment_of,
+)
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import with_zone
 
 T = TypeVar("T")
 
 
-async def _filed_facts(archive: Archive[Image]) -> AsyncGenerator[Logged, None]:
+async def _filed_facts(archive: Archive[EncodedState]) -> AsyncGenerator[Logged, None]:
     for revision, event in enumerate(archive.facts(), archive.base.revision + 1):
         yield logged(revision, event)
 
 
-class Past:
-    """A state, and the facts after it. They are read once, in order."""
+class LogCursor:
+    """Goes once through a log: it starts at a state, and gives the facts after that in order."""
 
-    def __init__(self, fleet: str, base: Image, facts: AsyncIterator[Logged]) -> None:
+    def __init__(self, fleet: str, base: EncodedState, facts: AsyncIterator[Logged]) -> None:
         self.fleet = fleet
         # Where reading has got to. The empty state is before every time.
         self._reached = Logged(base.revision, (base.revision and with_zone(base.at)) or LONG_AGO, b"")
@@ -40,20 +48,20 @@ class Past:
     def revision(self) -> int:
         return self._reached.revision
 
-    async def image(self, flag: str, moment: Moment | None) -> Image:
-        """The state at a moment, or else the earliest. It can be asked for once, before any fact."""
-        image = self._base
+    async def state_at(self, flag: str, moment: Moment | None) -> EncodedState:
+        """Return the state at a moment, or else the earliest. Call it only once, before reading any fact."""
+        encoded = self._base
         if moment is None:
-            return image
+            return encoded
         if self._reached.is_after(moment):
-            known = f", {spelled(image.at)}" if image.at else ""
-            raise BadInput(f"{flag}: nothing is kept from before revision {image.revision}{known}")
+            known = f", {format_time(encoded.at)}" if encoded.at else ""
+            raise BadInput(f"{flag}: nothing is kept from before revision {encoded.revision}{known}")
         async for fact in self.through(flag, moment):
-            image.fold(fact.event)
-        return image
+            encoded.fold(fact.event)
+        return encoded
 
     async def through(self, flag: str, moment: Moment | None) -> AsyncIterator[Logged]:
-        """The next facts, up to a moment or else to the end."""
+        """Yield the next facts, up to a moment or else to the end."""
         if self._reached.is_after(moment):
             raise BadInput(f"{flag}: this is before the start, which is at revision {self.revision}")
         while self.revision != moment:
@@ -66,13 +74,13 @@ class Past:
             yield fact
 
 
-def with_file(file: Path, fleet: str | None, work: Callable[[Past], Awaitable[T]]) -> T:
-    with open_archive(file) as archive, archive.placed():
+def with_file(file: Path, fleet: str | None, work: Callable[[LogCursor], Awaitable[T]]) -> T:
+    with open_archive(file) as archive, archive.locating_errors():
         if fleet not in (None, archive.fleet):
             raise BadFile(file, "", f"this is the log of the fleet {archive.fleet!r}, not of {fleet!r}")
 
         async def read() -> T:
-            return await work(Past(archive.fleet, archive.base, _filed_facts(archive)))
+            return await work(LogCursor(archive.fleet, archive.base, _filed_facts(archive)))
 
         return asyncio.run(read())
 
@@ -95,14 +103,14 @@ def fleet_moments(
     return with_fleet(config, fleet, read) if since or until else (None, None)
 
 
-async def live_past(fleet: Fleet, start: Moment | None, work: Callable[[Past], Awaitable[T]]) -> T:
-    """From the last checkpoint that is not after `start`, to where the log ends now."""
+async def with_cursor(fleet: Fleet, start: Moment | None, work: Callable[[LogCursor], Awaitable[T]]) -> T:
+    """Run `work` on the log from the last checkpoint that is not after `start`, to where it ends now."""
     usable = [
-        one
-        for one in (await fleet.checkpoints.listed() if start is not None else ())
-        if not Logged(one.revision, one.at, b"").is_after(start)
+        checkpoint
+        for checkpoint in (await fleet.checkpoints.listed() if start is not None else ())
+        if not Logged(checkpoint.revision, checkpoint.at, b"").is_after(start)
     ]
     base = await (fleet.checkpoints.load(usable[-1]) if usable else fleet.history.base())
     end = await fleet.log.last_revision()
     async with aclosing(live_facts(fleet, base.revision, end, base.inbox)) as facts:
-        return await work(Past(fleet.name, base, facts))
+        return await work(LogCursor(fleet.name, base, facts))

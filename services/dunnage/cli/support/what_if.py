@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import print_json, say
 from dunnage.cli.output.comparison import check_passes, named_policies, print_comparison, with_progress
-from dunnage.cli.support.history import Past
-from dunnage.runtime.admin.log_range import Moment, spelled
+from dunnage.cli.support.history import LogCursor
+from dunnage.runtime.admin.log_range import Moment, format_time
 from dunnage.simulation.recording import Recording
 from dunnage.simulation.results import Comparison, Difference, Point, WhatIf
 from dunnage.simulation.summary import what_if_rows
@@ -27,15 +27,15 @@ def policies_to_try(given: list[str]) -> dict[str, Policy | None]:
     return {**({LOGGED: None} if LOGGED in given else {}), **named}
 
 
-async def record(start: Moment | None, end: Moment | None, past: Past) -> tuple[str, Recording]:
-    image = await past.image("--since", start)
+async def record(start: Moment | None, end: Moment | None, cursor: LogCursor) -> tuple[str, Recording]:
+    image = await cursor.state_at("--since", start)
     began = (start if isinstance(start, datetime) else image.at) if image.revision else None
     recording = Recording(image.state(), began)
-    async for fact in past.through("--until", end):
+    async for fact in cursor.through("--until", end):
         recording.read(fact.event)
-    if past.upcoming and isinstance(end, datetime):
+    if cursor.upcoming and isinstance(end, datetime):
         recording.reach(end)
-    return past.fleet, recording
+    return cursor.fleet, recording
 
 
 def print_what_if(
@@ -62,5 +62,5 @@ def print_what_if(
     if as_json:
         print_json(what_if)
     else:
-        say(f"Revisions {since.revision} to {until.revision} of {fleet}, from {spelled(since.time)}.")
+        say(f"Revisions {since.revision} to {until.revision} of {fleet}, from {format_time(since.time)}.")
         print_comparison(Comparison(fleet, recording.workloads, timing, results), what_if_rows(what_if))

@@ -23,15 +23,9 @@ from typing import IO, Generic, Literal, TypeVar
 from msgspec import DecodeError, Raw, Struct
 
 from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
-from dunnage.files.storage.raw_state import (
-    DamagedRecord,
-    Fold,
-    Image,
-    NewerFormat,
-    Stored,
-    check_format,
-    effect_of,
-)
+from dunnage.files.storage.folds import DamagedRecord, EncodedState, Fold
+from dunnage.files.storage.formats import NewerFormat, check_format, effect_of
+from dunnage.files.storage.spool import Spool
 from dunnage.files.text import undecodable
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
@@ -69,7 +63,7 @@ class _Line(Struct):
 
 
 class Writer:
-    def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: Stored) -> None:
+    def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: EncodedState | Spool) -> None:
         self.revision = base.revision
         self._sink, self._source, self._lines = sink, f"/dunnage/{fleet}", 0
         self._at = base.at or datetime.now(UTC)
@@ -121,22 +115,22 @@ _Source = IO[bytes] | gzip.GzipFile | _Recoded
 
 
 class Archive(Generic[F]):
-    """Read once, from its start. Every fault is a `BadFile`."""
+    """Reads an archive once, from its start. Every fault in it is raised as a `BadFile`."""
 
     def __init__(self, path: Path, source: _Source, base: F) -> None:
         """`base` is empty, and is given the state at the starting revision."""
         self.fleet, self.base = "", base
-        # Complete once `facts` has ended.
+        # This list is complete once `facts` has ended.
         self.messages: list[Message] = []
         self._path, self._number, self._framed = path, 0, False
         self._lines = self._parsed(source)
-        with self.placed():
+        with self.locating_errors():
             self._read_base()
 
     def facts(self) -> Iterator[bytes]:
-        """The CloudEvents of the revisions after the base, with none missing."""
+        """Yield the CloudEvents of the revisions after the base, and check that none is missing."""
         revision = self.base.revision
-        with self.placed():
+        with self.locating_errors():
             for text, line in self._lines:
                 if line.type == "archive.message":
                     self.messages.append(decode(line.data, Message))
@@ -190,8 +184,8 @@ class Archive(Generic[F]):
         return BadFile(self._path, Place(self._number or None), cause)
 
     @contextmanager
-    def placed(self) -> Iterator[None]:
-        """What cannot be decoded within the block is a fault of the line that was read last."""
+    def locating_errors(self) -> Iterator[None]:
+        """Turn a decoding error within the block into a `BadFile` that names the line read last."""
         try:
             yield
         except DamagedRecord as error:
@@ -203,8 +197,8 @@ class Archive(Generic[F]):
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[Archive[Image]]:
-    """A file, compressed with gzip or not, or standard input for `-`."""
+def open_archive(path: Path) -> Iterator[Archive[EncodedState]]:
+    """Open a file, compressed with gzip or not, or standard input for `-`."""
     with ExitStack() as stack:
         try:
             source: IO[bytes] = (
@@ -214,15 +208,15 @@ def open_archive(path: Path) -> Iterator[Archive[Image]]:
         except OSError as error:
             raise BadFile(path, "", f"cannot be read: {error.strerror}") from None
         if start.startswith(b"\x1f\x8b"):
-            yield Archive(path, gzip.GzipFile(fileobj=source), Image())
+            yield Archive(path, gzip.GzipFile(fileobj=source), EncodedState())
         else:
             encoding = json.detect_encoding(start).removesuffix("-sig")
-            yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding), Image())
+            yield Archive(path, source if encoding == "utf-8" else _Recoded(source, encoding), EncodedState())
 
 
 @contextmanager
-def create_archive(path: Path, fleet: str, base: Image) -> Iterator[Writer]:
-    """A file that only its owner can read, compressed if it ends in `.gz`, or standard output for `-`.
+def create_archive(path: Path, fleet: str, base: EncodedState) -> Iterator[Writer]:
+    """Write a file that only its owner can read, compressed if it ends in `.gz`. `-` is standard output.
 
     It takes the place of an earlier file only once it is whole.
     """

@@ -1,17 +1,18 @@
-"""Opaque records like an `Image`'s, of which few are in memory: the rest spill to a temporary file."""
+"""Keeps a state's records as JSON, like `EncodedState`, but spills all except a few to a temporary file."""
 
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import finalize
 
-from dunnage.files.storage.raw_state import Part, Records, Stored
+from dunnage.files.storage.folds import Fold, Part
+from dunnage.files.storage.formats import Records
 
 _RECORDS_AT_ONCE = 2000
 _MEMORY_KIB = 16 * 1024
 
 
-class Spool(Stored):
+class Spool(Fold):
     """One thread at a time may use it. It raises `OSError` if the file cannot be written."""
 
     def __init__(self) -> None:

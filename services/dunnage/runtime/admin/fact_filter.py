@@ -1,4 +1,4 @@
-"""Choosing among the facts of a log, by their type and by what they name."""
+"""Filters the facts of a log by their type, and by the workload, node or pool that they name."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,28 +6,24 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from dunnage.files.errors import BadValue, suggest
+from dunnage.files.storage.formats import read_fact
 from dunnage_schemas import facts
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import FACTS, Event, Fact
 
 
 def named_types(flag: str, words: Iterable[str]) -> frozenset[str]:
-    """A word is a type, or the part before the dot that several have."""
+    """Return the fact types that words name. A word is a type, or a prefix such as `move`."""
     types: set[str] = set()
     for word in (word for listed in words for word in listed.split(",")):
-        named = {one for one in FACTS if word.removesuffix(".*") in (one, one.partition(".")[0])}
+        named = {name for name in FACTS if word.removesuffix(".*") in (name, name.partition(".")[0])}
         if not named:
             raise BadValue(f"{flag}: no fact has the type {word!r:.60}{suggest(word, FACTS)}")
         types |= named
     return frozenset(types)
 
 
-def read_fact(event: bytes) -> tuple[str, Fact]:
-    logged = decode(event, Event[Raw])
-    return logged.type, decode(logged.data, FACTS.get(logged.type, Fact))
-
-
-class Choice(NamedTuple):
+class FactFilter(NamedTuple):
     """A fact must meet each part that is given."""
 
     types: frozenset[str]
@@ -35,7 +31,7 @@ class Choice(NamedTuple):
     node: str | None
     pool: str | None
 
-    def takes(self, event: bytes) -> bool:
+    def matches(self, event: bytes) -> bool:
         if self.types and decode(event, Event[Raw]).type not in self.types:
             return False
         asked = {"workload": self.workload, "node": self.node, "pool": self.pool}

@@ -1,4 +1,4 @@
-"""Moments of a fleet's log, and finding the facts between two of them."""
+"""Finds the facts of a fleet's log between two moments, each of which is a revision or a time."""
 
 import re
 from collections import deque
@@ -75,15 +75,15 @@ def _at(moment: Moment) -> Logged:
     return Logged(moment, LONG_AGO, b"") if isinstance(moment, int) else Logged(0, moment, b"")
 
 
-def spelled(at: datetime) -> str:
-    """Exactly, so that it can be given as a moment."""
+def format_time(at: datetime) -> str:
+    """Write a time to the microsecond, so that it can be given back as a moment."""
     return at.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 async def live_facts(
     fleet: Fleet, after: int, through: int | None, inbox: int = 0
 ) -> AsyncGenerator[Logged, None]:
-    """Reading goes on where it broke off, as it does when a pager holds up the output."""
+    """Yield the log's facts. Reading resumes if it breaks off, as when a pager holds up the output."""
     while True:
         began = after
         try:
@@ -98,7 +98,7 @@ async def live_facts(
 
 
 async def fact_at(fleet: Fleet, revision: int) -> Logged:
-    (fact,) = [one async for one in live_facts(fleet, revision - 1, revision)]
+    (fact,) = [found async for found in live_facts(fleet, revision - 1, revision)]
     return fact
 
 
@@ -108,7 +108,7 @@ async def kept_revisions(fleet: Fleet) -> range:
 
 
 async def between(fleet: Fleet, kept: range, start: Moment | None, end: Moment | None) -> range:
-    """Those of the kept revisions that are neither before `start` nor after `end`."""
+    """Return the kept revisions that are neither before `start` nor after `end`."""
     first, stop = kept.start, kept.stop
     if isinstance(start, int):
         first = min(max(first, start), stop)
@@ -122,7 +122,7 @@ async def between(fleet: Fleet, kept: range, start: Moment | None, end: Moment |
 
 
 async def _first(fleet: Fleet, revisions: range, test: Callable[[Logged], bool]) -> int:
-    """The first revision from which on a test holds, found by halving."""
+    """Find by binary search the first revision from which on a test holds."""
     while revisions:
         middle = revisions[len(revisions) // 2]
         holds = test(await fact_at(fleet, middle))
@@ -133,7 +133,7 @@ async def _first(fleet: Fleet, revisions: range, test: Callable[[Logged], bool])
 async def latest(
     fleet: Fleet, revisions: range, wanted: Callable[[Logged], bool], count: int
 ) -> list[Logged]:
-    """The last so many of the wanted facts, oldest first."""
+    """Return the last `count` of the wanted facts, oldest first."""
     found, length = list[Logged](), _FIRST_STRETCH
     while revisions and len(found) < count:
         stretch, revisions, length = revisions[-length:], revisions[:-length], length * 2

@@ -14,9 +14,9 @@ from msgspec import DecodeError
 from msgspec.structs import replace
 
 from dunnage.engine.rules.judge import settle
-from dunnage.files.storage.raw_state import Image
-from dunnage.runtime.admin.backup import begin_log, new_log
-from dunnage.runtime.base.tasks import now
+from dunnage.files.storage.folds import EncodedState
+from dunnage.runtime.admin import closed_log
+from dunnage.runtime.broker.consumers import durable_consumers, last_delivered
 from dunnage.runtime.broker.log_identity import (
     Damaged,
     Label,
@@ -44,7 +44,7 @@ _WORKERS_SECONDS = 3
 
 class Copy(NamedTuple):
     source: str
-    image: Image
+    encoded: EncodedState
     tip: Tip
 
 
@@ -58,7 +58,7 @@ class Recovery(NamedTuple):
 
 
 def no_copy() -> Copy:
-    return Copy("the log", Image(), Tip())
+    return Copy("the log", EncodedState(), Tip())
 
 
 async def find_damage(fleet: Fleet) -> str | None:
@@ -82,25 +82,25 @@ async def assess(fleet: Fleet, damage: str) -> Recovery:
             best = copy
     tips += [await fleet.snapshot.tip(), *(checkpoint.tip for checkpoint in await fleet.checkpoints.stored())]
     tips = [tip for tip in tips if not is_superseded(tip, fleet.log.label)]
-    delivered = [revision for revision, _ in await fleet.log.delivered()]
-    reached = max([info.state.last_seq, *delivered, *(tip.revision for tip in tips)])
+    delivered, _ = await last_delivered(fleet.nats, fleet.log.stream)
+    reached = max([info.state.last_seq, delivered, *(tip.revision for tip in tips)])
     agreed = [await fleet.log.holds(tip) or not contradiction(info, tip, "") for tip in tips]
     whole = all(agreed) and best.tip.revision == reached > 0 and not await fleet.checkpoints.gap()
     return Recovery(damage, best, reached, whole and await fleet.log.holds(best.tip))
 
 
 async def _copies(fleet: Fleet) -> AsyncIterator[Copy]:
-    """Each that can be read, with the facts that the log still has after it folded in."""
-    image, tip, whole = await fleet.snapshot.contents()
-    if whole and (copy := await _advanced(fleet, Copy("Redis", image, tip))):
+    """Yield each copy that can be read, advanced by the facts that the log still has after it."""
+    encoded, tip, whole = await fleet.snapshot.contents()
+    if whole and (copy := await _advanced(fleet, Copy("Redis", encoded, tip))):
         yield copy
     held = await fleet.checkpoints.listed()
     others = [checkpoint for checkpoint in await fleet.checkpoints.stored() if checkpoint not in held]
     for newest_first in (held[::-1], others[::-1]):
         for checkpoint in newest_first:
             with suppress(DamagedCheckpoint):
-                image = await fleet.checkpoints.load(checkpoint)
-                if copy := await _advanced(fleet, Copy("a checkpoint", image, checkpoint.tip)):
+                encoded = await fleet.checkpoints.load(checkpoint)
+                if copy := await _advanced(fleet, Copy("a checkpoint", encoded, checkpoint.tip)):
                     yield copy
                     break
     if not held and (copy := await _advanced(fleet, no_copy())):
@@ -108,53 +108,54 @@ async def _copies(fleet: Fleet) -> AsyncIterator[Copy]:
 
 
 async def _advanced(fleet: Fleet, copy: Copy) -> Copy | None:
-    image, tip, log = copy.image, copy.tip, fleet.log
+    encoded, tip, log = copy.encoded, copy.tip, fleet.log
     state = (await log.info()).state
     if is_superseded(tip, log.label) and tip.revision:
         return None
     adjoins = state.first_seq == tip.revision + 1 and identity_in(tip) in ("", log.label.identity)
     if state.messages and (adjoins or (tip.revision and await log.holds(tip))):
-        async with aclosing(fleet.history.facts(tip.revision, state.last_seq, image.inbox)) as facts:
+        async with aclosing(fleet.history.facts(tip.revision, state.last_seq, encoded.inbox)) as facts:
             with suppress(MissingFacts):
                 async for tip, event in facts:  # noqa: B007 - the last tip is kept
-                    image.fold(event)
+                    encoded.fold(event)
     try:
-        image.state()
+        encoded.state()
     except DecodeError:
         return None
-    return Copy(
-        copy.source if tip == copy.tip or not copy.tip.revision else f"{copy.source} and the log", image, tip
-    )
+    source = copy.source if tip == copy.tip or not copy.tip.revision else f"{copy.source} and the log"
+    return Copy(source, encoded, tip)
 
 
 async def recover(fleet: Fleet, recovery: Recovery) -> int:
     """Returns the revision at which the fleet goes on."""
-    log, (_, image, tip) = fleet.log, recovery.best
+    log, (_, encoded, tip) = fleet.log, recovery.best
     label, last = replace(log.label, damage=None), await log.last_judged()
     if not recovery.log_is_whole:
         if tip.revision and tip not in [checkpoint.tip for checkpoint in await fleet.checkpoints.stored()]:
-            await fleet.checkpoints.save(image, tip, fleet.replicas)
+            await fleet.checkpoints.save(encoded, tip)
         known = (label.identity, identity_in(tip), identity_in(await fleet.snapshot.tip()))
-        label, image.revision = Label(new_identity(known), restored=True), recovery.reached + _SPARE_REVISIONS
-        if await log.has_durable_consumers():
-            await log.clear()
+        label = Label(new_identity(known), restored=True)
+        encoded.revision = recovery.reached + _SPARE_REVISIONS
+        if await durable_consumers(fleet.nats, log.stream):
+            # A purge leaves the stream's sequences, limits and consumers in place.
+            await fleet.nats.jetstream().purge_stream(log.stream)
         else:
-            await new_log(fleet, image.revision, replace(log.label, damage=recovery.damage))
-        tip = await begin_log(fleet, label, image)
-    state = image.state()
+            await closed_log.create(fleet, encoded.revision, replace(log.label, damage=recovery.damage))
+        tip = await closed_log.start_from(fleet, label, encoded)
+    state = encoded.state()
     state.inbox = await _judged_in_inbox(fleet, state.status.inbox, state.inbox, last)
     # A watched fleet decides nothing until its platform has been listed again.
     status = replace(state.status, synced=False, inbox=(await fleet.inbox.info()).config.description or "")
     facts = settle(
         state, [StatusChanged(reason="the fleet was recovered", changes=Changes(status={CURRENT: status}))]
     )
-    tip = await log.restore(label.identity, tip.revision, [log.entry(fact, now()).payload for fact in facts])
-    await log.open(label)
+    tip = await closed_log.append_facts(fleet, label, tip.revision, facts)
+    await closed_log.reopen(fleet, label)
     return tip.revision
 
 
 async def _judged_in_inbox(fleet: Fleet, identity: str, position: int, last: Judged | None) -> int:
-    """How much of the inbox as it is now has been judged."""
+    """Return the sequence up to which the present inbox has been judged."""
     info = await fleet.inbox.info()
     if identity != (info.config.description or ""):
         return 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import DecodeError, Struct
 
-from dunnage.files.storage.raw_state import Image
+from dunnage.files.storage.folds import EncodedState
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.codec import decode
 
@@ -30,16 +30,16 @@ class Verification(Struct, frozen=True, rename="camel"):
     revision: int
     log_revision: int
     records: int
-    # The key whose deletion has Redis rebuilt.
+    # Deleting this key makes the ledger rebuild Redis.
     head: str
-    # The revisions of those that were compared.
+    # These are the revisions of the checkpoints that were compared.
     checkpoints: list[int]
     differences: list[Discrepancy]
 
 
 async def verify(fleet: Fleet) -> Verification:
-    """The fleet may be running."""
-    return await fleet.history.steadily(lambda: _verify(fleet), lambda found: bool(found.differences))
+    """Compare the copies of a fleet, which may be running, with its log."""
+    return await fleet.history.retry_if_trimmed(lambda: _verify(fleet), lambda found: bool(found.differences))
 
 
 async def _verify(fleet: Fleet) -> Verification:
@@ -47,7 +47,11 @@ async def _verify(fleet: Fleet) -> Verification:
     await _let_catch_up(fleet, end)
     stored, tip, whole = await fleet.snapshot.contents()
     since, found = folded.revision, list[Discrepancy]()
-    later = {one.revision: one for one in await fleet.checkpoints.listed() if one.revision > since}
+    later = {
+        checkpoint.revision: checkpoint
+        for checkpoint in await fleet.checkpoints.listed()
+        if checkpoint.revision > since
+    }
     comparable = tip.revision >= max(since, 1) and await fleet.log.holds(tip)
     for revision in sorted({*later, tip.revision} if comparable else later):
         await fleet.history.advance(folded, revision)
@@ -79,7 +83,7 @@ async def _let_catch_up(fleet: Fleet, end: int) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _compared(where: str, copy: Image, folded: Image) -> Iterator[Discrepancy]:
+def _compared(where: str, copy: EncodedState, folded: EncodedState) -> Iterator[Discrepancy]:
     if copy.inbox != folded.inbox:
         yield Discrepancy(where, f"its inbox position is {copy.inbox}, and the log's is {folded.inbox}")
     for table in sorted(copy.tables.keys() | folded.tables.keys()):

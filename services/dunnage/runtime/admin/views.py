@@ -18,7 +18,7 @@ from dunnage.engine.rules.rejections import why_back_off, with_rejections
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import now
-from dunnage.runtime.store.dead_letters import Kept
+from dunnage.runtime.store.dead_letters import StoredLetter
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.fleetfile import FleetFile
@@ -152,7 +152,7 @@ def note_view(note: Note) -> View:
     return view | {"proposed": note.proposed is not None}
 
 
-def letter_view(kept: Kept) -> View:
+def letter_view(kept: StoredLetter) -> View:
     return {"number": kept.number, "at": kept.at, **to_builtins(kept.letter)}
 
 

@@ -18,7 +18,7 @@ from faststream.nats import NatsBroker
 from faststream.nats.security import NatsCredentials, NatsSecurity, NatsToken, NatsUserPassword
 from nats.aio.client import Client
 
-from dunnage.files.storage.raw_state import NewerFormat
+from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.app.web import Site
 from dunnage.runtime.base.settings import FleetSettings
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe, supervise, task_group

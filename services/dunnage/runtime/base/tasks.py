@@ -10,7 +10,7 @@ import nats.errors
 import redis.exceptions
 from structlog.contextvars import get_contextvars
 
-from dunnage.files.storage.raw_state import NewerFormat
+from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.clock import IN_USE
 from dunnage.runtime.base.telemetry import RESTARTS, log

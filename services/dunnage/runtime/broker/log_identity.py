@@ -73,7 +73,7 @@ def lost_end(end: int, witness: str, revision: int) -> str:
 
 
 def contradiction(info: api.StreamInfo, tip: Tip, witness: str) -> str | None:
-    """What is lost, given that the log does not hold a fact which a witness has. None if it is just old."""
+    """Say what is lost, given that the log lacks the last fact of a copy. None means that the copy is old."""
     label, stored, theirs = label_of(info.config), info.state, identity_in(tip)
     if is_superseded(tip, label):
         return None

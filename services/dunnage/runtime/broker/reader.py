@@ -8,22 +8,19 @@ stands. Requests for more are sent ahead, so a lone message is not held back to 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 from uuid import uuid4
 
-from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
 
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, wait
 from dunnage.runtime.broker.streams import API_SECONDS, is_clustered
-from dunnage_schemas.codec import decode
 
 BATCH = 256
 # The newer form of a delivery's reply subject starts with two more: a domain and an account.
 _OLD_REPLY_TOKENS = 9
-_NAME_PREFIX = "dunnage-reader-"
+NAME_PREFIX = "dunnage-reader-"
 # A cluster may put a consumer on a server that is down, so there one is soon asked for again.
 _CLUSTER_WAITS = (0.3, 0.3, 0.3, 0.3, 0.6, 0.6, API_SECONDS)
 # After this long without a message, the reader asks the server whether it has missed one.
@@ -31,7 +28,7 @@ IDLE_SECONDS = 1.0
 
 
 def sequences(message: Msg) -> tuple[int, int]:
-    """Its place in the stream and among the consumer's deliveries, at a fifth of the cost of `metadata`."""
+    """Return a message's stream sequence and consumer sequence, at a fifth of the cost of `metadata`."""
     tokens = message.reply.split(".")
     first = 5 if len(tokens) == _OLD_REPLY_TOKENS else 7
     return int(tokens[first]), int(tokens[first + 1])
@@ -106,7 +103,7 @@ class Reader:
             num_replicas=1,
         )
         for seconds in _CLUSTER_WAITS if is_clustered(self._nats) else (API_SECONDS,):
-            self._name = _NAME_PREFIX + uuid4().hex
+            self._name = NAME_PREFIX + uuid4().hex
             with suppress(TimeoutError):
                 await self._nats.jetstream(timeout=seconds).add_consumer(
                     self._stream, config.evolve(name=self._name)
@@ -137,7 +134,7 @@ class Reader:
 
 
 async def stored(nats: Client, stream: str) -> AsyncIterator[Msg]:
-    """The messages that a stream has now, less any that are removed meanwhile."""
+    """Yield the messages that a stream has now, less any that are removed meanwhile."""
     state = (await nats.jetstream(timeout=API_SECONDS).stream_info(stream)).state
     if not state.messages:
         return
@@ -148,23 +145,3 @@ async def stored(nats: Client, stream: str) -> AsyncIterator[Msg]:
                     yield message
             if reader.position >= state.last_seq or not (messages or await reader.pending()):
                 return
-
-
-class _Names(Struct):
-    total: int = 0
-    error: dict[str, Any] | None = None
-    consumers: list[str] | None = None
-
-
-async def foreign_consumers(nats: Client, stream: str) -> list[str]:
-    """The names of all but our readers. A full listing would wait for those on a server that is down."""
-    names: list[str] = []
-    while True:
-        reply = await nats.request(
-            f"$JS.API.CONSUMER.NAMES.{stream}", b'{"offset":%d}' % len(names), API_SECONDS
-        )
-        if (page := decode(reply.data, _Names)).error:
-            raise Interrupted(f"NATS does not list the consumers of {stream}")
-        names += page.consumers or ()
-        if not page.consumers or len(names) >= page.total:
-            return [name for name in names if not name.startswith(_NAME_PREFIX)]

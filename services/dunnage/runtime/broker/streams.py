@@ -1,4 +1,4 @@
-"""A fleet's streams, and acknowledged publishing in bursts."""
+"""Creates and configures a fleet's streams and buckets, and publishes to them in acknowledged bursts."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -228,7 +228,7 @@ class _Burst:
 
 
 class _Bursts(dict[str, _Burst]):
-    """Those of one connection that await acknowledgements, by their reply subjects."""
+    """The bursts of one connection that await acknowledgements, by their reply subjects."""
 
     def __init__(self, address: str) -> None:
         self.address, self.numbers = address, count()

@@ -16,7 +16,7 @@ class Tip(NamedTuple):
 
 
 class Tail:
-    """It has only facts that NATS has acknowledged, in order, but it may lack any of them."""
+    """A bounded queue of facts that NATS has acknowledged. They are in order, but any may be missing."""
 
     def __init__(self) -> None:
         # Set while facts are waiting.
@@ -35,7 +35,7 @@ class Tail:
         self.arrived.set()
 
     def take(self, tip: Tip, most: int) -> list[tuple[Tip, bytes]]:
-        """The facts that follow `tip`. With none, the log may have some all the same."""
+        """Remove and return the facts that follow `tip`. If there are none, the log may still have some."""
         facts, taken = self._facts, list[tuple[Tip, bytes]]()
         while facts and facts[0][1].revision <= tip.revision:
             self._pop()

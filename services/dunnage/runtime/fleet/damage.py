@@ -11,9 +11,10 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from dunnage.files.storage.raw_state import Image
+from dunnage.files.storage.folds import EncodedState
 from dunnage.runtime.base.tasks import REDIS_OUTAGES
-from dunnage.runtime.broker.log_identity import Damaged, has_identity, is_superseded, label_of, lost_end
+from dunnage.runtime.broker.consumers import last_delivered
+from dunnage.runtime.broker.log_identity import has_identity, is_superseded, label_of, lost_end
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.inbox import Judged
@@ -37,17 +38,20 @@ async def keep_checking_log(fleet: Fleet) -> None:
 
 
 async def stop_when_damaged(fleet: Fleet) -> None:
-    """For work that reads no mirror. The process's heartbeat reads the log's label every second."""
-    while not (damage := fleet.log.label.damage):
+    """Raise `Damaged` once the log is, to stop work that reads no mirror and so would not notice.
+
+    The process's heartbeat reads the log's label every second.
+    """
+    while not (damage := fleet.log.damage):
         await asyncio.sleep(_LOOK_SECONDS)
-    raise Damaged(damage)
+    raise damage
 
 
 async def keep_copies(fleet: Fleet, mirrors: Callable[[], Iterable[Mirror]]) -> None:
     """While the log is damaged, store a process's state as a checkpoint if it is the newest copy left."""
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        if fleet.log.label.damage:
+        if fleet.log.damage:
             await _keep_copy(fleet, max(mirrors(), key=lambda mirror: mirror.tip.revision))
 
 
@@ -61,7 +65,7 @@ async def _keep_copy(fleet: Fleet, mirror: Mirror) -> None:
         return
     # A ledger's state is ahead of its tip while it waits for an append.
     if (mirror.tip, mirror.state.revision) == (tip, tip.revision):
-        await fleet.checkpoints.save(Image.of(mirror.state), tip, fleet.replicas)
+        await fleet.checkpoints.save(EncodedState.of(mirror.state), tip)
 
 
 async def check_log(fleet: Fleet) -> None:
@@ -71,24 +75,24 @@ async def check_log(fleet: Fleet) -> None:
     with suppress(TimeoutError, *REDIS_OUTAGES):
         async with asyncio.timeout(_REDIS_SECONDS):
             tip = await fleet.snapshot.tip()
-    if await fleet.log.vouches_for(tip, "Redis") and tip.revision and not has_identity(tip):
+    if await fleet.log.verify_holds(tip, "Redis") and tip.revision and not has_identity(tip):
         await _checkpoint_from_redis(fleet)
     await fleet.checkpoints.check()
-    await fleet.log.stop_if(partial(_outrun, fleet))
+    await fleet.log.stop_if(partial(_log_loss, fleet))
 
 
 async def _checkpoint_from_redis(fleet: Fleet) -> None:
     """In format 1 a log could be cut short of any checkpoint, as long as Redis had the state."""
     if await fleet.checkpoints.gap():
-        image, tip, whole = await fleet.snapshot.contents()
+        encoded, tip, whole = await fleet.snapshot.contents()
         if whole and await fleet.log.holds(tip):
-            await fleet.checkpoints.save(image, tip, fleet.replicas)
+            await fleet.checkpoints.save(encoded, tip)
 
 
-async def _outrun(fleet: Fleet) -> str | None:
-    """The witnesses are read before the log, so that it can only have grown meanwhile."""
+async def _log_loss(fleet: Fleet) -> str | None:
+    """Say whether the inbox or a consumer is ahead of the log. The log is read last, since it only grows."""
     trimmed = (await fleet.inbox.info()).state.first_seq > 1
-    delivered, consumer = max(await fleet.log.delivered(), default=(0, ""))
+    delivered, consumer = await last_delivered(fleet.nats, fleet.log.stream)
     info = await fleet.log.info()
     if trimmed and not info.state.last_seq and not label_of(info.config).restored:
         return "the log was deleted: it is empty, although events have been judged"
@@ -100,7 +104,7 @@ async def _outrun(fleet: Fleet) -> str | None:
 async def check_inbox(fleet: Fleet, mirror: Mirror, last: Judged | None = None) -> None:
     """Raises `Damaged`. `last` is the last event that was judged, for a caller that knows it."""
 
-    async def look() -> str | None:
+    async def find_loss() -> str | None:
         state = await mirror.catch_up()
         # A format 1 ledger or `restore` may have left the log at a position in an inbox that is gone.
         if not (state.status.inbox and has_identity(mirror.tip)):
@@ -111,11 +115,11 @@ async def check_inbox(fleet: Fleet, mirror: Mirror, last: Judged | None = None) 
         # Another ledger may have gone on meanwhile, and trimmed what it judged.
         return loss if loss and await fleet.log.last_revision() == mirror.tip.revision else None
 
-    await fleet.log.stop_if(look)
+    await fleet.log.stop_if(find_loss)
 
 
 async def _inbox_loss(fleet: Fleet, identity: str, position: int, last: Judged | None) -> str | None:
-    """What the inbox has lost, given which one the log says was judged, how far, and its last event."""
+    """Say what the inbox has lost, given the identity, position and last event that the log has for it."""
     info = await fleet.inbox.info()
     stored = info.state
     if identity != (info.config.description or ""):

@@ -40,7 +40,7 @@ class Fleet:
         self.inbox = Inbox(nats, name)
         self.dead = DeadLetters(nats, name)
         self.log = Log(nats, name)
-        self.checkpoints = Checkpoints(nats, self.log)
+        self.checkpoints = Checkpoints(nats, self.log, replicas)
         self.history = History(self.log, self.checkpoints)
         self.snapshot = Snapshot(redis, name)
         self.ledger = LedgerClient(nats, name)

@@ -1,7 +1,7 @@
 """A fleet's checkpoints: its state at some revisions, as compressed archives in the JetStream object store.
 
-One counts only while the log holds the very fact that it ends with, and the store holds all of it. A paused
-ledger may save one late or a second time, so none takes another's place, and their order means nothing.
+A checkpoint counts only while the log holds the very fact that it ends with, and the store holds all of its
+chunks. A paused ledger may save one late or twice, so each has a name of its own and none is overwritten.
 """
 
 import asyncio
@@ -23,7 +23,9 @@ from nats.js.object_store import ObjectStore
 
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import Archive, Writer
-from dunnage.files.storage.raw_state import Fold, Image, Stored, check_format
+from dunnage.files.storage.folds import EncodedState, Fold
+from dunnage.files.storage.formats import check_format
+from dunnage.files.storage.spool import Spool
 from dunnage.runtime.base.tasks import Interrupted, now
 from dunnage.runtime.broker.streams import create_replicated, stream_name
 from dunnage.runtime.broker.tail import Tip
@@ -46,13 +48,13 @@ class DamagedCheckpoint(Interrupted):
 
 
 class Checkpoint(Struct, frozen=True):
-    """An object's description."""
+    """What the object store keeps as a checkpoint's description."""
 
     revision: int
     id: str
     at: datetime
     records: int
-    # The bucket's first sequence that may be part of it.
+    # No chunk of the object lies before this sequence of the bucket's stream.
     since: int
     # The object's name.
     name: str
@@ -64,14 +66,14 @@ class Checkpoint(Struct, frozen=True):
 
 
 class Checkpoints:
-    def __init__(self, nats: Client, source: Log) -> None:
+    def __init__(self, nats: Client, source: Log, replicas: int | None) -> None:
         self._nats, self._jetstream, self._log = nats, nats.jetstream(), source
-        self._bucket = stream_name("checkpoints", source.fleet)
+        self._bucket, self._replicas = stream_name("checkpoints", source.fleet), replicas
         self.stream = f"OBJ_{self._bucket}"
 
     async def listed(self) -> list[Checkpoint]:
-        """Those that the log holds, oldest first."""
-        return [one for one in await self.stored() if await self._log.holds(one.tip)]
+        """Return the checkpoints whose last fact the log holds, oldest first."""
+        return [checkpoint for checkpoint in await self.stored() if await self._log.holds(checkpoint.tip)]
 
     async def check(self) -> None:
         """Raises `Damaged` unless the log agrees with every checkpoint, and can be folded from one."""
@@ -79,11 +81,11 @@ class Checkpoints:
         for checkpoint in await self.stored():
             # A log without an identity may have been made anew beside the checkpoints of an earlier one.
             if self._log.label.identity or not info.created or checkpoint.at >= info.created:
-                await self._log.vouches_for(checkpoint.tip, "a checkpoint")
+                await self._log.verify_holds(checkpoint.tip, "a checkpoint")
         await self._log.stop_if(self.gap)
 
     async def gap(self) -> str | None:
-        """Why the log cannot be folded to its end, if it cannot."""
+        """Say why the log cannot be folded to its end, or return None if it can."""
         stored = (await self._log.info()).state
         if stored.last_seq and not stored.messages:
             return "the log was purged"
@@ -94,7 +96,7 @@ class Checkpoints:
         return None
 
     async def stored(self) -> list[Checkpoint]:
-        """All that are whole, whichever log they are of, oldest first."""
+        """Return every complete checkpoint, also those of another log, oldest first."""
         try:
             objects = await self._read(lambda store: store.list(ignore_deletes=True))
         except NotFoundError:
@@ -102,18 +104,18 @@ class Checkpoints:
         # The client takes an object's chunks away if the last step of writing it goes unacknowledged.
         prefix = f"$O.{self._bucket}.C."
         chunks = (await self._jetstream.stream_info(self.stream, f"{prefix}>")).state.subjects or {}
-        whole = (one for one in objects if chunks.get(f"{prefix}{one.nuid}") == one.chunks)
-        found = (decode((one.description or "").encode(), Checkpoint) for one in whole)
-        return sorted(found, key=lambda one: one.revision)
+        whole = (info for info in objects if chunks.get(f"{prefix}{info.nuid}") == info.chunks)
+        found = (decode((info.description or "").encode(), Checkpoint) for info in whole)
+        return sorted(found, key=lambda checkpoint: checkpoint.revision)
 
     async def newest(self, empty: F) -> tuple[F, Tip]:
-        """With none, it is the empty state before the log's start. Raises `Damaged`."""
+        """Fill `empty` from the newest checkpoint, or leave it empty if there is none. Raises `Damaged`."""
         await self.check()
         listed = await self.listed()
         return (await self.fill(empty, listed[-1]), listed[-1].tip) if listed else (empty, Tip())
 
-    async def load(self, checkpoint: Checkpoint) -> Image:
-        return await self.fill(Image(), checkpoint)
+    async def load(self, checkpoint: Checkpoint) -> EncodedState:
+        return await self.fill(EncodedState(), checkpoint)
 
     async def fill(self, empty: F, checkpoint: Checkpoint) -> F:
         check_format(checkpoint.format)
@@ -128,37 +130,37 @@ class Checkpoints:
             packed = await self._read(fetch, size)
             return await asyncio.to_thread(_unpack, checkpoint.revision, packed, empty)
 
-    async def save(self, image: Stored, tip: Tip, replicas: int | None) -> Checkpoint:
+    async def save(self, encoded: EncodedState | Spool, tip: Tip) -> Checkpoint:
         with _scratch() as packed:
-            await asyncio.to_thread(_pack, self._log.fleet, image, packed)
-            return await self._put(packed, image, tip, replicas)
+            await asyncio.to_thread(_pack, self._log.fleet, encoded, packed)
+            return await self._put(packed, encoded, tip)
 
-    async def _put(self, packed: BufferedIOBase, image: Stored, tip: Tip, replicas: int | None) -> Checkpoint:
-        records = sum((await asyncio.to_thread(image.sizes)).values())
+    async def _put(self, packed: BufferedIOBase, encoded: EncodedState | Spool, tip: Tip) -> Checkpoint:
+        records = sum((await asyncio.to_thread(encoded.sizes)).values())
         try:
             store = await self._jetstream.object_store(self._bucket)
         except NotFoundError:
             store = await create_replicated(
                 self._nats,
-                replicas,
+                self._replicas,
                 lambda count: self._jetstream.create_object_store(self._bucket, replicas=count),
             )
         since = (await self._jetstream.stream_info(self.stream)).state.last_seq + 1
         name = f"{tip.revision}-{uuid4().hex}"
-        checkpoint = Checkpoint(*tip, image.at or now(), records, since, name)
+        checkpoint = Checkpoint(*tip, encoded.at or now(), records, since, name)
         await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
         return checkpoint
 
     async def trim_to(self, base: Checkpoint) -> list[Checkpoint]:
-        """Have the log start at a checkpoint, once that has been read back. Returns those that are left."""
+        """Drop the facts before a checkpoint, once it has been read back. Returns the checkpoints left."""
         if base not in await self.listed():
             raise Interrupted(f"the checkpoint at revision {base.revision} is gone")
         await self.fill(Fold(), base)
         await self._log.trim(base.tip)
-        # Listed again, since another ledger may have saved one meanwhile.
+        # They are listed again, since another ledger may have saved one meanwhile.
         left = await self.listed()
         # A purge also takes what a killed writer left half written. Below 2, it would take everything.
-        if (since := min((one.since for one in left), default=0)) > 1:
+        if (since := min((checkpoint.since for checkpoint in left), default=0)) > 1:
             await self._jetstream.purge_stream(self.stream, seq=since)
         return left
 
@@ -175,9 +177,9 @@ def _scratch() -> BufferedIOBase:
     return cast(BufferedIOBase, SpooledTemporaryFile(_BYTES_IN_MEMORY))
 
 
-def _pack(fleet: str, image: Stored, packed: BufferedIOBase) -> None:
+def _pack(fleet: str, encoded: EncodedState | Spool, packed: BufferedIOBase) -> None:
     with gzip.GzipFile("", "wb", 1, packed) as sink:
-        Writer(sink, fleet, image).finish()
+        Writer(sink, fleet, encoded).finish()
     packed.seek(0)
 
 

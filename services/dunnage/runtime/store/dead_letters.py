@@ -20,7 +20,7 @@ from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import DeadLetter, Event
 
 
-class Kept(NamedTuple):
+class StoredLetter(NamedTuple):
     # Its sequence among the dead letters.
     number: int
     at: datetime
@@ -39,23 +39,23 @@ class DeadLetters:
     def __init__(self, nats: Client, fleet: str) -> None:
         self._nats, self._fleet, self._stream = nats, fleet, stream_name("dead", fleet)
 
-    async def bury(self, rejected: Sequence[tuple[Msg, str]]) -> None:
-        """One that is sent again after a take-over is stored once."""
+    async def store(self, rejected: Sequence[tuple[Msg, str]]) -> None:
+        """Store messages with why they were rejected. One that a later ledger rejects again is kept once."""
         await publish_burst(self._nats, [self._letter(message, reason) for message, reason in rejected])
 
-    async def listed(self) -> list[Kept]:
-        kept = []
+    async def listed(self) -> list[StoredLetter]:
+        letters = []
         async for message in stored(self._nats, self._stream):
             with suppress(DecodeError):
                 event = decode(message.data, Event[DeadLetter])
-                kept.append(Kept(message.metadata.sequence.stream, event.time, event.data))
-        return kept
+                letters.append(StoredLetter(message.metadata.sequence.stream, event.time, event.data))
+        return letters
 
     async def count(self) -> int:
         return (await self._nats.jetstream().stream_info(self._stream)).state.messages
 
-    async def drop(self, kept: Kept) -> None:
-        await self._nats.jetstream().delete_msg(self._stream, kept.number)
+    async def drop(self, letter: StoredLetter) -> None:
+        await self._nats.jetstream().delete_msg(self._stream, letter.number)
 
     def _letter(self, message: Msg, reason: str) -> Outgoing:
         body, sequence = message.data, message.metadata.sequence.stream

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
-from dunnage.files.storage.raw_state import Fold, Image, effect_of
+from dunnage.files.storage.folds import EncodedState, Fold
+from dunnage.files.storage.formats import effect_of
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.checkpoints import Checkpoints
@@ -19,10 +20,10 @@ class History:
     def __init__(self, source: Log, checkpoints: Checkpoints) -> None:
         self._log, self._checkpoints = source, checkpoints
 
-    async def steadily(
+    async def retry_if_trimmed(
         self, read: Callable[[], Awaitable[T]], is_suspect: Callable[[T], bool] = lambda _: False
     ) -> T:
-        """Read again if the log was trimmed meanwhile, and that may be why it went wrong."""
+        """Call `read` again if it fails or gives a suspect result while the log is being trimmed."""
         for _ in range(_ATTEMPTS - 1):
             first = (await self._log.info()).state.first_seq
             try:
@@ -35,20 +36,20 @@ class History:
                     return found
         return await read()
 
-    async def base(self) -> Image:
-        """The earliest state that can be had: the empty one, or else the oldest checkpoint."""
+    async def base(self) -> EncodedState:
+        """Return the earliest state that is kept: the empty one, or else the oldest checkpoint."""
         first, listed = (await self._log.info()).state.first_seq, await self._checkpoints.listed()
         # A log that was restored from revision 1 has only a blank there.
         if listed and (first > 1 or listed[0].revision == 1):
             return await self._checkpoints.load(listed[0])
         if first <= 1:
-            return Image()
+            return EncodedState()
         raise Interrupted(f"the log starts at revision {first}, and no checkpoint holds what came before")
 
     async def facts(
         self, after: int, through: int | None, inbox: int = 0
     ) -> AsyncGenerator[tuple[Tip, bytes], None]:
-        """The CloudEvent of each revision, for ever without `through`. Use it with `aclosing`.
+        """Yield each revision's CloudEvent as logged, for ever without `through`. Use it with `aclosing`.
 
         A message that no ledger wrote is given as a fact that changes nothing, for which `inbox` is the
         position at `after`.
@@ -69,10 +70,10 @@ class History:
                     if tip.revision == through:
                         return
 
-    async def advance(self, image: Fold, through: int) -> Tip:
-        """Fold facts into an image that is before `through`."""
+    async def advance(self, fold: Fold, through: int) -> Tip:
+        """Fold the facts up to the revision `through` into a state that is before it."""
         tip = Tip()
-        async with aclosing(self.facts(image.revision, through, image.inbox)) as facts:
+        async with aclosing(self.facts(fold.revision, through, fold.inbox)) as facts:
             async for tip, event in facts:  # noqa: B007 - the last tip is returned
-                image.fold(event)
+                fold.fold(event)
         return tip

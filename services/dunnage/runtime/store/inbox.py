@@ -36,13 +36,13 @@ _LISTINGS = ("sync.listed", "sync.finished")
 
 class Parsed(NamedTuple):
     data: Schema
-    # Stands for the event's source and id, if it has both.
+    # This is a digest of the event's source and id, if it has both.
     receipt: str | None
     time: datetime | None
 
 
 class Judged(NamedTuple):
-    """An event of the inbox. The server's time for it tells it from one that is given its sequence later."""
+    """Names a judged event. Its time tells it from a later event that gets the same sequence after a loss."""
 
     sequence: int
     at: datetime
@@ -154,7 +154,7 @@ class Inbox:
         return parse_event(message.subject.removeprefix(self._prefix), message.data)
 
     def is_sign_of_life(self, message: Msg) -> bool:
-        """Whether the platform is heard in it. Metrics, policies and requests come from elsewhere."""
+        """Whether a message shows that the platform is alive. Metrics and requests come from elsewhere."""
         return message.subject.removeprefix(self._prefix).startswith(("node.", "workload.", "sync."))
 
     def reader(self, after: int) -> Reader:

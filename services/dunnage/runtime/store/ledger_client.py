@@ -1,4 +1,4 @@
-"""Asking the ledger: to judge proposals, or to say when the inbox has been judged up to some event.
+"""Asks the ledger to judge proposals, or to say when the inbox has been judged up to some event.
 
 Requests are not stored. One that is lost is decided again from the state, and one that is repeated is
 refused because it no longer holds.
@@ -44,7 +44,11 @@ class LedgerClient:
         payload = encode(Request(since=min(sequences, default=0), through=max(sequences, default=0)))
         while (verdict := await self._ask(payload)) is None:
             pass
-        refused = {one: verdict.refused_events[one] for one in sequences if one in verdict.refused_events}
+        refused = {
+            sequence: verdict.refused_events[sequence]
+            for sequence in sequences
+            if sequence in verdict.refused_events
+        }
         return Verdict(revision=verdict.revision, refused_events=refused)
 
     async def _ask(self, payload: bytes) -> Verdict | None:

@@ -7,25 +7,21 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from msgspec import DecodeError, Struct
+from msgspec import DecodeError
 
 from dunnage.engine.state import State
-from dunnage.files.storage.raw_state import Decoding
+from dunnage.files.storage.folds import StateBuilder
+from dunnage.files.storage.formats import read_fact
 from dunnage.runtime.base.tasks import REDIS_OUTAGES, Interrupted, describe
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.checkpoints import Checkpoints
 from dunnage.runtime.store.log import Log, step
 from dunnage.runtime.store.snapshot import Snapshot
-from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact
 
 # It looks at the log every second. After a longer gap, as when the process was paused, it may be behind.
 _FRESH_SECONDS = 3.5
-
-
-class _Logged(Struct):
-    data: Fact
 
 
 class Mirror:
@@ -40,7 +36,7 @@ class Mirror:
     def live(self) -> bool:
         """True while it follows the log, having reached its end since it was last out of touch."""
         fresh = monotonic() - self._looked_at < _FRESH_SECONDS
-        return self._following and fresh and not self._log.label.damage
+        return self._following and fresh and not self._log.damage
 
     async def follow(self) -> None:
         """Keep up with the log for ever."""
@@ -78,15 +74,13 @@ class Mirror:
                     raise Interrupted("the log no longer has the mirror's revision")
                 for message in messages:
                     tip, event = step(self.tip, message)
-                    self.state.apply(
-                        Fact(inbox=self.state.inbox) if event is None else decode(event, _Logged).data
-                    )
+                    self.state.apply(Fact(inbox=self.state.inbox) if event is None else read_fact(event)[1])
                     self.tip = tip
 
     async def _is_sound(self) -> bool:
         """Whether the log holds the mirror's last fact. Raises `Damaged`."""
         await self._log.require_open()
-        return await self._log.vouches_for(self.tip, "a worker")
+        return await self._log.verify_holds(self.tip, "a worker")
 
     async def _from_snapshot(self) -> tuple[State, Tip] | None:
         try:
@@ -96,8 +90,8 @@ class Mirror:
         return None
 
     async def _from_checkpoint(self) -> tuple[State, Tip]:
-        decoding, tip = await self._checkpoints.newest(Decoding())
-        return decoding.state(), tip
+        builder, tip = await self._checkpoints.newest(StateBuilder())
+        return builder.state(), tip
 
     def _announce(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()

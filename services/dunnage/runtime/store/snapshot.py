@@ -1,8 +1,8 @@
 """The fleet's state in Redis: a hash for each table, and a head that says which revision they reflect.
 
 The ledger keeps it by folding the log into it, so it is always exactly some prefix of the log, or has the
-revision 0. Each write is guarded by the head, and records pass through as opaque bytes. The head also holds
-each hash's size, under its key, so that one which Redis has evicted is missed.
+revision 0. Each write is guarded by the head, and copies the records' JSON without decoding it. The head also
+holds each hash's size, under that hash's key, so that the ledger notices if Redis has evicted a hash.
 """
 
 import asyncio
@@ -14,7 +14,8 @@ from uuid import uuid4
 from redis.asyncio import Redis
 
 from dunnage.engine.state import State
-from dunnage.files.storage.raw_state import Decoding, Image, Records, check_format, effect_of
+from dunnage.files.storage.folds import EncodedState, StateBuilder
+from dunnage.files.storage.formats import Records, check_format, check_tables, effect_of
 from dunnage.files.storage.spool import Spool
 from dunnage.runtime.base.tasks import Interrupted, wait
 from dunnage.runtime.broker.reader import IDLE_SECONDS
@@ -26,7 +27,7 @@ from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import CURRENT, FORMAT, TABLES
 from dunnage_schemas.records import Status
 
-# Lets facts gather into one write.
+# This pause lets facts gather into one write.
 _GATHER_SECONDS = 0.01
 _FACTS_PER_WRITE = 512
 _RECORDS_PER_READ = 2000
@@ -55,13 +56,18 @@ for key = 2, #KEYS do redis.call('HSET', KEYS[1], KEYS[key], redis.call('HLEN', 
 redis.call('HSET', KEYS[1], 'revision', ARGV[3], 'id', ARGV[4], 'inbox', ARGV[5], 'format', ARGV[6])
 return 1
 """
+# Where the scripts find each table among their keys. Lua counts from 1, and the head comes first.
+_KEY_NUMBERS = {table: number for number, table in enumerate(TABLES, 2)}
 _CHANGED = "the snapshot was emptied, rolled back or written by another ledger"
 
 Head = dict[bytes, bytes]
 
 
 def _tip(head: Head) -> Tip:
-    check_format(head.get(b"format", b"0"))
+    """Raises `NewerFormat`. A later build's table is no obstacle for as long as it is empty."""
+    check_format(head.get(b"format", FORMAT))
+    filled = (key.decode() for key, size in head.items() if b":" in key and size != b"0")
+    check_tables(key.rpartition(":")[2] for key in filled)
     return Tip(int(head.get(b"revision", 0)), head.get(b"id", b"").decode())
 
 
@@ -77,21 +83,21 @@ class Snapshot:
         """Raises unless the server that has this fleet answers, with data of a format that we read."""
         # A cluster's client learns of a fail-over only from a call that fails, so none is cancelled.
         if self._checking is None or self._checking.done():
-            self._checking = asyncio.ensure_future(self._redis.hget(self.key("head"), "format"))
+            self._checking = asyncio.ensure_future(self._redis.hgetall(self.key("head")))
             # Its caller may be gone by the time that it fails.
             self._checking.add_done_callback(lambda done: done.cancelled() or done.exception())
-        check_format(await asyncio.shield(self._checking) or 0)
+        _tip(await asyncio.shield(self._checking))
 
     async def load(self, source: Log, checkpoints: Checkpoints) -> tuple[State, Tip] | None:
-        """The state at the head, unless the snapshot is empty, partial, rolled back or of another log.
+        """Return the state at the head, unless the snapshot is empty, partial, rolled back or of another log.
 
         It is read in pieces while the ledger writes on, so that neither Redis nor this process is held up.
         Facts hold whole records, so folding in those that were logged meanwhile makes the pieces agree.
         """
         head, whole = await self._head()
-        if not (await source.vouches_for(first := _tip(head), "Redis") and whole):
+        if not (await source.verify_holds(first := _tip(head), "Redis") and whole):
             return None
-        decoding, last = Decoding(first.revision, int(head.get(b"inbox", 0))), first
+        builder, last = StateBuilder(first.revision, int(head.get(b"inbox", 0))), first
         for table in TABLES:
             cursor = 0 if self._size(head, table) else None
             while cursor is not None:
@@ -99,27 +105,27 @@ class Snapshot:
                 if last.revision > (last := _tip(head)).revision:
                     return None
                 for key, record in records.items():
-                    decoding.put(table, key.decode(errors="replace"), record)
+                    builder.put(table, key.decode(errors="replace"), record)
         if last != first and not (
             # The log may have been trimmed or replaced meanwhile, and might never reach `last`.
             await source.holds(first)
             and await source.holds(last)
-            and await History(source, checkpoints).advance(decoding, last.revision) == last
+            and await History(source, checkpoints).advance(builder, last.revision) == last
         ):
             return None
-        state = decoding.state()
+        state = builder.state()
         return (state, last) if self._is_whole(head, (len(state.tables[name]) for name in TABLES)) else None
 
     async def _piece(self, table: str, cursor: int) -> tuple[Head, int | None, dict[bytes, bytes]]:
-        """Some records, with the head that they were read at and where to go on, if anywhere."""
+        """Read some records, with the head at that moment and the next cursor, if there are more."""
         async with self._redis.pipeline(transaction=True) as transaction:
             transaction.hgetall(self.key("head"))
             transaction.hscan(self.key(table), cursor, count=_RECORDS_PER_READ)
             head, (cursor, records) = await transaction.execute()
         return head, cursor or None, records
 
-    async def contents(self) -> tuple[Image, Tip, bool]:
-        """Whatever is there, and whether each hash has the size that the head gives."""
+    async def contents(self) -> tuple[EncodedState, Tip, bool]:
+        """Read all that Redis has at one moment, and say whether each hash has the size in the head."""
         async with self._redis.pipeline(transaction=True) as transaction:
             for table in ("head", *TABLES):
                 transaction.hgetall(self.key(table))
@@ -130,8 +136,8 @@ class Snapshot:
             for name, table in zip(TABLES, tables, strict=True)
             if table
         }
-        image = Image(tip.revision, int(head.get(b"inbox", 0)), records)
-        return image, tip, self._is_whole(head, map(len, tables))
+        encoded = EncodedState(tip.revision, int(head.get(b"inbox", 0)), records)
+        return encoded, tip, self._is_whole(head, map(len, tables))
 
     async def keep(self, source: Log, checkpoints: Checkpoints) -> None:
         """Follow the log from the head, for ever. Raises `Interrupted` if the snapshot changes under it.
@@ -140,7 +146,7 @@ class Snapshot:
         """
         head, whole = await self._head()
         tip, inbox = _tip(head), int(head.get(b"inbox", 0))
-        if not (await source.vouches_for(tip, "Redis") and whole):
+        if not (await source.verify_holds(tip, "Redis") and whole):
             tip, inbox = await self._rebuild(head, checkpoints)
         history, tail = History(source, checkpoints), source.tail
         while True:
@@ -159,7 +165,7 @@ class Snapshot:
             head, whole = await self._head()
             if _tip(head) != tip or (tip.revision and not whole):
                 raise Interrupted(_CHANGED)
-            if not await source.vouches_for(tip, "Redis"):
+            if not await source.verify_holds(tip, "Redis"):
                 raise Interrupted("the log no longer has the snapshot's revision")
 
     async def _advance(self, tip: Tip, facts: list[tuple[Tip, bytes]]) -> tuple[Tip, int]:
@@ -171,16 +177,14 @@ class Snapshot:
         return facts[-1][0], inbox
 
     async def _rebuild(self, head: Head, checkpoints: Checkpoints) -> tuple[Tip, int]:
-        """Start from the newest checkpoint. Each write leaves a new id, so a lost one is missed."""
+        """Write the newest checkpoint. Each write leaves a new id, so the next notices if it was lost."""
         spool, tip = await checkpoints.newest(Spool())
-        turn = Tip(0, uuid4().hex)
-        listed = (key.decode() for key in head if key.startswith(self.key("").encode()))
-        keys = list(dict.fromkeys([*map(self.key, ("head", *TABLES, *spool.sizes())), *listed]))
-        await self._run(_CLEAR, keys, [*_tip(head), turn.id])
+        marker = Tip(0, uuid4().hex)
+        await self._run(_CLEAR, [*_tip(head), marker.id])
         for table, records in spool.parts():
-            before, turn = turn, Tip(0, uuid4().hex)
-            await self._write(before, turn, 0, {(table, key): one for key, one in records.items()})
-        await self._write(turn, tip, spool.inbox, {})
+            before, marker = marker, Tip(0, uuid4().hex)
+            await self._write(before, marker, 0, {(table, key): record for key, record in records.items()})
+        await self._write(marker, tip, spool.inbox, {})
         return tip, spool.inbox
 
     async def status(self) -> Status:
@@ -197,7 +201,7 @@ class Snapshot:
         return (await self.tip()).revision
 
     async def whole_revision(self) -> int:
-        """Its revision, or 0 if it lacks records."""
+        """Return the snapshot's revision, or 0 if it lacks records."""
         head, whole = await self._head()
         return _tip(head).revision if whole else 0
 
@@ -219,13 +223,13 @@ class Snapshot:
         return int(head.get(self.key(table).encode(), 0))
 
     async def _write(self, before: Tip, after: Tip, inbox: int, records: Records) -> None:
-        places = {table: place for place, table in enumerate({*TABLES, *(table for table, _ in records)}, 2)}
         arguments: list[int | str | bytes] = [*before, *after, inbox, FORMAT]
         for (table, key), record in records.items():
-            arguments += places[table], key, record
-        await self._run(_WRITE, [self.key(table) for table in ("head", *places)], arguments)
+            arguments += _KEY_NUMBERS[table], key, record
+        await self._run(_WRITE, arguments)
 
-    async def _run(self, script: str, keys: list[str], arguments: list[int | str | bytes]) -> None:
+    async def _run(self, script: str, arguments: list[int | str | bytes]) -> None:
         """The script is sent each time, since loading it would need every shard of a cluster."""
+        keys = [self.key(table) for table in ("head", *TABLES)]
         if not await self._redis.eval(script, len(keys), *keys, *arguments):
             raise Interrupted(_CHANGED)

@@ -29,7 +29,7 @@ _LEAN = 0.01
 
 
 def _ahead(reading: float, asked: float, answered: float) -> float:
-    """The least by which another clock is ahead, given that it was read between two times of ours."""
+    """Return how far at least another clock is ahead, given that it was read between two times of ours."""
     return reading - min(max(reading, asked), answered)
 
 
@@ -47,7 +47,7 @@ class Timekeeper:
             if not (await self.follow("leader") or await self.follow("any")):
                 self.clock.advance(self.clock.nats_skew)
             self.is_set.set()
-        async with self._telling("any"):
+        async with self._answering("any"):
             while True:
                 await asyncio.sleep(_TICK_SECONDS)
                 following = not self._leading and await self.follow("leader")
@@ -71,7 +71,7 @@ class Timekeeper:
         """Within the block, the fleet's other processes follow this one."""
         self._leading = True
         try:
-            async with self._telling("leader"):
+            async with self._answering("leader"):
                 yield
         finally:
             self._leading = False
@@ -80,12 +80,12 @@ class Timekeeper:
         return f"dunnage.clock.{self._fleet}.{source}"
 
     @asynccontextmanager
-    async def _telling(self, source: Source) -> AsyncIterator[None]:
-        async def tell(request: Msg) -> None:
+    async def _answering(self, source: Source) -> AsyncIterator[None]:
+        async def answer(request: Msg) -> None:
             with suppress(*OUTAGES):
                 await request.respond(encode(self.clock.seconds()))
 
-        subscription = await self._nats.subscribe(self._subject(source), cb=tell)
+        subscription = await self._nats.subscribe(self._subject(source), cb=answer)
         try:
             yield
         finally:
@@ -93,7 +93,7 @@ class Timekeeper:
                 await subscription.unsubscribe()
 
     async def _read_nats(self, leases: KeyValue) -> None:
-        """NATS tells its time only by stamping a message. Another process's later one does as well."""
+        """NATS tells its time only by stamping a message. A later message of another process serves too."""
         key, asked, bucket = f"{self._fleet}.clock", self.clock.seconds(), leases._name
         await leases.put(key, b"")
         self.readings += 1

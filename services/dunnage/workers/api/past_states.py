@@ -11,12 +11,12 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from dunnage.engine.state import State
+from dunnage.files.storage.formats import read_fact
 from dunnage.runtime.admin.log_range import live_facts
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.workers.api.pacing import Pacer
-from dunnage_schemas.codec import decode
-from dunnage_schemas.facts import TABLES, Event, Fact
+from dunnage_schemas.facts import TABLES, Fact
 
 _UNDOABLE_FACTS = 100_000
 _KEPT_SECONDS = 120
@@ -45,7 +45,7 @@ class PastStates:
                 if self._expiry:
                     self._expiry.cancel()
                 try:
-                    yield await self._fleet.history.steadily(lambda: self._reach(revision))
+                    yield await self._fleet.history.retry_if_trimmed(lambda: self._reach(revision))
                 finally:
                     self._expiry = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget)
         finally:
@@ -64,7 +64,7 @@ class PastStates:
             state.revision -= 1
         async with aclosing(live_facts(self._fleet, state.revision, revision, state.inbox)) as facts:
             async for logged in facts:
-                fact = decode(logged.event, Event[Fact]).data
+                fact = read_fact(logged.event)[1]
                 self._undo.append(_undo_of(state, fact))
                 state.apply(fact)
                 await self._pace.rest_if_due()

@@ -15,7 +15,7 @@ from litestar.response import Stream
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
 from dunnage.runtime.admin import view_types, views
-from dunnage.runtime.admin.fact_filter import Choice, named_types
+from dunnage.runtime.admin.fact_filter import FactFilter, named_types
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.fleet.handles import Fleet
@@ -200,16 +200,18 @@ async def _facts(served: ServedFleet, query: Query) -> tuple[list[bytes], int]:
     last, limit = query.number("last"), query.number("limit")
     if last is not None and limit:
         raise BadValue("give either last or limit")
-    choice = Choice(named_types("type", query.texts("type")), *map(query.text, ("workload", "node", "pool")))
+    choice = FactFilter(
+        named_types("type", query.texts("type")), *map(query.text, ("workload", "node", "pool"))
+    )
     fleet, found, size = served.fleet, list[bytes](), 0
     asked = await between(fleet, await kept_revisions(fleet), start, end)
     if last is not None:
-        newest = await latest(fleet, asked[-_MAX_SEARCHED:], lambda fact: choice.takes(fact.event), last)
+        newest = await latest(fleet, asked[-_MAX_SEARCHED:], lambda fact: choice.matches(fact.event), last)
         return [fact.event for fact in newest], asked.stop
     stop = min(asked.stop, asked.start + _MAX_SEARCHED)
     async with aclosing(live_facts(fleet, asked.start - 1, stop - 1)) as facts:
         async for fact in facts:
-            if choice.takes(fact.event):
+            if choice.matches(fact.event):
                 found.append(fact.event)
                 size += len(fact.event)
                 if len(found) == (limit or _DEFAULT_FACTS) or size > _MAX_BYTES:

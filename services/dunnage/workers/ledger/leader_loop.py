@@ -13,7 +13,6 @@ from dunnage.engine.rules.fleet import Setup, configure
 from dunnage.engine.state import Speculation
 from dunnage.runtime.base.tasks import OUTAGES, now
 from dunnage.runtime.base.telemetry import log
-from dunnage.runtime.broker.log_identity import Damaged
 from dunnage.runtime.broker.reader import BATCH
 from dunnage.runtime.fleet.damage import check_log
 from dunnage.runtime.fleet.handles import Fleet
@@ -66,8 +65,8 @@ class LeaderLoop:
                 while True:
                     messages = await reader.take(_SLOW_BATCH if fleet.log.is_slow else BATCH)
                     # An idle ledger appends nothing, and so would not learn that it has to take over anew.
-                    if damage := fleet.log.label.damage:
-                        raise Damaged(damage)
+                    if damage := fleet.log.damage:
+                        raise damage
                     await self._position.follow(messages)
                     await self._progress.look(reader, self._mirror.state.inbox)
                     await self._round(messages)
@@ -148,7 +147,7 @@ class LeaderLoop:
     async def _commit(self, batch: Batch) -> None:
         fleet = self._fleet
         await self._lease.confirm()
-        await fleet.dead.bury(batch.dead)
+        await fleet.dead.store(batch.dead)
         self._refused_events |= {sequence: why[:500] for sequence, why in batch.refused_events.items()}
         for sequence in list(self._refused_events)[:-_REFUSALS_KEPT]:
             del self._refused_events[sequence]

@@ -9,7 +9,7 @@ from time import monotonic
 
 from nats.aio.msg import Msg
 
-from dunnage.files.storage.raw_state import effect_of
+from dunnage.files.storage.formats import effect_of
 from dunnage.runtime.broker.reader import sequences
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.damage import check_inbox

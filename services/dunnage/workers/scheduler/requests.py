@@ -26,7 +26,6 @@ from dunnage.engine.state import State
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.tasks import OUTAGES, describe, now
 from dunnage.runtime.base.telemetry import log
-from dunnage.runtime.broker.log_identity import Damaged
 from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.metrics.timing import DecisionTimer
@@ -75,9 +74,11 @@ async def _outcome(context: FleetContext, scheduler: Scheduler, payload: bytes) 
         log.info("a placement request was refused", cause=str(error)[:500], **_about(context, payload))
         return _error(context, str(error), retry=False)
     except TimeoutError:
-        why = context.mirror.state.undecidable or "the ledger is away or the backlog is long"
-        if damage := context.fleet.log.label.damage:
-            why = str(Damaged(damage))
+        why = (
+            context.fleet.log.damage
+            or context.mirror.state.undecidable
+            or "the ledger is away or the backlog is long"
+        )
         return _error(context, f"no decision in time, though one may still come: {why}", retry=True)
     except OUTAGES as error:
         return _error(context, f"the request could not be stored: {describe(error)}", retry=True)

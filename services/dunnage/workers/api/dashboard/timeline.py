@@ -9,7 +9,7 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import get_args
 
-from dunnage.runtime.admin.fact_filter import read_fact
+from dunnage.files.storage.formats import read_fact
 from dunnage.runtime.admin.log_range import fact_at, kept_revisions, logged
 from dunnage.runtime.admin.views import View
 from dunnage.runtime.base.tasks import now
