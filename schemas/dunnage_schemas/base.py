@@ -1,4 +1,4 @@
-"""The base class and field types of every schema."""
+"""Defines the base class and the field types of every schema."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, TypeVar
 from msgspec import Meta, Struct
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
-Filled = Annotated[str, Meta(min_length=1)]
+NonEmpty = Annotated[str, Meta(min_length=1)]
 Text = Annotated[str, Meta(max_length=4096)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -21,13 +21,13 @@ Devices = dict[Name, tuple[Annotated[int, Meta(ge=0, lt=1024)], ...]]
 
 
 class Schema(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, gc=False):
-    """Immutable, with camelCase keys. A field at its default is left out when written.
+    """An immutable struct with camelCase keys. A field at its default is left out when written.
 
-    None is ever part of a cycle, so the garbage collector is spared a fleet's millions of records.
+    No schema is ever part of a cycle, so the garbage collector does not track a fleet's millions of records.
     """
 
 
-class Discreet(Schema, frozen=True, kw_only=True):
+class SecretSettings(Schema, frozen=True, kw_only=True):
     """Settings with fields that may hold a secret, which no `repr` shows."""
 
     SECRETS: ClassVar[tuple[str, ...]]
@@ -43,7 +43,7 @@ class Discreet(Schema, frozen=True, kw_only=True):
 
 
 def with_zone(moment: datetime | None) -> datetime | None:
-    """A time written without a zone is UTC."""
+    """Takes a time that was written without a zone as UTC."""
     return moment.replace(tzinfo=UTC) if moment and moment.tzinfo is None else moment
 
 
@@ -51,5 +51,5 @@ S = TypeVar("S", bound=Schema)
 
 
 def as_reported(record: Schema, kind: type[S]) -> S:
-    """A record with only the fields of the report that it extends."""
+    """Returns a record with only the fields of the report that it extends."""
     return kind(**{name: getattr(record, name) for name in kind.__struct_fields__})

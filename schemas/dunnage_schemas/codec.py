@@ -1,4 +1,4 @@
-"""JSON for the schemas. Plain msgspec cannot read or write their quantities and durations."""
+"""Reads and writes the schemas as JSON. Plain msgspec does not know their quantities and durations."""
 
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -55,5 +55,5 @@ def convert(value: object, kind: type[T], *, strict: bool = True) -> T:
 
 
 def to_builtins(value: object) -> Any:
-    """The plain dicts and lists that `encode` would write."""
+    """Returns the plain dicts and lists that `encode` would write."""
     return msgspec.json.decode(encode(value))

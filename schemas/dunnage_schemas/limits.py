@@ -1,4 +1,4 @@
-"""How large and how deep input may be.
+"""Limits the size and the depth of input.
 
 The limits are checked on the way in, and are no part of the types, so that whatever was stored still opens.
 """
@@ -14,7 +14,7 @@ from dunnage_schemas.inbound import MAX_EVENT, Listing, PoolSurvey
 from dunnage_schemas.model import Pool, Template, Workload
 from dunnage_schemas.policy import Policy
 
-# Of maps and lists inside each other.
+# Maps and lists may be nested this deep.
 MAX_DEPTH = 64
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 MAX_ENTRIES = 4096
@@ -33,7 +33,7 @@ MAX_POOLS = 300
 MAX_SYNCS = 100
 MAX_SOURCES = 100
 
-# Planners seat every slot of headroom, and test every node against every group and rule.
+# Planners place every slot of headroom, and test every node against every group and rule.
 MAX_SLOTS = 10_000
 MAX_HEADROOM_ENTRIES = 100
 MAX_GROUPS = 100
@@ -51,7 +51,7 @@ _QUOTED = re.compile(rb'"[^"]*"')
 
 
 def is_too_deep(json: bytes) -> bool:
-    """Judged from the brackets alone, so that nothing recurses."""
+    """Returns whether JSON nests too deeply. Only its brackets are read, so that nothing recurses."""
     if json.count(b"[") + json.count(b"{") <= MAX_DEPTH:
         return False
     unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -64,15 +64,16 @@ def is_too_deep(json: bytes) -> bool:
 
 
 def excess(report: Schema, written: bytes, *, spare: int = 0) -> tuple[str, str] | None:
-    """The path and cause of the first limit that a report breaks.
+    """Returns the path and the cause of the first limit that a report breaks, if any.
 
-    `written` is its JSON, which must leave `spare` bytes of an event. Only the server bounds a listing.
+    `written` is its JSON, which must leave `spare` bytes of an event free. A listing has no limit here, since
+    NATS bounds the size of its message.
     """
     if isinstance(report, Listing):
         return None
     if len(written) > MAX_EVENT - spare:
         return "", f"too large for one event: {len(written)} bytes, and the limit is {MAX_EVENT - spare}"
-    if written.count(b",") >= MAX_RESOURCES and (found := next(_crowded(report, "", ""), None)):
+    if written.count(b",") >= MAX_RESOURCES and (found := next(_oversized_collections(report, "", ""), None)):
         return found
     for path, noun, count, limit in _sizes(report):
         if count > limit:
@@ -104,7 +105,7 @@ def policy_sizes(policy: Policy) -> list[Size]:
 
 
 def _sizes(report: Schema, path: str = "") -> list[Size]:
-    """The numbers that cost far more to hold than to write."""
+    """Returns the counts that are short to write but costly to hold, such as a number of devices."""
     match report:
         case Workload() if report.devices:
             return [(".devices", "devices", sum(map(len, report.devices.values())), MAX_DEVICES)]
@@ -120,16 +121,17 @@ def _sizes(report: Schema, path: str = "") -> list[Size]:
 
 
 def check(report: Schema, written: bytes, *, spare: int = 0) -> None:
-    """Raises `ValueError` for an `excess`."""
+    """Raises `ValueError` if the report breaks a limit."""
     if found := excess(report, written, spare=spare):
         path, cause = found
         raise ValueError(f"{path.removeprefix('.')}: {cause}" if path else f"it is {cause}")
 
 
-def _crowded(value: Any, path: str, field: str) -> Iterator[tuple[str, str]]:
+def _oversized_collections(value: Any, path: str, field: str) -> Iterator[tuple[str, str]]:
+    """Yields the path and the cause for each map or list within `value` that has too many entries."""
     if isinstance(value, Struct):
         for name, key in zip(value.__struct_fields__, value.__struct_encode_fields__, strict=True):
-            yield from _crowded(getattr(value, name), f"{path}.{key}", key)
+            yield from _oversized_collections(getattr(value, name), f"{path}.{key}", key)
         return
     parts: Iterable[tuple[object, object]]
     if isinstance(value, Mapping):
@@ -143,6 +145,6 @@ def _crowded(value: Any, path: str, field: str) -> Iterator[tuple[str, str]]:
         yield path, f"it has {len(value)} {noun}, and the limit is {limit}"
     for step, part in parts:
         if not isinstance(part, str | int | float):
-            yield from _crowded(
+            yield from _oversized_collections(
                 part, f"{path}[{step}]" if isinstance(step, int) else f"{path}.{step!s:.80}", ""
             )

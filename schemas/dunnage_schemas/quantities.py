@@ -1,4 +1,4 @@
-"""Amounts and durations: how they are written, and the exact values that they stand for."""
+"""Parses and formats amounts and durations, which are held as exact values."""
 
 import re
 from collections.abc import ItemsView, Iterator, Mapping
@@ -8,9 +8,9 @@ from functools import lru_cache
 from math import ceil
 from typing import Any, Self
 
-# Base units in one whole device, core or other counted thing.
+# One whole device, core or other counted thing has this many base units.
 WHOLE = 1000
-# In base units. Leaves room in a 64-bit column for overcommit.
+# The largest amount, in base units, leaves room for overcommit in a 64-bit column.
 MAX_AMOUNT = 2**60
 
 _BYTE_RESOURCES = frozenset({"memory", "disk", "storage", "ephemeral-storage"})
@@ -55,7 +55,7 @@ def parse_amount(resource: str, written: object) -> int:
 
 
 def format_amount(resource: str, amount: int) -> Written:
-    """The usual spelling of an amount, which `parse_amount` reads back exactly."""
+    """Returns the usual spelling of an amount, which `parse_amount` reads back exactly."""
     if counts_bytes(resource):
         for suffix, size in reversed(_BINARY.items()):
             if amount and amount % size == 0:

@@ -1,4 +1,4 @@
-"""Reading maps of quantities, and noticing the ones that are valid but surely not meant."""
+"""Reads maps of quantities, and warns of amounts that are valid but surely not meant."""
 
 import re
 from typing import Literal, NamedTuple
@@ -7,26 +7,27 @@ from dunnage.files.errors import BadValue
 from dunnage.files.scalars import NUMBER, read_string, unexpected
 from dunnage_schemas.quantities import Resources, counts_bytes, parse_amount
 
-# No workload runs in less, and most sizes counted in MiB or GiB are below it.
+# No workload runs in less, and most sizes counted in MiB or GiB are below it. Larger amounts get no warning,
+# since Kubernetes itself writes 0.1Gi as 107374182400m.
 _FEWEST_LIKELY_BYTES = 4 * 2**20
 # With an `i` or a `B`, a unit of bytes can mean only one thing, whatever its case.
 _BYTE_UNIT = re.compile(r"(?<=[\d.\s])([kmgtpe])(?:(i)b?|b)\Z", re.IGNORECASE)
 
 
-class Doubt(NamedTuple):
+class AmountWarning(NamedTuple):
     kind: Literal["thousandths", "bytes"]
     cause: str
 
 
-def doubt_about(resource: str, text: str, amount: int) -> Doubt | None:
-    """`amount` is what `text` stands for. Kubernetes itself writes 0.1Gi as 107374182400m."""
+def amount_warning(resource: str, text: str, amount: int) -> AmountWarning | None:
+    """Returns a warning if `text`, which stands for `amount`, probably has a wrong or missing unit."""
     if not (0 < amount < _FEWEST_LIKELY_BYTES and counts_bytes(resource)):
         return None
     if text.endswith("m"):
         cause = f"{resource}: {text} is in thousandths of a byte; did you mean {text[:-1].strip()}Mi?"
-        return Doubt("thousandths", cause)
+        return AmountWarning("thousandths", cause)
     if NUMBER.fullmatch(text):
-        return Doubt(
+        return AmountWarning(
             "bytes", f"{resource}: {text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
         )
     return None
@@ -41,9 +42,9 @@ class AmountReader:
 
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], Resources] = {}
-        self._doubted: set[str] = set()
-        # The map, resource and cause of the first doubt of each kind. Whoever reports one takes it out.
-        self.doubts: list[tuple[object, str, str]] = []
+        self._warned: set[str] = set()
+        # The map, resource and cause of the first warning of each kind. Whoever reports one takes it out.
+        self.warnings: list[tuple[object, str, str]] = []
 
     def read(self, value: object) -> Resources:
         if not isinstance(value, dict):
@@ -65,7 +66,7 @@ class AmountReader:
             raise BadValue(f"{resource:.60}: {fault.cause}", resource) from None
         except ValueError as error:
             raise BadValue(str(error), resource) from None
-        if (doubt := doubt_about(resource, text, amount)) and doubt.kind not in self._doubted:
-            self._doubted.add(doubt.kind)
-            self.doubts.append((entries, resource, doubt.cause))
+        if (warning := amount_warning(resource, text, amount)) and warning.kind not in self._warned:
+            self._warned.add(warning.kind)
+            self.warnings.append((entries, resource, warning.cause))
         return amount

@@ -27,7 +27,7 @@ _SCALARS: dict[object, Reader] = {
     int: scalars.read_integer,
     float: scalars.read_number,
     bool: scalars.read_boolean,
-    datetime: scalars.read_moment,
+    datetime: scalars.read_time,
     Duration: partial(scalars.read_string, expected="a duration"),
 }
 _BOUNDS = {">=": "at least", ">": "more than", "<=": "at most", "<": "less than"}

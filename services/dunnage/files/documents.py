@@ -1,4 +1,4 @@
-"""A YAML or JSON document as one of our types."""
+"""Reads a YAML or JSON document as one of the schemas."""
 
 import gc
 import warnings
@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from dunnage.files.amounts import AmountReader
 from dunnage.files.convert import reader_for
-from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe, spell
+from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe, format_route
 from dunnage.files.syntax import Document, parse_documents
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def read_document(
             document = _only_document(path, warn)
             value = build(document, kind, AmountReader(), warn)
     except BadFile as fault:
-        raise (fault.discreet() if secret(fault.place.label) else fault) from None
+        raise (fault.redacted() if secret(fault.place.label) else fault) from None
     for written, cause in check(value) if check else ():
         raise BadFile(path, Place(document.line(document.route(written)), written), cause)
     return value
@@ -50,22 +50,22 @@ def _only_document(path: Path, warn: Warn) -> Document:
 
 
 def build(document: Document, kind: type[T], amounts: AmountReader, warn: Warn) -> T:
-    """The document as `kind`. Documents of one file share `amounts`, so that it warns once for all."""
+    """Builds a `kind` from the document. A file's documents share `amounts`, so that it warns only once."""
     try:
         value = reader_for(kind, amounts)(document.tree)
     except BadValue as fault:
-        place = Place(document.line(fault.spot), spell(fault.route))
+        place = Place(document.line(fault.full_route), format_route(fault.route))
         raise BadFile(document.path, place, fault.cause, fault.quoted) from None
-    while amounts.doubts:
-        entries, resource, cause = amounts.doubts.pop(0)
+    while amounts.warnings:
+        entries, resource, cause = amounts.warnings.pop(0)
         route = _route_to(entries, document.tree) or ()
-        warn(describe(document.path, Place(document.line((*route, resource)), spell(route)), cause))
+        warn(describe(document.path, Place(document.line((*route, resource)), format_route(route)), cause))
     return cast(T, value)
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Reading makes millions of objects and no cycles, so looking for cycles meanwhile is wasted time."""
+    """Pauses the garbage collector, since reading makes millions of objects and no cycles."""
     was_running = gc.isenabled()
     gc.disable()
     try:

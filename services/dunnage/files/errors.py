@@ -1,4 +1,4 @@
-"""How a fault in a file is told: the file, the place and the cause."""
+"""Describes a fault in a file by its path, its place and its cause, and suggests what was meant."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -33,8 +33,8 @@ class BadFile(Exception):
         self.cause = cause
         self.quoted = quoted
 
-    def discreet(self) -> "BadFile":
-        """The same fault, without the value."""
+    def redacted(self) -> "BadFile":
+        """Returns the same fault without the value, which may be a secret."""
         cause = self.cause.replace(self.quoted, "(not shown)") if self.quoted else self.cause
         return BadFile(self.path, self.place, cause)
 
@@ -45,7 +45,7 @@ class BadFile(Exception):
 class BadValue(Exception):
     """A fault whose file and line are not known yet. Each level that it rises through extends `route`.
 
-    `key` is the entry to point at, when the fault lies in a map and the cause already names the entry.
+    `key` is the entry whose line is reported, when the fault lies in a map and the cause already names it.
     `quoted` is as for `BadFile`.
     """
 
@@ -61,7 +61,7 @@ class BadValue(Exception):
         return self
 
     @property
-    def spot(self) -> Route:
+    def full_route(self) -> Route:
         return self.route if self.key is None else (*self.route, self.key)
 
 
@@ -74,30 +74,30 @@ def describe(path: Path, place: Place, cause: str) -> str:
     return ": ".join(part for part in (where(path, place.line), place.label, cause) if part)
 
 
-def spell(route: Route) -> str:
-    """A route as people read it, such as `nodes[3].capacity`."""
+def format_route(route: Route) -> str:
+    """Returns a route as people read it, such as `nodes[3].capacity`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in route)
     return "".join(steps).removeprefix(".")
 
 
-def fold(word: str) -> str:
-    """The word without case and separators, so that `maxPerNode` and `Max per_node` are alike."""
+def normalize(word: str) -> str:
+    """Drops a word's case and separators, so that `maxPerNode` and `Max per_node` are equal."""
     return re.sub(r"[\s_-]", "", word).casefold()
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:
-    """The known word that `word` is most likely a slip for."""
-    folded = fold(word[:200])
-    by_fold = {fold(candidate): candidate for candidate in known}
-    if folded in by_fold:
-        return by_fold[folded]
+    """Returns the known word that `word` most likely misspells, if any."""
+    normalized = normalize(word[:200])
+    by_normal_form = {normalize(candidate): candidate for candidate in known}
+    if normalized in by_normal_form:
+        return by_normal_form[normalized]
     # Swapped letters make a short word look far off to difflib.
-    swapped = [candidate for candidate in by_fold if sorted(candidate) == sorted(folded)]
-    matches = swapped or get_close_matches(folded, by_fold, n=1, cutoff=cutoff)
-    return by_fold[matches[0]] if matches else None
+    swapped = [candidate for candidate in by_normal_form if sorted(candidate) == sorted(normalized)]
+    matches = swapped or get_close_matches(normalized, by_normal_form, n=1, cutoff=cutoff)
+    return by_normal_form[matches[0]] if matches else None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the closest known word, or "" when none is close."""
+    """Returns the end of a message that offers the closest known word, or "" when none is close."""
     match = closest(word, known)
     return "" if match is None else f"; did you mean {match!r}?"

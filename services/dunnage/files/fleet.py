@@ -1,4 +1,4 @@
-"""One fleet from a fleet file and CSV files."""
+"""Joins a fleet file and CSV files into one fleet."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +9,8 @@ from typing import Any
 from dunnage.files.amounts import AmountReader
 from dunnage.files.documents import build, collector_paused
 from dunnage.files.errors import BadFile, Place, Warn, where
-from dunnage.files.records import Record, read_nodes, read_workloads
 from dunnage.files.syntax import Document, parse_documents
+from dunnage.files.tables.records import Record, read_nodes, read_workloads
 from dunnage_schemas.fleetfile import FleetFile
 
 Claim = Callable[[Document], bool]
@@ -73,12 +73,14 @@ def _read_documents(path: Path, warn: Warn, claim: Claim) -> list[_Part]:
 
 
 def _join(parts: list[_Part]) -> FleetFile:
-    deciding = [part for part in parts if part.fleet.policy is not None]
-    if len(deciding) > 1:
-        first, second = (part.place("policy", None) for part in deciding[:2])
-        raise BadFile(deciding[1].path, second, f"there is already a policy, on line {first.line}; keep one")
+    with_policy = [part for part in parts if part.fleet.policy is not None]
+    if len(with_policy) > 1:
+        first, second = (part.place("policy", None) for part in with_policy[:2])
+        raise BadFile(
+            with_policy[1].path, second, f"there is already a policy, on line {first.line}; keep one"
+        )
     lists = {name: tuple(item for part in parts for item in getattr(part.fleet, name)) for name in _LISTS}
-    return FleetFile(**lists, policy=deciding[0].fleet.policy if deciding else None)
+    return FleetFile(**lists, policy=with_policy[0].fleet.policy if with_policy else None)
 
 
 def _refuse_repeats(parts: list[_Part], section: str, items: Sequence[Any]) -> None:
@@ -92,7 +94,7 @@ def _refuse_repeats(parts: list[_Part], section: str, items: Sequence[Any]) -> N
 
 
 def _origin(parts: list[_Part], written: str, file: Path | None = None) -> tuple[Path, Place]:
-    """The file and place of a path into the joined fleet."""
+    """Returns the file and place of a path into the joined fleet."""
     if match := re.fullmatch(r"(\w+)(?:\[(\d+)])?(.*)", written, re.DOTALL):
         section, index, rest = match[1], int(match[2]) if match[2] else None, match[3]
         for part in parts:

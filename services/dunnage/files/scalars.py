@@ -1,4 +1,4 @@
-"""Reading one scalar as the type that the schema expects."""
+"""Reads one scalar as the type that the schema expects."""
 
 import math
 import re
@@ -8,17 +8,18 @@ from decimal import Decimal
 from typing import Any
 
 from dunnage.files.errors import BadValue, suggest
-from dunnage.files.trees import Bare
+from dunnage.files.trees import Unquoted
 
 Reader = Callable[[Any], Any]
 
 NUMBER = re.compile(r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,3})?")
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_MOMENT = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[Tt ]\s*(\d\d?)(:[\d:.,]+)\s*([Zz]|UTC|[+-][\d:]+)?)?")
+_TIME = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[Tt ]\s*(\d\d?)(:[\d:.,]+)\s*([Zz]|UTC|[+-][\d:]+)?)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def unexpected(expected: str, value: object) -> BadValue:
+    """Returns the fault for a value of the wrong type."""
     if value is None or isinstance(value, dict | list):
         found = "nothing" if value is None else "a map" if isinstance(value, dict) else "a list"
         return BadValue(f"expected {expected}, found {found}")
@@ -27,7 +28,7 @@ def unexpected(expected: str, value: object) -> BadValue:
 
 
 def read_string(value: object, expected: str = "text") -> str:
-    """Any scalar, as it was typed."""
+    """Returns any scalar as the text that was typed."""
     if isinstance(value, str):
         return str(value)
     if isinstance(value, int | float):
@@ -60,10 +61,10 @@ def read_number(value: object) -> float:
     return float(text)
 
 
-def read_moment(value: object) -> datetime:
-    """A date, or a date and time, with the year first. Any other order could be misread."""
+def read_time(value: object) -> datetime:
+    """Reads a date, or a date and time, with the year first. Any other order could be misread."""
     expected = "a date or a time with the year first, such as 2026-01-31 or 2026-01-31T08:00:00Z"
-    match = _MOMENT.fullmatch(read_string(value, expected))
+    match = _TIME.fullmatch(read_string(value, expected))
     if match is None:
         raise unexpected(expected, value)
     year, month, day, hour, rest, zone = match.groups("")
@@ -75,8 +76,8 @@ def read_moment(value: object) -> datetime:
 
 
 def infer_type(value: Any) -> Any:
-    """What a scalar is when the schema allows several types: what it would be in JSON, or else text."""
-    if type(value) is not Bare:
+    """Types a scalar where the schema allows several types: as JSON would, or else as text."""
+    if type(value) is not Unquoted:
         return value
     if value.lower() in ("true", "false"):
         return value.lower() == "true"
@@ -86,6 +87,7 @@ def infer_type(value: Any) -> Any:
 
 
 def choice_reader(allowed: Iterable[Any]) -> Reader:
+    """Returns a reader that takes one of the allowed values, and suggests the closest to any other."""
     choices = {read_string(choice): choice for choice in allowed if choice is not None}
     expected = f"one of {', '.join(sorted(choices))}"
 

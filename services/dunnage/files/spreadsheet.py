@@ -1,4 +1,4 @@
-"""Objects as CSV for a spreadsheet, in which no cell can start a formula."""
+"""Writes objects as CSV for a spreadsheet, so that no cell can start a formula."""
 
 import csv
 import io
@@ -8,20 +8,20 @@ from typing import Any
 
 import msgspec
 
-# Where a formula could start. A spreadsheet that expects another separator takes no notice of our quotes,
+# Matches where a formula could start. A spreadsheet that expects another separator ignores our quotes,
 # so a cell may also begin after a separator or a line break within ours. Some take full-width signs too.
 _FORMULA = re.compile(r"""(?:\A|(?<=[,;|\t\r\n]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
 def write_csv(objects: Iterable[Mapping[str, Any]]) -> bytes:
-    """A row for each object, and a column for each path to a value, such as `capacity.cpu`.
+    """Writes a row for each object, and a column for each path to a value, such as `capacity.cpu`.
 
     It starts with a byte-order mark, without which Excel does not take it for UTF-8.
     """
-    rows = [dict(_cells("", one)) for one in objects]
+    rows = [dict(_cells("", entry)) for entry in objects]
     titles = list(dict.fromkeys(title for row in rows for title in row))
     writer = csv.writer(text := io.StringIO())
-    writer.writerows([list(map(_defused, titles))] if titles else [])
+    writer.writerows([list(map(_escape_formulas, titles))] if titles else [])
     writer.writerows([row.get(title, "") for title in titles] for row in rows)
     return text.getvalue().encode("utf-8-sig")
 
@@ -31,13 +31,13 @@ def _cells(title: str, value: object) -> Iterator[tuple[str, str]]:
         for key, entry in value.items():
             yield from _cells(f"{title}.{key}" if title else key, entry)
     elif isinstance(value, str):
-        yield title, _defused(value)
+        yield title, _escape_formulas(value)
     elif isinstance(value, list | tuple):
         if value:
-            yield title, _defused(msgspec.json.encode(value).decode())
+            yield title, _escape_formulas(msgspec.json.encode(value).decode())
     elif value is not None:
         yield title, msgspec.json.encode(value).decode()
 
 
-def _defused(text: str) -> str:
+def _escape_formulas(text: str) -> str:
     return _FORMULA.sub("'", text)

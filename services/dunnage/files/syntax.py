@@ -1,4 +1,4 @@
-"""A YAML or JSON file as untyped documents that can tell the line of any value."""
+"""Parses a YAML or JSON file into untyped documents that can tell the line of any value."""
 
 import json
 import re
@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 import yaml
 
-from dunnage.files.errors import BadFile, Place, Route, spell
+from dunnage.files.errors import BadFile, Place, Route, format_route
 from dunnage.files.text import read_text
-from dunnage.files.trees import Bare, build_trees, find_line, yaml_events
+from dunnage.files.trees import Unquoted, build_trees, find_line, yaml_events
 from dunnage_schemas.limits import is_too_deep
 
 _JSON_START = re.compile(r"\s*[{\[]")
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\]\n]|[^\s{}\[\],:"]+')
-_json_decoder = msgspec.json.Decoder(float_hook=Bare)
+_json_decoder = msgspec.json.Decoder(float_hook=Unquoted)
 _json_encoder = msgspec.json.Encoder(enc_hook=str)
 
 
@@ -35,10 +35,10 @@ class Document:
         return find_line(self.events(), self.index, route)
 
     def place(self, route: Route) -> Place:
-        return Place(self.line(route), spell(route))
+        return Place(self.line(route), format_route(route))
 
     def route(self, written: str) -> Route:
-        """As much of a path such as `fleets.eu.prod.filters[0]` as is in the tree. Keys may hold dots."""
+        """Follows a path such as `fleets.eu.prod.filters[0]` as far as it exists. Keys may hold dots."""
         route: list[str | int] = []
         value, rest = self.tree, written
         while rest := rest.removeprefix("."):
@@ -58,7 +58,10 @@ class Document:
 
 
 def parse_documents(path: Path) -> list[Document]:
-    """The documents of a file that are not empty. A `.json` file must be JSON, and any other may be."""
+    """Returns the documents of a file that are not empty.
+
+    A `.json` file must be JSON, and any other may be.
+    """
     text = read_text(path)
     events, trees = _parse_json(path, text) or _parse_yaml(path, text)
     return [Document(path, index, tree, events) for index, tree in enumerate(trees) if tree is not None]
@@ -68,6 +71,7 @@ _Parsed = tuple[Callable[[], Iterator[Any]], list[Any]]
 
 
 def _parse_json(path: Path, text: str) -> _Parsed | None:
+    """Returns None for a text that is not JSON, unless the file's name says that it must be."""
     named_json = path.suffix.lower() == ".json" and bool(text) and not text.isspace()
     if not (named_json or _JSON_START.match(text)):
         return None
@@ -95,7 +99,7 @@ def _json_fault(path: Path, text: str, message: str) -> BadFile:
 
 
 def _json_events(text: str) -> Iterator[Any]:
-    # libyaml refuses some valid JSON, such as escaped surrogate pairs, so it cannot do this.
+    """Scans valid JSON into YAML events, for their lines. libyaml refuses some JSON, such as surrogates."""
     mark: Any = yaml.Mark("", 0, 0, 0, None, 0)
     for match in _JSON_TOKEN.finditer(text):
         token = match[0]

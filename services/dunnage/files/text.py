@@ -33,8 +33,8 @@ def read_text(path: Path) -> str:
         raise BadFile(path, *undecodable(error)) from None
     if control := _CONTROL.search(text, 0, len(text) if "\0" in text else 4096):
         line, column = _position(text[: control.start()])
-        cause = f"byte 0x{ord(control[0]):02X} in column {column} is not text; save the file as UTF-8"
-        raise BadFile(path, Place(line), cause)
+        byte = f"byte 0x{ord(control[0]):02X} in column {column}"
+        raise BadFile(path, Place(line), f"{byte} is not text; remove it, or save the file as UTF-8")
     if text.startswith("```"):
         raise BadFile(path, Place(1), "starts with a Markdown fence; remove the ``` lines")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -1,11 +1,11 @@
-"""A trace: workloads that come and go."""
+"""Reads a trace, which is a CSV file of workloads with the times at which they come and go."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from dunnage.files.documents import collector_paused
 from dunnage.files.errors import BadFile, Place, Warn
-from dunnage.files.records import read_workloads
+from dunnage.files.tables.records import read_workloads
 from dunnage_schemas.model import Workload
 
 
@@ -18,7 +18,7 @@ class Stay(NamedTuple):
 
 
 def read_trace(path: Path, *, warn: Warn) -> list[Stay]:
-    """The stays of a workloads CSV, by start and then in file order."""
+    """Returns the stays of a workloads CSV, by start and then in file order."""
     with collector_paused():
         records = read_workloads(path, warn, as_trace=True)
     lines: dict[str, int] = {}

@@ -1,7 +1,8 @@
-"""YAML events as plain dicts and lists, with no scalar given a type yet.
+"""Builds plain dicts and lists from libyaml's events, and gives no scalar a type yet.
 
-A tree holds no line numbers, which keeps a large file cheap. `find_line` runs through the events again
-once there is something to report. The events are read in a loop, so no nesting can exhaust the stack.
+PyYAML's own composer is not used: its nodes take several times the memory, and it neither refuses repeated
+keys nor bounds what aliases expand to. A tree holds no line numbers, so `find_line` runs through the events
+again when there is something to report. Nothing recurses, so no nesting can exhaust the stack.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 from yaml import AliasEvent, CollectionEndEvent, MappingStartEvent, ScalarEvent, SequenceStartEvent
 
-from dunnage.files.errors import BadFile, BadValue, Place, Route, spell
+from dunnage.files.errors import BadFile, BadValue, Place, Route, format_route
 from dunnage.files.text import MAX_BYTES
 from dunnage_schemas.limits import MAX_DEPTH, TOO_DEEP
 
@@ -20,7 +21,7 @@ ALIAS_ALLOWANCE = 1_000_000
 ALIAS_FACTOR = 200
 # Long text counts as a value for each so many characters. Aliases add no more than the largest file holds.
 VALUE_SIZE = 32
-_MOST_ALIASED = MAX_BYTES // VALUE_SIZE
+_MAX_ALIASED = MAX_BYTES // VALUE_SIZE
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
@@ -28,12 +29,12 @@ _TEXT_TAGS = frozenset({"!", "tag:yaml.org,2002:str"})
 _OTHER_TAGS = frozenset(
     f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "timestamp", "map", "seq")
 )
-# Stand for the key of an open map when the next scalar is a key, and for `<<`.
-_AWAITED: Any = object()
+# These two stand in for the key of an open map: before the key has been read, and when it is `<<`.
+_EXPECTING_KEY: Any = object()
 _MERGE: Any = object()
 
 
-class Bare(str):
+class Unquoted(str):
     """A scalar written without quotes. The schema decides whether it is text, a number or a boolean."""
 
     __slots__ = ()
@@ -44,7 +45,7 @@ def yaml_events(text: str) -> Iterator[Any]:
 
 
 def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
-    """One tree for each document. An empty value is None, and aliases share their anchor's tree."""
+    """Returns one tree for each document. An empty value is None, and aliases share their anchor's tree."""
     documents: list[Any] = []
     # For each open collection: its parent, its key there, its anchor, and the values and `deepest` before it.
     stack: list[tuple[Any, Any, str | None, int, int]] = []
@@ -63,26 +64,26 @@ def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
             if kind is ScalarEvent:
                 value = event.value
                 written += (size := 1 + len(value) // VALUE_SIZE)
-                bare = _is_bare(event) if event.tag else not event.style
-                if key is _AWAITED:
-                    key = _MERGE if bare and value == "<<" else keys.setdefault(value, value)
+                unquoted = _tag_allows_typing(event) if event.tag else not event.style
+                if key is _EXPECTING_KEY:
+                    key = _MERGE if unquoted and value == "<<" else keys.setdefault(value, value)
                     if key in current:
                         raise BadValue(f"the key {value!r:.60} appears twice")
                     if event.anchor:
                         anchors[event.anchor] = (value, size, 0)
                     continue
-                if bare:
-                    value = None if value in _NULLS else Bare(value)
+                if unquoted:
+                    value = None if value in _NULLS else Unquoted(value)
                 if event.anchor:
                     anchors[event.anchor] = (value, size, 0)
             elif kind is MappingStartEvent or kind is SequenceStartEvent:
                 _check_opening(event, key, len(stack))
                 stack.append((current, key, event.anchor, written + aliased, deepest))
                 written, deepest = written + 1, len(stack)
-                current, key = ({}, _AWAITED) if kind is MappingStartEvent else ([], None)
+                current, key = ({}, _EXPECTING_KEY) if kind is MappingStartEvent else ([], None)
                 continue
             elif isinstance(event, CollectionEndEvent):
-                value = _merged(current) if key is _AWAITED and _MERGE in current else current
+                value = _merged(current) if key is _EXPECTING_KEY and _MERGE in current else current
                 current, key, anchor, before, deepest_before = stack.pop()
                 if anchor:
                     anchors[anchor] = (value, written + aliased - before, deepest - len(stack))
@@ -95,7 +96,7 @@ def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
                 written, aliased = written + 1, aliased + size
                 deepest = max(deepest, len(stack) + height - (key is _MERGE))
                 _check_expansion(written, aliased, deepest)
-                if key is _AWAITED:
+                if key is _EXPECTING_KEY:
                     key = _alias_key(value, current)
                     continue
             else:
@@ -104,16 +105,17 @@ def build_trees(path: Path, events: Iterable[Any]) -> list[Any]:
                 current.append(value)
             else:
                 current[key] = value
-                key = _AWAITED
+                key = _EXPECTING_KEY
     except BadValue as fault:
         steps = (len(parent) if step is None else step for parent, step, *_ in stack[1:])
         route = tuple("<<" if step is _MERGE else step for step in steps)
-        place = Place(event.start_mark.line + 1, spell(route))
+        place = Place(event.start_mark.line + 1, format_route(route))
         raise BadFile(path, place, fault.cause, fault.quoted) from None
     return documents
 
 
-def _is_bare(event: Any) -> bool:
+def _tag_allows_typing(event: Any) -> bool:
+    """Returns whether a tag leaves the scalar's type to the schema. An unknown tag is refused."""
     if event.tag not in _TEXT_TAGS | _OTHER_TAGS:
         tag = event.tag[:60]
         raise BadValue(f"the tag {tag} is not supported; quote text that starts with '!'", quoted=tag)
@@ -121,16 +123,16 @@ def _is_bare(event: Any) -> bool:
 
 
 def _check_opening(event: Any, key: object, depth: int) -> None:
-    if key is _AWAITED:
+    if key is _EXPECTING_KEY:
         raise BadValue("a key must be text, not a map or a list; is this a template that was not filled in?")
     if depth >= MAX_DEPTH:
         raise BadValue(TOO_DEEP)
     if event.tag:
-        _is_bare(event)
+        _tag_allows_typing(event)
 
 
 def _check_expansion(written: int, aliased: int, depth: int) -> None:
-    if aliased > (limit := min(ALIAS_ALLOWANCE + ALIAS_FACTOR * written, _MOST_ALIASED)):
+    if aliased > (limit := min(ALIAS_ALLOWANCE + ALIAS_FACTOR * written, _MAX_ALIASED)):
         raise BadValue(f"aliases expand to more than this file's limit of {limit:,} values")
     if depth > MAX_DEPTH:
         raise BadValue(f"with this alias it is {TOO_DEEP}")
@@ -155,7 +157,7 @@ def _merged(entries: dict[Any, Any]) -> dict[str, Any]:
 
 
 def find_line(events: Iterable[Any], document: int, route: Route) -> int | None:
-    """The line of the value at `route`, or of the nearest thing around it that is written out."""
+    """Returns the line of the value at `route`, or of the nearest thing around it that is written out."""
     wanted = (document, *route)
     line = None
     # The position within each open collection: an index, a key, or _AWAITED.
@@ -167,7 +169,7 @@ def find_line(events: Iterable[Any], document: int, route: Route) -> int | None:
         elif not isinstance(event, yaml.NodeEvent):
             continue
         else:
-            is_key = here[-1] is _AWAITED
+            is_key = here[-1] is _EXPECTING_KEY
             if is_key or isinstance(here[-1], int):
                 here[-1] = getattr(event, "value", "") if is_key else here[-1] + 1
                 if len(here) == found + 1 and here[-1] == wanted[found]:
@@ -178,11 +180,11 @@ def find_line(events: Iterable[Any], document: int, route: Route) -> int | None:
             if is_key:
                 continue
             if isinstance(event, yaml.CollectionStartEvent):
-                here.append(_AWAITED if isinstance(event, MappingStartEvent) else -1)
+                here.append(_EXPECTING_KEY if isinstance(event, MappingStartEvent) else -1)
                 continue
         # A value has ended. If it is the deepest one reached, the rest of the route is not in the file.
         if len(here) <= found:
             break
         if isinstance(here[-1], str):
-            here[-1] = _AWAITED
+            here[-1] = _EXPECTING_KEY
     return line

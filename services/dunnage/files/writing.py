@@ -1,4 +1,4 @@
-"""A fleet as YAML or JSON text that reads back equal."""
+"""Writes a fleet as YAML or JSON text that reads back equal."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.fleetfile import FleetFile
 
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-# Text that every version of YAML takes for text. Anything else is quoted.
+# Matches what every version of YAML takes for text. Anything else is quoted.
 _PLAIN = re.compile(
     r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)(?:[A-Za-z][\w./-]*|[0-9]+(?:m|[KMGTPE]i|h|s|ms))", re.ASCII
 )
@@ -19,7 +19,7 @@ _NO_FOLDING = 2**30
 
 
 def write_fleet(fleet: FleetFile, form: Literal["yaml", "json"]) -> str:
-    """The fleet as a fleet file, with `name` first in each object and defaults left out."""
+    """Returns the fleet as a fleet file, with `name` first in each object and defaults left out."""
     tree = to_builtins(fleet)
     for section, items in tree.items():
         if isinstance(items, list):

@@ -203,7 +203,7 @@ def test_oversized_standard_input_is_refused(monkeypatch):
 def test_what_is_not_a_text_file_is_refused(save):
     assert "byte 0xC8 in column 1 is not valid UTF-8" in refusal(save("f.yaml", bytes(range(200, 0, -1))))
     assert refusal(save("f.yaml", b"nodes:\n  a\0")) == (
-        "f.yaml:2: byte 0x00 in column 4 is not text; save the file as UTF-8"
+        "f.yaml:2: byte 0x00 in column 4 is not text; remove it, or save the file as UTF-8"
     )
     assert "workbook" in refusal(save("f.xlsx", b"PK\x03\x04"))
     assert refusal(Path("none.yaml")) == "none.yaml: no such file"

@@ -35,7 +35,7 @@ from dunnage.runtime.broker.endpoints import (
     redis_hosts,
     split_servers,
 )
-from dunnage_schemas.base import Discreet
+from dunnage_schemas.base import SecretSettings
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.subjects import check_fleet_name
 
@@ -93,7 +93,7 @@ class FleetEntry(FleetSettings, frozen=True, kw_only=True):
         return self.platform == "openstack" and not self.openstack.hypervisor_clusters
 
 
-class Settings(Discreet, frozen=True, kw_only=True):
+class Settings(SecretSettings, frozen=True, kw_only=True):
     SECRETS = ("nats_url", "redis_url")
 
     # None stands for the default, which gives way if its port is taken.

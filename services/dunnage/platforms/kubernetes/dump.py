@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dunnage.engine.model.policies import as_policy, extended
-from dunnage.files.amounts import Doubt, doubt_about
+from dunnage.files.amounts import AmountWarning, amount_warning
 from dunnage.files.errors import BadFile, Place, Route, Warn, describe
 from dunnage.files.scalars import read_string
 from dunnage.files.syntax import Document
@@ -76,7 +76,7 @@ def _as_text(tree: Any) -> Any:
     return None if tree is None else read_string(tree)
 
 
-def _doubts(pod: Any) -> Iterator[tuple[Route, Doubt]]:
+def _doubts(pod: Any) -> Iterator[tuple[Route, AmountWarning]]:
     """A quantity that cannot be read at all is left to the pod's translation."""
     for section in ("containers", "initContainers"):
         for number, container in enumerate((pod.get("spec") or {}).get(section) or ()):
@@ -86,7 +86,7 @@ def _doubts(pod: Any) -> Iterator[tuple[Route, Doubt]]:
                 if written is None or (text := str(written)).endswith("i"):
                     continue
                 with suppress(ValueError):
-                    if doubt := doubt_about("memory", text, parse_amount("memory", text)):
+                    if doubt := amount_warning("memory", text, parse_amount("memory", text)):
                         yield ("spec", section, number, "resources", bound, "memory"), doubt
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from dunnage.runtime.base.addresses import split_address
-from dunnage_schemas.base import Filled, Integer, Name, Schema
+from dunnage_schemas.base import Integer, Name, NonEmpty, Schema
 from dunnage_schemas.model import PoolSize, Scaling, Taint
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
@@ -64,7 +64,7 @@ class ListedPool(PoolSettings, frozen=True, kw_only=True):
 class Discovery(PoolSettings, frozen=True, kw_only=True):
     """Every pool of a compartment that has all of these tags. A key like `namespace.key` is a defined tag."""
 
-    tags: Annotated[dict[Filled, str], Meta(min_length=1)]
+    tags: Annotated[dict[NonEmpty, str], Meta(min_length=1)]
     compartment_id: str | None = None
 
     def __post_init__(self) -> None:
@@ -84,9 +84,9 @@ class OciSettings(Schema, frozen=True, kw_only=True):
     compartment_id: str | None = None
     refresh_interval: Duration | None = None
     use_non_member_annotation: bool | None = None
-    cloud_config: Filled | None = None
-    config_file: Filled | None = None
-    profile: Filled = "DEFAULT"
+    cloud_config: NonEmpty | None = None
+    config_file: NonEmpty | None = None
+    profile: NonEmpty = "DEFAULT"
     endpoint: str | None = None
     # How often a pool is read while it changes.
     poll_interval: Duration = Duration(seconds=5)

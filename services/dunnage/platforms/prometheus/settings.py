@@ -6,12 +6,12 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from dunnage.runtime.base.addresses import origin_of, split_address
-from dunnage_schemas.base import Discreet, Filled, Name, Schema
+from dunnage_schemas.base import Name, NonEmpty, Schema, SecretSettings
 from dunnage_schemas.quantities import Duration
 
 
 class Query(Schema, frozen=True, kw_only=True):
-    query: Filled
+    query: NonEmpty
     metric: Name = "cpu_steal_pct"
     # The series labels that say what a value is about.
     workload_label: Name | None = None
@@ -19,7 +19,7 @@ class Query(Schema, frozen=True, kw_only=True):
     project_label: Name | None = None
     # Prometheus cannot tell the age of a computed value. Either a second query gives the Unix time of each
     # object's data, or the data is taken to be as old as it can be.
-    sampled_at: Filled | None = None
+    sampled_at: NonEmpty | None = None
     lookback: Duration | None = None
 
     def __post_init__(self) -> None:
@@ -37,7 +37,7 @@ class Query(Schema, frozen=True, kw_only=True):
         return {field: label for field, label in fields.items() if label}
 
 
-class PrometheusSettings(Discreet, frozen=True, kw_only=True):
+class PrometheusSettings(SecretSettings, frozen=True, kw_only=True):
     SECRETS = ("url",)
 
     # Its user, path and parameters may be secret, so messages show `origin`.
@@ -45,8 +45,8 @@ class PrometheusSettings(Discreet, frozen=True, kw_only=True):
     queries: Annotated[tuple[Query, ...], Meta(min_length=1)]
     interval: Duration = Duration(seconds=30)
     timeout: Duration = Duration(seconds=10)
-    token_file: Filled | None = None
-    ca_file: Filled | None = None
+    token_file: NonEmpty | None = None
+    ca_file: NonEmpty | None = None
 
     def __post_init__(self) -> None:
         parts = split_address(self.url, ("http", "https"))

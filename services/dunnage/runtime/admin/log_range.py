@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dunnage.files.errors import BadValue
-from dunnage.files.scalars import read_moment
+from dunnage.files.scalars import read_time
 from dunnage.runtime.base.tasks import Interrupted, now
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import with_zone
@@ -58,7 +58,7 @@ def moment_of(flag: str, written: str | None) -> Moment | None:
     try:
         if re.match(r"[0-9.]+\s*[dhms]", written):
             return now() - Duration.parse(written)
-        return with_zone(read_moment(written))
+        return with_zone(read_time(written))
     except (BadValue, ValueError):
         raise BadValue(
             f"{flag}: {written!r:.60} is not a revision, a time such as 2026-01-31T08:00:00Z, "

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from dunnage.files.text import read_secret
 from dunnage.runtime.base.tasks import Interrupted
-from dunnage_schemas.base import Discreet, Name
+from dunnage_schemas.base import Name, SecretSettings
 
 
 def is_loopback(host: str) -> bool:
@@ -17,7 +17,7 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-class ApiSettings(Discreet, frozen=True, kw_only=True):
+class ApiSettings(SecretSettings, frozen=True, kw_only=True):
     SECRETS = ("token",)
 
     token: Annotated[str, Meta(min_length=1)] | None = None

@@ -3,17 +3,17 @@
 from typing import Literal
 
 from dunnage.runtime.base.addresses import origin_of, split_address
-from dunnage_schemas.base import Discreet, Filled, Name, Schema
+from dunnage_schemas.base import Name, NonEmpty, Schema, SecretSettings
 from dunnage_schemas.quantities import Duration
 
 
-class Broker(Discreet, frozen=True, kw_only=True):
+class Broker(SecretSettings, frozen=True, kw_only=True):
     """A RabbitMQ that Nova sends its versioned notifications to."""
 
     SECRETS = ("url",)
 
     url: str | None = None
-    url_file: Filled | None = None
+    url_file: NonEmpty | None = None
     exchange: Name = "nova"
     topic: Name = "versioned_notifications"
 
@@ -27,14 +27,14 @@ class Broker(Discreet, frozen=True, kw_only=True):
 class OpenStackSettings(Schema, frozen=True, kw_only=True):
     # With none of the next three, it is the cloud that OS_CLOUD or the other OS_ variables describe.
     cloud: Name | None = None
-    clouds_file: Filled | None = None
+    clouds_file: NonEmpty | None = None
     # A folder with a file for each value, as a mounted Secret has.
-    secret_folder: Filled | None = None
+    secret_folder: NonEmpty | None = None
     region: Name | None = None
     interface: Literal["public", "internal", "admin"] | None = None
-    ca_file: Filled | None = None
-    cert_file: Filled | None = None
-    key_file: Filled | None = None
+    ca_file: NonEmpty | None = None
+    cert_file: NonEmpty | None = None
+    key_file: NonEmpty | None = None
     timeout: Duration = Duration(seconds=60)
     interval: Duration = Duration(seconds=10)
     resync: Duration = Duration(minutes=15)

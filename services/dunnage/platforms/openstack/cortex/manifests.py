@@ -197,7 +197,7 @@ def _with_params(kind: type[aliases.Alias], step: _Step, route: Route) -> aliase
     try:
         return _convert(kind, params, ())
     except BadValue as fault:
-        named = [key for key in fault.spot[:1] if key in params]
+        named = [key for key in fault.full_route[:1] if key in params]
         place = ("params", list(params).index(str(named[0]))) if named else ()
         cause = ": ".join((step.name, *map(str, fault.route), fault.cause))
         raise _fault((*route, *place), cause) from None

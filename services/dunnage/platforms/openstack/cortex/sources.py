@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dunnage.files.errors import BadFile, BadValue, Place, Route, describe, fold, spell
+from dunnage.files.errors import BadFile, BadValue, Place, Route, describe, format_route, normalize
 from dunnage.files.syntax import Document, parse_documents
 from dunnage.platforms.openstack.cortex.manifests import (
     KIND,
@@ -68,7 +68,7 @@ def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:
 
 
 def _message(name: str, route: Route, cause: str) -> str:
-    return ": ".join(filter(None, (name, spell(route), cause)))
+    return ": ".join(filter(None, (name, format_route(route), cause)))
 
 
 def read_files(paths: Sequence[Path]) -> Reading:
@@ -110,7 +110,7 @@ def _read(document: Document, route: Route, tree: Any, reading: Reading) -> Mani
             raise BadValue(f"expected apiVersion: {_API_VERSION} and kind: Pipeline")
         return read_manifest(tree, warn)
     except BadValue as fault:
-        place = Place(document.line((*route, *fault.spot)), spell((*route, *fault.route)))
+        place = Place(document.line((*route, *fault.full_route)), format_route((*route, *fault.route)))
         raise BadFile(document.path, place, fault.cause) from None
 
 
@@ -129,7 +129,7 @@ def _pipelines(path: Path) -> Iterator[tuple[Document, Route, dict[str, Any]]]:
             spec = tree.get("spec")
             has_steps = isinstance(spec, dict) and spec.keys() & {"filters", "weighers", "detectors"}
             misnamed = has_steps and tree.get("apiVersion") == _API_VERSION
-            if misnamed or fold(str(tree["kind"])) == "pipeline":
+            if misnamed or normalize(str(tree["kind"])) == "pipeline":
                 found = True
                 yield document, route, tree
     if not found:

@@ -1,10 +1,10 @@
-"""Matching the header of a table to the columns of a layout."""
+"""Matches the header of a table to the known columns."""
 
 from pathlib import Path
 
-from dunnage.files.columns import NODES, WORKLOADS, Column, Layout
 from dunnage.files.errors import BadFile, BadValue, Place, Warn, describe
-from dunnage.files.tables import Table
+from dunnage.files.tables.columns import NODES, WORKLOADS, Column, Layout
+from dunnage.files.tables.rows import Table
 
 AMOUNT_FIELDS = frozenset({"capacity", "devices", "requests", "gpuMilli"})
 
@@ -14,7 +14,7 @@ def is_column(title: str) -> bool:
 
 
 def match_header(path: Path, table: Table, layout: Layout, warn: Warn) -> dict[int, Column]:
-    """The columns that fill a field, by position."""
+    """Returns the columns that fill a field, by position."""
     columns: dict[int, Column] = {}
     titles: dict[tuple[str, str | None], str] = {}
     ignored = []

@@ -1,4 +1,4 @@
-"""The rows of a CSV file as nodes or workloads."""
+"""Builds nodes or workloads from the rows of a CSV file."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dunnage.files.amounts import AmountReader
-from dunnage.files.cells import Parser, plain_figures
-from dunnage.files.columns import NODES, WORKLOADS, Column, Layout
 from dunnage.files.convert import reader_for
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe
-from dunnage.files.headers import AMOUNT_FIELDS, is_column, match_header
-from dunnage.files.tables import Table, read_table
+from dunnage.files.tables.cells import Parser, normalize_number
+from dunnage.files.tables.columns import NODES, WORKLOADS, Column, Layout
+from dunnage.files.tables.headers import AMOUNT_FIELDS, is_column, match_header
+from dunnage.files.tables.rows import Table, read_table
 from dunnage_schemas.model import Node, Workload
 
 T = TypeVar("T", Node, Workload)
@@ -33,38 +33,39 @@ class Record(NamedTuple, Generic[T]):
 
 
 def read_nodes(path: Path, warn: Warn) -> list[Record[Node]]:
-    sheet = _Sheet(path, NODES, warn)
-    records = list(sheet.records(Node, _settle_node))
-    for index, column in sheet.columns.items():
+    reader = _RecordReader(path, NODES, warn)
+    records = list(reader.records(Node, _complete_node))
+    for index, column in reader.columns.items():
         if column.field == "capacity" and column.key in ("cpu", "memory"):
-            for line in [line for line, cells in sheet.table.rows if not cells[index]][:1]:
-                place = Place(line, f"column {sheet.table.header[index]}")
+            for line in [line for line, cells in reader.table.rows if not cells[index]][:1]:
+                place = Place(line, f"column {reader.table.header[index]}")
                 warn(describe(path, place, f"empty, so this node offers no {column.key}"))
     return records
 
 
 def read_workloads(path: Path, warn: Warn, *, as_trace: bool = False) -> list[Record[Workload]]:
-    """In a trace the times are read, and `migratable` defaults to true."""
-    sheet = _Sheet(path, WORKLOADS, warn)
+    """Reads a file of workloads. Only in a trace are the times read, and `migratable` true by default."""
+    reader = _RecordReader(path, WORKLOADS, warn)
     if not as_trace:
-        sheet.columns = {
-            index: column for index, column in sheet.columns.items() if column.field not in _TIMES
+        reader.columns = {
+            index: column for index, column in reader.columns.items() if column.field not in _TIMES
         }
-        return list(sheet.records(Workload, _settle_workload))
-    if not any(column.field == "start" for column in sheet.columns.values()):
-        place = Place(sheet.table.header_line)
+        return list(reader.records(Workload, _complete_workload))
+    if not any(column.field == "start" for column in reader.columns.values()):
+        place = Place(reader.table.header_line)
         warn(describe(path, place, "there is no start column, so every workload starts at 0"))
-    return list(sheet.records(Workload, _settle_stay))
+    return list(reader.records(Workload, _complete_stay))
 
 
-class _Sheet:
+class _RecordReader:
     def __init__(self, path: Path, layout: Layout, warn: Warn) -> None:
         self.path = path
         self.warn = warn
         self.table = read_table(path, is_column, warn)
         self.columns = match_header(path, self.table, layout, warn)
 
-    def records(self, kind: type[T], settle: Callable[[Tree], None]) -> Iterator[Record[T]]:
+    def records(self, kind: type[T], complete: Callable[[Tree], None]) -> Iterator[Record[T]]:
+        """Yields a record for each row. `complete` turns what the cells gave into the fields of `kind`."""
         amounts = AmountReader()
         build = reader_for(kind, amounts)
         plan = [
@@ -80,17 +81,18 @@ class _Sheet:
                     raise BadValue(
                         f"{tree['name']!r} looks like a row of totals; remove or rename it", "name"
                     )
-                settle(tree)
+                complete(tree)
                 start, end = tree.pop("start", None), tree.pop("end", None)
                 yield Record(line, build(tree), start, end)
             except BadValue as fault:
-                raise BadFile(self.path, *self._blame(line, fault.spot, fault.cause)) from None
-            while amounts.doubts:
-                entries, resource, cause = amounts.doubts.pop(0)
+                raise BadFile(self.path, *self._locate(line, fault.full_route, fault.cause)) from None
+            while amounts.warnings:
+                entries, resource, cause = amounts.warnings.pop(0)
                 field = next(field for field, value in tree.items() if value is entries)
-                self.warn(describe(self.path, *self._blame(line, (field, resource), cause)))
+                self.warn(describe(self.path, *self._locate(line, (field, resource), cause)))
 
-    def _blame(self, line: int, route: Route, cause: str) -> tuple[Place, str]:
+    def _locate(self, line: int, route: Route, cause: str) -> tuple[Place, str]:
+        """Finds the column that filled the field at `route`, and drops the field's name from the cause."""
         for index, column in self.columns.items():
             if route[:1] == (column.field,) and column.key in (None, *route[1:2]):
                 place = Place(line, f"column {self.table.header[index]}")
@@ -102,7 +104,7 @@ def _parser(column: Column, table: Table) -> Parser:
     if not column.numeric:
         return column.parse
     # Most cells of a numeric column repeat.
-    return cache(lambda cell: column.parse(plain_figures(cell, lambda: table.has_decimal_commas)))
+    return cache(lambda cell: column.parse(normalize_number(cell, lambda: table.has_decimal_commas)))
 
 
 def _row_tree(cells: list[str], plan: list[tuple[int, str, str | None, Parser]]) -> Tree:
@@ -121,16 +123,16 @@ def _row_tree(cells: list[str], plan: list[tuple[int, str, str | None, Parser]])
     return tree
 
 
-def _settle_node(tree: Tree) -> None:
+def _complete_node(tree: Tree) -> None:
     tree.setdefault("capacity", {})
 
 
-def _settle_workload(tree: Tree) -> None:
+def _complete_workload(tree: Tree) -> None:
     requests = tree.get("requests", {})
     if (share := tree.pop("gpuMilli", None)) is not None:
         _share_gpu(requests, share)
     tree["requests"] = {name: amount for name, amount in requests.items() if not _ZERO.fullmatch(str(amount))}
-    _settle_group(tree)
+    _complete_group(tree)
 
 
 def _share_gpu(requests: Tree, share: int) -> None:
@@ -143,7 +145,7 @@ def _share_gpu(requests: Tree, share: int) -> None:
         requests["gpu"] = f"{share}m"
 
 
-def _settle_group(tree: Tree) -> None:
+def _complete_group(tree: Tree) -> None:
     app, limit = tree.pop("appName", None), tree.pop("appLimit", 0)
     if limit > 0:
         if app is None or "group" in tree:
@@ -159,8 +161,8 @@ def _settle_group(tree: Tree) -> None:
         raise BadValue("a group needs a groupPolicy, such as anti-affinity", "name").under("group")
 
 
-def _settle_stay(tree: Tree) -> None:
-    _settle_workload(tree)
+def _complete_stay(tree: Tree) -> None:
+    _complete_workload(tree)
     tree.setdefault("migratable", True)
     start = tree.get("start", 0)
     if tree.get("end", start) < start:

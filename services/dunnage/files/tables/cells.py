@@ -1,4 +1,4 @@
-"""What a CSV cell means. Each function takes a cell that is not empty and gives a value for a tree."""
+"""Parses CSV cells. Each function takes a cell that is not empty, and returns a value for a tree."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from dunnage_schemas.quantities import Duration
 
 Parser = Callable[[str], object]
 
-_FIGURES = re.compile(r"([+-]?)(\d[\d.,'\u2019\s]*\d|[.,]?\d+)(\s*[A-Za-z].*)?")
+_DIGITS = re.compile(r"([+-]?)(\d[\d.,'\u2019\s]*\d|[.,]?\d+)(\s*[A-Za-z].*)?")
 _ONE_GROUP = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 _PLACEHOLDERS = frozenset(
@@ -19,16 +19,16 @@ _PLACEHOLDERS = frozenset(
 _FLAGS = {"1": "true", "y": "true", "t": "true", "0": "false", "n": "false", "f": "false"}
 
 
-def plain_figures(cell: str, has_decimal_commas: Callable[[], bool]) -> str:
-    """A number or quantity with a decimal point and no thousands separators. Other text is left alone."""
+def normalize_number(cell: str, has_decimal_commas: Callable[[], bool]) -> str:
+    """Rewrites a number or a quantity with a decimal point and no thousands separators."""
     cell = cell.replace("\N{MINUS SIGN}", "-")
-    match = _FIGURES.fullmatch(cell)
+    match = _DIGITS.fullmatch(cell)
     if match is None or match[2].isdigit():
         return cell
-    sign, figures, unit = match.groups("")
-    if group := _ONE_GROUP.fullmatch(figures):
+    sign, digits, unit = match.groups("")
+    if group := _ONE_GROUP.fullmatch(digits):
         if group[1] == "," or has_decimal_commas():
-            whole, fraction = figures.split(group[1])
+            whole, fraction = digits.split(group[1])
             decimal = (
                 f"{whole}.{fraction}0"
                 if fraction[-1] != "0"
@@ -38,15 +38,15 @@ def plain_figures(cell: str, has_decimal_commas: Callable[[], bool]) -> str:
                 f"{cell!r} is ambiguous: {group[1]!r} may mark thousands or decimals; "
                 f"write {sign}{whole}{fraction}{unit} or {sign}{decimal}{unit}"
             )
-    elif grouped := _GROUPED.fullmatch(figures):
-        figures = grouped[1].replace(grouped[2], "") + (f".{grouped[3]}" if grouped[3] else "")
-    elif re.fullmatch(r"\d*,\d+", figures):
-        figures = figures.replace(",", ".")
-    return sign + figures + unit
+    elif grouped := _GROUPED.fullmatch(digits):
+        digits = grouped[1].replace(grouped[2], "") + (f".{grouped[3]}" if grouped[3] else "")
+    elif re.fullmatch(r"\d*,\d+", digits):
+        digits = digits.replace(",", ".")
+    return sign + digits + unit
 
 
 def in_unit(unit: str) -> Parser:
-    """For a column whose header gives the unit."""
+    """Returns a parser for a column whose title gives the unit."""
 
     def parse(cell: str) -> str:
         if not NUMBER.fullmatch(cell):
@@ -76,14 +76,14 @@ def flag(cell: str) -> str:
 
 
 def reference(cell: str) -> str:
-    """The name of something else, where a mark for "nothing" would pass as a name."""
+    """Parses another object's name. A mark such as `N/A` is refused, since it would pass for a name."""
     if cell.lower() in _PLACEHOLDERS:
         raise BadValue(f"{cell!r} may be a name or stand for nothing; leave the cell empty for nothing")
     return cell
 
 
 def items(cell: str) -> list[str]:
-    """The distinct items of `a|b`. A comma or a semicolon also separates them."""
+    """Returns the distinct items of `a|b`. A comma or a semicolon also separates them."""
     return list(dict.fromkeys(filter(None, (item.strip() for item in re.split(r"[|,;\n]", cell)))))
 
 
@@ -93,7 +93,7 @@ def allowed_values(cell: str) -> str | list[str]:
 
 
 def taints(cell: str) -> list[dict[str, str]]:
-    """Items written as for kubectl: `key`, `key=value`, `key:Effect` or `key=value:Effect`."""
+    """Parses items written as for kubectl: `key`, `key=value`, `key:Effect` or `key=value:Effect`."""
     found = []
     for item in items(reference(cell)):
         pair, _, effect = item.partition(":")
@@ -108,7 +108,7 @@ def taints(cell: str) -> list[dict[str, str]]:
 
 
 def tolerations(cell: str) -> list[dict[str, str]]:
-    """Like taints. Without a value any value is tolerated, and the key `*` stands for any key."""
+    """Parses items like `taints`. Without a value any value is tolerated, and `*` stands for any key."""
     found = taints(cell)
     for toleration in found:
         if "value" not in toleration:

@@ -1,4 +1,4 @@
-"""A CSV file as a header and rows of cells, however a spreadsheet saved it."""
+"""Splits a CSV file into a header and rows of cells, however a spreadsheet saved it."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ Row = tuple[int, list[str]]
 
 @dataclass
 class Table:
-    """Every row has as many cells as the header. Titles, comments and empty rows are gone."""
+    """A header and rows of the same width, without the file's titles, comments and empty rows."""
 
     delimiter: str
     header_line: int
@@ -49,7 +49,7 @@ def read_table(path: Path, is_column: Callable[[str], bool], warn: Warn) -> Tabl
         if len(cells) >= len(header) and all(cells[:2]) and not cells[0].startswith("#"):
             warn(describe(path, Place(line), f"ignored, because the header is on line {header_line}"))
     body = _without_comments(path, [row for row in rows[start + 1 :] if row[1] != header], warn)
-    return Table(delimiter, header_line, header, _even_out(path, body, len(header), warn))
+    return Table(delimiter, header_line, header, _pad_rows(path, body, len(header), warn))
 
 
 def _find_header(path: Path, text: str, is_column: Callable[[str], bool]) -> tuple[str, int]:
@@ -90,7 +90,7 @@ def _without_comments(path: Path, rows: list[Row], warn: Warn) -> list[Row]:
     return [row for row in rows if not row[1][0].startswith("#")]
 
 
-def _even_out(path: Path, rows: list[Row], width: int, warn: Warn) -> list[Row]:
+def _pad_rows(path: Path, rows: list[Row], width: int, warn: Warn) -> list[Row]:
     # Empty cells at the end are harmless when every row has them. In one row, its cells have shifted.
     uniform = len({len(cells) for _, cells in rows}) == 1
     warned = False
