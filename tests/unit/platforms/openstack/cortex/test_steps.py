@@ -285,7 +285,7 @@ def test_moves_keep_to_the_tenant_filters_of_the_servers_pipeline():
 
 
 def test_steps_that_need_reservations_or_quotas_change_nothing():
-    lacking = [step(name) for name, kind in aliases.WEIGHERS.items() if issubclass(kind, aliases.Lacking)]
+    lacking = [step(name) for name, kind in aliases.WEIGHERS.items() if issubclass(kind, aliases.Unsupported)]
     region = Region(hosts("a b"), server("x", "b"))
     region.using(filters=[step("filter_quota_enforcement")], weighers=[*lacking, binpack()])
     assert (len(lacking), region.peek("a b")) == (3, "b a")
