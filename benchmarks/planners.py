@@ -1,11 +1,10 @@
-"""Each planner's reaction to one changed workload, against its full pass. Times are CPU time."""
+"""The CPU time of each planner's pass over a large fleet."""
 
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import cycle, islice
-from random import Random
+from itertools import islice
 from statistics import median
 from time import process_time
 from typing import NamedTuple
@@ -19,16 +18,15 @@ from dunnage.engine.model.amounts import watermarks
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import Descheduler
-from dunnage.engine.planners.notes import Notes
-from dunnage.engine.planners.overcommit import Overcommit
-from dunnage.engine.planners.packleft import Balancer
+from dunnage.engine.planners.descheduler import Descheduler, plan_drains
+from dunnage.engine.planners.notes import note_changes
+from dunnage.engine.planners.overcommit import plan_overcommit
+from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import plan_all_placements
 from dunnage.engine.rules import judge
 from dunnage.engine.state import State
-from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import convert
-from dunnage_schemas.inbound import MoveFinish, WorkloadRemoval
+from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Proposal
@@ -36,7 +34,7 @@ from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import WorkloadRecord
 
 NODES, WORKLOADS_A_NODE = 10_000, 10
-CHANGES, FULL_PASSES = 60, 3
+PASSES = 5
 _TRIES_A_NODE = 20
 POLICY = {
     "watermark": 0.85,
@@ -54,18 +52,13 @@ Planner = Callable[[State, datetime], Plan]
 
 def _descheduler(_: bool) -> Planner:
     descheduler = Descheduler()
-    return lambda state, now: descheduler.plan(state, now, descheduler.drains(state, now))
-
-
-def _pack_left(_: bool) -> Planner:
-    balancer = Balancer()
-    return lambda state, _: balancer.plan(state)
+    return lambda state, now: descheduler.plan(state, now, plan_drains(state, now))
 
 
 # Each is told whether the workers act.
 PLANNERS: dict[str, Callable[[bool], Planner]] = {
-    "overcommit": lambda _: Overcommit().plan,
-    "pack-left": _pack_left,
+    "overcommit": lambda _: plan_overcommit,
+    "pack-left": lambda _: lambda state, _: plan_pack_left(state),
     "descheduler": _descheduler,
     "autoscaler": lambda acting: Autoscaler(overcommitting=acting).plan,
 }
@@ -97,7 +90,7 @@ def packed(count: int) -> State:
     """
     nodes = fleets.nodes(count)
     state, stream = _state(nodes), fleets.Services().workloads(sys.maxsize)
-    for action in Overcommit().plan(state, NOW).actions:
+    for action in plan_overcommit(state, NOW).actions:
         judge.accept(state, action, NOW)
     for node in nodes:
         room = watermarks(state.nodes[node.name], state.policy.watermark)
@@ -131,7 +124,7 @@ class Worker:
     """A planner, and the notes that its worker makes of each plan."""
 
     def __init__(self, name: str, case: Case, state: State) -> None:
-        self._planner, self._notes = PLANNERS[name](case.acting), Notes(name)
+        self._planner, self._name = PLANNERS[name](case.acting), name
         self._case, self._state = case, state
 
     def take_pass(self) -> tuple[float, Plan, list[Proposal]]:
@@ -139,7 +132,7 @@ class Worker:
         began = process_time()
         plan = self._planner(self._state, NOW)
         acted, noted = (plan.actions, []) if self._case.acting else ([], plan.actions)
-        proposals: list[Proposal] = [*acted, *self._notes.changes(self._state, plan.obstacles, noted)]
+        proposals: list[Proposal] = [*acted, *note_changes(self._state, self._name, plan.obstacles, noted)]
         return (process_time() - began) * 1000, plan, proposals
 
     def settle(self) -> None:
@@ -150,42 +143,21 @@ class Worker:
                 judge.observe(state, MoveFinish(id=move.id, outcome="succeeded"), NOW)
 
 
-def changes(state: State, seed: str) -> Iterator[Schema]:
-    """In turn a workload is added where the scheduler puts it, one is removed, and one is resized."""
-    chance, names = Random(seed), sorted(name for name, one in state.workloads.items() if one.node)
-    for kind, name in zip(cycle(("added", "removed", "resized")), chance.sample(names, CHANGES)):
-        old = as_reported(state.workloads[name], Workload)
-        if kind == "added":
-            new = replace(old, name=f"{name}-{seed}", uid=None, devices={})
-            yield replace(new, node=state.pipeline.choose(_shape(new)))
-        elif kind == "removed":
-            yield WorkloadRemoval(name=name)
-        else:
-            cpu = int(old.requests["cpu"] * chance.choice((0.5, 2)))
-            yield replace(old, requests=Resources({**old.requests, "cpu": cpu}))
-
-
 def _rows(case: Case, state: State) -> Iterator[tuple[object, ...]]:
     gc.collect()
     gc.freeze()
     for name in PLANNERS:
-        worker, reactions = Worker(name, case, state), []
+        worker = Worker(name, case, state)
         worker.settle()
-        full = [Worker(name, case, state).take_pass() for _ in range(FULL_PASSES)]
-        for change in changes(state, f"{case.name}/{name}"):
-            judge.observe(state, change, NOW)
-            reactions.append(worker.take_pass()[0])
-            worker.settle()
-        whole, plan = median(spent for spent, *_ in full), full[0][1]
-        times = (f"{one:.2f}" for one in (whole, median(reactions), max(reactions)))
-        ratios = (f"{one / whole:.3f}" for one in (median(reactions), max(reactions)))
-        yield case.name, name, len(plan.actions), len(plan.obstacles), *times, *ratios
+        passes = [worker.take_pass() for _ in range(PASSES)]
+        spent, plan = median(spent for spent, *_ in passes), passes[0][1]
+        yield case.name, name, len(plan.actions), len(plan.obstacles), f"{spent:.0f}"
     gc.unfreeze()
 
 
 def measure(count: int = NODES) -> list[Table]:
     tables = []
-    header = "Mode", "Planner", "Actions", "Obstacles", "Full pass, ms", "Median reaction", "Worst"
+    header = "Mode", "Planner", "Actions", "Obstacles", "Pass, ms"
     for build, cases in [
         (scattered, [Case("observe", acting=False), Case("act, moves under way", acting=True)]),
         (packed, [Case("act, at rest", acting=True, finishing=True)]),
@@ -195,7 +167,7 @@ def measure(count: int = NODES) -> list[Table]:
             f"Planners on a {build.__name__} fleet of {count:,} nodes and {len(state.workloads):,} workloads"
         )
         rows = [row for case in cases for row in _rows(case, state)]
-        tables.append(Table(title, (*header, "Median / full", "Worst / full"), rows))
+        tables.append(Table(title, header, rows))
     return tables
 
 

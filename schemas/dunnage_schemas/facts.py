@@ -22,6 +22,7 @@ from dunnage_schemas.records import (
     Tombstone,
     WorkloadRecord,
 )
+from dunnage_schemas.reservations import Reservation
 
 # The format of everything stored: facts and the snapshot.
 FORMAT = 1
@@ -38,6 +39,7 @@ class Changes(Schema, frozen=True, kw_only=True):
     policy: dict[str, Policy | None] = {}
     nodes: dict[str, NodeRecord | None] = {}
     workloads: dict[str, WorkloadRecord | None] = {}
+    reservations: dict[str, Reservation | None] = {}
     explanations: dict[str, Explanation | None] = {}
     moves: dict[str, Move | None] = {}
     pools: dict[str, PoolRecord | None] = {}
@@ -172,6 +174,14 @@ class WorkloadReleased(_AboutWorkload, frozen=True, kw_only=True):
 
     TYPE = "workload.released"
     node: str
+    reason: str
+
+
+class PlanCommitted(Fact, frozen=True, kw_only=True):
+    """Room is reserved for all of these workloads. Their own facts follow, and say what is to be done."""
+
+    TYPE = "plan.committed"
+    workloads: tuple[str, ...]
     reason: str
 
 

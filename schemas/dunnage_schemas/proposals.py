@@ -1,6 +1,8 @@
 """What workers ask of the ledger, and its answer."""
 
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
+
+from msgspec import Meta
 
 from dunnage_schemas.base import Schema
 from dunnage_schemas.model import Mark, Workload
@@ -40,6 +42,13 @@ class PlanMove(_Tagged, frozen=True, kw_only=True, tag="move"):
     reason: str
     makes_room_for: str | None = None
     explanation: Explanation | None = None
+
+
+class AtomicPlan(_Tagged, frozen=True, kw_only=True, tag="atomic"):
+    """Actions that are accepted all together or not at all."""
+
+    actions: Annotated[tuple[Place | PlanMove, ...], Meta(min_length=1)]
+    reason: str
 
 
 class StartMove(_Tagged, frozen=True, kw_only=True, tag="start-move"):
@@ -82,7 +91,9 @@ class Resize(_Tagged, frozen=True, kw_only=True, tag="resize"):
     machines: tuple[str, ...] = ()
 
 
-Action = Place | Park | Grant | PlanMove | StartMove | SetRatios | SetMarks | Close | Reopen | Resize
+Action = (
+    Place | Park | Grant | PlanMove | AtomicPlan | StartMove | SetRatios | SetMarks | Close | Reopen | Resize
+)
 
 
 class Note(Schema, frozen=True, kw_only=True):

@@ -72,22 +72,10 @@ class NodeRecord(Node, frozen=True, kw_only=True):
         }
 
 
-class Hold(Schema, frozen=True, kw_only=True):
-    """Room that is kept because another scheduler was advised to take it."""
-
-    until: datetime
-    # The workload that it is for, if that has a record of its own, and its node and requests at the time.
-    beside: str | None = None
-    source: str | None = None
-    requests: Resources = NOTHING
-
-
 class WorkloadRecord(Workload, frozen=True, kw_only=True):
     # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there) or `running`.
-    # A `departed` one was removed in the course of a move, and stays only until its successor comes.
-    # An `expected` one has a `node` too, and is the only kind with a `hold`.
-    state: Literal["pending", "unschedulable", "placed", "running", "departed", "expected"]
-    hold: Hold | None = None
+    # An `expected` workload is about to be placed by another scheduler, and has a hold on some node.
+    state: Literal["pending", "unschedulable", "placed", "running", "expected"]
     # The revision and time at which it was first seen. The revision tells it from an earlier namesake.
     arrival: int
     arrived_at: datetime
@@ -100,11 +88,8 @@ class WorkloadRecord(Workload, frozen=True, kw_only=True):
     # Where its last few placements failed, oldest first, and when it may be placed again.
     failed_on: tuple[str, ...] = ()
     not_before: datetime | None = None
-    # Set exactly while a move is planned or running. It is then charged on `target` too.
-    # A successor takes both over, and keeps `target` only until it is decided.
+    # Set exactly while a move is planned or running. A successor takes the move over.
     move: str | None = None
-    target: str | None = None
-    target_devices: Devices = {}
 
 
 class PoolRecord(Pool, frozen=True, kw_only=True):
@@ -208,7 +193,7 @@ class Move(Schema, frozen=True, kw_only=True):
 
     @property
     def holder(self) -> str:
-        """The name of the record that an unfinished move is held by, and that a finished one goes with."""
+        """The name of the workload that has an unfinished move, or has a finished one in its history."""
         return self.heir or self.workload
 
 

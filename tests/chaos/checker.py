@@ -91,14 +91,13 @@ def digest(event):
 
 
 def charges(workload):
-    """What a workload takes up, by node and then by resource or single device. A moving one has two nodes."""
+    """What a workload or a reservation takes up, by node and then by resource or single device."""
     has = workload.get("held") or workload.get("reserved") or workload["requests"]
-    for place, numbered in (("node", "devices"), ("target", "targetDevices")):
-        if node := workload.get(place):
-            for resource, written in has.items():
-                yield node, resource, amount(written)
-                for number in workload.get(numbered, {}).get(resource, ()):
-                    yield node, (resource, number), min(amount(written), 1)
+    if node := workload.get("node"):
+        for resource, written in has.items():
+            yield node, resource, amount(written)
+            for number in workload.get("devices", {}).get(resource, ()):
+                yield node, (resource, number), min(amount(written), 1)
 
 
 def limit(node, resource):
@@ -155,7 +154,7 @@ class Fold:
         touched = set(changes.get("nodes", ()))
         for table, records in changes.items():
             for key, record in records.items():
-                if table == "workloads":
+                if table in ("workloads", "reservations"):
                     touched |= self._charge(self.tables[table].get(key), -1) | self._charge(record, 1)
                     yield from self._check_devices(record)
                 if table in ("workloads", "nodes", "pools"):
@@ -339,7 +338,9 @@ def _check_redis(log, readings):
 
 def platform_differences(tables, platform):
     """Where the log and a platform that has come to rest disagree."""
-    for table, compared in (("nodes", ("version",)), ("workloads", ("version", "node", "target", "held"))):
+    for key in _differences(tables["reservations"], platform.get("reservations", {})):
+        yield f"the reservation {key} is still logged"
+    for table, compared in (("nodes", ("version",)), ("workloads", ("version", "node", "held"))):
         logged, real = (
             {name: [record.get(key) for key in compared] for name, record in side[table].items()}
             for side in (tables, platform)

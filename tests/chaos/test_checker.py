@@ -17,7 +17,7 @@ class Story:
     def __init__(self):
         self.evidence = Evidence([], [], [], [], [], platform={}, least={"start": 2})
         self.revision = 0
-        self.tables = {"nodes": {}, "workloads": {}, "pools": {}, "receipts": {}}
+        self.tables = {"nodes": {}, "workloads": {}, "reservations": {}, "pools": {}, "receipts": {}}
         for name in ("n1", "n2"):
             self.observe("node", name=name, capacity={"cpu": 4, "memory": "1Gi"}, devices={"gpu": 2})
         for name, node in (("a", "n1"), ("b", "n2")):
@@ -59,7 +59,12 @@ class Story:
         return self.change("workload.granted", name, {"reserved": {"cpu": cpu}}, reserved={"cpu": cpu})
 
     def move(self, kind, name, to):
-        return self.change(kind, name, {"target": to, "move": "m"}, id="m", to=to, **{"from": "n1"})
+        workload = self.tables["workloads"][name]
+        changes = {
+            "workloads": {name: workload | {"move": "m"}},
+            "reservations": {f"move/{name}": workload | {"node": to}},
+        }
+        return self.log(kind, changes, workload=name, id="m", to=to, **{"from": "n1"})
 
     def resize(self, target, *remove):
         return self.log("pool.resized", pool="p", target=target, remove=remove)

@@ -157,7 +157,7 @@ async def test_holds_and_receipts_outlast_an_outage_if_the_backlog_keeps_them(li
     await stop()
     await live.fleet.inbox.publish([*[node("n1")] * 600, workload("held", node="n1")])
     last = await live.send("node.observed", once)
-    until = (await live.state()).workloads["held"].hold.until
+    until = (await live.state()).reservations["hold/held"].until
     await asyncio.sleep((until - datetime.now(UTC)).total_seconds())
     monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta())
     await live.start("ledger")

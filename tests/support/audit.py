@@ -5,7 +5,11 @@ from fractions import Fraction
 from itertools import product
 from math import ceil, floor
 
+from msgspec.structs import replace
+
 from tests.support import topology
+
+_BOOKINGS = ("pool.resized", "plan.committed", "workload.placed", "workload.granted", "move.planned")
 
 
 def charged(workload):
@@ -22,13 +26,18 @@ def limit(node, resource):
     return floor(node.capacity.get(resource, 0) * Fraction(str(node.overcommit.get(resource, 1))))
 
 
-def tenants(workloads, node):
-    """The workloads charged on a node, each with its devices there."""
-    return [
-        (one, one.devices if one.node == node else one.target_devices)
-        for one in workloads
-        if node in (one.node, one.target)
-    ]
+def occupants(workloads, reservations):
+    """The workloads, with those that have room on another node shown as `migrating`, and the reservations."""
+    moving = {room.name for room in reservations.values() if room.purpose == "move"}
+    shown = (
+        replace(one, migrating=True) if one.node and one.name in moving else one for one in workloads.values()
+    )
+    return [*shown, *reservations.values()]
+
+
+def tenants(everyone, node):
+    """What is charged on a node, each with its devices there."""
+    return [(one, one.devices) for one in everyone if one.node == node]
 
 
 def recount(workloads, node):
@@ -42,22 +51,39 @@ def recount(workloads, node):
 
 
 def assert_counters_equal_a_recount(state):
-    workloads = list(state.workloads.values())
-    used = {name for one in workloads for name in (one.node, one.target) if name}
+    workloads = occupants(state.workloads, state.reservations)
+    used = {one.node for one in workloads if one.node}
     assert state.accounts.keys() == used
     for name in used:
         account = state.accounts[name]
         assert (account.reserved, account.devices) == recount(workloads, name)
         leaving = Counter()
         for one in workloads:
-            if one.node == name and (one.migrating or one.ending or one.target):
+            if one.node == name and (one.migrating or one.ending):
                 leaving.update(charged(one))
         assert account.migrating == +leaving
         assert all(amount > 0 for amount in (*account.unmet.values(), *account.members.values()))
-    waiting = [one.name for one in workloads if one.node is None and one.state != "departed"]
+    waiting = [name for name, one in state.workloads.items() if one.state in ("pending", "unschedulable")]
     assert sorted(state.backlog.names()) == sorted(waiting)
-    assert all(one.move for one in workloads if one.target or one.state == "departed")
-    assert {move.id for move in state.active_moves()} == {one.move for one in workloads if one.move}
+    assert_reservations_match_their_takers(state)
+
+
+def assert_reservations_match_their_takers(state):
+    rooms = {(room.purpose, room.name): room for room in state.reservations.values()}
+    moves = {move.holder: move for move in state.active_moves()}
+    assert {name: one.move for name, one in state.workloads.items() if one.move} == {
+        name: move.id for name, move in moves.items() if name in state.workloads
+    }
+    assert all(("move", name) in rooms for name, move in moves.items() if not move.successor)
+    expected = {name for name, one in state.workloads.items() if one.state == "expected"}
+    assert {name for purpose, name in rooms if purpose == "hold"} == expected
+    for (purpose, name), room in rooms.items():
+        taker = state.workloads.get(name)
+        if purpose == "move":
+            assert room.node == moves[name].to
+            assert not (moves[name].successor and taker.node), "a successor's room outlives its placement"
+        if taker and purpose != "second-hold":
+            assert (charged(room), room.group, room.labels) == (charged(taker), taker.group, taker.labels)
 
 
 def broken_constraints(workload, node, others):
@@ -103,26 +129,37 @@ def untolerated(workload, node):
 
 def assert_no_double_booking(facts):
     """Fold a log in plain dicts, and check each placement, grant and move against the revision before it."""
-    nodes, workloads = {}, {}
+    nodes, workloads, reservations = {}, {}, {}
     for fact in facts:
-        before = workloads.get(getattr(fact, "workload", None))
-        for table, changed in ((nodes, fact.changes.nodes), (workloads, fact.changes.workloads)):
+        before, changes = workloads.get(getattr(fact, "workload", None)), fact.changes
+        had_room = f"move/{before.name}" in reservations if before else False
+        for table, changed in (
+            (nodes, changes.nodes),
+            (workloads, changes.workloads),
+            (reservations, changes.reservations),
+        ):
             for key, record in changed.items():
                 table.pop(key) if record is None else table.update({key: record})
+        everyone = occupants(workloads, reservations) if fact.TYPE in _BOOKINGS else []
+        for room in filter(None, changes.reservations.values()) if fact.TYPE == "plan.committed" else ():
+            reserved = recount(everyone, room.node)[0]
+            assert all(reserved[name] <= limit(nodes[room.node], name) for name in +Counter(charged(room))), (
+                fact
+            )
         if fact.TYPE == "pool.resized":
-            assert all(one.daemon for name in fact.remove for one, _ in tenants(workloads.values(), name))
+            assert all(one.daemon for name in fact.remove for one, _ in tenants(everyone, name))
         if fact.TYPE not in ("workload.placed", "workload.granted", "move.planned"):
             continue
         workload = workloads[fact.workload]
         node = nodes[fact.to if fact.TYPE == "move.planned" else fact.node]
-        reserved, devices = recount(workloads.values(), node.name)
+        reserved, devices = recount(everyone, node.name)
         had = charged(before) if fact.TYPE == "workload.granted" else {}
         if had and not workload.ballast:
-            reserved -= recount([other for other in workloads.values() if other.ballast], node.name)[0]
+            reserved -= recount([other for other in everyone if other.ballast], node.name)[0]
         for resource, amount in charged(workload).items():
             assert amount <= had.get(resource, 0) or reserved[resource] <= limit(node, resource), fact
         if fact.TYPE != "workload.granted":
-            assert before.target is None or before.node is None, "only a successor has room waiting"
+            assert not had_room or before.node is None, "only a successor has room waiting"
             assert (before.node is None) == (fact.TYPE == "workload.placed")
             for resource in node.devices.keys() & workload.requests.keys():
                 numbers = fact.devices.get(resource, ())
@@ -130,7 +167,7 @@ def assert_no_double_booking(facts):
                 assert all(
                     one < node.devices[resource] and devices[resource, one] <= 1000 for one in numbers
                 ), fact
-            others = [one for one, _ in tenants(workloads.values(), node.name) if one is not workload]
+            others = [one for one, _ in tenants(everyone, node.name) if one.name != workload.name]
             assert not list(broken_constraints(workload, node, others)), fact
-            everyone_else = [one for one in workloads.values() if one is not workload]
+            everyone_else = [one for one in everyone if one.name != workload.name]
             assert not list(topology.broken(workload, node, nodes, everyone_else)), fact

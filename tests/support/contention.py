@@ -4,19 +4,19 @@ from collections import defaultdict
 from math import ceil
 
 from dunnage.engine.model.shape import labels_of, satisfies, selects, terms_of
-from tests.support.audit import charged, limit, recount, untolerated
+from tests.support.audit import charged, limit, occupants, recount, untolerated
 
 
 def after(state, workload, node):
     """The share of the node's free room that confined workloads need, once it has taken this one."""
-    everyone, selections = list(state.workloads.values()), defaultdict(list)
+    everyone, selections = occupants(state.workloads, state.reservations), defaultdict(list)
     usable = [
         one for one in state.nodes.values() if one.ready and not (one.cordoned or one.drain or one.fault)
     ]
-    for other in everyone:
+    for other in state.workloads.values():
         hard = tuple(rule for rule in other.node_affinity if not rule.weight)
         asked = frozenset(name for name, amount in charged(other).items() if amount)
-        counts = not (other.ballast or other.blocked or (other.daemon if other.node else other.target))
+        counts = not (other.ballast or other.blocked or (other.daemon if other.node else other.move))
         if asked and counts and not all(_allows(other, host) for host in usable):
             key = terms_of(other.selector), other.traits, other.forbidden_traits, hard, other.tolerations
             selections[key, asked].append(other)

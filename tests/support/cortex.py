@@ -4,12 +4,13 @@ import json
 from itertools import count
 
 from dunnage.engine.planners.offers import answer
-from dunnage.engine.rules import holds, judge
+from dunnage.engine.rules import holds
 from dunnage.platforms.openstack.cortex.manifests import extension
 from dunnage.platforms.openstack.cortex.request import read_request
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.sources import read_objects
 from dunnage.platforms.openstack.cortex.translate import offer_of
+from dunnage.runtime.admin.views import shown_workloads
 from dunnage_schemas.codec import convert
 from tests.support.fleets import Fleet, node, workload
 
@@ -109,10 +110,9 @@ class Region(Fleet):
     def peek(self, *arguments, **more):
         return self.ask(*arguments, **more, options={"read_only": True})
 
-    def see(self, *events, **envelope):
-        types = super().see(*events, **envelope)
-        self.facts += judge.settle(self.state, holds.review(self.state, self.now))
-        return types
-
     def held(self):
-        return {name: one.node for name, one in self.state.workloads.items() if one.hold}
+        return {holds.shown_name(hold): hold.node for hold in holds.all_holds(self.state)}
+
+    def where(self, name=None):
+        placed = {shown.name: shown.node for shown in shown_workloads(self.state)}
+        return placed if name is None else placed[name]

@@ -5,11 +5,12 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import asdict, replace
 
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import Descheduler
-from dunnage.engine.planners.overcommit import Overcommit
-from dunnage.engine.planners.packleft import Balancer
+from dunnage.engine.planners.descheduler import Descheduler, plan_drains
+from dunnage.engine.planners.overcommit import plan_overcommit
+from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler
-from dunnage.engine.rules import brakes, judge, upkeep
+from dunnage.engine.rules import Refused, judge
+from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.rules.pool_size import size_of
 from dunnage.engine.state import State
 from dunnage_schemas.base import as_reported
@@ -73,22 +74,27 @@ class Fleet:
     def __init__(self, *events):
         self.state, self.now, self.facts = State(), START, []
         self.scheduler, self.autoscaler = Scheduler(), Autoscaler(overcommitting=True)
-        self.descheduler, self.rater, self.balancer = Descheduler(), Overcommit(), Balancer()
+        self.descheduler, self.ledger = Descheduler(), Ledger(START, expire_every=timedelta())
         self._booted = 0
         self.see(*events)
 
     def see(self, *events, **envelope):
         """Judge events as the ledger does, and return the types of their facts."""
         before = len(self.facts)
-        for event in flat(events):
-            self.facts += judge.observe(self.state, event, self.now, **envelope)
-        self.facts += judge.settle(self.state, upkeep.review_moves(self.state, self.now))
-        self.facts += judge.settle(self.state, brakes.review(self.state, self.now, self.now))
+        if envelope:
+            self.facts += [
+                fact
+                for event in flat(events)
+                for fact in judge.observe(self.state, event, self.now, **envelope)
+            ]
+        self.facts += self.ledger.judge(self.state, self.now, [] if envelope else flat(events)).facts
         return [fact.TYPE for fact in self.facts[before:]]
 
     def accept(self, *proposals):
-        for proposal in flat(proposals):
-            self.facts += judge.accept(self.state, proposal, self.now)
+        facts, refusals = self.ledger.judge(self.state, self.now, proposals=flat(proposals))
+        self.facts += facts
+        if refusals:
+            raise Refused(refusals[0])
 
     def carry_out(self, plan):
         self.accept(plan.actions)
@@ -97,8 +103,6 @@ class Fleet:
 
     def wait(self, **duration):
         self.now += timedelta(**duration)
-        self.facts += judge.settle(self.state, upkeep.watch_clock(self.state, START, self.now))
-        self.facts += judge.settle(self.state, upkeep.expire(self.state, self.now))
         return self.see()
 
     def schedule(self):
@@ -111,16 +115,16 @@ class Fleet:
         return self.carry_out(self.descheduler.plan(self.state, self.now))
 
     def drain(self):
-        return self.carry_out(self.descheduler.drains(self.state, self.now))
+        return self.carry_out(plan_drains(self.state, self.now))
 
     def scale(self):
         return self.carry_out(self.autoscaler.plan(self.state, self.now))
 
     def overcommit(self):
-        return self.carry_out(self.rater.plan(self.state, self.now))
+        return self.carry_out(plan_overcommit(self.state, self.now))
 
     def pack_left(self):
-        return self.carry_out(self.balancer.plan(self.state))
+        return self.carry_out(plan_pack_left(self.state))
 
     def confirm(self):
         """Report each placement and grant as done."""

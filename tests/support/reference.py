@@ -5,13 +5,13 @@ from fractions import Fraction
 from math import ceil, floor
 
 from tests.support import contention, fragmentation, topology
-from tests.support.audit import broken_constraints, charged, limit, recount, tenants, untolerated
+from tests.support.audit import broken_constraints, charged, limit, occupants, recount, tenants, untolerated
 
 
 def rank(state, workload):
     """How many nodes each filter removes, and the score of each node that is left."""
-    everyone = list(state.workloads.values())
-    removed, scores, profiles = Counter(), {}, fragmentation.profiles(everyone)
+    everyone = occupants(state.workloads, state.reservations)
+    removed, scores, profiles = Counter(), {}, fragmentation.profiles(list(state.workloads.values()))
     for node in state.nodes.values():
         if refusal := _refusal(state, workload, node, everyone):
             removed[refusal] += 1
@@ -24,7 +24,7 @@ def _with_replicas_spread(state, workload, everyone, scores):
     if not (workload.service and scores) or workload.spread:
         return scores
     replicas = [one for one in everyone if one.service == workload.service]
-    if not any(_staying(replicas, one.target or one.node) for one in replicas if one.target or one.node):
+    if not any(_staying(replicas, one.node) for one in replicas if one.node):
         return scores
     on_node = {name: len(_staying(replicas, name)) for name in state.nodes}
     zones = {name: node.labels.get("zone") for name, node in state.nodes.items()}
@@ -39,11 +39,7 @@ def _with_replicas_spread(state, workload, everyone, scores):
 
 
 def _staying(everyone, node):
-    return [
-        one
-        for one in everyone
-        if (one.target == node or (one.node == node and not (one.target or one.migrating or one.ending)))
-    ]
+    return [one for one in everyone if one.node == node and not (one.migrating or one.ending)]
 
 
 def _fellows(workload, others):
@@ -54,7 +50,7 @@ def _refusal(state, workload, node, everyone):
     broken = list(broken_constraints(workload, node, [one for one, _ in tenants(everyone, node.name)]))
     if broken and broken[0] != "ports":
         return broken[0]
-    started = any(one.node or one.target for one in _fellows(workload, everyone))
+    started = any(one.node for one in _fellows(workload, everyone))
     if (
         started
         and workload.group.policy == "affinity"

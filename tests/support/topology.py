@@ -22,11 +22,11 @@ def _is_among(peers, workload):
 
 
 def _present(workload):
-    return [workload.node, workload.target]
+    return [workload.node]
 
 
 def _staying(workload):
-    return [workload.target or (None if workload.migrating or workload.ending else workload.node)]
+    return [None if workload.migrating or workload.ending else workload.node]
 
 
 def _near(node, key, nodes, workloads, places):
@@ -80,7 +80,7 @@ def preference(workload, node, nodes, others):
     theirs = [
         (rule, [one])
         for one in others
-        if one.node or one.target
+        if one.node
         for rule in one.peer_affinity
         if _is_among(rule.peers, workload)
     ]

@@ -18,7 +18,6 @@ from msgspec.structs import astuple
 
 from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.notes import note_changes
-from dunnage.engine.rules import holds, judge
 from dunnage.engine.scoring import columns, score_cache
 from dunnage.engine.state import State, interning
 from dunnage.engine.usage import neighbours
@@ -165,7 +164,7 @@ def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
         ]
         fleet.see(goings(state, f"r{number - 1:03}"), successors)
         fleet.wait(hours=6)
-        fleet.facts += judge.settle(state, holds.review(state, fleet.now))
+        fleet.see()
         for fact in fleet.facts:
             mirror.apply(fact)
             logged.add(fact.TYPE)
@@ -179,12 +178,16 @@ def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
             **attributes("scheduler", fleet.scheduler, "_state"),
             **attributes("autoscaler", fleet.autoscaler),
             **attributes("descheduler", fleet.descheduler),
-            **attributes("overcommit", fleet.rater),
-            **attributes("pack-left", fleet.balancer),
         },
     )
     assert mirror.tables == fleet.state.tables
-    assert FACTS.keys() - logged <= {"move.prepared", "move.overran", "node.reopened", "request.refused"}
+    assert FACTS.keys() - logged <= {
+        "plan.committed",
+        "move.prepared",
+        "move.overran",
+        "node.reopened",
+        "request.refused",
+    }
 
 
 def test_marks_that_the_platform_has_dropped_do_not_pile_up_where_dunnage_sets_none():

@@ -46,9 +46,9 @@ class Meter:
         self._offered, self._charged = _Sums(self._curve), _Sums(self._curve)
         self._nodes, self._busy, self._cost = self._curve(), self._curve(), self._curve()
         self._running, self._waiting, self._moves = self._curve(), self._curve(), self._curve()
-        # The nodes that each workload but a daemon is charged on, and how many each node has of them.
-        self._seats: dict[str, list[str]] = {}
-        self._seated: dict[str, int] = {}
+        # The node of each reservation and each workload but a daemon, and how many of them each node has.
+        self._node_of: dict[tuple[str, str], str] = {}
+        self._occupants: dict[str, int] = {}
         self._priced = False
         self._moved = 0
         # For each workload that waits now: since when, and why.
@@ -64,8 +64,10 @@ class Meter:
                 self.shapes[Resources(self._offered.parts[name])] = None
         for name, workload in fact.changes.workloads.items():
             self._charged.put(seconds, name, charge(workload) if workload and workload.node else None)
-            self._seat(name, workload)
-            self._follow(name, None if workload and workload.state == "departed" else workload, seconds)
+            self._occupy(("workloads", name), workload.node if workload and not workload.daemon else None)
+            self._follow(name, workload, seconds)
+        for key, reservation in fact.changes.reservations.items():
+            self._occupy(("reservations", key), reservation.node if reservation else None)
         if isinstance(fact, MoveFinished) and fact.outcome == "succeeded":
             self._moved += 1
 
@@ -79,7 +81,7 @@ class Meter:
         self._priced |= bool(costs)
         self._cost.set(seconds, sum(costs))
         self._nodes.set(seconds, len(state.nodes) + sum(map(_awaited, pools)))
-        self._busy.set(seconds, len(self._seated))
+        self._busy.set(seconds, len(self._occupants))
         self._running.set(seconds, len(self._charged.parts))
         self._waiting.set(seconds, len(self._queue))
         self._moves.set(seconds, self._moved)
@@ -121,15 +123,12 @@ class Meter:
         self._curves.append(Curve(self._until))
         return self._curves[-1]
 
-    def _seat(self, name: str, workload: WorkloadRecord | None) -> None:
-        for node in self._seats.pop(name, ()):
-            count(self._seated, node, -1)
-        if workload:
-            self._seats[name] = list(
-                filter(None, (None if workload.daemon else workload.node, workload.target))
-            )
-            for node in self._seats[name]:
-                count(self._seated, node, 1)
+    def _occupy(self, key: tuple[str, str], node: str | None) -> None:
+        if earlier := self._node_of.pop(key, None):
+            count(self._occupants, earlier, -1)
+        if node:
+            self._node_of[key] = node
+            count(self._occupants, node, 1)
 
     def _follow(self, name: str, workload: WorkloadRecord | None, seconds: float) -> None:
         if workload and workload.node is None:

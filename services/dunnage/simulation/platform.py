@@ -48,7 +48,7 @@ class Platform:
                 case facts.WorkloadPlaced() | facts.WorkloadGranted():
                     ledger.observe(as_reported(ledger.state.workloads[fact.workload], Workload))
                 case facts.MovePlanned():
-                    ledger.propose(StartMove(id=fact.id))
+                    ledger.propose([StartMove(id=fact.id)])
                 case facts.MoveStarted():
                     self._clock.at(self._clock.seconds + self._timing.move_time, partial(self._land, fact.id))
                 case facts.PoolResized():
@@ -112,10 +112,11 @@ class Platform:
         for workload in [state.workloads[one] for one in sorted(state.accounts.of(name).names)]:
             if workload.daemon:
                 self._ledger.observe(WorkloadRemoval(name=workload.name))
-            elif workload.node == name:
+            else:
                 self._ledger.observe(replace(as_reported(workload, Workload), node=None, devices={}))
-            elif workload.move:
-                self._ledger.observe(MoveFinish(id=workload.move, outcome="failed"))
+        for move in state.active_moves():
+            if move.to == name:
+                self._ledger.observe(MoveFinish(id=move.id, outcome="failed"))
 
     def _land(self, move: str) -> None:
         self._ledger.observe(MoveFinish(id=move, outcome="succeeded"))

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dunnage.engine.model.policies import unbraked
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.descheduler import Descheduler
-from dunnage.engine.planners.overcommit import Overcommit
-from dunnage.engine.planners.packleft import Balancer
+from dunnage.engine.planners.descheduler import Descheduler, plan_drains
+from dunnage.engine.planners.overcommit import plan_overcommit
+from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.state import State
 from dunnage.simulation.bound import fewest_nodes
@@ -26,8 +26,6 @@ from dunnage_schemas.proposals import Resize
 
 # Is shown the time in seconds and the state, whenever the fleet has come to rest.
 Watch = Callable[[float, State], None]
-
-_SECONDS_BETWEEN_EXPIRIES = 600
 
 
 def simulate(scenario: Scenario, name: str, policy: Policy, watch: Watch = lambda *_: None) -> Result:
@@ -48,9 +46,8 @@ class _Run:
         self._state = self._ledger.state
         self._platform = Platform(scenario, self._clock, self._ledger)
         self._scheduler, self._autoscaler = Scheduler(), Autoscaler(overcommitting=True)
-        self._descheduler, self._overcommit, self._balancer = Descheduler(), Overcommit(), Balancer()
-        self._next_expiry, self._from_log = 0.0, bool(scenario.cues)
-        # The state's `refits` when the ratios were last set, so that a node from a log gets its own at once.
+        self._descheduler, self._from_log = Descheduler(), bool(scenario.cues)
+        # The nodes' generation when the ratios were last set, so that a node from a log gets its own at once.
         self._rated_at = -1
 
     def finish(self, watch: Watch) -> Meter:
@@ -62,7 +59,7 @@ class _Run:
         while moment <= timing.until:
             moves_ended = platform.moves_ended
             clock.advance(moment)
-            if self._from_log and self._rated_at != self._state.refits:
+            if self._from_log and self._rated_at != self._state.generation("nodes", "policy"):
                 self._set_ratios()
             self._schedule()
             on_the_interval = moment >= passes * timing.interval
@@ -75,7 +72,7 @@ class _Run:
         return self._meter
 
     def _warm_up(self) -> None:
-        """Seat what is there at the start, on nodes that boot at once. Nothing is moved."""
+        """Place what is there at the start, on nodes that boot at once. Nothing is moved."""
         while True:
             self._clock.advance(0)
             self._set_ratios()
@@ -92,30 +89,25 @@ class _Run:
 
     def _take_pass(self) -> None:
         state, now = self._state, self._clock.now
-        self._ledger.review_moves()
-        if self._clock.seconds >= self._next_expiry:
-            self._ledger.expire()
-            self._next_expiry = self._clock.seconds + _SECONDS_BETWEEN_EXPIRIES
         if state.undecidable:
             return
         self._set_ratios()
         if state.nodes_by_drainer.of("operator"):
-            self._submit(self._descheduler.drains(state, now))
+            self._submit(plan_drains(state, now))
         self._submit(self._descheduler.plan(state, now))
         self._submit(self._autoscaler.plan(state, now))
         if state.policy.pack_left or state.policy.assignment_groups:
-            self._submit(self._balancer.plan(state))
+            self._submit(plan_pack_left(state))
         self._schedule()
 
     def _set_ratios(self) -> None:
         if self._state.policy.overcommit and not self._state.undecidable:
-            self._submit(self._overcommit.plan(self._state, self._clock.now))
-            self._rated_at = self._state.refits
+            self._submit(plan_overcommit(self._state, self._clock.now))
+            self._rated_at = self._state.generation("nodes", "policy")
 
     def _submit(self, plan: Plan) -> bool:
         """Whether anything came of a plan."""
         revision = self._state.revision
-        for action in plan.actions:
-            self._ledger.propose(action)
+        self._ledger.propose(plan.actions)
         self._platform.carry_out()
         return self._state.revision > revision

@@ -8,12 +8,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from dunnage.engine.rules.reservations import as_expected, departed
 from dunnage.engine.state import State
 from dunnage.files.traces import Stay
 from dunnage.simulation.scenario import Cue, Sighting
 from dunnage_schemas import inbound
 from dunnage_schemas.base import Schema, as_reported
-from dunnage_schemas.facts import CURRENT, Changes, Fact, MoveAdvanced, PoolResized
+from dunnage_schemas.facts import CURRENT, Changes, Fact, MoveAdvanced, MoveFinished, PoolResized
 from dunnage_schemas.model import Node, Pool, Showing, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
@@ -79,6 +80,8 @@ class Script:
         self._advised = {name for name in fact.changes.workloads if name in self._state.explanations}
         if isinstance(fact, MoveAdvanced) and fact.successor:
             self._succeed(fact.workload, fact.successor, fact.changes)
+        elif isinstance(fact, MoveFinished) and departed(self._state, fact.workload):
+            self._forget(fact.workload)
         elif isinstance(fact, PoolResized):
             self._resized_at.setdefault(fact.pool, next(self._order))
 
@@ -95,7 +98,7 @@ class Script:
         for name, pool in changes.pools.items():
             self._follow_pool(name, pool and as_reported(pool, Pool))
         for name, workload in changes.workloads.items():
-            self._follow_workload(name, workload, opening)
+            self._follow_workload(name, workload and as_expected(self._state, workload), opening)
         for metric in filter(None, changes.metrics.values()):
             self._tell(replace(metric, at=None))
 
@@ -163,14 +166,14 @@ class Script:
 
     def _follow_workload(self, name: str, record: WorkloadRecord | None, opening: bool) -> None:
         life = self._living.get(name)
-        if record is None or record.state == "departed":
+        if record is None:
             if life:
                 life.end = life.end or self._now()
-            if record is None:
+            if not departed(self._state, name):
                 self._replaced.discard(name)
                 self._forget(name)
             return
-        if name in self._replaced or (record.hold and record.hold.beside):
+        if name in self._replaced:
             return
         if record.daemon and record.node is None:
             return

@@ -2,7 +2,7 @@
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.consolidation import reopen_all
-from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.descheduler import Descheduler, plan_drains
 from dunnage.runtime.app.application import Worker
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.fleet.context import FleetContext
@@ -12,7 +12,7 @@ async def run(context: FleetContext) -> None:
     async with context.lease():
         descheduler = Descheduler()
         async for state in context.changes():
-            drains = descheduler.drains(state, now())
+            drains = plan_drains(state, now())
             plan = Plan() if context.mode == "off" else descheduler.plan(state, now(), drains)
             plan.obstacles |= drains.obstacles
             reopened = [] if context.mode == "act" else reopen_all(state, "descheduler")

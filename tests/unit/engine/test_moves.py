@@ -110,7 +110,7 @@ def test_a_planned_move_is_cancelled_when_it_no_longer_holds(event, detail):
     fleet, move = moving()
     fleet.see(event, MoveStart(id=move))
     assert (fleet.state.moves[move].state, fleet.state.moves[move].detail) == ("cancelled", detail)
-    assert (fleet.where("a"), fleet.state.accounts.of("n2").incoming) == ("n1", set())
+    assert (fleet.where("a"), fleet.state.accounts.of("n2").reservations) == ("n1", set())
 
 
 def test_a_blocker_goes_first_and_every_step_fits():

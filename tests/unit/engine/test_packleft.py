@@ -1,6 +1,6 @@
 import pytest
 
-from dunnage.engine.planners.packleft import withdraw_marks
+from dunnage.engine.planners.packleft import plan_pack_left, withdraw_marks
 from dunnage_schemas.inbound import MoveRequest, NodeRemoval
 from tests.support.fleets import Fleet, flat, node, nodes, policy, pool, vm, workload
 
@@ -168,7 +168,7 @@ def test_a_surplus_goes_to_an_evicting_default_from_the_emptiest_node():
 
 def test_a_choice_that_was_not_carried_out_follows_the_workloads():
     fleet = Fleet(grouped(EVICTING), nodes(2))
-    assert [action.node for action in fleet.balancer.plan(fleet.state).actions] == ["n1"]
+    assert [action.node for action in plan_pack_left(fleet.state).actions] == ["n1"]
     fleet.see(workload("late", on="n1"))
     assert marks(fleet, "g", "assignment") == [None, "a"]
 

@@ -83,9 +83,9 @@ def test_a_hold_that_was_stored_days_ahead_keeps_its_length():
     fleet = Region(node("n1"))
     fleet.now += JUMP
     fleet.ask("n1")
-    ((name, before),) = fleet.state.workloads.items()
+    ((name, before),) = fleet.state.reservations.items()
     correct_the_clock(fleet)
-    assert fleet.state.workloads[name].hold.until == before.hold.until - JUMP
+    assert fleet.state.reservations[name].until == before.until - JUMP
     assert not list(holds.review(fleet.state, fleet.now))
 
 

@@ -173,12 +173,11 @@ def test_recount_at_every_moment_finds_no_node_or_device_over_capacity():
     def recount(_: float, state: State) -> None:
         held: Counter[tuple[str, str]] = Counter()
         shares: Counter[tuple[str, int]] = Counter()
-        for one in state.workloads.values():
-            for node, devices in (one.node, one.devices), (one.target, one.target_devices):
-                if node:
-                    held.update({(node, name): amount for name, amount in one.requests.items()})
-                    shares.update({(node, number): one.requests["gpu"] for number in devices.get("gpu", ())})
-            moving.append(one.target)
+        for one in (*state.workloads.values(), *state.reservations.values()):
+            if node := one.node:
+                held.update({(node, name): amount for name, amount in one.requests.items()})
+                shares.update({(node, number): one.requests["gpu"] for number in one.devices.get("gpu", ())})
+        moving.extend(state.reservations)
         for (node, name), amount in held.items():
             offer = state.nodes[node]
             assert amount <= (offer.devices["gpu"] * 1000 if name == "gpu" else offer.capacity[name])

@@ -79,7 +79,7 @@ async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
 def _stuck(state: State, node: str) -> list[str]:
     """Why each workload that is left cannot move, once that holds for all of them."""
     account = state.accounts.of(node)
-    if account.incoming or any(move.makes_room_for in account.residents for move in state.active_moves()):
+    if account.reservations or any(move.makes_room_for in account.residents for move in state.active_moves()):
         return []
     plan = plan_drains(state, now())
     reasons = [plan.obstacles.get(("workload", name)) for name in sorted(account.residents)]

@@ -7,6 +7,7 @@ from math import ceil
 from dunnage_schemas.model import Node, Template
 from dunnage_schemas.quantities import NOTHING, WHOLE, Resources
 from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.reservations import Occupant
 
 
 @lru_cache(maxsize=1024)
@@ -41,14 +42,14 @@ def watermarks(node: Node, fraction: float | None) -> dict[str, int]:
     return {name: scaled(offered[name], fraction) for name in node.capacity if name not in node.no_watermark}
 
 
-def occupied(workload: WorkloadRecord) -> Resources:
+def occupied(workload: Occupant) -> Resources:
     """What a workload has, or needs in order to start."""
     if workload.held is not None:
         return workload.held
     return workload.requests if workload.reserved is None else workload.reserved
 
 
-def discounted(workload: WorkloadRecord, amounts: Resources) -> Resources:
+def discounted(workload: Occupant, amounts: Resources) -> Resources:
     """Amounts divided by the workload's own overcommit, rounding up, and no less than its least charge."""
     if ratios := workload.overcommit:
         amounts = Resources(
@@ -57,12 +58,12 @@ def discounted(workload: WorkloadRecord, amounts: Resources) -> Resources:
     return largest(amounts, workload.min_charge) if workload.min_charge else amounts
 
 
-def charge(workload: WorkloadRecord) -> Resources:
+def charge(workload: Occupant) -> Resources:
     """What a workload counts for on its node."""
     return discounted(workload, occupied(workload))
 
 
-def unmet(workload: WorkloadRecord) -> Resources:
+def unmet(workload: Occupant) -> Resources:
     """How much more it would be charged if its wish were granted."""
     if workload.reserved is None:
         return NOTHING
@@ -71,9 +72,21 @@ def unmet(workload: WorkloadRecord) -> Resources:
     return Resources({name: wish - charged[name] for name, wish in wished.items() if wish > charged[name]})
 
 
-def is_leaving(workload: WorkloadRecord) -> bool:
+def is_moving_away(workload: WorkloadRecord) -> bool:
+    """Whether it has a move away from its node. A successor has that move too, but arrived after it."""
+    return workload.move is not None and workload.arrival < planned_in(workload.move)
+
+
+def planned_in(move_id: str) -> int:
+    """The revision that planned a move."""
+    return int(move_id[1:])
+
+
+def is_leaving(occupant: Occupant) -> bool:
     """Whether its node will have its room back."""
-    return workload.migrating or workload.ending or workload.target is not None
+    if isinstance(occupant, WorkloadRecord):
+        return occupant.migrating or occupant.ending or is_moving_away(occupant)
+    return False
 
 
 def largest(*amounts: Resources) -> Resources:

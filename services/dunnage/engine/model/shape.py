@@ -9,6 +9,7 @@ from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, NodeRule, PeerRule,
 from dunnage_schemas.model import Group, Selector, Taint, Toleration
 from dunnage_schemas.quantities import NOTHING, Resources
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
+from dunnage_schemas.reservations import Occupant
 
 # A node in an assignment group has the label, and perhaps the taint, of this prefix and the group's name.
 ASSIGNMENT_KEY = "assignment/"
@@ -52,7 +53,7 @@ class Shape(NamedTuple):
         return bool(self.service or self.spread or self.peer_affinity or self.group)
 
 
-def shape_of(workload: WorkloadRecord) -> Shape:
+def shape_of(workload: Occupant) -> Shape:
     return Shape(
         charge(workload),
         terms_of(workload.selector),

@@ -38,8 +38,6 @@ class Allotment:
     """Which of a group's nodes each assignment is to have. `nodes` are in the order of their names."""
 
     def __init__(self, state: State, group: AssignmentGroup, nodes: Sequence[NodeRecord]) -> None:
-        # Whether a choice rested on the workloads, and so may differ as soon as any of them changes.
-        self.weighed_workloads = False
         self._state, self._group = state, group
         self._nodes = {node.name: node for node in nodes if is_targeted(group, node.labels)}
         self._held = {name: held_by(node, group) for name, node in self._nodes.items()}
@@ -77,7 +75,6 @@ class Allotment:
         taint = None
         if assignment and candidates and effect_of(assignment) == "NoExecute":
             taint = Taint(key=ASSIGNMENT_KEY + self._group.name, value=assignment.name, effect="NoExecute")
-            self.weighed_workloads = True
         queue = sorted((self._harm(name, taint), name) for name in candidates)
         while queue and count:
             harm, name = heapq.heappop(queue)

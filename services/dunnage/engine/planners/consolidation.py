@@ -1,37 +1,24 @@
 """Emptying a node to save cost: close it, move everything away, and reopen it if that stops being possible.
 
-A node is closed only after a rehearsal has found every workload a destination. Destinations are in use
+A node is closed only after a simulated drain has found every workload a destination. Destinations are in use
 already or cost nothing, so each node emptied lowers the count of nodes in use, and the process ends.
 Every other node in use gets a note. Its words have no counts, so that it stands while its cause does.
 """
 
-from collections.abc import Container, Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import charge, limits
-from dunnage.engine.model.matching import is_among, tags_of
-from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners import Obstacles
-from dunnage.engine.planners.demand import Demand
-from dunnage.engine.planners.feasibility import Reach, drained, has_plug_in_filters, need_of, within
-from dunnage.engine.planners.memory.inspection import Finding, Inspection
-from dunnage.engine.planners.memory.results import (
-    ANYTHING,
-    Results,
-    on_group,
-    on_kin,
-    on_neighbours,
-    on_node,
-    on_spread,
-)
+from dunnage.engine.planners.demand import demand_met
+from dunnage.engine.planners.feasibility import Reach, drained, within
 from dunnage.engine.planners.mover import Mover, Shunned, age_of, oldest_first
 from dunnage.engine.planners.removable import in_pool, kept, why_stay
-from dunnage.engine.rules.device_assignment import with_devices
-from dunnage.engine.rules.mobility import service_is_moving, why_pinned
+from dunnage.engine.rules.disruption_budget import service_is_moving
+from dunnage.engine.rules.mobility import why_pinned
+from dunnage.engine.rules.moves import simulate_move
 from dunnage.engine.scoring.columns import Mask
 from dunnage.engine.scoring.steps.weighers import pack_penalty
 from dunnage.engine.state import State
@@ -54,65 +41,44 @@ def reopen_all(state: State, by: Drainer) -> list[Action]:
     ]
 
 
-def least_needed_first(state: State, among: Mask, passing: Container[str] = ()) -> Iterator[NodeRecord]:
-    """Those that pack-left is emptying, then those that take the fewest moves, the least used, the dearest.
-
-    The order is that of the state at the start. A node is left out if it is in `passing` when its turn comes.
-    """
+def least_needed_first(state: State, among: Mask) -> list[NodeRecord]:
+    """Sorts by whether pack-left is emptying a node, then by fewest workloads, least use and highest cost."""
     nodes, rows = state.columns, np.flatnonzero(among)
-    if not len(rows):
-        return
     cost = np.zeros(len(rows))
     for pool in state.pools.values():
         if pool.cost:
             cost[in_pool(nodes, pool.name)[rows]] = pool.cost
     penalty = nodes.of_nodes("pack-left", pack_penalty, rows)
     keys = -penalty, nodes.population[rows], nodes.use()[rows], -cost, nodes.name_order(rows)
-    for row in rows[np.lexsort(keys[::-1])].tolist():
-        if (node := nodes.nodes[row]) and node.name not in passing:
-            yield node
-
-
-class _Failure(NamedTuple):
-    """Why a node cannot be emptied, and the workload that found no destination, if that is why."""
-
-    reason: str
-    stuck: WorkloadRecord | None = None
-    # How many had found one before it.
-    after: int = 0
-    # The workload that may not move, if that is why.
-    hindered: WorkloadRecord | None = None
-
-
-@dataclass(slots=True)
-class VacatingMemory:
-    # The nodes that cannot be emptied.
-    dead_ends: Results[str, None] = field(default_factory=Results)
-    # Why each node was last passed over. That stands until the node has its turn again.
-    reasons: dict[str, str] = field(default_factory=dict)
-    pinned: Inspection[None] = field(default_factory=Inspection)
-    demand: Demand = field(default_factory=Demand)
+    return [state.nodes[nodes.name(row)] for row in rows[np.lexsort(keys[::-1])].tolist()]
 
 
 class Consolidation:
-    """One pass of one worker."""
+    """It lasts for one pass of one worker."""
 
-    def __init__(self, mover: Mover, by: Drainer, cause: str, memory: VacatingMemory) -> None:
-        self._mover, self._state, self._by, self._cause, self._memory = mover, mover.state, by, cause, memory
-        # How much of the demand has room, and at which step of the plan that was counted.
-        self._met: tuple[tuple[int, int], int] | None = None
+    def __init__(self, mover: Mover, by: Drainer, cause: str, reasons: dict[str, str]) -> None:
+        """`reasons` says why each node was last passed over, which stands until it has its turn again."""
+        self._mover, self._state, self._by, self._cause, self._reasons = (
+            mover,
+            mover.state,
+            by,
+            cause,
+            reasons,
+        )
+        # How much of the demand has room, with the state's generation when that was counted.
+        self._met: tuple[int, int] | None = None
 
     def go_on(self) -> Iterator[NodeRecord]:
         """Plan the next moves off the nodes that this worker has closed, and give those that are empty."""
         state = self._state
         for node in held_closed(state, self._by):
-            rehearsal = self._hindrance(node) or self._rehearse(node)
-            if isinstance(rehearsal, _Failure):
-                self.reopen(node, rehearsal.reason)
+            moves = self._why_give_up(node) or self._simulate_drain(node)
+            if isinstance(moves, str):
+                self.reopen(node, moves)
             elif state.accounts.of(node.name).empty:
                 yield node
             else:
-                self._carry_out(rehearsal)
+                self._carry_out(moves)
 
     def reopen(self, node: NodeRecord, reason: str) -> None:
         self._attempt(Reopen(node=node.name, by=self._by, reason=reason))
@@ -127,52 +93,43 @@ class Consolidation:
         for reason, rows in kept(state, now, occupied=True):
             notes.update(_note(nodes.name(row), reason) for row in np.flatnonzero(among & rows).tolist())
             among = among & ~rows
-        pinned = self._memory.pinned
-        pinned.update(state, now, lambda node: _pinned(state, node), lambda state: state.accounts)
         self._close_some(among & (nodes.population <= nodes.movable))
-        turn, reasons = "the fleet is paused" if state.status.paused else _LATER, self._memory.reasons
-        for name in map(nodes.name, np.flatnonzero(among & ~drained(state.columns)).tolist()):
-            key, words = _note(name, reasons.get(name, turn))
-            notes[key] = pinned.obstacles.get(key, words)
+        turn, reasons = "the fleet is paused" if state.status.paused else _LATER, self._reasons
+        left = map(nodes.name, np.flatnonzero(among & ~drained(state.columns)).tolist())
+        notes.update(_note(name, _why_pinned_down(state, name) or reasons.get(name, turn)) for name in left)
         for name in reasons.keys() - state.accounts.keys():
             del reasons[name]
         self._mover.plan.obstacles = notes | self._mover.plan.obstacles
 
     def _close_some(self, among: Mask) -> None:
         """None is begun while another has moves left to plan, whose room it might take."""
-        state, mover, dead_ends = self._state, self._mover, self._memory.dead_ends
-        if not among.any() or self._blocked():
-            return
-        dead_ends.catch_up(state, mover.now, mover.contended)
-        if not (among & ~state.columns.named(dead_ends.known)).any():
-            return
-        for node in least_needed_first(state, among, passing=dead_ends.known):
+        state, mover = self._state, self._mover
+        for node in least_needed_first(state, among) if among.any() and not self._blocked() else ():
             moves = why_stay(state, node, mover.now) or self._moves_to_empty(node)
             drain = Drain(by=self._by, reason="its workloads fit on other nodes")
             if isinstance(moves, str):
-                self._memory.reasons[node.name] = moves
+                self._reasons[node.name] = moves
             elif self._attempt(Close(node=node.name, drain=drain)):
-                self._memory.reasons.pop(node.name, None)
+                self._reasons.pop(node.name, None)
                 self._carry_out(moves)
                 if self._blocked():
                     return
-                dead_ends.catch_up(state, mover.now, mover.contended)
 
     def is_spare(self, node: NodeRecord) -> bool:
         """Whether waiting workloads and headroom do as well without an empty node."""
         state = self._state
-        return not (state.backlog or state.policy.headroom) or not isinstance(self._rehearse(node), _Failure)
+        return not (state.backlog or state.policy.headroom) or not isinstance(self._simulate_drain(node), str)
 
     def _attempt(self, action: Action) -> bool:
         return self._mover.plan.attempt(self._state, action, self._mover.now)
 
-    def _hindrance(self, node: NodeRecord) -> _Failure | None:
+    def _why_give_up(self, node: NodeRecord) -> str | None:
         if self._state.status.paused:
-            return _Failure("the fleet was paused")
+            return "the fleet was paused"
         if self._state.braked:
-            return _Failure("removals are held")
+            return "removals are held"
         if node.keep or not self._state.policy.consolidate:
-            return _Failure("it is no longer to be emptied")
+            return "it is no longer to be emptied"
         return None
 
     def _blocked(self) -> bool:
@@ -188,46 +145,15 @@ class Consolidation:
         return {"that are not worth filling": ~within(self._state, self._reach(node))}
 
     def _moves_to_empty(self, node: NodeRecord) -> list[PlanMove] | str:
-        """With a reason instead, the node is remembered as a dead end."""
-        state, mover, account = self._state, self._mover, self._state.accounts.of(node.name)
-        residents = oldest_first(state, node.name)
-        grounds: list[Hashable] = [on_node(node.name)]
-        if account.incoming or len(residents) < len(account.residents):
-            reason = "a workload is moving to or from it, or shutting down"
-        elif needs := mover.room.shortage(node.name, residents, soft=True, reach=self._reach(node)):
-            groups = (need.shape.group for need in needs)
-            grounds += [*needs, *(on_group(one.name) for one in groups if one and one.policy == "affinity")]
-            reason = "its workloads do not all fit on the other nodes in use"
-        elif isinstance(rehearsal := self._rehearse(node), _Failure):
-            reason, grounds = rehearsal.reason, [*grounds, *self._grounds(rehearsal, node, residents)]
-        else:
-            return rehearsal
-        self._memory.dead_ends.add(node.name, None, grounds, mover.next_timer(residents))
-        return reason
+        """The moves that would empty an open node, or why there are none."""
+        account, residents = self._state.accounts.of(node.name), oldest_first(self._state, node.name)
+        if account.reservations or len(residents) < len(account.residents):
+            return "a workload is moving to or from it, or shutting down"
+        if self._mover.room.is_short(node.name, residents, soft=True, reach=self._reach(node)):
+            return "its workloads do not all fit on the other nodes in use"
+        return self._simulate_drain(node)
 
-    def _grounds(
-        self, failure: _Failure, node: NodeRecord, residents: list[WorkloadRecord]
-    ) -> list[Hashable]:
-        """What would have to change, beyond the node itself, for a rehearsal to end otherwise."""
-        state, stuck = self._state, failure.stuck
-        if failure.hindered:
-            return list(on_kin(failure.hindered))
-        if stuck and (not failure.after or self._is_stuck_in_any_case(stuck, node, residents)):
-            need = need_of(state, stuck, soft=True, reach=self._reach(node))
-            return [need, *on_neighbours(state, shape_of(stuck)), *on_spread(stuck)]
-        return [ANYTHING]
-
-    def _is_stuck_in_any_case(
-        self, stuck: WorkloadRecord, node: NodeRecord, residents: list[WorkloadRecord]
-    ) -> bool:
-        """Whether it has no destination as things are, and none would come of its neighbours' moves."""
-        if has_plug_in_filters(self._state) or any(
-            _are_related(stuck, one) for one in residents if one is not stuck
-        ):
-            return False
-        return isinstance(self._mover.proposal(stuck, self._cause, "", self._idle(node)), str)
-
-    def _rehearse(self, node: NodeRecord) -> list[PlanMove] | _Failure:
+    def _simulate_drain(self, node: NodeRecord) -> list[PlanMove] | str:
         """The moves that are left to empty a node, largest first, or why it cannot be done."""
         state, mover, offered = self._state, self._mover, limits(node)
 
@@ -236,9 +162,9 @@ class Consolidation:
 
         residents = sorted(oldest_first(state, node.name), key=size, reverse=True)
         for workload in residents:
-            why_not_now = mover.why_not_now(workload, self._cause)
-            if why_not_now and not self._may_pass(node, workload):
-                return _Failure(f"{workload.name} cannot leave: {why_not_now}", hindered=workload)
+            obstacle = mover.why_not_now(workload, self._cause)
+            if obstacle and not self._may_pass(node, workload):
+                return f"{workload.name} cannot leave: {obstacle}"
         moves: list[PlanMove] = []
         idle = self._idle(node)
         with state.speculation():
@@ -251,28 +177,25 @@ class Consolidation:
                 rather = anchored if anchored.any() else None
                 move = mover.proposal(workload, self._cause, reason, idle, rather, counting=False)
                 if isinstance(move, str):
-                    return _Failure(f"{workload.name} cannot leave: {move}", workload, len(moves))
+                    return f"{workload.name} cannot leave: {move}"
                 moves.append(move)
-                state.put(
-                    "workloads",
-                    workload.name,
-                    with_devices(state, replace(workload, node=move.to, devices={})),
-                )
-            met = self._memory.demand.met(state)
+                simulate_move(state, move)
+            met = demand_met(state)
         # With nothing waiting, the most that can be had is that no slot lacks room.
         if (met or state.backlog) and met < self._met_if_kept(node):
-            return _Failure("its room is needed for waiting workloads or headroom")
+            return "its room is needed for waiting workloads or headroom"
         return moves
 
     def _met_if_kept(self, node: NodeRecord) -> int:
-        state, mover, demand = self._state, self._mover, self._memory.demand
+        """How much of the demand has room while the node stays open."""
+        state = self._state
         if node.drain is None:
-            if self._met is None or self._met[0] != mover.step:
-                self._met = mover.step, demand.met(state)
+            if self._met is None or self._met[0] != state.generation():
+                self._met = state.generation(), demand_met(state)
             return self._met[1]
         with state.speculation():
             state.put("nodes", node.name, replace(node, drain=None))
-            return demand.met(state)
+            return demand_met(state)
 
     def _may_pass(self, node: NodeRecord, workload: WorkloadRecord) -> bool:
         """Whether a workload of a closed node may be hindered only by an earlier move from there."""
@@ -301,20 +224,8 @@ def _note(node: str, reason: str) -> tuple[tuple[str, str], str]:
     return ("node", node), f"{node} is not emptied, because {reason}"
 
 
-def _pinned(state: State, node: str) -> Finding[None] | None:
+def _why_pinned_down(state: State, node: str) -> str | None:
+    """Why a node can never be emptied, if one of its workloads is of a kind that does not move."""
     residents = map(state.workloads.__getitem__, state.accounts.of(node).residents)
-    if (oldest := min(filter(why_pinned, residents), key=age_of, default=None)) is None:
-        return None
-    return Finding(dict([_note(node, f"{oldest.name} cannot leave: {why_pinned(oldest)}")]))
-
-
-def _are_related(one: WorkloadRecord, other: WorkloadRecord) -> bool:
-    """Whether where the other goes could open a node to the one."""
-    if other.devices:
-        return True
-    if one.group and other.group and one.group.name == other.group.name:
-        return True
-    own = (rule.peers for rules in (one.peer_affinity, one.spread) for rule in rules)
-    return any(is_among(peers, tags_of(other)) for peers in own) or any(
-        is_among(rule.peers, tags_of(one)) for rule in other.peer_affinity
-    )
+    oldest = min(filter(why_pinned, residents), key=age_of, default=None)
+    return f"{oldest.name} cannot leave: {why_pinned(oldest)}" if oldest else None

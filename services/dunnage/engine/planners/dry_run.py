@@ -13,21 +13,22 @@ from msgspec.structs import replace
 from dunnage.engine.model.policies import unbraked
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
-from dunnage.engine.planners.demand import seat, waiting
+from dunnage.engine.planners.demand import simulate_placements, waiting
 from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.grants import grant
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import try_placing
-from dunnage.engine.rules.judge import accept, observe
+from dunnage.engine.rules import Refused
+from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import rank_of
 from dunnage_schemas.base import Devices
 from dunnage_schemas.fleetfile import FleetFile
-from dunnage_schemas.inbound import MoveFinish
+from dunnage_schemas.inbound import GrantConfirmation, MoveFinish
 from dunnage_schemas.model import Mark, PackState, Scaling
 from dunnage_schemas.policy import MoveLimits, Policy
-from dunnage_schemas.proposals import PlanMove, Resize, SetRatios
+from dunnage_schemas.proposals import Action, PlanMove, Resize, SetRatios
 from dunnage_schemas.quantities import Duration, Resources
 
 _UNLIMITED = 1_000_000
@@ -96,18 +97,23 @@ def strictest(marks: dict[str, Mark]) -> PackState | None:
 def load(fleet: FleetFile, now: datetime) -> State:
     """The state that applying a fleet file to an empty fleet gives."""
     state = State()
-    for report in fleet.reports():
-        observe(state, report, now)
+    Ledger(now).judge(state, now, fleet.reports())
     return state
+
+
+def _accept(state: State, actions: list[Action], now: datetime) -> None:
+    """No time passes in a dry run, so each round can be that of a new ledger."""
+    for refusal in Ledger(now).judge(state, now, proposals=actions).refusals:
+        raise Refused(refusal)
 
 
 def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] = lambda _: None) -> Outcome:
     """`progress` is told how many pending workloads have been decided."""
     state, outcome = load(_without_waits(fleet), now), Outcome()
     ratios = plan_overcommit(state, now)
+    _accept(state, ratios.actions, now)
     for action in ratios.actions:
         assert isinstance(action, SetRatios)
-        accept(state, action, now)
         if (held := state.nodes[action.node]).overcommit_due:
             written = replace(held, overcommit=held.overcommit | held.overcommit_due, overcommit_due={})
             state.put("nodes", held.name, written)
@@ -120,8 +126,7 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
             refusal.reason += f"; it fits on {node} once the moves are done"
         elif obstacle := obstacles.pop(("workload", refusal.workload), None):
             refusal.reason += f"; {obstacle}"
-    for action in plan_pack_left(state).actions:
-        accept(state, action, now)
+    _accept(state, plan_pack_left(state).actions, now)
     outcome.pack_left = [
         NodeState(name, one) for name, node in sorted(state.nodes.items()) if (one := strictest(node.marks))
     ]
@@ -150,7 +155,7 @@ def _settle_grants(state: State, now: datetime) -> dict[str, Resources]:
             workload = state.workloads[name]
             assert workload.reserved is not None
             granted[name] = workload.reserved
-            state.put("workloads", name, replace(workload, held=None))
+            Ledger(now).judge(state, now, [GrantConfirmation(workload=name, reserved=workload.reserved)])
 
 
 def _place(state: State, outcome: Outcome, progress: Callable[[int], None]) -> None:
@@ -177,14 +182,15 @@ def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str,
         if not plan.actions:
             outcome.scale = [change for change in scale.values() if change.add or change.remove]
             return moving.obstacles | plan.obstacles
+        _accept(state, plan.actions, now)
         for action in plan.actions:
-            accept(state, action, now)
             if isinstance(action, PlanMove):
                 outcome.moves.append(NewMove(action.workload, action.source, action.to, action.reason))
             elif isinstance(action, Resize):
                 scale[action.pool].add += action.add
                 scale[action.pool].remove += action.remove
-        for move in state.active_moves():
-            observe(state, MoveFinish(id=move.id, outcome="succeeded"), now)
+        Ledger(now).judge(
+            state, now, [MoveFinish(id=move.id, outcome="succeeded") for move in state.active_moves()]
+        )
         _settle_grants(state, now)
-        seat(state, waiting(state))
+        simulate_placements(state, waiting(state))

@@ -4,14 +4,14 @@ It errs only toward hope, so it changes no plan.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import Shape, terms_of
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask, RowNumbers, Rows
+from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask
 from dunnage.engine.scoring.steps import Filter, filters, optional
 from dunnage.engine.scoring.steps.catalog import CONSTRAINTS
 from dunnage.engine.scoring.steps.own import OwnPipeline
@@ -76,7 +76,7 @@ def _binding(state: State, group: Group, node: str | None) -> Group | None:
 
 
 def has_plug_in_filters(state: State) -> bool:
-    """Nothing is known of what those depend on."""
+    """A plug-in may judge a node by anything, so nothing can be counted in its place."""
     steps = state.pipeline.filters
     if len(steps) == len(CONSTRAINTS):
         return False
@@ -84,33 +84,33 @@ def has_plug_in_filters(state: State) -> bool:
     return not all(isinstance(one, _BUILT_IN) for lists in named for each in lists for one in each)
 
 
-def within(state: State, reach: Reach, rows: Rows = EVERY_ROW) -> Mask:
+def within(state: State, reach: Reach) -> Mask:
     """A pool's node may unload onto any node in use or outside the pools; another only onto its like."""
     nodes, pools = state.columns, frozenset(state.pools)
     if reach == "any":
-        return nodes.present[rows]
-    fixed = nodes.where(("unpooled", pools), lambda node: node.pool not in pools, rows)
-    in_use: Mask = nodes.population[rows] > 0
+        return nodes.present
+    fixed = nodes.where(("unpooled", pools), lambda node: node.pool not in pools, EVERY_ROW)
+    in_use: Mask = nodes.population > 0
     return in_use | fixed if reach == "pooled" else in_use & fixed
 
 
-def drained(nodes: Columns, rows: Rows = EVERY_ROW) -> Mask:
-    return nodes.where("drained", lambda node: node.drain is not None, rows)
+def drained(nodes: Columns) -> Mask:
+    return nodes.where("drained", lambda node: node.drain is not None, EVERY_ROW)
 
 
-def free(nodes: Columns, resource: str, rows: Rows, *, soft: bool = False) -> Ints:
+def free(nodes: Columns, resource: str, *, soft: bool = False) -> Ints:
     column = nodes.resource(resource)
-    room = column.limit[rows] - column.reserved[rows]
+    room = column.limit - column.reserved
     if soft:
-        room = np.minimum(room, column.watermark[rows] - column.load[rows])
+        room = np.minimum(room, column.watermark - column.load)
     return room.clip(0)
 
 
 class Room:
-    """The room on some rows. It holds until the state changes."""
+    """The room on the nodes. It holds until the state changes."""
 
-    def __init__(self, state: State, rows: Rows = EVERY_ROW) -> None:
-        self._state, self._nodes, self._among = state, state.columns, rows
+    def __init__(self, state: State) -> None:
+        self._state, self._nodes = state, state.columns
         self._free: dict[tuple[str, bool], Ints] = {}
         self._within: dict[Reach, Mask] = {}
         self._has_size: dict[tuple[Resources, bool, Reach], bool] = {}
@@ -120,18 +120,15 @@ class Room:
         self._nodes.refresh()
         return self._may_hold(need.shape.charge, need.soft, need.reach) and self._few(need) != frozenset()
 
-    def shortage(
+    def is_short(
         self, node: str, workloads: Sequence[WorkloadRecord], *, soft: bool, reach: Reach = "any"
-    ) -> list[Need]:
-        """Needs of these workloads of a node that the others cannot all meet. With none, there is hope."""
+    ) -> bool:
+        """Whether the other nodes certainly cannot take all these workloads of one node."""
         state = self._state
         self._nodes.refresh()
-        if large := [
-            one for one in workloads if not self._may_hold(charge(one), soft and not one.ballast, reach)
-        ]:
-            # The largest is the least likely to find room after the next change.
-            largest = max(large, key=lambda one: tuple(charge(one).items()))
-            return [need_of(state, largest, soft=soft, reach=reach)]
+        for workload in workloads:
+            if not self._may_hold(charge(workload), soft and not workload.ballast, reach):
+                return True
         counts = Counter(need_of(state, one, soft=soft, reach=reach) for one in workloads)
         # What has as many nodes to choose from as there are workloads finds one that the others left alone.
         own = {self._nodes.row_of.get(node)}
@@ -140,8 +137,8 @@ class Room:
         for rows in sorted({*scarce.values(), frozenset().union(*scarce.values())}, key=len):
             confined = {need: counts[need] for need in scarce if scarce[need] <= rows}
             if confined and not (rows and self._may_share(rows, confined)):
-                return list(confined)
-        return []
+                return True
+        return False
 
     def _may_share(self, rows: Collection[int], counts: Mapping[Need, int]) -> bool:
         """Whether the rows have the sum of what is needed, and enough slots of each size."""
@@ -166,12 +163,12 @@ class Room:
 
     def _free_of(self, resource: str, soft: bool) -> Ints:
         if (resource, soft) not in self._free:
-            self._free[resource, soft] = free(self._nodes, resource, self._among, soft=soft)
+            self._free[resource, soft] = free(self._nodes, resource, soft=soft)
         return self._free[resource, soft]
 
     def _holding(self, size: Resources, soft: bool, reach: Reach) -> Mask:
         if reach not in self._within:
-            self._within[reach] = within(self._state, reach, self._among)
+            self._within[reach] = within(self._state, reach)
         fits = self._within[reach]
         for name, amount in size.items():
             fits = fits & (self._free_of(name, soft) >= amount)
@@ -183,31 +180,13 @@ class Room:
         return known
 
     def _few(self, need: Need) -> frozenset[int] | None:
-        """The places among the rows of those that meet a need, unless they are plenty."""
+        """The rows that meet a need, unless they are plenty."""
         if need not in self._takers:
             fits = self._holding(need.shape.charge, need.soft, need.reach)
             for step in _LOCAL:
-                passed = step.passes(self._nodes, need.shape, self._among)
+                passed = step.passes(self._nodes, need.shape, EVERY_ROW)
                 if passed is not None and not (fits := fits & passed).any():
                     break
             few = np.count_nonzero(fits) <= _FEW
             self._takers[need] = frozenset(fits.nonzero()[0].tolist()) if few else None
         return self._takers[need]
-
-
-def met_on(state: State, needs: Iterable[Need], rows: RowNumbers) -> Iterator[Need]:
-    """The needs that one of a few rows meets."""
-    nodes = state.columns
-    rows = rows[~drained(nodes, rows)]
-    if not len(rows):
-        return iter(())
-    most = {
-        soft: {name: free(nodes, name, rows, soft=soft).max().item() for name in nodes.resources}
-        for soft in (False, True)
-    }
-    small = (
-        need
-        for need in needs
-        if all(amount <= most[need.soft].get(name, 0) for name, amount in need.shape.charge.items())
-    )
-    return filter(Room(state, rows).meets, small)

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from dunnage.engine.model.amounts import charge, exact, occupied
 from dunnage.engine.planners import ALONE, Plan, Share
-from dunnage.engine.rules.grants import room_to_grow
+from dunnage.engine.rules.admission import room_to_grow
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import queue_key
 from dunnage_schemas.proposals import Grant

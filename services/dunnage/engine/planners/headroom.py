@@ -1,22 +1,17 @@
-"""Headroom as stand-in workloads, so that a slot counts only if it really fits on a node."""
+"""The policy's headroom as reservations to try, so that a slot counts only if it really fits on a node."""
 
 import numpy as np
 
 from dunnage.engine.model.amounts import largest
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.feasibility import free, has_plug_in_filters
-from dunnage.engine.planners.memory.news import TIMELESS
-from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.policy import Headroom
-from dunnage_schemas.records import WorkloadRecord
-
-# Starts the names of things that exist only inside a speculation.
-IMAGINED = "\0"
+from dunnage_schemas.reservations import Reservation
 
 
-def slots(state: State) -> list[WorkloadRecord]:
-    """Largest first, so that the order of the policy's entries does not matter."""
+def slots(state: State) -> list[Reservation]:
+    """Each is named for its entry in the policy. The largest come first, whatever the entries' order."""
     entries = sorted(
         enumerate(state.policy.headroom), key=lambda entry: list(entry[1].requests.items()), reverse=True
     )
@@ -27,21 +22,19 @@ def slots(state: State) -> list[WorkloadRecord]:
     ]
 
 
-def _slot(headroom: Headroom, name: str) -> WorkloadRecord:
-    return WorkloadRecord(
-        name=IMAGINED + name,
+def _slot(headroom: Headroom, name: str) -> Reservation:
+    return Reservation(
+        name=name,
+        purpose="headroom",
         requests=headroom.requests,
         selector=headroom.selector,
         traits=headroom.traits,
         tolerations=headroom.tolerations,
-        state="pending",
-        arrival=0,
-        arrived_at=TIMELESS,
     )
 
 
 def slots_without_room(state: State) -> int | None:
-    """How many slots would find no node, where a count shows that without seating them."""
+    """How many slots would find no node, where a count shows that without placing them."""
     entries = [one for one in state.policy.headroom if one.count]
     if not entries:
         return 0
@@ -53,7 +46,7 @@ def slots_without_room(state: State) -> int | None:
     divisible = nodes.device_resources.isdisjoint(size)
     places = np.full(len(nodes), total if divisible else 1)
     for name, amount in size.items():
-        places = np.minimum(places, np.maximum(free(nodes, name, EVERY_ROW) // amount, 1))
+        places = np.minimum(places, np.maximum(free(nodes, name) // amount, 1))
     room = min(int(places[state.pipeline.fitting(shape_of(_slot(one, "")))].sum()) for one in entries)
     if room >= total or (divisible and len(entries) == 1):
         return max(total - room, 0)

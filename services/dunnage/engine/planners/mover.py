@@ -1,6 +1,6 @@
 """Finds a workload a destination. Every planner that moves workloads does it through here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from dunnage.engine.model.amounts import is_leaving
 from dunnage.engine.model.shape import Shape, satisfies
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.feasibility import Room
+from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.availability import beside_itself, can_start_first, worse_spread
 from dunnage.engine.rules.mobility import (
     CANCELLED_BY_OPERATOR,
@@ -18,7 +19,6 @@ from dunnage.engine.rules.mobility import (
     overloaded_by,
     why_cannot_move,
     why_wait,
-    without_workload,
 )
 from dunnage.engine.rules.move_failures import Lessons, Penalties, back_off, narrowed
 from dunnage.engine.rules.rejections import rejections_of
@@ -30,11 +30,11 @@ from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import queue_key
 from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
-from dunnage_schemas.records import Move, WorkloadRecord
+from dunnage_schemas.records import Explanation, Move, WorkloadRecord
 
 Shunned = Mapping[str, Mask]
 
-RESTLESS = "always-migrate"
+ALWAYS_MIGRATE = "always-migrate"
 NO_DESTINATION = "it has no destination"
 
 
@@ -73,43 +73,41 @@ def _in_brief(fitting: Mask, shunned: Shunned) -> str:
     return f"it fits only on nodes {' or '.join(causes)}" if causes else "it fits on no other node"
 
 
+def _high_steal(state: State, now: datetime) -> list[Metric]:
+    """The fresh samples of CPU steal that are above the policy's limit, worst first."""
+    if (steal := state.policy.steal) is None:
+        return []
+    high = [
+        (-sample.value, key)
+        for key, sample in state.metrics.items()
+        if sample.value > steal.above and sample.name == steal.metric
+        if sample.at and now - sample.at <= steal.max_age
+    ]
+    return [state.metrics[key] for _, key in sorted(high)]
+
+
 class Mover:
     """Adds moves to a plan, and applies them to a state that is in a speculation."""
 
-    def __init__(self, state: State, plan: Plan, now: datetime, stealing: Sequence[Metric]) -> None:
+    def __init__(self, state: State, plan: Plan, now: datetime) -> None:
         self.state, self.plan, self.now = state, plan, now
-        self.contended = [one.node for one in stealing if one.node and not one.workload]
-        self._room: tuple[tuple[int, int], Room] | None = None
+        self.high_steal = _high_steal(state, now)
+        # The nodes that have high CPU steal themselves, and so are no destination.
+        self.contended = [sample.node for sample in self.high_steal if sample.node and not sample.workload]
+        self._room: tuple[int, Room] | None = None
         self._lessons = Lessons(state)
 
     @property
-    def step(self) -> tuple[int, int]:
-        """It differs after each action of the plan, and each change to a node."""
-        return self.state.revision, self.state.refits
-
-    @property
     def room(self) -> Room:
-        """As the plan so far leaves it. It is not to be asked while a workload is lifted or on trial."""
-        if self._room is None or self._room[0] != self.step:
-            self._room = self.step, Room(self.state)
+        """The room that the plan so far leaves."""
+        if self._room is None or self._room[0] != self.state.generation():
+            self._room = self.state.generation(), Room(self.state)
         return self._room[1]
 
     @property
     def budget_is_used(self) -> bool:
         moves = self.state.moves_by_state
         return len(moves.of("planned")) + len(moves.of("running")) >= self.state.policy.moves.per_fleet
-
-    def next_timer(self, workloads: Iterable[WorkloadRecord]) -> datetime | None:
-        """When time alone next changes whether these may move, or where to."""
-        state, rest = self.state, self.state.policy.moves.cool_down
-        ends: list[datetime] = []
-        for workload in workloads:
-            if workload.name in state.moves_by_workload:
-                finishes = filter(None, (move.finished_at for move in history(state, workload.name)))
-                ends += (finish + wait for finish in finishes for wait in (rest, 2 * rest))
-                waits = (back_off(state, workload, urgent=urgent) for urgent in (False, True))
-                ends += (wait.until for wait in waits if wait)
-        return min((end for end in ends if end > self.now), default=None)
 
     def why_not_now(self, workload: WorkloadRecord, cause: str) -> str | None:
         """Why a workload is not to be moved now, wherever to."""
@@ -119,7 +117,7 @@ class Mover:
         )
 
     def why_not_now_itself(self, workload: WorkloadRecord, cause: str) -> str | None:
-        """The part of `hindrance` that does not come from the workload's service."""
+        """The part of `why_not_now` that does not come from the workload's service."""
         budget = self.state.policy.moves
         if self.state.status.paused:
             return "the fleet is paused"
@@ -135,7 +133,7 @@ class Mover:
         setbacks = [move for move in recent if move.state == "failed" or move.detail == CANCELLED_BY_OPERATOR]
         if setbacks and (setbacks[-1].cause, setbacks[-1].detail) == (cause, CANCELLED_BY_OPERATOR):
             return f"an operator cancelled its move {setbacks[-1].id}"
-        urgent = cause in URGENT or cause == RESTLESS
+        urgent = cause in URGENT or cause == ALWAYS_MIGRATE
         if (wait := back_off(self.state, workload, urgent=urgent)) and self.now < wait.until:
             count, last = len(wait.failures), wait.failures[-1]
             moves = f"its last {count} moves" if count > 1 else "its last move"
@@ -157,10 +155,10 @@ class Mover:
         return None
 
     def _unwelcome(self, workload: WorkloadRecord, shape: Shape, cause: str) -> Shunned:
-        """Where a lifted workload should not go, filters aside. What matters most is first."""
+        """Where a workload, once off its node, should not go although it fits. What matters most is first."""
         assert workload.node is not None
         nodes, past = self.state.columns, history(self.state, workload.name)
-        left = [] if cause == RESTLESS else left_before(self.state, workload)
+        left = [] if cause == ALWAYS_MIGRATE else left_before(self.state, workload)
         failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
         masks = {
             "that a move has just failed to reach": nodes.named(failed),
@@ -199,23 +197,24 @@ class Mover:
         if early and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
             must = workload.overlaps or why_wait(state, workload, cause, starts_first=False)
             (barred if must else avoided)["where its successor could not start first"] = ~beside
-        with without_workload(state, workload) as shape:
-            ranking = state.pipeline.rank(shape)
-            avoided = founded | avoided
-            (avoided if cause in URGENT else barred).update(self._unwelcome(workload, shape, cause))
-            avoided |= hints
-            if rather is not None:
-                avoided["passed over"] = ~rather
-            shunned = narrowed(ranking.passed, barred, avoided)
-            explanation = explained(self.state.pipeline, workload.name, shape, ranking, shunned=shunned)
-        if explanation.winner is None:
-            return (
-                f"{NO_DESTINATION}: {explanation.reason}" if counting else _in_brief(ranking.passed, shunned)
-            )
+
+        def search(shape: Shape) -> Explanation:
+            ranking, penalties = state.pipeline.rank(shape), founded | avoided
+            (penalties if cause in URGENT else barred).update(self._unwelcome(workload, shape, cause))
+            penalties |= hints | ({} if rather is None else {"passed over": ~rather})
+            ruled_out = narrowed(ranking.passed, barred, penalties)
+            decision = explained(state.pipeline, workload.name, shape, ranking, shunned=ruled_out)
+            if decision.winner or counting:
+                return decision
+            return replace(decision, reason=_in_brief(ranking.passed, ruled_out))
+
+        to, refusal, explanation = admit(state, Applicant("move", workload), search)
+        if to is None or explanation is None:
+            return f"{NO_DESTINATION}: {refusal}" if counting else refusal
         return PlanMove(
             workload=workload.name,
             source=workload.node,
-            to=explanation.winner.node,
+            to=to,
             cause=cause,
             reason=reason,
             explanation=replace(explanation, reason=f"it was moved because {reason}; {explanation.reason}"),

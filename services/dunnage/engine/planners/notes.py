@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import assert_never
 
 from dunnage.engine.state import State
-from dunnage.engine.state.journal import Reader
 from dunnage_schemas import proposals
 from dunnage_schemas.proposals import Action, Note, SetNote
 
@@ -21,6 +20,9 @@ def phrase(action: Action) -> tuple[str, str, str]:
         case proposals.PlanMove():
             words = f"move {action.workload} from {action.source} to {action.to}: {action.reason}"
             return "workload", action.workload, words
+        case proposals.AtomicPlan():
+            words = " and ".join(phrase(part)[2] for part in action.actions)
+            return "workload", action.actions[0].workload, f"{words}, all at once: {action.reason}"
         case proposals.StartMove():
             return "move", action.id, f"start the move {action.id}"
         case proposals.SetRatios():
@@ -42,72 +44,22 @@ def phrase(action: Action) -> tuple[str, str, str]:
     assert_never(action)
 
 
-class Notes:
-    """One worker's notes. Only what differs from the last call is put into words and compared again."""
-
-    def __init__(self, worker: str) -> None:
-        self._worker = worker
-        self._reader: Reader | None = None
-        self._wanted: dict[str, Note] = {}
-        self._obstacles: dict[tuple[str, str], str] = {}
-        # The key of each action's note, by the action's identity. The note keeps the action alive.
-        self._keys: dict[int, str] = {}
-        # The keys under which the state may not have what is wanted.
-        self._unsettled: set[str] = set()
-
-    def changes(
-        self, state: State, obstacles: Mapping[tuple[str, str], str], proposed: Sequence[Action]
-    ) -> list[SetNote]:
-        """The proposals that make the notes be exactly these. A note stands while its words do."""
-        self._take_obstacles(obstacles)
-        self._take_actions(proposed)
-        own = state.notes_by_worker.of(self._worker)
-        if self._reader is not None and self._reader in state.journal().readers:
-            self._unsettled.update(key for table, key in self._reader.read() if table == "notes")
-        else:
-            self._reader, self._unsettled = Reader(state.journal(), ["notes"]), {*own, *self._wanted}
-        changes = []
-        for key in sorted(self._unsettled):
-            wanted, stored = self._wanted.get(key), state.notes.get(key)
-            if (stored is None or stored.text != wanted.text) if wanted else key in own:
-                changes.append(SetNote(key=key, note=wanted))
-        self._unsettled = {change.key for change in changes}
-        return changes
-
-    def _take_obstacles(self, obstacles: Mapping[tuple[str, str], str]) -> None:
-        if obstacles == self._obstacles:
-            return
-        for (about, name), _ in self._obstacles.items() ^ obstacles.items():
-            key, text = f"{self._worker}/obstacle/{about}/{name}", obstacles.get((about, name))
-            note = None if text is None else Note(worker=self._worker, about=about, name=name, text=text)
-            self._want(key, note)
-        self._obstacles = dict(obstacles)
-
-    def _take_actions(self, proposed: Sequence[Action]) -> None:
-        actions = dict(zip(map(id, proposed), proposed, strict=True))
-        for gone in self._keys.keys() - actions.keys():
-            self._want(self._keys.pop(gone), None)
-        for action in proposed if len(actions) > len(self._keys) else ():
-            if id(action) not in self._keys:
-                about, name, words = phrase(action)
-                key = f"{self._worker}/{action.__struct_config__.tag}/{about}/{name}"
-                while key in self._wanted:
-                    key += "+"
-                self._keys[id(action)] = key
-                note = Note(
-                    worker=self._worker, about=about, name=name, text=f"would {words}", proposed=action
-                )
-                self._want(key, note)
-
-    def _want(self, key: str, note: Note | None) -> None:
-        self._unsettled.add(key)
-        if note is None:
-            self._wanted.pop(key, None)
-        else:
-            self._wanted[key] = note
-
-
 def note_changes(
     state: State, worker: str, obstacles: Mapping[tuple[str, str], str], proposed: Sequence[Action]
 ) -> list[SetNote]:
-    return Notes(worker).changes(state, obstacles, proposed)
+    """The proposals that make a worker's notes be exactly these. A note stands while its words do."""
+    wanted = {
+        f"{worker}/obstacle/{about}/{name}": Note(worker=worker, about=about, name=name, text=text)
+        for (about, name), text in obstacles.items()
+    }
+    for action in proposed:
+        about, name, words = phrase(action)
+        key = f"{worker}/{action.__struct_config__.tag}/{about}/{name}"
+        while key in wanted:
+            key += "+"
+        wanted[key] = Note(worker=worker, about=about, name=name, text=f"would {words}", proposed=action)
+    changed = [
+        key for key, note in wanted.items() if key not in state.notes or state.notes[key].text != note.text
+    ]
+    cleared = state.notes_by_worker.of(worker) - wanted.keys()
+    return [SetNote(key=key, note=wanted.get(key)) for key in sorted((*changed, *cleared))]

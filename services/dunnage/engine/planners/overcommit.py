@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.memory.inspection import Finding, Inspection
 from dunnage.engine.rules.ratios import MOST_WRITES, TRUCE, is_same, to_write, with_ratios, writes_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
 from dunnage_schemas.policy import OvercommitRule
-from dunnage_schemas.proposals import Action, SetRatios
+from dunnage_schemas.proposals import SetRatios
 from dunnage_schemas.records import NodeRecord
 
 
@@ -31,31 +30,18 @@ def _contested(node: NodeRecord, ratios: dict[str, float], now: datetime) -> str
     )
 
 
-class Overcommit:
-    """A ratio below what is in use evicts nothing: the node is reported, and takes no more."""
-
-    def __init__(self) -> None:
-        self._inspection = Inspection[Action]()
-
-    def plan(self, state: State, now: datetime) -> Plan:
-        inspection = self._inspection
-        inspection.update(state, now, lambda name: _examine(state, state.nodes[name], now), _suspects)
-        return Plan(list(inspection.work.things), dict(inspection.obstacles))
-
-
 def plan_overcommit(state: State, now: datetime) -> Plan:
-    return Overcommit().plan(state, now)
+    """A ratio below what is in use evicts nothing: the node is reported, and takes no more."""
+    plan = Plan()
+    for name in sorted(state.nodes):
+        _plan_node(state, state.nodes[name], plan, now)
+    return plan
 
 
-def _suspects(state: State) -> Iterable[str]:
-    return state.nodes.keys()
-
-
-def _examine(state: State, node: NodeRecord, now: datetime) -> Finding[Action] | None:
+def _plan_node(state: State, node: NodeRecord, plan: Plan, now: datetime) -> None:
     ratios = mapped_ratios(node, state.policy.overcommit)
     if not (ratios or node.overcommit or node.overcommit_before or node.overcommit_due):
-        return None
-    finding: Finding[Action] = Finding({})
+        return
     if node.writable_ratios is None:
         differs = any(node.overcommit.get(resource, 1) != ratio for resource, ratio in ratios.items())
     else:
@@ -64,17 +50,15 @@ def _examine(state: State, node: NodeRecord, now: datetime) -> Finding[Action] |
         ratios = {resource: ratio for resource, ratio in ratios.items() if resource in writable}
         differs = to_write(node, ratios, now) != node.overcommit_due
         if contested := _contested(node, ratios, now):
-            finding.obstacles["ratio", node.name] = contested
-        truces = (writes.at + TRUCE for writes in node.overcommit_writes.values())
-        finding.until = min((end for end in truces if end > now), default=None)
+            plan.obstacles["ratio", node.name] = contested
     rated = node
     if (differs or node.overcommit_before.keys() - ratios.keys()) and not state.undecidable:
-        finding.work, rated = SetRatios(node=node.name, ratios=ratios), with_ratios(node, ratios, now)
+        plan.actions.append(SetRatios(node=node.name, ratios=ratios))
+        rated = with_ratios(node, ratios, now)
     if (concerned := node.overcommit | ratios) and (
         over := [one for one in state.over_budget(rated) if one in concerned]
     ):
-        finding.obstacles["node", node.name] = (
+        plan.obstacles["node", node.name] = (
             f"{node.name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "
             "that alone evicts nothing, and it takes no more"
         )
-    return finding

@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -19,9 +20,9 @@ from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.model.stopwatch import Stopwatch
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
-from dunnage.engine.rules.mobility import awaits_predecessor, fits_reservation
-from dunnage.engine.rules.placements import placed_on, without_reservation
+from dunnage.engine.rules.placements import awaits_predecessor, fits_reservation, simulate_placement
 from dunnage.engine.rules.rejections import latest_rejection, why_back_off, with_rejections
+from dunnage.engine.rules.reservations import destination_of
 from dunnage.engine.rules.workloads import arriving
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
@@ -37,24 +38,26 @@ def try_placing(
     state: State, workload: WorkloadRecord, lean: float = 0, stopwatch: Stopwatch | None = None
 ) -> Place | Park:
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
-    reserved = fits_reservation(state, workload)
-    with without_reservation(state, workload) as shape:
+    reserved = fits_reservation(state, workload) and destination_of(state, workload.name)
+
+    def search(shape: Shape) -> Explanation:
         shape = with_rejections(state, workload, shape)
-        elsewhere = {"not reserved for it": ~state.columns.named([workload.target])} if reserved else {}
-        explanation = decide(
-            state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere, stopwatch=stopwatch
+        elsewhere = {"not reserved for it": ~state.columns.named([reserved])} if reserved else {}
+        return decide(state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere, stopwatch=stopwatch)
+
+    node, refusal, explanation = simulate_placement(state, workload, search)
+    if explanation is None:
+        explanation = Explanation(
+            workload=workload.name, reason=refusal, pipeline=state.pipeline.name, nodes=0
         )
-        if explanation.winner is None:
-            return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
-        node = explanation.winner.node
-        record = placed_on(state, workload, node)
+    if node is None:
+        return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
     if reserved and workload.move:
         move = state.moves[workload.move]
         reason = f"it replaces {move.workload}, which was moved to {node} because {move.reason}"
         explanation = replace(explanation, reason=reason)
     elif rejection := latest_rejection(state, workload):
         explanation = replace(explanation, reason=f"{explanation.reason}; earlier, {rejection}")
-    state.put("workloads", workload.name, record)
     return Place(workload=workload.name, arrival=workload.arrival, node=node, explanation=explanation)
 
 
@@ -70,15 +73,16 @@ def plan_all_placements(state: State, now: datetime) -> Plan:
 
 @dataclass(slots=True)
 class _Misfit:
-    """When a parked shape was last found to fit nowhere."""
+    """When an unschedulable shape was last found to fit nowhere."""
 
-    easings: int
-    clock: int
+    # The generations of the whole state, and of its columns.
+    generation: int
+    rows_generation: int
     context: Hashable
 
 
 class Scheduler:
-    """What it remembers only spares it from trying parked shapes in vain."""
+    """What it remembers only spares it from trying unschedulable shapes in vain."""
 
     def __init__(self, stopwatch: Stopwatch | None = None) -> None:
         self._stopwatch = stopwatch
@@ -98,20 +102,20 @@ class Scheduler:
             return plan
         retries, reach = self._due_shapes(), BATCH + len(sent)
         fresh = list(islice(_ready(state, now), reach * share.count))
-        one_priority = not fresh or fresh[0][0] == fresh[-1][0]
+        one_priority = not fresh or fresh[0].negated_rank == fresh[-1].negated_rank
         if one_priority and not retries:
-            turns: Iterable[QueueKey] = [turn for turn in fresh if _is_in(share, state.workloads[turn[-1]])]
+            queue: Iterable[QueueKey] = [key for key in fresh if _is_in(share, state.workloads[key.name])]
         elif share.index == 0:
-            turns = heapq.merge(
+            queue = heapq.merge(
                 fresh, *(_while_due(state.backlog.unschedulable[s][:reach], s, retries) for s in retries)
             )
         else:
-            turns = ()
+            queue = ()
         with state.speculation():
             _assume(state, sent)
             grant(state, plan, now, share)
-            for turn in turns:
-                workload = state.workloads[turn[-1]]
+            for key in queue:
+                workload = state.workloads[key.name]
                 if workload.node or why_back_off(state, workload, now):
                     continue
                 if workload.state == "unschedulable" and not state.pipeline.fitting(shape_of(workload)).any():
@@ -143,43 +147,42 @@ class Scheduler:
         return explanation if explanation.winner else None
 
     def _due_shapes(self) -> set[Shape]:
-        state, misfits, due = self._state, {}, set()
+        """The shapes of the unschedulable workloads that fit now. Only nodes that changed are tried again."""
+        state, misfits, due, generation = self._state, {}, set(), self._state.generation()
         for shape in state.backlog.unschedulable:
             known = self._misfits.get(shape)
-            if known and known.easings == state.easings:
+            if known and known.generation == generation:
                 misfits[shape] = known
                 continue
             pipeline, nodes = state.pipeline, state.columns
             context = pipeline, pipeline.filter_context(shape)
-            since = known.clock if known and known.context == context else -1
-            if pipeline.fitting(shape, np.flatnonzero(nodes.changed > since)).any():
+            since = known.rows_generation if known and known.context == context else -1
+            if pipeline.fitting(shape, np.flatnonzero(nodes.row_generations > since)).any():
                 due.add(shape)
             else:
-                misfits[shape] = _Misfit(state.easings, nodes.clock, context)
+                misfits[shape] = _Misfit(generation, nodes.generation, context)
         self._misfits = misfits
         return due
 
     def _outdated_reasons(self) -> Iterator[Park]:
         """Once nodes have changed, say anew why a workload waits if other filters now stop it."""
         state = self._state
-        if self._reasons_checked == state.refits:
+        if self._reasons_checked == state.generation("nodes", "policy"):
             return
         outdated = False
-        for shape, turns in sorted(
-            state.backlog.unschedulable.items(), key=lambda unschedulable: unschedulable[1][0]
-        ):
+        for shape, queue in sorted(state.backlog.unschedulable.items(), key=lambda entry: entry[1][0]):
             explanation = decide(state.pipeline, "", shape)
             if explanation.winner:
                 continue
             current = _stoppers(explanation)
-            for *_, arrival, name in turns:
+            for *_, arrival, name in queue:
                 if name not in state.explanations or _stoppers(state.explanations[name]) != current:
                     outdated = True
                     yield Park(
                         workload=name, arrival=arrival, explanation=replace(explanation, workload=name)
                     )
         if not outdated:
-            self._reasons_checked = state.refits
+            self._reasons_checked = state.generation("nodes", "policy")
 
 
 def can_be_followed(plan: Plan) -> bool:
@@ -190,7 +193,7 @@ def can_be_followed(plan: Plan) -> bool:
 def overtakes(plan: Plan, state: State, now: datetime) -> bool:
     """Whether a workload that is not in the plan now waits with a higher rank than one that is."""
     named = {action.workload for action in plan.actions if isinstance(action, Place | Park)}
-    other = next((state.workloads[turn[-1]] for turn in _ready(state, now) if turn[-1] not in named), None)
+    other = next((state.workloads[key.name] for key in _ready(state, now) if key.name not in named), None)
     planned = filter(None, map(state.workloads.get, named))
     return other is not None and any(rank_of(workload) < rank_of(other) for workload in planned)
 
@@ -200,29 +203,31 @@ def _is_in(share: Share, workload: WorkloadRecord) -> bool:
 
 
 def _ready(state: State, now: datetime) -> Iterator[QueueKey]:
-    for turn in state.backlog.pending:
-        workload = state.workloads[turn[-1]]
+    for key in state.backlog.pending:
+        workload = state.workloads[key.name]
         backs_off = (workload.not_before or now) > now or why_back_off(state, workload, now)
         if not (backs_off or awaits_predecessor(state, workload)):
-            yield turn
+            yield key
 
 
 def _assume(state: State, sent: Sequence[Action]) -> None:
-    """Checking them again would cost as much as it does the ledger."""
+    """Count the placements that are on their way to the ledger. They have passed the filters already."""
     for place in sent:
         if isinstance(place, Place) and place.node in state.nodes:
             workload = state.workloads.get(place.workload)
             if workload and workload.arrival == place.arrival and workload.node is None:
-                with without_reservation(state, workload):
-                    record = placed_on(state, workload, place.node)
-                state.put("workloads", workload.name, record)
+                simulate_placement(state, workload, partial(_decided, place))
 
 
-def _while_due(turns: list[QueueKey], shape: Shape, due: set[Shape]) -> Iterator[QueueKey]:
-    for turn in turns:
+def _decided(place: Place, _: Shape) -> str:
+    return place.node
+
+
+def _while_due(queue: list[QueueKey], shape: Shape, due: set[Shape]) -> Iterator[QueueKey]:
+    for key in queue:
         if shape not in due:
             return
-        yield turn
+        yield key
 
 
 def _stoppers(explanation: Explanation) -> list[str]:

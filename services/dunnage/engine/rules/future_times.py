@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts
 from dunnage.engine.rules.fleet import LONGEST_SYNC, restate
+from dunnage.engine.rules.holds import all_holds, shown_name
 from dunnage.engine.rules.identity import CLOCK_TOLERANCE
 from dunnage.engine.rules.rejections import BACK_OFF, wait_after
 from dunnage.engine.rules.surveys import longest_delay
@@ -33,6 +34,7 @@ def rewind(state: State, now: datetime) -> Facts:
         yield from restate(state, replace(state.status, syncs=syncs), "a sync's deadline was out of reach")
     for table, size, records in (
         ("workloads", 1, _workloads(state, now)),
+        ("reservations", 1, _holds(state, now)),
         ("nodes", 1, _nodes(state, now)),
         ("pools", 1, _pools(state, now)),
         ("moves", 1, _begun(state.moves, now, "planned_at", "left_at", "finished_at")),
@@ -73,11 +75,14 @@ def _workloads(state: State, now: datetime) -> Iterator[tuple[str, Any]]:
     for name, record in state.workloads.items():
         if record.state != "running" or record.move:
             rewound = _capped(record, now, wait_after(len(BACK_OFF)), "not_before")
-            taken = state.explanations[name].at if record.hold and name in state.explanations else None
-            if record.hold and taken and record.hold.until > taken > now + CLOCK_TOLERANCE:
-                hold = replace(record.hold, until=now + (record.hold.until - taken))
-                rewound = replace(rewound, hold=hold)
             yield name, _capped(rewound, now, _AT_ONCE, "arrived_at")
+
+
+def _holds(state: State, now: datetime) -> Iterator[tuple[str, Any]]:
+    for hold in all_holds(state):
+        decision = state.explanations.get(shown_name(hold))
+        if hold.until and decision and decision.at and hold.until > decision.at > now + CLOCK_TOLERANCE:
+            yield hold.key, replace(hold, until=now + (hold.until - decision.at))
 
 
 def _nodes(state: State, now: datetime) -> Iterator[tuple[str, Any]]:

@@ -2,15 +2,17 @@
 
 from msgspec.structs import replace
 
-from dunnage.engine.model.amounts import charge, largest, limits, occupied
+from dunnage.engine.model.amounts import largest, occupied
 from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules.admission import Applicant, admit
+from dunnage.engine.rules.reservations import changes_for
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadGranted, WorkloadUpdated
 from dunnage_schemas.inbound import GrantConfirmation
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import Grant
 from dunnage_schemas.quantities import NOTHING, Resources
-from dunnage_schemas.records import NodeRecord, WorkloadRecord
+from dunnage_schemas.records import WorkloadRecord
 
 
 def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resources | None, Resources | None]:
@@ -42,16 +44,8 @@ def confirm(state: State, report: GrantConfirmation) -> Facts:
         return
     granted = workload.reserved or NOTHING
     if all(report.reserved.get(name) == granted[name] for name in workload.step.keys() & granted.keys()):
-        changes = Changes(workloads={workload.name: replace(workload, held=None)})
+        changes = changes_for(state, replace(workload, held=None))
         yield WorkloadUpdated(workload=workload.name, changes=changes)
-
-
-def room_to_grow(state: State, workload: WorkloadRecord, node: NodeRecord, resource: str) -> int:
-    """Ballast uses nothing, so others may grow into its room. What runs on a node with a fault is unknown."""
-    account = state.accounts.of(node.name)
-    ballast = 0 if workload.ballast else account.ballast.get(resource, 0)
-    unreserved = limits(node).get(resource, 0) - account.reserved.get(resource, 0) + ballast
-    return 0 if node.fault else max(0, unreserved)
 
 
 def grant(state: State, proposal: Grant) -> Facts:
@@ -72,10 +66,7 @@ def grant(state: State, proposal: Grant) -> Facts:
     record = replace(
         workload, reserved=proposal.reserved, held=largest(occupied(workload), proposal.reserved)
     )
-    before = charge(workload)
-    for name, amount in charge(record).items():
-        if amount - before[name] > room_to_grow(state, workload, node, name):
-            raise Refused(f"{node.name} is short of {name}")
+    admit(state, Applicant("grant", record), node.name).require()
     if proposal.reserved != workload.reserved:
         changes = Changes(workloads={workload.name: record})
         yield WorkloadGranted(

@@ -1,8 +1,7 @@
 """Holds: room kept for a short time on the node that another scheduler was advised to take.
 
-A hold is a workload record in the state `expected`. Where the workload is new it is the workload's own
-record, which the first report on a node turns into a running one. Where the workload is on a node already it
-is a second record, which goes once the first has changed places.
+A new or waiting workload is `expected` while it has a hold, and its first report on a node consumes that.
+A workload that has a node already gets a second hold, which ends once the workload has changed places.
 """
 
 from collections.abc import Iterator
@@ -13,21 +12,33 @@ from msgspec.structs import asdict, replace
 
 from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.model.shape import Shape, shape_of
-from dunnage.engine.rules import Facts, Refused, placements
+from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules.admission import Applicant, admit
+from dunnage.engine.rules.reservations import departed, destination_of, reserve, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, HoldReleased, HoldTaken, OfferAnswered
 from dunnage_schemas.proposals import Advise, Claim, TakeHold
-from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import Hold, WorkloadRecord
+from dunnage_schemas.quantities import NOTHING, Resources
+from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.reservations import Origin, Reservation
 
 
 def second_name(workload: str) -> str:
+    """The name under which a second hold is shown, and its explanation is stored."""
     return f"{workload}/hold"
 
 
-def hold_of(state: State, workload: str) -> WorkloadRecord | None:
-    records = (state.workloads.get(name) for name in (workload, second_name(workload)))
-    return next((record for record in records if record and record.hold), None)
+def shown_name(hold: Reservation) -> str:
+    return second_name(hold.name) if hold.origin else hold.name
+
+
+def hold_of(state: State, workload: str) -> Reservation | None:
+    return state.reservation("hold", workload) or state.reservation("second-hold", workload)
+
+
+def all_holds(state: State) -> list[Reservation]:
+    keys = (*state.reservations_by_purpose.of("hold"), *state.reservations_by_purpose.of("second-hold"))
+    return sorted((state.reservations[key] for key in keys), key=shown_name)
 
 
 @contextmanager
@@ -35,101 +46,95 @@ def considered(state: State, claim: Claim, now: datetime) -> Iterator[Shape]:
     """For a moment, take the workload and its hold away, and count its fellows as members of its group."""
     workload = claim.workload
     with state.speculation():
-        for name in (workload.name, second_name(workload.name)):
-            state.put("workloads", name, None)
+        state.put("workloads", workload.name, None)
+        for key in sorted(state.reservations_by_taker.of(workload.name)):
+            state.put("reservations", key, None)
         for name in claim.fellows if workload.group else ():
             if (fellow := state.workloads.get(name)) and fellow.group != workload.group:
                 state.put("workloads", name, replace(fellow, group=workload.group))
+            for key in sorted(state.reservations_by_taker.of(name)):
+                state.put("reservations", key, replace(state.reservations[key], group=workload.group))
         yield shape_of(_record(state, claim, now))._replace(source=claim.source)
 
 
 def _record(state: State, claim: Claim, now: datetime) -> WorkloadRecord:
-    return WorkloadRecord(
-        **asdict(claim.workload), state="pending", arrival=state.revision + 1, arrived_at=now
-    )
+    fields = asdict(replace(claim.workload, node=None, devices={}))
+    return WorkloadRecord(**fields, state="expected", arrival=state.revision + 1, arrived_at=now)
 
 
 def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
     """Hold a node, in place of any that is held for the same workload."""
     claim, node, name = proposal.claim, proposal.node, proposal.claim.workload.name
+    record, until = _record(state, claim, now), now + proposal.duration
     try:
-        pipeline = state.pipeline_named(claim.workload.pipeline)
+        with considered(state, claim, now):
+            admit(state, Applicant("hold", record, source=claim.source), node).require()
     except UnknownStep as error:
         raise Refused(str(error)) from None
-    with considered(state, claim, now) as shape:
-        if refusal := pipeline.refusal(shape, node):
-            raise Refused(refusal)
-    record, hold = _record(state, claim, now), Hold(until=now + proposal.duration)
-    own, earlier = state.workloads.get(name), hold_of(state, name)
-    if own and not own.hold and (own.node or own.move):
-        record = replace(record, name=second_name(name))
-        hold = replace(hold, beside=name, source=own.node, requests=own.requests)
-        if own.node == node:
-            growth = {one: max(0, size - own.requests.get(one, 0)) for one, size in record.requests.items()}
-            record = replace(record, requests=Resources(growth), group=None)
-    elif own and own.seen:
-        # It waits again if the hold runs out, and must then have the constraints that were reported.
-        record = replace(own, requests=record.requests)
-    if earlier and earlier.name != record.name:
-        yield release(earlier, "the workload was asked about again")
-    with state.speculation():
-        state.put("workloads", record.name, None)
-        record = replace(placements.placed_on(state, record, node), state="expected", hold=hold)
-    yield HoldTaken(
-        workload=name,
-        node=node,
-        until=hold.until,
-        explanation=replace(proposal.explanation, workload=record.name, revision=state.revision + 1, at=now),
-        changes=Changes(workloads={record.name: record}),
+    own, changes = state.workloads.get(name), Changes(workloads={}, reservations={})
+    if (own and (own.node or own.move)) or departed(state, name):
+        origin = Origin(node=own.node if own else None, requests=own.requests if own else NOTHING)
+        hold = reserve(record, "second-hold", node, until=until, origin=origin)
+        if origin.node == node:
+            growth = {key: max(0, size - origin.requests.get(key, 0)) for key, size in hold.requests.items()}
+            hold = replace(hold, requests=Resources(growth), group=None)
+    else:
+        if own and own.seen:
+            # It waits again if the hold runs out, and must then have the constraints that were reported.
+            record = replace(own, requests=record.requests, state="expected", reason=None, not_before=None)
+        changes.workloads[name], hold = record, reserve(record, "hold", node, until=until)
+    if (earlier := hold_of(state, name)) and earlier.key != hold.key:
+        yield release(state, earlier, "the workload was asked about again")
+    changes.reservations[hold.key] = with_devices(state, hold)
+    explanation = replace(
+        proposal.explanation, workload=shown_name(hold), revision=state.revision + 1, at=now
     )
+    yield HoldTaken(workload=name, node=node, until=until, explanation=explanation, changes=changes)
 
 
 def advise(state: State, proposal: Advise, now: datetime) -> Facts:
     """Log an answer that holds nothing. It is kept for `explain`, unless a hold has that place."""
     name = proposal.explanation.workload
     if proposal.release and (earlier := hold_of(state, name)):
-        yield release(earlier, "the workload was asked about again")
+        yield release(state, earlier, "the workload was asked about again")
     key = second_name(name) if name in state.workloads else name
+    taken = key in state.workloads or state.reservation("second-hold", name)
     decision = replace(proposal.explanation, revision=state.revision + 1, at=now)
     yield OfferAnswered(
         workload=name,
         proposed=proposal.proposed,
         decision=decision,
-        changes=Changes(explanations={} if key in state.workloads else {key: decision}),
+        changes=Changes(explanations={} if taken else {key: decision}),
     )
 
 
-def release(record: WorkloadRecord, reason: str) -> HoldReleased:
+def release(state: State, hold: Reservation, reason: str) -> HoldReleased:
     """A workload that the platform has reported goes on waiting. Any other was known only by its hold."""
-    assert record.hold is not None
-    assert record.node is not None
-    waiting = replace(record, state="pending", node=None, devices={}, hold=None, reason=reason)
-    changes = Changes(
-        workloads={record.name: waiting if record.seen else None}, explanations={record.name: None}
-    )
-    return HoldReleased(
-        workload=record.hold.beside or record.name, node=record.node, reason=reason, changes=changes
-    )
+    assert hold.node is not None
+    changes = Changes(reservations={hold.key: None}, explanations={shown_name(hold): None})
+    if not hold.origin:
+        record = state.workloads[hold.name]
+        waiting = replace(record, state="pending", reason=reason) if record.seen else None
+        changes = replace(changes, workloads={hold.name: waiting})
+    return HoldReleased(workload=hold.name, node=hold.node, reason=reason, changes=changes)
 
 
 def review(state: State, now: datetime) -> Facts:
     """Release the holds that have served their purpose, or run out."""
-    for record in [state.workloads[name] for name in sorted(state.flagged.of("expected"))]:
-        hold = record.hold
-        assert hold is not None
-        own = state.workloads.get(hold.beside) if hold.beside else None
-        if record.node not in state.nodes:
-            yield release(record, f"the node {record.node} was removed")
-        elif hold.beside and own is None:
-            yield release(record, "the workload was removed")
-        elif own and (own.node != hold.source or (own.node == record.node and own.requests != hold.requests)):
-            fact = release(record, f"the workload was seen on {own.node or 'no node'}")
-            if own.node == record.node:
-                fact.changes.explanations[own.name] = replace(
-                    state.explanations[record.name], workload=own.name
-                )
+    for hold in all_holds(state) if state.reservations else ():
+        origin, own = hold.origin, state.workloads.get(hold.name)
+        if hold.node not in state.nodes:
+            yield release(state, hold, f"the node {hold.node} was removed")
+        elif own is None:
+            yield release(state, hold, "the workload was removed")
+        elif origin and (
+            own.node != origin.node or (own.node == hold.node and own.requests != origin.requests)
+        ):
+            fact = release(state, hold, f"the workload was seen on {own.node or 'no node'}")
+            if own.node == hold.node and (decision := state.explanations.get(shown_name(hold))):
+                fact.changes.explanations[own.name] = replace(decision, workload=own.name)
             yield fact
-        elif own and own.target == record.node:
-            yield release(record, f"the move {own.move} has reserved the room")
-        elif hold.until <= now and not (own and own.migrating):
-            yield release(record, "the workload was not seen there in time")
+        elif destination_of(state, own.name) == hold.node:
+            yield release(state, hold, f"the move {own.move} has reserved the room")
+        elif hold.until and hold.until <= now and not (origin and own.migrating):
+            yield release(state, hold, "the workload was not seen there in time")

@@ -14,7 +14,7 @@ from dunnage.engine.rules import Facts
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.model import Node, Pool, Workload
-from dunnage_schemas.records import Tombstone, WorkloadRecord
+from dunnage_schemas.records import Tombstone
 
 STALE = "a later version is stored, or was removed"
 # A time that is further ahead than this came from a wrong clock.
@@ -41,11 +41,11 @@ def is_older(report: Identity, record: Identity) -> bool:
     return report.version is not None and record.version is not None and report.version < record.version
 
 
-def was_created_before(report: Workload, record: WorkloadRecord, now: datetime) -> bool:
+def was_created_before(report: Workload, record: Workload, seen_at: datetime) -> bool:
     """A record that claims to have been created after it was first seen has no age to compare."""
     if report.created_at is None or record.created_at is None:
         return False
-    return report.created_at < record.created_at <= min(record.arrived_at, now) + CLOCK_TOLERANCE
+    return report.created_at < record.created_at <= seen_at + CLOCK_TOLERANCE
 
 
 def is_stale(state: State, kind: str, report: Identity, record: Identity | None) -> bool:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules import (
     Facts,
     Refused,
+    atomic_plans,
     brakes,
     fleet,
     fleet_limits,
@@ -231,6 +232,8 @@ def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Fact
             return grants.grant(state, proposal)
         case proposals.PlanMove():
             return moves.plan(state, proposal, now)
+        case proposals.AtomicPlan():
+            return atomic_plans.commit(state, proposal, now)
         case proposals.StartMove():
             return moves.start(state, proposal.id, now)
         case proposals.SetRatios():

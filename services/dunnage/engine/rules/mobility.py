@@ -1,13 +1,12 @@
 """Whether a workload may move, and where to. The ledger and the planners ask the same questions."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import numpy as np
-from msgspec.structs import replace
 
-from dunnage.engine.model.amounts import charge, discounted, largest
-from dunnage.engine.model.shape import Shape, shape_of
+from dunnage.engine.model.amounts import charge, discounted, largest, planned_in
+from dunnage.engine.model.shape import Shape
+from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.availability import (
     beside_itself,
     can_start_first,
@@ -15,9 +14,11 @@ from dunnage.engine.rules.availability import (
     why_service_waits,
     worse_spread,
 )
+from dunnage.engine.rules.reservations import ended, without_workload
 from dunnage.engine.scoring.columns import Mask, Rows
 from dunnage.engine.scoring.steps.weighers import above_watermark
 from dunnage.engine.state import State
+from dunnage_schemas.facts import Changes
 from dunnage_schemas.quantities import NOTHING
 from dunnage_schemas.records import Move, WorkloadRecord
 
@@ -33,12 +34,7 @@ CANCELLED_BY_OPERATOR = "an operator cancelled it"
 
 def in_order(moves: Iterable[Move]) -> list[Move]:
     """Oldest first."""
-    return sorted(moves, key=planned_in)
-
-
-def planned_in(move: Move) -> int:
-    """The revision that planned a move."""
-    return int(move.id[1:])
+    return sorted(moves, key=lambda move: planned_in(move.id))
 
 
 def history(state: State, workload: str) -> list[Move]:
@@ -62,30 +58,6 @@ def why_pinned(workload: WorkloadRecord) -> str | None:
     return f"it is not migratable: {why}" if why else "it is not migratable"
 
 
-def over_budget(state: State, workload: WorkloadRecord, to: str | None = None) -> str | None:
-    """Which part of the disruption budget one more move would exceed, if any."""
-    budget, active = state.policy.moves, state.active_moves()
-    if len(active) >= budget.per_fleet:
-        return f"the fleet's budget of {budget.per_fleet} moves at once is used"
-    for node in filter(None, (workload.node, to)):
-        if sum(node in (move.source, move.to) for move in active) >= budget.per_node:
-            return f"the budget of {budget.per_node} moves at once on {node} is used"
-    if group := workload.group:
-        groups = (state.workloads[move.holder].group for move in active)
-        if sum(other is not None and other.name == group.name for other in groups) >= budget.per_group:
-            return f"the budget of {budget.per_group} moves at once in the group {group.name} is used"
-    return f"another replica of {workload.service} is moving" if service_is_moving(state, workload) else None
-
-
-def service_is_moving(state: State, workload: WorkloadRecord) -> bool:
-    """A service's replicas move one at a time, and a move that failed counts until it is undone."""
-    if workload.service is None:
-        return False
-    moving = (*(move.holder for move in state.active_moves()), *state.flagged.of("detached"))
-    others = (state.workloads[name] for name in moving)
-    return any(other.service == workload.service and (other.move or not other.ending) for other in others)
-
-
 def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:
     """Whether a move to this node would start the workload's successor before it ends the workload."""
     return can_start_first(workload) and to in state.nodes and _may_overlap(state, workload, to)
@@ -94,8 +66,7 @@ def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:
 def _may_overlap(state: State, workload: WorkloadRecord, to: str) -> bool:
     """Whether its successor could run on a node while the workload still runs on its own."""
     with state.speculation():
-        if workload.target:
-            state.put("workloads", workload.name, replace(workload, target=None, target_devices={}))
+        state.change(Changes(reservations=ended(state, workload.name)))
         allowed = beside_itself(state, workload, _row_of(state, to))
         return allowed is None or bool(allowed[0])
 
@@ -111,18 +82,6 @@ def _row_of(state: State, node: str) -> Rows:
     return np.array([state.columns.row_of[node]])
 
 
-@contextmanager
-def without_workload(state: State, workload: WorkloadRecord) -> Iterator[Shape]:
-    """Take a workload off its nodes for a moment, so that it does not stand in its own way.
-
-    One that is running already has nothing to gain from a node that is not ready.
-    """
-    with state.speculation():
-        state.put("workloads", workload.name, None)
-        shape = shape_of(workload)
-        yield shape._replace(tolerates_unready=False) if workload.state == "running" else shape
-
-
 def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | None:
     """The rows that the workload, at the size that it wishes, would take above their watermark."""
     wished = NOTHING if workload.ballast else charge(workload)
@@ -131,17 +90,19 @@ def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | 
     return above_watermark(state.columns, Shape(wished), rows)
 
 
-def why_unfit(state: State, workload: WorkloadRecord, to: str, *, soft: bool) -> str | None:
+def why_unfit(
+    state: State, workload: WorkloadRecord, to: str, *, soft: bool, cause: str | None = None
+) -> str | None:
     """Why a node cannot be a workload's destination, if it cannot.
 
-    With `soft`, its watermark and the spread of the workload's service count.
+    With `soft`, its watermark and the spread of the workload's service count. With the `cause` of a move that
+    is to begin now, so does the disruption budget.
     """
     if to == workload.node:
         return f"it is already on {to}"
-    with without_workload(state, workload) as shape:
-        if refusal := state.pipeline.refusal(shape, to):
-            return refusal
-        above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
+    if refusal := admit(state, Applicant("move", workload, cause), to).refusal:
+        return refusal
+    above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
     if workload.overlaps and not _may_overlap(state, workload, to):
         return f"its successor could not run on {to} while it still runs"
     if above is not None and above[0]:
@@ -157,18 +118,18 @@ def spreads_worse(state: State, workload: WorkloadRecord, source: str, to: str) 
         workload.service or workload.spread or workload.peer_affinity or workload.group
     ):
         return False
-    with without_workload(state, workload):
+    with without_workload(state, workload.name):
         worse = worse_spread(state, workload, source, _row_of(state, to))
     return worse is not None and bool(worse[0])
 
 
 def why_cancel(
-    state: State, workload: WorkloadRecord, to: str, cause: str, *, soft: bool = False
+    state: State, workload: WorkloadRecord, to: str, cause: str, *, new: bool = False
 ) -> str | None:
     """Why a move that has disturbed nothing yet does not hold, if so.
 
-    The watermark and spread count only with `soft`. They are no reason to cancel, since the platform may
-    have begun.
+    The disruption budget, the watermark and spread count only for a `new` move. They are no reason to cancel
+    one, since the platform may have begun.
     """
     if state.status.paused:
         return "the fleet was paused"
@@ -182,23 +143,6 @@ def why_cancel(
     )
     if first and not can_start_first(workload):
         return "its successor can no longer start first"
-    return why_wait(state, workload, cause, starts_first=first) or why_unfit(state, workload, to, soft=soft)
-
-
-def fits_reservation(state: State, workload: WorkloadRecord) -> bool:
-    """Whether a waiting successor can have the room that a move reserved for it."""
-    if workload.target is None:
-        return False
-    with without_workload(state, workload) as shape:
-        return state.pipeline.refusal(shape, workload.target) is None
-
-
-def awaits_predecessor(state: State, workload: WorkloadRecord) -> bool:
-    """Whether all that keeps a successor from its room is the workload that is shutting down for it."""
-    if workload.target is None or workload.move is None:
-        return False
-    predecessor = state.workloads.get(state.moves[workload.move].workload)
-    if predecessor is None or not predecessor.ending or fits_reservation(state, workload):
-        return False
-    with without_workload(state, predecessor):
-        return fits_reservation(state, workload)
+    if waiting := why_wait(state, workload, cause, starts_first=first):
+        return waiting
+    return why_unfit(state, workload, to, soft=new and cause not in URGENT, cause=cause if new else None)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dunnage.engine.rules.mobility import history, in_order, planned_in
+from dunnage.engine.model.amounts import planned_in
+from dunnage.engine.rules.mobility import history, in_order
 from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
@@ -46,14 +47,14 @@ def back_off(state: State, workload: WorkloadRecord, *, urgent: bool) -> BackOff
     source = state.nodes.get(workload.node or "")
     forgiven = source.drain.retries_after if source and source.drain else 0
     past = history(state, workload.name)
-    failures = [move for move in _failed_in_a_row(past) if planned_in(move) > forgiven]
+    failures = [move for move in _failed_in_a_row(past) if planned_in(move.id) > forgiven]
     if not failures or (last := failures[-1]).finished_at is None:
         return None
     departures = _moves_from(state, last.source)
     # A neighbour that has found a new way out ends the wait.
     if _reached_after(departures, last) - {move.to for move in past}:
         return None
-    sharers = {move.holder for move in _failed_in_a_row(departures) if planned_in(move) > forgiven}
+    sharers = {move.holder for move in _failed_in_a_row(departures) if planned_in(move.id) > forgiven}
     allowed = min(_TRIES, ceil(_TRIES_PER_NODE / max(len(sharers), 1))) if urgent else 1
     rounds, tries, refused = 0, 0, set()
     for move in failures:
@@ -93,8 +94,8 @@ def _reached_after(moves: Iterable[Move], failure: Move) -> set[str]:
     for move in moves:
         if move.state == "succeeded":
             first.setdefault(move.to, move)
-    moment = failure.finished_at, planned_in(failure)
-    return {to for to, move in first.items() if (move.finished_at, planned_in(move)) > moment}
+    moment = failure.finished_at, planned_in(failure.id)
+    return {to for to, move in first.items() if (move.finished_at, planned_in(move.id)) > moment}
 
 
 class Lessons:

@@ -5,29 +5,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dunnage.engine.model.amounts import charge
+from dunnage.engine.model.shape import Shape
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.rules.device_assignment import with_devices
+from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.mobility import (
     CANCELLED_BY_OPERATOR,
     SOURCE,
-    URGENT,
     history,
-    over_budget,
     why_cancel,
     why_cannot_move,
-    without_workload,
     would_start_first,
 )
 from dunnage.engine.rules.move_failures import Lessons, narrowed
+from dunnage.engine.rules.reservations import changes_for, ended, reserve, with_devices
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
-from dunnage.engine.usage.devices import assign
+from dunnage_schemas.base import Devices
 from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MovePrepared, MoveStarted
 from dunnage_schemas.inbound import CancelRequest, MoveFinish, MovePreparation, MoveRequest
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import PlanMove
-from dunnage_schemas.records import Move, Outcome, WorkloadRecord
+from dunnage_schemas.records import Explanation, Move, Outcome, WorkloadRecord
 
 # For each workload.
 MOVES_KEPT = 50
@@ -48,16 +46,19 @@ def _movable(state: State, name: str) -> WorkloadRecord:
 
 
 def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
-    """Reserve the destination. An operator's own move uses the budget, but is not held back by it."""
-    workload, to = _movable(state, proposal.workload), proposal.to
+    workload = _movable(state, proposal.workload)
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
-    held_back = None if proposal.cause == "operator" else over_budget(state, workload, to)
-    if obstacle := held_back or why_cancel(
-        state, workload, to, proposal.cause, soft=proposal.cause not in URGENT
-    ):
+    if obstacle := why_cancel(state, workload, proposal.to, proposal.cause, new=True):
         raise Refused(obstacle)
-    devices = assign(state.nodes[to], state.accounts.of(to), charge(workload), {})
+    yield planned(state, proposal, now, {})
+
+
+def planned(state: State, proposal: PlanMove, now: datetime, devices: Devices) -> MovePlanned:
+    """The fact that reserves an admitted move's destination. Devices are chosen unless they are given."""
+    workload, to = state.workloads[proposal.workload], proposal.to
+    destination = with_devices(state, reserve(workload, "move", to, devices=devices))
+    devices = destination.devices
     revision = state.revision + 1
     move = Move(
         id=f"m{revision}",
@@ -74,14 +75,23 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         awaits_ready=bool(workload.lineage and workload.ready),
         explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
     )
-    record = replace(workload, move=move.id, target=to, target_devices=devices)
     forgotten: dict[str, Move | None] = {
-        one.id: None for one in history(state, workload.name)[: 1 - MOVES_KEPT]
+        old.id: None for old in history(state, workload.name)[: 1 - MOVES_KEPT]
     }
-    changes = Changes(moves=forgotten | {move.id: move}, workloads={workload.name: record})
-    yield MovePlanned(
+    changes = Changes(
+        moves=forgotten | {move.id: move},
+        workloads={workload.name: replace(workload, move=move.id)},
+        reservations=ended(state, workload.name) | {destination.key: destination},
+    )
+    return MovePlanned(
         **head(move), uid=workload.uid, devices=devices, starts_first=move.starts_first, changes=changes
     )
+
+
+def simulate_move(state: State, move: PlanMove) -> None:
+    """Show an admitted move as if it were over. `state` must be in a speculation."""
+    workload = replace(state.workloads[move.workload], node=move.to, devices={})
+    state.put("workloads", workload.name, with_devices(state, workload))
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
@@ -90,13 +100,15 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     to, explanation = asked.to, None
     if to is None:
         founded, hints = Lessons(state).of(workload)
-        with without_workload(state, workload) as shape:
+
+        def search(shape: Shape) -> Explanation:
             source = {SOURCE: state.columns.named([workload.node])}
             shunned = narrowed(state.pipeline.fitting(shape), source, founded | hints)
-            explanation = decide(state.pipeline, workload.name, shape, shunned=shunned)
-        if explanation.winner is None:
-            raise Refused(f"it has no destination: {explanation.reason}")
-        to = explanation.winner.node
+            return decide(state.pipeline, workload.name, shape, shunned=shunned)
+
+        to, refusal, explanation = admit(state, Applicant("move", workload), search)
+        if to is None:
+            raise Refused(f"it has no destination: {refusal}")
     proposal = PlanMove(
         workload=workload.name,
         source=workload.node,
@@ -128,6 +140,8 @@ def prepare(state: State, report: MovePreparation, now: datetime) -> Facts:
     """Store a move's first bookmark. Until it has one it has disturbed nothing, so it can still lapse."""
     move = state.moves.get(report.id)
     if move is None or move.state != "running" or move.bookmark is not None:
+        return
+    if move.holder not in state.workloads:
         return
     if obstacle := why_cancel(state, state.workloads[move.holder], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
@@ -162,10 +176,10 @@ def finish(state: State, report: MoveFinish, now: datetime) -> Facts:
     move = state.moves.get(report.id)
     if move is None:
         return
-    workload = state.workloads[move.holder]
+    workload = state.workloads.get(move.holder)
     if move.finished_at is None:
         yield from end(state, move, report.outcome, report.reason, now)
-    elif (move.state, report.outcome, workload.node) == ("cancelled", "succeeded", move.source):
+    elif workload and (move.state, report.outcome, workload.node) == ("cancelled", "succeeded", move.source):
         if move.heir:
             return
         # The platform had begun before it heard of the cancellation, and it knows where the workload is.
@@ -175,24 +189,24 @@ def finish(state: State, report: MoveFinish, now: datetime) -> Facts:
 
 
 def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: datetime) -> Facts:
-    workload = state.workloads[move.holder]
-    record = replace(workload, move=None, target=None, target_devices={})
-    ended = replace(move, state=outcome, detail=detail, finished_at=now, explanation=None)
-    changes = Changes(moves={move.id: ended}, workloads={workload.name: record})
-    if workload.state == "departed":
-        gone: dict[str, Move | None] = dict.fromkeys(sorted(state.moves_by_workload.of(workload.name)))
-        changes = Changes(moves=gone, workloads={workload.name: None})
+    finished = replace(move, state=outcome, detail=detail, finished_at=now, explanation=None)
+    changes = Changes(moves={move.id: finished}, workloads={}, reservations=ended(state, move.holder))
+    if (workload := state.workloads.get(move.holder)) is None:
+        # The workload has departed, and its history goes with the last trace of it.
+        changes.moves.update(dict.fromkeys(sorted(state.moves_by_workload.of(move.holder))))
     elif move.successor:
+        changes = changes_for(state, replace(workload, move=None), moves=changes.moves)
         if outcome != "succeeded" and move.workload in state.workloads:
-            changes.moves.update(bequeathed(state, ended, move.workload))
+            changes.moves.update(bequeathed(state, finished, move.workload))
     elif outcome == "succeeded":
-        devices = workload.target_devices or move.devices
-        record = replace(record, state="running", node=move.to, devices=devices, migrating=False)
+        destination = state.reservation("move", workload.name)
+        devices = (destination and destination.devices) or move.devices
+        record = replace(workload, move=None, state="running", node=move.to, devices=devices, migrating=False)
         changes.workloads[workload.name] = with_devices(state, record)
         changes = replace(changes, explanations={workload.name: move.explanation})
     else:
-        changes.workloads[workload.name] = replace(record, migrating=bool(record.detached_for))
-    yield MoveFinished(**head(ended), outcome=outcome, detail=detail, changes=changes)
+        changes.workloads[workload.name] = replace(workload, move=None, migrating=bool(workload.detached_for))
+    yield MoveFinished(**head(finished), outcome=outcome, detail=detail, changes=changes)
 
 
 def bequeathed(state: State, move: Move, heir: str) -> dict[str, Move | None]:

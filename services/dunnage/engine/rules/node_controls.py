@@ -4,8 +4,8 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from dunnage.engine.model.amounts import planned_in
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.rules.mobility import planned_in
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeReopened
 from dunnage_schemas.proposals import Close, Reopen, SetMarks
@@ -32,7 +32,7 @@ def drain(state: State, name: str) -> Facts:
     """Draining a node again ends the waits of the workloads whose moves have failed."""
     node = _known(state, name)
     moves = (state.moves[move_id] for move_id in state.moves_by_node.of(name))
-    failed = (planned_in(move) for move in moves if move.source == name and move.state == "failed")
+    failed = (planned_in(move.id) for move in moves if move.source == name and move.state == "failed")
     order = Drain(by="operator", reason="an operator drains it", retries_after=max(failed, default=0))
     if not node.removing and node.drain != order:
         yield _closed(node, order)
@@ -50,8 +50,8 @@ def close(state: State, proposal: Close) -> Facts:
         raise Refused("the fleet is paused")
     if state.braked:
         raise Refused(f"removals are held: {state.braked}")
-    if node.drain or node.keep or state.accounts.of(node.name).incoming:
-        raise Refused("the node is already closed, is to be kept, or is a move's destination")
+    if node.drain or node.keep or state.accounts.of(node.name).reservations:
+        raise Refused("the node is already closed, is to be kept, or has room reserved")
     yield _closed(node, proposal.drain)
 
 

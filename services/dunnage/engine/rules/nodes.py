@@ -5,7 +5,6 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, moves, placements, pools, ratios, surveys
-from dunnage.engine.rules.device_assignment import with_devices
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -16,8 +15,9 @@ from dunnage.engine.rules.identity import (
     removes,
     reported_fields,
 )
+from dunnage.engine.rules.reservations import with_devices
 from dunnage.engine.state import State
-from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, WorkloadUpdated
+from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, RecordsKept, WorkloadUpdated
 from dunnage_schemas.model import Node
 from dunnage_schemas.policy import FLEET_GROUP
 from dunnage_schemas.records import NodeRecord
@@ -31,7 +31,7 @@ def observe(state: State, report: Node, now: datetime) -> Facts:
         yield from remove(state, old, now)
         old = None
     if report.devices and (old is None or old.devices != report.devices):
-        yield from _reseat(state, report)
+        yield from _assign_devices(state, report)
     record = surveys.as_matched(state, old, _updated(state, old, report))
     record, changed_pools = pools.register(state, old, record)
     if record != old:
@@ -56,12 +56,16 @@ def _updated(state: State, old: NodeRecord | None, report: Node) -> NodeRecord:
     return replace(old, **fields, overcommit_before=before, overcommit_due=ratios.still_due(old, report))
 
 
-def _reseat(state: State, node: Node) -> Facts:
-    """Give devices to the workloads that were seen on a node before its devices were."""
+def _assign_devices(state: State, node: Node) -> Facts:
+    """Give devices to the workloads and reservations that were on a node before its devices were."""
     for name in sorted(state.accounts.of(node.name).names):
         record = with_devices(state, state.workloads[name], node)
         if record != state.workloads[name]:
             yield WorkloadUpdated(workload=name, changes=Changes(workloads={name: record}))
+    for key in sorted(state.accounts.of(node.name).reservations):
+        reservation = with_devices(state, state.reservations[key], node)
+        if reservation != state.reservations[key]:
+            yield RecordsKept(changes=Changes(reservations={key: reservation}))
 
 
 def remove(state: State, removal: Identity, now: datetime) -> Facts:
@@ -86,4 +90,4 @@ def give_up(state: State, name: str, now: datetime) -> Facts:
         if move.state == "planned" and name in (move.source, move.to):
             yield from moves.end(state, move, "cancelled", f"the node {name} was removed", now)
     for resident in sorted(state.accounts.of(name).names & state.flagged.of("placed")):
-        yield placements.released(state.workloads[resident], f"the node {name} was removed")
+        yield placements.released(state, state.workloads[resident], f"the node {name} was removed")

@@ -1,19 +1,26 @@
 """Giving a workload a node, finding that it has none, and recording a placement that failed."""
 
-from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import charge, occupied
-from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.rules.mobility import awaits_predecessor, fits_reservation, without_workload
+from dunnage.engine.rules.admission import Admission, Applicant, Search, admit
 from dunnage.engine.rules.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
+from dunnage.engine.rules.reservations import (
+    as_expected,
+    changes_for,
+    destination_of,
+    with_devices,
+    without_workload,
+)
 from dunnage.engine.state import State
 from dunnage.engine.usage.devices import assign
+from dunnage_schemas.base import Devices
 from dunnage_schemas.facts import (
     Changes,
+    Fact,
     NodeUpdated,
     WorkloadPlaced,
     WorkloadReleased,
@@ -22,45 +29,67 @@ from dunnage_schemas.facts import (
 from dunnage_schemas.inbound import PlacementFailure, WorkloadRemoval
 from dunnage_schemas.proposals import Park, Place
 from dunnage_schemas.records import Explanation, Rejection, WorkloadRecord
+from dunnage_schemas.reservations import Occupant, Reservation
 
 # A node remembers the rejections of this many owners, each with this much of its reason.
 _MAX_REJECTIONS, _MAX_REASON = 32, 300
 
 
-def placed_on(state: State, workload: WorkloadRecord, node: str) -> WorkloadRecord:
-    """A waiting workload's record once it is placed."""
-    record = state.nodes[node]
+def _placed_on(state: State, workload: WorkloadRecord, node: str, devices: Devices) -> WorkloadRecord:
+    """A waiting workload's record once it is placed. Devices are chosen unless they are given."""
+    if (offer := state.nodes[node]).devices and not devices:
+        with without_workload(state, workload.name):
+            devices = assign(offer, state.accounts.of(node), charge(workload), {})
+    reserved = occupied(workload) if workload.step else None
     return replace(
-        _unreserved(workload),
-        state="placed",
-        node=node,
-        devices=assign(record, state.accounts.of(node), charge(workload), {}) if record.devices else {},
-        reserved=occupied(workload) if workload.step else None,
-        reason=None,
-        not_before=None,
+        workload, state="placed", node=node, devices=devices, reserved=reserved, reason=None, not_before=None
     )
 
 
-def _unreserved(workload: WorkloadRecord) -> WorkloadRecord:
-    return replace(workload, target=None, target_devices={}) if workload.target else workload
+def simulate_placement(state: State, workload: Occupant, search: Search) -> Admission:
+    """Admit a waiting workload or a headroom slot, and charge it to its node in the caller's speculation."""
+    admission = admit(state, Applicant("placement", workload), search)
+    if admission.node is None:
+        return admission
+    if isinstance(workload, Reservation):
+        state.put("reservations", workload.key, with_devices(state, replace(workload, node=admission.node)))
+    else:
+        record = _placed_on(state, workload, admission.node, {})
+        for key in changes_for(state, record).reservations if state.reservations else ():
+            state.put("reservations", key, None)
+        state.put("workloads", record.name, record)
+    return admission
 
 
-def without_reservation(state: State, workload: WorkloadRecord) -> AbstractContextManager[Shape]:
-    """A waiting workload's shape, with any room that is reserved for it free meanwhile."""
-    return without_workload(state, workload) if workload.target else nullcontext(shape_of(workload))
+def fits_reservation(state: State, workload: WorkloadRecord) -> bool:
+    """Whether a waiting successor can have the room that a move reserved for it."""
+    node = destination_of(state, workload.name)
+    return node is not None and admit(state, Applicant("placement", workload), node).node is not None
+
+
+def awaits_predecessor(state: State, workload: WorkloadRecord) -> bool:
+    """Whether all that keeps a successor from its room is the workload that is shutting down for it."""
+    if workload.move is None or destination_of(state, workload.name) is None:
+        return False
+    predecessor = state.workloads.get(state.moves[workload.move].workload)
+    if predecessor is None or not predecessor.ending or fits_reservation(state, workload):
+        return False
+    with without_workload(state, predecessor.name):
+        return fits_reservation(state, workload)
 
 
 def _waiting(state: State, proposal: Place | Park) -> WorkloadRecord:
     workload = state.workloads.get(proposal.workload)
-    if workload is None or workload.arrival != proposal.arrival or workload.state == "departed":
+    if workload is None or workload.arrival != proposal.arrival:
         raise Refused("the workload is gone")
-    if workload.node is not None:
-        raise Refused(f"the workload is already on {workload.node}")
+    if node := as_expected(state, workload).node:
+        raise Refused(f"the workload is already on {node}")
     if workload.foreign:
         raise Refused("another scheduler places the workload")
-    elsewhere = isinstance(proposal, Park) or proposal.node != workload.target
+    reserved = destination_of(state, workload.name)
+    elsewhere = reserved and (isinstance(proposal, Park) or proposal.node != reserved)
     if elsewhere and (fits_reservation(state, workload) or awaits_predecessor(state, workload)):
-        raise Refused(f"room is reserved for the workload on {workload.target}")
+        raise Refused(f"room is reserved for the workload on {reserved}")
     return workload
 
 
@@ -68,11 +97,20 @@ def place(state: State, proposal: Place, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
     if refusal := why_back_off(state, workload, now, proposal.node):
         raise Refused(refusal)
-    with without_reservation(state, workload) as shape:
-        if refusal := state.pipeline.refusal(shape, proposal.node):
-            raise Refused(refusal)
-        record = placed_on(state, workload, proposal.node)
-    yield decided(record, replace(proposal.explanation, revision=state.revision + 1, at=now))
+    admit(state, Applicant("placement", workload), proposal.node).require()
+    yield placed(state, proposal, now, {})
+
+
+def placed(state: State, proposal: Place, now: datetime, devices: Devices) -> Fact:
+    """The fact of a placement that has been admitted."""
+    record = _placed_on(state, state.workloads[proposal.workload], proposal.node, devices)
+    return _logged(state, record, proposal.explanation, now)
+
+
+def _logged(state: State, record: WorkloadRecord, explanation: Explanation, now: datetime) -> Fact:
+    return decided(
+        record, replace(explanation, revision=state.revision + 1, at=now), changes_for(state, record)
+    )
 
 
 def foreseen(state: State, explanation: Explanation) -> Place | None:
@@ -88,18 +126,16 @@ def foreseen(state: State, explanation: Explanation) -> Place | None:
 
 def park(state: State, proposal: Park, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
-    with without_reservation(state, workload) as shape:
-        if state.pipeline.fitting(shape).any():
-            raise Refused("the workload fits now")
-    reason = proposal.explanation.reason
-    record = replace(_unreserved(workload), state="unschedulable", reason=reason, not_before=None)
+    if admit(state, Applicant("placement", workload), state.pipeline.any_fitting).node:
+        raise Refused("the workload fits now")
+    record = replace(workload, state="unschedulable", reason=proposal.explanation.reason, not_before=None)
     if record != workload:
-        yield decided(record, replace(proposal.explanation, revision=state.revision + 1, at=now))
+        yield _logged(state, record, proposal.explanation, now)
 
 
-def decided(record: WorkloadRecord, explanation: Explanation) -> WorkloadPlaced | WorkloadUnschedulable:
+def decided(record: WorkloadRecord, explanation: Explanation, changes: Changes | None = None) -> Fact:
     """The fact that says where a workload is, or that it is nowhere."""
-    changes = Changes(workloads={record.name: record})
+    changes = changes or Changes(workloads={record.name: record})
     if record.node is None:
         return WorkloadUnschedulable(
             workload=record.name, reason=explanation.reason, explanation=explanation, changes=changes
@@ -124,7 +160,7 @@ def fail(state: State, failure: PlacementFailure, now: datetime) -> Facts:
         failed_on = (*workload.failed_on, workload.node)[-len(BACK_OFF) :]
         wait = wait_after(len(failed_on))
         workload = replace(workload, failed_on=failed_on, not_before=now + wait if wait else None)
-        yield released(workload, f"the placement on {failed_on[-1]} failed: {failure.reason}")
+        yield released(state, workload, f"the placement on {failed_on[-1]} failed: {failure.reason}")
 
 
 def reject(state: State, workload: WorkloadRecord, removal: WorkloadRemoval, now: datetime) -> Facts:
@@ -150,8 +186,10 @@ def reject(state: State, workload: WorkloadRecord, removal: WorkloadRemoval, now
     yield NodeUpdated(node=node.name, changes=Changes(nodes={node.name: record}))
 
 
-def released(workload: WorkloadRecord, reason: str) -> WorkloadReleased:
-    assert workload.node is not None
-    record = replace(workload, state="pending", node=None, devices={}, held=None, hold=None, reason=reason)
-    changes = Changes(workloads={workload.name: record}, explanations={workload.name: None})
-    return WorkloadReleased(workload=workload.name, node=workload.node, reason=reason, changes=changes)
+def released(state: State, workload: WorkloadRecord, reason: str) -> WorkloadReleased:
+    """The fact that makes a placed or expected workload wait again."""
+    node = as_expected(state, workload).node
+    assert node is not None
+    record = replace(workload, state="pending", node=None, devices={}, held=None, reason=reason)
+    changes = changes_for(state, record, explanations={workload.name: None})
+    return WorkloadReleased(workload=workload.name, node=node, reason=reason, changes=changes)

@@ -54,7 +54,7 @@ def why_back_off(
     A node that has rejected its owner is always tried after a wait. Any other is tried at once, unless
     several nodes have rejected it in turn. Room that a move has reserved is never waited for.
     """
-    if not (rejections := rejections_of(state, workload)) or workload.target:
+    if not (rejections := rejections_of(state, workload)) or state.reservation("move", workload.name):
         return None
     last = max(rejections.values(), key=lambda rejection: (rejection.streak, rejection.revision))
     again = last.at + wait_after(last.streak + 1)

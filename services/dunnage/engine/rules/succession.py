@@ -2,7 +2,7 @@
 
 The reserved room passes to a new workload of the same lineage once the old one is seen to be leaving, and so
 does the history, which keeps cool-downs and the cycle breaker working. If the old one is removed first, its
-record stays as `departed` to hold the room. The move has succeeded when the new one is ready and the old is
+reservation stays to keep the room. The move has succeeded when the new one is ready and the old is
 gone. One that is shutting down on a node that is down counts as gone, since the platform may never remove it.
 
 In a move that starts first, the old one is seen as `migrating` and goes on serving until the new one is
@@ -15,10 +15,11 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from dunnage.engine.model.amounts import planned_in
 from dunnage.engine.rules import Facts, moves
 from dunnage.engine.rules.availability import is_serving
-from dunnage.engine.rules.device_assignment import with_devices
-from dunnage.engine.rules.mobility import URGENT, planned_in, spreads_worse
+from dunnage.engine.rules.mobility import URGENT, spreads_worse
+from dunnage.engine.rules.reservations import destination_of, ended, holder_of, reserve, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, MoveAdvanced
 from dunnage_schemas.records import Move, WorkloadRecord
@@ -37,22 +38,21 @@ def advance(state: State, move_id: str, now: datetime, judged_until: datetime) -
 
 
 def _is_gone(state: State, old: WorkloadRecord | None) -> bool:
-    if old is None or old.state == "departed":
+    if old is None:
         return True
     node = state.nodes.get(old.node or "")
     return bool(old.lineage and old.ending and not (node and node.ready))
 
 
 def _find_successor(state: State, move: Move, now: datetime, judged_until: datetime) -> Facts:
-    holder = state.workloads[move.holder]
-    gone = _is_gone(state, holder)
+    holder, gone = holder_of(state, move), _is_gone(state, state.workloads.get(move.holder))
     if not (gone or (holder.lineage and (holder.ending or holder.migrating))):
         return
     kin = (state.workloads[name] for name in state.workloads_by_lineage.of(holder.lineage or ""))
     fresh = [
         one
         for one in kin
-        if one.arrival > planned_in(move) and one.name not in state.moves_by_workload and not one.ending
+        if one.arrival > planned_in(move.id) and one.name not in state.moves_by_workload and not one.ending
     ]
     if fresh:
         yield hand_over(state, move, min(fresh, key=lambda one: (one.node is not None, one.arrival)))
@@ -65,19 +65,20 @@ def _find_successor(state: State, move: Move, now: datetime, judged_until: datet
 
 
 def hand_over(state: State, move: Move, successor: WorkloadRecord) -> MoveAdvanced:
-    """One that is already on a node takes only the move, and the room is free."""
-    old, successor = state.workloads[move.holder], replace(successor, move=move.id)
-    if successor.node is None:
-        successor = replace(
-            successor, state="pending", reason=None, target=move.to, target_devices=old.target_devices
-        )
-    left = None if old.state == "departed" else replace(old, move=None, target=None, target_devices={})
-    with state.speculation():
-        state.put("workloads", old.name, left)
-        successor = with_devices(state, successor)
+    """Pass a move to a successor. One that has a node or a hold takes only the move, and the room is free."""
+    room, reservations = state.reservation("move", move.holder), ended(state, move.holder)
+    successor = replace(successor, move=move.id)
+    if room and successor.state in ("pending", "unschedulable"):
+        successor = replace(successor, state="pending", reason=None)
+        with state.speculation():
+            state.put("reservations", room.key, None)
+            room = with_devices(state, reserve(successor, "move", move.to, devices=room.devices))
+        reservations[room.key] = room
+    old = state.workloads.get(move.holder)
     move = replace(move, successor=successor.name)
     changes = Changes(
-        workloads={old.name: left} | {successor.name: successor},
+        workloads={**({old.name: replace(old, move=None)} if old else {}), successor.name: successor},
+        reservations=reservations,
         moves=moves.bequeathed(state, move, successor.name),
     )
     return MoveAdvanced(**moves.head(move), successor=successor.name, changes=changes)
@@ -130,7 +131,7 @@ def _is_handing_over(state: State, move: Move) -> bool:
 def _why_overdue(state: State, move: Move, now: datetime) -> str | None:
     successor, limits = state.workloads[move.holder], state.policy.moves
     waited = now - successor.arrived_at
-    if successor.target and waited > limits.patience:
+    if destination_of(state, successor.name) and waited > limits.patience:
         return f"its successor {successor.name} was not placed"
     if _is_handing_over(state, move):
         return None

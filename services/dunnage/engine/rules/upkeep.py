@@ -1,7 +1,7 @@
 """What the passing of time does: syncs are given up, a fleet goes stale, moves lapse, and records expire."""
 
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from dunnage.engine.rules.mobility import why_cancel
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, MoveOverran, NodeUpdated
 
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
 # An event with a source and an id is applied once within this window.
 RECEIPT_LIFE = timedelta(minutes=10)
 TOMBSTONE_LIFE = timedelta(hours=1)
@@ -35,12 +36,11 @@ def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
         )
 
 
-def review_moves(state: State, now: datetime, judged_until: datetime | None = None) -> Facts:
+def review_moves(state: State, now: datetime, judged_until: datetime) -> Facts:
     """Cancel the planned moves that no longer hold, follow successors, and raise the alarm on slow moves.
 
-    If events are still waiting, time-outs go by `judged_until`, before which all have been judged.
+    Time-outs go by `judged_until`, before which every event has been judged.
     """
-    judged_until = judged_until or now
     for move in state.active_moves():
         if move.state == "running":
             yield from succession.advance(state, move.id, now, judged_until)
@@ -52,7 +52,7 @@ def review_moves(state: State, now: datetime, judged_until: datetime | None = No
             yield MoveOverran(**moves.head(move), changes=changes)
 
 
-def expire(state: State, now: datetime, started_at: datetime | None = None) -> Facts:
+def expire(state: State, now: datetime, started_at: datetime) -> Facts:
     """Receipts and tombstones age only from `started_at`, when the ledger started.
 
     Publishers repeat themselves after an outage, and what looks like an outage may be a clock's jump.
@@ -66,7 +66,7 @@ def expire(state: State, now: datetime, started_at: datetime | None = None) -> F
         "explanations": (ANSWER_LIFE, ((key, state.explanations[key].at) for key in answers)),
     }
     for table, (life, times) in aging.items():
-        if table in ("receipts", "tombstones") and started_at and now - started_at <= life:
+        if table in ("receipts", "tombstones") and now - started_at <= life:
             continue
         yield from forget(table, (key for key, at in times if at is not None and now - at > life))
     for name in sorted({name for names in state.nodes_by_rejected.values() for name in names}):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.rules import Facts, grants, moves, placements, succession
-from dunnage.engine.rules.device_assignment import with_devices
+from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
@@ -18,29 +18,30 @@ from dunnage.engine.rules.identity import (
     reported_fields,
     was_created_before,
 )
-from dunnage.engine.rules.mobility import without_workload
+from dunnage.engine.rules.reservations import as_expected, changes_for, departed, ended, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
 from dunnage_schemas.inbound import WorkloadRemoval
 from dunnage_schemas.model import Workload
 from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.reservations import Reservation
 
-# The states of a workload that has a node on which it has not been seen.
+# The states of a workload that has room on a node where it has not been seen.
 _UNSEEN = ("placed", "expected")
 
 
 def observe(state: State, report: Workload, now: datetime, *, asking: bool = False) -> Facts:
     """With `asking`, the report is a user's wish: having no node does not say that it has stopped."""
     old = state.workloads.get(report.name)
-    if is_stale(state, "workload", report, old):
+    if is_stale(state, "workload", report, old or departed(state, report.name)):
         return
     if old and are_namesakes(report, old):
-        if was_created_before(report, old, now):
+        if was_created_before(report, old, min(old.arrived_at, now)):
             return
         yield from remove(state, old, now)
         old = state.workloads.get(report.name)
-    if old and old.state == "departed":
-        yield from _succeed(state, old, report, now)
+    if room := departed(state, report.name):
+        yield from _succeed(state, room, report, now)
     elif old and old.state == "running":
         if asking and not report.node:
             report = replace(report, node=old.node, devices=old.devices, migrating=old.migrating)
@@ -49,18 +50,21 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
         if old.move:
             yield from moves.follow(state, state.moves[old.move], report, now)
     elif old and old.state in _UNSEEN and not report.node and (why := misfit(state, old, report, now)):
-        yield placements.released(old, f"it changed before it started, and {why}")
-    old = state.workloads.get(report.name)
-    if old and old.state == "departed":
+        yield placements.released(state, old, f"it changed before it started, and {why}")
+    if departed(state, report.name):
         return
+    old = state.workloads.get(report.name)
+    old = as_expected(state, old) if old and report.node else old
     record = with_devices(state, updated(old, report, now, state.revision + 1))
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
-        changes = Changes(
-            workloads={report.name: replace(record, seen=state.revision + 1)},
-            explanations={report.name: None} if outdated else {},
+        record, explanations = (
+            replace(record, seen=state.revision + 1),
+            {report.name: None} if outdated else {},
         )
-        yield WorkloadUpdated(workload=report.name, changes=changes)
+        yield WorkloadUpdated(
+            workload=report.name, changes=changes_for(state, record, explanations=explanations)
+        )
 
 
 def _repeated(state: State, old: WorkloadRecord, report: Workload) -> Workload:
@@ -73,13 +77,14 @@ def _repeated(state: State, old: WorkloadRecord, report: Workload) -> Workload:
     return replace(report, node=old.node, devices=old.devices, migrating=migrating)
 
 
-def _succeed(state: State, departed: WorkloadRecord, report: Workload, now: datetime) -> Facts:
+def _succeed(state: State, room: Reservation, report: Workload, now: datetime) -> Facts:
     """Make way for a report under the name of a departed workload, unless it is a late one of that."""
-    assert departed.move is not None
-    move = state.moves[departed.move]
-    if report.uid is not None and report.uid == departed.uid:
+    (move,) = (move for move in state.active_moves() if move.holder == room.name)
+    if report.uid is not None and report.uid == room.uid:
         return
-    if report.lineage == departed.lineage:
+    if are_namesakes(report, room) and was_created_before(report, room, now):
+        return
+    if report.lineage == room.lineage:
         yield succession.hand_over(
             state, move, with_devices(state, updated(None, report, now, state.revision + 1))
         )
@@ -103,9 +108,7 @@ def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisio
         )
     if report.node:
         fields["devices"] = report.devices or (old.devices if old.node == report.node else {})
-        if old.node is None:
-            fields |= {"target": None, "target_devices": {}}
-        return replace(old, **fields, state="running", hold=None, reason=None, failed_on=(), not_before=None)
+        return replace(old, **fields, state="running", reason=None, failed_on=(), not_before=None)
     if old.state in _UNSEEN:
         return replace(old, **fields | {"node": old.node, "devices": old.devices})
     record = replace(old, **fields | {"devices": {}})
@@ -116,8 +119,9 @@ def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisio
 
 def misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
     """Why the node that a workload has would not do for it as it is now reported, if so."""
+    placed, reported = as_expected(state, placed), updated(placed, report, now, 0)
     assert placed.node is not None
-    before, after = shape_of(placed), shape_of(updated(placed, report, now, 0))
+    before, after = shape_of(placed), shape_of(reported)
     if before == after:
         return None
     node = state.nodes.get(placed.node)
@@ -125,15 +129,14 @@ def misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime
         return f"there is no node {placed.node}"
     if any(before.charge.get(name, 0) != after.charge.get(name, 0) for name in node.devices):
         return "it needs other devices"
-    with without_workload(state, placed):
-        return state.pipeline.refusal(after, node.name)
+    return admit(state, Applicant("placement", reported), node.name).refusal or None
 
 
 def remove(state: State, removal: Identity, now: datetime) -> Facts:
     """Forget a workload, with its explanation, moves and metrics. Room that awaits its successor stays."""
     name = removal.name
     old = state.workloads.get(name)
-    if old is None or old.state == "departed" or not removes(removal, old):
+    if old is None or not removes(removal, old):
         yield from bury_only(state, "workload", now, removal)
         return
     if isinstance(removal, WorkloadRemoval):
@@ -146,7 +149,8 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
         yield from moves.end(state, move, "cancelled", "the workload was removed", now)
     yield from forget("metrics", state.metrics_by_owner.of(("workload", name)))
     changes = Changes(
-        workloads={name: replace(old, state="departed", node=None, devices={}) if awaited else None},
+        workloads={name: None},
+        reservations={} if awaited else ended(state, name),
         explanations={name: None} if name in state.explanations else {},
         moves={} if awaited else dict.fromkeys(sorted(state.moves_by_workload.of(name))),
         tombstones=bury(state, "workload", now, old, removal),

@@ -68,8 +68,8 @@ class Columns:
         # The node on each row, if any.
         self.nodes: list[NodeRecord | None] = []
         self.row_of: dict[str, int] = {}
-        # Counts refreshes that found a change. `changed` holds its value at each row's last one.
-        self.clock = 0
+        # Counts refreshes that found a change. `row_generations` holds its value at each row's last one.
+        self.generation = 0
         # Counts changes to the rows' node records.
         self.layout = 0
         # The values of nodes' metrics, by metric and project and then by node.
@@ -119,7 +119,7 @@ class Columns:
             self._omits and len(self.known_resources) <= MAX_FLEET_RESOURCES
         ):
             self._allocate(len(self._source) * 9 // 8 + 8)
-        self.clock += 1
+        self.generation += 1
         stale, self._stale = self._stale, set()
         for name in [name for name in stale if name not in self._source and name in self.row_of]:
             self._release(name)
@@ -250,7 +250,7 @@ class Columns:
         # How many workloads but daemons are charged there, and how many of those are migratable.
         self.population: Ints = np.zeros(size, np.int64)
         self.movable: Ints = np.zeros(size, np.int64)
-        self.changed: Ints = np.full(size, self.clock + 1, np.int64)
+        self.row_generations: Ints = np.full(size, self.generation + 1, np.int64)
         self.resources: dict[str, Resource] = {}
         # How many rows have each resource. A column goes with the last of them.
         self._offered_by: dict[str, int] = {}
@@ -290,7 +290,7 @@ class Columns:
         self.nodes[row] = None
         self.present[row] = self.open[row] = False
         self.population[row] = self.movable[row] = 0
-        self.changed[row] = self.clock
+        self.row_generations[row] = self.generation
         for cached, _ in self._cached.values():
             cached[row] = _UNKNOWN
         for domains in self._domains.values():
@@ -307,8 +307,8 @@ class Columns:
             self._clear(row)
             self._write_offer(row, node)
         account = self.accounts.of(node.name)
-        self.changed[row] = self.clock
-        self.population[row] = len(account.residents) + len(account.incoming)
+        self.row_generations[row] = self.generation
+        self.population[row] = len(account.residents) + len(account.reservations)
         self.movable[row] = account.movable
         for name in (*node.capacity, *node.devices):
             if column := self.resources.get(name):

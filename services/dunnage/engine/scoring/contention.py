@@ -136,7 +136,7 @@ class Contention:
     def __init__(self, nodes: Columns) -> None:
         # The columns keep this object, and a cycle would keep them alive long after their state.
         self._nodes: Columns = proxy(nodes)
-        self._clock = nodes.clock
+        self._generation = nodes.generation
         self._supplies: dict[str, _Supply] = {}
         # The selections that have been looked at. Those that may use every open node have no claim.
         self._common: set[Selection] | None = None
@@ -175,11 +175,11 @@ class Contention:
             claim.pressure, self._highest = pressure, None
 
     def _follow_nodes(self) -> None:
-        nodes, since = self._nodes, self._clock
-        self._clock = nodes.clock
-        if since == self._clock or not self._supplies:
+        nodes, since = self._nodes, self._generation
+        self._generation = nodes.generation
+        if since == self._generation or not self._supplies:
             return
-        rows = (nodes.changed > since).nonzero()[0]
+        rows = (nodes.row_generations > since).nonzero()[0]
         if len(rows) <= 8 + len(self._sums) // 256:
             for row in rows.tolist():
                 if nodes.open[row]:

@@ -77,6 +77,11 @@ class Pipeline:
                 break
         return fits
 
+    def any_fitting(self, shape: Shape) -> str | None:
+        """Some node that passes every filter, if there is one."""
+        fits = self.fitting(shape)
+        return self.nodes.name(int(fits.argmax())) if fits.any() else None
+
     def filter_context(self, shape: Shape) -> tuple[Hashable, ...]:
         self.nodes.refresh()
         return tuple([context(self.nodes, shape) for context in self._contexts])

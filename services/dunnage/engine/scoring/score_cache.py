@@ -64,7 +64,7 @@ class CacheEntry:
 
     context: list[Hashable]
     size: int
-    clock: int = -1
+    generation: int = -1
     # By the filter's place in the pipeline.
     passes: dict[int, Mask] = field(default_factory=dict)
     parts: dict[str, Scores] = field(default_factory=dict)
@@ -94,8 +94,8 @@ class ScoreCache:
             self._fill(sheet := CacheEntry(context, len(nodes)), shape, EVERY_ROW, lap)
             while len(self._sheets) > min(1024, max(8, _CACHED_CELLS // (len(nodes) + 1))):
                 del self._sheets[next(iter(self._sheets))]
-        elif sheet.clock != nodes.clock:
-            rows = (nodes.changed > sheet.clock).nonzero()[0]
+        elif sheet.generation != nodes.generation:
+            rows = (nodes.row_generations > sheet.generation).nonzero()[0]
             self._fill(sheet, shape, rows if len(rows) * 4 < sheet.size else EVERY_ROW, lap)
         self._sheets[key] = sheet
         return sheet
@@ -130,4 +130,4 @@ class ScoreCache:
         if sheet.parts:
             sheet.totals = np.zeros(size) if sheet.totals is None else sheet.totals
             sheet.totals[rows] = 0 if total is None else total.round(PLACES)
-        sheet.clock = nodes.clock
+        sheet.generation = nodes.generation

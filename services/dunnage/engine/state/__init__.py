@@ -1,30 +1,23 @@
-"""A fleet at one revision: its tables of records, and the indexes derived from them.
+"""A fleet at one revision: its tables of records, and the indexes that are derived from them.
 
-Every change goes through `put`, which keeps the indexes true and, inside a speculation, notes how to undo
-itself. The order of a table's keys depends on its history, so no decision may rest on it.
+This package may import `scoring`, `usage` and `model`.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
-from weakref import ref
 
-from msgspec.structs import astuple
-
-from dunnage.engine.model.amounts import charge, is_leaving, limits, resource_names
+from dunnage.engine.model.amounts import limits, resource_names
 from dunnage.engine.model.indexes import Index, count
-from dunnage.engine.model.matching import tags_of
 from dunnage.engine.model.policies import in_force
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.pipeline import Pipeline
 from dunnage.engine.state.explanations import Explanations
 from dunnage.engine.state.interning import Interner
-from dunnage.engine.state.journal import Journal
+from dunnage.engine.state.tables import Tables
 from dunnage.engine.usage.accounts import Accounts
 from dunnage.engine.usage.backlog import Backlog
-from dunnage_schemas.facts import CURRENT, TABLES, Changes, Fact
+from dunnage_schemas.facts import CURRENT, TABLES
 from dunnage_schemas.model import Metric, Template
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
@@ -38,34 +31,16 @@ from dunnage_schemas.records import (
     Tombstone,
     WorkloadRecord,
 )
+from dunnage_schemas.reservations import Purpose, Reservation, reservation_key
 
 _NO_STATUS = Status()
 
 
-@dataclass(slots=True)
-class Speculation:
-    # What it takes to abandon it: the records that were replaced, and the state's counters.
-    undo: list[tuple[str, str, Any]]
-    counters: tuple[int, int, int, int]
-    committed: bool = False
-
-    def commit(self) -> None:
-        """Keep the changes when the block ends. An enclosing speculation can still abandon them."""
-        self.committed = True
-
-
-class State:
+class State(Tables):
     def __init__(self) -> None:
-        self.revision = 0
-        # The inbox sequence up to which events have been judged.
-        self.inbox = 0
-        # Each counts the changes of one kind that were not abandoned: those that could make room for a
-        # waiting workload, and those to a node record or the policy.
-        self.easings = 0
-        self.refits = 0
-
         self.nodes: dict[str, NodeRecord] = {}
         self.workloads: dict[str, WorkloadRecord] = {}
+        self.reservations: dict[str, Reservation] = {}
         self.explanations = Explanations()
         self.moves: dict[str, Move] = {}
         self.pools: dict[str, PoolRecord] = {}
@@ -74,14 +49,16 @@ class State:
         self.tombstones: dict[str, Tombstone] = {}
         self.receipts: dict[str, datetime] = {}
         self.removals: dict[str, HeldRemoval] = {}
-        self.tables: dict[str, MutableMapping[str, Any]] = {name: vars(self).get(name, {}) for name in TABLES}
+        super().__init__({name: vars(self).get(name, {}) for name in TABLES})
 
-        self.accounts = Accounts(self.workloads)
+        self.accounts = Accounts(self.workloads, self.reservations)
         self.backlog = Backlog()
         # Workloads that are `placed`, `expected`, `resizing` (wish differs from grant), `granted`
-        # (unconfirmed), `restless` (always to be moved) or `detached` (so that a successor starts).
+        # (unconfirmed), `always-migrate` or `detached` (so that a successor starts).
         self.flagged = Index[str]()
         self.workloads_by_lineage = Index[str]()
+        self.reservations_by_taker = Index[str]()
+        self.reservations_by_purpose = Index[Purpose]()
         self.nodes_by_pool = Index[str]()
         self.nodes_by_drainer = Index[str]()
         self.nodes_by_rejected = Index[str]()
@@ -99,8 +76,6 @@ class State:
         self._columns = Columns(self.nodes, self.accounts)
         self._sharing = Interner(self.nodes, self.workloads)
         self._pipelines: dict[str | None, Pipeline] = {}
-        self._undo: list[tuple[str, str, Any]] | None = None
-        self._journal: ref[Journal] | None = None
 
     @property
     def status(self) -> Status:
@@ -146,11 +121,10 @@ class State:
         """Why removals are in doubt, so that no pool may shrink, if they are."""
         return " and ".join(brake.reason for _, brake in sorted(self.status.brakes.items())) or None
 
-    def journal(self) -> Journal:
-        journal = self._journal() if self._journal else None
-        if journal is None:
-            self._journal = ref(journal := Journal(self.tables))
-        return journal
+    def reservation(self, purpose: Purpose, taker: str) -> Reservation | None:
+        if taker not in self.reservations_by_taker:
+            return None
+        return self.reservations.get(reservation_key(purpose, taker))
 
     def active_moves(self) -> list[Move]:
         ids = (*self.moves_by_state.of("planned"), *self.moves_by_state.of("running"))
@@ -165,22 +139,7 @@ class State:
                 over.add(name)
         return sorted(over)
 
-    def apply(self, fact: Fact) -> None:
-        """Advance by one revision. The ledger, mirrors and replay all fold the log with this."""
-        self.revision += 1
-        self.inbox = fact.inbox
-        self.change(fact.changes)
-        if fact.explanation:
-            self.keep("explanations", fact.explanation.workload, fact.explanation)
-
-    def change(self, changes: Changes) -> None:
-        for table, records in zip(TABLES, astuple(changes), strict=True):
-            if records:
-                for key, record in records.items():
-                    self.keep(table, key, record)
-
     def keep(self, table: str, key: str, record: Any) -> None:
-        """Like `put`, for a record that is there to stay, and so is worth making small."""
         if table == "explanations":
             key = self._sharing.name(key)
         elif table == "workloads" and record is not None:
@@ -189,45 +148,9 @@ class State:
             self._sharing.enter_node(record)
         self.put(table, key, record)
 
-    def put(self, table: str, key: str, record: Any) -> None:
-        """Store a record, or with None delete it."""
-        old = self._replace(table, key, record)
-        if self._undo is not None:
-            self._undo.append((table, key, old))
-        if table in ("nodes", "policy"):
-            self.easings += 1
-            self.refits += 1
-        elif table == "workloads" and _eases(old, record):
-            self.easings += 1
-
-    @contextmanager
-    def speculation(self) -> Iterator[Speculation]:
-        """Try changes, which vanish at the end of the block unless committed. Blocks can be nested."""
-        outer = self._undo
-        undo = self._undo = []
-        speculation, ended = Speculation(undo, (self.revision, self.inbox, self.easings, self.refits)), False
-        try:
-            yield speculation
-            ended = True
-        finally:
-            self._undo = outer
-            if not (ended and speculation.committed):
-                for table, key, old in reversed(undo):
-                    self._replace(table, key, old)
-                self.revision, self.inbox, self.easings, self.refits = speculation.counters
-            elif outer is not None:
-                outer.extend(undo)
-
-    def keep_so_far(self, speculation: Speculation) -> None:
-        """Keep what the outermost speculation has changed until now, whatever becomes of the rest of it."""
-        speculation.undo.clear()
-        speculation.counters = self.revision, self.inbox, self.easings, self.refits
-
     def _replace(self, table: str, key: str, record: Any) -> Any:
         records, index = self.tables[table], _INDEXERS.get(table)
         old = records.get(key)
-        if self._journal and (journal := self._journal()):
-            journal.before_write(table, key, old)
         if index and old is not None:
             index(self, key, old, False)
         if record is None:
@@ -261,27 +184,33 @@ class State:
         if workload.devices:
             self.devices_held += sum(map(len, workload.devices.values())) * (1 if present else -1)
         self.workloads_by_lineage.file(workload.lineage, name, present)
-        self.accounts.neighbours.enter(workload, 1 if present else -1)
+        if workload.service:
+            self.accounts.neighbours.enter_replica(name, workload.service, present)
         self.accounts.mix.enter(workload, 1 if present else -1)
         self.accounts.selections.enter(workload, 1 if present else -1)
-        for node in (workload.node, workload.target):
-            if node is not None:
-                self.accounts.enter(workload, node, 1 if present else -1)
-                self._columns.touch(node)
-        if workload.node is None:
-            if workload.state != "departed":
-                (self.backlog.add if present else self.backlog.remove)(workload)
-            return
         if workload.state in ("placed", "expected"):
             self.flagged.file(workload.state, name, present)
+        if workload.node is None:
+            if workload.state != "expected":
+                (self.backlog.add if present else self.backlog.remove)(workload)
+            return
+        self.accounts.enter(workload, workload.node, 1 if present else -1)
+        self._columns.touch(workload.node)
         if workload.reserved is not None and workload.reserved != workload.requests and not workload.foreign:
             self.flagged.file("resizing", name, present)
         if workload.held is not None:
             self.flagged.file("granted", name, present)
         if workload.always_migrate:
-            self.flagged.file("restless", name, present)
+            self.flagged.file("always-migrate", name, present)
         if workload.detached_for:
             self.flagged.file("detached", name, present)
+
+    def _index_reservation(self, key: str, reservation: Reservation, present: bool) -> None:
+        assert reservation.node is not None
+        self.reservations_by_taker.file(reservation.name, key, present)
+        self.reservations_by_purpose.file(reservation.purpose, key, present)
+        self.accounts.enter(reservation, reservation.node, 1 if present else -1)
+        self._columns.touch(reservation.node)
 
     def _index_move(self, move_id: str, move: Move, present: bool) -> None:
         self.moves_by_state.file(move.state, move_id, present)
@@ -307,21 +236,10 @@ class State:
 _INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
     "nodes": State._index_node,
     "workloads": State._index_workload,
+    "reservations": State._index_reservation,
     "pools": State._index_pool,
     "moves": State._index_move,
     "metrics": State._index_metric,
     "notes": State._index_note,
     "removals": State._index_removal,
 }
-
-
-def _eases(old: WorkloadRecord | None, new: WorkloadRecord | None) -> bool:
-    """Whether a change to one workload could let another be placed. An arrival may, by affinity or spread."""
-    if old is None or not (old.node or old.target):
-        return bool(new and (new.node or new.target))
-    return new is None or _footprint(new) != _footprint(old)
-
-
-def _footprint(workload: WorkloadRecord) -> tuple[object, ...]:
-    where = workload.node, workload.target, workload.devices, workload.ports, is_leaving(workload)
-    return where, charge(workload), workload.group, workload.peer_affinity, tags_of(workload)

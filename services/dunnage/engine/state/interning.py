@@ -20,7 +20,7 @@ _COMMON_VALUES = (
     "peer_affinity",
     "spread",
 )
-_OWN_MAPS = ("devices", "target_devices", "overcommit", "details")
+_OWN_MAPS = ("devices", "overcommit", "details")
 _common_maps, _common_values, _own_maps = (
     attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
 )

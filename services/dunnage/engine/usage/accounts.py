@@ -1,4 +1,4 @@
-"""Each node's running totals. They are derived from the workload records, and always equal a recount."""
+"""Each node's running totals. They are derived from the workloads and reservations, and equal a recount."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,8 +12,9 @@ from dunnage_schemas.limits import MAX_DEVICES
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.reservations import Occupant, Reservation
 
-# Most nodes' sets of daemons and arrivals are empty, and share this one.
+# Most nodes' sets of daemons and reservations are empty, and share this one.
 _NOBODY = frozenset[str]()
 
 
@@ -26,10 +27,10 @@ def _count_all(counts: dict[str, int], amounts: Mapping[str, int], sign: int) ->
 class Account:
     """One node's totals. No dict holds a zero."""
 
-    # The workloads whose `node` this is, daemons apart, and those whose move ends here.
+    # The workloads whose `node` this is, daemons apart, and the keys of the reservations here.
     residents: set[str] = field(default_factory=set)
     daemons: frozenset[str] = _NOBODY
-    incoming: frozenset[str] = _NOBODY
+    reservations: frozenset[str] = _NOBODY
     # How many of them are migratable.
     movable: int = 0
     # The charges of them all. It exceeds the node's limit only through overload that was observed.
@@ -48,11 +49,12 @@ class Account:
 
     @property
     def empty(self) -> bool:
-        return not self.residents and not self.incoming
+        return not self.residents and not self.reservations
 
     @property
     def names(self) -> set[str]:
-        return self.residents | self.daemons | self.incoming
+        """The names of its workloads, daemons included."""
+        return self.residents | self.daemons
 
     def load(self, resource: str) -> int:
         """What the watermark is compared with: what will stay, at the size that it wishes."""
@@ -62,9 +64,10 @@ class Account:
     def member_count(self, group: str) -> int:
         return sum(number for stated, number in self.members.items() if stated.name == group)
 
-    def enter(self, workload: WorkloadRecord, sign: int, *, incoming: bool) -> None:
-        if incoming:
-            self.incoming = self.incoming ^ {workload.name} or _NOBODY
+    def enter(self, workload: Occupant, sign: int) -> None:
+        """Add a workload or a reservation, or with a `sign` of -1 take it away."""
+        if isinstance(workload, Reservation):
+            self.reservations = self.reservations ^ {workload.key} or _NOBODY
         elif workload.daemon:
             self.daemons = self.daemons ^ {workload.name} or _NOBODY
         else:
@@ -72,14 +75,14 @@ class Account:
         self.movable += sign * workload.migratable
         charged = charge(workload)
         _count_all(self.reserved, charged, sign)
-        leaving = not incoming and is_leaving(workload)
+        leaving = is_leaving(workload)
         if leaving:
             _count_all(self.migrating, charged, sign)
         elif workload.ballast:
             _count_all(self.ballast, charged, sign)
         elif workload.step:
             _count_all(self.unmet, unmet(workload), sign)
-        devices = workload.target_devices if incoming else workload.devices
+        devices = workload.devices
         if devices and sum(map(len, devices.values())) <= MAX_DEVICES:
             for resource, numbers in devices.items():
                 for number in numbers:
@@ -96,8 +99,10 @@ _UNUSED = Account()
 class Accounts(dict[str, Account]):
     """The accounts that hold something. A workload may be seen before its node, so that may be unknown."""
 
-    def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
-        self.neighbours = Neighbours(workloads)
+    def __init__(
+        self, workloads: Mapping[str, WorkloadRecord], reservations: Mapping[str, Reservation]
+    ) -> None:
+        self.neighbours = Neighbours(workloads, reservations)
         self.mix = WorkloadProfiles(workloads)
         self.selections = Selections(workloads)
         # The nodes that hold or expect a member of each group.
@@ -107,9 +112,10 @@ class Accounts(dict[str, Account]):
         """A node's account, to read only."""
         return self.get(node, _UNUSED)
 
-    def enter(self, workload: WorkloadRecord, node: str, sign: int) -> None:
+    def enter(self, workload: Occupant, node: str, sign: int) -> None:
         account = self.get(node) or self.setdefault(node, Account())
-        account.enter(workload, sign, incoming=node != workload.node)
+        account.enter(workload, sign)
+        self.neighbours.enter(workload, node, sign)
         if group := workload.group:
             self.group_nodes.file(group.name, node, sign > 0 or account.member_count(group.name) > 0)
         if account.empty and not account.daemons:

@@ -2,14 +2,22 @@
 
 from bisect import bisect_left, insort
 from datetime import datetime
+from typing import NamedTuple
 
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage_schemas.records import WorkloadRecord
 
-# Negated rank, age, arrival and name.
-QueueKey = tuple[int, datetime, int, str]
 # It is more than any two priorities differ by.
 _DAEMON_RANK = 2**64
+
+
+class QueueKey(NamedTuple):
+    """Sorts waiting workloads in the order in which they are served."""
+
+    negated_rank: int
+    created_at: datetime
+    arrival: int
+    name: str
 
 
 def rank_of(workload: WorkloadRecord) -> int:
@@ -19,12 +27,14 @@ def rank_of(workload: WorkloadRecord) -> int:
 
 def queue_key(workload: WorkloadRecord) -> QueueKey:
     """Sorts by rank and then age."""
-    return (-rank_of(workload), workload.created_at or workload.arrived_at, workload.arrival, workload.name)
+    return QueueKey(
+        -rank_of(workload), workload.created_at or workload.arrived_at, workload.arrival, workload.name
+    )
 
 
 class Backlog:
     def __init__(self) -> None:
-        # Each list is sorted, and none in `parked` is empty. The `foreign` wait for another scheduler.
+        # Each list is sorted, and none in `unschedulable` is empty. The `foreign` wait for another scheduler.
         self.pending: list[QueueKey] = []
         self.unschedulable: dict[Shape, list[QueueKey]] = {}
         self.foreign: list[QueueKey] = []
@@ -36,17 +46,15 @@ class Backlog:
         insort(self._queue(workload), queue_key(workload))
 
     def remove(self, workload: WorkloadRecord) -> None:
-        turns = self._queue(workload)
-        del turns[bisect_left(turns, queue_key(workload))]
-        if not turns and workload.state != "pending":
+        keys = self._queue(workload)
+        del keys[bisect_left(keys, queue_key(workload))]
+        if not keys and workload.state != "pending":
             self.unschedulable.pop(shape_of(workload), None)
 
     def names(self) -> list[str]:
         """Every waiting workload, first served first."""
-        turns = [
-            turn for turns in (self.pending, self.foreign, *self.unschedulable.values()) for turn in turns
-        ]
-        return [turn[-1] for turn in sorted(turns)]
+        keys = [key for keys in (self.pending, self.foreign, *self.unschedulable.values()) for key in keys]
+        return [key.name for key in sorted(keys)]
 
     def _queue(self, workload: WorkloadRecord) -> list[QueueKey]:
         if workload.state == "pending":

@@ -12,6 +12,7 @@ from dunnage.engine.model.indexes import Index, count
 from dunnage.engine.model.matching import PeersIndex, Tags, anchor_of, is_among, tags_of
 from dunnage_schemas.constraints import PeerRule, Peers
 from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.reservations import Occupant, Reservation
 
 _MAX_TALLIES = 4096
 # Labels by which workloads are indexed. Peers that go by any other are looked for in their projects.
@@ -21,29 +22,31 @@ _stamps = counter()
 
 @dataclass(slots=True)
 class Tally:
-    """Workloads by node. A moving one is `present` on both of its nodes, and `staying` on the new one."""
+    """Workloads by node. A moving one is `present` on its node, and its reservation is also `staying`."""
 
     present: dict[str, int] = field(default_factory=dict)
     staying: dict[str, int] = field(default_factory=dict)
     # Never the same for two states of any tally, so it can stand for the counts in a cache's key.
     stamp: int = field(default_factory=lambda: next(_stamps))
 
-    def enter(self, workload: WorkloadRecord, sign: int) -> None:
-        self.stamp = next(_stamps)
-        for node in filter(None, (workload.node, workload.target)):
-            count(self.present, node, sign)
-            if node == workload.target or not is_leaving(workload):
-                count(self.staying, node, sign)
+    def enter(self, occupant: Occupant, sign: int) -> None:
+        if occupant.node is not None:
+            self.stamp = next(_stamps)
+            count(self.present, occupant.node, sign)
+            if not is_leaving(occupant):
+                count(self.staying, occupant.node, sign)
 
 
 class Neighbours:
-    def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
+    def __init__(
+        self, workloads: Mapping[str, WorkloadRecord], reservations: Mapping[str, Reservation]
+    ) -> None:
         # For each port number and protocol, its users by node and address.
         self.ports: dict[tuple[int, str], dict[tuple[str, str], int]] = {}
         # Every workload of each service, also those that have no node.
         self.replicas = Index[str]()
         self._of_service: dict[str, Tally] = {}
-        self._workloads = workloads
+        self._workloads, self._reservations = workloads, reservations
         # Those with a node, by their value of each label that has been asked about. None is for the project.
         self._filed: dict[str | None, Index[str]] = {}
         # Least recently used first.
@@ -53,17 +56,18 @@ class Neighbours:
         self._holders: dict[PeerRule, Tally] = {}
         self._held = PeersIndex[PeerRule]()
 
-    def enter(self, workload: WorkloadRecord, sign: int) -> None:
-        if service := workload.service:
-            self.replicas.file(service, workload.name, sign > 0)
-            if service not in self.replicas:
-                self._of_service.pop(service, None)
-            elif service in self._of_service:
-                self._of_service[service].enter(workload, sign)
-        if workload.node is None and workload.target is None:
-            return
-        for label, index in self._filed.items():
-            index.file(_value(workload, label), workload.name, sign > 0)
+    def enter_replica(self, name: str, service: str, present: bool) -> None:
+        self.replicas.file(service, name, present)
+        if service not in self.replicas:
+            self._of_service.pop(service, None)
+
+    def enter(self, workload: Occupant, node: str, sign: int) -> None:
+        """Count a workload or a reservation on its node, or with a `sign` of -1 stop counting it."""
+        if workload.service in self._of_service:
+            self._of_service[workload.service].enter(workload, sign)
+        if isinstance(workload, WorkloadRecord):
+            for label, index in self._filed.items():
+                index.file(_value(workload, label), workload.name, sign > 0)
         if self._tallies:
             tags = tags_of(workload)
             for key in self._tallied.concerning(tags):
@@ -73,8 +77,7 @@ class Neighbours:
             self._enter_rule(rule, workload, sign)
         for port in workload.ports:
             users = self.ports.setdefault((port.number, port.protocol), {})
-            for node in filter(None, (workload.node, workload.target)):
-                count(users, (node, port.address), sign)
+            count(users, (node, port.address), sign)
             if not users:
                 del self.ports[port.number, port.protocol]
 
@@ -87,7 +90,8 @@ class Neighbours:
                 del self._tallies[oldest]
                 self._tallied.file(oldest, oldest[0], False)
             tally = Tally()
-            for workload in self._candidates(key[0]):
+            occupants: list[Occupant] = [*self._candidates(key[0]), *self._reservations.values()]
+            for workload in occupants:
                 tags = tags_of(workload)
                 if all(is_among(peers, tags) for peers in key):
                     tally.enter(workload, 1)
@@ -101,6 +105,10 @@ class Neighbours:
             tally = Tally()
             for name in self.replicas.of(service):
                 tally.enter(self._workloads[name], 1)
+            for reservation in self._reservations.values():
+                if reservation.service == service:
+                    tally.enter(reservation, 1)
+            if service in self.replicas:
                 self._of_service[service] = tally
         return tally
 
@@ -108,7 +116,7 @@ class Neighbours:
         """The rules of workloads on nodes that count this one among their peers, and where those are."""
         return [(rule, self._holders[rule]) for rule in self._held.concerning(tags)]
 
-    def _enter_rule(self, rule: PeerRule, workload: WorkloadRecord, sign: int) -> None:
+    def _enter_rule(self, rule: PeerRule, workload: Occupant, sign: int) -> None:
         if rule not in self._holders:
             self._holders[rule] = Tally()
             self._held.file(rule, rule.peers, True)
@@ -129,7 +137,7 @@ class Neighbours:
         if label not in self._filed:
             index = self._filed[label] = Index[str]()
             for workload in self._workloads.values():
-                if workload.node is not None or workload.target is not None:
+                if workload.node is not None:
                     index.file(_value(workload, label), workload.name, True)
         return [self._workloads[name] for value in set(values) for name in self._filed[label].of(value)]
 

@@ -60,7 +60,7 @@ class Selections:
             if amount:
                 size = 1 << amount.bit_length() - 1
                 count(requests.amounts.setdefault(name, {}), size, sign * amount)
-                if workload.node is None:
+                if workload.node is None and workload.state != "expected":
                     count(requests.waiting, (name, size), sign * amount)
         before, after = requests.workloads.bit_length(), (requests.workloads + sign).bit_length()
         requests.workloads += sign
@@ -96,7 +96,7 @@ def selection_of(workload: WorkloadRecord) -> Selection | None:
     """A daemon that has its node says nothing about the demand to come, and a successor has its room."""
     if (confinement := confinement_of(workload)) is None or workload.ballast or workload.blocked:
         return None
-    if workload.daemon if workload.node else workload.target:
+    if workload.daemon if workload.node else workload.move:
         return None
     asked = frozenset(name for name, amount in charge(workload).items() if amount)
     return (confinement._replace(tolerations=workload.tolerations), asked) if asked else None

@@ -166,10 +166,7 @@ class NodeIndexCache:
         self._last: tuple[State, int, NodeIndex] | None = None
 
     def of(self, state: State) -> NodeIndex:
-        if self._last is None or self._last[0] is not state or self._last[1] != state.refits:
-            self._last = (
-                state,
-                state.refits,
-                NodeIndex(state, use_non_member_annotation=self._uses_annotation),
-            )
+        generation = state.generation("nodes")
+        if self._last is None or self._last[0] is not state or self._last[1] != generation:
+            self._last = state, generation, NodeIndex(state, use_non_member_annotation=self._uses_annotation)
         return self._last[2]

@@ -15,6 +15,7 @@ from dunnage.engine.rules.holds import second_name
 from dunnage.engine.rules.mobility import history, in_order
 from dunnage.engine.rules.pool_size import members, size_of, standstill
 from dunnage.engine.rules.rejections import why_back_off, with_rejections
+from dunnage.engine.rules.reservations import as_expected
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import now
@@ -26,6 +27,7 @@ from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.reservations import Reservation
 
 T = TypeVar("T")
 View = dict[str, Any]
@@ -52,7 +54,7 @@ def listing(state: State, kind: Kind, project: str | None = None) -> Listing:
         case Kind.nodes:
             return Listing(_by_key(state.nodes), partial(node_view, state))
         case Kind.workloads:
-            return Listing(listed_workloads(state.workloads.values(), project), partial(workload_view, state))
+            return Listing(listed_workloads(shown_workloads(state), project), partial(workload_view, state))
         case Kind.pools:
             return Listing(_by_key(state.pools), partial(pool_view, state))
         case Kind.moves:
@@ -74,6 +76,7 @@ def _view(record: NodeRecord | WorkloadRecord | PoolRecord, kind: type[Schema], 
 def node_view(state: State, node: NodeRecord) -> View:
     account, offered = state.accounts.of(node.name), limits(node)
     nothing = dict.fromkeys(offered, 0)
+    holds = sum(state.reservations[key].purpose in ("hold", "second-hold") for key in account.reservations)
     return _view(
         node,
         Node,
@@ -90,7 +93,7 @@ def node_view(state: State, node: NodeRecord) -> View:
         migrating=Resources(nothing | account.migrating),
         watermark=Resources(watermarks(node, state.policy.watermark)) or None,
         overBudget=bool(state.over_budget(node)),
-        workloads=len(account.residents) + len(account.daemons),
+        workloads=len(account.residents) + len(account.daemons) + holds,
         drain=node.drain,
         machine=node.machine,
         packLeft=strictest(node.marks),
@@ -99,7 +102,36 @@ def node_view(state: State, node: NodeRecord) -> View:
     )
 
 
+def shown_workloads(state: State) -> list[WorkloadRecord]:
+    """The workloads as users see them. An `expected` one is on its held node, and so is a second hold."""
+    shown = state.workloads.copy()
+    shown.update({name: as_expected(state, shown[name]) for name in state.flagged.of("expected")})
+    keys = state.reservations_by_purpose.of("second-hold")
+    return [*shown.values(), *(_as_workload(state.reservations[key]) for key in keys)]
+
+
+def shown_workload(state: State, name: str) -> WorkloadRecord | None:
+    if name in state.workloads:
+        return as_expected(state, state.workloads[name])
+    hold = _hold_shown_as(state, name)
+    return _as_workload(hold) if hold else None
+
+
+def _hold_shown_as(state: State, name: str) -> Reservation | None:
+    taker = name.removesuffix(second_name(""))
+    return state.reservation("hold", name) or (
+        state.reservation("second-hold", taker) if taker != name else None
+    )
+
+
+def _as_workload(second_hold: Reservation) -> WorkloadRecord:
+    fields = asdict(replace(as_reported(second_hold, Workload), name=second_name(second_hold.name)))
+    return WorkloadRecord(**fields, state="expected", arrival=0, arrived_at=now())
+
+
 def workload_view(state: State, workload: WorkloadRecord) -> View:
+    """Shows a record of `shown_workloads`. Of the state, it reads only the notes and the reservations."""
+    hold = _hold_shown_as(state, workload.name) if workload.state == "expected" else None
     reason, obstacle = workload.reason, state.notes.get(f"autoscaler/obstacle/workload/{workload.name}")
     return _view(
         workload,
@@ -113,14 +145,12 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
         migratable=workload.migratable,
         migrating=workload.migrating or workload.move is not None,
         move=workload.move,
-        heldUntil=workload.hold.until if workload.hold else None,
+        heldUntil=hold.until if hold else None,
     )
 
 
 def listed_workloads(workloads: Iterable[WorkloadRecord], project: str | None = None) -> list[WorkloadRecord]:
-    """By name, less those that are gone and only hold a move's room."""
-    listed = (one for one in workloads if one.state != "departed" and project in (None, one.project))
-    return sorted(listed, key=BY_NAME)
+    return sorted((workload for workload in workloads if project in (None, workload.project)), key=BY_NAME)
 
 
 def pool_view(state: State, pool: PoolRecord) -> View:
@@ -158,7 +188,7 @@ def letter_view(kept: StoredLetter) -> View:
 
 def explanation_view(state: State, workload: str) -> View | None:
     """Why a workload is where it is. Its state is `asked` if another scheduler's question is all we know."""
-    record, decision = state.workloads.get(workload), state.explanations.get(workload)
+    record, decision = shown_workload(state, workload), state.explanations.get(workload)
     view: View = {"workload": workload, "state": "asked", "node": None, "devices": {}}
     if record is None:
         if decision is None:
@@ -203,8 +233,6 @@ def _exported_node(node: NodeRecord) -> Node:
 
 
 def _exported_workload(workload: WorkloadRecord) -> Workload:
-    if workload.hold:
-        return replace(as_reported(workload, Workload), node=None, devices={})
     migrating = workload.migrating or workload.move is not None
     return replace(
         as_reported(workload, Workload), migrating=migrating, reserved=workload.held or workload.reserved
@@ -223,7 +251,7 @@ def exporter(state: State) -> Callable[[], FleetFile]:
 
     def export() -> FleetFile:
         reported = (
-            one for one in _by_key(workloads) if one.state != "departed" and (one.seen or not one.hold)
+            workload for workload in _by_key(workloads) if workload.seen or workload.state != "expected"
         )
         return FleetFile(
             nodes=tuple(_exported_node(node) for node in _by_key(nodes) if not node.removing),

@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from time import thread_time
 from typing import Any, Literal
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.notes import Notes, phrase
+from dunnage.engine.planners.notes import note_changes, phrase
 from dunnage.engine.state import State
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.settings import Mode
@@ -25,8 +26,9 @@ Role = Literal["leading", "standby", "active"]
 
 # A worker that keeps failing does so again well within this time.
 _FAULT_SECONDS = 10.0
-# Timers run out with no fact to say so.
-_RECHECK_SECONDS = 1.0
+# Timers run out with no fact to say so. So a pass is taken this often although nothing has changed or, if it
+# is costly, once in so many times its own length, up to a limit.
+_RECHECK_SECONDS, _IDLE_FACTOR, _MAX_RECHECK_SECONDS = 1.0, 100, 30.0
 # A paced worker rests this many times as long as it planned, and so leaves the core to the scheduler.
 _REST_FACTOR = 10
 _MIN_REST_SECONDS = 0.05
@@ -48,7 +50,6 @@ class FleetContext:
         self.ready: Callable[[], bool] = lambda: self.mirror.live
         self._clock = asyncio.get_running_loop().time
         self.requests = Requests()
-        self._notes = Notes(worker)
         self._lease: Lease | None = None
         self._fault: tuple[float, str] | None = None
         # When the pass began, by the clock and in CPU time, how long it took, and what a lost lease wasted.
@@ -90,14 +91,15 @@ class FleetContext:
             yield peers
 
     async def changes(self, *, paced: bool = True) -> AsyncIterator[State]:
-        """The state after each run of facts, and every second without any, while it may be decided on."""
+        """The state after each change, and now and then without any, while it may be decided on."""
         while True:
             state = await self.mirror.until(lambda state: state.revision and not state.undecidable)
-            revision = state.revision
+            generation = state.generation()
             self._begin_pass()
             yield state
             await asyncio.sleep(max(_MIN_REST_SECONDS, self._planning * _REST_FACTOR) if paced else 0)
-            await self._reach(revision + 1)
+            idle = min(self._planning * _IDLE_FACTOR, _MAX_RECHECK_SECONDS) if paced else 0
+            await self._wait_for(partial(_has_changed, generation), max(idle, _RECHECK_SECONDS))
 
     def _begin_pass(self) -> None:
         self._began, self._began_working, self._planning = self._clock(), thread_time(), 0.0
@@ -106,7 +108,7 @@ class FleetContext:
     async def submit(self, plan: Plan, *, regardless: Sequence[Action] = ()) -> None:
         """Carry out a plan or only report it, as the mode says. `regardless` is carried out in any mode."""
         acting = self.mode == "act"
-        notes = self._notes.changes(self.mirror.state, plan.obstacles, () if acting else plan.actions)
+        notes = note_changes(self.mirror.state, self.worker, plan.obstacles, () if acting else plan.actions)
         await self.propose([*regardless, *(plan.actions if acting else ()), *notes])
 
     async def submit_and_follow(self, plan: Plan, follow: Callable[[Plan], Awaitable[Plan]]) -> Plan | None:
@@ -148,7 +150,7 @@ class FleetContext:
         verdict = await self.fleet.ledger.propose(proposals)
         self._report(proposals, verdict)
         if verdict:
-            await self._reach(verdict.revision)
+            await self._wait_for(lambda state: state.revision >= verdict.revision, _RECHECK_SECONDS)
         return verdict is not None and not verdict.refused
 
     def _report(self, proposals: Sequence[Proposal], verdict: Verdict | None) -> None:
@@ -166,7 +168,11 @@ class FleetContext:
                     else:
                         tell("a proposal was accepted", to=words)
 
-    async def _reach(self, revision: int) -> None:
+    async def _wait_for(self, condition: Callable[[State], bool], seconds: float) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_RECHECK_SECONDS):
-                await self.mirror.until(lambda state: state.revision >= revision)
+            async with asyncio.timeout(seconds):
+                await self.mirror.until(condition)
+
+
+def _has_changed(generation: int, state: State) -> bool:
+    return state.generation() != generation

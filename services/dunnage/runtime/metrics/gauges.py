@@ -134,8 +134,8 @@ def _workloads(state: State, now: datetime) -> Iterator[Sample]:
         yield _OLDEST(max(0.0, (now - first).total_seconds()), state=stage)
     counts = {stage: len(turns) for stage, turns in waiting.items()}
     counts |= {stage: len(state.flagged.of(stage)) for stage in ("placed", "expected")}
-    departed = sum(workloads[move.holder].state == "departed" for move in state.active_moves())
-    counts["running"] = len(workloads) - sum(counts.values()) - departed
+    counts["running"] = len(workloads) - sum(counts.values())
+    counts["expected"] += len(state.reservations_by_purpose.of("second-hold"))
     yield from (_WORKLOADS(count, state=stage) for stage, count in counts.items())
 
 

@@ -72,9 +72,12 @@ def _is_unchanged(workload: WorkloadRecord, state: State) -> bool:
 
 def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[PlatformAction]:
     for move in (state.moves[move_id] for move_id in state.moves_by_state.of("running")):
-        workload = state.workloads[move.holder]
-        going = workload.ending or workload.migrating or workload.state == "departed"
-        if move.successor or (workload.lineage and going):
+        workload = state.workloads.get(move.holder)
+        if (
+            workload is None
+            or move.successor
+            or (workload.lineage and (workload.ending or workload.migrating))
+        ):
             continue
         # Another scheduler would put the successor back on a node that does not show that it is closed.
         source = state.nodes.get(move.source)

@@ -27,6 +27,7 @@ from dunnage.workers.api.replies import BATCH_TYPE, Reply, reply
 from dunnage.workers.api.route import Route
 from dunnage.workers.api.streaming import array_in_chunks, file_in_chunks, streamed
 from dunnage_schemas.codec import encode
+from dunnage_schemas.facts import Changes
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.records import WorkloadRecord
 
@@ -111,7 +112,7 @@ async def _list_workloads(fleets: ServedFleets, query: Query) -> Stream:
     """Workloads are too many to sort, skip or encode at once, which would hold up the other workers."""
     (offset, stop), project = _page(query), query.text("project")
     async with _asked_state(fleets, query) as (state, headers):
-        records, view = list(state.workloads.values()), _workload_viewer(state)
+        records, view = views.shown_workloads(state), _workload_viewer(state)
     runs = [views.listed_workloads(part, project) async for part in fleets.pacer.slices(records)]
     chosen = islice(merge(*runs, key=views.BY_NAME), stop)
     async for _ in fleets.pacer.slices(islice(chosen, offset)):
@@ -172,9 +173,10 @@ def _page(query: Query) -> tuple[int, int | None]:
 
 
 def _workload_viewer(state: State) -> Callable[[WorkloadRecord], views.View]:
-    """Shows workloads as of now, however the state goes on. Of the state, a view reads only the notes."""
+    """Shows workloads as of now, however the state goes on."""
     kept = State()
     kept.notes.update(state.notes)
+    kept.change(Changes(reservations={**state.reservations}))
     return partial(views.workload_view, kept)
 
 

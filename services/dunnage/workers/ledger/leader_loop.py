@@ -1,16 +1,20 @@
 """The leading ledger's loop: take what has come, judge it, log it, answer."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
-from dunnage.engine.rules import brakes, future_times, holds, upkeep
+from dunnage.engine.rules import future_times
 from dunnage.engine.rules.fleet import Setup, configure
-from dunnage.engine.state import Speculation
+from dunnage.engine.rules.ledger import Ledger, Rule
+from dunnage.engine.rules.upkeep import LONG_AGO
+from dunnage.engine.state.tables import Speculation
 from dunnage.runtime.base.tasks import OUTAGES, now
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.broker.reader import BATCH
@@ -21,13 +25,14 @@ from dunnage.runtime.store.ledger_client import proposals_subject
 from dunnage.runtime.store.mirror import Mirror
 from dunnage.workers.ledger.batch import Batch
 from dunnage.workers.ledger.position import InboxPosition
-from dunnage.workers.ledger.progress import LONG_AGO, Progress
+from dunnage.workers.ledger.progress import Progress
 from dunnage.workers.ledger.report import report
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import RecordsKept
 from dunnage_schemas.proposals import Request, Verdict
 
-_SWEEP_EVERY = timedelta(seconds=30)
+# An idle ledger confirms this often that the log still ends where it thinks.
+_CONFIRM_EVERY = timedelta(seconds=30)
 _BEHIND_AFTER = timedelta(seconds=2)
 _REFUSALS_KEPT = 1000
 # For a log that takes one fact at a time, since proposals wait for the round.
@@ -36,13 +41,19 @@ _SLOW_BATCH = 32
 _REQUEST_LIFE = timedelta(seconds=10)
 
 
+class _Asked(NamedTuple):
+    message: Msg
+    request: Request[Raw]
+    at: datetime
+
+
 class LeaderLoop:
     def __init__(self, fleet: Fleet, mirror: Mirror) -> None:
         self.open = False
         self._fleet, self._mirror = fleet, mirror
-        self._requests: list[tuple[Msg, Request[Raw], datetime]] = []
+        self._requests: list[_Asked] = []
         self._refused_events: dict[int, str] = {}
-        self._heard_at = self._swept_at = self._started_at = now()
+        self._ledger, self._committed_at = Ledger(now()), now()
         self._position, self._progress = InboxPosition(fleet, mirror), Progress(fleet)
         self._lease: Lease
 
@@ -54,7 +65,7 @@ class LeaderLoop:
 
             async def receive(message: Msg) -> None:
                 try:
-                    self._requests.append((message, decode(message.data, Request[Raw]), now()))
+                    self._requests.append(_Asked(message, decode(message.data, Request[Raw]), now()))
                 except DecodeError as error:
                     log.warning("ignoring a malformed proposal", cause=str(error))
                 reader.arrived.set()
@@ -98,34 +109,32 @@ class LeaderLoop:
             await batch.rule(future_times.rewind(state, now()))
             await self._commit(batch)
             speculation.commit()
-        self._heard_at = LONG_AGO if state.status.stale else now()
+        self._ledger.heard_at = LONG_AGO if state.status.stale else now()
         self._progress = Progress(fleet)
 
     async def _round(self, messages: list[Msg]) -> None:
         state, moment, judged_until = self._mirror.state, now(), self._progress.judged_until
         behind = moment - judged_until > _BEHIND_AFTER
+        judged: list[tuple[_Asked, dict[int, str]]] = []
         with state.speculation() as speculation:
             batch = Batch(self._fleet, state, moment, partial(self._commit_piece, speculation), behind=behind)
-            for message in messages:
-                await batch.event(message, stored_at := self._progress.stored_at(message))
-                if self._fleet.inbox.is_sign_of_life(message):
-                    self._heard_at = stored_at
-            if judged_until > LONG_AGO:
-                await batch.rule(upkeep.watch_clock(state, self._heard_at, judged_until))
-            await batch.rule(upkeep.review_moves(state, moment, judged_until))
-            await batch.rule(holds.review(state, judged_until))
-            await batch.rule(brakes.review(state, moment, judged_until))
-            due = self._due_requests(state.inbox, moment)
-            refusals = [await batch.proposals(request.proposals) for _, request in due]
-            if sweeping := moment - self._swept_at > _SWEEP_EVERY:
-                self._swept_at = moment
-                await batch.rule(upkeep.expire(state, judged_until, self._started_at))
+            due, known_until = self._due_requests(moment), judged_until if judged_until > LONG_AGO else None
+            for step in self._ledger.steps(state, messages, due, moment, known_until):
+                if isinstance(step, Rule):
+                    await batch.rule(step.facts)
+                elif isinstance(step, Msg):
+                    await batch.event(step, stored_at := self._progress.stored_at(step))
+                    if self._fleet.inbox.is_sign_of_life(step):
+                        self._ledger.heard_at = stored_at
+                else:
+                    judged.append((step, await batch.proposals(step.request.proposals)))
             if not batch.entries and self._position.is_due():
                 await batch.rule(iter([RecordsKept()]))
-            if messages or due or sweeping or batch.entries:
+            if messages or judged or batch.entries or moment - self._committed_at > _CONFIRM_EVERY:
+                self._committed_at = moment
                 await self._commit(batch)
             speculation.commit()
-        for (message, request), refused in zip(due, refusals, strict=True):
+        for (message, request, _), refused in judged:
             asked = range(request.since, request.through + 1)
             events = {sequence: why for sequence, why in self._refused_events.items() if sequence in asked}
             await message.respond(
@@ -133,12 +142,12 @@ class LeaderLoop:
             )
         await self._position.trim(self._lease)
 
-    def _due_requests(self, judged: int, moment: datetime) -> list[tuple[Msg, Request[Raw]]]:
-        live = [waiting for waiting in self._requests if moment - waiting[2] < _REQUEST_LIFE]
-        self._requests = [waiting for waiting in live if waiting[1].through > judged]
-        return [
-            (message, request) for message, request, _ in live if message.reply and request.through <= judged
-        ]
+    def _due_requests(self, moment: datetime) -> Iterator[_Asked]:
+        """The requests whose events have been judged by the time that the first of them is asked for."""
+        judged = self._mirror.state.inbox
+        live = [asked for asked in self._requests if moment - asked.at < _REQUEST_LIFE]
+        self._requests = [asked for asked in live if asked.request.through > judged]
+        yield from (asked for asked in live if asked.message.reply and asked.request.through <= judged)
 
     async def _commit_piece(self, speculation: Speculation, batch: Batch) -> None:
         await self._commit(batch)

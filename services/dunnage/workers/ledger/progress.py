@@ -4,14 +4,14 @@ Time-outs are measured against that time, since an event that still waits may be
 Under a lasting backlog they come as late as the events do, and so they still come.
 """
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from nats.aio.msg import Msg
 
+from dunnage.engine.rules.upkeep import LONG_AGO
 from dunnage.runtime.broker.reader import Reader
 from dunnage.runtime.fleet.handles import Fleet
 
-LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _LOOK_EVERY = timedelta(seconds=0.5)
 
 

@@ -1,16 +1,14 @@
 """The autoscaler: gives up lost launches, grows pools for what waits, and removes what is not needed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.autoscaler.growth import Growth, GrowthMemory, give_up_launches
-from dunnage.engine.planners.autoscaler.unneeded import Unneeded
-from dunnage.engine.planners.consolidation import Consolidation, VacatingMemory, least_needed_first
-from dunnage.engine.planners.cpu_steal import Stealing
+from dunnage.engine.planners.autoscaler.growth import Growth, give_up_launches
+from dunnage.engine.planners.autoscaler.unneeded import unneeded_for_long
+from dunnage.engine.planners.consolidation import Consolidation, least_needed_first
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.removable import dispensable, why_stay
 from dunnage.engine.rules.pool_size import may_remove, size_of
@@ -26,32 +24,30 @@ _TOO_FAST = "more nodes may go later: the pools have shrunk as fast as the polic
 
 
 class Autoscaler:
-    """Of all that it remembers only `unneeded_since` decides anything, so a restart only delays a removal."""
-
-    def __init__(self, *, overcommitting: bool = False, unneeded_since: Mapping[str, datetime] = {}) -> None:
-        self._overcommitting, self._unneeded = overcommitting, Unneeded(unneeded_since)
-        self._growth, self._vacating, self._stealing = GrowthMemory(), VacatingMemory(), Stealing()
-
-    @property
-    def unneeded_since(self) -> Mapping[str, datetime]:
-        return self._unneeded.since
+    def __init__(self, *, overcommitting: bool = False) -> None:
+        """With `overcommitting`, new nodes are expected to get the ratios that the policy maps."""
+        self._overcommitting = overcommitting
+        # These timers are all that it remembers and decides by, so a restart only delays a removal.
+        self.unneeded_since: dict[str, datetime] = {}
+        # Why each node was last not emptied, for the notes.
+        self._reasons: dict[str, str] = {}
 
     def plan(self, state: State, now: datetime) -> Plan:
         plan = Plan()
         with state.speculation():
             give_up_launches(state, plan, now)
             if Growth.is_called_for(state):
-                Growth(state, now, self._growth, overcommitting=self._overcommitting).add_to(plan)
+                Growth(state, now, overcommitting=self._overcommitting).add_to(plan)
             self._shrink(state, plan, now)
         if state.braked:
             plan.obstacles["fleet", "removals"] = f"no pool shrinks, because {state.braked}"
         return plan
 
     def _shrink(self, state: State, plan: Plan, now: datetime) -> None:
-        mover = Mover(state, plan, now, self._stealing.samples(state, now))
-        vacating = Consolidation(mover, "autoscaler", "scale-down", self._vacating)
-        emptied = list(vacating.go_on())
-        due = self._unneeded.due(state, now)
+        mover = Mover(state, plan, now)
+        consolidation = Consolidation(mover, "autoscaler", "scale-down", self._reasons)
+        emptied = list(consolidation.go_on())
+        due = unneeded_for_long(state, self.unneeded_since, now)
         if not (emptied or due.any()):
             return
         idle = due & (state.columns.population == 0)
@@ -70,7 +66,7 @@ class Autoscaler:
                     put_off.add(node.name)
                     if not node.drain:
                         break
-                elif node.drain or vacating.is_spare(node):
+                elif node.drain or consolidation.is_spare(node):
                     allowed, room = allowed - 1, room - len(encode(node)) - 4 * len(node.name)
                     leaving[node.pool].append(node.name)
                     state.put("nodes", node.name, replace(node, drain=_LEAVING))
@@ -82,5 +78,5 @@ class Autoscaler:
                 plan.attempt(state, Resize(pool=pool, size=size, remove=remove, reason=reason), now)
         for node in emptied:
             if not (state.nodes[node.name].removing or node.name in put_off):
-                vacating.reopen(node, "its pool cannot do without it")
-        vacating.begin(due)
+                consolidation.reopen(node, "its pool cannot do without it")
+        consolidation.begin(due)

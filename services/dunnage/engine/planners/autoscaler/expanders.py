@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from dunnage.engine.model.amounts import charge, limits
 from dunnage_schemas.model import Template
 from dunnage_schemas.policy import Expander
-from dunnage_schemas.records import PoolRecord, WorkloadRecord
+from dunnage_schemas.records import PoolRecord
+from dunnage_schemas.reservations import Occupant
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +17,13 @@ class Option:
     pool: PoolRecord
     template: Template
     nodes: int
-    helped: list[WorkloadRecord]
+    helped: list[Occupant]
 
     def used(self) -> dict[str, int]:
         return _total(self.helped)
 
 
-def _total(workloads: Sequence[WorkloadRecord]) -> dict[str, int]:
+def _total(workloads: Sequence[Occupant]) -> dict[str, int]:
     total: dict[str, int] = {}
     for workload in workloads:
         for name, amount in charge(workload).items():
@@ -47,7 +48,7 @@ def _price(option: Option, demand: dict[str, int]) -> float:
     return (option.pool.cost or 0) * option.nodes / (met or 1)
 
 
-def choose(options: list[Option], expanders: Sequence[Expander], waiting: Sequence[WorkloadRecord]) -> Option:
+def choose(options: list[Option], expanders: Sequence[Expander], waiting: Sequence[Occupant]) -> Option:
     """Each expander keeps the options that it likes best. Price has a say only if all of them have a cost."""
     demand = _total(waiting)
     measures: dict[Expander, Callable[[Option], float]] = {

@@ -1,11 +1,9 @@
-"""Scale-up: seats waiting workloads and headroom on real nodes, on those on their way, then on new ones."""
+"""Scale-up: places waiting workloads and headroom on real nodes, on those on their way, then on new ones."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -13,30 +11,34 @@ from msgspec.structs import asdict, replace
 from dunnage.engine.model.matching import Tags, is_among
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Obstacles, Plan
-from dunnage.engine.planners.autoscaler.census import Census, offered
 from dunnage.engine.planners.autoscaler.expanders import Option, choose
 from dunnage.engine.planners.consolidation import SAVERS, held_closed
-from dunnage.engine.planners.demand import Demand, seat, waiting
-from dunnage.engine.planners.headroom import IMAGINED, slots, slots_without_room
-from dunnage.engine.planners.memory.results import WIDE_RULES, Results, on_neighbours
-from dunnage.engine.planners.overcommit import Overcommit, mapped_ratios
+from dunnage.engine.planners.demand import hopeful, simulate_placements, waiting
+from dunnage.engine.planners.headroom import slots, slots_without_room
+from dunnage.engine.planners.overcommit import mapped_ratios, plan_overcommit
 from dunnage.engine.rules.judge import attempt
-from dunnage.engine.rules.placements import placed_on
+from dunnage.engine.rules.placements import simulate_placement
 from dunnage.engine.rules.pool_size import (
     launched,
     lost_machines,
     may_add,
     may_remove,
+    naming_labels,
     size_of,
     standstill,
     timers_of,
 )
 from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.state import State
+from dunnage_schemas.model import Template
 from dunnage_schemas.proposals import Resize
-from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import NodeRecord, PoolRecord
+from dunnage_schemas.reservations import Occupant, Reservation
 
 _NODES_AT_ONCE = 64
+# This starts the names of the nodes that exist only inside a speculation, since no real node has it.
+_IMAGINED = "\0"
 
 
 def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
@@ -57,28 +59,13 @@ def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
             )
 
 
-class _Purchase(NamedTuple):
-    """What came of packing onto new nodes, and all that went into it but the workloads on real nodes."""
-
-    given: object
-    added: Counter[str]
-    reasons: dict[str, str]
-    obstacles: Obstacles
-
-
-@dataclass(slots=True)
-class GrowthMemory:
-    census: Census = field(default_factory=Census)
-    demand: Demand = field(default_factory=Demand)
-    overcommit: Overcommit = field(default_factory=Overcommit)
-    last: Results[None, _Purchase] = field(default_factory=Results)
-
-
 class Growth:
-    """One pass. With `overcommitting`, new nodes are expected to get the ratios that the policy maps."""
+    """It lasts for one pass. With `overcommitting`, new nodes get the ratios that the policy maps."""
 
-    def __init__(self, state: State, now: datetime, memory: GrowthMemory, *, overcommitting: bool) -> None:
-        self._state, self._now, self._memory, self._overcommitting = state, now, memory, overcommitting
+    def __init__(self, state: State, now: datetime, *, overcommitting: bool) -> None:
+        self._state, self._now, self._overcommitting = state, now, overcommitting
+        # Imagined nodes are added to the state later.
+        self._real_nodes = list(state.nodes.values())
         self._pools = [pool for _, pool in sorted(state.pools.items())]
         self._sizes = {pool.name: size_of(state, pool) for pool in self._pools}
         self._added: Counter[str] = Counter()
@@ -99,10 +86,16 @@ class Growth:
         return any(pool.min and size_of(state, pool) < pool.min for pool in state.pools.values())
 
     @cached_property
-    def _census(self) -> Census:
-        """Of the real nodes: it is first asked for before any is imagined."""
-        self._memory.census.update(self._state)
-        return self._memory.census
+    def _naming(self) -> set[str]:
+        """The labels under which nodes have their own name, as each new node is expected to."""
+        return naming_labels(self._real_nodes)
+
+    @cached_property
+    def _totals(self) -> tuple[int, dict[str, int]]:
+        """How many nodes are not being removed, and what they have of each limited resource."""
+        staying = [node for node in self._real_nodes if not node.removing]
+        limited = self._state.policy.autoscaler.max_resources
+        return len(staying), {name: sum(_offered(node, name) for node in staying) for name in limited}
 
     def add_to(self, plan: Plan) -> None:
         state = self._state
@@ -112,46 +105,30 @@ class Growth:
                 self._added[pool.name] += lacking
                 self._reasons[pool.name] = f"it is below its minimum of {pool.min}"
         with state.speculation():
-            if (state.backlog or state.policy.headroom) and (left := self._seat_on_real_nodes()):
-                purchase = self._purchase(left)
-                self._added, self._reasons = purchase.added, purchase.reasons
-                plan.obstacles |= purchase.obstacles
+            if (state.backlog or state.policy.headroom) and (left := self._place_on_real_nodes()):
+                plan.obstacles |= self._place_on_new_nodes(left, self._coming())
         for name, count in self._added.items():
             resize = Resize(pool=name, size=self._sizes[name], add=count, reason=self._reasons[name])
             plan.attempt(state, resize, self._now)
 
-    def _seat_on_real_nodes(self) -> list[WorkloadRecord]:
+    def _place_on_real_nodes(self) -> list[Occupant]:
         """Returns the workloads and slots that are left."""
         state = self._state
         # A node that is only being emptied to save cost is reopened for whatever needs it.
         for node in (node for by in SAVERS for node in held_closed(state, by)):
             state.put("nodes", node.name, replace(node, drain=None))
         if self._overcommitting and state.policy.overcommit:
-            for action in self._memory.overcommit.plan(state, self._now).actions:
+            for action in plan_overcommit(state, self._now).actions:
                 attempt(state, action, self._now)
-        seat(state, self._memory.demand.hopeful(state))
-        left = waiting(state)
-        # Where slots are seated matters only to a rule that counts them among its peers.
+        simulate_placements(state, hopeful(state))
+        left: list[Occupant] = [*waiting(state)]
+        # Where slots are placed matters only to a rule that counts them among its peers.
         rules = (rule for one in left for rules in (one.peer_affinity, one.spread) for rule in rules)
         if slots_without_room(state) == 0 and not any(is_among(rule.peers, Tags()) for rule in rules):
             return left
-        return left + seat(state, slots(state))
+        return [*left, *simulate_placements(state, slots(state))]
 
-    def _purchase(self, left: list[WorkloadRecord]) -> _Purchase:
-        state, census, last = self._state, self._census, self._memory.last
-        coming = self._coming()
-        allowances = [self._allowance(pool) for pool in self._pools]
-        counted = census.nodes, dict(census.offered), set(census.naming), self._sizes
-        given = left, self._pools, allowances, dict(coming), dict(self._added), counted
-        last.catch_up(state)
-        if None not in last.known or last.known[None].given != given:
-            shapes = set(map(shape_of, left))
-            grounds = [WIDE_RULES, *(ground for shape in shapes for ground in on_neighbours(state, shape))]
-            obstacles = self._seat_on_new_nodes(left, coming)
-            last.add(None, _Purchase(given, self._added, self._reasons, obstacles), grounds)
-        return last.known[None]
-
-    def _seat_on_new_nodes(self, left: list[WorkloadRecord], coming: dict[str, int]) -> Obstacles:
+    def _place_on_new_nodes(self, left: list[Occupant], coming: dict[str, int]) -> Obstacles:
         while option := self._best(left, coming):
             coming[option.pool.name] -= option.nodes
             left = self._take(option, left)
@@ -196,17 +173,17 @@ class Growth:
             (one, len(one.launches) + len(one.unjoined) + self._added[one.name]) for one in self._pools
         ]
         if rules.max_nodes is not None:
-            left = rules.max_nodes - self._census.nodes - sum(count for _, count in launches)
+            left = rules.max_nodes - self._totals[0] - sum(count for _, count in launches)
             bounds.append((left, f"the fleet is at its limit of {rules.max_nodes} nodes"))
         for name, limit in rules.max_resources.items():
-            if each := offered(pool.template, name):
-                expected = sum(offered(one.template, name) * count for one, count in launches)
-                left = limit - self._census.offered.get(name, 0) - expected
+            if each := _offered(pool.template, name):
+                expected = sum(_offered(one.template, name) * count for one, count in launches)
+                left = limit - self._totals[1][name] - expected
                 bounds.append((left // each, f"the fleet is at its limit of {name}"))
         count, bound = min(bounds)
         return max(count, 0), bound
 
-    def _best(self, needy: list[WorkloadRecord], most: Mapping[str, int]) -> Option | None:
+    def _best(self, needy: list[Occupant], most: Mapping[str, int]) -> Option | None:
         options = []
         for pool in self._pools if needy else ():
             if most[pool.name]:
@@ -215,25 +192,29 @@ class Growth:
         options = [option for option in options if option.helped]
         return choose(options, self._state.policy.autoscaler.expanders, needy) if options else None
 
-    def _take(self, option: Option, needy: list[WorkloadRecord]) -> list[WorkloadRecord]:
-        helped = {workload.name for workload in self._pack(option.pool, option.helped, option.nodes).helped}
-        return [workload for workload in needy if workload.name not in helped]
+    def _take(self, option: Option, needy: list[Occupant]) -> list[Occupant]:
+        helped = set(map(id, self._pack(option.pool, option.helped, option.nodes).helped))
+        return [workload for workload in needy if id(workload) not in helped]
 
-    def _pack(self, pool: PoolRecord, needy: list[WorkloadRecord], most: int) -> Option:
+    def _pack(self, pool: PoolRecord, needy: list[Occupant], most: int) -> Option:
         """First fit, in the scheduler's order: what it does as the nodes come up one by one."""
         state, helped, used = self._state, [], 0
         names = [self._imagine(pool)]
         # The nodes only fill up, so each shape's search goes on from where it last ended.
         places: dict[Shape, int | None] = {}
-        for workload in needy:
-            shape = shape_of(workload)
+
+        def search(shape: Shape) -> str | None:
+            nonlocal used
             if (place := places.get(shape, 0)) is not None:
                 place = places[shape] = self._first_fit(shape, names, place)
             if place is None:
-                continue
-            state.put("workloads", workload.name, placed_on(state, workload, names[place]))
-            helped.append(workload)
+                return None
             used = max(used, place + 1)
+            return names[place]
+
+        for workload in needy:
+            if simulate_placement(state, workload, search).node:
+                helped.append(workload)
             if used == len(names) < most:
                 names.append(self._imagine(pool))
         return Option(pool, state.nodes[names[0]], used, helped)
@@ -248,8 +229,8 @@ class Growth:
 
     def _imagine(self, pool: PoolRecord) -> str:
         self._imagined += 1
-        template, name = pool.delivered or pool.template, f"{IMAGINED}{self._imagined}"
-        node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._census.naming)))
+        template, name = pool.delivered or pool.template, f"{_IMAGINED}{self._imagined}"
+        node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._naming)))
         if self._overcommitting:
             node = replace(
                 node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)
@@ -257,7 +238,7 @@ class Growth:
         self._state.put("nodes", node.name, node)
         return node.name
 
-    def _explain(self, left: list[WorkloadRecord]) -> Obstacles:
+    def _explain(self, left: list[Occupant]) -> Obstacles:
         obstacles: Obstacles = {}
         empty = {pool.name: self._imagine(pool) for pool in self._pools} if left else {}
         causes: dict[Shape, str] = {}
@@ -267,8 +248,8 @@ class Growth:
                 causes[shape] = "; ".join(
                     f"{pool.name}: {self._obstacle(pool, shape, empty[pool.name])}" for pool in self._pools
                 )
-            if workload.name.startswith(IMAGINED):
-                entry = workload.name.removeprefix(IMAGINED).partition("/")[0]
+            if isinstance(workload, Reservation):
+                entry = workload.name.partition("/")[0]
                 obstacles["headroom", entry] = (
                     f"no pool can grow for headroom of {workload.requests} ({causes[shape]})"
                 )
@@ -282,8 +263,14 @@ class Growth:
         return refusal.replace(empty, what, 1) if refusal else self._allowance(pool)[1]
 
 
-def _need(helped: list[WorkloadRecord]) -> str:
-    headroom = sum(workload.name.startswith(IMAGINED) for workload in helped)
+def _offered(template: Template, resource: str) -> int:
+    """How much of a resource a node has before overcommit."""
+    capacity: int = template.capacity.get(resource, 0)
+    return capacity + template.devices.get(resource, 0) * WHOLE
+
+
+def _need(helped: list[Occupant]) -> str:
+    headroom = sum(isinstance(workload, Reservation) for workload in helped)
     counts = {"waiting workloads": len(helped) - headroom, "headroom slots": headroom}
     return "it needs room for " + " and ".join(
         f"{count} {what if count > 1 else what[:-1]}" for what, count in counts.items() if count

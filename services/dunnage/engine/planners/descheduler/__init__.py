@@ -4,72 +4,60 @@ from datetime import datetime
 from typing import cast
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.consolidation import Consolidation, VacatingMemory
-from dunnage.engine.planners.cpu_steal import Stealing
+from dunnage.engine.planners.consolidation import Consolidation
 from dunnage.engine.planners.descheduler.always_migrate import AlwaysMigrate
+from dunnage.engine.planners.descheduler.cpu_steal import HighSteal
 from dunnage.engine.planners.descheduler.detector import Detector
 from dunnage.engine.planners.descheduler.drains import Drained
-from dunnage.engine.planners.descheduler.move_planner import MovePlanner, Patrol
-from dunnage.engine.planners.descheduler.steal import HighSteal
+from dunnage.engine.planners.descheduler.move_planner import MovePlanner
 from dunnage.engine.planners.descheduler.violations import Violations
-from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, too_high
-from dunnage.engine.planners.memory.inspection import Finding, Inspection
+from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, hot_nodes, too_high
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.scoring.steps.catalog import DETECTORS
 from dunnage.engine.state import State
-from dunnage_schemas.model import Metric
+
+
+def plan_drains(state: State, now: datetime) -> Plan:
+    """The moves that an operator's drains call for. They are carried out in any mode."""
+    plan = Plan()
+    if state.nodes_by_drainer.of("operator"):
+        with state.speculation():
+            MovePlanner(Mover(state, plan, now)).run([Drained()])
+    return plan
 
 
 class Descheduler:
     def __init__(self) -> None:
-        self._drained, self._violations, self._hot = map(Patrol, (Drained(), Violations(), AboveWatermark()))
-        self._unrelieved = Inspection[None]()
-        self._stealing, self._vacating = Stealing(), VacatingMemory()
-
-    def drains(self, state: State, now: datetime) -> Plan:
-        """The moves that an operator's drains call for. They are carried out in any mode."""
-        plan = Plan()
-        if state.nodes_by_drainer.of("operator"):
-            with state.speculation():
-                MovePlanner(Mover(state, plan, now, self._stealing.samples(state, now))).run([self._drained])
-        return plan
+        # Why each node was last not emptied. It words the notes, and decides nothing.
+        self._reasons: dict[str, str] = {}
 
     def plan(self, state: State, now: datetime, drains: Plan | None = None) -> Plan:
         """The moves that the policy calls for, once those of `drains` have had their share of the budget."""
-        plan, stealing = Plan(), self._stealing.samples(state, now)
+        plan = Plan()
         with state.speculation():
             for action in drains.actions if drains else ():
                 attempt(state, action, now)
-            mover = Mover(state, plan, now, stealing)
-            MovePlanner(mover).run(self._detectors(state, stealing))
+            mover = Mover(state, plan, now)
+            MovePlanner(mover).run(_detectors(mover))
             if state.policy.watermark is not None and not state.active_moves():
-                suspects = self._hot.detector.suspects
-                self._unrelieved.update(state, now, lambda node: _unrelieved(state, node), suspects)
-                plan.obstacles |= self._unrelieved.obstacles
-            vacating = Consolidation(mover, "descheduler", "consolidation", self._vacating)
-            for empty in vacating.go_on():
-                vacating.reopen(empty, "it is empty")
+                for node in hot_nodes(state):
+                    words = f"{too_high(node, excess(state, node))}, and no move was found to relieve it"
+                    plan.obstacles["node", node] = words
+            consolidation = Consolidation(mover, "descheduler", "consolidation", self._reasons)
+            for empty in consolidation.go_on():
+                consolidation.reopen(empty, "it is empty")
             if state.policy.consolidate:
-                vacating.begin(state.columns.present)
+                consolidation.begin(state.columns.present)
         return plan
 
-    def _detectors(self, state: State, stealing: list[Metric]) -> list[Detector | Patrol]:
-        policy = state.policy
-        return [
-            *([self._violations] if policy.fix_violations else []),
-            *([] if policy.watermark is None else [self._hot]),
-            *([HighSteal(stealing)] if stealing else []),
-            *(cast(Detector, DETECTORS.build(step)) for step in policy.detectors),
-            AlwaysMigrate(),
-        ]
 
-
-def plan_drains(state: State, now: datetime) -> Plan:
-    return Descheduler().drains(state, now)
-
-
-def _unrelieved(state: State, node: str) -> Finding[None]:
-    above = excess(state, node)
-    words = f"{too_high(node, above)}, and no move was found to relieve it"
-    return Finding({("node", node): words} if above else {})
+def _detectors(mover: Mover) -> list[Detector]:
+    policy = mover.state.policy
+    return [
+        *([Violations()] if policy.fix_violations else []),
+        *([] if policy.watermark is None else [AboveWatermark()]),
+        *([HighSteal(mover.high_steal)] if mover.high_steal else []),
+        *(cast(Detector, DETECTORS.build(step)) for step in policy.detectors),
+        AlwaysMigrate(),
+    ]

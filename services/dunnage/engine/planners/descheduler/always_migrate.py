@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
-from dunnage.engine.planners.mover import RESTLESS
+from dunnage.engine.planners.mover import ALWAYS_MIGRATE
 from dunnage.engine.rules.mobility import history
 from dunnage.engine.state import State
 
@@ -12,10 +12,10 @@ _REST = timedelta(seconds=1)
 
 
 class AlwaysMigrate(Detector, frozen=True):
-    name = RESTLESS
+    name = ALWAYS_MIGRATE
 
     def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
-        for name in sorted(state.flagged.of("restless")):
+        for name in sorted(state.flagged.of("always-migrate")):
             if all(
                 move.finished_at and now - move.finished_at >= _REST for move in history(state, name)[-1:]
             ):

@@ -1,6 +1,6 @@
 """What a detector is. This is the interface for plug-ins too."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -24,19 +24,3 @@ class Detector(Named, frozen=True):
         A candidate's move, if one is found, is in the state by the time that the next is asked for.
         """
         raise NotImplementedError
-
-
-class NodeDetector(Named, frozen=True):
-    """A built-in detector that judges node by node, so that only nodes which changed are judged again."""
-
-    def suspects(self, state: State) -> Iterable[str]:
-        """Every node that may have a candidate."""
-        raise NotImplementedError
-
-    def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
-        """As `Detector.detect`. It may read only that node, its workloads, the policy and its `groups`."""
-        raise NotImplementedError
-
-    def groups(self, state: State, node: str) -> Collection[str]:
-        """The groups whose members on other nodes have a say."""
-        return ()

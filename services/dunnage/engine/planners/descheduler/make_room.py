@@ -6,8 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import charge, unmet
+from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.mover import Mover, left_before, oldest_first
-from dunnage.engine.rules.mobility import URGENT, why_unfit, without_workload
+from dunnage.engine.rules.mobility import URGENT, why_unfit
+from dunnage.engine.rules.reservations import without_workload
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import WorkloadRecord
@@ -27,7 +29,7 @@ def make_room(mover: Mover, stuck: Iterable[tuple[WorkloadRecord, str]]) -> Work
             if node not in blockers:
                 blockers[node] = [one for one in oldest_first(state, node) if _may_leave(mover, node, one)]
             for blocker in _large_enough(state, blockers[node], workload, node, soft):
-                with without_workload(state, blocker):
+                with without_workload(state, blocker.name):
                     if why_unfit(state, workload, node, soft=soft):
                         continue
                 reason = f"{workload.name} needs its room on {node}"
@@ -43,8 +45,8 @@ def make_room(mover: Mover, stuck: Iterable[tuple[WorkloadRecord, str]]) -> Work
 def _short_of_room(mover: Mover, workload: WorkloadRecord, soft: bool) -> list[str]:
     """Nodes that refuse a workload for nothing but their load, those with the most room first."""
     state = mover.state
-    with without_workload(state, workload) as shape:
-        nodes, suited = state.columns, state.pipeline.rank(shape).suited
+    with without_workload(state, workload.name):
+        nodes, suited = state.columns, state.pipeline.rank(shape_of(workload)).suited
         left = left_before(state, workload) if soft else []
         rows = np.flatnonzero(suited & ~nodes.named([workload.node, *left, *mover.contended]))
     use = state.columns.use()[rows]
@@ -56,7 +58,7 @@ def _short_of_room(mover: Mover, workload: WorkloadRecord, soft: bool) -> list[s
 
 
 def _may_leave(mover: Mover, node: str, blocker: WorkloadRecord) -> bool:
-    return not (mover.why_not_now(blocker, _CAUSE) or mover.room.shortage(node, [blocker], soft=True))
+    return not (mover.why_not_now(blocker, _CAUSE) or mover.room.is_short(node, [blocker], soft=True))
 
 
 def _large_enough(

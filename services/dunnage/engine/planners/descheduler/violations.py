@@ -1,50 +1,39 @@
 """Moves workloads that are where their hard constraints would not have put them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
+from datetime import datetime
 
 from dunnage.engine.model.amounts import is_leaving
 from dunnage.engine.model.shape import labels_of, satisfies, selects, taints_of, terms_of, untolerated
-from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
+from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import age_of
 from dunnage.engine.scoring.steps.filters import member_limit
 from dunnage.engine.state import State
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 
-class Violations(NodeDetector, frozen=True):
-    """Newest first. Of taints only NoExecute counts, since the others concern only new workloads."""
+class Violations(Detector, frozen=True):
+    """Names the newest workloads first. Only a NoExecute taint concerns a workload that runs."""
 
     name = "violation"
 
-    def suspects(self, state: State) -> Iterable[str]:
-        return state.accounts.keys()
+    def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
+        for name in sorted(state.accounts.keys() & state.nodes.keys()):
+            yield from _on_node(state, state.nodes[name])
 
-    def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
-        record = state.nodes[node]
-        evicting = any(taint.effect == "NoExecute" for taint in taints_of(record))
-        bound = [
-            one
-            for one in map(state.workloads.__getitem__, state.accounts.of(node).residents)
-            if evicting
-            or one.selector
-            or one.group
-            or one.node_affinity
-            or one.traits
-            or one.forbidden_traits
-        ]
-        suspects = [
-            (one, reason)
-            for one in bound
-            if (reason := _mismatch(one, record) or (evicting and _eviction(one, record))) or one.group
-        ]
-        for workload, reason in sorted(suspects, key=lambda suspect: age_of(suspect[0]), reverse=True):
-            if workload.move or is_leaving(workload):
-                continue
-            if candidate := Candidate(workload, reason) if reason else _out_of_group(state, workload, node):
-                yield candidate
 
-    def groups(self, state: State, node: str) -> Collection[str]:
-        return [group.name for group in state.accounts.of(node).members if group.policy == "affinity"]
+def _on_node(state: State, node: NodeRecord) -> Iterator[Candidate]:
+    evicting = any(taint.effect == "NoExecute" for taint in taints_of(node))
+    suspects = [
+        (workload, reason)
+        for workload in map(state.workloads.__getitem__, state.accounts.of(node.name).residents)
+        if (reason := _mismatch(workload, node) or (evicting and _eviction(workload, node))) or workload.group
+    ]
+    for workload, reason in sorted(suspects, key=lambda suspect: age_of(suspect[0]), reverse=True):
+        if workload.move or is_leaving(workload):
+            continue
+        if candidate := Candidate(workload, reason) if reason else _out_of_group(state, workload, node.name):
+            yield candidate
 
 
 def _mismatch(workload: WorkloadRecord, node: NodeRecord) -> str | None:

@@ -1,11 +1,12 @@
 """Sheds load from nodes above their watermark."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 import numpy as np
 
 from dunnage.engine.model.amounts import watermarks
-from dunnage.engine.planners.descheduler.detector import Candidate, NodeDetector
+from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import oldest_first
 from dunnage.engine.state import State
 
@@ -24,24 +25,26 @@ def too_high(node: str, resources: list[str]) -> str:
     return f"{node} is above its watermark for {' and '.join(resources)}"
 
 
-class AboveWatermark(NodeDetector, frozen=True):
-    """Oldest first, until enough is leaving. A wish that has not been granted counts as load."""
+def hot_nodes(state: State) -> list[str]:
+    """The nodes that are above their watermark, by name."""
+    nodes = state.columns
+    hot = np.zeros(len(nodes), np.bool_)
+    for column in nodes.resources.values():
+        # The columns are capped, so only the accounts can tell for a load at the cap.
+        hot |= column.load >= column.watermark
+    return sorted(name for name in map(nodes.name, np.flatnonzero(hot).tolist()) if excess(state, name))
+
+
+class AboveWatermark(Detector, frozen=True):
+    """Names the oldest workloads first, until enough is leaving. An ungranted wish counts as load."""
 
     name = "watermark"
 
-    def suspects(self, state: State) -> Iterator[str]:
-        nodes = state.columns
-        hot = np.zeros(len(nodes), np.bool_)
-        for column in nodes.resources.values():
-            # The columns are capped, so only the accounts can tell for a load at the cap.
-            hot |= column.load >= column.watermark
-        return map(nodes.name, np.flatnonzero(hot).tolist())
-
-    def detect_on(self, state: State, node: str) -> Iterator[Candidate]:
-        above = excess(state, node)
-        reason = too_high(node, above)
-        for workload in oldest_first(state, node) if above else ():
-            if workload.migratable and not workload.ballast and any(map(workload.requests.get, above)):
-                yield Candidate(workload, reason)
-                if state.workloads[workload.name].move:
-                    reason = too_high(node, above := excess(state, node))
+    def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
+        for node in hot_nodes(state):
+            above = excess(state, node)
+            for workload in oldest_first(state, node):
+                if workload.migratable and not workload.ballast and any(map(workload.requests.get, above)):
+                    yield Candidate(workload, too_high(node, above))
+                    if state.workloads[workload.name].move:
+                        above = excess(state, node)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.planners.offers import Offer
 from dunnage.engine.rules.holds import hold_of
+from dunnage.engine.rules.reservations import destination_of
 from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.scoring.steps.catalog import pipeline_spec
 from dunnage.engine.state import State
@@ -55,7 +56,7 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     name = spec.instance_uuid or f"unnamed-{seed}"
     hold = hold_of(state, name)
     known = state.workloads.get(name)
-    known = known if known and known.node and not known.hold else None
+    known = known if known and known.node else None
     group = unwrapped(spec.instance_group) or ServerGroup()
     zone = _zone(state, spec, known, offered)
     workload = _as_known_to(state, _server(name, spec, group, known, zone=zone), offered)
@@ -65,7 +66,7 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     source = source or (known.node if known else None)
     # Nova asks once more after the last server of a multiple boot, and only to find alternates.
     repeated = hold if (spec.num_instances or 1) > 1 and intent == "create" else None
-    charged_on = repeated.node if repeated else _charged_on(intent, known)
+    charged_on = repeated.node if repeated else _charged_on(state, intent, known)
 
     rules = [*workload.node_affinity, *_instructions(state, spec)]
     # A user can give any hint, so only the host that a server is on is spared the filters for a rebuild.
@@ -144,7 +145,7 @@ def _zone(state: State, spec: Spec, known: WorkloadRecord | None, offered: Itera
     """A server that is outside its pinned zone stays in its present one, if Nova offers a host there."""
     if known is None or not spec.availability_zone:
         return spec.availability_zone
-    if known.target:
+    if destination_of(state, known.name):
         # A move of ours keeps to the present zone already.
         return None
 
@@ -212,7 +213,7 @@ def _intent(state: State, spec: Spec, workload: Workload, known: WorkloadRecord 
     if known.node in (spec.ignore_hosts or ()):
         if known.node not in state.nodes or not state.nodes[known.node].ready:
             return "evacuate"
-        if known.target or _size(workload.requests) == _size(known.requests):
+        if destination_of(state, known.name) or _size(workload.requests) == _size(known.requests):
             return "live_migrate"
     return "create" if _size(workload.requests) == _size(known.requests) else "resize"
 
@@ -221,13 +222,13 @@ def _size(requests: Mapping[str, int]) -> tuple[int, int]:
     return requests.get("cpu", 0) + requests.get(keys.DEDICATED_CPU, 0), requests.get("memory", 0)
 
 
-def _charged_on(intent: str, known: WorkloadRecord | None) -> str | None:
+def _charged_on(state: State, intent: str, known: WorkloadRecord | None) -> str | None:
     """Returns the node that is already charged: a move's destination, or the host of a server that stays."""
     if known is None or intent == "resize":
         return None
     if intent == "rebuild":
         return known.node
-    return known.target or (known.node if intent == "create" else None)
+    return destination_of(state, known.name) or (known.node if intent == "create" else None)
 
 
 def _instructions(state: State, spec: Spec) -> Iterator[NodeRule]:

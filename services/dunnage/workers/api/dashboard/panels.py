@@ -3,8 +3,7 @@
 from heapq import merge, nlargest, nsmallest
 from itertools import islice
 
-from dunnage.engine.model.amounts import limits
-from dunnage.engine.rules.mobility import planned_in
+from dunnage.engine.model.amounts import limits, planned_in
 from dunnage.engine.state import State
 from dunnage.runtime.admin import views
 from dunnage.runtime.admin.views import View
@@ -29,7 +28,9 @@ async def panels(state: State, query: Query, pacer: Pacer) -> View:
         "activity": activity_of(state),
         "waiting": _waiting(state, query.number("waiting") or 0),
         "notes": _notes(state, query.number("notes") or 0),
-        "moves": list(map(views.move_view, nlargest(PAGE, state.moves.values(), key=planned_in))),
+        "moves": list(
+            map(views.move_view, nlargest(PAGE, state.moves.values(), key=lambda move: planned_in(move.id)))
+        ),
         "pools": {"total": len(pools.records), "rows": list(map(pools.view, pools.records[:MAX_POOLS]))},
         "node": _node(state, query.text("node") or ""),
         "workload": _workload(state, workload) if workload else None,
@@ -74,15 +75,15 @@ def _node(state: State, name: str) -> View | None:
     if (node := state.nodes.get(name)) is None:
         return None
     account, offered = state.accounts.of(name), limits(node)
+    takers = {state.reservations[key].name for key in account.reservations} & state.workloads.keys()
+    names = account.names | takers
     return views.node_view(state, node) | {
         "amounts": [
             Amount.of(resource, account.reserved.get(resource, 0), offered[resource])
             for resource in main_first(offered)
         ],
-        "charged": len(account.names),
-        "residents": [
-            _brief(state.workloads[resident]) for resident in nsmallest(_MAX_RESIDENTS, account.names)
-        ],
+        "charged": len(names),
+        "residents": [_brief(state.workloads[resident]) for resident in nsmallest(_MAX_RESIDENTS, names)],
     }
 
 

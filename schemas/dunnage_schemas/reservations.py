@@ -1,0 +1,65 @@
+"""Reserved room: a part of a node that is charged although no workload is there yet."""
+
+from datetime import datetime
+from typing import ClassVar, Literal
+
+from dunnage_schemas.base import Schema
+from dunnage_schemas.model import Workload
+from dunnage_schemas.proposals import Place, PlanMove
+from dunnage_schemas.quantities import Resources
+from dunnage_schemas.records import WorkloadRecord
+
+Purpose = Literal[
+    # A move's destination. The workload or its successor takes it, and it ends with the move.
+    "move",
+    # The node that another scheduler was advised to take for a new or waiting workload.
+    "hold",
+    # The same for a workload that has a node already, and that the other scheduler moves or resizes.
+    "second-hold",
+    # Room for one action of an atomic plan, from the plan's commit until that action is logged.
+    "plan",
+    # One slot of the policy's headroom. Planners try these in speculations, and none is stored.
+    "headroom",
+]
+
+
+class Origin(Schema, frozen=True, kw_only=True):
+    """Where a workload was, and what it requested, when a second hold was taken for it."""
+
+    node: str | None
+    requests: Resources
+
+
+class Reservation(Workload, frozen=True, kw_only=True):
+    """Room on `node` for the workload `name`, which is called its taker.
+
+    It has the fields of its taker, so it is charged, and counts for affinity, spread and ports, as the taker
+    would. A move's reservation outlives a taker that is removed before its successor has come.
+    """
+
+    purpose: Purpose
+    # When a hold lapses.
+    until: datetime | None = None
+    # Only a second hold has this.
+    origin: Origin | None = None
+    # What a plan's reservation is for, and the place of that action in the plan.
+    action: Place | PlanMove | None = None
+    order: int = 0
+
+    # The engine reads these of a workload's record. A reservation is like one that has yet to start.
+    state: ClassVar[str] = "pending"
+    held: ClassVar[None] = None
+    failed_on: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def key(self) -> str:
+        return reservation_key(self.purpose, self.name)
+
+
+def reservation_key(purpose: Purpose, taker: str) -> str:
+    """A workload has at most one reservation for each purpose."""
+    return f"{purpose}/{taker}"
+
+
+# Whatever can be charged to a node.
+Occupant = WorkloadRecord | Reservation

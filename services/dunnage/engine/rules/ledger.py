@@ -1,0 +1,87 @@
+"""The ledger's round: in what order events, the passing of time and proposals are judged.
+
+The service, `plan`, the simulator and the tests all run this round. The service takes its steps one by one,
+so that it can log their facts in pieces. The others have no servers, and call `Ledger.judge`.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import NamedTuple, TypeVar
+
+from dunnage.engine.rules import Facts, Refused, atomic_plans, brakes, holds, judge, upkeep
+from dunnage.engine.state import State
+from dunnage_schemas.base import Schema
+from dunnage_schemas.facts import Fact
+from dunnage_schemas.proposals import Proposal
+
+E = TypeVar("E")
+P = TypeVar("P")
+
+_EXPIRE_EVERY = timedelta(seconds=30)
+
+
+class Rule(NamedTuple):
+    """A step that the ledger takes by itself. Its facts must be applied as they are given."""
+
+    facts: Facts
+
+
+class Round(NamedTuple):
+    facts: list[Fact]
+    # Why each proposal that was refused was.
+    refusals: list[str]
+
+
+class Ledger:
+    def __init__(self, now: datetime, expire_every: timedelta = _EXPIRE_EVERY) -> None:
+        # When the fleet's platform was last heard from. Whoever delivers its events keeps this up.
+        self.heard_at = now
+        self._started_at = self._expired_at = now
+        self._expire_every = expire_every
+
+    def steps(
+        self,
+        state: State,
+        events: Iterable[E],
+        proposals: Iterable[P],
+        now: datetime,
+        judged_until: datetime | None,
+    ) -> Iterator[E | P | Rule]:
+        """The steps of one round. Each must be judged before the next is asked for.
+
+        Every event from before `judged_until` has been judged, and time-outs go by that time, since an event
+        that still waits may be the one that prevents them. It is None until the inbox has been looked at.
+        """
+        until = judged_until or upkeep.LONG_AGO
+        yield Rule(atomic_plans.finish(state, now))
+        yield from events
+        if judged_until:
+            yield Rule(upkeep.watch_clock(state, self.heard_at, judged_until))
+        yield Rule(upkeep.review_moves(state, now, until))
+        yield Rule(holds.review(state, until))
+        yield Rule(brakes.review(state, now, until))
+        yield from proposals
+        if now - self._expired_at > self._expire_every:
+            self._expired_at = now
+            yield Rule(upkeep.expire(state, until, self._started_at))
+
+    def judge(
+        self,
+        state: State,
+        now: datetime,
+        events: Iterable[Schema] = (),
+        proposals: Iterable[Proposal] = (),
+    ) -> Round:
+        """Run a whole round on a state, with no event left waiting. Raises `Invalid` for a bad event."""
+        done = Round([], [])
+        for step in self.steps(state, events, proposals, now, now):
+            if isinstance(step, Rule):
+                done.facts.extend(judge.settle(state, step.facts))
+            elif not isinstance(step, Proposal):
+                done.facts.extend(judge.observe(state, step, now))
+            else:
+                try:
+                    done.facts.extend(judge.accept(state, step, now))
+                except Refused as refusal:
+                    done.refusals.append(str(refusal))
+        return done

@@ -1,0 +1,104 @@
+"""Keeps each reservation in step with its taker, and ends it once the taker has no more use for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from dunnage.engine.model.amounts import charge, is_moving_away
+from dunnage.engine.state import State
+from dunnage.engine.usage.devices import assign, is_assigned
+from dunnage_schemas.facts import Changes
+from dunnage_schemas.model import Node, Workload
+from dunnage_schemas.records import Move, WorkloadRecord
+from dunnage_schemas.reservations import Occupant, Purpose, Reservation
+
+T = TypeVar("T", WorkloadRecord, Reservation)
+
+
+def reserve(taker: Occupant, purpose: Purpose, node: str | None, **more: Any) -> Reservation:
+    """A reservation of as much room as `taker` has or may have. It has no devices unless they are given."""
+    fields: dict[str, Any] = {name: getattr(taker, name) for name in Workload.__struct_fields__}
+    fields.update(node=node, devices={}, reserved=taker.held or taker.reserved, migrating=False, ending=False)
+    fields.update(more)
+    return Reservation(**fields, purpose=purpose)
+
+
+def destination_of(state: State, workload: str) -> str | None:
+    """The node on which a move has reserved room for a workload, if any."""
+    reservation = state.reservation("move", workload)
+    return reservation.node if reservation else None
+
+
+def departed(state: State, name: str) -> Reservation | None:
+    """The room of a moving workload that has been removed, which waits for the workload's successor."""
+    return None if name in state.workloads else state.reservation("move", name)
+
+
+def holder_of(state: State, move: Move) -> Occupant:
+    """The workload that has an unfinished move, or its reservation if the workload has departed."""
+    return departed(state, move.holder) or state.workloads[move.holder]
+
+
+def as_expected(state: State, workload: WorkloadRecord) -> WorkloadRecord:
+    """A record as users see it, in which an `expected` workload has the node and devices of its hold."""
+    hold = state.reservation("hold", workload.name) if workload.state == "expected" else None
+    return replace(workload, node=hold.node, devices=hold.devices) if hold else workload
+
+
+def changes_for(state: State, workload: WorkloadRecord, **more: Any) -> Changes:
+    """The changes that store a workload's record, and renew or end its reservations to match."""
+    reservations: dict[str, Reservation | None] = {}
+    for old in _own(state, workload.name):
+        renewed = reserve(workload, old.purpose, old.node, devices=old.devices, until=old.until)
+        reservations[old.key] = with_devices(state, renewed) if _awaits(workload, old) else None
+    return Changes(workloads={workload.name: workload}, reservations=reservations, **more)
+
+
+def _awaits(workload: WorkloadRecord, reservation: Reservation) -> bool:
+    """Whether a workload is still to take a reservation. A placement consumes it, on whichever node."""
+    if reservation.purpose == "move":
+        return is_moving_away(workload) or (workload.move is not None and workload.state == "pending")
+    return reservation.purpose == "hold" and workload.state == "expected"
+
+
+def ended(state: State, taker: str) -> dict[str, Reservation | None]:
+    """The changes that end a workload's reservations."""
+    return dict.fromkeys(reservation.key for reservation in _own(state, taker))
+
+
+def _own(state: State, taker: str) -> list[Reservation]:
+    """A second hold is left out. It describes what the workload will become, and ends by rules of its own."""
+    if taker not in state.reservations_by_taker:
+        return []
+    reservations = (state.reservations[key] for key in sorted(state.reservations_by_taker[taker]))
+    return [reservation for reservation in reservations if reservation.purpose != "second-hold"]
+
+
+@contextmanager
+def without_workload(state: State, name: str) -> Iterator[None]:
+    """Free a workload's room and reservations for a moment, so that it does not stand in its own way."""
+    stored = state.workloads.get(name)
+    if not ((stored and stored.node) or name in state.reservations_by_taker):
+        yield
+        return
+    with state.speculation():
+        state.change(Changes(workloads={name: None}, reservations=ended(state, name)))
+        yield
+
+
+def with_devices(state: State, occupant: T, changing: Node | None = None) -> T:
+    """The record with the devices that its charge needs. `changing` stands in for its stored node."""
+    if occupant.node is None:
+        return occupant
+    node, charged = changing or state.nodes.get(occupant.node), charge(occupant)
+    if is_assigned(node, charged, occupant.devices):
+        return occupant
+    with state.speculation():
+        if isinstance(occupant, Reservation):
+            state.put("reservations", occupant.key, None)
+        else:
+            state.change(Changes(workloads={occupant.name: None}, reservations=ended(state, occupant.name)))
+        devices = assign(node, state.accounts.of(occupant.node), charged, occupant.devices)
+    return replace(occupant, devices=devices)
