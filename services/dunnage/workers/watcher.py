@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
@@ -15,6 +14,7 @@ from dunnage.runtime.base.telemetry import WATCHED, WATCHED_AT
 from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.damage import stop_when_damaged
 from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.fleet.lease import Lease
 from dunnage.runtime.fleet.link import Link
 from dunnage.runtime.fleet.ports import Watcher
 from dunnage_schemas.inbound import SyncFinish, SyncStart
@@ -25,74 +25,66 @@ _LOOK_SECONDS = 1.0
 
 
 async def run(context: FleetContext) -> None:
-    platform = context.fleet.platform
+    fleet, platform = context.fleet, context.fleet.platform
     context.ready = lambda: True
-
-    if not (platform.watcher or platform.feeds or platform.surveyor):
+    if not platform.needs_watcher:
         return
     async with context.lease() as lease:
-
-        async def relay(source: str, watcher: Watcher, finished: dict[str, int]) -> None:
-            published = WATCHED.labels(context.fleet.name, source)
-            async for events in watcher.watch():
-                await lease.confirm()
-                for event in events:
-                    if isinstance(event, SyncStart):
-                        finished.pop(event.id, None)
-                for event, sequence in zip(events, await context.fleet.inbox.publish(events), strict=True):
-                    if isinstance(event, SyncStart):
-                        finished.pop(event.id, None)
-                    elif isinstance(event, SyncFinish):
-                        finished[event.id] = sequence
-                if events:
-                    published.inc(len(events))
-                    WATCHED_AT.labels(context.fleet.name, source).set_to_current_time()
-
-        async def watch(source: str, watcher: Watcher) -> None:
-            # The inbox sequence at which this watch ended each sync that it does not have open now.
-            finished: dict[str, int] = {}
-            lists = watcher is platform.watcher
-            guards = (
-                [_list_again(context.fleet), _notice_stray_sync(context.fleet, finished)] if lists else []
-            )
-            async with task_group(*guards):
-                await relay(source, watcher, finished)
-
         feeds = {f"feed-{number}": feed for number, feed in enumerate(platform.feeds, 1)}
         sources = {"platform": platform.watcher, **feeds}
-        watches = [partial(watch, source, watcher) for source, watcher in sources.items() if watcher]
+        watches = [
+            partial(_watch, fleet, lease, name, watcher) for name, watcher in sources.items() if watcher
+        ]
         if platform.surveyor:
-            watches.append(partial(platform.surveyor.survey, Link(context.fleet)))
-        async with task_group(*(supervise("a watch", work) for work in watches)):
+            watches.append(partial(platform.surveyor.survey, Link(fleet)))
+        async with task_group(*(supervise("a watch", watch) for watch in watches)):
             # After a recovery the platform has to be listed again.
-            await stop_when_damaged(context.fleet)
+            await stop_when_damaged(fleet)
 
 
-async def _list_again(fleet: Fleet) -> None:
-    """Interrupt the watch once a brake has been on for a while, since a new watch begins with a listing."""
-    seen: dict[int, float] = {}
-    while not any(monotonic() - since >= _LIST_AGAIN_SECONDS for since in seen.values()):
-        await asyncio.sleep(_LIST_AGAIN_SECONDS / 20)
-        with suppress(*OUTAGES, DecodeError):
-            brakes = (await fleet.snapshot.status()).brakes.values()
-            seen = {brake.revision: seen.get(brake.revision, monotonic()) for brake in brakes}
-    raise Interrupted("removals are held, so the platform is listed again")
+async def _watch(fleet: Fleet, lease: Lease, source: str, watcher: Watcher) -> None:
+    """Publish one source's events, for as long as the lease is held."""
+    # The inbox sequence at which this watch ended each sync that it does not have open now.
+    finished: dict[str, int] = {}
+    published = WATCHED.labels(fleet.name, source)
+    checks = [_interrupt_to_list_again(fleet, finished)] if watcher is fleet.platform.watcher else []
+    async with task_group(*checks):
+        async for events in watcher.watch():
+            await lease.confirm()
+            # The ledger may open a sync before `publish` returns, and it must not look like a stray one.
+            for event in events:
+                if isinstance(event, SyncStart):
+                    finished.pop(event.id, None)
+            for event, sequence in zip(events, await fleet.inbox.publish(events), strict=True):
+                if isinstance(event, SyncStart):
+                    finished.pop(event.id, None)
+                elif isinstance(event, SyncFinish):
+                    finished[event.id] = sequence
+            if events:
+                published.inc(len(events))
+                WATCHED_AT.labels(fleet.name, source).set_to_current_time()
 
 
-async def _notice_stray_sync(fleet: Fleet, finished: Mapping[str, int]) -> None:
-    """Interrupt the watch if a sync that it has finished is open again.
+async def _interrupt_to_list_again(fleet: Fleet, finished: Mapping[str, int]) -> None:
+    """Interrupt the watch when the fleet needs a listing, since a new watch begins with one.
 
-    A watcher that was cut off has lost its lease, but the start of its listing may still arrive. Nobody would
-    finish that sync, so nothing would be decided until it lapsed.
+    The fleet needs one if a brake has held removals for a while, or if a sync that this watch has finished is
+    open again. That happens when a watcher that lost its lease still gets the start of its listing through.
+    Nobody would finish that sync, so nothing would be decided until it lapsed.
     """
+    braked_since: dict[int, float] = {}
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        with suppress(*OUTAGES, DecodeError):
-            judged = await fleet.snapshot.inbox_position()
-            syncs = (await fleet.snapshot.status()).syncs
-            if any(finished.get(sync, inf) <= judged for sync in syncs):
-                break
-    raise Interrupted("another watcher has left a sync open, so the platform is listed again")
+        try:
+            judged, status = await fleet.snapshot.inbox_position(), await fleet.snapshot.status()
+        except (*OUTAGES, DecodeError):
+            continue
+        if any(finished.get(sync, inf) <= judged for sync in status.syncs):
+            raise Interrupted("another watcher has left a sync open, so the platform is listed again")
+        revisions = (brake.revision for brake in status.brakes.values())
+        braked_since = {revision: braked_since.get(revision, monotonic()) for revision in revisions}
+        if any(monotonic() - since >= _LIST_AGAIN_SECONDS for since in braked_since.values()):
+            raise Interrupted("removals are held, so the platform is listed again")
 
 
 WORKER = Worker(run, mirrored=lambda platform: platform.surveyor)

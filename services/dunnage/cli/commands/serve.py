@@ -32,9 +32,9 @@ from dunnage.cli.local.logins import DEFAULT_DATA, given_login, with_login
 from dunnage.cli.local.servers import LocalServers, ServerError, local_servers, port_is_free
 from dunnage.cli.output.narration import narrate
 from dunnage.runtime.app.process import Process
+from dunnage.runtime.base.addresses import without_secrets
 from dunnage.runtime.base.tasks import Interrupted, task_group, wait
 from dunnage.runtime.base.telemetry import configure_logging, log
-from dunnage.runtime.broker.endpoints import without_secrets
 
 _POLL_SECONDS = 0.05
 

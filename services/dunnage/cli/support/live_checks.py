@@ -23,10 +23,9 @@ from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe
-from dunnage.runtime.base.addresses import split_address
+from dunnage.runtime.base.addresses import split_address, without_secrets
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.base.telemetry import configure_logging
-from dunnage.runtime.broker.endpoints import without_secrets
 from dunnage.runtime.fleet.handles import visit
 
 Finding = tuple[bool, str]

@@ -25,6 +25,7 @@ from dunnage.platforms.oci.model import (
     WorkRequests,
 )
 from dunnage.platforms.oci.settings import OciSettings
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.base.telemetry import log
 
@@ -66,8 +67,7 @@ class Client:
         self._now = account.now
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="oci")
         self._api: Api | None = None
-        self._failures = 0
-        self._told: str | None = None
+        self._backoff = Backoff(self._settings.poll_seconds, self._settings.refresh_seconds)
         self.retry_at: datetime | None = None
 
     @property
@@ -75,23 +75,18 @@ class Client:
         return self.retry_at is not None and self._now() < self.retry_at
 
     def failed(self, error: OciError) -> str:
-        """Back off for twice as long as the last time. Returns the message, which is logged once."""
-        doubled = self._settings.poll_seconds * 2 ** min(self._failures, 20)
-        asked = min(_LONGEST_RETRY_AFTER, error.retry_after)
-        self._failures += 1
-        self.retry_at = self._now() + timedelta(
-            seconds=max(min(doubled, self._settings.refresh_seconds), asked)
-        )
-        message = f"{self._subject}: {error}"
-        if message != self._told:
+        """Back off for twice as long as last time, or as long as OCI asks. Returns the error's message."""
+        pause = max(self._backoff.next_pause(), min(_LONGEST_RETRY_AFTER, error.retry_after))
+        self.retry_at = self._now() + timedelta(seconds=pause)
+        if self._backoff.is_new(message := f"{self._subject}: {error}"):
             log.warning(message)
-        self._told = message
         return message
 
     def succeeded(self) -> None:
-        if self._told:
+        if self._backoff.cause:
             log.info(f"{self._subject} answers again")
-        self._failures, self._told, self.retry_at = 0, None, None
+        self._backoff.reset()
+        self.retry_at = None
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

@@ -1,11 +1,10 @@
 """Where a fleet's Prometheus is, and what to ask it."""
 
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from dunnage.runtime.base.addresses import origin_of, split_address
+from dunnage.runtime.base.addresses import split_address, without_secrets
 from dunnage_schemas.base import Name, NonEmpty, Schema, SecretSettings
 from dunnage_schemas.quantities import Duration
 
@@ -63,4 +62,4 @@ class PrometheusSettings(SecretSettings, frozen=True, kw_only=True):
 
     @property
     def origin(self) -> str:
-        return origin_of(urlsplit(self.url))
+        return without_secrets(self.url)

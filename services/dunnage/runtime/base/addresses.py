@@ -26,6 +26,8 @@ def has_plain_hosts(parts: SplitResult) -> bool:
     return "@" not in parts.path + parts.query + parts.fragment and all(map(_HOST.fullmatch, hosts))
 
 
-def origin_of(parts: SplitResult) -> str:
-    """Only the scheme, host and port, which are safe to show."""
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+def without_secrets(url: str) -> str:
+    """Return only the scheme, hosts and ports of an address, which are safe to show."""
+    scheme, _, rest = url.partition("://") if "://" in url else ("", "", url)
+    hosts = re.split(r"[/?#]", rest.rpartition("@")[2])[0]
+    return f"{scheme.lower()}://{hosts}".removeprefix("://")

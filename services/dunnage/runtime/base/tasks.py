@@ -12,6 +12,7 @@ from structlog.contextvars import get_contextvars
 
 from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.base import log_context
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.clock import IN_USE
 from dunnage.runtime.base.telemetry import RESTARTS, log
 
@@ -23,7 +24,8 @@ class Interrupted(Exception):
 # What a server's absence or trouble looks like.
 REDIS_OUTAGES = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
 OUTAGES = (Interrupted, NewerFormat, nats.errors.Error, *REDIS_OUTAGES, OSError, TimeoutError)
-_MAX_PAUSE = 1.0
+# Work that ran for this long before it failed starts again after the shortest pause.
+_HEALTHY_SECONDS = 4.0
 _REMINDER_SECONDS = 60
 _CANCEL_AGAIN_SECONDS = 0.5
 
@@ -52,7 +54,7 @@ async def supervise(what: str, work: Callable[[], Awaitable[object]]) -> None:
 
     An outage that goes on is logged once a minute, and whenever its cause changes.
     """
-    clock, pause, told, told_at = asyncio.get_running_loop().time, 0.0, None, 0.0
+    clock, backoff, logged, logged_at = asyncio.get_running_loop().time, Backoff(0.05, 1.0), None, 0.0
     while True:
         began = clock()
         try:
@@ -64,12 +66,13 @@ async def supervise(what: str, work: Callable[[], Awaitable[object]]) -> None:
                 RESTARTS.labels(owner["fleet"], owner["worker"], "outage" if outage else "fault").inc()
             if not outage:
                 log.exception(f"{what} failed and will start again")
-            elif describe(error) != told or clock() - told_at > _REMINDER_SECONDS:
-                told, told_at = describe(error), clock()
-                log.warning(f"{what} was interrupted and will start again", cause=told)
+            elif describe(error) != logged or clock() - logged_at > _REMINDER_SECONDS:
+                logged, logged_at = describe(error), clock()
+                log.warning(f"{what} was interrupted and will start again", cause=logged)
         log_context.follow_none()
-        pause = 0.05 if clock() - began > 4 * _MAX_PAUSE else min(pause * 2 + 0.05, _MAX_PAUSE)
-        await asyncio.sleep(pause)
+        if clock() - began > _HEALTHY_SECONDS:
+            backoff.reset()
+        await asyncio.sleep(backoff.next_pause())
 
 
 @asynccontextmanager

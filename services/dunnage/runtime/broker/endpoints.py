@@ -17,6 +17,7 @@ from redis.backoff import NoBackoff
 from redis.credentials import CredentialProvider
 
 from dunnage.files.text import read_secret
+from dunnage.runtime.base.addresses import without_secrets
 from dunnage.runtime.base.extras import lacking
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.broker.transport import install_transport
@@ -72,12 +73,6 @@ class NatsSettings(_Login, frozen=True, kw_only=True):
 
 class RedisSettings(_Login, frozen=True, kw_only=True):
     sentinel_password_file: Name | None = None
-
-
-def without_secrets(url: str) -> str:
-    scheme, _, rest = url.partition("://") if "://" in url else ("", "", url)
-    place = rest.rpartition("@")[2].partition("?")[0].partition("/")[0]
-    return f"{scheme}://{place}".removeprefix("://")
 
 
 def _secret(path: str) -> str:

@@ -142,3 +142,11 @@ class Platform:
     guard: ClusterGuard | None = None
     # Called when the process stops working for the fleet, to end its connections.
     closers: tuple[Callable[[], Awaitable[None]], ...] = ()
+
+    @property
+    def needs_watcher(self) -> bool:
+        return bool(self.watcher or self.feeds or self.surveyor)
+
+    @property
+    def needs_actuator(self) -> bool:
+        return bool(self.actuator or self.pools or self.marker)

@@ -186,12 +186,12 @@ def _of_servers(inbox: InboxBacklog, redis: int | None, dead: int) -> Findings:
 
 
 def _nats_skew(heartbeats: Sequence[Heartbeat]) -> float:
-    return max((beat.skews.get("nats", 0) for beat in heartbeats), key=abs, default=0)
+    return max((beat.skews["nats"] for beat in heartbeats), key=abs, default=0)
 
 
 def _of_clocks(heartbeats: Sequence[Heartbeat]) -> Findings:
     """They are only warnings, since the fleet keeps its own time."""
-    skews = {beat.replicas[0].process: beat.skews.get("host", 0) for beat in heartbeats}
+    skews = {beat.replicas[0].process: beat.skews["host"] for beat in heartbeats}
     for place, seconds in (("NATS", _nats_skew(heartbeats)), *sorted(skews.items())):
         if abs(seconds) > MAX_SKEW_SECONDS:
             side = "ahead of" if seconds > 0 else "behind"

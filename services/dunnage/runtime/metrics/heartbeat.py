@@ -49,17 +49,17 @@ class Heartbeat(Struct, frozen=True):
     # The inbox sequence up to which it knows events to be judged. Those that change nothing are not logged.
     judged: int
     # Why it does not call the platform, if that is not the one that the fleet is tied to.
-    mismatch: str | None = None
+    mismatch: str | None
     # How many seconds the clocks of its `host` and of `nats` are ahead of the fleet's time.
-    skews: dict[str, float] = {}
+    skews: dict[str, float]
 
 
 def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
     platform, modes = fleet.platform, fleet.settings.modes
     wanted: dict[str, Literal["act", "observe"]] = {"ledger": "act"}
-    if platform.watcher or platform.feeds or platform.surveyor:
+    if platform.needs_watcher:
         wanted["watcher"] = "act"
-    if platform.actuator or platform.pools or platform.marker:
+    if platform.needs_actuator:
         wanted["actuator"] = "act"
     return wanted | {
         name: mode for name in modes.__struct_fields__ if (mode := getattr(modes, name)) != "off"

@@ -26,7 +26,7 @@ _BUSY_FACTOR = 20
 
 async def run(context: FleetContext) -> None:
     platform = context.fleet.platform
-    if platform.actuator or platform.pools or platform.marker:
+    if platform.needs_actuator:
         background = FleetContext(context.fleet, context.worker)
         link, listener = Link(context.fleet), platform.listener
         serving = (

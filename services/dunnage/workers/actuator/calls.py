@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from dunnage.engine.state import State
 from dunnage.runtime.base import log_context
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import end, wait
 from dunnage.runtime.base.telemetry import CALLING, CALLS, log
 from dunnage.runtime.fleet.handles import Fleet
@@ -42,6 +43,16 @@ class PlatformAction(NamedTuple):
     holds: Callable[[State], bool] = lambda _: False
 
 
+class _LastCall(NamedTuple):
+    """What came of the last call for an action."""
+
+    due_again_at: float
+    # Why the platform put the call off, if it did.
+    refusal: str | None
+    # This is set while the calls keep failing.
+    backoff: Backoff | None
+
+
 class Calls:
     def __init__(self, fleet: Fleet) -> None:
         self.running: dict[str, asyncio.Task[None]] = {}
@@ -49,17 +60,13 @@ class Calls:
         self._queue: deque[PlatformAction] = deque()
         self._revision = -1
         self._drained = asyncio.Event()
-        self._next_try: dict[Hashable, float] = {}
-        self._put_off: dict[Hashable, str] = {}
-        self._failures: dict[Hashable, int] = {}
+        self._last_calls: dict[Hashable, _LastCall] = {}
 
     def want(self, actions: Iterable[PlatformAction]) -> None:
         """These are all the duties of the mirror's present state."""
         self._queue, self._revision = deque(actions), self._fleet.mirror.state.revision
         keys = {action.key for action in self._queue}
-        self._next_try = {key: at for key, at in self._next_try.items() if key in keys}
-        self._put_off = {key: why for key, why in self._put_off.items() if key in keys}
-        self._failures = {key: count for key, count in self._failures.items() if key in keys}
+        self._last_calls = {key: last for key, last in self._last_calls.items() if key in keys}
         self._drained.clear()
         self._start_more()
 
@@ -74,39 +81,37 @@ class Calls:
             self._queue.clear()
         while self._queue and len(self.running) < _AT_ONCE:
             action = self._queue.popleft()
-            due = action.name not in self.running and self._next_try.get(action.key, 0) <= self._clock()
-            if due and (state.revision == self._revision or action.holds(state)):
-                ending = action.give_up(self._put_off.get(action.key))
+            last = self._last_calls.get(action.key)
+            if action.name in self.running or (last and last.due_again_at > self._clock()):
+                continue
+            if state.revision == self._revision or action.holds(state):
+                ending = action.give_up(last.refusal if last else None)
                 self.running[action.name] = asyncio.create_task(self._perform(action, ending))
         if not self._queue:
             self._drained.set()
 
     async def _perform(self, action: PlatformAction, ending: Events) -> None:
-        pause, failures = _RETRY_SECONDS, self._failures.pop(action.key, 0)
+        last, pause, refusal, backoff = self._last_calls.get(action.key), _RETRY_SECONDS, None, None
         fleet, began, outcome = self._fleet.name, self._clock(), "done"
         about = {"call": action.kind, "about": action.name}
         log_context.follow_fact(fleet, action.cause or self._revision)
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._fleet.inbox.publish(ending or await action.call())
-            self._put_off.pop(action.key, None)
             pause = inf if action.once else _REPEAT_SECONDS
-        except NotYet as refusal:
-            self._put_off[action.key], outcome = str(refusal), "put_off"
+        except NotYet as error:
+            refusal, outcome = str(error), "put_off"
         except Underway:
             outcome = "underway"
-            self._put_off.pop(action.key, None)
         except Exception as error:  # noqa: BLE001 - logged and tried again, without holding up the others
-            outcome = "failed"
+            # The call may have taken effect, so an earlier refusal no longer makes it safe to give up.
             log.warning("the platform did not take a call", **about, cause=repr(error))
-            # It may have taken effect, so it is no longer safe to give up.
-            self._put_off.pop(action.key, None)
-            self._failures[action.key] = failures + 1
-            pause = min(pause * max(1, failures + 2 - _QUICK_RETRIES), _REPEAT_SECONDS)
+            backoff = (last and last.backoff) or Backoff(pause, _REPEAT_SECONDS, doubles_after=_QUICK_RETRIES)
+            pause, outcome = backoff.next_pause(), "failed"
         CALLS.labels(fleet, action.kind, outcome).inc()
         CALLING.labels(fleet, action.kind).observe(self._clock() - began)
         log.debug("the platform was called", **about, outcome=outcome)
-        self._next_try[action.key] = self._clock() + pause
+        self._last_calls[action.key] = _LastCall(self._clock() + pause, refusal, backoff)
         del self.running[action.name]
         self._start_more()
 

@@ -47,7 +47,7 @@ async def test_the_actuator_backs_off(api):
     fleet = SimpleNamespace(name="f", mirror=mirror, inbox=SimpleNamespace(publish=None))
     async with calling(fleet) as calls:
         pauses = await api.pauses(lambda: calls.want([PlatformAction("n1", "mark", api.patch)]))
-    assert (pauses[:5], pauses[-2:]) == ([2, 2, 2, 4, 6], [30, 30])
+    assert (pauses[:5], pauses[-2:]) == ([2, 2, 2, 4, 8], [30, 30])
 
 
 async def test_the_housekeeping_backs_off(api):
@@ -60,4 +60,4 @@ async def test_the_housekeeping_backs_off(api):
     keeper = Housekeeper(api, cluster_state)
     async with task_group(keeper.run()):
         pauses = await api.pauses(lambda: keeper.update(groups=True))
-    assert (pauses[:3], pauses[-2:]) == ([2, 4, 6], [30, 30])
+    assert (pauses[:3], pauses[-2:]) == ([2, 4, 8], [30, 30])

@@ -11,8 +11,8 @@ import aiohttp_socks
 from yarl import URL
 
 from dunnage.platforms.kubernetes.access.credentials import Credential
+from dunnage.runtime.base.addresses import without_secrets
 from dunnage.runtime.base.tasks import Interrupted, describe
-from dunnage.runtime.broker.endpoints import without_secrets
 
 _TIMEOUTS = aiohttp.ClientTimeout(sock_connect=10, sock_read=70)
 _SOCKS_PORT = 1080

@@ -10,6 +10,7 @@ import msgspec
 from dunnage.platforms.kubernetes.base.kinds import Kind
 from dunnage.platforms.kubernetes.base.wire import Wire
 from dunnage.platforms.kubernetes.client.api import Api, ApiError
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.base.telemetry import log
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 _PAGE = 500
 # The server ends each watch after this long, which is how a dead connection is told from a quiet one.
 _WATCH_SECONDS = 55
-_MAX_PAUSE = 2.0
+# An optional kind that the cluster does not serve is looked for again after this many seconds.
 _ABSENT_PAUSE = 3.0
 
 
@@ -86,30 +87,30 @@ async def listing(api: Api, kind: Kind[Any], decode: Callable[[msgspec.Raw], T])
 async def follow(
     api: Api, kind: Kind[Any], decode: Callable[[msgspec.Raw], T]
 ) -> AsyncIterator[Listed[T] | Changed[T] | Lost]:
-    version, pause, trouble, absent = "", 0.0, "", False
+    version, absent, backoff = "", False, Backoff(0.05, 2.0)
     while True:
         try:
             if not version:
                 listed = await listing(api, kind, decode)
-                if trouble or listed.version or not absent:
+                if backoff.cause or listed.version or not absent:
                     yield listed
-                version, absent, trouble = listed.version, not listed.version, ""
+                version, absent, backoff.cause = listed.version, not listed.version, None
             if absent:
                 await asyncio.sleep(_ABSENT_PAUSE)
                 continue
             async for changed in _watch(api, kind, decode, version):
                 yield changed
-                version, pause, trouble = changed.version, 0.0, ""
+                version = changed.version
+                backoff.reset()
         except Interrupted as error:
             status = error.status if isinstance(error, ApiError) else 0
             if status in (404, 410) or "too large resource version" in str(error).lower():
                 version = ""
-            if trouble != str(error):
-                trouble = str(error)
-                (log.info if status == 410 else log.warning)(f"{kind.plural} are not followed", cause=trouble)
+            if backoff.is_new(str(error)):
+                write = log.info if status == 410 else log.warning
+                write(f"{kind.plural} are not followed", cause=str(error))
                 yield Lost(forbidden=status == 403)
-        pause = min(pause * 2 + 0.05, _MAX_PAUSE)
-        await asyncio.sleep(pause)
+        await asyncio.sleep(backoff.next_pause())
 
 
 async def _watch(

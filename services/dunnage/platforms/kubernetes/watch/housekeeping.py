@@ -15,6 +15,7 @@ from dunnage.platforms.kubernetes.neonvm.approvals import approve_first
 from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
 from dunnage.platforms.kubernetes.translate import groups, neon
 from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import Interrupted, wait
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.ports import NotYet
@@ -32,8 +33,8 @@ class Housekeeper:
         self._migrations = Migrations(api)
         self._for_groups: list[Write] = []
         self._wanted: dict[Hashable, Callable[[], Awaitable[object]]] = {}
-        # For each chore that has been tried: when it is due again, and how long that is after the last try.
-        self._tried: dict[Hashable, tuple[float, float]] = {}
+        # For each write that has been tried, this holds when it is due again, and its back-off.
+        self._tried: dict[Hashable, tuple[float, Backoff]] = {}
         self._due = asyncio.Event()
 
     def update(self, *, groups: bool) -> None:
@@ -51,11 +52,10 @@ class Housekeeper:
             await wait(self._due, _RETRY_SECONDS)
             self._due.clear()
             for key in list(self._wanted):
-                due_at, pause = self._tried.get(key, (0.0, 0.0))
+                due_at, backoff = self._tried.get(key) or (0.0, Backoff(_RETRY_SECONDS, _MAX_RETRY_SECONDS))
                 if key in self._wanted and due_at <= clock():
                     done = await _succeeds(self._wanted[key])
-                    pause = inf if done else min(pause + _RETRY_SECONDS, _MAX_RETRY_SECONDS)
-                    self._tried[key] = clock() + pause, pause
+                    self._tried[key] = inf if done else clock() + backoff.next_pause(), backoff
 
     def _group_writes(self) -> Iterator[Write]:
         state = self._state

@@ -20,6 +20,7 @@ from dunnage.platforms.kubernetes.client.informer import Changed, Listed, Lost, 
 from dunnage.platforms.kubernetes.translate.identity import version_of
 from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
 from dunnage.platforms.kubernetes.watch.housekeeping import Housekeeper
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import Interrupted, end
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.cluster_guard import ClusterGuard
@@ -35,7 +36,6 @@ _QUEUED = 256
 # After a batch, changes gather for this long. Each batch costs every worker some work, whatever its size.
 _GATHER_SECONDS = 0.04
 _EVENTS_AT_ONCE = 1000
-_RETRY_SECONDS = 1.0
 
 
 class ClusterWatcher:
@@ -44,7 +44,7 @@ class ClusterWatcher:
 
     async def watch(self) -> AsyncIterator[Events]:
         yield [SyncStart()]
-        stored, trouble, beat_at = await self._guard.origin(), "", monotonic()
+        stored, backoff, beat_at = await self._guard.origin(), Backoff(1.0, 1.0), monotonic()
         while True:
             try:
                 origin = await self._api.identity()
@@ -52,9 +52,9 @@ class ClusterWatcher:
                     self._guard.check(stored, origin)
                 break
             except Interrupted as error:
-                if trouble != str(error):
-                    log.warning("the cluster is not followed", cause=(trouble := str(error)))
-            await asyncio.sleep(_RETRY_SECONDS)
+                if backoff.is_new(str(error)):
+                    log.warning("the cluster is not followed", cause=str(error))
+            await asyncio.sleep(backoff.next_pause())
             if monotonic() - beat_at > self._beat_seconds:
                 beat_at = monotonic()
                 yield [SyncStart()]

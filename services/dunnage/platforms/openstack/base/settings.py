@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from dunnage.runtime.base.addresses import origin_of, split_address
+from dunnage.runtime.base.addresses import split_address, without_secrets
 from dunnage_schemas.base import Name, NonEmpty, Schema, SecretSettings
 from dunnage_schemas.quantities import Duration
 
@@ -59,4 +59,4 @@ def broker_origin(url: str) -> str:
         raise ValueError(
             "the url is not one address like amqp://user:password@rabbitmq:5672/; percent-encode its password"
         )
-    return origin_of(parts)
+    return without_secrets(url)

@@ -17,6 +17,7 @@ from aio_pika.abc import AbstractIncomingMessage, AbstractQueue
 from dunnage.files.text import read_secret
 from dunnage.platforms.openstack.base.errors import CloudError
 from dunnage.platforms.openstack.base.settings import Broker, broker_origin
+from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import describe
 from dunnage.runtime.base.telemetry import log
 
@@ -28,7 +29,6 @@ _TOPICS: dict[str, Topic] = {
     "aggregate": "hosts",
 }
 _CONNECT_SECONDS = 10
-_RETRY_SECONDS = 5
 # The queue is Dunnage's own and ends with its connection, so it takes nothing from others and cannot pile up.
 _QUEUE = {"x-max-length": 1000}
 
@@ -79,18 +79,18 @@ async def listen(broker: Broker, notify: Callable[[Topic], None]) -> None:
         if topic := topic_of(message.body):
             notify(topic)
 
-    trouble = None
+    backoff = Backoff(5.0, 5.0)
     while True:
         try:
             async with subscription(broker) as queue:
                 await queue.consume(take, no_ack=True)
                 log.info("Nova's notifications are being received")
-                trouble = None
+                backoff.reset()
                 notify("hosts")
                 with suppress(aio_pika.AMQPException):
                     await queue.channel.closed()
                 raise ConnectionError("the connection was closed")
         except CloudError as error:
-            if trouble != str(error):
-                log.warning("Nova's notifications are interrupted", cause=(trouble := str(error)))
-        await asyncio.sleep(_RETRY_SECONDS)
+            if backoff.is_new(str(error)):
+                log.warning("Nova's notifications are interrupted", cause=str(error))
+        await asyncio.sleep(backoff.next_pause())
