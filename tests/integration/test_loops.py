@@ -144,7 +144,7 @@ async def test_a_move_s_end_that_arrives_while_no_ledger_runs_is_not_lost(live, 
 
 async def test_a_replica_that_cannot_follow_the_log_leaves_its_share_to_the_others(live):
     await live.start("ledger", "scheduler")
-    async with Peers(live.nats, live.name, "scheduler", able=lambda: False).joined():
+    async with Peers(await live.connect_broker(), live.name, "scheduler", able=lambda: False).joined():
         await live.publish(nodes(3), [workload(f"w{number}") for number in range(20)])
         assert not (await live.until(all_decided(20))).backlog.unschedulable
 

@@ -76,6 +76,7 @@ async def test_a_planner_that_wakes_after_another_took_its_lease_proposes_nothin
         await live.jetstream.key_value("dunnage-leases"),
     )
     plan = Descheduler().plan(await live.state(), now())
+    await live.connect_broker()
     async with context.lease() as lease:
         await leases.put(f"{live.name}.descheduler", b"another")
         lease._renewed_at -= 60

@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 import nats
+from faststream.nats import NatsBroker
 from msgspec import Raw
 
 from dunnage.cli.config import wiring
@@ -135,6 +136,13 @@ class Live:
         self._stack.push_async_callback(end, task)
         await eventually(ready)
         return lambda: end(task)
+
+    async def connect_broker(self):
+        """Give the test's own handle on the fleet a broker, so that it can act as a worker's replica."""
+        self.fleet.broker = NatsBroker(self.servers.nats.url, apply_types=False, logger=None)
+        await self.fleet.broker.connect()
+        self._stack.push_async_callback(self.fleet.broker.stop)
+        return self.fleet.broker
 
     def spawn(self, *arguments, port=None):
         """Start a command as a process of its own."""

@@ -69,6 +69,8 @@ class Application:
         self.fleets: dict[str, Fleet] = {}
         self._endpoints, self._wirings, self._workers = endpoints, fleets, workers
         self._contexts: list[FleetContext] = []
+        # The subscribers that take requests. Those for peers and clocks come later, and go on to the end.
+        self._request_subscribers: list[Any] = []
         self._nats: Client | None = None
         self._closed, self._stopping = asyncio.Event(), False
         self._redis = endpoints.open_redis()
@@ -109,6 +111,7 @@ class Application:
         try:
             jobs = [job for name in self._wirings for job in self._jobs(name, nats)]
             jobs.append(partial(stay_with_majority, nats, self._writes))
+            self._request_subscribers = self._broker.subscribers
             await application.start()
             async with task_group(*(job() for job in jobs)):
                 self._nats = nats
@@ -145,8 +148,8 @@ class Application:
         if self._nats and self._nats.is_connected:
             with suppress(*OUTAGES):
                 async with asyncio.timeout(1):
-                    for subscriber in self._broker.subscribers:
-                        await subscriber.subscription.drain()  # type: ignore[attr-defined]
+                    for subscriber in self._request_subscribers:
+                        await subscriber.subscription.drain()
         await asyncio.gather(*(context.requests.finish() for context in self._contexts))
 
     def _jobs(self, name: str, nats: Client) -> list[Callable[[], Any]]:
@@ -154,7 +157,7 @@ class Application:
         with _BUILDING:
             platform = wiring.platform(nats)
         fleet = Fleet(name, nats, self._redis, wiring.settings, platform, replicas)
-        self.fleets[name] = fleet
+        self.fleets[name], fleet.broker = fleet, self._broker
         works: dict[str, Callable[[], Awaitable[None]]] = {}
         if any(worker.mirrors(fleet.platform) for worker in self._workers.values()):
             works["mirror"] = fleet.mirror.follow
@@ -182,7 +185,7 @@ class Application:
 
 
 async def _keep_time(fleet: Fleet) -> None:
-    await fleet.timekeeper.keep(await open_leases(fleet))
+    await fleet.timekeeper.keep(fleet.broker, await open_leases(fleet))
 
 
 async def _when_ready(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:

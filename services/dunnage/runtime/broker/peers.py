@@ -8,13 +8,15 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from math import inf
+from typing import TYPE_CHECKING
 from uuid import uuid4
-
-from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from dunnage.engine.planners import Share
 from dunnage.runtime.base.tasks import OUTAGES, task_group
+from dunnage.runtime.broker.subscriptions import subscribed
+
+if TYPE_CHECKING:
+    from faststream.nats import NatsBroker
 
 _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 3.5
@@ -23,17 +25,17 @@ _SILENCE_SECONDS = 3.5
 class Peers:
     def __init__(
         self,
-        nats: Client,
+        broker: "NatsBroker",
         fleet: str,
         worker: str,
         able: Callable[[], bool],
-        load: Callable[[], int] | None = None,
+        load: Callable[[], int] = lambda: 0,
     ) -> None:
         """While it is not `able` to work, a replica is silent, so that its share passes to the others."""
         self._able, self._load = able, load
-        self._nats, self._subject = nats, f"dunnage.peers.{fleet}.{worker}"
+        self._broker, self._subject = broker, f"dunnage.peers.{fleet}.{worker}"
         self._me = uuid4().hex.encode()
-        # When each was last heard, and the load that it told.
+        # For each other replica, this holds when it was last heard, and the load that it announced.
         self._heard: dict[bytes, tuple[float, int]] = {}
         self._clock = asyncio.get_running_loop().time
 
@@ -51,31 +53,28 @@ class Peers:
 
     @asynccontextmanager
     async def joined(self) -> AsyncIterator["Peers"]:
-        subscription = await self._nats.subscribe(self._subject, cb=self._hear)
         try:
-            async with task_group(self._beat()):
+            async with subscribed(self._broker, self._subject, self._hear), task_group(self._beat()):
                 yield self
         finally:
             with suppress(*OUTAGES):
-                await subscription.unsubscribe()
-                await self._nats.publish(self._subject, b"-" + self._me)
+                await self._broker.publish(b"-" + self._me, self._subject)
 
     async def _beat(self) -> None:
         while True:
             await self._announce()
             await asyncio.sleep(_BEAT_SECONDS)
 
-    async def _hear(self, message: Msg) -> None:
-        sign, (peer, _, load) = message.data[:1], message.data[1:].partition(b" ")
+    async def _hear(self, message: bytes) -> None:
+        sign, (peer, _, load) = message[:1], message[1:].partition(b" ")
         if sign == b"-":
             self._heard.pop(peer, None)
         elif peer != self._me:
             stranger = peer not in self._heard
-            self._heard[peer] = self._clock(), int(load or 0)
+            self._heard[peer] = self._clock(), int(load)
             if stranger:
                 await self._announce()
 
     async def _announce(self) -> None:
         if self._able():
-            load = b" %d" % self._load() if self._load else b""
-            await self._nats.publish(self._subject, b"+" + self._me + load)
+            await self._broker.publish(b"+%b %d" % (self._me, self._load()), self._subject)

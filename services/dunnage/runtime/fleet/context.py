@@ -86,7 +86,7 @@ class FleetContext:
         """Share the fleet's work with the other replicas of this worker."""
         await self.mirror.until(lambda _: True)
         async with Peers(
-            self.fleet.nats, self.fleet.name, self.worker, lambda: self.mirror.live
+            self.fleet.broker, self.fleet.name, self.worker, lambda: self.mirror.live
         ).joined() as peers:
             yield peers
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
 import nats
 from nats.aio.client import Client
@@ -22,8 +23,14 @@ from dunnage.runtime.store.mirror import Mirror
 from dunnage.runtime.store.snapshot import Snapshot
 from dunnage.runtime.store.timekeeping import Timekeeper
 
+if TYPE_CHECKING:
+    from faststream.nats import NatsBroker
+
 
 class Fleet:
+    # The application sets this for its workers. A command subscribes to nothing, and has none.
+    broker: "NatsBroker"
+
     def __init__(
         self,
         name: str,

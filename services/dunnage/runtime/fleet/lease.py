@@ -77,7 +77,7 @@ class Lease:
         self._fleet, self._worker, self._key = fleet, worker, f"{fleet.name}.{worker}"
         self._holder, self.holding = uuid4().hex.encode(), False
         self._standbys = Peers(
-            fleet.nats,
+            fleet.broker,
             fleet.name,
             f"{worker}.standby",
             lambda: not self.holding and ready(),

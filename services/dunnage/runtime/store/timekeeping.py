@@ -8,17 +8,20 @@ enough to cancel drift and too slowly to change a wait noticeably. No host's own
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import DecodeError
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.js.kv import KeyValue
 
 from dunnage.runtime.base.clock import Clock
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted
 from dunnage.runtime.broker.streams import API_SECONDS
+from dunnage.runtime.broker.subscriptions import subscribed
 from dunnage_schemas.codec import decode, encode
+
+if TYPE_CHECKING:
+    from faststream.nats import NatsBroker
 
 Source = Literal["leader", "any"]
 
@@ -40,14 +43,14 @@ class Timekeeper:
         # How often NATS's clock has been read, each time by storing a message.
         self.readings = 0
 
-    async def keep(self, leases: KeyValue) -> None:
+    async def keep(self, broker: "NatsBroker", leases: KeyValue) -> None:
         """Set the clock, and keep it right for ever."""
         if not self.is_set.is_set():
             await self._read_nats(leases)
             if not (await self.follow("leader") or await self.follow("any")):
                 self.clock.advance(self.clock.nats_skew)
             self.is_set.set()
-        async with self._answering("any"):
+        async with subscribed(broker, self._subject("any"), self._answer):
             while True:
                 await asyncio.sleep(_TICK_SECONDS)
                 following = not self._leading and await self.follow("leader")
@@ -67,11 +70,11 @@ class Timekeeper:
         return False
 
     @asynccontextmanager
-    async def leading(self) -> AsyncIterator[None]:
+    async def leading(self, broker: "NatsBroker") -> AsyncIterator[None]:
         """Within the block, the fleet's other processes follow this one."""
         self._leading = True
         try:
-            async with self._answering("leader"):
+            async with subscribed(broker, self._subject("leader"), self._answer):
                 yield
         finally:
             self._leading = False
@@ -79,18 +82,8 @@ class Timekeeper:
     def _subject(self, source: Source) -> str:
         return f"dunnage.clock.{self._fleet}.{source}"
 
-    @asynccontextmanager
-    async def _answering(self, source: Source) -> AsyncIterator[None]:
-        async def answer(request: Msg) -> None:
-            with suppress(*OUTAGES):
-                await request.respond(encode(self.clock.seconds()))
-
-        subscription = await self._nats.subscribe(self._subject(source), cb=answer)
-        try:
-            yield
-        finally:
-            with suppress(*OUTAGES):
-                await subscription.unsubscribe()
+    async def _answer(self, _: bytes) -> bytes:
+        return encode(self.clock.seconds())
 
     async def _read_nats(self, leases: KeyValue) -> None:
         """NATS tells its time only by stamping a message. A later message of another process serves too."""

@@ -26,7 +26,7 @@ async def run(context: FleetContext) -> None:
     context.mirror, context.ready = mirror, lambda: mirror.live or loop.open
     async with (
         context.lease(mirror.follow) as lease,
-        fleet.timekeeper.leading(),
+        fleet.timekeeper.leading(fleet.broker),
         task_group(
             supervise("the snapshot", partial(fleet.snapshot.keep, fleet.log, fleet.checkpoints)),
             supervise("checking the log", partial(keep_checking_log, fleet)),
