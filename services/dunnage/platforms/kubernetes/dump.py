@@ -1,4 +1,4 @@
-"""A cluster at one moment as a fleet, from what `kubectl get` prints or from objects that were listed."""
+"""Turns a cluster at one moment into a fleet, from what `kubectl get` prints or from listed objects."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,7 +28,7 @@ _encoder = msgspec.json.Encoder(enc_hook=str)
 
 
 class Dump:
-    """Lists and single objects, in any number of documents. Kinds that have no bearing are `skipped`."""
+    """Collects the objects in any number of documents. Kinds that Dunnage does not read are `skipped`."""
 
     def __init__(self) -> None:
         self.claimed = False
@@ -63,7 +63,7 @@ class Dump:
 
 
 def _decoded(kind: Kind[Any], tree: Any) -> Object:
-    """In JSON that was written by hand, a label's value may be a number or a boolean, as it may in YAML."""
+    """Decode an object. In a file written by hand, a label's value may be a number or a boolean."""
     item: Object = kind.decode(_encoder.encode(tree))
     return kind.decode(_encoder.encode(_as_text(tree))) if isinstance(item, Unreadable) else item
 
@@ -77,7 +77,7 @@ def _as_text(tree: Any) -> Any:
 
 
 def _doubts(pod: Any) -> Iterator[tuple[Route, AmountWarning]]:
-    """A quantity that cannot be read at all is left to the pod's translation."""
+    """Yield the memory sizes that are valid but surely not meant. The translation reports invalid ones."""
     for section in ("containers", "initContainers"):
         for number, container in enumerate((pod.get("spec") or {}).get(section) or ()):
             for bound in ("requests", "limits"):
@@ -91,7 +91,7 @@ def _doubts(pod: Any) -> Iterator[tuple[Route, AmountWarning]]:
 
 
 def _items(document: Document, route: Route, tree: Any, implied: str) -> Iterator[tuple[Route, str, Any]]:
-    """The items of a list such as a PodList do not repeat their kind."""
+    """Yield the objects in a document or list. The items of a list such as a PodList have no kind."""
     kind = tree.get("kind") or implied if isinstance(tree, dict) else None
     if not kind or not isinstance(kind, str):
         raise BadFile(document.path, document.place(route), "this is not a Kubernetes object: it has no kind")
@@ -105,7 +105,10 @@ def _items(document: Document, route: Route, tree: Any, implied: str) -> Iterato
 
 
 def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
-    """As if Dunnage scheduled every pod and looked after every group. `added` gives the policy and pools."""
+    """Return the fleet as if Dunnage scheduled every pod and managed every group.
+
+    `added` gives the policy and the pools.
+    """
     state, policy = (
         ClusterState(ClusterOptions(sole_scheduler=True, marking=True), warn),
         added.policy or Policy(),

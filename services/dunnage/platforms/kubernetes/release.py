@@ -1,4 +1,4 @@
-"""Takes everything of Dunnage's off a cluster, with no help from its servers."""
+"""Removes Dunnage's marks, taints and finalizers from a cluster. It needs neither NATS nor Redis."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,7 +14,7 @@ from dunnage.runtime.base.tasks import Interrupted
 
 
 async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterator[tuple[str, str | None]]:
-    """Each object that is released, or why it is not. Groups come last, once every node is clear."""
+    """Yield each object's name, and why it could not be released, if so. Groups wait for every node."""
     managed = [
         group for group in (await listing(api, GROUPS, GROUPS.decode)).objects if groups.is_managed(group)
     ]

@@ -1,4 +1,4 @@
-"""The SDK for asyncio.
+"""Calls the blocking SDK from asyncio, and backs off after errors.
 
 Each client has a thread of its own, which also loads the SDK and signs in. So its calls go in order, even
 after one was given up, and one that hangs holds up neither the event loop nor another pool.
@@ -55,12 +55,12 @@ class Account:
             return Api(self.settings, credentials)
 
     def sign_out(self) -> None:
-        """So that a key which has been replaced is read again."""
+        """Forget the credentials, so that a key which has been replaced is read again."""
         self._credentials = None
 
 
 class Client:
-    """The calls about one `subject`, and their back-off."""
+    """Makes the calls about one `subject`, such as a pool, and keeps their back-off."""
 
     def __init__(self, account: Account, subject: str) -> None:
         self._account, self._settings, self._subject = account, account.settings, subject
@@ -115,7 +115,7 @@ class PoolClient(Client):
         self._warned_of_work_requests = False
 
     async def read(self) -> Reading:
-        """The etag is read first, so a write that it guards knows of everything that was read after it."""
+        """Read the pool. Its etag comes first, so a write with that etag fails if anything changed since."""
         pool = await self.call(lambda api: api.pool(self.id))
         if pool.state in (*ENDING, "STOPPING", "STOPPED"):
             raise Denied(f"it is {pool.state}")
@@ -131,7 +131,7 @@ class PoolClient(Client):
         return replace(reading, work=await self._work(pool))
 
     async def present(self, pool: InstancePool) -> list[Instance]:
-        """Its instances, listed again."""
+        """List a pool's instances again, and return those that its size counts."""
         return Reading(pool, await self.call(lambda api: api.instances(pool)), None).present
 
     async def hardware(self, pool: InstancePool) -> Hardware:
@@ -146,7 +146,7 @@ class PoolClient(Client):
     async def look_up(
         self, instances: Iterable[Instance], *, anew: bool = False
     ) -> dict[str, frozenset[str]]:
-        """Their addresses, which are also kept in `addresses`. They are good until the next refresh."""
+        """Return the addresses of some instances, and keep them in `addresses` until the next refresh."""
         theirs = {}
         for instance in instances:
             at, found = self._addresses.get(instance.id, (self._now(), frozenset()))
@@ -156,7 +156,7 @@ class PoolClient(Client):
         return theirs
 
     async def addresses_except(self, known: Callable[[Instance], bool]) -> dict[str, frozenset[str]]:
-        """Those of its other instances, whatever state the pool is in."""
+        """Return the addresses of the instances that are not `known`, whatever state the pool is in."""
         pool = await self.call(lambda api: api.pool(self.id))
         others = [instance for instance in await self.present(pool) if not known(instance)]
         return await self.look_up(others)

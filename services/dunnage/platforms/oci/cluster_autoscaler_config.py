@@ -1,4 +1,4 @@
-"""Cluster Autoscaler's flags, cloud-config file and variables, as settings.
+"""Reads Cluster Autoscaler's flags, cloud-config file and variables into `OciSettings`.
 
 The settings file wins over the cloud-config file, and that over the environment.
 """
@@ -29,7 +29,7 @@ def _switch(text: str) -> bool:
 
 
 def _interval(text: str) -> Duration:
-    """Cluster Autoscaler reads a bare number as nanoseconds, which nobody who writes 120 means."""
+    """Parse an interval. A small bare number is refused, since Cluster Autoscaler reads nanoseconds."""
     if not re.fullmatch(r"[0-9.]+", text):
         return Duration.parse(text)
     if not text.isdigit() or int(text) < _NANOSECONDS:
@@ -58,7 +58,7 @@ _VARIABLES: dict[str, _Reader] = {
 
 
 def _field(reader: _Reader, text: str) -> dict[str, Any]:
-    """Empty text, like a switch that is off, sets nothing."""
+    """Return the field that some text sets. Empty text, like a switch that is off, sets nothing."""
     name, read = reader
     value: Any = read(text) if text else None
     OciSettings(**{name: value})
@@ -169,7 +169,7 @@ def merged_settings(
     discoveries: Sequence[str] = (),
     cloud_config: Path | None = None,
 ) -> OciSettings:
-    """The settings with everything else that was said. Raises `ValueError` or `BadFile` with the cause."""
+    """Add the flags, the file and the variables to the settings. Raises `ValueError` or `BadFile`."""
     variables = _from_environment(environment)
     path = cloud_config or (Path(settings.cloud_config) if settings.cloud_config else None)
     fields = variables | (read_cloud_config(path) if path else {})

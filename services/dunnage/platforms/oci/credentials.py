@@ -1,4 +1,4 @@
-"""Signing in. Instance principals and workload identity call other hosts, so neither is ever a fallback."""
+"""Signs in to OCI. Instance principals and workload identity call other hosts, so neither is a fallback."""
 
 import configparser
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ STATEMENTS: dict[Auth, str] = {
 class Credentials:
     config: dict[str, Any] = field(repr=False)
     signer: Any
-    # For messages: where they came from, and one of `STATEMENTS`.
+    # Messages use these two: where the credentials came from, and one of `STATEMENTS`.
     source: str
     statement: str
 

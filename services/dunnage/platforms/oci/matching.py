@@ -1,4 +1,4 @@
-"""Which node is which instance.
+"""Works out which node is which instance.
 
 Networks may overlap, so a match by address is the best guess. It serves for counting, and is checked again
 before an instance is ended on the strength of it.
@@ -20,7 +20,7 @@ _NON_MEMBER = "non_pool_member"
 
 
 def _declared_ocids(node: NodeRecord, key: str) -> Iterator[str]:
-    """An OCID is too long for one label, so it is split over two."""
+    """Yield the OCIDs in a node's labels and annotations. One is too long for a label, so it takes two."""
     if (prefix := node.labels.get(f"{key}_prefix")) and (suffix := node.labels.get(f"{key}_suffix")):
         yield f"{prefix}.{suffix}"
     if annotated := node.annotations.get(ANNOTATION_PREFIX + key):
@@ -28,13 +28,13 @@ def _declared_ocids(node: NodeRecord, key: str) -> Iterator[str]:
 
 
 def instance_id(node: NodeRecord) -> str | None:
-    """What the node says that it is. Another provider id, such as the one that k3s makes up, says nothing."""
+    """Return the OCID of the instance that a node says it is. Other provider ids, as of k3s, are ignored."""
     said = ((node.provider_id or "").removeprefix("oci://"), *_declared_ocids(node, "instance-id"))
     return next((ocid for ocid in said if kind_of(ocid) == "instance"), None)
 
 
 class NodeIndex:
-    """A fleet's nodes by what tells them apart. It is good until one of them changes."""
+    """Indexes a fleet's nodes by instance and by address. It is valid until one of them changes."""
 
     def __init__(self, state: State, *, use_non_member_annotation: bool) -> None:
         self._state = state
@@ -44,8 +44,8 @@ class NodeIndex:
         # By instance: the nodes that say they are it, and those that were matched to it by address.
         self._declared: dict[str, list[str]] = defaultdict(list)
         self._guessed: dict[str, list[str]] = defaultdict(list)
-        # These hold the nodes that name no instance. `_homes` has the pool that each may be in: an OCID, ""
-        # for any, or None.
+        # These hold the nodes that name no instance. `_possible_pools` has the pool that each may be in: an
+        # OCID, "" for any pool, or None for none.
         self._by_address: dict[str, list[str]] = defaultdict(list)
         self._possible_pools: dict[str, str | None] = {}
         for name, node in state.nodes.items():
@@ -71,7 +71,7 @@ class NodeIndex:
         return bool(self._by_address)
 
     def may_be_in(self, name: str, pool_id: str) -> bool:
-        """For a node that names no instance."""
+        """Whether a node that names no instance may be in a pool."""
         return self._possible_pools.get(name, "") in ("", pool_id)
 
     def is_confirmed(self, instance: Instance) -> bool:
@@ -105,7 +105,7 @@ class NodeIndex:
         return {*self._claiming(instance), *sharing}
 
     def match(self, reading: Reading, addresses: Addresses) -> dict[str, str]:
-        """The instance of each node that is in the pool. A member is not taken from the one that it has."""
+        """Return the instance of each node in the pool. A node that is matched already keeps its instance."""
         matched: dict[str, str] = {}
         for instance in reading.members:
             claiming = self._claiming(instance)
@@ -135,7 +135,7 @@ class NodeIndex:
         return None
 
     def corrections(self, pool: str, matched: Mapping[str, str]) -> list[NodeMatch]:
-        """What the ledger has to learn: who has left the pool, and who is in it."""
+        """Return the events that tell the ledger which nodes have left the pool, and which are in it."""
         nodes = self._state.nodes
         left = sorted(self._state.nodes_by_pool.of(pool) - matched.keys())
         return [NodeMatch(node=name, uid=nodes[name].uid, machine=nodes[name].machine) for name in left] + [
@@ -159,7 +159,7 @@ class NodeIndex:
 
 
 class NodeIndexCache:
-    """Makes a roster anew only when a node has changed."""
+    """Builds the index anew only when a node has changed."""
 
     def __init__(self, settings: OciSettings) -> None:
         self._uses_annotation = bool(settings.use_non_member_annotation)

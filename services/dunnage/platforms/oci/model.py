@@ -1,4 +1,4 @@
-"""What is read from the cloud, as plain values, and the ways in which a call fails."""
+"""The values that are read from the cloud, and the errors with which a call fails."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,11 +15,11 @@ class OciError(Exception):
 
 
 class Busy(OciError):
-    """It may work later with nothing changed. A write that ends so may have been carried out."""
+    """The call may work later with nothing changed. A write that ends so may have been carried out."""
 
 
 class Denied(OciError):
-    """It was not carried out, and will not be until someone changes a setting or a policy."""
+    """The call was not carried out, and will not be until someone changes a setting or a policy."""
 
 
 class Unauthenticated(Denied):
@@ -69,7 +69,7 @@ class Hardware:
 class WorkRequests:
     """What a pool's work requests say."""
 
-    # Its newest launch is under way; a request of another kind, such as a detach, is.
+    # These say whether its newest launch is under way, and whether another request, such as a detach, is.
     launching: bool = False
     otherwise_busy: bool = False
     # Why its newest launch will bring no more instances, and when it ended, if it has.
@@ -79,6 +79,8 @@ class WorkRequests:
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """A pool with its instances and work requests, as they were read at one time."""
+
     pool: InstancePool
     # Oldest first.
     instances: tuple[Instance, ...]
@@ -87,11 +89,12 @@ class Reading:
 
     @property
     def present(self) -> list[Instance]:
-        """Those that the pool's size counts."""
+        """The instances that the pool's size counts."""
         return [instance for instance in self.instances if instance.state not in ENDING]
 
     @property
     def members(self) -> list[Instance]:
+        """The instances that may be nodes."""
         return [instance for instance in self.present if instance.state != "STOPPED"]
 
     @property
@@ -105,4 +108,5 @@ class Reading:
 
     @property
     def unfulfilled(self) -> int:
+        """How many instances the pool should have, and does not list."""
         return max(0, self.pool.size - len(self.present))

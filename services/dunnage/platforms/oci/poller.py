@@ -1,7 +1,7 @@
-"""Follows one pool for the surveyor.
+"""Polls one pool for the surveyor.
 
-It is read every `refreshInterval`, every `pollInterval` while it changes, and as soon as the fleet stops
-agreeing with its last reading. Only a fresh reading is ever reported.
+The pool is read every `refreshInterval`, every `pollInterval` while it changes, and as soon as the fleet
+stops agreeing with its last reading. Only a fresh reading is ever reported.
 """
 
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ class PoolPoller:
         self._name = name_of(pool_id, pool_settings)
         self._last: tuple[Reading, Hardware] | None = None
         self._read_at = self._now()
-        # The nodes outside every pool at the last reading. They cause no more calls.
+        # These nodes were outside every pool at the last reading, so they are no reason to read again.
         self._outsiders: frozenset[str] = frozenset()
 
     def is_due(self, state: State) -> bool:
@@ -78,7 +78,7 @@ class PoolPoller:
     def _changed_survey(
         self, state: State, reading: Reading, hardware: Hardware, revision: int, *, sized: bool
     ) -> Events:
-        """The survey, if it would change anything. While an instance is being detached it has no size."""
+        """Return the survey if it would change anything. It has no size while an instance is detaching."""
         index, now = self._indexes.of(state), self._now()
         matched = index.match(reading, self.client.addresses)
         survey = size_survey(self._name, revision, reading, matched)

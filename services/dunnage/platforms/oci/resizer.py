@@ -60,14 +60,14 @@ class OciResizer:
         return self._clients[pool_id]
 
     def _forget_all_but(self, pool_ids: set[str | None]) -> None:
-        """A client's thread ends once no call is using it. Closing it would cancel such a call."""
+        """Drop the clients of other pools. They are not closed, since that would cancel a call under way."""
         kept = pool_ids | {entry.id for entry in self._settings.pools}
         self._clients = {pool_id: client for pool_id, client in self._clients.items() if pool_id in kept}
 
     async def _advance(
         self, client: PoolClient, asked: PoolRecord, remove: Sequence[str], revision: int, link: FleetLink
     ) -> Events | None:
-        """None while there is more to do."""
+        """Take the next step of a resize. Returns the events that end it, or None if there is more to do."""
         name, reading = asked.name, await client.read()
         pool_settings = self._settings.settings_of(client.id, reading.pool.compartment, reading.pool.tags)
         if pool_settings is None:
@@ -147,7 +147,7 @@ class OciResizer:
         return None
 
     def _pause(self, pool: str, reason: str) -> PoolDelay:
-        """Time for the next survey, before the autoscaler asks for the same again."""
+        """Delay the pool until the next survey, so that the autoscaler does not ask for the same again."""
         return PoolDelay(
             pool=pool,
             reason=reason,
@@ -156,7 +156,10 @@ class OciResizer:
 
 
 async def _detach(client: PoolClient, reading: Reading, step: Detach) -> str | None:
-    """Why it cannot be done, if so. An instance that has just left is refused like one that is forbidden."""
+    """Detach an instance, and return why that was refused, if it was.
+
+    OCI refuses an instance that has just left like one that is forbidden, so the pool is listed again.
+    """
     try:
         await client.call(lambda api: api.detach(reading.pool, step.instance, step.token))
     except Denied as refusal:

@@ -1,4 +1,4 @@
-"""The calls to the SDK. They block, raise only `Trouble`, and never retry by themselves."""
+"""Wraps the SDK's calls. They block, raise only `OciError`, and never retry by themselves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -44,7 +44,7 @@ _TO_LAUNCH = (
 
 
 class Api:
-    """Clients with circuit breakers of their own, so that one `Api` in trouble holds up no other."""
+    """The SDK's clients. Each has its own circuit breaker, so that an `Api` that fails holds up no other."""
 
     def __init__(self, settings: OciSettings, credentials: Credentials) -> None:
         def client(kind: Any) -> Any:
@@ -142,7 +142,7 @@ class Api:
         return WorkRequests(launching, busy, failure, ended)
 
     def set_size(self, pool: InstancePool, size: int, token: str) -> None:
-        """Only if the pool is still as it was read."""
+        """Set a pool's size, but only if the pool is still as it was read."""
         if not pool.etag:
             raise Busy("its size was not set, because it was read without an etag")
         with self._translating_errors(f"set its size to {size}", *_TO_LAUNCH):
@@ -208,7 +208,7 @@ class Api:
 
 
 def _all_pages(call: Callable[..., Any], *arguments: str, **options: str) -> list[Any]:
-    """Every page. The SDK's own paging wraps each call in minutes of retries."""
+    """Return the items of every page. The SDK's own paging wraps each call in minutes of retries."""
     response = call(*arguments, limit=_PAGE, **options)
     items = list(response.data)
     while response.has_next_page:
@@ -242,7 +242,7 @@ def _is_permanent(error: str) -> bool:
 
 
 def _root_cause(error: BaseException) -> str:
-    """The kind of the first failure. Its text holds object addresses, and so would differ each time."""
+    """Name the type of the first failure. Its text holds memory addresses, and would differ each time."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     return type(error).__name__

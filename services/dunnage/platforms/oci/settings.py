@@ -30,7 +30,7 @@ def _check_compartment(ocid: str | None) -> None:
 
 
 class PoolSettings(Schema, frozen=True, kw_only=True):
-    """What an operator says about a pool."""
+    """What an operator says about a pool, whether it is listed or discovered."""
 
     max: PoolSize
     min: PoolSize = 0
@@ -118,14 +118,14 @@ class OciSettings(Schema, frozen=True, kw_only=True):
         return rule.compartment_id or self.compartment_id or ""
 
     def settings_of(self, pool_id: str, compartment: str, tags: Mapping[str, str]) -> PoolSettings | None:
-        """None for a pool that is not this fleet's to touch. Of several rules that take it, the last wins."""
+        """Return a pool's settings, or None if it is not this fleet's. Of several rules, the last wins."""
         listed = (pool for pool in self.pools if pool.id == pool_id)
         rules = (rule for rule in reversed(self.discover) if self.compartment_of(rule) == compartment)
         return next(listed, None) or next((rule for rule in rules if rule.takes(tags)), None)
 
 
 def _is_endpoint(url: str) -> bool:
-    """Plain HTTP is only for a proxy or a stand-in on this machine."""
+    """Whether an address is usable. Plain HTTP is only for a proxy or a stand-in on this machine."""
     if (parts := split_address(url, ("http", "https"))) is None:
         return False
     bare = "@" not in url and parts.path in ("", "/") and not (parts.query or parts.fragment)

@@ -1,4 +1,4 @@
-"""From an instance configuration and its shape, as the SDK gives them, to the hardware that is launched."""
+"""Works out the hardware that a pool launches, from its instance configuration and its shape."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def launch_details(configuration: Any) -> Any:
 
 
 def is_complete(launch: Any) -> bool:
-    """Whether the shape list has nothing to add. Only that tells of GPUs."""
+    """Whether the configuration says all about the hardware. Only the list of shapes tells of GPUs."""
     config = launch.shape_config
     return bool(
         config and (config.ocpus or config.vcpus) and config.memory_in_gbs and "GPU" not in launch.shape
@@ -25,7 +25,7 @@ def is_complete(launch: Any) -> bool:
 
 
 def hardware_of(launch: Any, shape: Any | None) -> Hardware:
-    """What `shapeConfig` leaves out comes from the listed shape, which a flexible one can do without."""
+    """Return the hardware. What `shapeConfig` leaves out comes from the listed `shape`, if there is one."""
 
     def given(source: Any, name: str) -> Any:
         return getattr(source, name, None)

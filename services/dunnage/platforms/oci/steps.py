@@ -1,4 +1,4 @@
-"""The next thing to do to a pool. It follows from the cloud and the log alone, so a repeat does no harm."""
+"""Chooses the next step of a resize. It follows from the cloud and the log alone, so a repeat is safe."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ def next_step(
     remove: Collection[str],
     strays: Collection[str],
 ) -> Step:
-    """`remove` are the nodes that may go. `strays` were given up, and no node could be one of them."""
+    """Choose a step. `remove` has the nodes that may go, and `strays` the instances that never joined."""
     pool, members = reading.pool, {instance.id: instance for instance in reading.members}
     if pool.state not in ("RUNNING", "SCALING"):
         return Wait(f"it is {pool.state}")
@@ -95,7 +95,7 @@ def _grow(record: PoolRecord, pool_settings: PoolSettings, reading: Reading, wan
 
 
 def _lower(state: State, record: PoolRecord, reading: Reading, wanted: int) -> Step | int:
-    """OCI picks which instances go, so the size is lowered only by those that are known not to come."""
+    """Lower the size only by launches that are known not to come, since OCI picks which instances go."""
     pool, work = reading.pool, reading.work
     spare = min(reading.size - wanted, reading.unfulfilled - len(record.launches))
     if spare <= 0:
@@ -122,5 +122,5 @@ def _lists_too_few(state: State, reading: Reading) -> bool:
 
 
 def _token(*parts: object) -> str:
-    """The same for every repeat of one request, by any process."""
+    """Return a retry token that is the same for every repeat of one request, by any process."""
     return sha256(" ".join(map(str, parts)).encode()).hexdigest()

@@ -28,7 +28,8 @@ _DISCOVERY = "discovery of instance pools"
 class OciSurveyor:
     def __init__(self, account: Account) -> None:
         self._account, self._settings = account, account.settings
-        # By OCID. None until discovery has answered, since until then no pool is known to be gone.
+        # These are the pools by OCID. It is None until discovery has answered, since until then no pool is
+        # known to be gone.
         self._wanted: dict[str, PoolSettings] | None = {
             pool.id: pool for pool in self._settings.pools
         } or None
@@ -50,7 +51,7 @@ class OciSurveyor:
             await end(*readings.values())
 
     async def start_readings(self, link: FleetLink) -> list[asyncio.Task[None]]:
-        """Start those that are due, and return all that are under way."""
+        """Start the readings that are due, and return all that are under way."""
         for key in [key for key, task in self._readings.items() if task.done()]:
             self._readings.pop(key).result()
         if self._settings.discover and self._account.now() >= self._discover_at:
@@ -75,7 +76,7 @@ class OciSurveyor:
             self._readings[key] = asyncio.create_task(reading())
 
     async def _discover(self) -> None:
-        """A listing that fails leaves the pools as they were."""
+        """Find the pools by their tags. A listing that fails leaves the pools as they were."""
         settings, client = self._settings, self._discovery
         compartments = sorted({settings.compartment_of(rule) for rule in settings.discover})
         try:

@@ -1,4 +1,4 @@
-"""From a reading of a pool to what the ledger is told about it."""
+"""Turns a reading of a pool into the survey that the ledger is told."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -22,11 +22,12 @@ _CLOCK_SKEW = timedelta(minutes=1)
 
 
 def name_of(pool_id: str, pool_settings: PoolSettings) -> str:
-    """A display name is neither unique nor lasting, so it does not serve."""
+    """Return a pool's name in the fleet. Its display name is not used, being neither unique nor lasting."""
     return (pool_settings.name if isinstance(pool_settings, ListedPool) else None) or pool_id
 
 
 def size_survey(name: str, revision: int, reading: Reading, matched: Mapping[str, str]) -> PoolSurvey:
+    """Return a survey that has only the pool's size and the instances that have no node."""
     joined = set(matched.values())
     unjoined = [instance.id for instance in reading.members if instance.id not in joined]
     return PoolSurvey(
@@ -43,10 +44,10 @@ def full_survey(
     matched: Mapping[str, str],
     now: datetime,
 ) -> PoolSurvey:
-    """A count, with the pool's settings and what became of its launches."""
+    """Add the pool's settings, its template and any failure of its launches to a `size_survey`."""
     record, expected = state.pools.get(survey.pool), estimate(reading.pool, hardware, pool_settings)
     basis = sha256(encode((reading.pool.configuration, expected))).hexdigest()[:16]
-    # What was learnt outlasts the nodes, until the pool is to launch something else.
+    # A template that was learnt from nodes is kept after they go, until the pool launches something else.
     template = record.template if record and record.basis == basis else expected
     alike = {
         instance.id
@@ -75,7 +76,7 @@ def full_survey(
 
 
 def fault_survey(state: State, pool_id: str, pool_settings: PoolSettings, fault: str) -> PoolSurvey:
-    """For a pool that cannot be read. It is shown all the same, so that its operator finds the cause."""
+    """Return the survey of a pool that cannot be read. It is shown so that its operator finds the cause."""
     pool = replace(_pool(pool_id, pool_settings, Template(capacity=NOTHING)), fault=fault)
     if record := state.pools.get(pool.name):
         pool = replace(pool, template=record.template, shape=record.shape, gpu_type=record.gpu_type)
@@ -96,7 +97,7 @@ def _pool(pool_id: str, pool_settings: PoolSettings, template: Template) -> Pool
 
 
 def _failure(record: PoolRecord | None, reading: Reading) -> str | None:
-    """A launch that had ended before the pool was last grown says nothing about this attempt."""
+    """Return why launches failed. One that ended before the pool was last grown does not count."""
     work, grew_at = reading.work, record.grew_at if record else None
     if work is None or work.failure is None or not reading.unfulfilled:
         return None

@@ -1,4 +1,4 @@
-"""What a pool's next node will offer: estimated from its shape, or better, learnt from its nodes."""
+"""Works out what a pool's next node will offer: from its shape, or better, from its present nodes."""
 
 import re
 from collections import Counter
@@ -88,7 +88,7 @@ def _has_gpus(template: Template) -> bool:
 
 
 def learn(state: State, nodes: Sequence[NodeRecord]) -> Template:
-    """The first node, less its daemons, and less the labels and taints that are not common to all."""
+    """Make a template of the first node, less its daemons and the labels and taints that not all share."""
     first, load = nodes[0], Counter[str]()
     for node in nodes:
         daemons = Counter[str]()

@@ -1,1 +1,5 @@
-"""OpenStack: Nova and Placement, and the external scheduler call that Cortex defined."""
+"""OpenStack: Nova and Placement, and the external scheduler call that Cortex defined.
+
+Each layer imports only those after it: `adapter` and `verify`; `watch` and `act`; `cortex`; `client`;
+`translate`; `base`.
+"""

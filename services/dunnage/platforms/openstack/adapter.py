@@ -1,4 +1,4 @@
-"""A cloud as a platform."""
+"""Puts a cloud's watcher, actuator and ratio writer together as a platform."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from dunnage.runtime.fleet.ports import Objects, Platform
 
 
 def cloud_platform(settings: OpenStackSettings, clusters: Mapping[str, Objects]) -> Platform:
-    """`clusters` hold the cloud's `Hypervisor` objects. Nothing is contacted until a worker needs it."""
+    """Build the platform, contacting nothing. `clusters` hold the cloud's `Hypervisor` objects."""
     # The watcher has a connection of its own, so that a resync never holds up a migration.
     cloud = Cloud(settings)
     return Platform(

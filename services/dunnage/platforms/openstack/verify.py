@@ -19,7 +19,7 @@ Finding = tuple[bool, str]
 
 
 async def verify(settings: OpenStackSettings, clusters: Mapping[str, Objects] = {}) -> list[Finding]:
-    """Whether each check passed, with a line about it. If the login fails, that is the only one."""
+    """Return whether each check passed, with a line about it. If the login fails, no other check is made."""
     cloud = Cloud(settings)
     if not (login := await _finding(partial(_login, cloud)))[0]:
         return [login]

@@ -1,4 +1,4 @@
-"""What Prometheus' query API answers."""
+"""Decodes the answers of Prometheus' query API."""
 
 from http import HTTPStatus
 from typing import Literal, NamedTuple
@@ -10,7 +10,10 @@ _MAX_MESSAGE = 500
 
 
 class QueryFailed(Exception):
-    """`kind` stays the same for as long as the trouble does, though `detail` may not. Neither is secret."""
+    """A query got no usable answer. The message holds no secret.
+
+    `kind` stays the same for as long as the problem does, though `detail` may change.
+    """
 
     def __init__(self, kind: str, detail: str = "") -> None:
         super().__init__(f"{kind}: {detail[:_MAX_MESSAGE]}" if detail else kind)
@@ -46,7 +49,7 @@ class _Envelope(Struct, rename="camel"):
 
 
 def read_vector(status: int, body: bytes) -> Vector:
-    """Raises `QueryFailed`. A body that is not Prometheus' own is never quoted: it may echo the request."""
+    """Decode an answer, or raise `QueryFailed`. A foreign body is never quoted: it may echo the request."""
     if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
         raise QueryFailed(f"HTTP {status}", "redirects are not followed; set url to the final address")
     try:

@@ -1,4 +1,4 @@
-"""Instant queries over HTTP."""
+"""Sends instant queries to Prometheus over HTTP."""
 
 import asyncio
 import re
@@ -26,7 +26,7 @@ class Session:
         self._http, self._timeout = http, settings.timeout
 
     async def ask(self, promql: str) -> Vector:
-        """Raises `QueryFailed`."""
+        """Run one query. Raises `QueryFailed`."""
         seconds, body = self._timeout.total_seconds(), bytearray()
         form = {"query": promql, "timeout": f"{seconds:.3f}"}
         try:
@@ -48,7 +48,7 @@ class Session:
 
 @asynccontextmanager
 async def connect(settings: PrometheusSettings) -> AsyncIterator[Session]:
-    """A session for one poll, with the token and the certificates as they are now. Raises `QueryFailed`."""
+    """Open a session for one poll, reading the token and the certificates anew. Raises `QueryFailed`."""
     headers, trust = await asyncio.to_thread(lambda: (_headers(settings), _trust(settings)))
     parts = urlsplit(settings.url)
     user = (unquote(parts.username or ""), unquote(parts.password or "")) if "@" in parts.netloc else None

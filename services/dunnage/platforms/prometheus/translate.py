@@ -1,7 +1,7 @@
-"""From series to metrics, none of which looks fresher than its data.
+"""Turns Prometheus' series into metrics, none of which looks fresher than its data.
 
-The time on an instant query's result is that of its evaluation, however old the samples behind it are.
-So a value is dated by other evidence, and left out if there is none.
+The time on an instant query's result is that of its evaluation, however old the samples behind it are. So a
+value is dated by other evidence, and left out if there is none.
 """
 
 import math
@@ -32,7 +32,7 @@ class _Unusable(Exception):
 
 
 def dating_query(query: Query) -> str | None:
-    """The PromQL that says when the query's data was sampled, if it needs any."""
+    """Return the PromQL that says when the query's data was sampled, or None if it needs none."""
     if query.lookback:
         return None
     # The line break ends a comment that the query may finish with.
@@ -42,7 +42,7 @@ def dating_query(query: Query) -> str | None:
 def translate(
     query: Query, values: list[Series], times: list[Series] | None, asked: datetime, answered: datetime
 ) -> Reading:
-    """The highest value for each object.
+    """Return the highest value for each workload, node or project.
 
     `times` answers `dating_query`. `asked` and `answered` bracket the request for `values`, by our clock.
     """
@@ -93,14 +93,14 @@ def _number(text: str) -> float:
 
 
 def _identity(query: Query, series: Series) -> Hashable:
-    """What a value has in common with its time. `timestamp` keeps every label but the name."""
+    """Return the labels that link a value to its sample time. `timestamp` keeps all but the name."""
     if query.sampled_at:
         return tuple(series.labels.get(label) for label in query.labels.values())
     return frozenset(pair for pair in series.labels.items() if pair[0] != "__name__")
 
 
 def _sample_times(query: Query, times: list[Series]) -> dict[Hashable, float]:
-    """The oldest time for each identity. Minus infinity stands for one that is no evidence."""
+    """Return the oldest sample time for each identity, or minus infinity if it cannot be believed."""
     oldest: dict[Hashable, float] = {}
     for series in times:
         if series.value:

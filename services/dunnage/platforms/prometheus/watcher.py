@@ -1,4 +1,4 @@
-"""Polling. Each query is a feed of its own, so one that is slow or failing holds up no other."""
+"""Polls Prometheus. Each query is a feed of its own, so one that is slow or failing holds up no other."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -28,7 +28,7 @@ class QueryWatcher:
             await asyncio.sleep(max(due - clock(), 0))
 
     async def poll(self) -> list[Metric]:
-        """A failure gives no metrics, so the earlier ones grow old and stop counting."""
+        """Run the query once. A failure gives no metrics, so the earlier ones grow old and stop counting."""
         try:
             async with connect(self._settings) as session:
                 # Times come first: a scrape between the requests then makes a value look older, not newer.

@@ -1,4 +1,4 @@
-"""The simulated world behind the watcher, actuator and pool interfaces."""
+"""Puts the simulated world behind the watcher, actuator and pool interfaces."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -32,7 +32,7 @@ _UID = "simulated-"
 
 
 class Simulated:
-    """With `pools_only` it is just a pool provider, for a fleet whose workloads come from elsewhere.
+    """The simulated platform. With `pools_only`, it only provides pools for another platform's fleet.
 
     Workloads that it did not make, such as those of an applied file, do at once whatever they are told.
     """
@@ -134,5 +134,5 @@ def _differences(old: dict[tuple[type, str], Schema], new: dict[tuple[type, str]
 
 
 def _is_applied(workload: Workload) -> bool:
-    """Whether it came from outside, as from an applied file."""
+    """Whether a workload came from outside the simulation, as from `dunnage apply`."""
     return not (workload.uid or "").startswith(_UID)

@@ -1,4 +1,4 @@
-"""What a simulated platform is like."""
+"""The settings of a simulated platform: its nodes, its demand and how often it fails."""
 
 from typing import Annotated
 

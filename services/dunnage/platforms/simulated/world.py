@@ -26,6 +26,8 @@ class Trip(Struct):
 
 
 class Life(Struct, omit_defaults=True):
+    """A workload, and what is going to happen to it."""
+
     workload: Workload
     ends_at: float
     grows_at: float | None = None
@@ -40,7 +42,7 @@ class Launch(Struct):
 
 
 class World(Struct):
-    # Starts the uid of each of its workloads.
+    # The uid of each of its workloads starts with this.
     id: str
     began_at: float
     tick: int = 0

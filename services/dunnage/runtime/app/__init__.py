@@ -1,1 +1,1 @@
-"""The process that runs workers, and its HTTP server."""
+"""The process that runs workers, and its HTTP server. It may import every other folder of `runtime`."""

@@ -36,7 +36,7 @@ from dunnage.runtime.metrics.heartbeat import send_heartbeats
 from dunnage.runtime.metrics.scraping import Sample, exporting
 
 _PROBE_SECONDS = 2
-# All other work waits until the process has the fleet's time.
+# These jobs start at once. All others wait until the process has the fleet's time.
 _WITHOUT_CLOCK = ("mirror", "api")
 # A platform imports its SDK when it is built, and threads that import at once can see half a module.
 _BUILDING = Lock()
@@ -44,6 +44,8 @@ _BUILDING = Lock()
 
 @dataclass(frozen=True, slots=True)
 class Worker:
+    """Tells the application how to run one kind of worker."""
+
     run: Callable[[FleetContext], Awaitable[None]]
     # Declares the worker's FastStream subscribers.
     subscribe: Callable[[NatsBroker, FleetContext], None] | None = None
@@ -58,6 +60,8 @@ class Worker:
 
 @dataclass(frozen=True, slots=True)
 class FleetWiring:
+    """A fleet's settings, and a function that builds its platform."""
+
     settings: FleetSettings
     platform: Callable[[Client], Platform]
 
@@ -128,9 +132,11 @@ class Application:
                     await close()
 
     def _writes(self) -> int:
+        """Count the clock readings, each of which stores a message and so shows that NATS works."""
         return sum(fleet.timekeeper.readings for fleet in self.fleets.values())
 
     async def unready(self, fleet: str | None, redis: bool) -> str | None:
+        """Return why the workers of one fleet, or of all, cannot work. Returns None if they can."""
         if self._stopping:
             return "the process is stopping"
         if self._nats is None or not self._nats.is_connected:
@@ -144,6 +150,7 @@ class Application:
         return await _probe("Redis", [known.snapshot.check for known in fleets]) if redis else None
 
     async def wind_down(self) -> None:
+        """Take no more requests, and answer those that have come."""
         self._stopping = True
         if self._nats and self._nats.is_connected:
             with suppress(*OUTAGES):
@@ -153,6 +160,7 @@ class Application:
         await asyncio.gather(*(context.requests.finish() for context in self._contexts))
 
     def _jobs(self, name: str, nats: Client) -> list[Callable[[], Any]]:
+        """Set a fleet up, and return the tasks to run for it."""
         wiring, replicas = self._wirings[name], self._endpoints.nats.replicas
         with _BUILDING:
             platform = wiring.platform(nats)
@@ -204,7 +212,7 @@ async def _supervise(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]
 
 
 async def _disconnect(application: FastStream, nats: Client) -> None:
-    """Stopping drains the connection, which is of no use unless NATS answers."""
+    """Close the connection. FastStream drains it first, which is of use only if NATS answers."""
     answering = False
     with suppress(*OUTAGES):
         if nats.is_connected:
@@ -218,6 +226,7 @@ async def _disconnect(application: FastStream, nats: Client) -> None:
 
 
 async def _probe(server: str, checks: list[Callable[[], Awaitable[None]]]) -> str | None:
+    """Run a server's checks, and return what is wrong with it, if anything."""
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             for check in checks:

@@ -1,8 +1,8 @@
-"""One process's work for its fleets, and its HTTP server.
+"""Runs one process's workers for all of its fleets, and its HTTP server.
 
-With several fleets, each has a thread, an event loop and connections of its own, so that a long planning
-pass or a blocked plug-in in one does not stop the others. Nothing mutable is shared between them. The worker
-that has routes stays with the HTTP server, on mirrors of its own.
+With several fleets, each has a thread, an event loop and connections of its own, so that a long planning pass
+or a blocked plug-in in one does not stop the others. Nothing mutable is shared between them. The worker that
+has routes stays with the HTTP server, on mirrors of its own.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class _FleetThread:
-    """An application in a thread of its own."""
+    """Runs one fleet's application in a thread of its own."""
 
     def __init__(self, fleet: str, application: Application) -> None:
         self._fleet, self._application = fleet, application
@@ -53,7 +53,7 @@ class _FleetThread:
             except BaseException as error:  # noqa: BLE001 - raised in the main thread
                 ended.set_exception(error)
 
-        # A daemon, so that a fleet which is stuck cannot keep the process from ending.
+        # The thread is a daemon, so that a fleet which is stuck cannot keep the process from ending.
         thread = Thread(target=main, name=self._fleet, daemon=True)
         thread.start()
         try:
@@ -100,18 +100,18 @@ class Process:
             await asyncio.Event().wait()
 
     async def serve(self, listener: socket.socket) -> None:
-        """Like `run`. The routes answer from the start, also while NATS cannot be reached."""
+        """Work until cancelled, and serve HTTP. The routes answer even while NATS cannot be reached."""
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         async with serving(listener, self.unready, self._site):
             await self.run()
 
     async def unready(self, fleet: str | None = None, redis: bool = True) -> str | None:
-        """Why the process cannot work for one fleet, or for all of them. Redis counts only if `redis`."""
+        """Return why the process cannot work for one fleet, or for all. Redis counts only with `redis`."""
         if fleet is not None and fleet not in self._names:
             return "this process serves no such fleet"
         reasons = await asyncio.gather(*(part.unready(fleet, redis) for part in self._parts))
         return next(filter(None, reasons), None)
 
     async def wind_down(self) -> None:
-        """Take no more requests, and answer those that have come. Cancelling then hands back the rest."""
+        """Take no more requests, and answer those that have come. Call this before cancelling `run`."""
         await asyncio.gather(*(part.wind_down() for part in self._parts))

@@ -16,9 +16,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from dunnage.runtime.base.tasks import Interrupted, task_group
 from dunnage.runtime.base.telemetry import log
 
-# Gives the reason why the process is not ready, for one fleet or for all, and with or without Redis.
+# A probe returns why the process is not ready, for one fleet or for all, and with or without Redis.
 Probe = Callable[[str | None, bool], Awaitable[str | None]]
-# Longer than clients and proxies keep an idle connection, or one might use it just as it is closed.
+# This is longer than clients and proxies keep an idle connection, so none uses one as it is closed.
 _IDLE_SECONDS = 75
 
 
@@ -30,7 +30,10 @@ class Certificate:
         self._loaded: tuple[list[int], ssl.SSLContext] | None = None
 
     def context(self) -> ssl.SSLContext:
-        """Raises `Interrupted`, unless an earlier pair can still serve."""
+        """Return the TLS context.
+
+        Raises `Interrupted` if the files are unusable and no earlier pair was loaded.
+        """
         try:
             stamp = [path.stat().st_ctime_ns for path in self._files]
             if self._loaded is None or self._loaded[0] != stamp:
@@ -55,6 +58,8 @@ class Secure(NamedTuple):
 
 
 class Site(NamedTuple):
+    """The HTTP routes of a worker."""
+
     routes: Callable[[], Router]
     secure: Secure | None = None
 
@@ -62,7 +67,7 @@ class Site(NamedTuple):
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the application's."""
+        """Leave signals to the application, which uvicorn would otherwise take over."""
         yield
 
 

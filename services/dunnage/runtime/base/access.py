@@ -1,4 +1,4 @@
-"""Who may call the api, and how."""
+"""The settings of the HTTP API: its tokens, its certificate and where it may listen."""
 
 from contextlib import suppress
 from ipaddress import ip_address
@@ -21,11 +21,12 @@ class ApiSettings(SecretSettings, frozen=True, kw_only=True):
     SECRETS = ("token",)
 
     token: Annotated[str, Meta(min_length=1)] | None = None
-    # It is read for each request, so that a mounted Secret can be rotated.
+    # The file is read for each request, so that a mounted Secret can be rotated.
     token_file: Name | None = None
     # A second token, which may read and do nothing else.
     read_token_file: Name | None = None
-    # Lets it listen beyond loopback with no token. `localhost` is for a port that is forwarded from loopback.
+    # This lets the API listen beyond loopback with no token. `localhost` is for a port that is forwarded from
+    # loopback.
     open: bool | Literal["localhost"] = False
     # A second address, `host:port`, that serves the same routes with this certificate.
     https: str | None = None
@@ -42,13 +43,13 @@ class ApiSettings(SecretSettings, frozen=True, kw_only=True):
             raise ValueError("the token must be one word")
 
     def current_token(self) -> bytes | None:
-        """None if no token is asked for. Raises `Interrupted`."""
+        """Return the token, or None if callers need none. Raises `Interrupted` if its file is unusable."""
         if self.token_file is None:
             return self.token.strip().encode() if self.token else None
         return _token_in(self.token_file, "tokenFile")
 
     def current_read_token(self) -> bytes | None:
-        """None if there is none. Raises `Interrupted`."""
+        """Return the read-only token, if there is one. Raises `Interrupted` if its file is unusable."""
         return _token_in(self.read_token_file, "readTokenFile") if self.read_token_file else None
 
 

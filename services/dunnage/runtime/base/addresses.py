@@ -1,4 +1,4 @@
-"""The address of one server, which may hold a user and a password."""
+"""Parses a server's address, and shows it without the user and password that it may hold."""
 
 import re
 from collections.abc import Container
@@ -8,7 +8,7 @@ _HOST = re.compile(r"([\w.-]+|\[[^\]]+\])(:[0-9]*)?")
 
 
 def split_address(url: str, schemes: Container[str]) -> SplitResult | None:
-    """None unless it has one of the schemes, a host, and no impossible port."""
+    """Split an address. Returns None unless it has one of the schemes, a host, and a possible port."""
     try:
         parts = urlsplit(url)
         reachable = parts.scheme in schemes and bool(parts.hostname) and parts.port != 0
@@ -18,7 +18,7 @@ def split_address(url: str, schemes: Container[str]) -> SplitResult | None:
 
 
 def has_plain_hosts(parts: SplitResult) -> bool:
-    """False if part of a secret may stand where the hosts do, so that they must be neither shown nor called.
+    """Whether the hosts are free of any part of a secret, and so may be shown and called.
 
     A `/`, `?` or `#` in a password ends the host early, and a mistyped `@` joins the secret to the host.
     """

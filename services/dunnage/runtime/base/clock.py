@@ -12,7 +12,7 @@ _MOST_STANDSTILL_SECONDS = 1.0
 
 
 def host_time() -> float:
-    """The host's own clock, in seconds since 1970. It may be wrong, and it may jump."""
+    """Return the host's own clock, in seconds since 1970. It may be wrong, and it may jump."""
     return time.time()
 
 
@@ -21,7 +21,7 @@ def elapsed() -> float:
 
 
 class Clock:
-    """It starts at the host's time. `timekeeping` then sets it to the fleet's."""
+    """A fleet's time. It starts at the host's time, and `timekeeping` then corrects it."""
 
     def __init__(self) -> None:
         self._origin, self._latest = host_time() - elapsed(), -inf
@@ -46,7 +46,7 @@ class Clock:
         return {"host": round(host_time() - self.seconds(), 3), "nats": round(self.nats_skew, 3)}
 
     def from_nats(self, stamp: datetime) -> datetime:
-        """This clock's time for one that NATS has stamped on a message, unless NATS's has jumped since."""
+        """Convert a time that NATS stamped on a message. The result is off if NATS's clock has jumped."""
         return stamp - timedelta(seconds=self.nats_skew)
 
     def use(self) -> None:

@@ -1,4 +1,4 @@
-"""The optional dependencies, and how to install those that are missing."""
+"""Finds out whether an optional dependency is installed, and says how to install it if not."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 
 def lacking(extra: str, user: str) -> str | None:
-    """What to tell someone who needs an extra for `user`, or None if it is installed."""
+    """Return advice on installing an extra that the feature `user` needs, or None if it is installed."""
     project = distribution("dunnage")
     marked = (line.partition(";") for line in project.requires or ())
     needs = [need for need, _, marker in marked if marker.strip() == f"extra == {extra!r}"]
@@ -21,7 +21,7 @@ def lacking(extra: str, user: str) -> str | None:
 
 
 def _from_origin(project: Distribution, extra: str) -> list[str] | None:
-    """The extra from where the project was installed from, if that is known and still there.
+    """Return pip's arguments to install the extra from where the project came from, if that still exists.
 
     The project is in no index, so its bare name would be somebody else's package.
     """

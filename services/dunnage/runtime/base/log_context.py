@@ -1,4 +1,4 @@
-"""The fields by which a log line names the event that caused it: that CloudEvent's `id` and `source`."""
+"""Makes a log line name the event that caused it, by that CloudEvent's `id` and `source`."""
 
 from contextlib import suppress
 
@@ -19,7 +19,7 @@ _NAMED = Decoder(_Named)
 
 
 def of_event(payload: bytes) -> dict[str, object]:
-    """Whichever of the two an inbound event has, however wrong the rest of it is."""
+    """Return an inbound event's id and source as log fields, however wrong the rest of the event is."""
     with suppress(DecodeError, UnicodeDecodeError, RecursionError):
         named = _NAMED.decode(payload)
         given = {"event_id": named.id, "event_source": named.source}
@@ -28,14 +28,15 @@ def of_event(payload: bytes) -> dict[str, object]:
 
 
 def of_message(message: Msg) -> dict[str, object]:
-    """The sequence also names an event that has no id."""
+    """Return the log fields of an inbox message. Its sequence names it even if the event has no id."""
     return {"inbox_sequence": message.metadata.sequence.stream, **of_event(message.data)}
 
 
 def follow_fact(fleet: str, revision: int) -> None:
-    """From now on, this task's lines name a fact, and so do those of the tasks that it starts."""
+    """Make the log lines of this task, and of the tasks that it starts, name a fact from now on."""
     bind_contextvars(event_id=str(revision), event_source=f"/dunnage/{fleet}")
 
 
 def follow_none() -> None:
+    """Stop naming an event in this task's log lines."""
     unbind_contextvars("event_id", "event_source")

@@ -15,7 +15,7 @@ _GAUGE_LABELS = ("fleet", "node", "resource", "field", "group", "assignment", "s
 
 
 class Modes(Schema, frozen=True, kw_only=True):
-    """Whatever disturbs workloads, changes nodes or spends money starts out only observing."""
+    """Each worker's mode. Whatever disturbs workloads, changes nodes or spends money starts in `observe`."""
 
     scheduler: Mode = "act"
     descheduler: Mode = "observe"
@@ -24,12 +24,12 @@ class Modes(Schema, frozen=True, kw_only=True):
     autoscaler: Mode = "observe"
 
     def of(self, worker: str) -> Mode:
-        """A worker that has no mode always acts."""
+        """Return a worker's mode. A worker that has no such setting always acts."""
         return getattr(self, worker, "act")
 
 
 class NodeMetrics(Schema, frozen=True, kw_only=True):
-    # For each label that the gauges get, the node label that gives its value.
+    # This maps each extra label of the gauges to the node label that gives its value.
     labels: dict[str, Name] = {}
 
     def __post_init__(self) -> None:
@@ -54,7 +54,7 @@ class Retention(Schema, frozen=True, kw_only=True):
 
 
 class FleetSettings(Schema, frozen=True, kw_only=True):
-    # Both are logged when they differ from what the settings last gave.
+    # The policy and the pools are logged when they differ from what the settings last gave.
     policy: Policy | None = None
     pools: tuple[Pool, ...] = ()
     modes: Modes = Modes()
@@ -62,5 +62,5 @@ class FleetSettings(Schema, frozen=True, kw_only=True):
     # How long a placement request waits for its decision.
     request_timeout: Duration = Duration(seconds=10)
     retention: Retention = Retention()
-    # Gauges for each node, which a large fleet may not want.
+    # This turns on gauges for each node, which a large fleet may not want.
     node_metrics: NodeMetrics | None = None

@@ -1,4 +1,4 @@
-"""Keeping asyncio tasks alive, and ending them for certain."""
+"""Restarts asyncio tasks that fail, and cancels them reliably."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -21,7 +21,7 @@ class Interrupted(Exception):
     """Work cannot go on for now, for a reason that is no fault in the program."""
 
 
-# What a server's absence or trouble looks like.
+# These errors mean that a server is away or in trouble, and not that the program is at fault.
 REDIS_OUTAGES = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
 OUTAGES = (Interrupted, NewerFormat, nats.errors.Error, *REDIS_OUTAGES, OSError, TimeoutError)
 # Work that ran for this long before it failed starts again after the shortest pause.
@@ -31,18 +31,19 @@ _CANCEL_AGAIN_SECONDS = 0.5
 
 
 def now() -> datetime:
-    """The time of the fleet that the current task works for. It does not jump with the host's clock."""
+    """Return the time of the fleet that this task works for. It does not jump with the host's clock."""
     return IN_USE.get().now()
 
 
 def describe(error: BaseException) -> str:
+    """Return an error's text for a log line or a message."""
     if isinstance(error, redis.exceptions.MovedError):
         return "this Redis is a cluster, so its address must start with redis+cluster://"
     return str(error) or type(error).__name__
 
 
 async def wait(event: asyncio.Event, seconds: float) -> bool:
-    """Whether the event is set within the time."""
+    """Wait for an event for at most `seconds`, and return whether it is set."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -79,7 +80,7 @@ async def supervise(what: str, work: Callable[[], Awaitable[object]]) -> None:
 async def task_group(*works: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
     """Run tasks for as long as the block does. If one fails, the block is cancelled and its error raised.
 
-    This is a task group that cancels until it takes, since nats-py can swallow a cancellation.
+    Unlike `asyncio.TaskGroup`, this repeats a cancellation until it works, since nats-py can swallow one.
     """
     block, tasks = asyncio.current_task(), [asyncio.create_task(work) for work in works]
     assert block is not None

@@ -35,7 +35,7 @@ WATCHED_AT = Gauge("dunnage_watcher_last_event_timestamp_seconds", "When it last
 
 
 class LogSettings(Schema, frozen=True, kw_only=True):
-    # With none, it is the command's own.
+    # If this is not set, each command has its own default.
     level: LogLevel | None = None
     # `auto` is text on a terminal, and JSON lines otherwise.
     format: LogFormat = "auto"

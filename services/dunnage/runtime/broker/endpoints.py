@@ -1,4 +1,4 @@
-"""Where NATS and Redis are, how to prove who we are, and the clients that follow from that."""
+"""The addresses and credentials of NATS and Redis, and the clients that are made from them."""
 
 import re
 import ssl
@@ -29,7 +29,7 @@ REDIS_SCHEMES = tuple(base + kind for base in ("redis", "rediss") for kind in ("
 
 
 class _Login(Schema, frozen=True, kw_only=True):
-    """Secrets are in files, which are read for each new connection, so they may rotate."""
+    """The credentials for one server. Their files are read for each new connection, so they may rotate."""
 
     ca_file: Name | None = None
     cert_file: Name | None = None
@@ -60,7 +60,7 @@ class NatsSettings(_Login, frozen=True, kw_only=True):
     token_file: Name | None = None
     # A user's JWT and seed, as `nsc` writes them.
     credentials_file: Name | None = None
-    # For new streams and buckets. By default it is 3 on a cluster.
+    # New streams and buckets get this many replicas. By default it is 3 on a cluster.
     replicas: Annotated[int, Meta(ge=1, le=5)] | None = None
 
     def __post_init__(self) -> None:
@@ -105,14 +105,14 @@ class _Password(CredentialProvider):
 
 @dataclass(frozen=True, slots=True)
 class Endpoints:
-    """Making one raises `Interrupted` if an address, or a file that the settings name, cannot be used."""
+    """How to reach NATS and Redis. Making one raises `Interrupted` if an address or a file is unusable."""
 
     # One address, or several with commas between them.
     nats_url: str = field(repr=False)
     redis_url: str = field(repr=False)
     nats: NatsSettings = field(default_factory=NatsSettings)
     redis: RedisSettings = field(default_factory=RedisSettings)
-    # Made once, for all of the process's connections.
+    # The context is made once, for all of the process's connections.
     _nats_tls: ssl.SSLContext | None = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -146,7 +146,7 @@ class Endpoints:
         return ",".join(map(without_secrets, self.nats_servers))
 
     def nats_login(self) -> dict[str, Any]:
-        """Options for `nats.connect`."""
+        """Return the options with which `nats.connect` logs in."""
         settings = self.nats
         options: dict[str, Any] = {"tls": self._nats_tls}
         if settings.user and settings.password_file:
@@ -190,12 +190,12 @@ class Endpoints:
 
 
 def split_servers(url: str) -> list[str]:
-    """A password may hold a comma, so only one that a scheme follows divides."""
+    """Split a list of addresses. A password may hold a comma, so only a comma before a scheme divides."""
     return re.split(r"\s*,\s*(?=(?:nats|tls)://)", url)
 
 
 def redis_hosts(url: str) -> list[tuple[str, int]]:
-    """Raises `ValueError` if one is malformed."""
+    """Return the hosts and ports in an address of Redis. Raises `ValueError` if one is malformed."""
     parts = urlsplit(url)
     hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
     if not all(host.hostname for host in hosts):

@@ -12,13 +12,13 @@ from nats.aio.client import Client
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.broker.streams import is_clustered
 
-# This outlasts an election, which needs no help.
+# This is longer than an election, after which the server works again by itself.
 _PATIENCE_SECONDS = 10
 _DRAWS, _POLL_SECONDS = 5, 0.1
 
 
 async def stay_with_majority(nats: Client, writes: Callable[[], int]) -> None:
-    """`writes` counts what the process has stored. It grows every few seconds while the server works."""
+    """Change servers whenever the count `writes` stands still. It grows while the server works."""
     seen, silent = writes(), 0
     while True:
         # Turns are counted and not time, so that a process that was paused blames no server.
@@ -32,7 +32,7 @@ async def stay_with_majority(nats: Client, writes: Callable[[], int]) -> None:
 
 
 async def _leave(nats: Client) -> None:
-    """The client draws its next server at random, and so may return to the same."""
+    """Reconnect until another server is reached. The client draws one at random, and may draw the same."""
     left = nats._server_info.get("server_id")
     for _ in range(_DRAWS):
         await nats.force_reconnect()

@@ -1,4 +1,4 @@
-"""How the replicas of one worker find each other, and so their shares of a fleet's work.
+"""Lets the replicas of one worker find each other, and so share a fleet's work.
 
 They announce themselves every second and are forgotten after a silence. Replicas that disagree for a moment
 repeat or delay some work, which the ledger's checks make harmless.
@@ -66,6 +66,7 @@ class Peers:
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def _hear(self, message: bytes) -> None:
+        """Take in an announcement, `+<id> <load>`, or a farewell, `-<id>`."""
         sign, (peer, _, load) = message[:1], message[1:].partition(b" ")
         if sign == b"-":
             self._heard.pop(peer, None)

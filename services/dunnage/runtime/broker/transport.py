@@ -1,4 +1,4 @@
-"""Has nats-py's transport behave on uvloop as it does on asyncio.
+"""Makes nats-py's transport behave on uvloop as it does on asyncio.
 
 A write to a connection that has just closed is dropped by asyncio, and the client goes on to reconnect.
 uvloop raises a `RuntimeError`, which would come out of any call to NATS and pass for a fault of ours.
@@ -20,5 +20,5 @@ class _Transport(TcpTransport):
 
 
 def install_transport() -> None:
-    """The client takes no transport as an option."""
+    """Replace the class inside nats-py, whose client takes no transport as an option."""
     vars(client)["TcpTransport"] = _Transport

@@ -1,1 +1,4 @@
-"""What a worker or a platform is given in order to work for one fleet."""
+"""What a worker or a platform is given in order to work for one fleet.
+
+It may import `store`, `broker` and `base`.
+"""

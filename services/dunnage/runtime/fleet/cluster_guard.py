@@ -12,13 +12,15 @@ from dunnage.runtime.base.tasks import Interrupted
 if TYPE_CHECKING:
     from dunnage.runtime.fleet.handles import Fleet
 
-# A call that was stopped is tried again well within this time.
+# A mismatch is reported for this long. The call that it stopped is tried again well within this time.
 _REMEMBERED_SECONDS = 60.0
 
 
 class ClusterGuard:
+    """Compares the cluster that a connection reaches with the one that the fleet is tied to."""
+
     def __init__(self, explain: Callable[[str, str], str]) -> None:
-        """`explain` words a mismatch, given the fleet's origin and the one that was found."""
+        """`explain` returns the message for a mismatch, given the fleet's origin and the one found."""
         self._explain = explain
         self._mismatch: tuple[float, str] | None = None
 
@@ -27,7 +29,7 @@ class ClusterGuard:
         self._fleet = fleet
 
     async def origin(self) -> str | None:
-        """The fleet's origin, once everything that an earlier watcher published has been judged."""
+        """Return the fleet's origin, once everything that an earlier watcher published has been judged."""
         fleet = self._fleet
         verdict = await fleet.ledger.judged([(await fleet.inbox.info()).state.last_seq])
         if fleet.mirror.live:
@@ -44,11 +46,11 @@ class ClusterGuard:
         self._mismatch = None
 
     def check_mirrored(self, found: str) -> None:
-        """The check for a worker that acts on what the process's shared mirror holds."""
+        """Check a cluster against the origin in the process's shared mirror, on which actuators work."""
         self.check(self._fleet.mirror.state.status.origin, found)
 
     @property
     def problem(self) -> str | None:
-        """The mismatch that has just stopped a call, if there is one."""
+        """The message of the mismatch that has just stopped a call, if there is one."""
         recent = self._mismatch and monotonic() - self._mismatch[0] < _REMEMBERED_SECONDS
         return self._mismatch[1] if self._mismatch and recent else None

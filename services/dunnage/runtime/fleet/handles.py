@@ -1,4 +1,7 @@
-"""One process's handles on one fleet."""
+"""`Fleet` holds one process's clients for a fleet's streams, snapshot and ledger.
+
+The application makes one for its workers, and `visit` makes one for a command.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -51,7 +54,7 @@ class Fleet:
         self.history = History(self.log, self.checkpoints)
         self.snapshot = Snapshot(redis, name)
         self.ledger = LedgerClient(nats, name)
-        # Shared by every worker of the process but the ledger, which writes to a mirror of its own.
+        # Every worker of the process shares this mirror, except the ledger, which writes to its own.
         self.mirror = self.new_mirror()
         if self.platform.guard:
             self.platform.guard.attach(self)
@@ -60,7 +63,7 @@ class Fleet:
         return Mirror(self.log, self.snapshot, self.checkpoints)
 
     async def ensure_streams(self) -> None:
-        """Raises unless the log takes facts."""
+        """Create the streams that are missing. Raises unless the log takes facts."""
         await ensure_streams(self.nats, self.name, self.replicas)
         await self.log.require_open()
 

@@ -28,7 +28,7 @@ from dunnage.runtime.fleet.handles import Fleet
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _DEFERRING_SECONDS = 1.5
-# Long enough for the taker to announce its new count.
+# A process hands over at most one lease in this time, so that the taker can announce its new count.
 _HAND_OVER_SECONDS = 3.0
 
 
@@ -49,7 +49,7 @@ async def is_held(fleet: Fleet, worker: str) -> bool:
 
 
 class _LeaseCounts:
-    """How many leases this process holds for each worker. Each fleet may have a thread of its own."""
+    """Counts the leases that this process holds for each worker. Each fleet may have a thread of its own."""
 
     def __init__(self) -> None:
         self.counts = Counter[str]()
@@ -61,6 +61,7 @@ class _LeaseCounts:
             self.counts[worker] += count
 
     def hands_over(self, worker: str, fewest: float) -> bool:
+        """Whether to give a lease up now, if the least busy standby holds `fewest`."""
         with self._lock:
             rested = monotonic() - self._handed_at.get(worker, -inf) > _HAND_OVER_SECONDS
             if handing := rested and self.counts[worker] >= fewest + 2:
@@ -72,8 +73,10 @@ _HELD = _LeaseCounts()
 
 
 class Lease:
+    """One replica's claim to be the only one that works as a certain worker of a fleet."""
+
     def __init__(self, fleet: Fleet, worker: str, ready: Callable[[], bool]) -> None:
-        """It offers itself as a standby only while it is `able` to take over at once."""
+        """The replica offers itself as a standby only while it is `ready` to take over at once."""
         self._fleet, self._worker, self._key = fleet, worker, f"{fleet.name}.{worker}"
         self._holder, self.holding = uuid4().hex.encode(), False
         self._standbys = Peers(
@@ -107,7 +110,7 @@ class Lease:
                         await self._bucket.delete(self._key, last=await self._own_revision())
 
     async def confirm(self, *, retake: bool = False) -> None:
-        """Call before acting. It costs nothing unless the process was held up for most of a lease's life.
+        """Renew the lease if it may be about to lapse, or raise `LeaseLost`. Call this before acting.
 
         With `retake`, a lease that lapsed meanwhile is good again if nobody else has it.
         """
@@ -159,7 +162,7 @@ class Lease:
             self._renewed_at = began
 
     async def _own_revision(self) -> int:
-        """A renewal that went unanswered may have been stored all the same."""
+        """Read the revision of our entry, since a renewal that went unanswered may have been stored."""
         with suppress(KeyNotFoundError):
             entry = await self._bucket.get(self._key)
             if entry.value == self._holder and entry.revision is not None:

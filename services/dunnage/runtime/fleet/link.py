@@ -1,4 +1,4 @@
-"""A platform's way to read its fleet, and to see what came of its own reports."""
+"""Lets a platform read its fleet's state, and wait for the result of its own reports."""
 
 from collections.abc import Callable
 

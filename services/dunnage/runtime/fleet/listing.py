@@ -1,11 +1,11 @@
-"""The events with which a watcher ends a listing of any size, and shows that it is alive."""
+"""Builds the events with which a watcher ends a listing of any size, and shows that it is alive."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from dunnage_schemas.inbound import SyncFinish, SyncListing, SyncStart
 
-# Ends a sync that nobody started, so it changes nothing, but it keeps a quiet fleet from going stale.
+# This ends a sync that nobody started. It changes nothing, but keeps a quiet fleet from going stale.
 HEARTBEAT = SyncFinish(id="heartbeat")
 
 # Even with every character escaped, a part fits in NATS's default limit of 1 MiB.
@@ -13,9 +13,10 @@ _PART_CHARACTERS = 150_000
 
 
 def origin_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:
-    """To be published inside the platform's own sync, before its objects: they will all be of this origin.
+    """Return the events that tie a fleet to a cluster.
 
-    With `forget`, the same event removes every node and workload, which are those of another origin.
+    A watcher publishes them inside its own sync, before its objects. With `forget`, they also remove every
+    node and workload, since those belong to the previous cluster.
     """
     live = frozenset[str]() if forget else None
     finish = SyncFinish(id="origin", nodes=live, workloads=live, origin=origin, confirmed=forget)
@@ -28,7 +29,7 @@ def sweep_events(
     version: int | None = None,
     origin: str | None = None,
 ) -> Iterator[SyncListing]:
-    """To be published inside the platform's own sync: these are all the live names of a kind."""
+    """Yield the events that list all live names of a kind. A watcher publishes them inside its own sync."""
 
     def part(start: str, stop: str | None, listed: list[str]) -> SyncListing:
         nodes, workloads = (frozenset(listed), None) if kind == "nodes" else (None, frozenset(listed))

@@ -26,7 +26,7 @@ class Underway(Exception):
 
 class Watcher(Protocol):
     def watch(self) -> AsyncIterator[Events]:
-        """Inbound events in batches: everything that exists, and then what changes.
+        """Yield inbound events in batches: first everything that exists, and then what changes.
 
         A platform's own watcher puts the listing inside a sync. After an error it is called again.
         """
@@ -48,7 +48,7 @@ class Actuator(Protocol):
 
 
 class Replacer(Protocol):
-    """For a platform that reports workloads with `starts_first` or `overlaps`."""
+    """Finishes or undoes the moves of workloads that are reported with `starts_first` or `overlaps`."""
 
     async def retire(self, move: Move, workload: WorkloadRecord) -> Events:
         """End a detached workload, whose successor is ready."""
@@ -58,7 +58,7 @@ class Replacer(Protocol):
 
 
 class Marker(Protocol):
-    """For a platform whose own users and controllers look at its objects."""
+    """Shows decisions on a platform's objects, where its own users and controllers look."""
 
     async def mark(self, node: NodeRecord) -> Events:
         """Make a node show its `marks`, and whether it has a `drain`. The watcher reports that as `shows`."""
@@ -68,7 +68,7 @@ class Marker(Protocol):
 
 
 class RatioWriter(Protocol):
-    """For a platform that holds the overcommit ratios, and so reports nodes with `writable_ratios`."""
+    """Writes overcommit ratios to a platform that holds them, and so reports `writable_ratios`."""
 
     async def write(self, node: NodeRecord) -> Events:
         """Give a node its `overcommit_due`, and report `overcommit.applied`."""
@@ -84,20 +84,20 @@ class Objects(Protocol):
     """Documents that live in another system, such as a cluster's custom objects that have no namespace."""
 
     def follow(self, kind: ObjectKind) -> AsyncIterator[list[dict[str, Any]]]:
-        """All of a kind, at first and after each change. It rides out outages."""
+        """Yield all objects of a kind, at first and after each change. Outages do not end it."""
 
     async def patch(self, kind: ObjectKind, name: str, changes: dict[str, Any]) -> None:
         """Apply a JSON merge patch. Raises `Interrupted` with the cause."""
 
 
 class FleetLink(Protocol):
-    """For a part of a platform that has to know what the other parts have reported."""
+    """Lets one part of a platform read what the other parts have reported."""
 
     async def read(self) -> State:
-        """The state at the log's end, once it may be decided on. It holds still until the next await."""
+        """Return the state at the log's end, once it may be decided on. It is valid until the next await."""
 
     async def until(self, test: Callable[[State], object]) -> State:
-        """The first state for which `test` holds. The log may have gone on since."""
+        """Return the first state for which `test` holds. The log may have gone on since."""
 
     async def report(self, events: Events) -> None:
         """Publish events, and wait until what came of them is logged."""
@@ -125,7 +125,7 @@ class PoolProvider(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Platform:
-    """All absent for an `events` fleet, whose publisher is the platform."""
+    """The interfaces that a platform implements. An `events` fleet has none, since it only publishes."""
 
     # With a watcher of its own, nothing is decided before the first sync.
     watcher: Watcher | None = None
@@ -138,9 +138,9 @@ class Platform:
     listener: Listener | None = None
     # Further sources, such as a pool provider's or a metrics query's.
     feeds: tuple[Watcher, ...] = ()
-    # For a platform that makes sure, before its calls, that they go to the fleet's own cluster.
+    # A platform has this if it checks, before its calls, that they go to the fleet's own cluster.
     guard: ClusterGuard | None = None
-    # Called when the process stops working for the fleet, to end its connections.
+    # These end the platform's connections when the process stops working for the fleet.
     closers: tuple[Callable[[], Awaitable[None]], ...] = ()
 
     @property

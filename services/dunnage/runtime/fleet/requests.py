@@ -1,4 +1,4 @@
-"""The requests that a worker is answering, so that a process which stops can answer them first."""
+"""Tracks the requests that a worker is answering, so that a process which stops can answer them first."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -19,7 +19,7 @@ class Requests:
         self._deadline = inf
         self._tasks: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(_AT_ONCE)
-        # Held while a request's decision is on its way to the log, so that it is not made a second time.
+        # This is held while a request's decision is on its way to the log, so that it is not made twice.
         self.deciding = asyncio.Lock()
 
     async def start(self, answer: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -37,7 +37,7 @@ class Requests:
 
     @asynccontextmanager
     async def answering(self, seconds: float) -> AsyncIterator[None]:
-        """A time-out for one request, which comes early if the process is stopping."""
+        """Limit the time for one request. The limit comes earlier if the process is stopping."""
         async with asyncio.timeout_at(
             min(asyncio.get_running_loop().time() + seconds, self._deadline)
         ) as limit:
@@ -48,6 +48,7 @@ class Requests:
                 self._limits.remove(limit)
 
     async def finish(self) -> None:
+        """Wait until the requests under way are answered, which they get a short time for."""
         self._deadline = asyncio.get_running_loop().time() + _GRACE_SECONDS
         for limit in self._limits:
             if not limit.expired():

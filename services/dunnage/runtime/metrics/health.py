@@ -1,4 +1,4 @@
-"""Is a fleet healthy, and what is it doing? The answer of `dunnage status` and of the HTTP API."""
+"""Works out whether a fleet is healthy and what it is doing, for `dunnage status` and the HTTP API."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ MAX_BEHIND = 5_000
 MAX_WAIT_SECONDS = 30
 MAX_SKEW_SECONDS = 5
 _REDIS_SECONDS = 2
-# Taken for granted when no process says what the fleet's settings want.
+# These workers are expected when no process is there to say what the fleet's settings want.
 _ALWAYS_WANTED = {"ledger": "act", "scheduler": "act"}
 
 
@@ -50,7 +50,7 @@ class InboxBacklog(Struct, frozen=True, rename="camel"):
 
 
 class Health(Struct, frozen=True, rename="camel"):
-    """What could not be read is null."""
+    """The answer of `status`. A field that could not be read is null."""
 
     fleet: str
     # True exactly if there are no problems.
@@ -85,7 +85,7 @@ def activity_of(state: State) -> Activity:
 
 
 async def examine(fleet: Fleet, state: State) -> Health:
-    """`state` is a recent one. Raises any of `OUTAGES` if NATS does not answer, or has lost something."""
+    """Check a fleet, given a recent state of it. Raises one of `OUTAGES` if NATS is away or has lost data."""
     await check_log(fleet)
     heartbeats, revision = await read_heartbeats(fleet), await fleet.log.last_revision()
     replicas = sorted(
@@ -121,7 +121,7 @@ async def examine(fleet: Fleet, state: State) -> Health:
 
 
 def _missing(heartbeats: Sequence[Heartbeat], replicas: Sequence[Replica]) -> dict[str, str]:
-    """The mode of each worker that is wanted and does not run. Where settings differ, `act` wins."""
+    """Return the mode of each worker that is wanted and does not run. Where settings differ, `act` wins."""
     stated = [pair for beat in heartbeats for pair in beat.wanted.items()] or _ALWAYS_WANTED.items()
     running = {replica.worker for replica in replicas}
     return {worker: mode for worker, mode in sorted(stated, reverse=True) if worker not in running}
@@ -147,7 +147,7 @@ async def _redis_behind(fleet: Fleet, revision: int) -> int | None:
         return None
 
 
-# Whether it makes the fleet unhealthy, and what it is.
+# Each finding says whether it makes the fleet unhealthy, and has a message.
 Findings = Iterator[tuple[bool, str]]
 
 
@@ -190,7 +190,7 @@ def _nats_skew(heartbeats: Sequence[Heartbeat]) -> float:
 
 
 def _of_clocks(heartbeats: Sequence[Heartbeat]) -> Findings:
-    """They are only warnings, since the fleet keeps its own time."""
+    """Warn of clocks that are off. That is no problem, since the fleet keeps its own time."""
     skews = {beat.replicas[0].process: beat.skews["host"] for beat in heartbeats}
     for place, seconds in (("NATS", _nats_skew(heartbeats)), *sorted(skews.items())):
         if abs(seconds) > MAX_SKEW_SECONDS:
@@ -199,7 +199,7 @@ def _of_clocks(heartbeats: Sequence[Heartbeat]) -> Findings:
 
 
 def _of_log(version: tuple[int, int, int], config: api.StreamConfig) -> Findings:
-    """NATS does not tell its clients whether `sync_interval: always` is set, only whether it could be."""
+    """Warn if the log cannot be durable. NATS does not tell whether `sync_interval: always` is really set."""
     server = f"NATS {'.'.join(map(str, version))}"
     if version < SYNCING_SINCE:
         yield False, f"{server} cannot sync each write to disk, so a loss of power can lose facts; upgrade it"
@@ -215,7 +215,7 @@ def _of_state(state: State) -> Findings:
     for kind, brake in sorted(state.status.brakes.items()):
         unlisted = len(state.held.of((kind, False)))
         held = unlisted + len(state.held.of((kind, True)))
-        # Only what a listing lacked may wait for good.
+        # Only the removals that a listing caused may wait for ever, so only they are a problem.
         yield (
             unlisted > 0,
             f"no pool shrinks, because {brake.reason}; {held:,} removals are held; "

@@ -1,6 +1,6 @@
-"""Each process tells, once a second and for each of its fleets, how its workers are doing.
+"""Each process reports, once a second and for each of its fleets, how its workers are doing.
 
-A beat is a key beside the leases, so it expires as they do. Nothing is decided by it.
+A heartbeat is a key beside the leases, so it expires as they do. Only `status` and recovery read it.
 """
 
 import asyncio
@@ -46,9 +46,10 @@ class Heartbeat(Struct, frozen=True):
     replicas: tuple[Replica, ...]
     # The workers that the fleet has work for, by this process's settings.
     wanted: dict[str, Literal["act", "observe"]]
-    # The inbox sequence up to which it knows events to be judged. Those that change nothing are not logged.
+    # The process knows the events up to this inbox sequence to be judged. The log cannot tell that, since
+    # events that change nothing are not logged.
     judged: int
-    # Why it does not call the platform, if that is not the one that the fleet is tied to.
+    # This is set if the process reaches another cluster than the one that the fleet is tied to.
     mismatch: str | None
     # How many seconds the clocks of its `host` and of `nats` are ahead of the fleet's time.
     skews: dict[str, float]
@@ -91,7 +92,7 @@ async def send_heartbeats(fleet: Fleet, contexts: Sequence[FleetContext]) -> Non
     bucket, key = await open_leases(fleet), f"{fleet.name}.beat.{uuid4().hex}"
     try:
         while True:
-            # Under the same key after an outage, so that no process is listed twice.
+            # The key stays the same after an outage, so that no process is listed twice.
             with suppress(*OUTAGES):
                 await bucket.put(key, encode(_heartbeat(fleet, contexts, await fleet.log.last_revision())))
             await asyncio.sleep(_BEAT_SECONDS)
@@ -103,7 +104,7 @@ async def send_heartbeats(fleet: Fleet, contexts: Sequence[FleetContext]) -> Non
 
 
 async def read_heartbeats(fleet: Fleet) -> list[Heartbeat]:
-    """The last beat of each process that was heard within the life of a lease."""
+    """Return the last heartbeat of each process that has sent one within the life of a lease."""
     jetstream, stream, heartbeats = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{LEASE_BUCKET}", []
     with suppress(NotFoundError):
         info = await jetstream.stream_info(stream, f"$KV.{LEASE_BUCKET}.{fleet.name}.beat.*")

@@ -1,7 +1,7 @@
-"""Gauges that are worked out when they are scraped, so that the work which they describe pays nothing.
+"""Computes gauges only when they are scraped, so that the work which they describe pays nothing.
 
-A scrape runs in a thread of its own. It has every reading made at once, each on the event loop that owns
-what it reads, and goes without those that come late. So a fleet that is stuck holds up no other's gauges.
+A scrape runs in a thread of its own. It starts all readings at once, each on the event loop that owns the
+data, and leaves out those that come late. So a fleet that is stuck holds up no other fleet's gauges.
 """
 
 import asyncio

@@ -29,7 +29,7 @@ _LOG_BYTES = Gauge("dunnage_log_bytes", "The size of the log's stream.")
 
 
 def unconnected(modes: Iterable[tuple[str, str]]) -> list[Sample]:
-    """For workers, each with its mode, in a process that has not reached NATS."""
+    """Return the gauges of a process that has not reached NATS, given each worker with its mode."""
     return [_SERVER_UP(0, server="nats"), *(_READY(0, worker=worker, mode=mode) for worker, mode in modes)]
 
 
@@ -49,7 +49,7 @@ async def of_workers(fleet: Fleet, contexts: Sequence[FleetContext]) -> list[Sam
 
 
 async def of_ledger(fleet: Fleet, mirror: Mirror) -> list[Sample]:
-    """Only the leading ledger knows how far the inbox is judged, since not every event leaves a fact."""
+    """Return the gauges of the leading ledger, which alone knows how far the inbox is judged."""
     inbox, log, stored = await asyncio.gather(
         _or_none(fleet.inbox.info()), _or_none(fleet.log.info()), _or_none(fleet.snapshot.revision())
     )
@@ -64,6 +64,7 @@ async def of_ledger(fleet: Fleet, mirror: Mirror) -> list[Sample]:
 
 
 async def _or_none(request: Awaitable[T]) -> T | None:
+    """Return a server's answer, or None if it is away or slow."""
     with suppress(*OUTAGES):
         async with asyncio.timeout(_ANSWER_SECONDS):
             return await request

@@ -1,8 +1,8 @@
 """The actuator: has the platform carry out what the log says.
 
 It works from the state and not from single facts, so whatever is unfinished after a restart is picked up.
-Replicas share the work by name. What only informs, such as a node's marks, goes at a pace of its own, and so
-never holds up a placement.
+Replicas share the work by name. Background actions, such as marking a node, have a loop of their own, and so
+never hold up a placement.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,8 @@ from dunnage.workers.actuator.calls import PlatformAction, calling
 from dunnage.workers.actuator.platform_actions import background_actions, urgent_actions
 from dunnage_schemas.proposals import StartMove
 
-# A long list of duties is worked on for this many times as long as it took to make, before it is made again.
+# A long list of actions is worked on for this many times as long as it took to make, and only then made
+# again.
 _BUSY_FACTOR = 20
 
 
@@ -47,6 +48,7 @@ async def _work(
     *,
     urgent: bool,
 ) -> None:
+    """After each change of the state, make this replica's share of the calls that it asks for."""
     platform = context.fleet.platform
     async with calling(context.fleet) as calls:
         async for state in context.changes(paced=not urgent):

@@ -1,7 +1,7 @@
-"""Makes the calls that are due.
+"""Makes the calls to the platform that are due, and repeats them.
 
-Calls about different names run in parallel and those about one name in turn. A call that bears no fruit is
-repeated, less and less often if it keeps failing. None starts once the state no longer calls for it.
+Calls about different names run in parallel, and those about one name in turn. A call is repeated until the
+state no longer asks for it, less and less often if it keeps failing.
 """
 
 import asyncio
@@ -27,19 +27,23 @@ _QUICK_RETRIES = 3
 
 
 class PlatformAction(NamedTuple):
+    """One call that the state asks for."""
+
     name: str
-    # Changes whenever the call would ask for something else.
+    # The key changes whenever the call would ask for something else.
     key: Hashable
     call: Callable[[], Awaitable[Events]]
-    # Asked before each call, with why the platform put the last one off, if it did. Any events end the duty.
+    # This is asked before each call, with the reason why the platform put the last one off, if it did. If it
+    # returns events, they are published in place of the call.
     give_up: Callable[[str | None], Events] = lambda _: ()
-    # Nothing in the state shows that it was done, so one success is enough.
+    # This is set if nothing in the state shows that the call was made, so one success is enough.
     once: bool = False
     # What metrics and logs call it.
     kind: str = "other"
     # The revision of the fact that asks for it, where the state keeps that. Otherwise logs name the newest.
     cause: int | None = None
-    # Whether a later state still calls for it. Without this, it waits to be wanted again after any change.
+    # This says whether a later state still asks for the call. By default, any change drops the action from
+    # the queue until it is listed again.
     holds: Callable[[State], bool] = lambda _: False
 
 
@@ -63,7 +67,7 @@ class Calls:
         self._last_calls: dict[Hashable, _LastCall] = {}
 
     def want(self, actions: Iterable[PlatformAction]) -> None:
-        """These are all the duties of the mirror's present state."""
+        """Replace the queue with all the actions of the mirror's present state."""
         self._queue, self._revision = deque(actions), self._fleet.mirror.state.revision
         keys = {action.key for action in self._queue}
         self._last_calls = {key: last for key, last in self._last_calls.items() if key in keys}
@@ -71,7 +75,7 @@ class Calls:
         self._start_more()
 
     async def busy_for(self, seconds: float) -> None:
-        """Wait so long, or until no wanted call is left to start."""
+        """Wait for `seconds`, or until no call is left to start."""
         if self._queue:
             await wait(self._drained, seconds)
 

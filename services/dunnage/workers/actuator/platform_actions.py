@@ -1,4 +1,4 @@
-"""The calls to the platform that a state asks for."""
+"""Lists the calls to the platform that a state asks for."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,7 @@ from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
 
 
 def urgent_actions(state: State, platform: Platform, link: FleetLink) -> Iterator[PlatformAction]:
-    """Whatever starts, resizes or moves a workload, or resizes a pool."""
+    """Yield the calls that start, resize or move a workload, or resize a pool."""
     if platform.actuator:
         yield from _moves(state, platform.actuator, marking=platform.marker is not None)
         yield from _placements(state, platform.actuator)
@@ -29,7 +29,7 @@ def urgent_actions(state: State, platform: Platform, link: FleetLink) -> Iterato
 
 
 def background_actions(state: State, platform: Platform) -> Iterator[PlatformAction]:
-    """What the platform is to write on nodes, and to show on the workloads that fit nowhere."""
+    """Yield the calls that write ratios and marks on nodes, and show why a workload fits nowhere."""
     if writer := platform.ratios:
         for node in state.nodes.values():
             if node.overcommit_due:
@@ -49,7 +49,10 @@ def background_actions(state: State, platform: Platform) -> Iterator[PlatformAct
 
 
 def _closure_is_shown(node: NodeRecord) -> bool:
-    """An operator's cordon does not count, since the operator may lift it at any time."""
+    """Whether the platform shows a node as closed just if it is.
+
+    A cordon may be lifted, so it does not count.
+    """
     return node.shows.closed is (node.drain is not None)
 
 
@@ -112,9 +115,10 @@ async def _await_closure(move: Move) -> Events:
 
 
 def _give_up(state: State, move: Move, workload: WorkloadRecord, refusal: str | None) -> Events:
-    """A move that the platform has put off has disturbed nothing, so it can still end.
+    """Return the event that ends a running move, if the move should end and still safely can.
 
-    So can one by replacement, whatever became of earlier calls: a successor can do without its reservation.
+    A move that the platform has put off has disturbed nothing, so it can end. So can a move by replacement,
+    whatever became of earlier calls, because a successor can do without its reservation.
     """
     if refusal is None and not workload.lineage:
         return ()

@@ -1,6 +1,6 @@
 """How an API server is reached, and as whom: a kubeconfig means here what it means to kubectl.
 
-No message of this folder quotes a value that may be secret.
+No message of this folder quotes a value that may be secret. Of this platform, it imports only `base`.
 """
 
 from dunnage.runtime.base.tasks import Interrupted

@@ -28,7 +28,7 @@ _OUTAGES = (
 
 class Request(NamedTuple):
     method: str
-    # It is quoted already.
+    # The path is quoted already.
     path: str
     query: Mapping[str, str]
     body: bytes | None = None
@@ -40,7 +40,7 @@ class NotConnected(Exception):
 
 
 class Connection:
-    """At most one socket, which is opened again when it is needed."""
+    """Holds at most one socket, which is opened again when it is needed."""
 
     def __init__(self, credential: Credential) -> None:
         self.tls = credential.tls

@@ -51,7 +51,8 @@ class Credentials:
         self._source, self._attended = Source(access), attended
         self._login: Login | None = None
         if not attended:
-            # A worker's first call may come hours from now. That call tells of any fault.
+            # A worker's first call may come hours from now, so the context is settled here. That call reports
+            # any fault.
             with suppress(BadCredentials):
                 self._login = self._source.read()
         self._current: Credential | None = None
@@ -60,7 +61,8 @@ class Credentials:
         # The plug-in's last answer, with the user's entry that it was run for.
         self._issued: tuple[User, Issued] | None = None
         self._renewal: asyncio.Task[Credential | BadCredentials] | None = None
-        # Times are by the wall clock, which a plug-in's expiry refers to and which runs on in a suspend.
+        # These times are by the wall clock, since a plug-in's expiry is, and since it runs on during a
+        # suspend.
         self._renew_at = self._plugin_ended_at = 0.0
 
     async def get(self) -> Credential:
@@ -177,7 +179,7 @@ def _authorization(login: Login, token: str | None) -> list[tuple[str, str]]:
 
 
 def _token(login: Login) -> str:
-    """The file wins, and `token` serves while the file is missing or empty."""
+    """Return the token in `tokenFile`, or else `token` while that file is missing or empty."""
     user = login.user
     if not user.token_file:
         return user.token
@@ -202,7 +204,7 @@ def _certificate(login: Login) -> tuple[bytes, bytes]:
 
 
 def _pem(field: str, holder: Path, path: str, data: str) -> bytes:
-    """What a field or its twin with `-data` holds, or nothing if neither is set."""
+    """Return the PEM from a field's file or from its `-data` twin, or nothing if neither is set."""
     if not (path or data):
         return b""
     try:
@@ -217,6 +219,6 @@ def _pem(field: str, holder: Path, path: str, data: str) -> bytes:
 
 
 def _place(holder: Path, path: str) -> str:
-    """Only the folder is named, and only if it exists, since a secret may have been pasted for the path."""
+    """Say where a file is, for a message. Only an existing folder is named, as the path may be a secret."""
     folder = (holder.parent / path).parent
     return f" in {folder}" if os.path.isdir(folder) else f" that {holder} names"  # noqa: PTH112

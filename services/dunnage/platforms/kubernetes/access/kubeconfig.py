@@ -122,7 +122,7 @@ class Login:
 
     @property
     def fixed(self) -> tuple[object, ...]:
-        """Where it leads and as whom, which is everything but the credentials that may rotate."""
+        """The server and the identity, which must not change while a process runs. Credentials may rotate."""
         cluster, user = self.cluster, self.user
         place = cluster.url, cluster.tls_server_name, cluster.insecure_skip_tls_verify, cluster.proxy_url
         role = user.as_user, user.as_uid, user.as_groups, user.as_user_extra
@@ -130,7 +130,7 @@ class Login:
 
 
 class Source:
-    """Where the settings and the environment say that the login is, at the time when this is made."""
+    """Finds the login where the settings and the environment pointed when this object was made."""
 
     def __init__(self, access: Access) -> None:
         named = access.kubeconfig or os.environ.get("KUBECONFIG")
@@ -142,7 +142,7 @@ class Source:
         self._paths = list(dict.fromkeys(Path(path).absolute() for path in paths))
 
     def read(self) -> Login:
-        """The first call that succeeds settles the context, whatever `current-context` says later.
+        """Read the login. The first success settles the context, whatever `current-context` says later.
 
         As for kubectl, a pod's service account serves only if ~/.kube/config chooses no context.
         """
@@ -222,14 +222,14 @@ def _read_file(path: Path) -> _File:
 
 
 def _parse(text: str) -> Any:
-    """Only the first document counts. JSON is tried first, since PyYAML refuses its tabs."""
+    """Parse the first document. JSON is tried first, since PyYAML refuses its tabs."""
     with suppress(ValueError):
         return json.loads(text)
     return next(yaml.load_all(text, _Loader), None)
 
 
 def _without_nulls(tree: Any) -> Any:
-    """An extension is passed to a plug-in as it is."""
+    """Drop the null fields, except inside an extension, which is passed to a plug-in as it is."""
     if isinstance(tree, dict):
         present = ((key, value) for key, value in tree.items() if value is not None)
         return {key: value if key == "extension" else _without_nulls(value) for key, value in present}

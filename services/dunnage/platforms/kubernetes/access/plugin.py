@@ -35,7 +35,7 @@ class _Answer(Struct, frozen=True, rename="camel"):
 
 
 async def run_plugin(plugin: Exec, login: Login, authority: bytes, *, attended: bool) -> Issued:
-    """With `attended`, it may ask its questions on the terminal. Its standard error is always ours."""
+    """Run a plug-in and return its credential. With `attended`, it may ask questions on the terminal."""
     name = f"the exec plug-in {plugin.command} of the user {login.user_name!r}"
     interactive = attended and plugin.interactive_mode != "Never" and bool(sys.stdin and sys.stdin.isatty())
     if plugin.interactive_mode == "Always" and not interactive:
@@ -72,7 +72,7 @@ async def run_plugin(plugin: Exec, login: Login, authority: bytes, *, attended: 
 
 
 def _program(plugin: Exec, login: Login) -> str:
-    """A bare name is looked for in our own PATH, and not in one that the plug-in's `env` sets."""
+    """Find a plug-in's program. A bare name is looked for in our PATH, not in the one that `env` sets."""
     if os.sep in plugin.command:
         return str(login.user_file.parent / plugin.command)
     if found := shutil.which(plugin.command):

@@ -1,4 +1,4 @@
-"""Which proxy leads to an API server, by the rules of Go's `httpproxy`."""
+"""Chooses the proxy that leads to an API server, by the rules of Go's `httpproxy`."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _HOST_AND_PORT = re.compile(r"\[(.+)\]:(\d*)|([^:]+):(\d*)")
 
 
 def proxy_for(cluster: Cluster, environment: Mapping[str, str]) -> str | None:
-    """The cluster's own `proxy-url` wins, and no `NO_PROXY` applies to it."""
+    """Return the proxy's address, if any. A cluster's own `proxy-url` wins, whatever `NO_PROXY` says."""
 
     def variable(name: str) -> str:
         return environment.get(name) or environment.get(name.lower(), "")

@@ -1,7 +1,7 @@
 """Binds, evicts and migrates pods, each by its uid.
 
-An answer that leaves open whether a call took effect is raised, so the room stays reserved and the call is
-repeated. Only a refusal that the pod itself bears out is reported as a failure.
+If an answer leaves open whether a call took effect, the error is raised, so the room stays reserved and the
+call is repeated. A refusal is reported as a failure only once the pod shows that nothing happened.
 """
 
 from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
@@ -48,7 +48,7 @@ class ClusterActuator:
         return []
 
     async def grant(self, workload: WorkloadRecord) -> Events:
-        """Only a VM has a step, and its lineage is its VirtualMachine."""
+        """Approve a VM's new size. No other pod is resizable, and a VM's lineage is its VirtualMachine."""
         return await approve(self._api, workload.lineage, workload) if workload.lineage else []
 
     async def move(self, move: Move, workload: WorkloadRecord) -> Events:
@@ -83,6 +83,7 @@ class ClusterActuator:
         return []
 
     async def _movable_pod(self, workload: WorkloadRecord) -> Pod | None:
+        """Read a workload's pod. Returns None if it is gone, terminating or being moved already."""
         pod = await self._api.pod_of(workload)
         if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) or detachment_of(pod):
             return None

@@ -1,4 +1,4 @@
-"""Writes events about pods. One that is lost is no reason to do anything again.
+"""Writes Kubernetes events about pods. An event that cannot be written is logged and dropped.
 
 An event costs the API server as much as a binding does. So those that only say that all went well wait for a
 pause in the bindings, though never for long.
@@ -29,7 +29,7 @@ def timestamp() -> str:
 class EventRecorder:
     def __init__(self, api: Api, scheduler_name: str) -> None:
         self._api, self._scheduler_name = api, scheduler_name
-        # Each with when it came, oldest first.
+        # Each entry has the time at which it was queued, and the arguments of `record`. The oldest is first.
         self._waiting: deque[tuple[float, WorkloadRecord, str, str, str]] = deque(maxlen=_MAX_WAITING)
         self._writer: asyncio.Task[None] | None = None
 

@@ -29,7 +29,7 @@ class ClusterMarker:
         return []
 
     async def explain(self, workload: WorkloadRecord) -> Events:
-        """A gated pod is left alone: the API server says that on it."""
+        """Show why a pod fits nowhere. A gated pod is left alone, since the API server explains that."""
         message = workload.reason if workload.blocked else f"{workload.reason}. {_NO_PREEMPTION}."
 
         def patch(pod: Pod) -> dict[str, Any] | None:

@@ -28,7 +28,7 @@ async def evict(api: Api, pod: Pod, **preconditions: str) -> None:
 
 
 async def detach(api: Api, pod: Pod, move: Move) -> bool:
-    """Returns whether the pod is of a kind that can be detached."""
+    """Take a pod from its ReplicaSet. Returns False if it is not a Deployment's pod."""
     owner = controller_of(pod)
     replica_set = owner and await api.get(REPLICA_SETS, f"{pod.metadata.namespace}/{owner.name}")
     if not (owner and replica_set and replica_set.metadata.uid == owner.uid):
@@ -43,7 +43,7 @@ class PodReplacer:
         self._api, self._migrations = api, Migrations(api)
 
     async def retire(self, move: Move, workload: WorkloadRecord) -> Events:
-        """The ReplicaSet's own count is asked too, since only that knows of `minReadySeconds`."""
+        """Evict a detached pod, once its ReplicaSet counts enough pods that are past `minReadySeconds`."""
         pod = await self._api.pod_of(workload)
         if pod is None or pod.metadata.deletion_timestamp:
             return []
@@ -64,7 +64,7 @@ class PodReplacer:
         return []
 
     async def restore(self, workload: WorkloadRecord) -> Events:
-        """A VM is restored by ending its migration, which NeonVM would otherwise prepare for ever."""
+        """Give a pod back to its ReplicaSet, or end a VM's migration, which would be prepared for ever."""
         if workload.overlaps:
             await self._migrations.delete(neon.migration_key(workload.name), workload.detached_for)
             return []

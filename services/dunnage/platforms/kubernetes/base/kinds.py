@@ -19,19 +19,19 @@ class Kind(Generic[W]):
     api: str
     plural: str
     shape: type[W]
-    # A cluster need not have it, and Dunnage need not be allowed to read it.
+    # A cluster need not have an optional kind, and Dunnage need not be allowed to read it.
     optional: bool = False
     field_selector: str = ""
 
     def path(self, key: str = "", subresource: str = "") -> str:
-        """The path of all its objects, of those of `namespace/`, or of one, and perhaps of a subresource."""
+        """Return the path of all objects, of those in `namespace/`, or of one object or its subresource."""
         namespace, _, name = key.rpartition("/")
         parts = [*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource]
         root = "/apis" if "/" in self.api else "/api"
         return "/".join([root, self.api, *(quote(part, safe="") for part in parts if part)])
 
     def decode(self, payload: bytes | msgspec.Raw) -> W | Unreadable:
-        """Text stands for a number or a boolean, as YAML gives it, and null for an absent field."""
+        """Decode an object. Text may stand for a number or a boolean, and null for an absent field."""
         try:
             return msgspec.json.decode(payload, type=self.shape)
         except msgspec.ValidationError:

@@ -9,7 +9,7 @@ from dunnage_schemas.base import Name, Schema
 
 
 class Access(Schema, frozen=True, kw_only=True):
-    """With no `kubeconfig`: $KUBECONFIG, then ~/.kube/config, then a pod's own service account."""
+    """Where the login is. The default is $KUBECONFIG, then ~/.kube/config, then a pod's service account."""
 
     kubeconfig: Name | None = None
     context: Name | None = None

@@ -206,7 +206,7 @@ class Pod(Object, frozen=True):
 class NodeSpec(Wire, frozen=True):
     unschedulable: bool = False
     provider_id: str = field(default="", name="providerID")
-    # Kept whole, since others' taints are written back.
+    # Taints are kept whole, since those of others are written back.
     taints: tuple[dict[str, str | None], ...] = ()
 
 

@@ -1,4 +1,4 @@
-"""Requests to one API server.
+"""Sends requests to one API server.
 
 Whatever goes wrong is raised as `Interrupted`: an `ApiError` if the server answered. A write may have taken
 effect all the same, unless its error is an `ApiError` that is not `is_passing`.
@@ -22,7 +22,7 @@ from dunnage.runtime.base.tasks import Interrupted
 from dunnage_schemas.records import WorkloadRecord
 
 W = TypeVar("W", bound=Object)
-# It is given the identity of the cluster that answers, and raises `Interrupted` if that is the wrong one.
+# A guard is given the identity of the cluster that answers, and raises `Interrupted` if it is wrong.
 Guard = Callable[[str], None]
 
 MERGE = "application/merge-patch+json"
@@ -70,7 +70,7 @@ class ApiError(Interrupted):
 
     @property
     def is_transient(self) -> bool:
-        """Whether it is no verdict on the request. After any 5xx, a write may have been committed."""
+        """Whether the request may succeed if it is repeated. After a 5xx, a write may have been committed."""
         return self.status in (401, 408, 429) or self.status >= 500
 
 
@@ -81,13 +81,13 @@ class Api:
         self._guard: Guard | None = None
 
     def guarded(self, guard: Guard) -> "Api":
-        """The same connections, on which a request is sent only once `guard` has passed their cluster."""
+        """Return a client on the same connections that sends only if `guard` accepts the cluster."""
         guarded = copy(self)
         guarded._guard = guard
         return guarded
 
     async def identity(self) -> str:
-        """The uid of the namespace kube-system, which lasts as long as the cluster does."""
+        """Return the uid of the namespace kube-system, which lasts as long as the cluster does."""
         async with self._response(_IDENTITY, None) as response:
             return _identity_in(await response.read())
 
@@ -126,7 +126,7 @@ class Api:
 
     @asynccontextmanager
     async def stream(self, path: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[list[bytes]]]:
-        """A response's whole lines, as many at a time as have come."""
+        """Open a response, and yield its whole lines, as many at a time as have come."""
 
         async def lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
             rest = b""
@@ -162,7 +162,7 @@ class Api:
 async def _send(
     connection: Connection, credential: Credential, request: Request, guard: Guard | None
 ) -> aiohttp.ClientResponse:
-    """An address may come to lead elsewhere, so each new connection is first asked which cluster it is."""
+    """Send a request. A guarded one first asks a new connection which cluster it has reached."""
     if guard:
         if connection.identity and monotonic() - connection.identified_at < _IDENTITY_SECONDS:
             guard(connection.identity)

@@ -1,4 +1,4 @@
-"""A cluster's custom objects, for the platforms that keep part of their data there."""
+"""Follows and patches custom objects, for other platforms that keep part of their data in a cluster."""
 
 from collections.abc import AsyncIterator
 from typing import Any

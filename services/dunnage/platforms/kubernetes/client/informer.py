@@ -1,4 +1,4 @@
-"""Follows one kind: a paged list, then watches that each resume the last, and a new list on 410."""
+"""Lists and watches one kind of object. Each watch resumes the last, and a 410 leads to a new list."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -25,7 +25,7 @@ _ABSENT_PAUSE = 3.0
 
 @dataclass(frozen=True, slots=True)
 class Listed(Generic[T]):
-    """Everything of the kind. It replaces what was known."""
+    """All objects of the kind. They replace what was known."""
 
     objects: list[T]
     version: str
@@ -33,7 +33,7 @@ class Listed(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Changed(Generic[T]):
-    """Objects, each with whether it still exists. With none, it only says that the watch is open again."""
+    """The objects that changed, each with whether it still exists. With none, the watch is open again."""
 
     changes: list[tuple[T, bool]]
     version: str
@@ -41,7 +41,7 @@ class Changed(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """What is known may be out of date until the next `Listed` or `Changed`."""
+    """The watch is broken, so what is known may be out of date until the next `Listed` or `Changed`."""
 
     forbidden: bool
 
@@ -62,7 +62,7 @@ class _Line(Wire, frozen=True):
 
 
 async def listing(api: Api, kind: Kind[Any], decode: Callable[[msgspec.Raw], T]) -> Listed[T]:
-    """An optional kind that the cluster does not serve has no objects, and no version."""
+    """List a kind, page by page. An optional kind that is not served has no objects and no version."""
     objects: list[T] = []
     query = {"limit": str(_PAGE), "fieldSelector": kind.field_selector}
     while True:
@@ -87,6 +87,7 @@ async def listing(api: Api, kind: Kind[Any], decode: Callable[[msgspec.Raw], T])
 async def follow(
     api: Api, kind: Kind[Any], decode: Callable[[msgspec.Raw], T]
 ) -> AsyncIterator[Listed[T] | Changed[T] | Lost]:
+    """Yield a listing and then the changes, for ever. An outage yields `Lost`, and is then waited out."""
     version, absent, backoff = "", False, Backoff(0.05, 2.0)
     while True:
         try:
@@ -124,7 +125,8 @@ async def _watch(
         "fieldSelector": kind.field_selector,
     }
     async with api.stream(kind.path(), query) as batches:
-        # A refusal comes inside the stream, and what was missed right after its start.
+        # The server sends a refusal, or the changes that were missed, right after the stream starts. If it is
+        # silent, the watch is open and up to date.
         first = asyncio.ensure_future(anext(batches, None))
         try:
             if not (await asyncio.wait([first], timeout=0.2))[0]:

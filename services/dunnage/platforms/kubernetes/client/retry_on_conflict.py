@@ -1,4 +1,4 @@
-"""Changing an object that others write to as well."""
+"""Patches an object that others write to as well, and tries again after a conflict."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,1 +1,4 @@
-"""The calls that NeonVM needs: approvals, migrations, and permits for the agents that scale its VMs."""
+"""The calls that NeonVM needs: approvals, migrations, and permits for the agents that scale its VMs.
+
+It may import `client`, `translate` and `base`.
+"""

@@ -1,4 +1,4 @@
-"""Grants, written as approvals on a VirtualMachine. NeonVM copies them to the pod, which confirms them."""
+"""Writes grants as approvals on a VirtualMachine. NeonVM copies them to the pod, which confirms them."""
 
 from collections.abc import Mapping
 

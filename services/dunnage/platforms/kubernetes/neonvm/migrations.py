@@ -57,6 +57,7 @@ class Migrations:
         self._startable_since.pop(metadata.uid, None)
 
     async def _why_keep(self, migration: Custom, machine: Machine) -> str | None:
+        """Return why it is not safe to delete a migration now, or None if it is."""
         phase, preparing = neon.phase_of(migration), machine.status.phase == "PreMigrating"
         others = [other for other in await self._of(machine.key) if other.key != migration.key]
         for other in others:
@@ -80,7 +81,10 @@ class Migrations:
         return None if phase == "Failed" else await self._why_let_run(migration, machine)
 
     async def _why_let_run(self, migration: Custom, machine: Machine) -> str | None:
-        """A deletion that crosses the start of the copying freezes the VM, and one at its end kills it."""
+        """Return why an unfinished migration must go on.
+
+        Deleting it as the copying starts freezes the VM, and deleting it as the copying ends kills the VM.
+        """
         target_name = migration.status.get("targetPodName")
         if target_name and target_name == machine.status.pod_name:
             return "its target has taken over"

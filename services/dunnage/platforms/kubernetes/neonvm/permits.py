@@ -27,7 +27,7 @@ from dunnage_schemas.records import WorkloadRecord
 
 # Neon's plugin waits as long for more to be approved.
 _WAIT_SECONDS = 1.0
-# It names the request whose decrease is yet to be written. Any later request takes it off.
+# This annotation names the request whose decrease is yet to be written. Any later request removes it.
 _RELEASING = "dunnage/releasing"
 
 
@@ -100,7 +100,7 @@ class Permits:
     async def _write(
         self, machine: Machine, unit: Resources, wish: Resources, release: Release | None
     ) -> Machine:
-        """The VirtualMachine, as it is with this request on it."""
+        """Write a request on the VirtualMachine, and return the object as it then is."""
         wanted = {
             neon.UNIT: neon.written(unit),
             neon.REQUESTED: neon.written(wish),
@@ -117,7 +117,10 @@ class Permits:
     async def _permit(
         self, pod: str, machine: Machine, size: Resources, wish: Resources | None = None
     ) -> Resources:
-        """With a `wish`, the ledger must have heard of that if the permit is to fall short."""
+        """Return the size that may be permitted now.
+
+        With a `wish`, it may be less only if the ledger has seen that.
+        """
         runner = _runner(await self._link.read(), pod)
         permit = _least(size, _reserved(runner), _approved(machine))
         if wish and permit != size and _least(runner.requests) != wish:

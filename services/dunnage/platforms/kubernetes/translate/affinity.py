@@ -1,4 +1,4 @@
-"""Selectors, affinity, topology spread and tolerations."""
+"""Translates a pod's selectors, affinity, topology spread and tolerations."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
@@ -29,7 +29,7 @@ def requirements(selector: LabelSelector) -> tuple[Requirement, ...]:
 
 
 def any_of(terms: Iterable[NodeTerm]) -> tuple[tuple[Requirement, ...], ...]:
-    """An empty term matches no node. The only field that a term can test is the node's name."""
+    """Translate node terms. An empty term matches no node, and the only field to test is the node's name."""
     translated = (
         tuple(
             map(
@@ -52,7 +52,7 @@ def node_rules(pod: Pod) -> Iterator[NodeRule]:
 
 
 def peer_rules(pod: Pod, *, namespaces_known: bool) -> Iterator[PeerRule]:
-    """Where namespaces' labels are not known, anti-affinity that selects by them applies to all."""
+    """Translate pod affinity. If namespaces' labels are unknown, anti-affinity by them applies to all."""
     affinity = pod.spec.affinity
     for terms, apart in ((affinity.pod_affinity, False), (affinity.pod_anti_affinity, True)):
         preferred = (
@@ -80,7 +80,7 @@ def _peers(term: PodTerm, namespace: str) -> Peers:
 
 
 def spread_rules(pod: Pod) -> Iterator[Spread]:
-    """Here a selector that is empty counts no pod, unlike anywhere else."""
+    """Translate spread constraints. Here an empty selector counts no pod, unlike anywhere else."""
     own = pod.metadata.labels
     for constraint in pod.spec.topology_spread_constraints:
         labels: tuple[Requirement, ...] = ()
@@ -101,7 +101,7 @@ def spread_rules(pod: Pod) -> Iterator[Spread]:
 
 
 def tolerations(pod: Pod) -> Iterator[Toleration]:
-    """One with an operator that is not known tolerates nothing."""
+    """Translate tolerations. One with an unknown operator tolerates nothing."""
     for given in pod.spec.tolerations:
         if given.operator in ("", "Equal", "Exists"):
             operator, effect = cast(Any, given.operator or "Equal"), cast(Any, given.effect or None)

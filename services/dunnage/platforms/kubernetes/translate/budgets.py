@@ -1,4 +1,4 @@
-"""What disruption budgets say of a pod's eviction. Their status decides, as in the eviction API."""
+"""Works out whether disruption budgets allow a pod's eviction, by their status, as the API does."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 
 
 class BudgetVerdict(NamedTuple):
-    # Why the pod cannot be evicted until someone changes a budget, and why not just now.
+    # `pinned` says why the pod cannot be evicted until a budget is changed, and `deferred` why not just now.
     pinned: str | None = None
     deferred: str | None = None
     # The labels by which the pod's budget selects it.

@@ -1,4 +1,4 @@
-"""What the translation of a pod or node may ask about the rest of its cluster."""
+"""The interface through which the translation of a pod or node reads the rest of its cluster."""
 
 from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime
@@ -13,7 +13,7 @@ A = TypeVar("A")
 
 class ClusterReader(Protocol):
     def find(self, kind: Kind[W], key: str) -> W | None:
-        """Raises `ValueError` if the object is there and cannot be read."""
+        """Return an object, if it exists. Raises `ValueError` if it exists and cannot be read."""
 
     def find_readable(self, kind: Kind[W], key: str) -> W | None:
         """Like `find`, but an object that cannot be read counts as absent."""
@@ -22,13 +22,13 @@ class ClusterReader(Protocol):
         """Whether the kind was listed at all."""
 
     def cached(self, query: Callable[..., A], *arguments: Hashable) -> A:
-        """The result of `question(surroundings, *arguments)`.
+        """Return `query(cluster, *arguments)`, which is computed once for all callers.
 
-        The asker is translated again only when that result changes, however often the objects behind it do.
+        The caller is translated again only when that result changes, however often the objects behind it do.
         """
 
     def is_before(self, moment: datetime) -> bool:
-        """Whether the moment is yet to come. The asker is translated again when it has."""
+        """Whether the moment is yet to come. The caller is translated again when it has."""
 
     def selecting(self, kind: Kind[Object], pod: Pod) -> Iterable[str]:
         """The keys of the Services or budgets whose selector asks only for label values that a pod has."""

@@ -30,7 +30,7 @@ class Detachment(Wire, frozen=True):
 
 
 def detachment_of(pod: Pod) -> Detachment | None:
-    """A pod that merely has a copy of the annotation is not detached."""
+    """Return how a pod was detached, if it was. A mere copy of the annotation does not count."""
     noted = pod.metadata.annotations.get(DETACHED)
     if noted is None or not is_built_in(controller_of(pod), "Deployment"):
         return None
@@ -41,13 +41,13 @@ def detachment_of(pod: Pod) -> Detachment | None:
 
 
 def as_attached(pod: Pod, detachment: Detachment) -> Pod:
-    """The pod as it was."""
+    """Return the pod as it was before it was detached."""
     labels = pod.metadata.labels | {TEMPLATE_HASH: detachment.template_hash}
     return replace(pod, metadata=replace(pod.metadata, labels=labels, owner_references=(detachment.owner,)))
 
 
 def detaching_patch(pod: Pod, replica_set: Replicated, move_id: str) -> dict[str, Any] | None:
-    """A strategic merge patch, or None if the pod is not a Deployment's."""
+    """Return the strategic merge patch that detaches a pod, or None if it is not a Deployment's."""
     deployment, template = controller_of(replica_set), pod.metadata.labels.get(TEMPLATE_HASH)
     if not (deployment and template and is_built_in(deployment, "Deployment")):
         return None
@@ -57,7 +57,7 @@ def detaching_patch(pod: Pod, replica_set: Replicated, move_id: str) -> dict[str
 
 
 def attaching_patch(pod: Pod) -> dict[str, Any] | None:
-    """A strategic merge patch, or None if there is nothing to undo.
+    """Return the strategic merge patch that undoes a detachment, or None if there is nothing to undo.
 
     The ReplicaSet then has a pod too many, and ends one, choosing one that is not ready first.
     """
@@ -68,7 +68,7 @@ def attaching_patch(pod: Pod) -> dict[str, Any] | None:
 
 
 def _patch(pod: Pod, controller: Owner, template: str | None, noted: str | None) -> dict[str, Any]:
-    """The new reference does not block its owner's deletion, which would need a right to its finalizers."""
+    """Change a pod's controller. The new reference lacks `blockOwnerDeletion`, which needs more rights."""
     former = controller_of(pod)
     assert former is not None
     return {

@@ -18,7 +18,7 @@ _MAX_DEVICES = 1024
 
 
 def devices_among(allocatable: Mapping[str, int]) -> dict[str, int]:
-    """How many there are of each. The kubelet chooses which ones a pod gets, so only their count is real."""
+    """Count the devices of each kind. The kubelet chooses which ones a pod gets, so only counts are real."""
     return {
         name: amount // WHOLE
         for name, amount in allocatable.items()

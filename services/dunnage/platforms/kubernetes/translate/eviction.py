@@ -1,4 +1,4 @@
-"""Whether a pod may be evicted, whether just now, and whether its successor can start first."""
+"""Works out whether a pod may be evicted, whether just now, and whether its successor can start first."""
 
 import re
 from datetime import timedelta
@@ -84,7 +84,7 @@ def _why_claim_pins(claims: list[str], cluster: ClusterReader) -> str | None:
 
 
 def _selects_by_hash(cluster: ClusterReader, key: str) -> bool:
-    """Such a Service would lose a pod that is detached from its ReplicaSet."""
+    """Whether a Service selects by the template hash, and so would lose a pod that is detached."""
     service = cluster.find_readable(SERVICES, key)
     return service is not None and owners.TEMPLATE_HASH in service.spec.selector
 
@@ -95,7 +95,10 @@ def _annotated(pod: Pod, wanted: list[tuple[str, str | None]]) -> str | None:
 
 
 def _protection(pod: Pod, cluster: ClusterReader) -> str | None:
-    """Karpenter's annotation is true, or a time from the pod's start. A mistyped value protects too."""
+    """Return Karpenter's annotation if it protects the pod now.
+
+    Its value is true, or a time from the pod's start. A mistyped value protects too.
+    """
     value = pod.metadata.annotations.get(_DO_NOT_DISRUPT, "false")
     if value == "false":
         return None

@@ -1,4 +1,4 @@
-"""kube-valet's NodeAssignmentGroup objects: their rules, their finalizers and their status."""
+"""Translates kube-valet's NodeAssignmentGroup objects, and works out their finalizers and status."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from dunnage_schemas.policy import AssignmentGroup
 
 _FINALIZER = "nag.finalizer.kube-valet.io"
 _PACK_FINALIZER = "packleft.nag.finalizer.kube-valet.io"
-# Says that Dunnage, and not kube-valet, looks after a group.
+# This annotation says that Dunnage, and not kube-valet, manages a group.
 _MANAGED = "dunnage/managed"
 _PROTECTED = {"nags.kube-valet.io/protected": "true"}
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -37,7 +37,7 @@ def group_of(source: Custom) -> AssignmentGroup:
 
 
 def _assignment(given: Any) -> Any:
-    """kube-valet takes an empty text for the default."""
+    """Drop the empty fields, which kube-valet takes for the default."""
     return {key: value for key, value in given.items() if value not in ("", None)}
 
 
@@ -46,7 +46,7 @@ def is_managed(source: Object) -> bool:
 
 
 def ownership_patch(source: Object, group: AssignmentGroup | None) -> dict[str, Any] | None:
-    """The patch that takes charge of a group or, without `group`, gives it up. None if that is so already."""
+    """Return the patch that takes a group over or, without `group`, gives it up. None if it is done."""
     metadata = source.metadata
     finalizers = [name for name in metadata.finalizers if name not in (_FINALIZER, _PACK_FINALIZER)]
     if group:
@@ -67,7 +67,7 @@ def ownership_patch(source: Object, group: AssignmentGroup | None) -> dict[str, 
 
 
 def status_of(group: AssignmentGroup | None, fault: str | None, nodes: Iterable[Node]) -> dict[str, Any]:
-    """By the labels that the nodes really have. A null field is to be absent."""
+    """Return a group's status, by the labels that the nodes really have. A null field is to be deleted."""
     if group is None:
         return {"state": "Error", "message": fault}
     matched = [node for node in nodes if is_targeted(group, node.labels)]

@@ -1,4 +1,4 @@
-"""An object's name, uid and version."""
+"""Reads an object's name, uid and version, as nodes and workloads have them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from dunnage.platforms.kubernetes.base.wire import Object
 
 
 def version_of(resource_version: str) -> int | None:
-    """Those of one kind are integers that only grow."""
+    """Return a resource version as a number. Those of one kind are integers that only grow."""
     return int(resource_version) if resource_version.isdecimal() and len(resource_version) < 19 else None
 
 

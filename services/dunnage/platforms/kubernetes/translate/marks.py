@@ -1,4 +1,4 @@
-"""A node's marks, and that it is closed, as its labels, taints and annotations.
+"""Reads and writes a node's marks, and whether it is closed, as labels, taints and annotations.
 
 Marks have kube-valet's keys, and an annotation says which of them Dunnage wrote. A node is closed with a
 taint of Dunnage's own, because a cordon is one flag that cannot say who set it.
@@ -15,7 +15,7 @@ PACK_PREFIX = "nag.packleft.scheduling.kube-valet.io/"
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
 _CLOSED_TAINT = "dunnage/closed"
 _GROUPS = "dunnage/groups"
-# Dunnage never writes this annotation. It marks a cordon with which an earlier version closed the node.
+# An earlier release closed a node with a cordon and this annotation, and a cluster may still have them.
 _CORDONED = "dunnage/cordoned"
 _PACK_EFFECTS = {"Avoid": "PreferNoSchedule", "Deny": "NoSchedule"}
 
@@ -29,7 +29,7 @@ def marked_groups(node: Node) -> set[str]:
 
 
 def our_groups(node: Node, taken_over: Collection[str]) -> set[str]:
-    """Those that Dunnage has marked a node for, and those of `taken_over` that the node is marked for."""
+    """Return the groups that Dunnage marked a node for, and those of `taken_over` that anyone did."""
     written = set(filter(None, node.metadata.annotations.get(_GROUPS, "").split(",")))
     return written | marked_groups(node).intersection(taken_over)
 
@@ -58,7 +58,7 @@ def _labels_and_taints(marks: Mapping[str, Mark]) -> tuple[dict[str, str], Taint
 
 
 def showing(node: Node, groups: Collection[str]) -> Showing:
-    """A group whose labels and taints disagree shows an empty mark, so that it is written again."""
+    """Return what a node shows. A group whose labels and taints disagree gets an empty mark, to be mended."""
     labels, marks = node.metadata.labels, {}
     for group in groups:
         key, state = ASSIGNMENT_PREFIX + group, labels.get(PACK_PREFIX + group)
@@ -74,7 +74,7 @@ def showing(node: Node, groups: Collection[str]) -> Showing:
 
 
 def _shown_closed(node: Node) -> bool | None:
-    """None if the node has to be written again, whether it is to be closed or open."""
+    """Whether a node shows that it is closed. None means that it must be written again in either case."""
     effects = [taint.get("effect") for taint in node.spec.taints if taint.get("key") == _CLOSED_TAINT]
     if _CORDONED in node.metadata.annotations or effects not in ([], ["NoSchedule"]):
         return None

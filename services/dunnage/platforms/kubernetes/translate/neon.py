@@ -1,4 +1,4 @@
-"""NeonVM: runner pods, the annotations through which a VM asks for room, and migrations."""
+"""Translates NeonVM's runner pods, the annotations through which a VM asks for room, and migrations."""
 
 from collections.abc import Mapping
 from math import ceil
@@ -83,7 +83,7 @@ def _flag(pod: Pod, name: str) -> bool:
 
 
 def awaits_approval(pod: Pod) -> bool:
-    """Neon's plugin gives each VM that scales a first approval, of the size that the VM has."""
+    """Whether a VM that scales lacks the first approval, of its own size, that Neon's plugin gives."""
     settled = pod.spec.node_name and not (pod.metadata.deletion_timestamp or is_in_migration(pod))
     return bool(settled and _flag(pod, "enabled") and APPROVED not in pod.metadata.annotations)
 
@@ -101,7 +101,7 @@ def guest_size(pod: Pod) -> Resources:
 
 
 def _real_size(pod: Pod, machine: str, cluster: ClusterReader) -> Resources:
-    """A VM has an increase as soon as its spec does, and a decrease only once its status does."""
+    """Return what a VM has. An increase counts once its spec shows it, a decrease once its status does."""
     found = cluster.find_readable(MACHINES, machine)
     if found is None:
         return guest_size(pod)
@@ -110,7 +110,7 @@ def _real_size(pod: Pod, machine: str, cluster: ClusterReader) -> Resources:
 
 
 def as_runner(workload: Workload, pod: Pod, machine: str, cluster: ClusterReader) -> Workload:
-    """A runner's CPU and memory are its VM's, and it moves by live migration.
+    """Adapt a runner pod's workload: its CPU and memory are its VM's, and it moves by live migration.
 
     Whatever is approved, it is charged at least its VM's real size, and the requests by which its kubelet
     admits it.
@@ -203,7 +203,7 @@ def machine_in(migration: Custom) -> str:
 
 
 def phase_of(migration: Custom) -> str:
-    """It is empty until the VM is ready to migrate, then Pending until the target runs, and then Running."""
+    """Return the phase: empty until the VM is ready, then Pending until the target runs, then Running."""
     return str(migration.status.get("phase", ""))
 
 
@@ -212,11 +212,12 @@ def has_ended(migration: Custom) -> bool:
 
 
 def is_schedulers(migration: Custom) -> bool:
+    """Whether a scheduler, Dunnage or Neon's own, made a migration."""
     return _OURS in migration.metadata.labels
 
 
 def is_spent(migration: Custom, workloads: Mapping[str, Workload]) -> bool:
-    """Whether a scheduler made it, and it has ended or lost its source, for which NeonVM waits for ever."""
+    """Whether a scheduler's migration has ended or lost its source, and so can be deleted."""
     if not is_schedulers(migration) or migration.metadata.deletion_timestamp:
         return False
     source = workloads.get(source_in(migration))
@@ -225,7 +226,7 @@ def is_spent(migration: Custom, workloads: Mapping[str, Workload]) -> bool:
 
 
 def failure_of(migration: Custom) -> MoveFinish | None:
-    """Success needs no report: the source pod goes, and the target stays."""
+    """Return the event for a move whose migration failed. A success shows in the pods, and needs none."""
     move_id = move_of(migration)
     if not move_id or phase_of(migration) != "Failed":
         return None

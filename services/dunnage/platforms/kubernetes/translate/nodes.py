@@ -1,4 +1,4 @@
-"""A Kubernetes node as Dunnage's."""
+"""Translates a Kubernetes node into a node of the fleet."""
 
 from collections.abc import Collection, Iterator
 
@@ -29,7 +29,7 @@ def node_of(
     pool_label: str,
     annotated: tuple[str, ...],
 ) -> Node:
-    """Of its annotations, those that start with one of `annotated` are kept."""
+    """Translate a node. Only the annotations that start with one of `annotated` are kept."""
     metadata, status = node.metadata, node.status
     groups = marks.our_groups(node, taken_over)
     limits = attach_limits(cluster.find(CSI_NODES, node.key))
@@ -60,7 +60,7 @@ def node_of(
 
 
 def _taints(node: wire.Node, groups: Collection[str]) -> Iterator[Taint]:
-    """Our pack-left and closing taints are for other schedulers. The engine has its own record."""
+    """Yield a node's taints, less our pack-left and closing taints, which are only for other schedulers."""
     hidden = {marks.PACK_PREFIX + group for group in groups} | marks.closing_keys(node)
     for taint in node.spec.taints:
         if taint.get("key") not in hidden:
@@ -68,11 +68,11 @@ def _taints(node: wire.Node, groups: Collection[str]) -> Iterator[Taint]:
 
 
 def unreadable_node(node: wire.Object, cause: str) -> Node:
-    """Stands for a node that cannot be translated. Its labels still say which domains its pods are in."""
+    """Return a stand-in for a node that cannot be translated. Its labels still give its pods' topology."""
     return Node(**identity(node), capacity=NOTHING, labels=node.metadata.labels, fault=cause)
 
 
 def template_defaults(cluster: ClusterReader) -> Resources:
-    """What a new node will offer though no pool's template says so."""
+    """Return the resources that a new node will offer although no pool's template says so."""
     attachable = {ATTACHED + driver: _NO_LIMIT * WHOLE for driver in cluster.limited_drivers()}
     return Resources({POD_COUNT: _PODS_PER_NODE * WHOLE, **attachable})

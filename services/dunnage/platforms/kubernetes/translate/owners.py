@@ -17,7 +17,7 @@ _BUILT_IN = ("", "v1", "apps", "extensions")
 class ControllerStatus(NamedTuple):
     """What a pod's controller is doing, as far as a move cares."""
 
-    # It belongs to a Deployment that allows a pod more than its replicas.
+    # The controller is a Deployment that allows one pod more than its replicas.
     surges: bool = False
     rolling_out: bool = False
     # Some of its pods do not exist yet.
@@ -44,7 +44,7 @@ def comes_back(pod: Pod) -> bool:
 
 
 def lineage_of(pod: Pod) -> str | None:
-    """A StatefulSet replaces a pod with its namesake, and any other controller with any new pod."""
+    """Return what a pod shares with its successor: its controller and, in a StatefulSet, its name."""
     if (controller := controller_of(pod)) is None:
         return None
     family = controller.uid or f"{pod.metadata.namespace}/{controller.name}"
@@ -52,7 +52,7 @@ def lineage_of(pod: Pod) -> str | None:
 
 
 def service_of(pod: Pod, cluster: ClusterReader) -> str | None:
-    """The pod's controller, or else a Service that selects it.
+    """Name the service of which a pod is a replica: its controller, or else a Service that selects it.
 
     The pods of a controller that runs them to completion are not replicas, and may do best close together.
     """
@@ -82,7 +82,7 @@ def _of_stateful_set(cluster: ClusterReader, key: str) -> ControllerStatus:
 def _of_replica_set(
     cluster: ClusterReader, namespace: str, name: str, template: str | None
 ) -> ControllerStatus:
-    """In a file that lists no ReplicaSets, the Deployment is found by the name that it gives them."""
+    """Read a ReplicaSet's status. If a file lists none, the Deployment is found by the ReplicaSet's name."""
     found, parent = cluster.find_readable(REPLICA_SETS, f"{namespace}/{name}"), None
     if found is None:
         parent = name.removesuffix(f"-{template}")
@@ -99,7 +99,7 @@ def _surges(deployment: Replicated) -> bool:
 
 
 def _is_rolling_out(owner: Replicated | None) -> bool:
-    """The API server leaves out a count of zero, and a file that was written by hand may leave out any."""
+    """Whether some pods are not updated yet. A file written by hand may have no status to say so."""
     if owner is None or not (owner.status.observed_generation or owner.status.updated_replicas):
         return False
     return owner.status.updated_replicas < owner.status.replicas

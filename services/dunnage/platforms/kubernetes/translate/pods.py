@@ -1,4 +1,4 @@
-"""A pod as a workload."""
+"""Translates a pod into a workload."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ _NOT_READY = Taint(key="node.kubernetes.io/not-ready")
 
 
 def takes_room(pod: Pod | Unreadable) -> bool:
-    """A finished pod is free. One that is terminating is not, unless it never had a node."""
+    """Whether a pod counts. A finished one does not, nor does a terminating one that never had a node."""
     if isinstance(pod, Unreadable):
         return True
     finished = pod.status.phase in ("Succeeded", "Failed")
@@ -88,7 +88,7 @@ def workload_of(pod: Pod, cluster: ClusterReader, *, foreign: bool, ballast: boo
 
 
 def _is_ready(pod: Pod) -> bool:
-    """A pod counts as ready if a file gives it no status, or only says that it is running."""
+    """Whether a pod is ready. It also is if a file gives it no status, or only says that it is running."""
     status = pod.status
     if not pod.spec.node_name or (status.phase in ("", "Running") and not status.conditions):
         return True
@@ -115,7 +115,7 @@ def scheduler_name(pod: Pod | Unreadable) -> str:
 
 
 def unreadable_workload(pod: Pod | Unreadable, cause: str, *, foreign: bool) -> Workload:
-    """Stands for a pod that cannot be translated. It is never placed or moved."""
+    """Return a stand-in for a pod that cannot be translated. It is never placed or moved."""
     return Workload(
         **identity(pod),
         requests=NOTHING,

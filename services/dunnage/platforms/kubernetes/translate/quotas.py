@@ -79,7 +79,7 @@ def _scopes(pod: Pod) -> Iterator[tuple[str, str]]:
 
 
 def _limits(pod: Pod) -> Counter[str]:
-    """An init container counts as if every sidecar ran beside it, which errs toward too much."""
+    """Sum a pod's limits. An init container counts as if all sidecars ran beside it, which errs upward."""
     running, sidecars, starting = Counter[str](), Counter[str](), Counter[str]()
     for container in pod.spec.containers:
         running += amounts(container.resources.limits)

@@ -1,4 +1,4 @@
-"""What a pod takes of its node, by Kubernetes' own rule."""
+"""Works out the resources and ports that a pod takes of its node, by Kubernetes' own rule."""
 
 from collections import Counter
 
@@ -22,7 +22,7 @@ def amounts(written: Amounts) -> Counter[str]:
 
 
 def requests_of(pod: Pod) -> Counter[str]:
-    """The peak of its life: all containers and sidecars, or an init container and earlier sidecars."""
+    """Return a pod's peak: all containers and sidecars, or an init container and earlier sidecars."""
     spec, status = pod.spec, pod.status
     refused = any(
         (condition.type, condition.reason) == ("PodResizePending", "Infeasible")
@@ -48,12 +48,12 @@ def requests_of(pod: Pod) -> Counter[str]:
 
 
 def _asked(resources: Requirements) -> Counter[str]:
-    """A limit stands for a missing request, as the API server would have it."""
+    """Return a container's requests. A limit stands for a missing request, as in the API server."""
     return amounts(resources.limits | resources.requests)
 
 
 def _resized(asked: Counter[str], status: ContainerStatus | PodStatus | None, refused: bool) -> Counter[str]:
-    """During a resize it holds the larger of old and new, unless the node has refused the new for good."""
+    """Return the larger of the old and new size during a resize, unless the node has refused the new."""
     if status is None or not status.resources.requests:
         return asked
     held = amounts(status.resources.requests) | amounts(status.allocated_resources)

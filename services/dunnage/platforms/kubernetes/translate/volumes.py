@@ -1,4 +1,4 @@
-"""What a pod's volumes ask of its node."""
+"""Translates a pod's volumes into the rules and resources that they need of a node."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -77,14 +77,14 @@ def storage_of(pod: Pod, cluster: ClusterReader) -> Storage:
 
 
 def claims_of(pod: Pod) -> Iterator[str]:
-    """The keys of the claims that a pod names. Those of its ephemeral volumes are its own."""
+    """Yield the keys of the claims that a pod names. Those of ephemeral volumes cannot be shared."""
     for volume in pod.spec.volumes:
         if isinstance(source := volume.get("persistentVolumeClaim"), dict):
             yield f"{pod.metadata.namespace}/{source.get('claimName', '')}"
 
 
 def single_node_claims(pod: Pod, cluster: ClusterReader) -> Iterator[str]:
-    """The keys of those that only one node can mount at a time."""
+    """Yield the keys of a pod's claims that only one node can mount at a time."""
     for key in claims_of(pod):
         claim = cluster.find(CLAIMS, key)
         if not (claim and {"ReadWriteMany", "ReadOnlyMany"}.intersection(claim.spec.access_modes)):

@@ -1,7 +1,7 @@
-"""A cluster as Dunnage sees it, and the events that tell what has changed in that.
+"""Holds a cluster as Dunnage sees it, and makes the events that report what has changed.
 
-An object that cannot be translated is reported, and stood in for on the safe side: it is never placed or
-moved, and its node takes nothing new.
+An object that cannot be translated is logged, and gets a safe stand-in: it is never placed or moved, and its
+node takes nothing new.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,22 +32,24 @@ R = TypeVar("R", bound=Schema)
 
 @dataclass(frozen=True, slots=True)
 class ClusterOptions:
-    """What Dunnage is to this cluster."""
+    """What Dunnage does in this cluster, which decides how its objects are translated."""
 
     settings: KubernetesSettings = field(default_factory=KubernetesSettings)
-    # It takes every pod for its own, whatever scheduler that names.
+    # Dunnage takes every pod for its own, whatever scheduler the pod names.
     sole_scheduler: bool = False
     scheduling: bool = False
-    # It looks after the NodeAssignmentGroups, and so owns their marks, whoever wrote them.
+    # Dunnage manages the NodeAssignmentGroups, and so owns their marks, whoever wrote them.
     marking: bool = False
     # The prefixes of the node annotations that a pool provider needs.
     annotated: tuple[str, ...] = ()
 
 
 class ClusterState:
+    """The cluster's objects in `store`, and their translations as they were last reported."""
+
     def __init__(self, options: ClusterOptions, warn: Callable[[str], None]) -> None:
         self.store, self.options = Store(), options
-        # As last reported. A group that has turned bad stays as it last was.
+        # A group that can no longer be translated stays as it last was.
         self.nodes: dict[str, Node] = {}
         self.workloads: dict[str, Workload] = {}
         self.groups: dict[str, AssignmentGroup] = {}
@@ -64,7 +66,10 @@ class ClusterState:
         self._extensions: dict[str, PolicyExtension] = {}
 
     def events(self) -> list[Schema]:
-        """What differs from the last time. A node that had a fault opens only after its pods are told."""
+        """Translate what has changed since the last call, and return the events for it.
+
+        A node that loses its fault is reported after its pods, so that it never looks emptier than it is.
+        """
         self.store.catch_up()
         self.store.dirty[NODES].update(dict.fromkeys(self.startup_taints.due()))
         faulty = {name for name in self._unreadable_pods if name in self.nodes}
@@ -99,7 +104,10 @@ class ClusterState:
         ]
 
     def _rejections(self) -> Iterator[WorkloadRemoval]:
-        """A rejection counts only if the pod was reported alive, since failed pods stay listed for long."""
+        """Yield the pods that a kubelet rejected, if they were reported alive.
+
+        Failed pods stay listed for long.
+        """
         rejected, self.store.rejected = self.store.rejected, []
         for pod in rejected:
             old = self.workloads.get(pod.key)
@@ -114,7 +122,7 @@ class ClusterState:
     def _translated(
         self, kind: Kind[W], key: str, source: W | Unreadable | None, translate: Callable[[W], R]
     ) -> R | None:
-        """None if the object is gone, or if it has an entry in `faults`."""
+        """Translate an object. Returns None if it is gone, or if that fails, which `faults` then records."""
         result, cause = None, source.cause if isinstance(source, Unreadable) else None
         if source is not None and not isinstance(source, Unreadable):
             try:

@@ -1,6 +1,6 @@
-"""The writes that follow from the cluster alone, and need no decision.
+"""Makes the writes that follow from the cluster alone, and need no decision.
 
-These are a group's finalizers and status, a VM's first approval, and deleting migrations that are spent.
+It sets a group's finalizers and status, gives a VM its first approval, and deletes finished migrations.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.ports import NotYet
 from dunnage_schemas.codec import encode
 
-# Its key changes whenever the call would ask for something else.
+# A write is a key and a call. The key changes whenever the call would ask for something else.
 Write = tuple[Hashable, Callable[[], Awaitable[object]]]
 _RETRY_SECONDS = 2.0
 _MAX_RETRY_SECONDS = 30.0
@@ -38,7 +38,7 @@ class Housekeeper:
         self._due = asyncio.Event()
 
     def update(self, *, groups: bool) -> None:
-        """Call when all of the picture is published. `groups` says whether nodes or groups have changed."""
+        """List the writes anew, once the state is published. `groups` says if nodes or groups changed."""
         if groups:
             self._for_groups = list(self._group_writes())
         self._wanted = dict([*self._for_groups, *self._machine_writes()])

@@ -22,7 +22,7 @@ class StartupTaints:
         self._until: dict[str, float] = {}
 
     def as_reported(self, old: Node | None, new: Node) -> Node:
-        """The node with the taints that it has just lost. `old` is its last report."""
+        """Return a node with the taints that it has just lost put back. `old` is its last report."""
         until = self._until.pop(new.name, None)
         if old is None or old.uid != new.uid:
             return new
@@ -43,7 +43,7 @@ class StartupTaints:
         self._until.pop(name, None)
 
     def due(self) -> list[str]:
-        """The nodes that are now to be reported as they are."""
+        """Return the nodes whose head start is over, and that are now to be reported as they are."""
         now = self._clock()
         return [name for name, until in self._until.items() if until <= now]
 

@@ -1,7 +1,7 @@
-"""A cluster's objects, and which translations rest on which of them.
+"""Caches a cluster's objects, and tracks which translations depend on which of them.
 
-Whatever a translation asks through `Surroundings` is noted, so that a change to a claim, a namespace or a
-budget has just the pods that read it translated again.
+The store records whatever a translation reads through `ClusterReader`. So when a claim, a namespace or a
+budget changes, only the pods that read it are translated again.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -19,11 +19,12 @@ from dunnage.runtime.base.tasks import now
 
 W = TypeVar("W", bound=Object)
 A = TypeVar("A")
-# A kind's plural and an object's key, one of the headings below and a key under it, a question, or a moment.
+# A topic is something that a translation can depend on: an object (its kind's plural and its key), an index
+# (one of the names below, and its arguments), a cached query, or a moment in time.
 Topic = Hashable
 
 _TARGETS, _LIMITS, _QUOTAS, _USERS = "migration targets", "attach limits", "quotas", "users of claims"
-# A Service or budget is filed by the labels that it matches, so that a pod need not look at them all.
+# A Service or budget is indexed by the labels that it matches, so that a pod need not look at them all.
 _SELECTORS, _LABELS = "selectors", "labels of selectors"
 
 
@@ -39,12 +40,13 @@ class Store:
         # The pods that a kubelet has rejected. Each may be deleted, or have a namesake, before it is read.
         self.rejected: list[Pod] = []
         self._objects: dict[Kind[Any], dict[str, Any]] = {}
-        # Under each heading's key, some words, each with the objects that put it there.
+        # Each index holds some values, and for each value the objects that put it there.
         self._indexes: dict[Topic, Index[str]] = {}
         self._readers: dict[Kind[Any], Index[Topic]] = {PODS: Index(), NODES: Index()}
         self._read: dict[Hashable, set[Topic]] = {}
         self._reading: set[Topic] = set()
-        # The questions that some translation rests on, those that read each topic, and those to ask again.
+        # These hold the results of the queries in use, the queries that read each topic, and those to run
+        # again.
         self._answers: dict[_Query, Any] = {}
         self._queries_by_topic: dict[Topic, set[_Query]] = {}
         self._stale: dict[_Query, None] = {}
@@ -76,7 +78,7 @@ class Store:
         self.dirty.setdefault(kind, {})[key] = None
 
     def catch_up(self) -> None:
-        """Add to `dirty` whatever rests on an answer that has changed, or on a moment that has come."""
+        """Add to `dirty` whatever depends on a query whose result changed, or on a moment that has come."""
         present = now()
         for moment in sorted(moment for moment in self._deadlines if moment <= present):
             self._deadlines.remove(moment)
@@ -88,7 +90,7 @@ class Store:
 
     @contextmanager
     def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
-        """What is asked within the block is what this object's translation now rests on."""
+        """Record what the block reads as the dependencies of this object's translation."""
         with self._tracking(
             (kind.plural, key), lambda topic, read: self._file_reader(kind, key, topic, read)
         ):
@@ -205,7 +207,7 @@ def _selector(kind: Kind[Any], owner: Object, labels: Mapping[str, str]) -> Iter
 
 
 def _entries(item: Object | None) -> Iterator[tuple[Topic, str]]:
-    """The words that an object puts under the headings."""
+    """Yield the indexes in which an object is entered, each with the value that it has there."""
     if isinstance(item, Pod):
         if neon.is_migration_target(item) and takes_room(item) and (machine := neon.machine_of(item)):
             yield (_TARGETS, machine), item.key

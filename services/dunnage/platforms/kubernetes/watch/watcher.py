@@ -1,10 +1,11 @@
 """The watcher: one informer for each kind, merged into one ordered stream of events.
 
-Ordered: the changes of each kind. Kinds are independent, so a pod that is seen before its claim is blocked
-until that comes. Decisions pause, in a sync, whenever a kind that they rest on is not being followed.
-In parallel: the housekeeping, which looks at the cluster only as far as it has been published.
-Nothing is read from a cluster but the one that the fleet is tied to.
-A large cluster takes longer to translate than a lease lasts, so each batch is translated in a thread.
+The changes of each kind stay in order. Kinds are independent, so a pod that is seen before its claim is
+blocked until the claim comes. While a required kind is not being followed, a sync is open, and so decisions
+pause. Housekeeping runs in parallel, and sees the cluster only as far as it has been published.
+
+Only the cluster that the fleet is tied to is read. A large cluster takes longer to translate than a lease
+lasts, so each batch is translated in a thread.
 """
 
 import asyncio
@@ -105,7 +106,7 @@ class ClusterWatcher:
 
 
 async def _take(queue: asyncio.Queue[T], seconds: float | None) -> list[T]:
-    """All that is queued once something is, or nothing after so many seconds."""
+    """Wait for an item, and return all that are queued. Returns none if `seconds` pass first."""
     try:
         async with asyncio.timeout(seconds):
             first = await queue.get()
@@ -119,7 +120,7 @@ def _is_plain_removal(event: Schema) -> bool:
 
 
 class _SyncTracker:
-    """How far the picture has got, and the syncs that follow from that."""
+    """Applies the informers' updates, and keeps a sync open while any kind is unlisted or lost."""
 
     def __init__(self, state: ClusterState, origin: str) -> None:
         self.state, self.syncing, self._origin = state, True, origin

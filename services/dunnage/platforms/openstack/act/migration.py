@@ -1,8 +1,8 @@
-"""Live migration, followed to its end.
+"""Starts a live migration, and follows it to its end.
 
-Nothing is kept between calls. The first stores, as the move's bookmark, the server's newest migration before
-this one, so any later call, by any replica, can tell whether Nova has been asked and what came of it. Arrival
-is left to the watcher, which alone says where a server is.
+Nothing is kept between calls. The first call stores the server's newest earlier migration as the move's
+bookmark. So any later call, by any replica, can tell whether Nova has been asked and what came of it. The
+watcher reports the arrival, since it alone says where a server is.
 """
 
 from contextlib import suppress
@@ -48,7 +48,8 @@ class LiveMigrator:
         return ()
 
     async def move(self, move: Move, workload: WorkloadRecord) -> Events:
-        # Records first: one that has ended then speaks for the server as it is read next.
+        # The migrations are read before the server, so that the server shows the result of any that has
+        # ended.
         attempts = await self._attempts(move)
         server = await nova.server(self._cloud, move.workload)
         if server is None or server.status == "DELETED":
@@ -70,7 +71,7 @@ class LiveMigrator:
         return await self._start(move)
 
     async def _attempts(self, move: Move) -> list[Migration]:
-        """Its live migrations since the bookmark, oldest first."""
+        """Return the server's live migrations since the bookmark, oldest first."""
         listed = await nova.migrations(
             self._cloud, instance_uuid=move.workload, migration_type="live-migration"
         )
@@ -95,7 +96,7 @@ class LiveMigrator:
         return None
 
     async def _start(self, move: Move) -> Events:
-        """The host is not forced, so Nova's scheduler checks it with all its filters and claims the room."""
+        """Ask Nova to migrate. The host is not forced, so Nova's scheduler checks it and claims the room."""
         if await self._attempts(move):
             raise Underway
         request = {"os-migrateLive": {"host": move.to, "block_migration": "auto"}}
@@ -112,7 +113,7 @@ class LiveMigrator:
         raise Underway
 
     async def _why_failed(self, attempt: Migration, server: Server) -> str:
-        """Of an attempt whose server is neither migrating nor at its destination."""
+        """Explain an attempt whose server is neither migrating nor at its destination."""
         if not attempt.ended and attempt.is_recent(self._cloud.time):
             raise Underway
         where = fault_of(server) or f"the server is on {server.host or 'no host'}"

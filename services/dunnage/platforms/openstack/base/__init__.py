@@ -1,1 +1,1 @@
-"""The settings, names and data types that the rest of this platform shares."""
+"""The settings, names and data types that the rest of this platform shares. It imports none of that."""

@@ -1,4 +1,4 @@
-"""A cloud as it was last read."""
+"""Holds a cloud's hosts, servers and providers as they were last read."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,14 +19,14 @@ from dunnage.platforms.openstack.base.payloads import (
 
 @dataclass(slots=True)
 class CloudState:
-    # By Nova's clock: every change to a server or migration before this has been read.
+    # Every change to a server or migration before this time, by Nova's clock, has been read.
     as_of: datetime
     # By host. A host exists for exactly as long as it has a compute service.
     services: dict[str, ComputeService] = field(default_factory=dict)
     hypervisors: dict[str, list[Hypervisor]] = field(default_factory=dict)
     aggregates: tuple[Aggregate, ...] = ()
     providers: dict[str, Provider] = field(default_factory=dict)
-    # A deleted server stays, as such, until the next survey.
+    # A deleted server stays here, marked as deleted, until the next full listing.
     servers: dict[str, Server | Unreadable] = field(default_factory=dict)
     groups: dict[str, ServerGroup | Unreadable] = field(default_factory=dict)
     # The id of each server's group. None says that it has none; a server that is absent is yet to be asked.
@@ -38,9 +38,9 @@ class CloudState:
     domains: dict[str, str | None] = field(default_factory=dict)
     # Why the last listing of services may lack hosts. Nova's other listings then lack things too, silently.
     gap: str | None = None
-    # Whether its survey had no such gap, so that a server which is not here does not exist.
+    # This is true if the full listing had no such gap, so that a server which is not here does not exist.
     complete: bool = True
-    # When to stop asking for the hypervisor of a new host, and leave it to the next survey.
+    # After this time, the hypervisor of a new host is no longer asked for until the next full listing.
     awaited_until: datetime | None = None
 
     def image_of(self, server: Server) -> dict[str, Any] | None:

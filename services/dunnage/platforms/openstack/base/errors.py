@@ -1,10 +1,10 @@
-"""How a call to the cloud fails."""
+"""The errors with which a call to the cloud fails."""
 
 from dunnage.runtime.base.tasks import Interrupted
 
 
 class CloudError(Interrupted):
-    """The text is for operators, and holds no secret. `status` is set only if the service itself refused."""
+    """A call failed. The text holds no secret, and `status` is set only if the service itself refused."""
 
     def __init__(self, cause: str, status: int | None = None) -> None:
         super().__init__(cause)
@@ -12,4 +12,4 @@ class CloudError(Interrupted):
 
 
 class BadCredentials(CloudError):
-    """They are missing or malformed, so nothing was sent."""
+    """The credentials are missing or malformed, so nothing was sent."""

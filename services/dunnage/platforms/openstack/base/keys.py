@@ -54,13 +54,13 @@ def class_of(resource: str) -> str:
 
 
 def resources_of(amounts: Mapping[str, int]) -> Resources:
-    """Amounts by Placement's class and in its units, as ours. Those that are not positive are left out."""
+    """Convert amounts from Placement's classes and units. Those that are not positive are left out."""
     units = ((*_CLASSES.get(name, (name, WHOLE)), amount) for name, amount in amounts.items() if amount > 0)
     return Resources({resource: min(amount * unit, MAX_AMOUNT) for resource, unit, amount in units})
 
 
 def nested_traits(labels: Mapping[str, str]) -> list[str]:
-    """Placement holds such a trait against a server only if it takes from the provider that has it."""
+    """Return the traits of a host's nested providers. They count only for a server that uses those."""
     return labels[NESTED_TRAITS].split(",") if NESTED_TRAITS in labels else []
 
 
@@ -75,7 +75,7 @@ def host_labels(
     features: Iterable[str] = (),
     emulated_devices: Iterable[str] = (),
 ) -> dict[str, str]:
-    """What is not known is left out."""
+    """Return a host's labels, leaving out what is not known."""
     aggregates = sorted(aggregates, key=lambda aggregate: aggregate.uuid)
     tenants = (
         project.strip()

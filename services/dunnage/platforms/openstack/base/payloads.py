@@ -28,7 +28,7 @@ class Unreadable(Payload, frozen=True, kw_only=True):
 
     @property
     def gone(self) -> bool:
-        """A deleted server may have lost its flavor."""
+        """Whether it is a deleted server, which is unreadable if it has lost its flavor."""
         return self.status == "DELETED"
 
 
@@ -87,7 +87,7 @@ class Server(Payload, frozen=True, kw_only=True):
         return self.status == "DELETED" or (self.host is None and not coming)
 
     def image_properties(self, in_glance: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
-        """What Glance has now may have changed since the server was built, so Nova's own copy wins."""
+        """Return the image's properties. Nova's copy wins, since Glance's may have changed meanwhile."""
         if not isinstance(self.image, Image) or self.image.properties is None:
             return in_glance or {}
         traits = {key: value for key, value in (in_glance or {}).items() if key.startswith("trait:")}
@@ -119,11 +119,11 @@ class Migration(Payload, frozen=True, kw_only=True):
 
     @property
     def ended(self) -> bool:
-        """For a live migration."""
+        """Whether a live migration is over. Other kinds of migration have other statuses."""
         return self.failed or self.status == "completed"
 
     def is_recent(self, now: datetime) -> bool:
-        """Nova can leave a record unfinished for good, as when the source's service restarts."""
+        """Whether the record has just changed. Nova can leave one unfinished for ever, as after a restart."""
         touched = with_zone(self.updated_at or self.created_at)
         return touched is not None and now - touched < timedelta(minutes=5)
 
@@ -234,7 +234,7 @@ class HypervisorObject(Payload, frozen=True, kw_only=True):
 
 
 def read_each(items: Iterable[Raw], kind: type[T]) -> Iterator[T | Unreadable]:
-    """One by one, so that one bad object costs no other."""
+    """Decode objects one by one, so that a bad one does not cost the others."""
     for item in items:
         try:
             yield msgspec.json.decode(item, type=kind)

@@ -1,1 +1,1 @@
-"""The calls to a cloud's services."""
+"""The calls to a cloud's services. It may import `translate` and `base`."""

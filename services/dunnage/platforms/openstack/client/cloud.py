@@ -41,7 +41,7 @@ def segment(name: str) -> str:
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
-    """A few at a time. The first failure ends them all."""
+    """Work on the items, a few at a time. The first failure cancels the rest."""
     waiting, finished = iter(items), asyncio.Semaphore(0)
 
     async def take_turns() -> None:
@@ -78,7 +78,7 @@ class Cloud:
         return await self._run(lambda: self._decoded(service, path, kind, query, version))
 
     async def find(self, service: Service, path: str, kind: type[T]) -> T | None:
-        """None only if the service says that there is no such thing."""
+        """Like `get`, but return None if the service says that there is no such thing."""
         try:
             return await self.get(service, path, kind)
         except CloudError as error:
@@ -87,7 +87,7 @@ class Cloud:
             raise
 
     async def send(self, service: Service, method: str, path: str, body: object) -> None:
-        """It is sent once, since after a time-out it may have taken effect."""
+        """Send a write, with no retries, since after a time-out it may have taken effect."""
         await self._run(lambda: self._request(service, method, path, json=body, connect_retries=0))
 
     async def version(self, service: Service) -> Version:
@@ -103,7 +103,7 @@ class Cloud:
         return await self._run(ask)
 
     async def _run(self, work: Callable[[], T]) -> T:
-        """On a daemon thread, so that a service that hangs never keeps the process from ending."""
+        """Run blocking work on a daemon thread, so that a hanging service cannot keep the process alive."""
         outcome = Future[T]()
 
         def run() -> None:
@@ -184,7 +184,7 @@ def _date(header: str) -> datetime:
 
 
 def _why(body: bytes) -> str:
-    """Nova and Keystone wrap a `message` under one key. Placement lists errors, each with a `detail`."""
+    """Return an error's message. Nova and Keystone wrap it under one key, and Placement has a list."""
     try:
         (error,) = msgspec.json.decode(body).values()
         words = error[0]["detail"] if isinstance(error, list) else error["message"]

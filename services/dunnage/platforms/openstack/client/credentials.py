@@ -1,4 +1,4 @@
-"""Logging in with openstacksdk, from files that may be replaced while Dunnage runs. Every call blocks."""
+"""Logs in with openstacksdk, from files that may be replaced while Dunnage runs. Every call blocks."""
 
 import json
 import logging
@@ -98,7 +98,7 @@ class _Config(OpenStackConfig):
 
 
 def as_cloud_error(error: BaseException) -> CloudError:
-    """An error of the SDK's, without the layers that its HTTP libraries wrap around the cause."""
+    """Convert an error of the SDK, without the layers that its HTTP libraries wrap around the cause."""
     if isinstance(error, HttpError):
         if error.http_status == 401:
             return CloudError("Keystone does not accept the credentials")
@@ -130,7 +130,7 @@ def _loader(settings: OpenStackSettings) -> OpenStackConfig:
 
 
 def _check_readable(candidates: list[str]) -> None:
-    """The SDK passes over a file that it cannot read, and may go on to a namesake in another."""
+    """Raise if the first file that exists is unreadable. The SDK would silently use another one."""
     if path := next((Path(name) for name in candidates if name and Path(name).exists()), None):
         try:
             with path.open() as file:
@@ -146,7 +146,7 @@ def _secret_files(settings: OpenStackSettings) -> Iterator[str]:
 
 
 def _secret(settings: OpenStackSettings) -> dict[str, Any]:
-    """A file is named like `OS_PROJECT_NAME`, `project_name` or `projectName`."""
+    """Read the options in a secret folder, whose files are named like `OS_PROJECT_NAME` or `projectName`."""
     auth = {}
     for path in map(Path, _secret_files(settings)):
         name = path.name.removeprefix("OS_").lower() if path.name.isupper() else path.name

@@ -1,4 +1,4 @@
-"""What Glance and Keystone add to a server. A cloud is still read when they cannot be."""
+"""Reads servers' images from Glance and their domains from Keystone. The cloud works without either."""
 
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
@@ -70,7 +70,7 @@ async def look_up(cloud: Cloud, state: CloudState, servers: Collection[Server]) 
 async def _fill(
     known: dict[str, T | None], keys: set[str], read: Callable[[str], Awaitable[T]], what: str
 ) -> None:
-    """After one failure the rest are not asked for, so that a service that hangs costs one time-out."""
+    """Read the missing keys. A failure skips the rest, so that a hanging service costs one time-out."""
 
     async def fill(key: str) -> None:
         known[key] = await read(key)

@@ -1,7 +1,7 @@
-"""Nova's versioned notifications.
+"""Receives Nova's versioned notifications.
 
-One only prompts a look at the API, and its content is not believed: notifications get lost, arrive out of
-order, and at the end of a live migration still name the host that was left.
+A notification only makes the watcher read the API, and its content is not believed. Notifications get lost,
+arrive out of order, and at the end of a live migration still name the host that was left.
 """
 
 import asyncio
@@ -73,7 +73,7 @@ async def subscription(broker: Broker) -> AsyncIterator[AbstractQueue]:
 
 
 async def listen(broker: Broker, notify: Callable[[Topic], None]) -> None:
-    """Never ends. While the broker is away, changes are found at the watcher's own pace."""
+    """Pass on each notification's topic, for ever. While the broker is away, the watcher only polls."""
 
     async def take(message: AbstractIncomingMessage) -> None:
         if topic := topic_of(message.body):

@@ -1,4 +1,4 @@
-"""Nova's listings. Each pages in a way of its own, and is returned whole or not at all."""
+"""Reads Nova's listings. Each pages in a way of its own, and is returned whole or not at all."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -32,13 +32,13 @@ async def services(cloud: Cloud, **query: str) -> list[ComputeService | Unreadab
 
 
 async def aggregates(cloud: Cloud) -> tuple[Aggregate, ...]:
-    """One that cannot be read fails them all, since any host might be fenced off by it."""
+    """List the aggregates. An unreadable one fails the call, since it might restrict any host."""
     page = await cloud.get("compute", "/os-aggregates", dict[str, tuple[Aggregate, ...]])
     return tuple(sorted(_items(page, "aggregates"), key=lambda aggregate: aggregate.uuid))
 
 
 async def hypervisors(cloud: Cloud) -> list[Hypervisor]:
-    """Nova gives no link after a page from which it left a hypervisor out, so only an empty one is last."""
+    """List the hypervisors. Nova may give no link to the next page, so only an empty page is the last."""
     items = await _paged(
         cloud, "/os-hypervisors/detail", "hypervisors", {}, _HYPERVISORS_VERSION, linked=False
     )
@@ -46,7 +46,7 @@ async def hypervisors(cloud: Cloud) -> list[Hypervisor]:
 
 
 async def servers(cloud: Cloud, since: datetime | None = None) -> list[Server | Unreadable]:
-    """Those of all projects. With `since`, those that have changed, which includes the deleted."""
+    """List all projects' servers. With `since`, list those that have changed or been deleted."""
     items = await _paged(cloud, "/servers/detail", "servers", {"all_tenants": "1"} | _changed(since))
     return list(read_each(items, Server))
 
@@ -57,7 +57,7 @@ async def migrations(cloud: Cloud, since: datetime | None = None, **query: str) 
 
 
 async def groups(cloud: Cloud) -> list[ServerGroup | Unreadable]:
-    """Paged by offset, so a group may be missed if another is deleted meanwhile."""
+    """List the server groups. They page by offset, so one may be missed if another is deleted meanwhile."""
     items: list[Raw] = []
     previous = None
     while True:
@@ -96,7 +96,7 @@ def _items(page: dict[str, Any], key: str) -> Sequence[Any]:
 async def _paged(
     cloud: Cloud, path: str, key: str, query: dict[str, str], version: str = "", *, linked: bool = True
 ) -> list[Raw]:
-    """The link's own address is not followed: behind a proxy it is often wrong."""
+    """Read every page by marker. The address in Nova's link is not used: behind a proxy it is often wrong."""
     items: list[Raw] = []
     markers: set[str] = set()
     while True:

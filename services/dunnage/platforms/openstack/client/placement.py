@@ -1,4 +1,4 @@
-"""Reading resource providers from Placement, and writing their ratios."""
+"""Reads resource providers from Placement, and writes their ratios."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,16 +21,17 @@ class _Listing(Struct):
 
 class _Inventories(Struct):
     resource_provider_generation: int
-    # Kept as they came, since a field that is not written back is reset.
+    # These are kept as they came, since a field that is not written back is reset.
     inventories: dict[str, dict[str, Any]]
 
 
 async def heads(cloud: Cloud) -> list[ProviderHead]:
+    """List the providers, each with only its uuid, root and generation."""
     return (await cloud.get("placement", "/resource_providers", _Listing)).resource_providers
 
 
 async def providers(cloud: Cloud, known: Mapping[str, Provider]) -> dict[str, Provider]:
-    """All of them. One that is `known` at its present generation is not read again."""
+    """Read all providers in full. One that is `known` at its present generation is not read again."""
     found: dict[str, Provider] = {}
 
     async def read(head: ProviderHead) -> None:

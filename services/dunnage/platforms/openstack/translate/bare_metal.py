@@ -1,4 +1,4 @@
-"""An Ironic compute service as a node, which exists only so that tenant filters can judge it.
+"""Translates an Ironic compute service into a node, which exists only for tenant filters to judge.
 
 One service stands for many machines, and Placement alone can tell which of them are free. So the node has no
 room, its servers take none, and it is cordoned, which keeps every planner away from it.
@@ -16,7 +16,7 @@ from dunnage_schemas.quantities import NOTHING
 
 
 def bare_metal_nodes(state: CloudState) -> dict[str, Node]:
-    """Each has the aggregates of its service, as in Nova's filters, and the traits of all its machines."""
+    """Return the nodes. Each has its service's aggregates, and the traits that all its machines share."""
     nodes = {}
     for name, service in state.services.items():
         machines = state.hypervisors.get(name, ())
@@ -41,7 +41,7 @@ def bare_metal_nodes(state: CloudState) -> dict[str, Node]:
 
 
 def on_bare_metal(workloads: Mapping[str, Workload], nodes: Mapping[str, Node]) -> dict[str, Workload]:
-    """The servers of those nodes, as they are to be reported. What they need of a machine is left out."""
+    """Return the servers of those nodes, without what they need of a machine."""
     return {
         name: replace(
             workload,

@@ -1,4 +1,4 @@
-"""What a server needs of its host. Listed servers and scheduling requests are both read with this."""
+"""Works out what a server needs of its host, for listed servers and for scheduling requests alike."""
 
 from collections.abc import Mapping
 
@@ -65,7 +65,7 @@ def server_workload(
 
 
 def server_group(uuid: str, policy: str | None, rules: Mapping[str, object] | None = None) -> Group | None:
-    """None for a policy that Nova does not have today."""
+    """Translate a server group. Returns None for a policy that Nova does not have today."""
     match policy:
         case "anti-affinity":
             limit = count_of((rules or {}).get("max_server_per_host")) or 1
@@ -83,7 +83,7 @@ def inferred_pipeline(extra_specs: Mapping[str, str]) -> str | None:
 
 
 def image_rules(properties: Mapping[str, object]) -> tuple[NodeRule, ...]:
-    """An image for VMware or bare metal keeps off KVM hosts."""
+    """Return the rule that keeps an image for VMware or bare metal off KVM hosts."""
     kind = properties.get("img_hv_type", properties.get("hypervisor_type"))
     if not isinstance(kind, str) or kind.lower() not in ("vmware", "baremetal"):
         return ()
@@ -92,7 +92,7 @@ def image_rules(properties: Mapping[str, object]) -> tuple[NodeRule, ...]:
 
 
 def _capabilities(specs: Mapping[str, str]) -> Selector:
-    """Other capabilities are left to Nova's own filter."""
+    """Translate the capabilities that nodes have as labels. The others are left to Nova's own filter."""
     return {
         label: _spellings(*values)
         for key, label in _CAPABILITIES.items()

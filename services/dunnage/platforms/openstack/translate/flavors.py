@@ -54,7 +54,8 @@ class RequestGroup:
     forbidden: set[str] = field(default_factory=set)
 
 
-# By the suffix of their extra specs. One provider must satisfy a whole group, unless its suffix is empty.
+# Groups are keyed by the suffix of their extra specs. One provider must satisfy a whole group, unless its
+# suffix is empty.
 RequestGroups = dict[str, RequestGroup]
 
 
@@ -157,7 +158,7 @@ def may_fall_back(specs: Mapping[str, str], image: Properties) -> bool:
 
 
 def is_encrypted(specs: Mapping[str, str], image: Properties) -> bool:
-    """Whether the server's memory is."""
+    """Whether the server's memory is encrypted."""
     return _is_true(specs.get("hw:mem_encryption")) or _is_true(image.get("hw_mem_encryption"))
 
 
@@ -184,7 +185,7 @@ def page_size(written: str) -> str | None:
 
 
 def image_traits(image: Properties) -> set[str]:
-    """Glance and Nova's requests each have their own way to write them."""
+    """Return the traits that an image requires, as either Glance or Nova's request writes them."""
     listed = image.get("traits_required")
     return {*traits_of(image, "required"), *map(str, listed if isinstance(listed, list) else ())}
 

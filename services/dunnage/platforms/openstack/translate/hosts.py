@@ -1,4 +1,4 @@
-"""A compute host as a node."""
+"""Translates a compute host into a node."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -65,7 +65,7 @@ def aggregates_of(state: CloudState) -> Iterator[tuple[keys.Aggregate, tuple[str
 
 
 def hosts_of(state: CloudState, objects: Mapping[str, HypervisorObject | Unreadable]) -> dict[str, Host]:
-    """Bare metal is left out: one service there stands for many machines, and nothing can be moved."""
+    """Gather what is known of each host. Bare metal is left out, since its service has many machines."""
     trees: dict[str, list[Provider]] = {}
     for provider in sorted(state.providers.values(), key=lambda item: item.uuid != item.root_provider_uuid):
         trees.setdefault(provider.root_provider_uuid or provider.uuid, []).append(provider)
@@ -175,7 +175,7 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
 
 
 def _capacity(host: Host) -> tuple[dict[str, int], dict[str, int], dict[str, float]]:
-    """Capacity and the largest request by class, and ratios by resource.
+    """Return the capacity and the largest request by class, and the ratios by resource.
 
     Only a class that the host's own provider alone has keeps its ratio. For any other it is multiplied out.
     """

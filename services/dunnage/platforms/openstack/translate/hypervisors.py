@@ -1,4 +1,4 @@
-"""The `Hypervisor` objects of one or more Kubernetes clusters."""
+"""Follows and decodes the `Hypervisor` objects of one or more Kubernetes clusters."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ _VMWARE = "vmware vcenter server"
 
 
 class HypervisorCache:
-    """What the clusters last said. One that cannot be reached keeps its last word."""
+    """Holds each cluster's objects. Those of a cluster that cannot be reached stay as they were."""
 
     def __init__(self, clusters: Mapping[str, Objects]) -> None:
         self._clusters = clusters
@@ -42,7 +42,7 @@ class HypervisorCache:
 
 
 def fault_if_no_object(node: Node, has_object: bool) -> Node:
-    """A host without its object may be kept for some projects, so it takes nothing new, as in Cortex.
+    """Give a host a fault if it has no object, since it may be reserved for some projects.
 
     Cortex has objects only for KVM hosts, and schedules to vCenter's without one.
     """

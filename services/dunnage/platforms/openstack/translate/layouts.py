@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dunnage.platforms.openstack.base.payloads import Provider
 from dunnage.platforms.openstack.translate.flavors import RequestGroup, RequestGroups
 
-# The label.
+# This is the key of that label.
 LAYOUT = "provider_layout"
 # This one comes and goes with a compute service's status.
 _DISABLED = "COMPUTE_STATUS_DISABLED"
@@ -48,7 +48,7 @@ def can_serve(layout: Layout, groups: RequestGroups) -> bool:
 
 
 def _serve(parts: Iterable[Part], group: RequestGroup) -> bool:
-    """Only the traits of a provider that gives one of the group's resources count."""
+    """Whether providers can serve a group. Only the traits of one that gives a resource of it count."""
     giving = [
         part
         for part in parts

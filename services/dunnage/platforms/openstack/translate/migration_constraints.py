@@ -1,7 +1,7 @@
-"""Where a running server may not be moved, beyond the selectors and traits that it has anyway.
+"""Works out where a running server may not be moved, beyond its own selectors and traits.
 
-Dunnage cannot see which of its filters Nova has switched on, so it keeps to the fences that aggregates put
-up in any case. No rule here ever puts a server in the wrong where it is.
+Dunnage cannot see which of Nova's filters are switched on, so it always obeys the limits that aggregates set.
+Every rule here allows the host that the server is on.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,8 +25,10 @@ _AGGREGATES = "its flavor's aggregates"
 
 
 class MigrationConstraints(NamedTuple):
+    """What the cloud's aggregates and hosts say about where servers may go."""
+
     aggregates: tuple[keys.Aggregate, ...]
-    # For each label that lists projects: by project, the values of it that name the project.
+    # For each label that lists projects, this maps a project to the label's values that name it.
     admitting: Mapping[str, Mapping[str, tuple[str, ...]]]
     layouts: frozenset[Layout]
 
@@ -59,7 +61,7 @@ def move_rules(
     *,
     older: bool,
 ) -> Iterator[NodeRule]:
-    """`labels` are those of the server's host. With `older`, it may go to an older hypervisor."""
+    """Yield a server's rules, given its host's `labels`. With `older`, it may go to an older hypervisor."""
     stay = (Requirement(key=NAME_KEY, values=(workload.node or "",)),)
 
     def holds(terms: Terms) -> bool:

@@ -1,4 +1,4 @@
-"""Turns each picture of a cloud into the events that tell what has changed since the last."""
+"""Turns each state of a cloud into the events that report what has changed since the last."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -22,9 +22,9 @@ from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 
-# Followed by a host's name: the workload for what Placement has booked there and no server explains.
+# This, followed by a host's name, names the workload for allocations there that no server explains.
 LEFTOVER = "allocations/"
-# After a survey everything is said again, at this many a round, so that the inbox is never clogged.
+# After a resync everything is reported again, this many objects a round, so that the inbox is not clogged.
 _REPEATS = 1000
 
 
@@ -41,7 +41,7 @@ class Reporter:
         self._gone: set[str] = set()
         # By host and consumer, what was unexplained in the last round. None before the first.
         self._unexplained: set[tuple[str, str]] | None = None
-        # Whether a whole picture has yet removed what the fleet had from before.
+        # This is set once a complete state has removed what the fleet had from before.
         self._swept = False
         # Whether the last round saw something half done, of whose end Nova sends no notification.
         self.unsettled = False
@@ -53,7 +53,7 @@ class Reporter:
     def changes(
         self, state: CloudState, objects: Mapping[str, HypervisorObject | Unreadable]
     ) -> list[Schema]:
-        """The first round is a sync, and so is the first with a whole picture, which removes the rest."""
+        """Return one round's events. The first round is a sync, and so is the first with a complete state."""
         first, hosts = self._unexplained is None, hosts_of(state, objects)
         nodes, unexplained = self._nodes(state, hosts), self._unexplained
         workloads = self._servers(state, hosts, nodes)
@@ -69,7 +69,7 @@ class Reporter:
         nodes |= (bare_metal := bare_metal_nodes(state))
         workloads |= on_bare_metal(workloads, bare_metal) if bare_metal else {}
         gone = {key for key, server in state.servers.items() if server.gone}
-        # One that was never reported may have room held for it.
+        # A deleted server is removed even if it was never reported, since room may be held for it.
         removed = (self.workloads.keys() - workloads.keys()) | (set() if first else gone - self._gone)
         again = set(islice(self._repeats, _REPEATS))
         events: list[Schema] = [
@@ -105,7 +105,7 @@ class Reporter:
                 node = Node(
                     name=name, capacity=keys.resources_of({}), fault=f"it cannot be reported: {cause}"
                 )
-            # A new host is unknown, and not refused, until Placement has it.
+            # A new host is not reported until Placement has it.
             if (
                 old
                 or node.capacity
@@ -173,7 +173,10 @@ class Reporter:
     def _leftovers(
         self, state: CloudState, hosts: Mapping[str, Host], workloads: Mapping[str, Workload]
     ) -> dict[str, Workload]:
-        """An allocation counts once it is unexplained twice in a row, as its server may be just too new."""
+        """Return workloads for the allocations that no server explains.
+
+        An allocation counts once it is unexplained twice in a row, since its server may just be too new.
+        """
         owners = {uuid: server for server, known in state.migrations.items() for uuid in known}
         unexplained = set()
         for name, host in hosts.items():
@@ -200,7 +203,7 @@ class Reporter:
 
 
 def _why_rejected(report: Node | Workload) -> str | None:
-    """Why the ledger would reject it, and so go on with what it had."""
+    """Return why the ledger would reject a report, and so keep its older record, or None."""
     try:
         limits.check(report, written := encode(report), spare=1024)
         decode(written, type(report))

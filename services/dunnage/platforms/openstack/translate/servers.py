@@ -1,4 +1,4 @@
-"""A server as a workload."""
+"""Translates a server into a workload."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -68,7 +68,7 @@ def _age(migration: Migration) -> tuple[datetime, int]:
 
 
 def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
-    """For a server that has a host. With `older`, it may be moved to an older hypervisor."""
+    """Translate a server that has a host. With `older`, it may be moved to an older hypervisor."""
     server, labels = inputs.server, inputs.host_labels or {}
     assert server.id is not None
     if isinstance(server, Unreadable):
@@ -101,7 +101,7 @@ def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
         node=server.host,
         requests=_requests(workload.requests, inputs),
         labels=workload.labels | ({keys.DOMAIN: ""} if inputs.domain is None else {}),
-        # The rule for its layout of providers keeps to the others.
+        # The rule for its layout of providers enforces the forbidden traits of nested providers.
         forbidden_traits=tuple(sorted(set(workload.forbidden_traits).difference(keys.nested_traits(labels)))),
         created_at=server.created,
         migratable=pinned is None,
@@ -126,7 +126,7 @@ def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
 
 
 def why_pinned(server: Server, in_glance: Mapping[str, Any] | None = None) -> str | None:
-    """Why a server is not to be live-migrated, if so. That it is being so already is no reason."""
+    """Return why a server must not be live-migrated, if so. A live migration under way is no reason."""
     specs = server.flavor.extra_specs or {}
     if server.task not in (None, LIVE_MIGRATING):
         return f"Nova is busy with it ({server.task:.100})"
@@ -166,7 +166,7 @@ def fault_of(server: Server) -> str | None:
 
 
 def _requests(asked: Resources, inputs: ServerInputs) -> Resources:
-    """Placement knows of ports and devices too, but not here of a disk that a sharing provider holds."""
+    """Return a server's allocation, which includes ports and devices, plus any disk on a sharing provider."""
     if not (allocation := inputs.allocation):
         return asked
     disk = {"disk": asked["disk"]} if "disk" in asked and inputs.shares_disk else {}

@@ -1,7 +1,7 @@
-"""Reads a cloud into a picture: all of it in a survey, and then what has changed.
+"""Reads a cloud into a `CloudState`: all of it in `list_cloud`, and then what changed in `catch_up`.
 
-Absence from a listing proves nothing, since Nova silently leaves out a cell that does not answer. So a
-server is dropped only when Nova says that it is deleted, or answers 404 for it.
+Absence from a listing proves nothing, since Nova silently leaves out a cell that does not answer. So a server
+is dropped only when Nova says that it is deleted, or answers 404 for it.
 """
 
 from collections.abc import Iterable
@@ -27,12 +27,12 @@ from dunnage.platforms.openstack.client.lookups import look_up
 
 # A change is stamped by whichever machine makes it, and some time before it is committed.
 _OVERLAP = timedelta(seconds=60)
-# Listing hypervisors is slow, so between surveys it is done only for this long after a provider appears.
+# Listing hypervisors is slow, so between resyncs it is done only for this long after a provider appears.
 _DISCOVERY = timedelta(minutes=10)
 
 
 async def list_cloud(cloud: Cloud, earlier: CloudState | None = None) -> CloudState:
-    """It takes long on a large cloud, so `catch_up` comes next. `earlier` may be updated meanwhile."""
+    """Read the whole cloud. That takes long, so call `catch_up` next. `earlier` may change meanwhile."""
     services = await nova.services(cloud)
     state = CloudState(as_of=cloud.time)
     if earlier:
@@ -70,7 +70,7 @@ async def list_cloud(cloud: Cloud, earlier: CloudState | None = None) -> CloudSt
 
 
 async def catch_up(cloud: Cloud, state: CloudState, *, hosts: bool = True) -> None:
-    """If it fails part of the way, the picture is no worse, and the next call reads the rest."""
+    """Read what has changed. If this fails part of the way, the next call reads the rest."""
     if hosts:
         _take_services(state, await nova.services(cloud))
         state.aggregates = await nova.aggregates(cloud)
@@ -78,7 +78,7 @@ async def catch_up(cloud: Cloud, state: CloudState, *, hosts: bool = True) -> No
     servers = await nova.servers(cloud, since)
     await _take_servers(cloud, state, servers)
     _take_migrations(state, migrations := await nova.migrations(cloud, since))
-    # Last, since a server is given its allocation before its host.
+    # Providers are read last, since a server is given its allocation before its host.
     providers = await placement.providers(cloud, _unchanged_providers(state, servers, migrations))
     if providers.keys() - state.providers.keys():
         state.awaited_until = began + _DISCOVERY
@@ -92,7 +92,7 @@ async def catch_up(cloud: Cloud, state: CloudState, *, hosts: bool = True) -> No
 def _unchanged_providers(
     state: CloudState, servers: list[Server | Unreadable], migrations: list[Migration]
 ) -> dict[str, Provider]:
-    """The providers that these changes took no allocation from. A generation does not show that."""
+    """Return the providers from which these changes took no allocation. A generation does not show that."""
     # By consumer, the hypervisors where it stays.
     homes = {
         server.id: [] if server.gone else [home.id for home in state.hypervisors.get(server.host or "", ())]
@@ -107,7 +107,7 @@ def _unchanged_providers(
 
 
 def _awaits_hypervisors(state: CloudState) -> bool:
-    """A new host shows its service first, then its provider, and its hypervisor once it is in a cell."""
+    """Whether a new host may lack its hypervisor, which shows only after its service and its provider."""
     if state.awaited_until is None or state.as_of > state.awaited_until:
         return False
     return any(
@@ -164,7 +164,7 @@ async def _take_servers(
     *,
     listing: bool = False,
 ) -> None:
-    """A server enters the picture only with its group, so that it is never taken for a free one."""
+    """Enter servers in the state. Their groups are read first, so that none looks unconstrained."""
     servers = [server for server in listed if isinstance(server, Server) and server.host and not server.gone]
 
     async def find_group(server: Server) -> None:

@@ -1,8 +1,8 @@
-"""Follows a cloud.
+"""The watcher: polls a cloud, sooner when a notification comes, and reports what has changed.
 
-One loop reads what has changed and reports it, so reports are in order. A resync surveys the cloud beside
-that loop, and its picture replaces the old one only once it has caught up. A round that fails reports
-nothing, so the fleet keeps what it has and in time goes stale.
+One loop reads the changes and reports them, so reports are in order. A resync lists the whole cloud beside
+that loop, and its state replaces the old one only once it has caught up. A round that fails reports nothing,
+so the fleet keeps what it has and in time goes stale.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from dunnage_schemas.fleetfile import FleetFile
 # However many notifications come, a round is followed by a rest as long as itself, and at least this.
 _REST_SECONDS = 0.2
 _SETTLING_SECONDS = 1.0
-# How many rounds pass before a survey that failed or had a gap is made again.
+# A full listing that failed or had a gap is made again after this many rounds.
 _ROUNDS_TO_RETRY = 6
 
 
@@ -34,10 +34,11 @@ class CloudWatcher:
     def __init__(self, settings: OpenStackSettings, clusters: Mapping[str, Objects]) -> None:
         self._settings, self._clusters, self._cloud = settings, clusters, Cloud(settings)
         self._interval = settings.interval.total_seconds()
-        # It outlives a watch, so that trouble with NATS does not have the cloud surveyed again and again.
+        # The state outlives a watch, so that trouble with NATS does not have the cloud listed again and
+        # again.
         self._state: CloudState | None = None
         self._listing: asyncio.Task[CloudState] | None = None
-        # When the next survey and the next reading of the hosts are due, by the loop's clock.
+        # The next full listing and the next reading of the hosts are due at these times, by the loop's clock.
         self._list_at = self._hosts_at = 0.0
         self._changed = asyncio.Event()
         self._trouble: str | None = None
@@ -121,7 +122,7 @@ class CloudWatcher:
 
 
 async def read_cloud(settings: OpenStackSettings) -> tuple[FleetFile, str | None]:
-    """The cloud's nodes and workloads as they are now, and why some may be missing."""
+    """Return the cloud's nodes and workloads as they are now, and why some may be missing."""
     cloud, reporter = Cloud(settings), Reporter(settings)
     await catch_up(cloud, state := await list_cloud(cloud))
     reporter.changes(state, {})
