@@ -13,8 +13,8 @@ import typer
 from dunnage.cli.local import logins
 from dunnage.cli.local.servers import SYNC_ALWAYS
 
-# The user of the image.
-_WORKER = 10001
+# The workers run as this user in the image.
+_IMAGE_USER = 10001
 
 
 def prepare(
@@ -25,7 +25,7 @@ def prepare(
     redis_port: Annotated[int, typer.Option()],
 ) -> None:
     owner = owner_of.stat()
-    _give(host_data, owner.st_uid, owner.st_gid)
+    _set_owner(host_data, owner.st_uid, owner.st_gid)
     host_data.chmod(0o700)
     for server, variable, port, settings in (
         ("nats", "DUNNAGE_NATS_URL", nats_port, lambda login: SYNC_ALWAYS + logins.nats_settings(login)),
@@ -34,16 +34,16 @@ def prepare(
         login = logins.generated_login(shared, server)
         logins.write_private(shared / f"{server}.conf", settings(login))
         for folder, url, user, group in (
-            (shared, os.environ[variable], _WORKER, _WORKER),
+            (shared, os.environ[variable], _IMAGE_USER, _IMAGE_USER),
             (host_data, f"{server}://127.0.0.1:{port}", owner.st_uid, owner.st_gid),
         ):
             logins.write_private(path := folder / logins.file_name(url), logins.with_login(url, login))
-            _give(path, user, group)
+            _set_owner(path, user, group)
     # Redis runs as a user of its own, and its settings hold only a hash.
     (shared / "redis.conf").chmod(0o644)
 
 
-def _give(path: Path, user: int, group: int) -> None:
+def _set_owner(path: Path, user: int, group: int) -> None:
     if os.geteuid() == 0:
         os.chown(path, user, group)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from importlib.resources import files
+from io import TextIOWrapper
 from typing import Annotated
 
 from typer import Context, Exit, Option, Typer
@@ -42,7 +43,7 @@ def _print_version(wanted: bool) -> None:
         raise Exit
 
 
-def _before(
+def _before_command(
     context: Context,
     config: Config = None,
     fleet: FleetName = None,
@@ -62,7 +63,7 @@ def _before(
 def _app(arguments: Sequence[str]) -> Typer:
     """Imports only the command that is asked for, since the engine and the servers' clients load slowly."""
     app = Typer(
-        callback=_before,
+        callback=_before_command,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -84,14 +85,14 @@ def _app(arguments: Sequence[str]) -> Typer:
 
 
 def _docstrings(module: str) -> dict[str, str | None]:
-    """Of a module's functions, which is all that the list of commands needs, without importing it."""
+    """Reads the docstrings of a module's functions without importing it, for the list of commands."""
     tree = ast.parse(files("dunnage.cli.commands").joinpath(f"{module}.py").read_bytes())
     return {node.name: ast.get_docstring(node) for node in tree.body if isinstance(node, ast.FunctionDef)}
 
 
 @contextmanager
 def _hiding(package: str) -> Iterator[None]:
-    """Have a package seem not to be installed.
+    """Makes a package seem not to be installed.
 
     nats-py loads aiohttp wherever the extra for Kubernetes has brought it, for WebSockets that we do not use.
     """
@@ -104,6 +105,9 @@ def _hiding(package: str) -> Iterator[None]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name that the locale cannot show is escaped, as it is on standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _app(sys.argv[1:])(prog_name="dunnage")
     except (BadInput, BadFile, BadValue, Failure, Invalid, UnknownStep) as error:

@@ -1,4 +1,4 @@
-"""How a command ends badly."""
+"""Defines the errors that end a command, each with its exit status."""
 
 
 class BadInput(Exception):

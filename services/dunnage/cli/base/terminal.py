@@ -1,4 +1,4 @@
-"""Output for people and for programs. Results go to standard output, all else to standard error."""
+"""Prints for people and for programs. Results go to standard output, and all else to standard error."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from dunnage_schemas.codec import encode
 
 
 def plain(text: object) -> str:
-    """Users' text with its control characters spelled out, so that it cannot act on the terminal."""
+    """Spells out the control characters in users' text, so that it cannot act on the terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -28,7 +28,7 @@ def warn(text: str) -> None:
     print(f"warning: {plain(text)}", file=sys.stderr)
 
 
-def complain(text: object) -> None:
+def print_error(text: object) -> None:
     print(f"error: {plain(text)}", file=sys.stderr)
 
 
@@ -38,7 +38,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut or wrapped, less those that are empty throughout."""
+    """Prints aligned columns that are never cut or wrapped. An empty column is left out."""
     cells = [[plain(cell) if cell is not None else "" for cell in row] for row in rows]
     shown = [place for place in range(len(header)) if any(row[place] for row in cells)]
     lines = [[row[place] or "-" for place in shown] for row in ([name.upper() for name in header], *cells)]
@@ -64,7 +64,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextmanager
 def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and nothing elsewhere. The function that it gives takes the count done so far."""
+    """Shows a progress bar, only on a terminal. It yields a function that takes the count done so far."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(

@@ -54,7 +54,11 @@ def apply(
         await reach_ledger(fleet, timeout)
         revision = await _publish(fleet, given.reports(), timeout)
         decided = (
-            await _decided(fleet, [one.name for one in given.workloads], revision, timeout) if wait else {}
+            await _wait_until_decided(
+                fleet, [workload.name for workload in given.workloads], revision, timeout
+            )
+            if wait
+            else {}
         )
         return {"revision": revision, **counts, **decided}
 
@@ -70,7 +74,7 @@ def apply(
 
 
 async def _publish(fleet: Fleet, events: Sequence[Schema], timeout: float) -> int:
-    """One chunk is sent while the ledger judges the one before."""
+    """Publishes the events and returns the revision. A chunk is sent while the ledger judges the last."""
     sync = f"apply-{uuid4().hex}"
     chunks: list[list[Schema]] = [
         [SyncStart(id=sync, timeout=_SYNC_LIFE), *events[at : at + _CHUNK]]
@@ -94,7 +98,9 @@ async def _publish(fleet: Fleet, events: Sequence[Schema], timeout: float) -> in
     return verdict.revision
 
 
-async def _decided(fleet: Fleet, names: Sequence[str], revision: int, timeout: float) -> dict[str, int]:
+async def _wait_until_decided(
+    fleet: Fleet, names: Sequence[str], revision: int, timeout: float
+) -> dict[str, int]:
     def pending(state: State) -> int:
         return sum(name in wanted for *_, name in state.backlog.pending)
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Config, FleetName
-from dunnage.cli.base.terminal import complain, counted, say, warn
+from dunnage.cli.base.terminal import counted, print_error, say, warn
 from dunnage.cli.config.inputs import given_fleet
 from dunnage.cli.config.settings import Settings, read_settings
 from dunnage.files.errors import STANDARD_INPUT, BadFile
@@ -42,7 +42,7 @@ def check(
     settings_files = [*filter(None, [config]), *(path for path, kind in kinds.items() if kind is Settings)]
     if live and len(settings_files) > 1:
         raise BadInput("--live takes one settings file")
-    faults, blind = 0, False
+    faults, lacks_hypervisors = 0, False
     for path in (path for path, kind in kinds.items() if kind is FleetFile):
         read = given_fleet(path, None, None)
         nodes, workloads = counted(len(read.nodes), "node"), counted(len(read.workloads), "workload")
@@ -53,20 +53,20 @@ def check(
         say(f"ok: {path} has the settings of {', '.join(settings.served(fleet))}")
         for entry in settings.served(fleet).values():
             paths = [Path(name) for name in entry.cortex.pipelines] if entry.cortex else []
-            faults += _pipeline_faults(paths, entry.lacks_hypervisors)
-            blind |= entry.lacks_hypervisors
+            faults += _check_pipelines(paths, entry.lacks_hypervisors)
+            lacks_hypervisors |= entry.lacks_hypervisors
     # Manifests that are given beside settings are taken to be for their fleets.
-    faults += _pipeline_faults([path for path, kind in kinds.items() if kind is None], blind)
+    faults += _check_pipelines([path for path, kind in kinds.items() if kind is None], lacks_hypervisors)
     if faults:
         raise BadInput(f"{counted(faults, 'fault')} in the pipelines")
     if live:
-        _try(settings, fleet, url)
+        _check_live(settings, fleet, url)
 
 
 def _kind(path: Path) -> type[Settings] | type[FleetFile] | None:
-    """None stands for manifests, and for whatever cannot be told, which their reader then finds at fault."""
+    """Tells settings from fleet files by their keys. Any other file gives None, and is read as manifests."""
     try:
-        trees = [] if path == STANDARD_INPUT else [one.tree for one in parse_documents(path)]
+        trees = [] if path == STANDARD_INPUT else [document.tree for document in parse_documents(path)]
     except BadFile:
         return None
     keys = {key for tree in trees if isinstance(tree, dict) for key in tree}
@@ -76,23 +76,24 @@ def _kind(path: Path) -> type[Settings] | type[FleetFile] | None:
     return None
 
 
-def _pipeline_faults(paths: list[Path], blind: bool) -> int:
-    reading = read_files(paths).without_hypervisors() if blind else read_files(paths)
+def _check_pipelines(paths: list[Path], lacks_hypervisors: bool) -> int:
+    """Prints the result for each pipeline, and returns the number of faults."""
+    reading = read_files(paths).without_hypervisors() if lacks_hypervisors else read_files(paths)
     for warning in reading.warnings:
         warn(warning)
     for manifest in reading.manifests:
         say(f"ok: the pipeline {manifest.name} loads")
     for fault in reading.faults.values():
-        complain(fault)
+        print_error(fault)
     return len(reading.faults)
 
 
-def _try(settings: Settings, fleet: str | None, url: str | None) -> None:
+def _check_live(settings: Settings, fleet: str | None, url: str | None) -> None:
     # Imported here, so that checking files loads no client.
-    from dunnage.cli.support.live_checks import tried
+    from dunnage.cli.support.live_checks import run_live_checks
 
     failed = 0
-    for name, passed, line in tried(settings, fleet, url):
+    for name, passed, line in run_live_checks(settings, fleet, url):
         say(f"{'ok' if passed else 'failed'}: {name}: {line}")
         failed += not passed
     if failed:

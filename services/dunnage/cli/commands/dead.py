@@ -1,4 +1,4 @@
-"""`dead` and `resend`: the events that were rejected."""
+"""`dead` and `resend`: list the events that were rejected, and send them again."""
 
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +28,8 @@ def dead(output: Output = Format.table, config: Config = None, fleet: FleetName 
         print_json(list(map(letter_view, listed)))
     elif listed:
         rows = (
-            (one.number, f"{one.at:%Y-%m-%d %H:%M:%S}", one.event_type, one.letter.reason) for one in listed
+            (kept.number, f"{kept.at:%Y-%m-%d %H:%M:%S}", kept.event_type, kept.letter.reason)
+            for kept in listed
         )
         print_table(["number", "at (UTC)", "type", "reason"], rows)
     else:
@@ -38,9 +39,9 @@ def dead(output: Output = Format.table, config: Config = None, fleet: FleetName 
 def resend(
     numbers: Annotated[list[int] | None, Argument(help="As `dead` lists them.", metavar="NUMBER...")] = None,
     every: Annotated[bool, Option("--all", help="Send every dead letter.")] = False,
-    mended: Annotated[
+    corrected: Annotated[
         Path | None,
-        Option("--with", help="A mended event, to send in place of one letter's.", metavar="FILE"),
+        Option("--with", help="A corrected event, to send in place of one letter's.", metavar="FILE"),
     ] = None,
     config: Config = None,
     fleet: FleetName = None,
@@ -48,17 +49,19 @@ def resend(
     """Send dead letters to the inbox again. One that is rejected again comes back under a new number."""
     if bool(numbers) == every:
         raise BadInput("give the numbers that `dunnage dead` lists, or --all")
-    if mended and len(numbers or ()) != 1:
+    if corrected and len(numbers or ()) != 1:
         raise BadInput("--with stands for one letter, so give one number")
-    event = _read_event(mended) if mended else None
+    event = _read_event(corrected) if corrected else None
 
     async def work(fleet: Fleet) -> tuple[int, list[str]]:
-        kept = {one.number: one for one in await fleet.dead.listed()}
+        kept = {letter.number: letter for letter in await fleet.dead.listed()}
         if missing := [str(number) for number in numbers or () if number not in kept]:
             raise BadInput(f"there is no dead letter {', '.join(missing)}")
         await reach_ledger(fleet, LEDGER_SECONDS)
         chosen = [kept[number] for number in sorted(set(numbers or kept))]
-        faults = [f"{one.number}: {fault}" for one in chosen if (fault := await _send(fleet, one, event))]
+        faults = [
+            f"{letter.number}: {fault}" for letter in chosen if (fault := await _send(fleet, letter, event))
+        ]
         return len(chosen), faults
 
     count, faults = with_fleet(config, fleet, work)
@@ -70,7 +73,7 @@ def resend(
 
 
 def _read_event(path: Path) -> tuple[str, bytes]:
-    """Its type may be what was mended. It is checked here, since the letter that it stands for is dropped."""
+    """Reads and checks a corrected event now, since the letter that it replaces will be dropped."""
     body = read_text(path).encode()
     try:
         event_type = decode(body, InboundEvent).type
@@ -80,11 +83,11 @@ def _read_event(path: Path) -> tuple[str, bytes]:
     return event_type, body
 
 
-async def _send(fleet: Fleet, kept: StoredLetter, mended: tuple[str, bytes] | None) -> str | None:
-    """The letter goes only once its event is stored again. Returns why that was not applied, if so."""
-    if kept.letter.truncated and mended is None:
+async def _send(fleet: Fleet, kept: StoredLetter, corrected: tuple[str, bytes] | None) -> str | None:
+    """Sends a letter again, and drops it once its event is stored. Returns why it was not applied, if so."""
+    if kept.letter.truncated and corrected is None:
         return "only part of it was kept, so it was not sent"
-    event = mended or (kept.event_type, kept.body)
+    event = corrected or (kept.event_type, kept.body)
     sequences = await fleet.inbox.forward([event], asking=kept.letter.asking)
     await fleet.dead.drop(kept)
     return next(iter((await logged(fleet, sequences, LEDGER_SECONDS)).refused_events.values()), None)

@@ -51,7 +51,7 @@ def drain(
 
 
 async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
-    told: dict[str, str] = {
+    reported: dict[str, str] = {
         move.id: move.state for move in fleet.mirror.state.moves.values() if move.finished_at
     }
 
@@ -62,22 +62,22 @@ async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
         state = await fleet.mirror.until(advanced)
         revision, account = state.revision + 1, state.accounts.of(node)
         for move in state.moves.values():
-            if move.source == node and told.get(move.id) != move.state:
-                told[move.id] = move.state
+            if move.source == node and reported.get(move.id) != move.state:
+                reported[move.id] = move.state
                 say(f"{move.workload} to {move.to}: {move.state} ({len(account.residents)} left)")
         if account.empty:
             say(f"{node} is empty.")
             return
         if node not in state.nodes or state.nodes[node].drain is None:
             raise Failure(f"{node} is no longer being drained")
-        if stuck := _stuck(state, node):
+        if stuck := _why_stuck(state, node):
             raise Failure(
                 f"{counted(len(stuck), 'workload')} cannot leave {node}, which stays closed:", *stuck
             )
 
 
-def _stuck(state: State, node: str) -> list[str]:
-    """Why each workload that is left cannot move, once that holds for all of them."""
+def _why_stuck(state: State, node: str) -> list[str]:
+    """Returns why each workload that is left cannot move, once that holds for all of them."""
     account = state.accounts.of(node)
     if account.reservations or any(move.makes_room_for in account.residents for move in state.active_moves()):
         return []
@@ -109,7 +109,7 @@ def move(
     async def work(fleet: Fleet) -> None:
         state = await request(fleet, MoveRequest(workload=workload, to=to), f"cannot move {workload}")
         # Its history may have passed to a successor already.
-        if not (moves := in_order(one for one in state.moves.values() if one.workload == workload)):
+        if not (moves := in_order(move for move in state.moves.values() if move.workload == workload)):
             raise Failure(f"{workload} was removed")
         planned = moves[-1]
         say(f"Move {planned.id} takes {workload} from {planned.source} to {planned.to}.")

@@ -1,4 +1,4 @@
-"""`plan`: what every worker would do to a fleet, with no servers."""
+"""`plan`: shows what every worker would do to a fleet, with no servers."""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -41,9 +41,9 @@ def plan(
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     fleet = fleet_to_plan(file, nodes, workloads, policy, cluster, cloud)
     known = {None, *(node.name for node in fleet.nodes)}
-    if strays := [workload for workload in fleet.workloads if workload.node not in known]:
-        first = f"{strays[0].name} on {strays[0].node}"
-        warn(f"{counted(len(strays), 'workload')} on nodes that are not listed, such as {first}")
+    if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
+        first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
+        warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
     with progress("Placing", sum(workload.node is None for workload in fleet.workloads)) as done:
         outcome = plan_fleet(fleet, datetime.now(UTC), done)
     if output == Format.json:
@@ -59,24 +59,33 @@ def _print(outcome: Outcome) -> None:
             print_table(header, listed)
             say()
 
-    ratios = ((one.node, ratios_text(one.ratios)) for one in outcome.overcommit)
+    ratios = ((setting.node, ratios_text(setting.ratios)) for setting in outcome.overcommit)
     section("Overcommit", ["node", "ratios"], ratios)
-    section("Grants", ["workload", "reserved"], ((one.workload, one.reserved) for one in outcome.grants))
-    placements = ((one.workload, one.node, devices_text(one.devices)) for one in outcome.placements)
+    section(
+        "Grants", ["workload", "reserved"], ((grant.workload, grant.reserved) for grant in outcome.grants)
+    )
+    placements = (
+        (placed.workload, placed.node, devices_text(placed.devices)) for placed in outcome.placements
+    )
     section("Placements", ["workload", "node", "devices"], placements)
     section(
-        "Unschedulable", ["workload", "reason"], ((one.workload, one.reason) for one in outcome.unschedulable)
+        "Unschedulable",
+        ["workload", "reason"],
+        ((waiting.workload, waiting.reason) for waiting in outcome.unschedulable),
     )
-    moves = ((one.workload, one.source, one.to, one.reason) for one in outcome.moves)
+    moves = ((move.workload, move.source, move.to, move.reason) for move in outcome.moves)
     section("Moves", ["workload", "from", "to", "reason"], moves)
     section(
         "Pools",
         ["pool", "add", "remove"],
-        ((one.pool, one.add, " ".join(one.remove)) for one in outcome.scale),
+        ((resize.pool, resize.add, " ".join(resize.remove)) for resize in outcome.scale),
     )
-    section("Pack-left", ["node", "state"], ((one.node, one.state) for one in outcome.pack_left))
+    section("Pack-left", ["node", "state"], ((mark.node, mark.state) for mark in outcome.pack_left))
     section("Obstacles", ["note"], ([note] for note in outcome.notes))
-    added, removed = sum(one.add for one in outcome.scale), sum(len(one.remove) for one in outcome.scale)
+    added, removed = (
+        sum(resize.add for resize in outcome.scale),
+        sum(len(resize.remove) for resize in outcome.scale),
+    )
     say(
         f"{len(outcome.placements):,} placed, {len(outcome.unschedulable):,} unschedulable, "
         f"{counted(len(outcome.grants), 'grant')}, {counted(len(outcome.moves), 'move')}, "

@@ -93,7 +93,7 @@ def up(
                 f"Dunnage is up, with its data in {data}.",
                 dashboard="api" in workers,
             )
-            await _watch(servers)
+            await _fail_if_stopped(servers)
 
         _serve(wiring.application(settings, fleets, workers), settings, ready)
 
@@ -114,7 +114,7 @@ def demo(
 
         async def ready(address: str) -> None:
             _announce(settings, Path(data), address, "The demo is running.", dashboard="api" in workers)
-            async with task_group(_watch(servers)):
+            async with task_group(_fail_if_stopped(servers)):
                 assert application.main
                 await narrate(application.main.fleets[DEFAULT_FLEET])
 
@@ -153,7 +153,7 @@ def _serve(
 
 @contextmanager
 def _private_servers(settings: Settings, data: Path) -> Iterator[tuple[Settings, LocalServers]]:
-    """Servers at the settings' addresses, so that other commands find them by the same settings."""
+    """Runs servers at the settings' addresses, so that other commands find them by the same settings."""
     if (settings.nats, settings.redis) != (Settings().nats, Settings().redis):
         raise BadInput("private servers take no `nats` or `redis` settings; for your own use `dunnage run`")
     ports = _port(settings.nats_url, DEFAULT_NATS_URL), _port(settings.redis_url, DEFAULT_REDIS_URL)
@@ -177,7 +177,7 @@ def _database(settings: Settings) -> str:
 
 
 def _port(url: str | None, default: str) -> int | None:
-    """None asks for any free port."""
+    """Returns the port for a private server, or None if any free port will do."""
     if url and ("," in url.rpartition("@")[2] or "+" in url.partition("://")[0]):
         raise BadInput("private servers are single ones; for a cluster use `dunnage run`")
     host, port = host_and_port(url or default)
@@ -199,7 +199,7 @@ def _announce(settings: Settings, data: Path, address: str, headline: str, *, da
     say()
 
 
-async def _watch(servers: LocalServers) -> None:
+async def _fail_if_stopped(servers: LocalServers) -> None:
     while servers.nats.running and servers.redis.running:
         await asyncio.sleep(1)
     raise Failure(f"{(servers.redis if servers.nats.running else servers.nats).name} has stopped by itself")

@@ -1,4 +1,4 @@
-"""`simulate`: a trace through the planners on a virtual clock, with no servers."""
+"""`simulate`: runs a trace through the planners on a virtual clock, with no servers."""
 
 from functools import partial
 from pathlib import Path
@@ -72,8 +72,8 @@ def simulate(
     _check_length(trace, timing)
     scenario = scenario_of(fleet, stays, timing)
     results = [
-        with_progress(name, timing, partial(run_policy, scenario, name, one))
-        for name, one in policies.items()
+        with_progress(name, timing, partial(run_policy, scenario, name, candidate))
+        for name, candidate in policies.items()
     ]
     comparison = Comparison(plain(trace.name), len(scenario.stays), timing, results)
     if output == Format.json:
@@ -91,14 +91,16 @@ def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
     stays = read_trace(trace, warn=warn)
     if not stays:
         raise BadFile(trace, "", "there are no workloads in it")
-    if shared := {one.name for one in fleet.workloads} & {stay.workload.name for stay in stays}:
+    if shared := {workload.name for workload in fleet.workloads} & {stay.workload.name for stay in stays}:
         raise BadFile(trace, "", f"the fleet file also has a workload named {min(shared)!r}")
     known = {None, *(node.name for node in fleet.nodes)}
-    strays = [one for one in fleet.workloads if one.node not in known]
-    strays += [one for one, start, _ in stays if one.node not in known or (one.node and start)]
-    if strays:
+    misplaced = [workload for workload in fleet.workloads if workload.node not in known]
+    misplaced += [
+        workload for workload, start, _ in stays if workload.node not in known or (workload.node and start)
+    ]
+    if misplaced:
         warn(
-            f"ignoring the node of {counted(len(strays), 'workload')}, such as {strays[0].name}: "
+            f"ignoring the node of {counted(len(misplaced), 'workload')}, such as {misplaced[0].name}: "
             "it counts only at the start, and only if the fleet lists it"
         )
     return stays
@@ -113,7 +115,7 @@ def _check_length(trace: Path, timing: Timing) -> None:
 
 
 def _check_report_path(html: Path, inputs: list[Path | None]) -> None:
-    """Before the run, which may be long."""
+    """Refuses a bad path before the run, which may be long."""
     if html.is_dir() or not html.parent.is_dir():
         raise BadInput(f"--html {html}: give the name of a file in a folder that exists")
     if html.exists() and any(path and path.exists() and html.samefile(path) for path in inputs):

@@ -1,4 +1,4 @@
-"""`status`: is a fleet healthy, and what is it doing?"""
+"""`status`: says whether a fleet is healthy, and what it is doing."""
 
 from typer import Exit
 
@@ -23,12 +23,12 @@ def status(output: Output = Format.table, config: Config = None, fleet: FleetNam
         health = with_fleet(config, fleet, read)
     except Failure as error:
         health = out_of_reach(read_settings(config).choose(fleet), str(error))
-    (print_json if output == Format.json else _tell)(health)
+    (print_json if output == Format.json else _print_health)(health)
     if not health.healthy:
         raise Exit(1)
 
 
-def _tell(health: Health) -> None:
+def _print_health(health: Health) -> None:
     say(f"The fleet {health.fleet} is {'healthy' if health.healthy else 'not healthy'}.")
     for problem in health.problems:
         say(f"  problem: {problem}")
@@ -36,14 +36,14 @@ def _tell(health: Health) -> None:
         say(f"  warning: {warning}")
     if not (health.activity and health.inbox):
         return
-    doing, inbox = health.activity, health.inbox
+    activity, inbox = health.activity, health.inbox
     oldest = f", the oldest for {inbox.oldest_seconds:g} s" if inbox.waiting else ""
     redis = "not read" if health.redis_behind is None else f"{health.redis_behind:,} behind"
     lines = {
-        "Fleet": f"{counted(doing.nodes, 'node')}, {counted(doing.workloads, 'workload')}",
-        "Waiting": f"{doing.pending:,} pending, {doing.unschedulable:,} unschedulable",
-        "Moves": f"{doing.moving:,} under way",
-        "Notes": f"{doing.proposed:,} proposed in observe mode, {counted(doing.obstacles, 'obstacle')}",
+        "Fleet": f"{counted(activity.nodes, 'node')}, {counted(activity.workloads, 'workload')}",
+        "Waiting": f"{activity.pending:,} pending, {activity.unschedulable:,} unschedulable",
+        "Moves": f"{activity.moving:,} under way",
+        "Notes": f"{activity.proposed:,} proposed in observe mode, {counted(activity.obstacles, 'obstacle')}",
         "Log": f"revision {health.revision}, Redis {redis}",
         "Inbox": f"{inbox.waiting:,} waiting{oldest}, {counted(health.dead_letters or 0, 'dead letter')}",
     }
@@ -51,8 +51,15 @@ def _tell(health: Health) -> None:
     for title, text in lines.items():
         say(f"{title:<9}{text}")
     rows: list[tuple[object, ...]] = [
-        (one.worker, one.mode, one.role, "yes" if one.ready else "no", one.behind, one.process)
-        for one in health.workers
+        (
+            worker.worker,
+            worker.mode,
+            worker.role,
+            "yes" if worker.ready else "no",
+            worker.behind,
+            worker.process,
+        )
+        for worker in health.workers
     ]
     rows += [(worker, None, "missing", "no", None, None) for worker in health.missing]
     say()

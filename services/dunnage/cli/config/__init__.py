@@ -1,1 +1,4 @@
-"""Reads the settings, and puts together the workers, platforms and connections that they describe."""
+"""Reads the settings, and puts together the workers, platforms and connections that they describe.
+
+Within `dunnage.cli` it may import `output`, `local` and `base`.
+"""

@@ -1,4 +1,4 @@
-"""A command's connection to a running fleet."""
+"""Connects a command to a running fleet."""
 
 import asyncio
 import logging
@@ -26,6 +26,7 @@ LEDGER_SECONDS = 20.0
 
 
 def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Awaitable[T]]) -> T:
+    """Connects to the fleet, runs `work` and returns its result. An outage becomes a `Failure`."""
     configure_logging(logging.WARNING)
     settings = read_settings(config)
     name, endpoints = settings.choose(name), settings.endpoints()
@@ -47,12 +48,13 @@ def with_fleet(config: Path | None, name: str | None, work: Callable[[Fleet], Aw
 
 
 def current_state(config: Path | None, name: str | None) -> State:
-    """The snapshot, with whatever the log holds beyond it."""
+    """Returns the snapshot's state, with whatever the log holds beyond it."""
     return with_fleet(config, name, lambda fleet: fleet.mirror.catch_up())
 
 
 @asynccontextmanager
 async def within(seconds: float, otherwise: str) -> AsyncIterator[None]:
+    """Fails with the message `otherwise` if the block takes longer than `seconds`."""
     try:
         async with asyncio.timeout(seconds) as limit:
             yield
@@ -63,19 +65,20 @@ async def within(seconds: float, otherwise: str) -> AsyncIterator[None]:
 
 
 async def reach_ledger(fleet: Fleet, seconds: float) -> None:
-    """Called before publishing, so that nothing lies in the inbox to take effect by surprise."""
+    """Checks that a ledger answers before anything is sent, so that no event takes effect by surprise."""
     silence = f"no ledger answers for the fleet {fleet.name!r}, so nothing was sent"
     async with within(seconds, f"{silence}; start `dunnage up` or `dunnage run`"):
         await fleet.ledger.judged()
 
 
 async def logged(fleet: Fleet, sequences: Sequence[int], seconds: float) -> Verdict:
+    """Waits until the ledger has judged the inbox's events at `sequences`, and returns its verdict."""
     async with within(seconds, "the ledger stopped answering; what was sent takes effect when it is back"):
         return await fleet.ledger.judged(sequences)
 
 
 async def request(fleet: Fleet, event: Schema, refused: str) -> State:
-    """Publish an event, and give the state once it is logged. A refusal is told after `refused`."""
+    """Publishes an event, and returns the state once it is logged. `refused` starts a refusal's message."""
     await reach_ledger(fleet, LEDGER_SECONDS)
     verdict = await logged(fleet, await fleet.inbox.publish([event]), LEDGER_SECONDS)
     for reason in verdict.refused_events.values():

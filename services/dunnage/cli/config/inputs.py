@@ -1,4 +1,4 @@
-"""The fleet that `plan` and `apply` are given."""
+"""Reads the fleet that a command is given, and checks it against the limits."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +36,7 @@ def fleet_to_plan(
     cluster: Access | None,
     cloud: str | None,
 ) -> FleetFile:
-    """The file may hold Kubernetes objects too. What it says in our terms is added to a cluster's own."""
+    """Reads files, a cluster or a cloud. A fleet file's own objects are added to those of the platform."""
     if not (file or nodes or workloads or cluster or cloud):
         raise BadInput(
             "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, --cloud, "

@@ -1,6 +1,6 @@
-"""The Kubernetes platform, put together for the workers and for the commands that need no servers.
+"""Puts the Kubernetes platform together, for the workers and for the commands that need no servers.
 
-The packages of its extra are imported only on the way to a cluster.
+The packages of its extra are imported only when a cluster is used.
 """
 
 import asyncio
@@ -74,7 +74,7 @@ def mismatch(expected: str, found: str) -> str:
 
 
 def tied_cluster(config: Path, fleet: str) -> str | None:
-    """The identity of a fleet's cluster, for a command that also has to work once the servers are gone."""
+    """Returns the identity of a fleet's cluster, or None with a warning if the servers are gone."""
     from dunnage.cli.config.client import current_state
 
     try:
@@ -108,7 +108,7 @@ def visit(access: Access, work: Callable[["Api"], Awaitable[T]], cluster: str | 
 
 
 def read_cluster(access: Access) -> Objects:
-    """Only nodes and pods have to be readable."""
+    """Lists a cluster's objects. Kinds other than nodes and pods are skipped if access is forbidden."""
 
     async def read(api: "Api") -> Objects:
         from dunnage.platforms.kubernetes.client.api import ApiError

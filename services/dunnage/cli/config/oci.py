@@ -1,4 +1,4 @@
-"""OCI instance pools, put together for the workers from the settings and Cluster Autoscaler's flags."""
+"""Puts OCI's instance pools together for the workers, from the settings and Cluster Autoscaler's flags."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ def with_flags(
     discoveries: Sequence[str] | None,
     cloud_config: Path | None,
 ) -> dict[str, FleetEntry]:
-    """The fleets, with their `oci` settings complete. The flags also choose OCI for a lone fleet."""
+    """Returns the fleets with their `oci` settings completed. The flags also choose OCI for a lone fleet."""
     chosen = [name for name, entry in fleets.items() if "oci" in entry.pool_providers]
     if nodes or discoveries or cloud_config:
         chosen = chosen or [name for name, entry in fleets.items() if not entry.pool_providers]

@@ -1,6 +1,6 @@
-"""The OpenStack platform, put together for the workers and for the commands that need no servers.
+"""Puts the OpenStack platform together, for the workers and for the commands that need no servers.
 
-Its SDK is imported only on the way to a cloud.
+Its SDK is imported only when a cloud is used.
 """
 
 import asyncio
@@ -52,11 +52,13 @@ def platform(settings: CloudEntry) -> "Platform":
     from dunnage.platforms.openstack.adapter import cloud_platform
 
     clusters = _clusters(settings)
-    return replace(cloud_platform(settings, clusters), closers=tuple(one.close for one in clusters.values()))
+    return replace(
+        cloud_platform(settings, clusters), closers=tuple(cluster.close for cluster in clusters.values())
+    )
 
 
 async def verify(settings: CloudEntry) -> list[tuple[bool, str]]:
-    """Whether each check of the credentials and endpoints passed, with a line about it."""
+    """Returns whether each check of the credentials and endpoints passed, with a line about it."""
     _require_sdk()
     from dunnage.platforms.openstack.verify import verify
 
@@ -69,7 +71,7 @@ async def verify(settings: CloudEntry) -> list[tuple[bool, str]]:
 
 
 def with_cloud(fleet: FleetFile, cloud: str) -> FleetFile:
-    """A cloud's hosts and servers, with the fleet's own added. Of two with one name, the fleet's stands."""
+    """Adds a cloud's hosts and servers to the fleet. Of two objects with one name, the fleet's is kept."""
     _require_sdk()
     from dunnage.platforms.openstack.base.errors import BadCredentials, CloudError
     from dunnage.platforms.openstack.watch.watcher import read_cloud
@@ -80,6 +82,6 @@ def with_cloud(fleet: FleetFile, cloud: str) -> FleetFile:
         raise (BadInput if isinstance(error, BadCredentials) else Failure)(str(error)) from None
     if gap:
         warn(f"{gap}, so the plan lacks their servers")
-    nodes = {one.name: one for one in (*read.nodes, *fleet.nodes)}
-    workloads = {one.name: one for one in (*read.workloads, *fleet.workloads)}
+    nodes = {node.name: node for node in (*read.nodes, *fleet.nodes)}
+    workloads = {workload.name: workload for workload in (*read.workloads, *fleet.workloads)}
     return structs.replace(fleet, nodes=tuple(nodes.values()), workloads=tuple(workloads.values()))

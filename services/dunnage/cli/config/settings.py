@@ -1,4 +1,4 @@
-"""The settings file, and the environment variables that override it."""
+"""Reads the settings file, and the environment variables that override it."""
 
 import os
 import re
@@ -52,7 +52,8 @@ _ADDRESSES = (
 )
 
 
-# The places where a slip may leave a secret. The top of the file is one, since the addresses are there.
+# A fault at these paths does not quote the value, which may be a secret. They include the top of the file,
+# since the addresses are there.
 _HOLDS_SECRETS = re.compile(
     r"^(api|nats|redis|$)|token|password|secret|notifications|prometheus$", re.IGNORECASE
 )
@@ -108,7 +109,7 @@ class Settings(SecretSettings, frozen=True, kw_only=True):
     fleets: dict[str, FleetEntry] = {}
 
     def endpoints(self) -> Endpoints:
-        """The servers, once the files that lead to them have been tried."""
+        """Returns the servers' endpoints, after checking the files of credentials that they name."""
         nats, redis = self.nats_url or DEFAULT_NATS_URL, self.redis_url or DEFAULT_REDIS_URL
         if not (self.nats.user or self.nats.token_file or self.nats.credentials_file):
             nats = with_saved_login(nats)
@@ -120,13 +121,13 @@ class Settings(SecretSettings, frozen=True, kw_only=True):
             raise BadInput(str(error)) from None
 
     def served(self, only: str | None) -> dict[str, FleetEntry]:
-        """The fleets that a process works for."""
+        """Returns the fleets that a process works for."""
         if only is None:
             return self.fleets or {DEFAULT_FLEET: FleetEntry()}
         return {self.choose(only): self.fleets.get(only, FleetEntry())}
 
     def choose(self, fleet: str | None) -> str:
-        """The fleet that a command is about."""
+        """Returns the fleet that a command is about."""
         if fleet is None:
             if len(self.fleets) > 1:
                 raise BadInput(f"there are several fleets; choose one with --fleet: {', '.join(self.fleets)}")
@@ -183,7 +184,7 @@ def host_and_port(address: str) -> tuple[str, int | None]:
 
 def _is_address(value: str, schemes: tuple[str, ...]) -> bool:
     if "nats" in schemes and len(servers := split_servers(value)) > 1:
-        return all(_is_address(one, schemes) for one in servers)
+        return all(_is_address(server, schemes) for server in servers)
     scheme = value.rpartition("://")[0]
     try:
         parts = urlsplit(value if scheme else f"//{value}")

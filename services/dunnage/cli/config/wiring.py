@@ -1,4 +1,4 @@
-"""The one place where workers, platforms and settings are put together."""
+"""Puts the workers, platforms and settings together as one process."""
 
 import socket
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,7 +49,10 @@ WORKERS = (*_WITHOUT_SETTINGS, "api")
 
 
 def all_workers(settings: Settings) -> Sequence[str]:
-    """Settings that open `http` only for probes and metrics get no api, rather than a refusal."""
+    """Returns the workers that `all` stands for.
+
+    If the settings open `http` beyond loopback only for probes and metrics, the api is left out.
+    """
     asked = settings.api != ApiSettings() or any(entry.cortex for entry in settings.fleets.values())
     if asked or settings.http is None or _is_loopback(settings.http):
         return WORKERS
@@ -133,7 +136,7 @@ def _metric_feeds(settings: PrometheusSettings | None) -> tuple[Watcher, ...]:
 
 
 def listen(settings: Settings) -> socket.socket:
-    """The HTTP socket. If the default address is taken, as by another replica, any port serves."""
+    """Opens the HTTP socket. If the default port is taken, as by another replica, any free port is used."""
     try:
         return _listener(settings.http or DEFAULT_HTTP)
     except Failure:

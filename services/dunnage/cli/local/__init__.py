@@ -1,1 +1,4 @@
-"""The private NATS and Redis servers that `up`, `demo` and the tests start."""
+"""Runs the private NATS and Redis servers of `up`, `demo` and the tests.
+
+Within `dunnage.cli` it may import `base`.
+"""

@@ -24,7 +24,7 @@ _PLAIN = r"[A-Za-z0-9._~!*+=,;&()-]+"
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replace a file at one stroke, with one that only its owner can read."""
+    """Replaces a file atomically with one that only its owner can read."""
     with NamedTemporaryFile("w", dir=path.parent, prefix=f"{path.name}.", delete=False) as file:
         file.write(text)
         file.flush()
@@ -33,7 +33,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def generated_login(data: Path, server: str) -> str:
-    """It is made once, so that other programs keep their access across restarts."""
+    """Returns a server's login, which is made only once, so that programs keep access across restarts."""
     path = data / f"{server}-password"
     if not (path.exists() and re.fullmatch("[0-9a-f]{32,}", path.read_text(errors="replace"))):
         write_private(path, secrets.token_hex(24))
@@ -41,7 +41,7 @@ def generated_login(data: Path, server: str) -> str:
 
 
 def given_login(server: str, url: str | None) -> str | None:
-    """The login in the address of a private server. Raises `BadInput` if the server cannot demand it."""
+    """Returns the login in a private server's address. Raises `BadInput` if the server cannot use it."""
     parts = urlsplit(url or f"{server}://")
     if parts.scheme != server or parts.query:
         raise BadInput(
@@ -67,7 +67,7 @@ def nats_settings(login: str) -> str:
 
 
 def redis_settings(login: str) -> str:
-    """They hold only a hash. The default user keeps its rights, since Redis reads its data back as that."""
+    """Returns settings with a hash of the password. The default user keeps its rights, to load the data."""
     user, _, password = login.partition(":")
     digest = sha256(unquote_to_bytes(password)).hexdigest()
     closed = "" if user in ("", "default") else "user default off ~* &* +@all\n"
@@ -80,7 +80,7 @@ def with_login(url: str, login: str) -> str:
 
 def file_name(url: str) -> str:
     parts = urlsplit(url)
-    return f"{parts.scheme}-{_place(parts)[1]}.url"
+    return f"{parts.scheme}-{_host_and_port(parts)[1]}.url"
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def published(data: Path, url: str) -> Iterator[None]:
 
 
 def with_saved_login(url: str) -> str:
-    """An address that has no login gets that of the private server at exactly that place, if there is one."""
+    """Gives an address without a login that of the private server at the same host and port, if any."""
     parts = urlsplit(url)
     if parts.scheme not in DEFAULT_PORTS or re.search("[@,]", parts.netloc) or parts.query:
         return url
@@ -113,20 +113,23 @@ def with_saved_login(url: str) -> str:
         with suppress(OSError, ValueError):
             path = folder / file_name(url)
             saved = urlsplit(path.read_text().strip())
-            if saved.scheme == parts.scheme and _place(saved) == _place(parts) and "@" in saved.netloc:
+            if (
+                saved.scheme == parts.scheme
+                and _host_and_port(saved) == _host_and_port(parts)
+                and "@" in saved.netloc
+            ):
                 found.append((path.stat().st_mtime, saved.netloc.rpartition("@")[0]))
     # A server that was killed has left an older file.
     return with_login(url, max(found)[1]) if found else url
 
 
-def _place(parts: SplitResult) -> tuple[str | None, int]:
-    return "127.0.0.1" if parts.hostname == "localhost" else parts.hostname, parts.port or DEFAULT_PORTS[
-        parts.scheme
-    ]
+def _host_and_port(parts: SplitResult) -> tuple[str | None, int]:
+    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
+    return host, parts.port or DEFAULT_PORTS[parts.scheme]
 
 
 def _state_folders() -> list[Path]:
-    """The user's own, or none for a user without a home."""
+    """Returns the user's state folder, or none for a user without a home."""
     try:
         return [Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "dunnage")]
     except RuntimeError:

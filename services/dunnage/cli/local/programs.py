@@ -1,4 +1,4 @@
-"""Finding the server programs on this machine."""
+"""Finds the server programs on this machine."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ SYSTEM_FOLDERS = ("/usr/sbin", "/opt/homebrew/bin", "/usr/local/bin", "/home/lin
 
 
 def find_program(*names: str) -> Path | None:
-    """The first of `names` that is on PATH, in a system folder, or where `make setup` unpacks it."""
+    """Returns the first of `names` that is on PATH, in a system folder, or where `make setup` unpacks it."""
     unpacked = Path(sys.prefix).parent / ".servers" / "bin"
     folders = os.pathsep.join([*os.get_exec_path(), *SYSTEM_FOLDERS, str(unpacked)])
     for name in names:

@@ -1,4 +1,4 @@
-"""Private NATS and Redis servers on loopback, for `dunnage up`, `dunnage demo` and the tests.
+"""Runs private NATS and Redis servers on loopback, for `dunnage up`, `dunnage demo` and the tests.
 
 Every call blocks until it is done. A server may be used from any thread, by one at a time.
 Each runs in a session of its own, so that Ctrl-C reaches only our workers and they can finish against
@@ -39,7 +39,7 @@ SYNC_ALWAYS = "jetstream { sync_interval: always }\n"
 
 # The shell becomes the server, and leaves behind a guard that kills their process group when our end of
 # its input closes. Linux's parent-death signal would instead fire when the starting *thread* ends.
-TETHER = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
+_GUARD_SCRIPT = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
 
 
 class ServerError(Exception):
@@ -55,7 +55,7 @@ class _PortBusyError(ServerError):
 
 
 def free_port() -> int:
-    """A port for a server that sets SO_REUSEADDR, as all usual ones do.
+    """Returns a port for a server that sets SO_REUSEADDR, as all usual ones do.
 
     It is left in TIME_WAIT, so for a minute Linux gives it to nobody who asks for any free port.
     """
@@ -143,7 +143,7 @@ class Server:
             with self._log.open("ab") as log:
                 log_start = log.tell()
                 self._process = subprocess.Popen(
-                    ["/bin/sh", "-c", TETHER, self.name, *self._command],
+                    ["/bin/sh", "-c", _GUARD_SCRIPT, self.name, *self._command],
                     cwd=self._folder,
                     env={**os.environ, "LC_ALL": "C"},  # we read its messages
                     stdin=subprocess.PIPE,
@@ -205,7 +205,7 @@ def local_servers(
     redis = _require("redis-server", "valkey-server")
     data = data.absolute()
     with _locked(data), ExitStack() as stack:
-        with _keeping_data_in(data):
+        with _explaining_disk_errors(data):
             chosen = {name: login or generated_login(data, name) for name, login in (logins or {}).items()}
             servers = LocalServers(
                 nats=_start(
@@ -269,7 +269,7 @@ def _start(stack: ExitStack, build: Callable[[int], Server], port: int | None) -
 def _locked(data: Path) -> Iterator[None]:
     """Hold the data folder. The kernel releases the lock when this process ends."""
     with ExitStack() as stack:
-        with _keeping_data_in(data):
+        with _explaining_disk_errors(data):
             data.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = stack.enter_context((data / "lock").open("a"))
             try:
@@ -283,7 +283,7 @@ def _locked(data: Path) -> Iterator[None]:
 
 
 def _make_private(data: Path) -> None:
-    """A folder that also holds other things, such as /tmp, stays as it is, and only our part is closed."""
+    """Takes away other users' access. In a shared folder, such as /tmp, only our own files are changed."""
     entries = list(data.iterdir())
     own = [entry for entry in entries if _OWN.fullmatch(entry.name)]
     if data.stat().st_mode & 0o002 and any(entry.lstat().st_uid != os.geteuid() for entry in own):
@@ -293,7 +293,7 @@ def _make_private(data: Path) -> None:
 
 
 @contextmanager
-def _keeping_data_in(data: Path) -> Iterator[None]:
+def _explaining_disk_errors(data: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,1 +1,4 @@
-"""How results are shown to people."""
+"""Shows results to people, as tables and lines of text.
+
+Within `dunnage.cli` it may import `local` and `base`.
+"""

@@ -1,4 +1,4 @@
-"""What `simulate` and `replay --policy` share: their options, and how they show runs of several policies."""
+"""Reads the options that `simulate` and `replay --policy` share, and shows their runs side by side."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -53,7 +53,7 @@ def with_progress(name: str, timing: Timing, run: Callable[[Watch], Result]) -> 
 
 
 def named_policies(given: list[str]) -> dict[str, Policy]:
-    """A built-in pipeline's name stands for a policy that has that pipeline and nothing else."""
+    """Reads each policy by its name. A built-in pipeline's name stands for a policy with only that."""
     policies: dict[str, Policy] = {}
     for word in given:
         path = Path(word)

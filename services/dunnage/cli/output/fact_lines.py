@@ -1,9 +1,9 @@
-"""Each fact as a line for people."""
+"""Writes each fact as a line for people."""
 
 from msgspec.structs import asdict
 
 from dunnage.cli.base.terminal import counted
-from dunnage.cli.output.narration import line_of
+from dunnage.cli.output.narration import describe_fact
 from dunnage.files.storage.formats import read_fact
 from dunnage.runtime.admin.log_range import Logged, format_time
 from dunnage_schemas import facts
@@ -24,7 +24,8 @@ def _text(fact: Fact) -> str:
         case facts.MetricRecorded():
             metrics = filter(None, changes.metrics.values())
             return "; ".join(
-                f"{one.name} of {one.workload or one.node or one.project} is {one.value:g}" for one in metrics
+                f"{metric.name} of {metric.workload or metric.node or metric.project} is {metric.value:g}"
+                for metric in metrics
             )
         case facts.NodeMarked():
             marks = (
@@ -40,8 +41,8 @@ def _text(fact: Fact) -> str:
             return ", ".join((*changes.notes, *changes.policy))
         case facts.RequestRefused():
             return f"{fact.request} for {fact.name}: {fact.reason}"
-    if told := line_of(fact):
-        return told[1]
+    if narrated := describe_fact(fact):
+        return narrated[1]
     fields = asdict(fact)
     words = (
         ("", "workload"),

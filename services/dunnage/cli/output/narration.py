@@ -1,4 +1,4 @@
-"""Tells a fleet's log as it is written, for the demo."""
+"""Prints a fleet's log in plain words as it is written, for the demo."""
 
 import asyncio
 from collections import Counter
@@ -23,24 +23,24 @@ async def narrate(fleet: Fleet) -> None:
         while True:
             for message in await reader.take():
                 event = decode(message.data, facts.Event[Raw])
-                if line := line_of(decode(event.data, facts.FACTS[event.type])):
-                    _tell(event.time, *line)
+                if line := describe_fact(decode(event.data, facts.FACTS[event.type])):
+                    _print_line(event.time, *line)
 
 
 async def _summarise(fleet: Fleet) -> None:
     while True:
         await asyncio.sleep(_SUMMARY_SECONDS)
-        _tell(now(), "-- fleet", _summary(fleet.mirror.state))
+        _print_line(now(), "-- fleet", _summary(fleet.mirror.state))
 
 
-def _tell(at: datetime, label: str, text: str) -> None:
+def _print_line(at: datetime, label: str, text: str) -> None:
     say(f"{at.astimezone():%H:%M:%S}  {label:<13} {text}")
 
 
 def _summary(state: State) -> str:
     cpu, waiting = state.columns.resource("cpu"), len(state.backlog.names())
     packed = Counter(mark.pack_left for node in state.nodes.values() for mark in node.marks.values())
-    states = ", ".join(f"{packed[one]} {one}" for one in ("Use", "Avoid", "Deny"))
+    states = ", ".join(f"{packed[mark]} {mark}" for mark in ("Use", "Avoid", "Deny"))
     return (
         f"{counted(len(state.nodes), 'node')} ({states}), "
         f"{counted(len(state.workloads) - waiting, 'workload')} on them and {waiting} waiting, "
@@ -48,7 +48,8 @@ def _summary(state: State) -> str:
     )
 
 
-def line_of(fact: facts.Fact) -> tuple[str, str] | None:
+def describe_fact(fact: facts.Fact) -> tuple[str, str] | None:
+    """Returns a label and a sentence for a fact, or None if the demo does not show it."""
     match fact:
         case facts.WorkloadPlaced():
             return "placed", f"{fact.workload} on {fact.node} {devices_text(fact.devices)}".rstrip()

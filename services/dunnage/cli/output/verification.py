@@ -1,4 +1,4 @@
-"""`replay --verify`, and how its findings are told."""
+"""Runs `replay --verify`, and prints the differences that it finds."""
 
 from dunnage.cli.base.errors import Failure
 from dunnage.cli.base.terminal import counted, print_json, say
@@ -21,12 +21,21 @@ def print_verification(found: verification.Verification, *, as_json: bool) -> No
         print_json(found)
     if found.differences:
         lines = [
-            ": ".join(filter(None, (one.where, one.table and f"{one.table} {one.key}", one.cause)))
-            for one in found.differences[:_DIFFERENCES_SHOWN]
+            ": ".join(
+                filter(
+                    None,
+                    (
+                        difference.where,
+                        difference.table and f"{difference.table} {difference.key}",
+                        difference.cause,
+                    ),
+                )
+            )
+            for difference in found.differences[:_DIFFERENCES_SHOWN]
         ]
         if more := found.differences[_DIFFERENCES_SHOWN:]:
             lines.append(f"and {len(more):,} more, which -o json lists")
-        if any(one.where == verification.REDIS for one in found.differences):
+        if any(difference.where == verification.REDIS for difference in found.differences):
             lines.append(
                 f"A running ledger rebuilds Redis from the log once the key {found.head} is deleted."
                 if found.revision >= found.log_revision

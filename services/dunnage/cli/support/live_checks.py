@@ -1,4 +1,4 @@
-"""What `check --live` tries. All of it only reads."""
+"""Runs the checks of `check --live`, all of which only read."""
 
 import asyncio
 import logging
@@ -34,14 +34,16 @@ _CLUSTER_SECONDS = 10
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def tried(settings: Settings, fleet: str | None, url: str | None) -> Iterator[tuple[str, bool, str]]:
-    """For each check: the fleet, whether it passed, and a line about it."""
+def run_live_checks(
+    settings: Settings, fleet: str | None, url: str | None
+) -> Iterator[tuple[str, bool, str]]:
+    """Yields for each check the fleet's name, whether it passed, and a line about it."""
     configure_logging(logging.WARNING)
     if url and not split_address(url, ("http", "https")):
         raise BadInput(f"--url is not an address like http://{DEFAULT_HTTP}")
 
     async def gathered(name: str, entry: FleetEntry) -> list[Finding]:
-        return [one async for one in _findings(settings, name, entry, url or _own_url(settings))]
+        return [finding async for finding in _findings(settings, name, entry, url or _own_url(settings))]
 
     for name, entry in settings.served(fleet).items():
         yield from ((name, *finding) for finding in asyncio.run(gathered(name, entry)))
@@ -81,7 +83,7 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
 
 
 async def _cluster(access: Access) -> tuple[Finding, str | None]:
-    """With the cluster's identity, if it can be read."""
+    """Checks that nodes and pods can be listed, and returns the cluster's identity if they can."""
     kubernetes.require_sdk()
     from dunnage.platforms.kubernetes.client.api import Api
 
@@ -96,13 +98,13 @@ async def _cluster(access: Access) -> tuple[Finding, str | None]:
         await api.close()
 
 
-async def _cluster_pipelines(access: Access, blind: bool) -> list[Finding]:
+async def _cluster_pipelines(access: Access, lacks_hypervisors: bool) -> list[Finding]:
     try:
         async with asyncio.timeout(_CLUSTER_SECONDS), aclosing(cluster_follower(access)()) as readings:
             reading = await anext(readings)
     except TimeoutError:
         return [(False, "the cluster did not list its Pipeline objects")]
-    reading = reading.without_hypervisors() if blind else reading
+    reading = reading.without_hypervisors() if lacks_hypervisors else reading
     for warning in reading.warnings:
         warn(warning)
     listed = True, f"the cluster has {counted(len(reading.manifests), 'usable Pipeline object')}"

@@ -1,4 +1,4 @@
-"""`replay --policy`: a stretch of the log, beside what other policies would have made of it."""
+"""`replay --policy`: compares a stretch of the log with what other policies would have done."""
 
 from datetime import datetime, timedelta
 from functools import partial
@@ -15,12 +15,12 @@ from dunnage.simulation.results import Comparison, Difference, Point, WhatIf
 from dunnage.simulation.summary import what_if_rows
 from dunnage_schemas.policy import Policy
 
-# As a policy, the one that the log ends with. As a column, what really happened.
+# The policy `logged` is the one that the log ends with. The column `actual` is what really happened.
 LOGGED, _ACTUAL = "logged", "actual"
 
 
 def policies_to_try(given: list[str]) -> dict[str, Policy | None]:
-    """None stands for the log's own."""
+    """Returns the policies by name. None stands for the log's own."""
     named = named_policies([word for word in given if word != LOGGED])
     if taken := named.keys() & {_ACTUAL, *({LOGGED} & set(given))}:
         raise BadInput(f"a policy is named after its file, and {min(taken)!r} names another column")
