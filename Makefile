@@ -6,7 +6,7 @@ ARGS ?=
 # They compile no bytecode, since little of the SDKs is ever imported, so Python must keep what it compiles.
 RUN = export PATH="$$PWD/.venv/bin:$$PWD/.servers/bin:$$PATH"; unset PYTHONDONTWRITEBYTECODE; exec
 
-OLDEST_NATS_TESTS = $(addprefix tests/integration/test_,log.py retention.py formats.py) \
+OLDEST_NATS_TESTS = $(addprefix tests/integration/test_,log.py retention.py formats.py upgrade.py) \
 	tests/servers/test_damage.py tests/e2e/test_backup.py
 
 .DEFAULT_GOAL := help

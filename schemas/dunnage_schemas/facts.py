@@ -24,8 +24,8 @@ from dunnage_schemas.records import (
 )
 from dunnage_schemas.reservations import Reservation
 
-# The format of everything stored: facts and the snapshot.
-FORMAT = 1
+# The format in which this version stores everything. A new table or an optional field needs no new format.
+FORMAT = 2
 # The key of the `status` table's single record, and of the fleet's own policy. Other policies extend it.
 CURRENT = "current"
 
@@ -75,6 +75,8 @@ class Event(Schema, Generic[T], frozen=True, kw_only=True, omit_defaults=False):
     source: str
     type: str
     time: datetime
+    # This extension attribute gives the format of the records in `data`. Format 1 did not write it.
+    dunnageformat: int = 1
     data: T
 
 

@@ -7,57 +7,52 @@ such a checkpoint's object, and `checkpoint.json` its description.
 
 import gzip
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
-from msgspec import Raw
 from nats.js.api import ObjectMeta
 
+import dunnage_schemas
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import open_archive
-from dunnage.files.storage.formats import NewerFormat
-from dunnage.runtime.admin import backup, views
+from dunnage.files.storage.formats import NewerFormat, read_fact
+from dunnage.runtime.admin import backup
+from dunnage.runtime.base.tasks import now
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.log import Entry
-from dunnage_schemas.codec import decode, to_builtins
-from dunnage_schemas.facts import FACTS, Event
-from tests.support.fleets import workload
+from dunnage_schemas.codec import encode, to_builtins
+from dunnage_schemas.facts import FORMAT
+from tests.support.fleets import nodes, workload
+from tests.support.live import eventually
+from tests.support.recordings import covers, shown
 
 FOLDER = Path(__file__).parents[1] / "fixtures/format-1"
 RECORDED = json.loads(gzip.decompress((FOLDER / "servers.json.gz").read_bytes()))
 
 
-def covers(found, recorded):
-    """Whether all that was recorded is still there."""
-    if isinstance(recorded, dict):
-        return all(key in found and covers(found[key], one) for key, one in recorded.items())
-    if isinstance(recorded, list):
-        return len(found) == len(recorded) and all(map(covers, found, recorded))
-    return found == recorded
-
-
 def assert_it_is_the_recorded_fleet(state):
-    shown = {
-        "nodes": [views.node_view(state, one) for _, one in sorted(state.nodes.items())],
-        "workloads": [
-            views.workload_view(state, one) for one in views.listed_workloads(state.workloads.values())
-        ],
-        "moves": list(map(views.move_view, views.listing(state, views.Kind.moves).records)),
-        "pools": [views.pool_view(state, one) for one in state.pools.values()],
-    }
-    assert [kind for kind in shown if not covers(to_builtins(shown[kind]), RECORDED["get"][kind])] == []
+    for kind in ("nodes", "workloads", "moves", "pools"):
+        assert covers(shown(state, kind), RECORDED["get"][kind]), kind
 
 
 async def load_streams(live):
-    for one in (*RECORDED["streams"]["log"], *RECORDED["streams"]["dead"]):
-        subject = one["subject"].replace("default", live.name)
-        await live.jetstream.publish(subject, one["data"].encode(), headers=one["headers"])
+    for message in (*RECORDED["streams"]["log"], *RECORDED["streams"]["dead"]):
+        subject = message["subject"].replace("default", live.name)
+        await live.jetstream.publish(subject, message["data"].encode(), headers=message["headers"])
 
 
 def test_every_recorded_fact_is_read_whole():
-    for one in RECORDED["streams"]["log"]:
-        event = decode(one["data"].encode(), Event[Raw])
-        assert covers(to_builtins(decode(event.data, FACTS[event.type])), json.loads(one["data"])["data"])
+    for message in RECORDED["streams"]["log"]:
+        found, recorded = (
+            to_builtins(read_fact(message["data"].encode())[1]),
+            json.loads(message["data"])["data"],
+        )
+        for name, record in recorded.get("changes", {}).get("workloads", {}).items():
+            if record and "target" in record:
+                assert found["changes"]["reservations"][f"move/{name}"]["node"] == record.pop("target")
+        assert covers(found, recorded)
 
 
 @pytest.mark.parametrize("source", ["log", "redis"])
@@ -65,11 +60,11 @@ async def test_a_recorded_fleet_opens_and_goes_on(live, source):
     await load_streams(live)
     if source == "redis":
         for key, fields in RECORDED["redis"].items():
-            renamed = {name.replace("{default}", f"{{{live.name}}}"): one for name, one in fields.items()}
+            renamed = {name.replace("{default}", f"{{{live.name}}}"): value for name, value in fields.items()}
             await live.redis.hset(key.replace("default", live.name), mapping=renamed)
         await live.jetstream.purge_stream(f"dunnage-log-{live.name}", seq=len(RECORDED["streams"]["log"]))
     assert_it_is_the_recorded_fleet(await live.state())
-    assert [one.event_type for one in await live.fleet.dead.listed()] == ["node.observed"]
+    assert [letter.event_type for letter in await live.fleet.dead.listed()] == ["node.observed"]
     await live.start("ledger", "scheduler")
     assert (await live.place(workload("new", "1m")))["type"] == "workload.placed"
 
@@ -118,10 +113,35 @@ async def test_an_unknown_table_is_refused_in_the_log_in_redis_and_in_a_file(liv
 
 
 async def test_a_later_format_is_refused_in_redis_and_in_a_file(live, tmp_path):
-    await live.redis.hset(live.fleet.snapshot.key("head"), mapping={"revision": 1, "format": 2})
+    await live.redis.hset(live.fleet.snapshot.key("head"), mapping={"revision": 1, "format": 3})
     assert (
-        "format 2 and this Dunnage reads 1: upgrade it" in (await live.cli("get", "nodes", status=1)).stderr
+        "format 3 and this Dunnage reads 2: upgrade it" in (await live.cli("get", "nodes", status=1)).stderr
     )
-    (path := tmp_path / "later.jsonl").write_text('{"type": "archive.started", "data": {"format": 2}}')
-    with pytest.raises(BadFile, match="format 2"), open_archive(path):
+    (path := tmp_path / "later.jsonl").write_text('{"type": "archive.started", "data": {"format": 3}}')
+    with pytest.raises(BadFile, match="format 3"), open_archive(path):
         pass
+
+
+async def test_a_field_of_changes_is_all_that_a_new_table_needs(live, tmp_path, monkeypatch):
+    stop = await live.start("ledger")
+    await live.publish(nodes(1))
+    await live.assert_redis_equals_the_log()
+    await stop()
+
+    later = shutil.copytree(Path(dunnage_schemas.__file__).parent, tmp_path / "later/dunnage_schemas")
+    source, field = (later / "facts.py").read_text(), "    status: dict[str, Status | None] = {}\n"
+    (later / "facts.py").write_text(
+        source.replace(field, f"{field}    added: dict[str, int | None] = {{}}\n")
+    )
+    monkeypatch.setenv("PYTHONPATH", str(later.parent), prepend=os.pathsep)
+    assert "Redis equals the log" in (await live.cli("replay", "--verify")).stdout
+
+    state = await live.state()
+    fact = {"revision": state.revision + 1, "inbox": state.inbox, "changes": {"added": {"key": 7}}}
+    event = {"id": "", "source": "", "type": "x", "time": now(), "dunnageformat": FORMAT, "data": fact}
+    await live.fleet.log.append(live.fleet.mirror.tip, [Entry("x", encode(event))])
+    await live.cli("replay", "--since", fact["revision"], "--export", path := tmp_path / "fleet.jsonl")
+    await live.cli("restore", path, "--replace")
+    await live.spawn_ready("ledger")
+    await eventually(lambda: live.redis.hget(live.fleet.snapshot.key("added"), "key"))
+    assert "Redis equals the log" in (await live.cli("replay", "--verify")).stdout

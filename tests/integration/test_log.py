@@ -62,8 +62,8 @@ async def test_a_full_log_refuses_a_burst_and_the_ledger_resumes_without_a_repea
 
 
 async def test_a_later_format_is_refused(live):
-    await live.jetstream.publish(f"dunnage.log.{live.name}.x", b"{}", headers={"Dunnage-Format": "2"})
-    with pytest.raises(NewerFormat, match="format 2"):
+    await live.jetstream.publish(f"dunnage.log.{live.name}.x", b"{}", headers={"Dunnage-Format": "3"})
+    with pytest.raises(NewerFormat, match="format 3"):
         await live.state()
 
 

@@ -75,11 +75,11 @@ async def test_a_stuck_fleet_and_a_broken_one_do_not_hold_up_a_third(stack, serv
     (about / "entry_points.txt").write_text("[dunnage.filters]\nstuck = stuck:Stuck\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     stuck, broken, sound = await fleets(stack, servers, tmp_path, 3)
-    await broken.jetstream.publish(f"dunnage.log.{broken.name}.x", b"{}", headers={"Dunnage-Format": "2"})
+    await broken.jetstream.publish(f"dunnage.log.{broken.name}.x", b"{}", headers={"Dunnage-Format": "3"})
     process = sound.spawn("run", "all")
     await eventually(lambda: process.answers(f"/readyz?fleet={stuck.name}", 200))
     status, reason = await process.get(f"/readyz?fleet={broken.name}")
-    assert (status, "the data is in format 2 and this Dunnage reads 1" in reason) == (503, True)
+    assert (status, "the data is in format 3 and this Dunnage reads 2" in reason) == (503, True)
 
     step = {"name": "stuck", "params": {"gate": str(gate := tmp_path / "gate")}}
     await stuck.publish(nodes(1), policy(pipeline="p", pipelines={"p": {"filters": [step]}}))

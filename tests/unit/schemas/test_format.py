@@ -1,7 +1,7 @@
-"""Format 1 leaves out fields at their default, so the defaults are part of what stored data means."""
+"""Stored records leave out fields at their default, so the defaults are part of what stored data means."""
 
 from dunnage_schemas.codec import decode
-from dunnage_schemas.facts import FORMAT, Changes
+from dunnage_schemas.facts import Changes
 from dunnage_schemas.quantities import Duration
 
 SPARSE = b"""{
@@ -26,10 +26,9 @@ def has(record, **expected):
     return {name: getattr(record, name) for name in expected} == expected
 
 
-def test_what_format_1_leaves_out_keeps_its_meaning():
+def test_what_a_stored_record_leaves_out_keeps_its_meaning():
     stored = decode(SPARSE, Changes)
     policy, workload = stored.policy["current"], stored.workloads["w"]
-    assert FORMAT == 1
     assert has(stored.status["current"], synced=True, stale=False, paused=False)
     assert has(stored.nodes["n"], ready=True, cordoned=False, keep=False, removing=False)
     assert has(workload, migratable=False, migrating=False, always_migrate=False, priority=0)

@@ -85,7 +85,12 @@ class Writer:
     def _write(self, kind: str, data: object) -> None:
         self._lines += 1
         event = Event(
-            id=f"archive-{self._lines}", source=self._source, type=f"archive.{kind}", time=self._at, data=data
+            id=f"archive-{self._lines}",
+            source=self._source,
+            type=f"archive.{kind}",
+            time=self._at,
+            dunnageformat=FORMAT,
+            data=data,
         )
         self._sink.write(encode(event) + b"\n")
 

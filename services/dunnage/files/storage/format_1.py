@@ -6,6 +6,7 @@ Format 1 kept reserved room in the workloads' records: a move's `target`, a `hol
 
 from collections.abc import Mapping
 from datetime import datetime
+from typing import Any
 
 from msgspec import DecodeError, Struct
 from msgspec.structs import replace
@@ -62,7 +63,7 @@ def upgraded(records: Mapping[tuple[str, str], bytes]) -> dict[tuple[str, str], 
 
 
 def _split(record: bytes, room: _Room) -> tuple[WorkloadRecord | None, Reservation]:
-    fields = decode(record, dict[str, object])
+    fields = decode(record, dict[str, Any])
     has_departed = fields.get("state") == "departed"
     workload = convert(fields | {"state": "pending"} if has_departed else fields, WorkloadRecord)
     if (hold := room.hold) is None:

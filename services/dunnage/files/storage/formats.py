@@ -1,6 +1,8 @@
 """Reads stored facts and records, whether they come from a stream, from Redis or from a file.
 
-Data of a later format is refused. So is a table that this build does not know, since it would be dropped.
+Whatever format they were written in, they come out in the current one. A log keeps its facts as they were
+written, so each fact tells its own format. A table that is absent is empty. Data of a later format is
+refused, and so is a table that this build does not know, since it would be dropped.
 """
 
 from collections.abc import Iterable
@@ -9,7 +11,8 @@ from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
-from dunnage_schemas.codec import decode
+from dunnage.files.storage.format_1 import upgraded
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FACTS, FORMAT, TABLES, Fact
 
 # Records as JSON, by table and key. An empty record stands for a deletion.
@@ -31,24 +34,23 @@ def check_tables(tables: Iterable[str]) -> None:
             raise NewerFormat(f"the data has a table {table!r:.60} that this Dunnage lacks: upgrade it")
 
 
+def in_current_format(records: Records, written: int) -> Records:
+    """Convert records from the format `written`. This is the only place where old data is migrated."""
+    check_format(written)
+    return records if written == FORMAT else upgraded(records)
+
+
 class _Fact(Struct):
     inbox: int = 0
     explanation: Raw = Raw()
     changes: dict[str, dict[str, Raw]] = {}
 
 
-class _Event(Struct):
-    data: _Fact
-    time: datetime | None = None
-
-
 class _Envelope(Struct):
     data: Raw
     type: str = ""
-
-
-class _Tables(Struct):
-    changes: dict[str, Raw] = {}
+    time: datetime | None = None
+    dunnageformat: int = 1
 
 
 class _Explained(Struct):
@@ -63,21 +65,43 @@ class Effect(NamedTuple):
     records: Records
 
 
+def format_of(event: bytes) -> int:
+    return decode(event, _Envelope).dunnageformat
+
+
 def effect_of(event: bytes) -> Effect:
     """Read a fact's CloudEvent without decoding its records, which is several times faster."""
-    logged, records = decode(event, _Event), {}
-    check_tables(logged.data.changes)
-    for table, changed in logged.data.changes.items():
-        for key, record in changed.items():
-            written = bytes(record)
-            records[table, key] = b"" if written == b"null" else written
-    if explanation := logged.data.explanation:
-        records["explanations", decode(explanation, _Explained).workload] = bytes(explanation)
-    return Effect(logged.data.inbox, logged.time, records)
+    envelope, fact = _opened(event)
+    records = _changed_records(envelope, fact)
+    if fact.explanation:
+        records["explanations", decode(fact.explanation, _Explained).workload] = bytes(fact.explanation)
+    return Effect(fact.inbox, envelope.time, records)
 
 
 def read_fact(event: bytes) -> tuple[str, Fact]:
     """Decode a fact's CloudEvent, and return its type with it. An unknown type gives a plain `Fact`."""
-    logged = decode(event, _Envelope)
-    check_tables(decode(logged.data, _Tables).changes)
-    return logged.type, decode(logged.data, FACTS.get(logged.type, Fact))
+    envelope, fact = _opened(event)
+    data: bytes | Raw = envelope.data
+    if envelope.dunnageformat != FORMAT:
+        changes: dict[str, dict[str, Raw]] = {}
+        for (table, key), record in _changed_records(envelope, fact).items():
+            changes.setdefault(table, {})[key] = Raw(record or b"null")
+        data = encode({**decode(data, dict[str, Raw]), "changes": changes})
+    return envelope.type, decode(data, FACTS.get(envelope.type, Fact))
+
+
+def _opened(event: bytes) -> tuple[_Envelope, _Fact]:
+    envelope = decode(event, _Envelope)
+    check_format(envelope.dunnageformat)
+    fact = decode(envelope.data, _Fact)
+    check_tables(fact.changes)
+    return envelope, fact
+
+
+def _changed_records(envelope: _Envelope, fact: _Fact) -> Records:
+    records = {}
+    for table, changed in fact.changes.items():
+        for key, record in changed.items():
+            written = bytes(record)
+            records[table, key] = b"" if written == b"null" else written
+    return in_current_format(records, envelope.dunnageformat)

@@ -11,6 +11,7 @@ from uuid import uuid4
 from nats.js.errors import NotFoundError
 
 from dunnage.files.storage.folds import EncodedState
+from dunnage.files.storage.formats import format_of
 from dunnage.runtime.base.tasks import Interrupted, now
 from dunnage.runtime.broker.log_identity import Label, message_id
 from dunnage.runtime.broker.streams import (
@@ -25,7 +26,7 @@ from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.log import fact_headers
 from dunnage_schemas import subjects
-from dunnage_schemas.facts import FORMAT, Fact, RecordsKept
+from dunnage_schemas.facts import Fact, RecordsKept
 
 _FILLERS_AT_ONCE = 10_000
 
@@ -63,13 +64,14 @@ async def _skip_to(fleet: Fleet, revision: int) -> None:
 
 
 async def append(fleet: Fleet, label: Label, after: int, events: Sequence[bytes]) -> Tip:
-    """Store the CloudEvents of facts as they are, straight after the revision `after`."""
+    """Store the CloudEvents of facts, each in its own format, straight after the revision `after`."""
     subject, attempt = restored_subject(fleet.name), uuid4().hex
     tips = [
         Tip(after + number, message_id(label.identity, attempt, number)) for number in range(len(events) + 1)
     ]
     burst: list[Outgoing] = [
-        (subject, event, fact_headers(tip, FORMAT)) for event, tip in zip(events, tips[1:], strict=True)
+        (subject, event, fact_headers(tip, format_of(event)))
+        for event, tip in zip(events, tips[1:], strict=True)
     ]
     if await publish_burst(fleet.nats, burst) != [tip.revision for tip in tips[1:]]:
         raise Interrupted(f"NATS did not store the facts after revision {after} where they belong")

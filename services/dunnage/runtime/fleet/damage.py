@@ -75,18 +75,10 @@ async def check_log(fleet: Fleet) -> None:
     with suppress(TimeoutError, *REDIS_OUTAGES):
         async with asyncio.timeout(_REDIS_SECONDS):
             tip = await fleet.snapshot.tip()
-    if await fleet.log.verify_holds(tip, "Redis") and tip.revision and not has_identity(tip):
-        await _checkpoint_from_redis(fleet)
+    if await fleet.log.verify_holds(tip, "Redis"):
+        await fleet.snapshot.save_if_only_copy(tip, fleet.log, fleet.checkpoints)
     await fleet.checkpoints.check()
     await fleet.log.stop_if(partial(_log_loss, fleet))
-
-
-async def _checkpoint_from_redis(fleet: Fleet) -> None:
-    """In format 1 a log could be cut short of any checkpoint, as long as Redis had the state."""
-    if await fleet.checkpoints.gap():
-        encoded, tip, whole = await fleet.snapshot.contents()
-        if whole and await fleet.log.holds(tip):
-            await fleet.checkpoints.save(encoded, tip)
 
 
 async def _log_loss(fleet: Fleet) -> str | None:

@@ -69,7 +69,8 @@ class Entry(NamedTuple):
 
 
 def cloud_event(fleet: str, event_id: str, data: Fact | DeadLetter | Error, at: datetime) -> bytes:
-    return encode(Event(id=event_id, source=f"/dunnage/{fleet}", type=data.TYPE, time=at, data=data))
+    source = f"/dunnage/{fleet}"
+    return encode(Event(id=event_id, source=source, type=data.TYPE, time=at, dunnageformat=FORMAT, data=data))
 
 
 def fact_headers(tip: Tip, written: int) -> dict[str, str]:

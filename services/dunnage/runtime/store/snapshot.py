@@ -3,6 +3,8 @@
 The ledger keeps it by folding the log into it, so it is always exactly some prefix of the log, or has the
 revision 0. Each write is guarded by the head, and copies the records' JSON without decoding it. The head also
 holds each hash's size, under that hash's key, so that the ledger notices if Redis has evicted a hash.
+
+A snapshot of an earlier format can be read. The ledger never adds to one, but writes it anew from the log.
 """
 
 import asyncio
@@ -15,9 +17,10 @@ from redis.asyncio import Redis
 
 from dunnage.engine.state import State
 from dunnage.files.storage.folds import EncodedState, StateBuilder
-from dunnage.files.storage.formats import Records, check_format, check_tables, effect_of
+from dunnage.files.storage.formats import Records, check_format, check_tables, effect_of, in_current_format
 from dunnage.files.storage.spool import Spool
 from dunnage.runtime.base.tasks import Interrupted, wait
+from dunnage.runtime.broker.log_identity import has_identity
 from dunnage.runtime.broker.reader import IDLE_SECONDS
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.checkpoints import Checkpoints
@@ -44,6 +47,7 @@ return 1
 """
 # An empty record deletes.
 _WRITE = f"""{_GUARD}
+if ARGV[1] ~= '0' and redis.call('HGET', KEYS[1], 'format') ~= ARGV[6] then return 0 end
 for key = 2, #KEYS do
   if redis.call('HLEN', KEYS[key]) ~= tonumber(redis.call('HGET', KEYS[1], KEYS[key]) or 0) then return 0 end
 end
@@ -63,9 +67,19 @@ _CHANGED = "the snapshot was emptied, rolled back or written by another ledger"
 Head = dict[bytes, bytes]
 
 
+def _format(head: Head) -> int:
+    return int(head.get(b"format", FORMAT))
+
+
+def _records(head: Head, table: str, stored: dict[bytes, bytes]) -> Records:
+    """Convert part of a hash, which was read together with `head`, to records of the current format."""
+    records = {(table, key.decode(errors="replace")): record for key, record in stored.items()}
+    return in_current_format(records, _format(head))
+
+
 def _tip(head: Head) -> Tip:
     """Raises `NewerFormat`. A later build's table is no obstacle for as long as it is empty."""
-    check_format(head.get(b"format", FORMAT))
+    check_format(_format(head))
     filled = (key.decode() for key, size in head.items() if b":" in key and size != b"0")
     check_tables(key.rpartition(":")[2] for key in filled)
     return Tip(int(head.get(b"revision", 0)), head.get(b"id", b"").decode())
@@ -98,14 +112,14 @@ class Snapshot:
         if not (await source.verify_holds(first := _tip(head), "Redis") and whole):
             return None
         builder, last = StateBuilder(first.revision, int(head.get(b"inbox", 0))), first
+        written = _format(head)
         for table in TABLES:
             cursor = 0 if self._size(head, table) else None
             while cursor is not None:
                 head, cursor, records = await self._piece(table, cursor)
-                if last.revision > (last := _tip(head)).revision:
+                if last.revision > (last := _tip(head)).revision or _format(head) != written:
                     return None
-                for key, record in records.items():
-                    builder.put(table, key.decode(errors="replace"), record)
+                builder.write(_records(head, table, records))
         if last != first and not (
             # The log may have been trimmed or replaced meanwhile, and might never reach `last`.
             await source.holds(first)
@@ -114,6 +128,9 @@ class Snapshot:
         ):
             return None
         state = builder.state()
+        if written != FORMAT:
+            # The migration changes the tables' sizes, so only Redis can say that nothing was evicted.
+            return (state, last) if await self._head() == (head, True) else None
         return (state, last) if self._is_whole(head, (len(state.tables[name]) for name in TABLES)) else None
 
     async def _piece(self, table: str, cursor: int) -> tuple[Head, int | None, dict[bytes, bytes]]:
@@ -131,12 +148,9 @@ class Snapshot:
                 transaction.hgetall(self.key(table))
             head, *tables = await transaction.execute()
         tip = _tip(head)
-        records = {
-            name: {key.decode(errors="replace"): record for key, record in table.items()}
-            for name, table in zip(TABLES, tables, strict=True)
-            if table
-        }
-        encoded = EncodedState(tip.revision, int(head.get(b"inbox", 0)), records)
+        encoded = EncodedState(tip.revision, int(head.get(b"inbox", 0)))
+        for table, stored in zip(TABLES, tables, strict=True):
+            encoded.write(_records(head, table, stored))
         return encoded, tip, self._is_whole(head, map(len, tables))
 
     async def keep(self, source: Log, checkpoints: Checkpoints) -> None:
@@ -146,7 +160,8 @@ class Snapshot:
         """
         head, whole = await self._head()
         tip, inbox = _tip(head), int(head.get(b"inbox", 0))
-        if not (await source.verify_holds(tip, "Redis") and whole):
+        if not (await source.verify_holds(tip, "Redis") and whole and _format(head) == FORMAT):
+            await self.save_if_only_copy(tip, source, checkpoints)
             tip, inbox = await self._rebuild(head, checkpoints)
         history, tail = History(source, checkpoints), source.tail
         while True:
@@ -163,10 +178,20 @@ class Snapshot:
                     break
                 tip, inbox = await self._advance(tip, batch)
             head, whole = await self._head()
-            if _tip(head) != tip or (tip.revision and not whole):
+            if _tip(head) != tip or _format(head) != FORMAT or (tip.revision and not whole):
                 raise Interrupted(_CHANGED)
             if not await source.verify_holds(tip, "Redis"):
                 raise Interrupted("the log no longer has the snapshot's revision")
+
+    async def save_if_only_copy(self, tip: Tip, source: Log, checkpoints: Checkpoints) -> None:
+        """Save the snapshot, which ends at `tip`, as a checkpoint if the log's start is missing.
+
+        Before logs had identities, one could be trimmed past every checkpoint while Redis had the state.
+        """
+        if tip.revision and not has_identity(tip) and await checkpoints.gap():
+            encoded, tip, whole = await self.contents()
+            if whole and await source.holds(tip):
+                await checkpoints.save(encoded, tip)
 
     async def _advance(self, tip: Tip, facts: list[tuple[Tip, bytes]]) -> tuple[Tip, int]:
         records: Records = {}
