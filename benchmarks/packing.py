@@ -25,7 +25,8 @@ from dunnage.engine.model.amounts import limits
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.planners.scheduler import try_placing
 from dunnage.engine.rules import judge
-from dunnage.engine.scoring.columns import Columns, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import Rows, Scores
 from dunnage.engine.scoring.steps import Weigher
 from dunnage.engine.scoring.steps.catalog import WEIGHERS
 from dunnage.files.errors import BadFile

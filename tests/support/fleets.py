@@ -18,7 +18,7 @@ from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import MoveFinish, MoveStart, NodeRemoval, PoolConfirmation, WorkloadRemoval
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.policy import Policy
-from dunnage_schemas.proposals import PlanMove
+from dunnage_schemas.proposals import AtomicPlan, Place, PlanMove
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 GI = 2**30
@@ -110,6 +110,12 @@ class Fleet:
         while planned := self.carry_out(self.scheduler.plan(self.state, self.now)).actions:
             actions += planned
         return actions
+
+    def schedule_at_once(self):
+        """Propose all placements that the scheduler would make as one atomic plan."""
+        planned = self.scheduler.plan(self.state, self.now).actions
+        if planned and all(isinstance(action, Place) for action in planned):
+            self.accept(AtomicPlan(actions=tuple(planned), reason="they belong together"))
 
     def deschedule(self):
         return self.carry_out(self.descheduler.plan(self.state, self.now))

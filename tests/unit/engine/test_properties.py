@@ -30,6 +30,7 @@ from tests.support.strategies import (
 WORK = [
     "schedule",
     "schedule",
+    "schedule_at_once",
     "confirm",
     "drain",
     "deschedule",

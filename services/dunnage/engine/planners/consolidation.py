@@ -19,7 +19,7 @@ from dunnage.engine.planners.removable import in_pool, kept, why_stay
 from dunnage.engine.rules.disruption_budget import service_is_moving
 from dunnage.engine.rules.mobility import why_pinned
 from dunnage.engine.rules.moves import simulate_move
-from dunnage.engine.scoring.columns import Mask
+from dunnage.engine.scoring.node_rows import Mask
 from dunnage.engine.scoring.steps.weighers import pack_penalty
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Action, Close, PlanMove, Reopen

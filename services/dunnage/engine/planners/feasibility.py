@@ -11,10 +11,9 @@ import numpy as np
 
 from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import Shape, terms_of
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask
-from dunnage.engine.scoring.steps import Filter, filters, optional
-from dunnage.engine.scoring.steps.catalog import CONSTRAINTS
-from dunnage.engine.scoring.steps.own import OwnPipeline
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask
+from dunnage.engine.scoring.steps import Filter, filters
 from dunnage.engine.state import State
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import Resources
@@ -35,7 +34,6 @@ _LOCAL: tuple[Filter, ...] = (
     filters.Ports(),
     filters.Groups(),
 )
-_BUILT_IN = (*map(type, CONSTRAINTS), *optional.BUILT_IN)
 # More nodes than this are plenty, and are not listed.
 _FEW = 256
 
@@ -73,15 +71,6 @@ def _binding(state: State, group: Group, node: str | None) -> Group | None:
     here = {one: count for one, count in state.accounts.of(node).members.items() if one.name == group.name}
     alone = sum(here.values()) == 1 and len(state.accounts.group_nodes.of(group.name)) == 1
     return None if alone or any(one.policy != "affinity" for one in here) else group
-
-
-def has_plug_in_filters(state: State) -> bool:
-    """A plug-in may judge a node by anything, so nothing can be counted in its place."""
-    steps = state.pipeline.filters
-    if len(steps) == len(CONSTRAINTS):
-        return False
-    named = (step.filters.values() if isinstance(step, OwnPipeline) else [(step,)] for step in steps)
-    return not all(isinstance(one, _BUILT_IN) for lists in named for each in lists for one in each)
 
 
 def within(state: State, reach: Reach) -> Mask:

@@ -4,10 +4,16 @@ import numpy as np
 
 from dunnage.engine.model.amounts import largest
 from dunnage.engine.model.shape import shape_of
-from dunnage.engine.planners.feasibility import free, has_plug_in_filters
+from dunnage.engine.planners.feasibility import free
+from dunnage.engine.scoring.steps import optional
+from dunnage.engine.scoring.steps.catalog import CONSTRAINTS
+from dunnage.engine.scoring.steps.own import OwnPipeline
 from dunnage.engine.state import State
 from dunnage_schemas.policy import Headroom
 from dunnage_schemas.reservations import Reservation
+
+# A plug-in filter may judge a node by anything. A slot names no pipeline, so `OwnPipeline` passes it.
+_COUNTABLE = (*map(type, CONSTRAINTS), *optional.BUILT_IN, OwnPipeline)
 
 
 def slots(state: State) -> list[Reservation]:
@@ -38,7 +44,7 @@ def slots_without_room(state: State) -> int | None:
     entries = [one for one in state.policy.headroom if one.count]
     if not entries:
         return 0
-    if has_plug_in_filters(state):
+    if not all(isinstance(step, _COUNTABLE) for step in state.pipeline.filters):
         return None
     nodes, total = state.columns, sum(one.count for one in entries)
     # Whichever slot is seated on a node, that node loses at most one place of this size.

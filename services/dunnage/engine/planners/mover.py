@@ -22,8 +22,8 @@ from dunnage.engine.rules.mobility import (
 )
 from dunnage.engine.rules.move_failures import Lessons, Penalties, back_off, narrowed
 from dunnage.engine.rules.rejections import rejections_of
-from dunnage.engine.scoring.columns import EVERY_ROW, Mask
 from dunnage.engine.scoring.explain import explained
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask
 from dunnage.engine.scoring.steps.filters import every, satisfying
 from dunnage.engine.scoring.steps.weighers import crowds_devices
 from dunnage.engine.state import State

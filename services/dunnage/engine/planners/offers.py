@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from dunnage.engine.model.matching import meets
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.rules.holds import considered
-from dunnage.engine.scoring.columns import EVERY_ROW
 from dunnage.engine.scoring.explain import explained, standing
+from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.pipeline import Pipeline
 from dunnage.engine.scoring.ranking import Ranking
 from dunnage.engine.state import State

@@ -13,7 +13,8 @@ from dunnage.engine.planners import Plan
 from dunnage.engine.planners.assignments import Allotment, effect_of
 from dunnage.engine.planners.demand import hopeful
 from dunnage.engine.rules.reservations import holder_of
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask, RowNumbers, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, RowNumbers, Scores
 from dunnage.engine.state import State
 from dunnage_schemas.model import Mark, PackState
 from dunnage_schemas.policy import FLEET_GROUP, PackLeft

@@ -7,7 +7,8 @@ import numpy as np
 
 from dunnage.engine.planners.feasibility import drained
 from dunnage.engine.rules.pool_size import has_settled, timers_of
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask
 from dunnage.engine.state import State
 from dunnage_schemas.records import NodeRecord, PoolRecord
 

@@ -20,7 +20,12 @@ from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.model.stopwatch import Stopwatch
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
-from dunnage.engine.rules.placements import awaits_predecessor, fits_reservation, simulate_placement
+from dunnage.engine.rules.placements import (
+    awaits_predecessor,
+    fits_reservation,
+    fits_somewhere,
+    simulate_placement,
+)
 from dunnage.engine.rules.rejections import latest_rejection, why_back_off, with_rejections
 from dunnage.engine.rules.reservations import destination_of
 from dunnage.engine.rules.workloads import arriving
@@ -118,7 +123,7 @@ class Scheduler:
                 workload = state.workloads[key.name]
                 if workload.node or why_back_off(state, workload, now):
                     continue
-                if workload.state == "unschedulable" and not state.pipeline.fitting(shape_of(workload)).any():
+                if workload.state == "unschedulable" and not fits_somewhere(state, workload):
                     retries.discard(shape_of(workload))
                     continue
                 plan.actions.append(try_placing(state, workload, share.index / share.count, self._stopwatch))
@@ -149,18 +154,18 @@ class Scheduler:
     def _due_shapes(self) -> set[Shape]:
         """The shapes of the unschedulable workloads that fit now. Only nodes that changed are tried again."""
         state, misfits, due, generation = self._state, {}, set(), self._state.generation()
-        for shape in state.backlog.unschedulable:
+        for shape, queue in state.backlog.unschedulable.items():
             known = self._misfits.get(shape)
             if known and known.generation == generation:
                 misfits[shape] = known
                 continue
             pipeline, nodes = state.pipeline, state.columns
-            context = pipeline, pipeline.filter_context(shape)
+            context = pipeline.filter_context(shape)
             since = known.rows_generation if known and known.context == context else -1
-            if pipeline.fitting(shape, np.flatnonzero(nodes.row_generations > since)).any():
-                due.add(shape)
-            else:
+            if not pipeline.fitting(shape, np.flatnonzero(nodes.row_generations > since)).any():
                 misfits[shape] = _Misfit(generation, nodes.generation, context)
+            elif fits_somewhere(state, state.workloads[queue[0].name]):
+                due.add(shape)
         self._misfits = misfits
         return due
 

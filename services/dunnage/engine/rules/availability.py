@@ -11,8 +11,8 @@ import numpy as np
 from dunnage.engine.model.matching import is_among, tags_of
 from dunnage.engine.model.policies import spread_keys
 from dunnage.engine.model.shape import shape_of
-from dunnage.engine.scoring.columns import Mask, Rows
 from dunnage.engine.scoring.domains import NO_DOMAIN
+from dunnage.engine.scoring.node_rows import Mask, Rows
 from dunnage.engine.scoring.steps.filters import every
 from dunnage.engine.scoring.steps.topology import PeerAffinity
 from dunnage.engine.state import State

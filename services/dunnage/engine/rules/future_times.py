@@ -12,11 +12,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts
-from dunnage.engine.rules.fleet import LONGEST_SYNC, restate
 from dunnage.engine.rules.holds import all_holds, shown_name
 from dunnage.engine.rules.identity import CLOCK_TOLERANCE
 from dunnage.engine.rules.rejections import BACK_OFF, wait_after
+from dunnage.engine.rules.status import restate
 from dunnage.engine.rules.surveys import longest_delay
+from dunnage.engine.rules.syncs import LONGEST_SYNC
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.inbound import SyncStart

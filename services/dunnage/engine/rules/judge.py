@@ -15,18 +15,22 @@ from dunnage.engine.rules import (
     Refused,
     atomic_plans,
     brakes,
-    fleet,
+    configuration,
     fleet_limits,
     grants,
     holds,
+    metrics,
     moves,
     node_controls,
     nodes,
+    notes,
     placements,
     pools,
     ratios,
     requests,
+    status,
     surveys,
+    syncs,
     workloads,
 )
 from dunnage.engine.rules.identity import STALE, is_stale
@@ -163,21 +167,21 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
         case inbound.NodeRemoval():
             return brakes.remove(state, "nodes", data, now)
         case Metric():
-            return fleet.record_metric(state, data, at, now)
+            return metrics.record_metric(state, data, at, now)
         case inbound.PlacementFailure():
             return placements.fail(state, data, now)
         case inbound.GrantConfirmation():
             return grants.confirm(state, data)
         case inbound.SyncStart():
-            return fleet.start_sync(state, data, now)
+            return syncs.start_sync(state, data, now)
         case inbound.SyncFinish():
-            return fleet.finish_sync(state, data, now)
+            return syncs.finish_sync(state, data, now)
         case inbound.SyncListing():
-            return fleet.sweep(state, data, now)
+            return syncs.sweep(state, data, now)
         case PolicyExtension():
-            return fleet.extend_policy(state, data)
+            return configuration.extend_policy(state, data)
         case Policy():
-            return fleet.change_policy(state, data)
+            return configuration.change_policy(state, data)
         case Pool():
             return pools.observe(state, data, now)
         case inbound.PoolConfirmation():
@@ -211,7 +215,7 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
         case inbound.RemovalConfirmation():
             return brakes.confirm(state, now)
         case inbound.PauseRequest() | inbound.ResumeRequest():
-            return fleet.pause(state, isinstance(data, inbound.PauseRequest))
+            return status.pause(state, isinstance(data, inbound.PauseRequest))
     raise TypeError(f"{type(data).__name__} is not an inbound event")
 
 
@@ -251,5 +255,5 @@ def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Fact
         case proposals.Advise():
             return holds.advise(state, proposal, now)
         case proposals.SetNote():
-            return fleet.set_note(state, proposal)
+            return notes.set_note(state, proposal)
     assert_never(proposal)

@@ -15,7 +15,7 @@ from dunnage.engine.rules.availability import (
     worse_spread,
 )
 from dunnage.engine.rules.reservations import ended, without_workload
-from dunnage.engine.scoring.columns import Mask, Rows
+from dunnage.engine.scoring.node_rows import Mask, Rows
 from dunnage.engine.scoring.steps.weighers import above_watermark
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes

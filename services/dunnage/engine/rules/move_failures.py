@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from dunnage.engine.model.amounts import planned_in
 from dunnage.engine.rules.mobility import history, in_order
-from dunnage.engine.scoring.columns import EVERY_ROW
+from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
 

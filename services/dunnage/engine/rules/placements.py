@@ -61,6 +61,11 @@ def simulate_placement(state: State, workload: Occupant, search: Search) -> Admi
     return admission
 
 
+def fits_somewhere(state: State, workload: WorkloadRecord) -> bool:
+    """Whether a waiting workload would be admitted to some node."""
+    return admit(state, Applicant("placement", workload), state.pipeline.any_fitting).node is not None
+
+
 def fits_reservation(state: State, workload: WorkloadRecord) -> bool:
     """Whether a waiting successor can have the room that a move reserved for it."""
     node = destination_of(state, workload.name)
@@ -126,7 +131,7 @@ def foreseen(state: State, explanation: Explanation) -> Place | None:
 
 def park(state: State, proposal: Park, now: datetime) -> Facts:
     workload = _waiting(state, proposal)
-    if admit(state, Applicant("placement", workload), state.pipeline.any_fitting).node:
+    if fits_somewhere(state, workload):
         raise Refused("the workload fits now")
     record = replace(workload, state="unschedulable", reason=proposal.explanation.reason, not_before=None)
     if record != workload:

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, moves, succession
-from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.identity import forget
 from dunnage.engine.rules.mobility import why_cancel
+from dunnage.engine.rules.status import restate
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, MoveOverran, NodeUpdated
 

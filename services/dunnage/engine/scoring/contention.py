@@ -15,7 +15,8 @@ from weakref import proxy
 
 import numpy as np
 
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask, Rows, Scores
 from dunnage.engine.scoring.steps.filters import Taints, confined
 from dunnage.engine.usage.selections import Requests, Selection
 from dunnage_schemas.quantities import Resources

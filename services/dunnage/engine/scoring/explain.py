@@ -7,7 +7,7 @@ import numpy as np
 
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.model.stopwatch import Stopwatch
-from dunnage.engine.scoring.columns import Mask, Scores
+from dunnage.engine.scoring.node_rows import Mask, Scores
 from dunnage.engine.scoring.pipeline import Pipeline
 from dunnage.engine.scoring.ranking import Ranking
 from dunnage.engine.scoring.steps.filters import Capacity, lacking

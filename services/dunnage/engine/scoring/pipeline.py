@@ -9,7 +9,8 @@ import numpy as np
 from dunnage.engine.model.policies import TENANT_FILTERS, distinct
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.model.stopwatch import Lap
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask, RowNumbers, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, RowNumbers, Rows, Scores
 from dunnage.engine.scoring.ranking import Ranking, Removal
 from dunnage.engine.scoring.score_cache import PLACES, CacheEntry, ScoreCache, Weighted
 from dunnage.engine.scoring.steps import Basis, Filter
@@ -42,16 +43,17 @@ class Pipeline:
             for step in steps
             if step.multiplier
         ]
+        self._is_local = all(step.is_local() for step in self.filters)
         self._contexts = [step.context for step in self.filters if step.has_context()]
         self._yielding = [weigher for weigher in self.weighers if weigher.step.yielding]
         summed = [weigher for weigher in self.weighers if not weigher.step.yielding]
         self._uncached = [one for one in summed if one.step.relative or not one.step.cached_by]
-        self._sheets = []
+        self._caches = []
         for basis in get_args(Basis):
             filters = {place: step for place, step in enumerate(self.filters) if step.cached_by == basis}
             weighers = [one for one in summed if one.step.cached_by == basis and not one.step.relative]
             if filters or weighers:
-                self._sheets.append(ScoreCache(nodes, basis, filters, weighers))
+                self._caches.append(ScoreCache(nodes, basis, filters, weighers))
 
     def refusal(self, shape: Shape, node: str) -> str | None:
         """Why one node cannot take a shape, if it cannot."""
@@ -82,9 +84,12 @@ class Pipeline:
         fits = self.fitting(shape)
         return self.nodes.name(int(fits.argmax())) if fits.any() else None
 
-    def filter_context(self, shape: Shape) -> tuple[Hashable, ...]:
+    def filter_context(self, shape: Shape) -> Hashable:
+        """While this stays equal, a node that was refused can pass only if its own row has changed."""
         self.nodes.refresh()
-        return tuple([context(self.nodes, shape) for context in self._contexts])
+        if not self._is_local:
+            return object()
+        return self, *[context(self.nodes, shape) for context in self._contexts]
 
     def rank(
         self,
@@ -103,8 +108,8 @@ class Pipeline:
         nodes.refresh()
         if lap:
             lap(None)
-        sheets = [sheet for cache in self._sheets if (sheet := cache.of(shape, lap))]
-        masks = self._masks(shape, sheets, NodeAffinity if in_place else None, lap)
+        entries = [entry for cache in self._caches if (entry := cache.of(shape, lap))]
+        masks = self._masks(shape, entries, NodeAffinity if in_place else None, lap)
         passed = suited = nodes.present if among is None else among
         left = considered = len(nodes.row_of) if among is None else int(np.count_nonzero(among))
         removals = []
@@ -122,8 +127,8 @@ class Pipeline:
                 name: one[passed[compared]]
                 for name, one in self._uncached_parts(shape, compared, lap).items()
             }
-        cached_parts = {name: part for sheet in sheets for name, part in sheet.parts.items()}
-        totals, gaps = self._totals(sheets, parts, rows), sheets[0].gaps
+        cached_parts = {name: part for entry in entries for name, part in entry.parts.items()}
+        totals, gaps = self._totals(entries, parts, rows), entries[0].gaps
         assert gaps is not None
         for weigher in self._yielding if len(rows) else ():
             if (part := weigher.yielding_part(nodes, shape, rows, totals)) is not None:
@@ -154,9 +159,9 @@ class Pipeline:
         return None if place is None else self.nodes.name(ranking.rows[place])
 
     def _masks(
-        self, shape: Shape, sheets: list[CacheEntry], only: type[Filter] | None, lap: Lap | None
+        self, shape: Shape, entries: list[CacheEntry], only: type[Filter] | None, lap: Lap | None
     ) -> list[tuple[Filter, Mask]]:
-        cached = {place: mask for sheet in sheets for place, mask in sheet.passes.items()}
+        cached = {place: mask for entry in entries for place, mask in entry.passes.items()}
         masks = []
         for place, step in enumerate(self.filters):
             if only is None or isinstance(step, only):
@@ -178,10 +183,10 @@ class Pipeline:
                 lap(one.step.name)
         return parts
 
-    def _totals(self, sheets: list[CacheEntry], parts: dict[str, Scores], rows: RowNumbers) -> Scores:
-        by_size = sheets[0].totals
+    def _totals(self, entries: list[CacheEntry], parts: dict[str, Scores], rows: RowNumbers) -> Scores:
+        by_size = entries[0].totals
         totals = np.zeros(len(rows)) if by_size is None else by_size.take(rows)
-        others = [*(one.totals.take(rows) for one in sheets[1:] if one.totals is not None), *parts.values()]
+        others = [*(one.totals.take(rows) for one in entries[1:] if one.totals is not None), *parts.values()]
         if others:
             totals = np.round(sum(others, totals), PLACES)
             if not np.isfinite(totals).all():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dunnage.engine.scoring.columns import Mask, RowNumbers, Scores
+from dunnage.engine.scoring.node_rows import Mask, RowNumbers, Scores
 from dunnage.engine.scoring.steps import Filter
 
 

@@ -1,4 +1,4 @@
-"""Steps' results on every row, kept for each value of what they read, and renewed for the rows that change.
+"""Caches filter and score results for each workload size. Only the rows that changed are recomputed.
 
 A fleet has far fewer sizes than shapes, so the costly steps, which read only the size, are shared by all
 workloads of one size whatever their labels and constraints.
@@ -13,13 +13,14 @@ import numpy as np
 
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.model.stopwatch import Lap
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, Rows, Scores
 from dunnage.engine.scoring.steps import Basis, Filter, Weigher
 from dunnage.engine.scoring.steps.filters import Capacity, gaps
 
 # Totals are rounded to this many places, so that rounding errors do not break ties.
 PLACES = 9
-# Rows times sheets. A cell takes about 30 bytes, since only the totals have double precision.
+# Rows times entries. A cell takes about 30 bytes, since only the totals have double precision.
 _CACHED_CELLS = 10_000_000
 # Where the key is None, the steps have no opinion.
 _KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
@@ -82,38 +83,38 @@ class ScoreCache:
         steps = (*filters.values(), *(one.step for one in weighers))
         self._contexts = [step.context for step in steps if step.has_context()]
         # Least recently used first.
-        self._sheets: dict[Hashable, CacheEntry] = {}
+        self._entries: dict[Hashable, CacheEntry] = {}
 
     def of(self, shape: Shape, lap: Lap | None) -> CacheEntry | None:
         if (key := self._key(shape)) is None:
             return None
         nodes = self._nodes
         context = [context(nodes, shape) for context in self._contexts]
-        sheet = self._sheets.pop(key, None)
-        if sheet is None or sheet.context != context or sheet.size != len(nodes):
-            self._fill(sheet := CacheEntry(context, len(nodes)), shape, EVERY_ROW, lap)
-            while len(self._sheets) > min(1024, max(8, _CACHED_CELLS // (len(nodes) + 1))):
-                del self._sheets[next(iter(self._sheets))]
-        elif sheet.generation != nodes.generation:
-            rows = (nodes.row_generations > sheet.generation).nonzero()[0]
-            self._fill(sheet, shape, rows if len(rows) * 4 < sheet.size else EVERY_ROW, lap)
-        self._sheets[key] = sheet
-        return sheet
+        entry = self._entries.pop(key, None)
+        if entry is None or entry.context != context or entry.size != len(nodes):
+            self._fill(entry := CacheEntry(context, len(nodes)), shape, EVERY_ROW, lap)
+            while len(self._entries) > min(1024, max(8, _CACHED_CELLS // (len(nodes) + 1))):
+                del self._entries[next(iter(self._entries))]
+        elif entry.generation != nodes.generation:
+            rows = (nodes.row_generations > entry.generation).nonzero()[0]
+            self._fill(entry, shape, rows if len(rows) * 4 < entry.size else EVERY_ROW, lap)
+        self._entries[key] = entry
+        return entry
 
-    def _fill(self, sheet: CacheEntry, shape: Shape, rows: Rows, lap: Lap | None) -> None:
-        nodes, size = self._nodes, sheet.size
+    def _fill(self, entry: CacheEntry, shape: Shape, rows: Rows, lap: Lap | None) -> None:
+        nodes, size = self._nodes, entry.size
         for place, step in self._filters.items():
             passed: Mask | None
             if isinstance(step, Capacity):
-                sheet.gaps = np.empty(size, np.float32) if sheet.gaps is None else sheet.gaps
-                sheet.gaps[rows] = gap = gaps(nodes, shape, rows)
+                entry.gaps = np.empty(size, np.float32) if entry.gaps is None else entry.gaps
+                entry.gaps[rows] = gap = gaps(nodes, shape, rows)
                 passed = gap == 0
             else:
                 passed = step.passes(nodes, shape, rows)
-            if passed is not None and place not in sheet.passes:
-                sheet.passes[place] = np.ones(size, np.bool_)
-            if place in sheet.passes:
-                sheet.passes[place][rows] = True if passed is None else passed
+            if passed is not None and place not in entry.passes:
+                entry.passes[place] = np.ones(size, np.bool_)
+            if place in entry.passes:
+                entry.passes[place][rows] = True if passed is None else passed
             if lap:
                 lap(step.name)
         total = None
@@ -121,13 +122,13 @@ class ScoreCache:
             name, part = weighted.step.name, weighted.part(nodes, shape, rows)
             if part is not None:
                 total = part if total is None else total + part
-                if name not in sheet.parts:
-                    sheet.parts[name] = np.zeros(size, np.float32)
-            if name in sheet.parts:
-                sheet.parts[name][rows] = 0 if part is None else part
+                if name not in entry.parts:
+                    entry.parts[name] = np.zeros(size, np.float32)
+            if name in entry.parts:
+                entry.parts[name][rows] = 0 if part is None else part
             if lap:
                 lap(name)
-        if sheet.parts:
-            sheet.totals = np.zeros(size) if sheet.totals is None else sheet.totals
-            sheet.totals[rows] = 0 if total is None else total.round(PLACES)
-        sheet.generation = nodes.generation
+        if entry.parts:
+            entry.totals = np.zeros(size) if entry.totals is None else entry.totals
+            entry.totals[rows] = 0 if total is None else total.round(PLACES)
+        entry.generation = nodes.generation

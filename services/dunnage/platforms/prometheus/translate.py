@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import ValidationError
 
-from dunnage.engine.rules.fleet import metric_key
+from dunnage.engine.rules.metrics import metric_key
 from dunnage.platforms.prometheus.answers import Series
 from dunnage.platforms.prometheus.settings import Query
 from dunnage_schemas.codec import convert

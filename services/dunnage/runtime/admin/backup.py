@@ -11,8 +11,8 @@ from pathlib import Path
 from msgspec.structs import replace
 from nats.js.errors import NotFoundError
 
-from dunnage.engine.rules.fleet import restate
 from dunnage.engine.rules.judge import settle
+from dunnage.engine.rules.status import restate
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.storage.archive import Archive, Message, create_archive
 from dunnage.files.storage.folds import EncodedState

@@ -11,7 +11,7 @@ from msgspec import DecodeError, Raw
 from nats.aio.msg import Msg
 
 from dunnage.engine.rules import future_times
-from dunnage.engine.rules.fleet import Setup, configure
+from dunnage.engine.rules.configuration import Setup, configure
 from dunnage.engine.rules.ledger import Ledger, Rule
 from dunnage.engine.rules.upkeep import LONG_AGO
 from dunnage.engine.state.tables import Speculation

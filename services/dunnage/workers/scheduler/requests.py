@@ -17,11 +17,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
-from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid
 from dunnage.engine.rules.identity import STALE, are_namesakes
-from dunnage.engine.rules.placements import decided
+from dunnage.engine.rules.placements import decided, fits_somewhere
 from dunnage.engine.state import State
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.tasks import OUTAGES, describe, now
@@ -164,4 +163,4 @@ def _settled(state: State, name: str) -> bool:
     record = state.workloads.get(name)
     if record is None or record.node is not None:
         return True
-    return record.state == "unschedulable" and not state.pipeline.fitting(shape_of(record)).any()
+    return record.state == "unschedulable" and not fits_somewhere(state, record)

@@ -28,7 +28,7 @@ from dunnage.engine.rules.pool_size import (
     standstill,
     timers_of,
 )
-from dunnage.engine.scoring.columns import EVERY_ROW
+from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
 from dunnage_schemas.proposals import Resize

@@ -7,7 +7,7 @@ import numpy as np
 from dunnage.engine.planners.feasibility import drained
 from dunnage.engine.planners.removable import in_pool
 from dunnage.engine.rules.pool_size import has_settled, timers_of
-from dunnage.engine.scoring.columns import Mask
+from dunnage.engine.scoring.node_rows import Mask
 from dunnage.engine.state import State
 
 

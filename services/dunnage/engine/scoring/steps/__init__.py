@@ -1,7 +1,8 @@
 """What a filter and a weigher are. This is the interface for plug-ins too.
 
-Results are cached per shape and recomputed only for the nodes that changed. So a step's result for a node
-may depend on nothing but that node's record and account, the shape, the policy and the step's `context`.
+A step that declares nothing may depend on anything, and is run anew for every decision. One that sets
+`cached_by` promises that its result for a node depends only on that node's record, account and metrics, the
+shape, the policy and the step's `context`. Its results are then recomputed only for the nodes that change.
 A step's fields are its parameters. `rows` may include spare rows, whose results are ignored.
 """
 
@@ -11,7 +12,8 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.scoring.columns import Columns, Mask, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import Mask, Rows, Scores
 
 # What of a shape a step reads: its charge, `migratable`, `alone` and `is_spread`; its group; or anything.
 Basis = Literal["size", "group", "shape"]
@@ -24,8 +26,7 @@ class Named(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
 
 
 class PipelineStep(Named, frozen=True):
-    # None for a step that is run anew for each decision, since it is quick or has caches of its own.
-    cached_by: ClassVar[Basis | None] = "shape"
+    cached_by: ClassVar[Basis | None] = None
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         """Whatever else in the fleet the result depends on. When it changes, every row is judged again."""
@@ -49,6 +50,17 @@ class Filter(PipelineStep, frozen=True):
 
     def trusts(self, stranger: str) -> bool:
         """Whether a node that another scheduler offers, and of which only the name is known, may pass."""
+        return True
+
+    def is_local(self) -> bool:
+        """Whether a node that it refused stays refused until that node or the `context` changes."""
+        return self.cached_by is not None
+
+
+class QuickFilter(Filter, frozen=True):
+    """A filter that keeps the promise of `cached_by`, but is too quick to be worth caching."""
+
+    def is_local(self) -> bool:
         return True
 
 

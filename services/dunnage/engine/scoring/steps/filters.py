@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 
 from dunnage.engine.model.shape import Shape, Terms, labels_of, satisfies, selects, untolerated
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask, Rows, Scores
-from dunnage.engine.scoring.steps import Filter
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask, Rows, Scores
+from dunnage.engine.scoring.steps import Filter, QuickFilter
 from dunnage.engine.usage.accounts import Account
 from dunnage.engine.usage.devices import devices_needed
 from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, NodeRule, Port
@@ -21,9 +22,8 @@ Causes = Iterable[tuple[str, Mask | None]]
 _FEW_KEYS = 16
 
 
-class Blocked(Filter, frozen=True):
+class Blocked(QuickFilter, frozen=True):
     name = "blocked"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         return None if shape.blocked is None else ~nodes.present[rows]
@@ -32,11 +32,10 @@ class Blocked(Filter, frozen=True):
         return [(f"ruled out, since {shape.blocked}", None)]
 
 
-class Readiness(Filter, frozen=True):
+class Readiness(QuickFilter, frozen=True):
     """A daemon that tolerates a cordon also starts on a draining node, whose workloads still need it."""
 
     name = "readiness"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
         if not (shape.tolerates_cordon or shape.tolerates_unready):
@@ -58,9 +57,8 @@ class Readiness(Filter, frozen=True):
         yield "with something that could not be read", nodes.where("faulty", lambda n: bool(n.fault), rows)
 
 
-class Selectors(Filter, frozen=True):
+class Selectors(QuickFilter, frozen=True):
     name = "selectors"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         return selected(nodes, shape.selector, rows) if shape.selector else None
@@ -85,9 +83,8 @@ def _selected_by_node(nodes: Columns, terms: Terms, rows: Rows) -> Mask:
     return nodes.where(("selector", terms), lambda node: selects(terms, labels_of(node)), rows)
 
 
-class NodeAffinity(Filter, frozen=True):
+class NodeAffinity(QuickFilter, frozen=True):
     name = "node-affinity"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         rules = shape.node_affinity
@@ -129,9 +126,8 @@ def every(masks: Iterable[Mask]) -> Mask | None:
     return common
 
 
-class Traits(Filter, frozen=True):
+class Traits(QuickFilter, frozen=True):
     name = "traits"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         if not shape.traits and not shape.forbidden_traits:
@@ -159,9 +155,8 @@ def confined(nodes: Columns, shape: Shape) -> Mask:
     return _all(nodes, (mask for mask in masks if mask is not None))
 
 
-class Taints(Filter, frozen=True):
+class Taints(QuickFilter, frozen=True):
     name = "taints"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
         return nodes.where(("taints", shape.tolerations), lambda node: not barring(shape, node), rows)
@@ -217,9 +212,8 @@ def _admits(account: Account, group: Group) -> int:
     return account.staying.get(group.name, 0)
 
 
-class Ports(Filter, frozen=True):
+class Ports(QuickFilter, frozen=True):
     name = "ports"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         return every(~_taken(nodes, port, rows) for port in shape.ports) if shape.ports else None
@@ -235,9 +229,8 @@ def _taken(nodes: Columns, port: Port, rows: Rows) -> Mask:
     return nodes.named(clashing)[rows]
 
 
-class MaxRequest(Filter, frozen=True):
+class MaxRequest(QuickFilter, frozen=True):
     name = "max-request"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         if not nodes.capped_resources:

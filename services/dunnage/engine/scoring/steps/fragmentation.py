@@ -9,7 +9,8 @@ from collections.abc import Hashable
 import numpy as np
 
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.scoring.columns import Columns, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import Rows, Scores
 from dunnage.engine.scoring.steps import Weigher
 from dunnage.engine.scoring.steps.filters import confined
 from dunnage.engine.usage.devices import devices_needed

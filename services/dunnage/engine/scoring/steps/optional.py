@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.scoring.columns import Columns, Mask, Rows
-from dunnage.engine.scoring.steps import Filter
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import Mask, Rows
+from dunnage.engine.scoring.steps import Filter, QuickFilter
 from dunnage.engine.scoring.steps.filters import Causes
 from dunnage_schemas.base import Name
 from dunnage_schemas.records import NodeRecord
@@ -14,7 +15,7 @@ def _listed(node: NodeRecord, label: str) -> frozenset[str]:
     return frozenset(item.strip() for item in node.labels.get(label, "").split(",")) - {""}
 
 
-class ExcludedNodes(Filter, frozen=True):
+class ExcludedNodes(QuickFilter, frozen=True):
     name = "excluded-nodes"
     nodes: tuple[str, ...] = ()
 
@@ -28,7 +29,7 @@ class ExcludedNodes(Filter, frozen=True):
         return stranger not in self.nodes
 
 
-class ListedProjects(Filter, frozen=True):
+class ListedProjects(QuickFilter, frozen=True):
     """A node whose `label` lists projects, with commas between them, takes only their workloads."""
 
     name = "listed-projects"
@@ -48,7 +49,7 @@ class ListedProjects(Filter, frozen=True):
         return False
 
 
-class LabelNeedsTrait(Filter, frozen=True):
+class LabelNeedsTrait(QuickFilter, frozen=True):
     """A workload whose `label` starts with one of the prefixes, and is not exempt, needs the trait.
 
     An empty label says that the platform could not read its value. Such a workload may go nowhere.
@@ -77,7 +78,7 @@ class LabelNeedsTrait(Filter, frozen=True):
         return False
 
 
-class LikeSource(Filter, frozen=True):
+class LikeSource(QuickFilter, frozen=True):
     """A running workload moves only to a node with the `same` labels as its own, and with at least the
     items that its own lists under the `covering` labels."""
 

@@ -5,7 +5,8 @@ from collections.abc import Hashable
 import numpy as np
 
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.scoring.columns import Columns, Mask, Rows
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import Mask, Rows
 from dunnage.engine.scoring.steps import Filter
 from dunnage.engine.scoring.steps.filters import Causes, every
 
@@ -22,6 +23,9 @@ class OwnPipeline(Filter, frozen=True):
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         return tuple(step.context(nodes, shape) for step in self.filters.get(shape.pipeline, ()))
+
+    def is_local(self) -> bool:
+        return all(step.is_local() for steps in self.filters.values() for step in steps)
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         for step in self.filters.get(shape.pipeline, ()):

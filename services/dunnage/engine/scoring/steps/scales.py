@@ -3,7 +3,8 @@
 import numpy as np
 
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.scoring.columns import Columns, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
+from dunnage.engine.scoring.node_rows import Rows, Scores
 from dunnage.engine.scoring.steps import Weigher
 from dunnage.engine.scoring.steps.weighers import Weights, weighted_mean
 from dunnage_schemas.base import Name, Number
@@ -32,6 +33,7 @@ class MetricScale(Weigher, frozen=True):
     """
 
     name = "metrics"
+    cached_by = "shape"
     low: dict[Name, Number]
     high: dict[Name, Number]
     low_score: dict[Name, Number]

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from dunnage.engine.model.matching import is_among
 from dunnage.engine.model.policies import spread_keys
 from dunnage.engine.model.shape import CLOSED, Shape, tolerates
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Ints, Mask, RowNumbers, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.domains import NO_DOMAIN
-from dunnage.engine.scoring.steps import Filter, Weigher
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask, RowNumbers, Rows, Scores
+from dunnage.engine.scoring.steps import QuickFilter, Weigher
 from dunnage.engine.scoring.steps.filters import Causes, Selectors, Taints, every, satisfying
 from dunnage.engine.usage.neighbours import Tally
 from dunnage_schemas.constraints import FLEET_KEY, NAME_KEY, PeerRule, Spread
@@ -44,14 +45,14 @@ def _has_key(nodes: Columns, key: str, rows: Rows) -> Mask:
 
 def _context(nodes: Columns, tallies: Iterable[Tally]) -> Hashable:
     stamps = frozenset(tally.stamp for tally in tallies)
-    return (nodes.layout, stamps) if stamps else None
+    return (nodes.node_generation, stamps) if stamps else None
 
 
 def _where(key: str) -> str:
     return {NAME_KEY: "on the node", FLEET_KEY: "in the fleet"}.get(key, f"in the same {key}")
 
 
-class PeerAffinity(Filter, frozen=True):
+class PeerAffinity(QuickFilter, frozen=True):
     """Its own hard rules, and the hard rules of others that keep apart from it.
 
     One workload has to match all its rules for staying together. The first of a kind that would itself match
@@ -59,7 +60,6 @@ class PeerAffinity(Filter, frozen=True):
     """
 
     name = "peer-affinity"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         if not self._rules(nodes, shape):
@@ -115,7 +115,6 @@ class SoftPeerAffinity(Weigher, frozen=True):
     """
 
     name = "soft-peer-affinity"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if not (rules := self._rules(nodes, shape)):
@@ -169,9 +168,8 @@ def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask]:
             yield ~nodes.where("drained", lambda node: node.drain is not None, EVERY_ROW)
 
 
-class TopologySpread(Filter, frozen=True):
+class TopologySpread(QuickFilter, frozen=True):
     name = "spread"
-    cached_by = None
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
         if not shape.spread:
@@ -201,7 +199,6 @@ class SoftSpread(Weigher, frozen=True):
     """-1 for each `maxSkew` peers that the domain has over the emptiest. A node in no domain is the worst."""
 
     name = "soft-spread"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         total: Scores | None = None
@@ -220,7 +217,6 @@ class SpreadReplicas(Weigher, frozen=True):
     """
 
     name = "spread-replicas"
-    cached_by = None
     yielding = True
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:

@@ -7,8 +7,9 @@ import numpy as np
 from msgspec import Meta
 
 from dunnage.engine.model.shape import Shape, untolerated
-from dunnage.engine.scoring.columns import EVERY_ROW, Columns, Mask, Rows, Scores
+from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.contention import Contention
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, Rows, Scores
 from dunnage.engine.scoring.steps import Weigher
 from dunnage.engine.scoring.steps.filters import gaps, satisfying
 from dunnage_schemas.base import Share
@@ -195,7 +196,6 @@ class SpareDomains(Weigher, frozen=True):
     """
 
     name = "spare-domains"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         needed = nodes.derived("contention", lambda: Contention(nodes)).after(shape.charge, _AMPLE, rows)
@@ -243,7 +243,6 @@ class SoftNodeAffinity(Weigher, frozen=True):
     """The share, by weight, of the workload's preferred node rules that the node satisfies."""
 
     name = "soft-node-affinity"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if not (total := shape.node_affinity and sum(rule.weight for rule in shape.node_affinity)):
@@ -256,7 +255,6 @@ class SoftTaints(Weigher, frozen=True):
     """-1 for each PreferNoSchedule taint that is not tolerated."""
 
     name = "soft-taints"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         def count(node: NodeRecord) -> int:
@@ -277,7 +275,6 @@ class PackLeft(Weigher, frozen=True):
     """-1 for Avoid and -25 for Deny, which makes a Deny node the last resort."""
 
     name = "pack-left"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         return _penalties(nodes, "pack-left", pack_penalty, rows)
@@ -291,7 +288,6 @@ class ReadyNodes(Weigher, frozen=True):
     """-1 where the node is not ready, for a workload that tolerates that."""
 
     name = "ready-nodes"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if not shape.tolerates_unready:
@@ -310,7 +306,6 @@ class Failures(Weigher, frozen=True):
     """
 
     name = "failures"
-    cached_by = None
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         suspect = _penalties(nodes, "rejecting", lambda node: len(node.rejections) > 1, rows)

@@ -9,7 +9,7 @@ from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.planners.offers import Offer
 from dunnage.engine.rules.holds import hold_of
 from dunnage.engine.rules.reservations import destination_of
-from dunnage.engine.scoring.columns import EVERY_ROW
+from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.steps.catalog import pipeline_spec
 from dunnage.engine.state import State
 from dunnage.platforms.openstack.base import keys

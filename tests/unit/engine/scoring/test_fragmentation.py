@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from dunnage.engine.model.shape import shape_of
-from dunnage.engine.scoring.columns import EVERY_ROW
+from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.steps.fragmentation import Fragmentation
 from dunnage.engine.usage.expected_fill import device_fill
 from dunnage.engine.usage.sample import Sample, ticket_of

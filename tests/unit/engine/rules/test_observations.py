@@ -1,7 +1,7 @@
 import pytest
 
 from dunnage.engine.rules import Refused, judge
-from dunnage.engine.rules.fleet import Setup, configure
+from dunnage.engine.rules.configuration import Setup, configure
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from dunnage_schemas.quantities import Duration
 from tests.support.fleets import Fleet, node, nodes, policy, pool, workload

@@ -1,0 +1,68 @@
+"""Syncs, during which nothing is decided, and the listings that remove what a platform no longer has."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from dunnage.engine.rules import Facts, brakes
+from dunnage.engine.rules.identity import forget
+from dunnage.engine.rules.status import restate
+from dunnage.engine.state import State
+from dunnage_schemas.inbound import Listing, Removal, SyncFinish, SyncListing, SyncStart
+from dunnage_schemas.records import NodeRecord, Sync, WorkloadRecord
+
+LONGEST_SYNC = timedelta(days=1)
+
+
+def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
+    renewed = state.status.syncs.get(start.id)
+    sync = Sync(
+        revision=renewed.revision if renewed else state.revision + 1,
+        deadline=now + min(start.timeout, LONGEST_SYNC),
+    )
+    syncs = state.status.syncs | {start.id: sync}
+    yield from restate(state, replace(state.status, syncs=syncs), "a sync started")
+
+
+def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
+    """Only the platform's own sync, which has no id, makes a fleet synced."""
+    yield from sweep(state, finish, now)
+    status = state.status
+    if finish.origin and status.origin not in (None, finish.origin):
+        # They would drop the old origin's objects if the fleet went back to it.
+        yield from forget("tombstones", state.tombstones)
+    syncs = {name: other for name, other in status.syncs.items() if name != finish.id}
+    synced, origin = status.synced or not finish.id, finish.origin or status.origin
+    yield from restate(state, replace(status, syncs=syncs, synced=synced, origin=origin), "a sync finished")
+
+
+def sweep(state: State, listing: Listing, now: datetime) -> Facts:
+    """Remove what a listing lacks, unless that is too much to believe."""
+    if listing.workloads is not None:
+        # No platform lists a workload that it has yet to start. Its hold ends by itself.
+        live = listing.workloads | state.flagged.of("expected")
+        lacking = list(_unlisted(state, state.workloads, listing, live))
+        yield from brakes.sweep(state, "workloads", listing, lacking, now)
+    if listing.nodes is not None:
+        lacking = list(_unlisted(state, state.nodes, listing, listing.nodes))
+        yield from brakes.sweep(state, "nodes", listing, lacking, now)
+
+
+def _unlisted(
+    state: State,
+    records: Mapping[str, NodeRecord | WorkloadRecord],
+    listing: Listing,
+    live: frozenset[str],
+) -> Iterable[Removal]:
+    start, stop = (listing.start, listing.stop) if isinstance(listing, SyncListing) else ("", None)
+    sync = state.status.syncs.get(listing.id)
+    version = listing.version if listing.origin in (None, state.status.origin) else None
+    names = records.keys() - live
+    for name in sorted(name for name in names if start <= name and (stop is None or name < stop)):
+        record = records[name]
+        if version is not None and record.version is not None:
+            if record.version <= version:
+                yield Removal(name=name, version=version)
+        elif sync and record.seen < sync.revision:
+            yield Removal(name=name)
