@@ -61,31 +61,22 @@ def _print(outcome: Outcome) -> None:
 
     ratios = ((setting.node, ratios_text(setting.ratios)) for setting in outcome.overcommit)
     section("Overcommit", ["node", "ratios"], ratios)
-    section(
-        "Grants", ["workload", "reserved"], ((grant.workload, grant.reserved) for grant in outcome.grants)
-    )
+    grants = ((grant.workload, grant.reserved) for grant in outcome.grants)
+    section("Grants", ["workload", "reserved"], grants)
     placements = (
         (placed.workload, placed.node, devices_text(placed.devices)) for placed in outcome.placements
     )
     section("Placements", ["workload", "node", "devices"], placements)
-    section(
-        "Unschedulable",
-        ["workload", "reason"],
-        ((waiting.workload, waiting.reason) for waiting in outcome.unschedulable),
-    )
+    reasons = ((waiting.workload, waiting.reason) for waiting in outcome.unschedulable)
+    section("Unschedulable", ["workload", "reason"], reasons)
     moves = ((move.workload, move.source, move.to, move.reason) for move in outcome.moves)
     section("Moves", ["workload", "from", "to", "reason"], moves)
-    section(
-        "Pools",
-        ["pool", "add", "remove"],
-        ((resize.pool, resize.add, " ".join(resize.remove)) for resize in outcome.scale),
-    )
+    resizes = ((resize.pool, resize.add, " ".join(resize.remove)) for resize in outcome.scale)
+    section("Pools", ["pool", "add", "remove"], resizes)
     section("Pack-left", ["node", "state"], ((mark.node, mark.state) for mark in outcome.pack_left))
     section("Obstacles", ["note"], ([note] for note in outcome.notes))
-    added, removed = (
-        sum(resize.add for resize in outcome.scale),
-        sum(len(resize.remove) for resize in outcome.scale),
-    )
+    added = sum(resize.add for resize in outcome.scale)
+    removed = sum(len(resize.remove) for resize in outcome.scale)
     say(
         f"{len(outcome.placements):,} placed, {len(outcome.unschedulable):,} unschedulable, "
         f"{counted(len(outcome.grants), 'grant')}, {counted(len(outcome.moves), 'move')}, "

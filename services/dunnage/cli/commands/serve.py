@@ -66,11 +66,7 @@ def run(
 
 def up(
     data: Annotated[
-        Path,
-        Option(
-            help="The folder that keeps the servers' data and passwords.",
-            metavar="DIR",
-        ),
+        Path, Option(help="The folder that keeps the servers' data and passwords.", metavar="DIR")
     ] = DEFAULT_DATA,
     config: Config = None,
     fleet: FleetName = None,

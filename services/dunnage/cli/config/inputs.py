@@ -15,7 +15,6 @@ from dunnage.files.documents import read_document
 from dunnage.files.fleet import read_fleet
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.kubernetes.dump import Dump, fleet_of
-from dunnage_schemas.base import Schema
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import encode_event
 from dunnage_schemas.limits import excess
@@ -67,15 +66,10 @@ def fleet_to_plan(
 
 def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:
     if fleet.policy:
-        yield from (
-            (f"policy.{path}".rstrip("."), cause) for path, cause in given_policy_faults(fleet.policy)
-        )
+        for path, cause in given_policy_faults(fleet.policy):
+            yield f"policy.{path}".rstrip("."), cause
     for key in ("nodes", "workloads", "pools"):
         for number, report in enumerate(getattr(fleet, key)):
-            yield from _excesses(f"{key}[{number}]", report)
+            if found := excess(report, encode_event(report)):
+                yield f"{key}[{number}]{found[0]}", found[1]
     yield from fleet_limits.faults(fleet)
-
-
-def _excesses(path: str, report: Schema) -> list[tuple[str, str]]:
-    found = excess(report, encode_event(report))
-    return [(path + found[0], found[1])] if found else []

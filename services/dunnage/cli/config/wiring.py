@@ -12,12 +12,7 @@ from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import warn
 from dunnage.cli.config import kubernetes, oci, openstack
 from dunnage.cli.config.cortex import CortexEntry, manifest_sources
-from dunnage.cli.config.settings import (
-    DEFAULT_HTTP,
-    FleetEntry,
-    Settings,
-    host_and_port,
-)
+from dunnage.cli.config.settings import DEFAULT_HTTP, FleetEntry, Settings, host_and_port
 from dunnage.files.errors import suggest
 from dunnage.platforms.oci import ANNOTATION_PREFIX
 from dunnage.platforms.openstack.cortex.routes import CortexApi, CortexFleet

@@ -13,12 +13,7 @@ from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.terminal import counted, warn
 from dunnage.cli.config import kubernetes, openstack
 from dunnage.cli.config.cortex import cluster_follower
-from dunnage.cli.config.settings import (
-    DEFAULT_HTTP,
-    FleetEntry,
-    Settings,
-    host_and_port,
-)
+from dunnage.cli.config.settings import DEFAULT_HTTP, FleetEntry, Settings, host_and_port
 from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.base.settings import Access

@@ -34,7 +34,7 @@ class Record(NamedTuple, Generic[T]):
 
 def read_nodes(path: Path, warn: Warn) -> list[Record[Node]]:
     reader = _RecordReader(path, NODES, warn)
-    records = list(reader.records(Node, _complete_node))
+    records = list(reader.records(Node, lambda tree: tree.setdefault("capacity", {})))
     for index, column in reader.columns.items():
         if column.field == "capacity" and column.key in ("cpu", "memory"):
             for line in [line for line, cells in reader.table.rows if not cells[index]][:1]:
@@ -64,7 +64,7 @@ class _RecordReader:
         self.table = read_table(path, is_column, warn)
         self.columns = match_header(path, self.table, layout, warn)
 
-    def records(self, kind: type[T], complete: Callable[[Tree], None]) -> Iterator[Record[T]]:
+    def records(self, kind: type[T], complete: Callable[[Tree], object]) -> Iterator[Record[T]]:
         """Yields a record for each row. `complete` turns what the cells gave into the fields of `kind`."""
         amounts = AmountReader()
         build = reader_for(kind, amounts)
@@ -121,10 +121,6 @@ def _row_tree(cells: list[str], plan: list[tuple[int, str, str | None, Parser]])
         elif value is not None:
             tree.setdefault(field, {})[key] = value
     return tree
-
-
-def _complete_node(tree: Tree) -> None:
-    tree.setdefault("capacity", {})
 
 
 def _complete_workload(tree: Tree) -> None:
