@@ -11,7 +11,7 @@ from nats.js.manager import JetStreamManager
 from dunnage.engine.rules import upkeep
 from dunnage.runtime.admin import retention
 from dunnage.runtime.base import clock
-from dunnage.runtime.metrics.health import examine
+from dunnage.runtime.metrics.health import check_health
 from dunnage.runtime.store import timekeeping
 from dunnage.workers.ledger import leader_loop
 from dunnage.workers.ledger.batch import Batch
@@ -46,7 +46,7 @@ def skews(monkeypatch):
 
 async def warned(live, words):
     async def found():
-        return any(words in text for text in (await examine(live.fleet, await live.state())).warnings)
+        return any(words in text for text in (await check_health(live.fleet, await live.state())).warnings)
 
     await eventually(found)
 

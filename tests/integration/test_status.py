@@ -26,7 +26,7 @@ def status(live, cli, monkeypatch):
 
 async def comes_to(live, test):
     async def passed():
-        found = await health.examine(live.fleet, await live.state())
+        found = await health.check_health(live.fleet, await live.state())
         return found if test(found) else None
 
     return await eventually(passed)

@@ -6,7 +6,7 @@ from dunnage.platforms.kubernetes.base.kinds import NODES
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.runtime.base.tasks import Interrupted
-from dunnage.runtime.metrics.health import examine
+from dunnage.runtime.metrics.health import check_health
 from tests.support.kubernetes.kubeconfigs import kubeconfig, write
 from tests.support.kubernetes.objects import node, pod
 from tests.support.live import DUNNAGE, eventually
@@ -17,7 +17,7 @@ async def identity_of(cluster):
 
 
 async def mismatches(live):
-    health = await examine(live.fleet, await live.state())
+    health = await check_health(live.fleet, await live.state())
     return [problem for problem in health.problems if "is tied to the cluster" in problem]
 
 

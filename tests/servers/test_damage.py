@@ -9,7 +9,7 @@ import pytest
 from nats.js import api
 
 from dunnage.runtime.base.tasks import OUTAGES
-from dunnage.runtime.metrics.health import examine
+from dunnage.runtime.metrics.health import check_health
 from dunnage.workers.ledger import leader_loop
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from tests.support import audit
@@ -235,7 +235,7 @@ async def test_events_that_change_nothing_and_a_restart_are_no_damage(live):
 
     # A process's first heartbeat may say that it is not ready yet.
     async def is_healthy():
-        return (await examine(live.fleet, await live.state())).healthy
+        return (await check_health(live.fleet, await live.state())).healthy
 
     await eventually(is_healthy)
     await live.cli("status")

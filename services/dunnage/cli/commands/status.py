@@ -9,7 +9,7 @@ from dunnage.cli.config.client import with_fleet
 from dunnage.cli.config.settings import read_settings
 from dunnage.runtime.fleet.damage import check_inbox
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.health import Health, examine, out_of_reach
+from dunnage.runtime.metrics.health import Health, check_health, unreachable_health
 
 
 def status(output: Output = Format.table, config: Config = None, fleet: FleetName = None) -> None:
@@ -17,12 +17,12 @@ def status(output: Output = Format.table, config: Config = None, fleet: FleetNam
 
     async def read(fleet: Fleet) -> Health:
         await check_inbox(fleet, fleet.mirror)
-        return await examine(fleet, fleet.mirror.state)
+        return await check_health(fleet, fleet.mirror.state)
 
     try:
         health = with_fleet(config, fleet, read)
     except Failure as error:
-        health = out_of_reach(read_settings(config).choose(fleet), str(error))
+        health = unreachable_health(read_settings(config).choose(fleet), str(error))
     (print_json if output == Format.json else _print_health)(health)
     if not health.healthy:
         raise Exit(1)

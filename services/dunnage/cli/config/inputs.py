@@ -53,8 +53,8 @@ def fleet_to_plan(
         if not (fleet.nodes or fleet.workloads or fleet.pools):
             warn("the input has no nodes, workloads or pools")
         return fleet
-    for doubt in dump.doubts.values():
-        warn(doubt)
+    for warning in dump.warnings.values():
+        warn(warning)
     if dump.skipped:
         kinds = ", ".join(map(repr, sorted(dump.skipped)))
         warn(f"these kinds have no bearing on a plan, and are skipped: {kinds}")

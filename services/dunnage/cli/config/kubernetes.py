@@ -15,7 +15,7 @@ from dunnage.platforms.kubernetes.base.kinds import MIGRATIONS, NODES, PODS, WAT
 from dunnage.platforms.kubernetes.base.settings import Access, KubernetesSettings
 from dunnage.platforms.kubernetes.dump import Objects
 from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions
-from dunnage.runtime.base.extras import lacking
+from dunnage.runtime.base.extras import missing_extra
 
 if TYPE_CHECKING:
     from dunnage.platforms.kubernetes.client.api import Api
@@ -27,7 +27,7 @@ _BEAT_SECONDS = 15.0
 
 
 def require_sdk() -> None:
-    if advice := lacking("kubernetes", "Kubernetes"):
+    if advice := missing_extra("kubernetes", "Kubernetes"):
         raise Failure(advice)
 
 

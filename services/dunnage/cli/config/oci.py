@@ -17,7 +17,7 @@ from dunnage.platforms.oci.cluster_autoscaler_config import merged_settings
 from dunnage.platforms.oci.resizer import OciResizer
 from dunnage.platforms.oci.settings import OciSettings
 from dunnage.platforms.oci.surveyor import OciSurveyor
-from dunnage.runtime.base.extras import lacking
+from dunnage.runtime.base.extras import missing_extra
 from dunnage.runtime.fleet.ports import Platform
 
 Nodes = Annotated[
@@ -71,7 +71,7 @@ def with_flags(
         for pool in settings.pools:
             if owners.setdefault(pool.id, name) != name:
                 raise BadInput(f"the fleets {owners[pool.id]} and {name} both scale the pool {pool.id}")
-    if chosen and (advice := lacking("oci", "OCI")):
+    if chosen and (advice := missing_extra("oci", "OCI")):
         raise Failure(advice)
     return whole
 

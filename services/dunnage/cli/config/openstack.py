@@ -14,7 +14,7 @@ from dunnage.cli.base.terminal import warn
 from dunnage.cli.config import kubernetes
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
-from dunnage.runtime.base.extras import lacking
+from dunnage.runtime.base.extras import missing_extra
 from dunnage_schemas.base import Name
 from dunnage_schemas.fleetfile import FleetFile
 
@@ -34,7 +34,7 @@ class CloudEntry(OpenStackSettings, frozen=True, kw_only=True):
 
 
 def _require_sdk() -> None:
-    if advice := lacking("openstack", "OpenStack"):
+    if advice := missing_extra("openstack", "OpenStack"):
         raise Failure(advice)
 
 

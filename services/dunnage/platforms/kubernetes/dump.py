@@ -34,7 +34,7 @@ class Dump:
         self.claimed = False
         self.skipped: set[str] = set()
         # A warning for the first quantity of each kind that is valid but surely not meant.
-        self.doubts: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
         self.objects: dict[Kind[Any], dict[str, Object]] = {}
 
     def claim(self, document: Document) -> bool:
@@ -55,10 +55,10 @@ class Dump:
                 raise BadFile(
                     document.path, document.place(route), f"there is already a {name} named {item.key}"
                 )
-            for spot, doubt in _doubts(tree) if isinstance(item, Pod) else ():
-                if doubt.kind not in self.doubts:
+            for spot, warning in _amount_warnings(tree) if isinstance(item, Pod) else ():
+                if warning.kind not in self.warnings:
                     place = Place(document.line((*route, *spot)), f"pod {item.key}")
-                    self.doubts[doubt.kind] = describe(document.path, place, doubt.cause)
+                    self.warnings[warning.kind] = describe(document.path, place, warning.cause)
         return True
 
 
@@ -76,18 +76,18 @@ def _as_text(tree: Any) -> Any:
     return None if tree is None else read_string(tree)
 
 
-def _doubts(pod: Any) -> Iterator[tuple[Route, AmountWarning]]:
+def _amount_warnings(pod: Any) -> Iterator[tuple[Route, AmountWarning]]:
     """Yield the memory sizes that are valid but surely not meant. The translation reports invalid ones."""
     for section in ("containers", "initContainers"):
         for number, container in enumerate((pod.get("spec") or {}).get(section) or ()):
             for bound in ("requests", "limits"):
                 written = ((container.get("resources") or {}).get(bound) or {}).get("memory")
-                # What ends in `i`, as nearly every size does, is beyond doubt.
+                # What ends in `i`, as nearly every size does, is surely meant.
                 if written is None or (text := str(written)).endswith("i"):
                     continue
                 with suppress(ValueError):
-                    if doubt := amount_warning("memory", text, parse_amount("memory", text)):
-                        yield ("spec", section, number, "resources", bound, "memory"), doubt
+                    if warning := amount_warning("memory", text, parse_amount("memory", text)):
+                        yield ("spec", section, number, "resources", bound, "memory"), warning
 
 
 def _items(document: Document, route: Route, tree: Any, implied: str) -> Iterator[tuple[Route, str, Any]]:
@@ -109,10 +109,8 @@ def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
 
     `added` gives the policy and the pools.
     """
-    state, policy = (
-        ClusterState(ClusterOptions(sole_scheduler=True, marking=True), warn),
-        added.policy or Policy(),
-    )
+    state = ClusterState(ClusterOptions(sole_scheduler=True, marking=True), warn)
+    policy = added.policy or Policy()
     for kind, listed in objects.items():
         state.store.replace(kind, listed)
     for event in state.events():

@@ -40,9 +40,8 @@ class PoolPoller:
         changing = bool(awaited) or self._last[0].pool.state != "RUNNING"
         soon = changing or not self._indexes.of(state).outsiders <= self._outsiders
         interval = self._settings.poll_seconds if soon else self._settings.refresh_seconds
-        if (self._now() - self._read_at).total_seconds() >= interval or self._corrections(
-            state, self._last[0]
-        ):
+        overdue = (self._now() - self._read_at).total_seconds() >= interval
+        if overdue or self._corrections(state, self._last[0]):
             return True
         return not changing and bool(self._changed_survey(state, *self._last, state.revision, sized=True))
 

@@ -114,11 +114,8 @@ class OciResizer:
             case Wait(reason):
                 raise Busy(reason)
             case Settle(reason):
-                return (
-                    [self._pause(name, f"instance pool {client.id}: {reason}"), settled]
-                    if reason
-                    else [settled]
-                )
+                pause = [self._pause(name, f"instance pool {client.id}: {reason}")] if reason else []
+                return [*pause, settled]
 
     async def _ambiguity(
         self, client: PoolClient, name: str, instance: Instance, link: FleetLink

@@ -65,11 +65,11 @@ class Api:
 
     def pools(self, compartment: str) -> list[InstancePool]:
         self._compartment = compartment
-        with self._translating_errors("list the instance pools", "inspect instance-pools"):
+        with self._calling("list the instance pools", "inspect instance-pools"):
             return [_pool(model, ()) for model in _all_pages(self._pools.list_instance_pools, compartment)]
 
     def pool(self, pool_id: str) -> InstancePool:
-        with self._translating_errors("read it", "manage instance-pools"):
+        with self._calling("read it", "manage instance-pools"):
             response = self._pools.get_instance_pool(pool_id)
             domains = tuple(
                 placement.availability_domain for placement in response.data.placement_configurations or ()
@@ -78,7 +78,7 @@ class Api:
             return replace(_pool(response.data, domains), etag=response.headers.get("etag"))
 
     def instances(self, pool: InstancePool) -> tuple[Instance, ...]:
-        with self._translating_errors("list its instances", "manage instance-pools"):
+        with self._calling("list its instances", "manage instance-pools"):
             found = {
                 model.id: Instance(
                     model.id,
@@ -94,17 +94,17 @@ class Api:
         return tuple(sorted(found.values(), key=lambda instance: (instance.created_at, instance.id)))
 
     def hardware(self, pool: InstancePool) -> Hardware:
-        with self._translating_errors("read its instance configuration", "read instance-configurations"):
+        with self._calling("read its instance configuration", "read instance-configurations"):
             configuration = self._pools.get_instance_configuration(pool.configuration).data
         launch = launch_details(configuration)
         if is_complete(launch):
             return hardware_of(launch, None)
-        with self._translating_errors("list the shapes", "inspect instance-family"):
+        with self._calling("list the shapes", "inspect instance-family"):
             shapes = _all_pages(self._compute.list_shapes, pool.compartment)
         return hardware_of(launch, next((shape for shape in shapes if shape.shape == launch.shape), None))
 
     def addresses(self, instance: Instance) -> frozenset[str]:
-        with self._translating_errors("list its instances' VNICs", "inspect instance-family"):
+        with self._calling("list its instances' VNICs", "inspect instance-family"):
             listed = _all_pages(
                 self._compute.list_vnic_attachments, instance.compartment, instance_id=instance.id
             )
@@ -113,7 +113,7 @@ class Api:
             for attachment in listed
             if attachment.lifecycle_state == "ATTACHED" and attachment.vnic_id
         ]
-        with self._translating_errors("read its instances' VNICs", "read virtual-network-family"):
+        with self._calling("read its instances' VNICs", "read virtual-network-family"):
             vnics = [self._network.get_vnic(vnic_id).data for vnic_id in attached]
         found = (
             ip for vnic in vnics for ip in (vnic.private_ip, vnic.public_ip, *(vnic.ipv6_addresses or ()))
@@ -121,15 +121,13 @@ class Api:
         return frozenset(filter(None, found))
 
     def work(self, pool: InstancePool) -> WorkRequests:
-        with self._translating_errors("read its work requests", "inspect work-requests"):
+        with self._calling("read its work requests", "inspect work-requests"):
             listed = _all_pages(self._requests.list_work_requests, pool.compartment, resource_id=pool.id)
             listed.sort(key=lambda request: request.time_accepted or _LONG_AGO)
-            busy = any(
-                request.operation_type != _LAUNCH and request.status in _UNDER_WAY for request in listed
-            )
-            launch = next(
-                (request for request in reversed(listed) if request.operation_type == _LAUNCH), None
-            )
+            launches = [request for request in listed if request.operation_type == _LAUNCH]
+            under_way = {request.operation_type for request in listed if request.status in _UNDER_WAY}
+            busy = bool(under_way - {_LAUNCH})
+            launch = launches[-1] if launches else None
             if launch is None or launch.status == "SUCCEEDED":
                 return WorkRequests(otherwise_busy=busy)
             errors = self._errors(launch.id)
@@ -145,7 +143,7 @@ class Api:
         """Set a pool's size, but only if the pool is still as it was read."""
         if not pool.etag:
             raise Busy("its size was not set, because it was read without an etag")
-        with self._translating_errors(f"set its size to {size}", *_TO_LAUNCH):
+        with self._calling(f"set its size to {size}", *_TO_LAUNCH):
             details = models.UpdateInstancePoolDetails(size=size)
             self._pools.update_instance_pool(pool.id, details, if_match=pool.etag, opc_retry_token=token)
 
@@ -154,12 +152,10 @@ class Api:
         details = models.DetachInstancePoolInstanceDetails(
             instance_id=instance.id, is_decrement_size=True, is_auto_terminate=True
         )
-        with self._translating_errors(
-            f"detach {instance.id}", "manage instance-pools", "manage instance-family"
-        ):
+        with self._calling(f"detach {instance.id}", "manage instance-pools", "manage instance-family"):
             response = self._pools.detach_instance_pool_instance(pool.id, details, opc_retry_token=token)
         errors = None
-        with suppress(Denied), self._translating_errors("read its work requests", "inspect work-requests"):
+        with suppress(Denied), self._calling("read its work requests", "inspect work-requests"):
             request = response.headers.get("opc-work-request-id")
             if request and self._requests.get_work_request(request).data.status in ("FAILED", "CANCELED"):
                 errors = self._errors(request)
@@ -171,7 +167,7 @@ class Api:
         return [f"{error.code}: {error.message}"[:500] for error in errors]
 
     @contextmanager
-    def _translating_errors(self, what: str, *rights: str) -> Iterator[None]:
+    def _calling(self, what: str, *rights: str) -> Iterator[None]:
         try:
             yield
         except oci.exceptions.ServiceError as error:

@@ -30,9 +30,8 @@ class OciSurveyor:
         self._account, self._settings = account, account.settings
         # These are the pools by OCID. It is None until discovery has answered, since until then no pool is
         # known to be gone.
-        self._wanted: dict[str, PoolSettings] | None = {
-            pool.id: pool for pool in self._settings.pools
-        } or None
+        self._wanted: dict[str, PoolSettings] | None
+        self._wanted = {pool.id: pool for pool in self._settings.pools} or None
         self._discovery, self._discover_at = Client(account, _DISCOVERY), account.now()
         self._pollers: dict[str, PoolPoller] = {}
         self._indexes = NodeIndexCache(self._settings)
@@ -57,9 +56,8 @@ class OciSurveyor:
         if self._settings.discover and self._account.now() >= self._discover_at:
             self._start(_DISCOVERY, self._discover)
         if (wanted := self._wanted) is not None:
-            for pool_id in [
-                key for key, poller in self._pollers.items() if poller.pool_settings != wanted.get(key)
-            ]:
+            stale = [key for key, poller in self._pollers.items() if poller.pool_settings != wanted.get(key)]
+            for pool_id in stale:
                 await end(*filter(None, [self._readings.pop(pool_id, None)]))
                 self._pollers.pop(pool_id).client.close()
             await link.report(_unwanted(await link.read(), wanted))
@@ -96,9 +94,8 @@ class OciSurveyor:
             if not wanted and wanted != self._wanted:
                 log.warning("no instance pool has the tags to be discovered", listed=len(found))
             self._wanted = wanted
-        self._discover_at = client.retry_at or self._account.now() + timedelta(
-            seconds=settings.refresh_seconds
-        )
+        interval = timedelta(seconds=settings.refresh_seconds)
+        self._discover_at = client.retry_at or self._account.now() + interval
 
 
 def _unwanted(state: State, wanted: dict[str, PoolSettings]) -> Events:

@@ -246,8 +246,6 @@ def _security(login: dict[str, Any]) -> NatsSecurity:
         return NatsUserPassword(login["user"], login["password"], **tls)
     if "token" in login:
         return NatsToken(login["token"], **tls)
-    return (
-        NatsCredentials(login["user_credentials"], **tls)
-        if "user_credentials" in login
-        else NatsSecurity(**tls)
-    )
+    if "user_credentials" in login:
+        return NatsCredentials(login["user_credentials"], **tls)
+    return NatsSecurity(**tls)

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 
-def lacking(extra: str, user: str) -> str | None:
+def missing_extra(extra: str, user: str) -> str | None:
     """Return advice on installing an extra that the feature `user` needs, or None if it is installed."""
     project = distribution("dunnage")
     marked = (line.partition(";") for line in project.requires or ())

@@ -18,7 +18,7 @@ from redis.credentials import CredentialProvider
 
 from dunnage.files.text import read_secret
 from dunnage.runtime.base.addresses import without_secrets
-from dunnage.runtime.base.extras import lacking
+from dunnage.runtime.base.extras import missing_extra
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.broker.transport import install_transport
 from dunnage_schemas.base import Name, Schema
@@ -88,7 +88,7 @@ def _check_credentials(path: str) -> None:
     # nats-py reads this file by itself, byte by byte.
     if re.search(rb"[\r\0]", Path(path).read_bytes()):
         raise Interrupted(f"{path} is in UTF-16 or has Windows line ends; save it as UTF-8 with LF")
-    if advice := lacking("nkeys", "credentialsFile"):
+    if advice := missing_extra("nkeys", "credentialsFile"):
         raise Interrupted(advice)
 
 

@@ -22,7 +22,8 @@ class ClusterGuard:
     def __init__(self, explain: Callable[[str, str], str]) -> None:
         """`explain` returns the message for a mismatch, given the fleet's origin and the one found."""
         self._explain = explain
-        self._mismatch: tuple[float, str] | None = None
+        self._mismatch: str | None = None
+        self._mismatch_at = 0.0
 
     def attach(self, fleet: "Fleet") -> None:
         """The fleet calls this when it is given its platform."""
@@ -41,8 +42,8 @@ class ClusterGuard:
         if expected is None:
             raise Interrupted("the fleet's watcher has yet to say which cluster the fleet is")
         if found != expected:
-            self._mismatch = monotonic(), self._explain(expected, found)
-            raise Interrupted(self._mismatch[1])
+            self._mismatch_at, self._mismatch = monotonic(), self._explain(expected, found)
+            raise Interrupted(self._mismatch)
         self._mismatch = None
 
     def check_mirrored(self, found: str) -> None:
@@ -52,5 +53,4 @@ class ClusterGuard:
     @property
     def problem(self) -> str | None:
         """The message of the mismatch that has just stopped a call, if there is one."""
-        recent = self._mismatch and monotonic() - self._mismatch[0] < _REMEMBERED_SECONDS
-        return self._mismatch[1] if self._mismatch and recent else None
+        return self._mismatch if monotonic() - self._mismatch_at < _REMEMBERED_SECONDS else None

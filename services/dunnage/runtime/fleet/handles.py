@@ -87,9 +87,8 @@ async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
         )
     except OUTAGES as error:
         # A server that refuses a client may reset the connection before its words have been read.
-        cause = next(
-            (failure for failure in causes if not isinstance(failure, ConnectionError)), (*causes, error)[0]
-        )
+        refusals = (failure for failure in causes if not isinstance(failure, ConnectionError))
+        cause = next(refusals, causes[0] if causes else error)
         hint = (
             "; start `dunnage up`, or set DUNNAGE_NATS_URL"
             if isinstance(cause, ConnectionRefusedError)

@@ -66,7 +66,7 @@ class Health(Struct, frozen=True, rename="camel"):
     activity: Activity | None = None
 
 
-def out_of_reach(fleet: str, cause: str) -> Health:
+def unreachable_health(fleet: str, cause: str) -> Health:
     return Health(fleet, False, [cause])
 
 
@@ -84,18 +84,15 @@ def activity_of(state: State) -> Activity:
     )
 
 
-async def examine(fleet: Fleet, state: State) -> Health:
+async def check_health(fleet: Fleet, state: State) -> Health:
     """Check a fleet, given a recent state of it. Raises one of `OUTAGES` if NATS is away or has lost data."""
     await check_log(fleet)
     heartbeats, revision = await read_heartbeats(fleet), await fleet.log.last_revision()
-    replicas = sorted(
-        (replica for beat in heartbeats for replica in beat.replicas),
-        key=lambda replica: (replica.worker, replica.process),
-    )
+    replicas = [replica for beat in heartbeats for replica in beat.replicas]
+    replicas.sort(key=lambda replica: (replica.worker, replica.process))
     missing = _missing(heartbeats, replicas)
-    inbox = await _backlog(
-        fleet, max([state.inbox, *(beat.judged for beat in heartbeats)]), _nats_skew(heartbeats)
-    )
+    judged = max([state.inbox, *(beat.judged for beat in heartbeats)])
+    inbox = await _backlog(fleet, judged, _nats_skew(heartbeats))
     redis, dead = await _redis_behind(fleet, revision), await fleet.dead.count()
     findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
     findings += _of_clocks(heartbeats)
@@ -160,18 +157,13 @@ def _of_workers(replicas: Sequence[Replica], missing: dict[str, str]) -> Finding
         if not working and all(replica.ready for replica in own):
             yield True, f"no {worker} leads yet"
         for replica in own:
+            name = f"the {worker} in {replica.process}"
             if replica.fault:
-                yield (
-                    True,
-                    f"the {worker} in {replica.process} failed with {replica.fault}, and its log says why",
-                )
+                yield True, f"{name} failed with {replica.fault}, and its log says why"
             elif not replica.ready:
-                yield not working, f"the {worker} in {replica.process} is not ready"
+                yield not working, f"{name} is not ready"
             elif (replica.behind or 0) > MAX_BEHIND:
-                yield (
-                    replica.role != "standby",
-                    f"the {worker} in {replica.process} is {replica.behind:,} revisions behind",
-                )
+                yield replica.role != "standby", f"{name} is {replica.behind:,} revisions behind"
 
 
 def _of_servers(inbox: InboxBacklog, redis: int | None, dead: int) -> Findings:

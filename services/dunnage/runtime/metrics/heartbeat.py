@@ -78,14 +78,9 @@ def _heartbeat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Hear
         role: Literal[Role, "idle"] = "idle" if idle else context.role
         return Replica(context.worker, process, context.mode, role, ready, behind, context.fault)
 
-    judged, guard = max(context.mirror.state.inbox for context in contexts), fleet.platform.guard
-    return Heartbeat(
-        tuple(map(replica, contexts)),
-        wanted,
-        judged,
-        guard.problem if guard else None,
-        skews=fleet.clock.skews(),
-    )
+    judged = max(context.mirror.state.inbox for context in contexts)
+    mismatch = fleet.platform.guard.problem if fleet.platform.guard else None
+    return Heartbeat(tuple(map(replica, contexts)), wanted, judged, mismatch, fleet.clock.skews())
 
 
 async def send_heartbeats(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
@@ -111,7 +106,6 @@ async def read_heartbeats(fleet: Fleet) -> list[Heartbeat]:
         for subject in info.state.subjects or ():
             # A key may have expired meanwhile, and a deleted one is empty.
             with suppress(NotFoundError, DecodeError):
-                heartbeats.append(
-                    decode((await jetstream.get_last_msg(stream, subject)).data or b"", Heartbeat)
-                )
+                message = await jetstream.get_last_msg(stream, subject)
+                heartbeats.append(decode(message.data or b"", Heartbeat))
     return heartbeats

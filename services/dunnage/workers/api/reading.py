@@ -19,7 +19,7 @@ from dunnage.runtime.admin.fact_filter import FactFilter, named_types
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.health import Health, examine, out_of_reach
+from dunnage.runtime.metrics.health import Health, check_health, unreachable_health
 from dunnage.workers.api.fleets import ServedFleet, ServedFleets
 from dunnage.workers.api.openapi import LoggedEvent
 from dunnage.workers.api.query import FLEET, MOMENT, NATURAL, TEXT, Parameter, Query, integer
@@ -75,9 +75,9 @@ async def _status(fleets: ServedFleets, query: Query) -> Reply:
     try:
         # This does not wait for the current state, since a mirror that is behind is to be reported.
         fleet = fleets.served(name).fleet
-        return reply(await examine(fleet, fleet.mirror.state))
+        return reply(await check_health(fleet, fleet.mirror.state))
     except OUTAGES as error:
-        return reply(out_of_reach(name, describe(error)))
+        return reply(unreachable_health(name, describe(error)))
 
 
 _LISTS = {

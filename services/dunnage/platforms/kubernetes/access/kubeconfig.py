@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text
 from dunnage.platforms.kubernetes.access import BadCredentials
+from dunnage.platforms.kubernetes.base.kinds import without_nulls
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.runtime.base.addresses import split_address
 
@@ -203,7 +204,8 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def _read_file(path: Path) -> _File:
     try:
-        file = msgspec.convert(_without_nulls(_parse(read_text(path))) or {}, _File)
+        # An extension is passed to a plug-in as it is.
+        file = msgspec.convert(without_nulls(_parse(read_text(path)), verbatim="extension") or {}, _File)
     except BadFile as error:
         raise BadCredentials(str(error)) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -226,14 +228,6 @@ def _parse(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
     return next(yaml.load_all(text, _Loader), None)
-
-
-def _without_nulls(tree: Any) -> Any:
-    """Drop the null fields, except inside an extension, which is passed to a plug-in as it is."""
-    if isinstance(tree, dict):
-        present = ((key, value) for key, value in tree.items() if value is not None)
-        return {key: value if key == "extension" else _without_nulls(value) for key, value in present}
-    return [_without_nulls(item) for item in tree] if isinstance(tree, list) else tree
 
 
 def _cluster_faults(cluster: Cluster) -> Iterator[str]:

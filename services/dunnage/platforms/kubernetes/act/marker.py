@@ -33,12 +33,10 @@ class ClusterMarker:
         message = workload.reason if workload.blocked else f"{workload.reason}. {_NO_PREEMPTION}."
 
         def patch(pod: Pod) -> dict[str, Any] | None:
-            shown = next(
-                (condition for condition in pod.status.conditions if condition.type == "PodScheduled"), None
-            )
+            shown = pod.status.condition("PodScheduled")
             if pod.metadata.uid != workload.uid or pod.spec.node_name or pod.spec.scheduling_gates:
                 return None
-            if shown and shown.message == message:
+            if shown.message == message:
                 return None
             condition = {
                 "type": "PodScheduled",
@@ -46,7 +44,7 @@ class ClusterMarker:
                 "reason": "Unschedulable",
                 "message": message,
             }
-            since = {} if shown and shown.status == "False" else {"lastTransitionTime": timestamp()}
+            since = {} if shown.status == "False" else {"lastTransitionTime": timestamp()}
             version = {"resourceVersion": pod.metadata.resource_version}
             return {"metadata": version, "status": {"conditions": [condition | since]}}
 

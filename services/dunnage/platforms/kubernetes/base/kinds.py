@@ -35,17 +35,19 @@ class Kind(Generic[W]):
         try:
             return msgspec.json.decode(payload, type=self.shape)
         except msgspec.ValidationError:
-            tree = _without_nulls(msgspec.json.decode(payload))
+            tree = without_nulls(msgspec.json.decode(payload))
         try:
             return msgspec.convert(tree, self.shape, strict=False)
         except msgspec.ValidationError as error:
             return _unreadable(tree, str(error))
 
 
-def _without_nulls(tree: Any) -> Any:
+def without_nulls(tree: Any, verbatim: str = "") -> Any:
+    """Drop the null fields of a document, except inside the fields that are named `verbatim`."""
     if isinstance(tree, dict):
-        return {key: _without_nulls(value) for key, value in tree.items() if value is not None}
-    return [_without_nulls(item) for item in tree] if isinstance(tree, list) else tree
+        present = ((key, value) for key, value in tree.items() if value is not None)
+        return {key: value if key == verbatim else without_nulls(value, verbatim) for key, value in present}
+    return [without_nulls(item, verbatim) for item in tree] if isinstance(tree, list) else tree
 
 
 def _unreadable(tree: Any, cause: str) -> Unreadable:

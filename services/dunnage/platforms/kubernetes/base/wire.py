@@ -197,6 +197,10 @@ class PodStatus(Wire, frozen=True):
     resources: Requirements = Requirements()
     allocated_resources: Amounts = {}
 
+    def condition(self, kind: str) -> Condition:
+        """Return the condition of one type, or an empty one if the pod lacks it."""
+        return next((condition for condition in self.conditions if condition.type == kind), Condition())
+
 
 class Pod(Object, frozen=True):
     spec: PodSpec = PodSpec()

@@ -30,16 +30,11 @@ def requirements(selector: LabelSelector) -> tuple[Requirement, ...]:
 
 def any_of(terms: Iterable[NodeTerm]) -> tuple[tuple[Requirement, ...], ...]:
     """Translate node terms. An empty term matches no node, and the only field to test is the node's name."""
-    translated = (
-        tuple(
-            map(
-                _requirement,
-                (*term.match_expressions, *(replace(f, key=NAME_KEY) for f in term.match_fields)),
-            )
-        )
-        for term in terms
-    )
-    return tuple(term for term in translated if term)
+    translated = []
+    for term in terms:
+        by_name = (replace(field, key=NAME_KEY) for field in term.match_fields)
+        translated.append(tuple(map(_requirement, (*term.match_expressions, *by_name))))
+    return tuple(filter(None, translated))
 
 
 def node_rules(pod: Pod) -> Iterator[NodeRule]:

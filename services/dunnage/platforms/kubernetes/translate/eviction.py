@@ -117,8 +117,7 @@ def _local_volume(pod: Pod) -> str | None:
     }
     for volume in pod.spec.volumes:
         on_disk = "emptyDir" in volume and (volume["emptyDir"] or {}).get("medium") != "Memory"
-        if (on_disk or "hostPath" in volume or "ephemeral" in volume) and volume.get(
-            "name"
-        ) not in expendable:
+        is_local = on_disk or "hostPath" in volume or "ephemeral" in volume
+        if is_local and volume.get("name") not in expendable:
             return str(volume.get("name"))
     return None

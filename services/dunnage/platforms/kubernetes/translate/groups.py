@@ -10,7 +10,7 @@ from dunnage.platforms.kubernetes.base.wire import Custom, Object
 from dunnage.platforms.kubernetes.translate.marks import ASSIGNMENT_PREFIX
 from dunnage_schemas.codec import convert
 from dunnage_schemas.model import Node
-from dunnage_schemas.policy import AssignmentGroup
+from dunnage_schemas.policy import Assignment, AssignmentGroup
 
 _FINALIZER = "nag.finalizer.kube-valet.io"
 _PACK_FINALIZER = "packleft.nag.finalizer.kube-valet.io"
@@ -30,9 +30,9 @@ def group_of(source: Custom) -> AssignmentGroup:
         "defaultAssignment": _assignment(default) if (default := spec.get("defaultAssignment")) else None,
     }
     group = convert(fields, AssignmentGroup, strict=False)
-    for named in filter(None, (group, *group.assignments, group.default_assignment)):
-        if not _LABEL_VALUE.fullmatch(named.name):
-            raise ValueError(f"the name {named.name!r} cannot be part of a label")
+    for name in (group.name, *(assignment.name for assignment in _all_assignments(group))):
+        if not _LABEL_VALUE.fullmatch(name):
+            raise ValueError(f"the name {name!r} cannot be part of a label")
     return group
 
 
@@ -50,11 +50,8 @@ def ownership_patch(source: Object, group: AssignmentGroup | None) -> dict[str, 
     metadata = source.metadata
     finalizers = [name for name in metadata.finalizers if name not in (_FINALIZER, _PACK_FINALIZER)]
     if group:
-        every = filter(None, (*group.assignments, group.default_assignment))
-        finalizers += [
-            _FINALIZER,
-            *([_PACK_FINALIZER] if any(assignment.scheduling_mode for assignment in every) else []),
-        ]
+        packs = any(assignment.scheduling_mode for assignment in _all_assignments(group))
+        finalizers += [_FINALIZER, _PACK_FINALIZER] if packs else [_FINALIZER]
     if set(finalizers) == set(metadata.finalizers) and is_managed(source) == bool(group):
         return None
     return {
@@ -77,12 +74,14 @@ def status_of(group: AssignmentGroup | None, fault: str | None, nodes: Iterable[
         for assignment in group.assignments
         if assigned[assignment.name] < desired(assignment, len(matched))
     ]
-    every = filter(None, (*group.assignments, group.default_assignment))
+    names = [assignment.name for assignment in _all_assignments(group)]
     return {
         "numMatched": len(matched),
         "state": "Error" if fault else "NotSatisfied" if short else "Satisfied",
         "message": fault or (f"too few nodes for {', '.join(short)}" if short else None),
-        "assignments": [
-            {"name": assignment.name, "numAssigned": assigned[assignment.name]} for assignment in every
-        ],
+        "assignments": [{"name": name, "numAssigned": assigned[name]} for name in names],
     }
+
+
+def _all_assignments(group: AssignmentGroup) -> Iterable[Assignment]:
+    return filter(None, (*group.assignments, group.default_assignment))

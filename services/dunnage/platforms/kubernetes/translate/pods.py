@@ -92,7 +92,7 @@ def _is_ready(pod: Pod) -> bool:
     status = pod.status
     if not pod.spec.node_name or (status.phase in ("", "Running") and not status.conditions):
         return True
-    return any((condition.type, condition.status) == ("Ready", "True") for condition in status.conditions)
+    return status.condition("Ready").status == "True"
 
 
 def _unmodelled(pod: Pod) -> Iterator[str]:

@@ -24,10 +24,7 @@ def amounts(written: Amounts) -> Counter[str]:
 def requests_of(pod: Pod) -> Counter[str]:
     """Return a pod's peak: all containers and sidecars, or an init container and earlier sidecars."""
     spec, status = pod.spec, pod.status
-    refused = any(
-        (condition.type, condition.reason) == ("PodResizePending", "Infeasible")
-        for condition in status.conditions
-    )
+    refused = status.condition("PodResizePending").reason == "Infeasible"
     statuses = {entry.name: entry for entry in (*status.container_statuses, *status.init_container_statuses)}
 
     def of(container: Container) -> Counter[str]:

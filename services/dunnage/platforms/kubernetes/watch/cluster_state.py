@@ -87,11 +87,7 @@ class ClusterState:
             and not (key in rejections and isinstance(event, WorkloadRemoval))
         ]
         node_events = list(filter(None, (self._node(key, node) for key, node in self._changed(NODES))))
-        repaired = {
-            event.name
-            for event in node_events
-            if event.name in faulty and event.name not in self._unreadable_pods
-        }
+        repaired = {name for name in faulty if name not in self._unreadable_pods}
         for dirty in self.store.dirty.values():
             dirty.clear()
         return [

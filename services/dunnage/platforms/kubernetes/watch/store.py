@@ -7,6 +7,7 @@ budget changes, only the pods that read it are translated again.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from dunnage.engine.model.indexes import Index
@@ -91,9 +92,7 @@ class Store:
     @contextmanager
     def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
         """Record what the block reads as the dependencies of this object's translation."""
-        with self._tracking(
-            (kind.plural, key), lambda topic, read: self._file_reader(kind, key, topic, read)
-        ):
+        with self._tracking((kind.plural, key), partial(self._file_reader, kind, key)):
             yield
 
     def cached(self, query: Callable[..., A], *arguments: Hashable) -> A:
@@ -179,7 +178,7 @@ class Store:
                 self._read[reader] = read
 
     def _answer(self, query: _Query) -> Any:
-        with self._tracking(query, lambda topic, read: self._file_query(query, topic, read)):
+        with self._tracking(query, partial(self._file_query, query)):
             answer = self._answers[query] = query.function(self, *query.arguments)
         return answer
 

@@ -75,10 +75,8 @@ class LiveMigrator:
         listed = await nova.migrations(
             self._cloud, instance_uuid=move.workload, migration_type="live-migration"
         )
-        return sorted(
-            (attempt for attempt in listed if attempt.id > int(move.bookmark or 0)),
-            key=lambda attempt: attempt.id,
-        )
+        later = (attempt for attempt in listed if attempt.id > int(move.bookmark or 0))
+        return sorted(later, key=lambda attempt: attempt.id)
 
     async def _why_cannot_move(self, move: Move, server: Server) -> str | None:
         if server.host != move.source:

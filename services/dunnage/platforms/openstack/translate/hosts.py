@@ -81,11 +81,8 @@ def hosts_of(state: CloudState, objects: Mapping[str, HypervisorObject | Unreada
         current = [item for item in listed if item.id in trees] or listed
         if len(current) == 1 and (hypervisor := current[0]).hypervisor_type != "ironic":
             tree = trees.get(hypervisor.id, [])
-            near = [
-                provider
-                for provider in sharing
-                if tree and set(provider.aggregates) & set(tree[0].aggregates)
-            ]
+            own_aggregates = set(tree[0].aggregates if tree else ())
+            near = [provider for provider in sharing if own_aggregates.intersection(provider.aggregates)]
             hosts[name] = Host(
                 service,
                 hypervisor,
@@ -123,27 +120,23 @@ def _inferred_labels(host: Host) -> dict[str, str]:
 
 def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
     name, hypervisor = host.service.host, host.hypervisor
-    hypervisor_object = (
-        host.hypervisor_object if isinstance(host.hypervisor_object, HypervisorObject) else HypervisorObject()
-    )
+    custom = host.hypervisor_object
+    if not isinstance(custom, HypervisorObject):
+        custom = HypervisorObject()
     capacity, largest, ratios = _capacity(host)
     writable, annotations = tuple(sorted(ratios)), {}
     if ratios_in_objects:
-        writable = tuple(
-            resource for resource in OBJECT_RATIOS if resource in ratios and hypervisor_object.cluster
-        )
-        ratios |= {
-            resource: (hypervisor_object.spec.overcommit or {}).get(resource, 1.0) for resource in writable
-        }
-        annotations = {CLUSTER: hypervisor_object.cluster} if hypervisor_object.cluster else {}
-    conditions = {condition.type: condition.status for condition in hypervisor_object.status.conditions or ()}
-    domain = hypervisor_object.status.domain_capabilities
+        writable = tuple(resource for resource in OBJECT_RATIOS if resource in ratios and custom.cluster)
+        ratios |= {resource: (custom.spec.overcommit or {}).get(resource, 1.0) for resource in writable}
+        annotations = {CLUSTER: custom.cluster} if custom.cluster else {}
+    conditions = {condition.type: condition.status for condition in custom.status.conditions or ()}
+    domain = custom.status.domain_capabilities
     labels = keys.host_labels(
         zone=host.service.zone,
         hypervisor_type=hypervisor.hypervisor_type,
         cpu_arch=hypervisor.cpu_info.arch if hypervisor.cpu_info else None,
         aggregates=host.aggregates,
-        allowed_projects=hypervisor_object.spec.allowed_projects or (),
+        allowed_projects=custom.spec.allowed_projects or (),
         cpu_modes=domain.supported_cpu_modes or (),
         features=domain.supported_features or (),
         emulated_devices=domain.supported_devices or (),
@@ -154,8 +147,8 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
     traits = {trait for provider in (*host.tree, *host.sharing) for trait in provider.traits}
     if host.tree and (nested := traits.difference(host.tree[0].traits)):
         labels[keys.NESTED_TRAITS] = ",".join(sorted(nested))
-    traits.update(hypervisor_object.spec.custom_traits or (), hypervisor_object.status.traits or ())
-    traits.update(group.trait.name for group in hypervisor_object.spec.groups or () if group.trait)
+    traits.update(custom.spec.custom_traits or (), custom.status.traits or ())
+    traits.update(group.trait.name for group in custom.spec.groups or () if group.trait)
     return Node(
         name=name,
         capacity=keys.resources_of(capacity),
@@ -166,7 +159,7 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
         traits=tuple(sorted(traits)),
         ready=host.service.state == "up" and conditions.get("Ready", "True") == "True",
         cordoned=host.service.status == "disabled"
-        or bool(hypervisor_object.spec.maintenance)
+        or bool(custom.spec.maintenance)
         or "True" in (conditions.get("HypervisorDisabled"), conditions.get("Terminating")),
         fault=_fault(host),
         provider_id=hypervisor.id,

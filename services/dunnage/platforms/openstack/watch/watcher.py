@@ -8,6 +8,7 @@ so the fleet keeps what it has and in time goes stale.
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
+from time import monotonic
 
 from dunnage.platforms.openstack.base.cloud_state import CloudState
 from dunnage.platforms.openstack.base.errors import CloudError
@@ -38,17 +39,14 @@ class CloudWatcher:
         # again.
         self._state: CloudState | None = None
         self._listing: asyncio.Task[CloudState] | None = None
-        # The next full listing and the next reading of the hosts are due at these times, by the loop's clock.
+        # The next full listing and the next reading of the hosts are due at these times, by `monotonic`.
         self._list_at = self._hosts_at = 0.0
         self._changed = asyncio.Event()
         self._trouble: str | None = None
 
     async def watch(self) -> AsyncIterator[Events]:
-        clock, reporter, objects = (
-            asyncio.get_running_loop().time,
-            Reporter(self._settings, with_objects=bool(self._clusters)),
-            HypervisorCache(self._clusters),
-        )
+        reporter = Reporter(self._settings, with_objects=bool(self._clusters))
+        objects = HypervisorCache(self._clusters)
         sources = [partial(listen, broker, self._on_notification) for broker in self._settings.notifications]
         sources += [partial(objects.follow, name, self._changed.set) for name in self._clusters]
         listeners = [asyncio.create_task(supervise("a source of changes", source)) for source in sources]
@@ -56,7 +54,7 @@ class CloudWatcher:
         try:
             while True:
                 self._changed.clear()
-                began = clock()
+                began = monotonic()
                 try:
                     state = await self._read(reporter)
                 except CloudError as error:
@@ -69,20 +67,19 @@ class CloudWatcher:
                 else:
                     self._report(state.gap)
                     yield [*await asyncio.to_thread(reporter.changes, state, objects.by_host()), HEARTBEAT]
-                await asyncio.sleep(max(_REST_SECONDS, min(clock() - began, self._interval)))
-                due = self._hosts_at - clock()
+                await asyncio.sleep(max(_REST_SECONDS, min(monotonic() - began, self._interval)))
+                due = self._hosts_at - monotonic()
                 await wait(self._changed, min(due, _SETTLING_SECONDS) if reporter.unsettled else due)
         finally:
             listing, self._listing = self._listing, None
             await end(*listeners, *filter(None, [listing]))
 
     async def _read(self, reporter: Reporter) -> CloudState:
-        clock = asyncio.get_running_loop().time
-        retry_at = clock() + _ROUNDS_TO_RETRY * self._interval
+        retry_at = monotonic() + _ROUNDS_TO_RETRY * self._interval
         if self._state is None:
             self._state = await self._list()
         elif self._listing is None:
-            if clock() >= self._list_at and self._state.gap is None:
+            if monotonic() >= self._list_at and self._state.gap is None:
                 self._listing = asyncio.create_task(self._list())
         elif self._listing.done():
             finished, self._listing = self._listing, None
@@ -95,17 +92,16 @@ class CloudWatcher:
                 self._list_at = min(self._list_at, retry_at)
         if not self._state.complete:
             self._list_at = min(self._list_at, retry_at)
-        if hosts := clock() >= self._hosts_at:
-            self._hosts_at = clock() + self._interval
+        if hosts := monotonic() >= self._hosts_at:
+            self._hosts_at = monotonic() + self._interval
         await catch_up(self._cloud, self._state, hosts=hosts)
         return self._state
 
     async def _list(self) -> CloudState:
-        clock = asyncio.get_running_loop().time
         try:
             return await list_cloud(self._cloud, self._state)
         finally:
-            self._list_at = clock() + self._settings.resync.total_seconds()
+            self._list_at = monotonic() + self._settings.resync.total_seconds()
 
     def _on_notification(self, topic: Topic) -> None:
         if topic == "hosts":
@@ -126,8 +122,6 @@ async def read_cloud(settings: OpenStackSettings) -> tuple[FleetFile, str | None
     cloud, reporter = Cloud(settings), Reporter(settings)
     await catch_up(cloud, state := await list_cloud(cloud))
     reporter.changes(state, {})
-    nodes, workloads = sorted(reporter.nodes.items()), sorted(reporter.workloads.items())
-    fleet = FleetFile(
-        nodes=tuple(node for _, node in nodes), workloads=tuple(workload for _, workload in workloads)
-    )
-    return fleet, state.gap
+    nodes = tuple(node for _, node in sorted(reporter.nodes.items()))
+    workloads = tuple(workload for _, workload in sorted(reporter.workloads.items()))
+    return FleetFile(nodes=nodes, workloads=workloads), state.gap
