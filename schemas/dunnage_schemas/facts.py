@@ -1,11 +1,12 @@
 """The events of a fleet's log: what was accepted, with the whole records that it changed."""
 
 from datetime import datetime
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar, cast
 
-from msgspec import field
+from msgspec import defstruct, field
 
 from dunnage_schemas.base import Devices, Schema
+from dunnage_schemas.kinds import KINDS, ObjectKind
 from dunnage_schemas.model import Mark, Metric
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
@@ -332,10 +333,30 @@ class RecordsKept(Fact, frozen=True, kw_only=True):
     TYPE = "records.kept"
 
 
+def _plain_fact(kind: ObjectKind, verb: str, meaning: str) -> type[Fact]:
+    """Makes the fact `updated` or `removed` of a kind that has no class for it above."""
+    fact = defstruct(
+        f"{kind.report.__name__}{verb.title()}",
+        [(kind.name, str)],
+        bases=(Fact,),
+        module=__name__,
+        namespace={"TYPE": f"{kind.name}.{verb}", "__doc__": f"The {kind.name} {meaning}."},
+        frozen=True,
+        kw_only=True,
+    )
+    return cast(type[Fact], fact)
+
+
 FACTS: dict[str, type[Fact]] = {
-    kind.TYPE: kind
-    for kind in list(globals().values())
-    if isinstance(kind, type) and issubclass(kind, Fact) and hasattr(kind, "TYPE")
+    fact.TYPE: fact
+    for fact in list(globals().values())
+    if isinstance(fact, type) and issubclass(fact, Fact) and hasattr(fact, "TYPE")
+}
+FACTS |= {
+    f"{kind.name}.{verb}": _plain_fact(kind, verb, meaning)
+    for kind in KINDS
+    for verb, meaning in (("updated", "appeared or changed"), ("removed", "is gone"))
+    if f"{kind.name}.{verb}" not in FACTS
 }
 
 

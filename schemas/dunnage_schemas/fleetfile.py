@@ -1,6 +1,7 @@
 """A whole fleet in one document."""
 
 from dunnage_schemas.base import Schema
+from dunnage_schemas.kinds import KINDS, WORKLOADS
 from dunnage_schemas.model import Metric, Node, Pool, Workload
 from dunnage_schemas.policy import Policy
 
@@ -15,5 +16,6 @@ class FleetFile(Schema, frozen=True, kw_only=True):
     policy: Policy | None = None
 
     def reports(self) -> list[Schema]:
-        """Its contents as inbound events, each kind after those that it refers to."""
-        return [*filter(None, [self.policy]), *self.nodes, *self.pools, *self.workloads, *self.metrics]
+        """Returns its contents as inbound events. Workloads follow the other kinds, which they rely on."""
+        others = (report for kind in KINDS if kind is not WORKLOADS for report in getattr(self, kind.plural))
+        return [*filter(None, [self.policy]), *others, *self.workloads, *self.metrics]

@@ -1,14 +1,15 @@
 """The events that platforms, operators and other systems publish to a fleet's inbox."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, cast
 
-from msgspec import Meta, Raw
+from msgspec import Meta, Raw, defstruct
 from msgspec.structs import force_setattr
 
 from dunnage_schemas.base import Integer, Name, Ratio, Schema, Text, with_zone
 from dunnage_schemas.codec import encode
-from dunnage_schemas.model import Metric, Node, Pool, PoolSize, Workload
+from dunnage_schemas.kinds import KINDS, ObjectKind
+from dunnage_schemas.model import Metric, Pool, PoolSize, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Outcome
@@ -222,11 +223,18 @@ class RemovalConfirmation(Schema, frozen=True, kw_only=True):
     """The workloads and nodes whose removal is held are really gone."""
 
 
+def _plain_removal(kind: ObjectKind) -> type[Schema]:
+    """Makes the removal event of a kind that has no class for it above."""
+    name, about = f"{kind.report.__name__}Removal", {"__doc__": f"The {kind.name} is gone."}
+    return cast(
+        type[Schema], defstruct(name, [], bases=(Removal,), module=__name__, namespace=about, frozen=True)
+    )
+
+
 INBOUND: dict[str, type[Schema]] = {
-    "node.observed": Node,
+    **{f"{kind.name}.observed": kind.report for kind in KINDS},
     "node.removed": NodeRemoval,
     "node.matched": NodeMatch,
-    "workload.observed": Workload,
     "workload.requested": PlacementRequest,
     "workload.removed": WorkloadRemoval,
     "sync.started": SyncStart,
@@ -235,7 +243,6 @@ INBOUND: dict[str, type[Schema]] = {
     "metric.observed": Metric,
     "policy.changed": Policy,
     "policy.extended": PolicyExtension,
-    "pool.observed": Pool,
     "pool.sized": PoolConfirmation,
     "pool.surveyed": PoolSurvey,
     "pool.delayed": PoolDelay,
@@ -255,7 +262,10 @@ INBOUND: dict[str, type[Schema]] = {
     "resume.requested": ResumeRequest,
     "removals.confirmed": RemovalConfirmation,
 }
-TYPE_OF = {kind: name for name, kind in INBOUND.items()}
+INBOUND |= {
+    f"{kind.name}.removed": _plain_removal(kind) for kind in KINDS if f"{kind.name}.removed" not in INBOUND
+}
+TYPE_OF = {data: event_type for event_type, data in INBOUND.items()}
 
 
 class InboundEvent(Schema, frozen=True, kw_only=True):

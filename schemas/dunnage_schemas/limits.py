@@ -30,6 +30,8 @@ MAX_FLEET_RESOURCES = 512
 MAX_FLEET_DEVICES = 1_000_000
 MAX_HELD_DEVICES = 2_000_000
 MAX_POOLS = 300
+# This applies to each kind of object that has no rules of its own.
+MAX_PLAIN_OBJECTS = 10_000
 MAX_SYNCS = 100
 MAX_SOURCES = 100
 

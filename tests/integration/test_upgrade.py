@@ -23,7 +23,7 @@ from pathlib import Path
 import pytest
 
 from dunnage.files.storage.archive import open_archive
-from dunnage.runtime.admin import backup, recovery, views
+from dunnage.runtime.admin import backup, fleet_export, recovery, views
 from dunnage.runtime.admin.verification import verify
 from dunnage.runtime.base.tasks import Interrupted, supervise, task_group
 from dunnage.runtime.broker.reader import stored
@@ -106,7 +106,7 @@ def assert_it_shows_what_was_recorded(state):
         if state.undecidable and recorded["state"] == "pending":
             recorded = recorded | {"reason": state.undecidable}
         assert covers(found, recorded), name
-    assert covers(to_builtins(views.exported(state)), RECORDED["export"])
+    assert covers(to_builtins(fleet_export.exported(state)), RECORDED["export"])
     audit.assert_counters_equal_a_recount(state)
 
 

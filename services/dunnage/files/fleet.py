@@ -12,10 +12,11 @@ from dunnage.files.errors import BadFile, Place, Warn, where
 from dunnage.files.syntax import Document, parse_documents
 from dunnage.files.tables.records import Record, read_nodes, read_workloads
 from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.kinds import KINDS
 
 Claim = Callable[[Document], bool]
 
-_NAMED = ("nodes", "workloads", "pools")
+_NAMED = tuple(kind.plural for kind in KINDS)
 _LISTS = (*_NAMED, "metrics")
 
 

@@ -11,7 +11,7 @@ import pytest
 from dunnage.files.writing import write_fleet
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.platforms.openstack.cortex.routes import CortexApi
-from dunnage.runtime.admin import views
+from dunnage.runtime.admin import fleet_export, views
 from dunnage.runtime.base.access import ApiSettings
 from dunnage.workers.api import pacing, streaming
 from dunnage.workers.api.fleets import ServedFleets
@@ -152,7 +152,7 @@ async def test_other_work_goes_on_during_a_long_read(live, monkeypatch):
 
     async with served(live) as api:
         await live.publish(nodes(3))
-        monkeypatch.setattr(views, "node_view", view)
+        monkeypatch.setitem(views.LISTS, "nodes", views.LISTS["nodes"]._replace(view=view))
         await api.get("/v1/nodes")
     assert order == ["view", "other"] * 3
 
@@ -187,8 +187,8 @@ async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, mon
     async def assert_whole():
         for route in ("workloads", "export"):
             state = await live.state()
-            records, view = views.listing(state, views.Kind.workloads)
-            exported = write_fleet(views.exported(state), "json").encode()
+            records, view = views.listing(state, "workloads")
+            exported = write_fleet(fleet_export.exported(state), "json").encode()
             expected = exported if route == "export" else encode(list(map(view, records)))
             response = await api.get(f"/v1/{route}")
             assert (response.content, response.headers["Transfer-Encoding"]) == (expected, "chunked")

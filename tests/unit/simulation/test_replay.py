@@ -7,7 +7,7 @@ import pytest
 
 from dunnage.files.fleet import read_fleet
 from dunnage.files.storage import archive
-from dunnage.runtime.admin.views import exported
+from dunnage.runtime.admin.fleet_export import exported
 from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import inbound
 from dunnage_schemas.codec import convert

@@ -27,6 +27,7 @@ from dunnage.runtime.base.tasks import task_group
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import SyncFinish, SyncStart
+from dunnage_schemas.kinds import KINDS
 from dunnage_schemas.quantities import Duration
 
 # The sync is renewed with each chunk, and lapses this long after the last if the command dies.
@@ -48,7 +49,7 @@ def apply(
 ) -> None:
     """Publish nodes, workloads, pools and a policy to a running fleet. Removes nothing."""
     given = given_fleet(file, nodes, workloads)
-    counts = {"nodes": len(given.nodes), "workloads": len(given.workloads), "pools": len(given.pools)}
+    counts = {kind.plural: len(getattr(given, kind.plural)) for kind in KINDS}
 
     async def work(fleet: Fleet) -> dict[str, int]:
         await reach_ledger(fleet, timeout)

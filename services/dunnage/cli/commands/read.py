@@ -1,6 +1,7 @@
-"""`get`, `explain` and `export`: reading a running fleet."""
+"""The commands `get`, `explain` and `export`, which read a running fleet."""
 
 import sys
+from enum import StrEnum
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -13,10 +14,11 @@ from dunnage.cli.output.tables import devices_text, print_views
 from dunnage.files.errors import suggest
 from dunnage.files.spreadsheet import write_csv
 from dunnage.files.writing import write_fleet
-from dunnage.runtime.admin import views
-from dunnage.runtime.admin.views import Kind
+from dunnage.runtime.admin import fleet_export, views
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.records import Explanation
+
+Kind = StrEnum("Kind", list(views.LISTS))  # type: ignore[misc]
 
 
 def get(
@@ -31,8 +33,8 @@ def get(
     config: Config = None,
     fleet: FleetName = None,
 ) -> None:
-    """List a fleet's nodes, workloads, moves, pools or notes."""
-    if project is not None and kind != Kind.workloads:
+    """List a fleet's objects of one kind, or its moves or notes."""
+    if project is not None and kind != "workloads":
         raise BadInput(f"--project is for workloads, not {kind}")
     records, view = views.listing(current_state(config, fleet), kind, project)
     listed = list(map(view, records))
@@ -52,7 +54,7 @@ def export(
     fleet: FleetName = None,
 ) -> None:
     """Write a running fleet to standard output as a fleet file."""
-    sys.stdout.buffer.write(write_fleet(views.exported(current_state(config, fleet)), output).encode())
+    sys.stdout.buffer.write(write_fleet(fleet_export.exported(current_state(config, fleet)), output).encode())
 
 
 def explain(
@@ -101,12 +103,12 @@ def _print_decision(title: str, decision: Explanation) -> None:
         left -= filtered.removed
         funnel.append([filtered.filter, filtered.removed, left])
     print_table(["filter", "removed", "left"], funnel)
-    if ranked := [one for one in (decision.winner, decision.runner_up) if one]:
-        weighers = sorted({name for one in ranked for name in one.scores})
+    if ranked := list(filter(None, (decision.winner, decision.runner_up))):
+        weighers = sorted({name for best in ranked for name in best.scores})
         say()
         rows = (
-            [one.node, *(f"{score:.4f}" for score in (one.score, *(one.scores.get(w, 0) for w in weighers)))]
-            for one in ranked
+            [best.node, f"{best.score:.4f}", *(f"{best.scores.get(name, 0):.4f}" for name in weighers)]
+            for best in ranked
         )
         print_table(["best nodes", "score", *weighers], rows)
     if miss := decision.nearest_miss:

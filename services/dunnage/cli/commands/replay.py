@@ -19,7 +19,7 @@ from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.storage.archive import create_archive
 from dunnage.files.writing import write_fleet
-from dunnage.runtime.admin import views
+from dunnage.runtime.admin import fleet_export
 from dunnage.runtime.admin.log_range import Moment, check_order, format_time, moment_of
 from dunnage.runtime.base.tasks import now
 from dunnage_schemas.fleetfile import FleetFile
@@ -127,7 +127,7 @@ async def _fleet_at(end: Moment | None, cursor: LogCursor) -> FleetFile:
         encoded.fold(fact.event)
     if encoded.revision == 0 and cursor.upcoming:
         raise BadInput(f"--until: the log starts later, at {format_time(cursor.upcoming.at)}")
-    return views.exported(encoded.state())
+    return fleet_export.exported(encoded.state())
 
 
 async def _export(path: Path, start: Moment | None, end: Moment | None, cursor: LogCursor) -> str:

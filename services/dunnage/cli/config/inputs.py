@@ -17,6 +17,7 @@ from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.kubernetes.dump import Dump, fleet_of
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import encode_event
+from dunnage_schemas.kinds import KINDS
 from dunnage_schemas.limits import excess
 from dunnage_schemas.policy import Policy
 
@@ -50,7 +51,7 @@ def fleet_to_plan(
     if cloud:
         return with_cloud(fleet, cloud)
     if not (cluster or dump.claimed):
-        if not (fleet.nodes or fleet.workloads or fleet.pools):
+        if not any(getattr(fleet, kind.plural) for kind in KINDS):
             warn("the input has no nodes, workloads or pools")
         return fleet
     for warning in dump.warnings.values():
@@ -68,7 +69,7 @@ def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:
     if fleet.policy:
         for path, cause in given_policy_faults(fleet.policy):
             yield f"policy.{path}".rstrip("."), cause
-    for key in ("nodes", "workloads", "pools"):
+    for key in (kind.plural for kind in KINDS):
         for number, report in enumerate(getattr(fleet, key)):
             if found := excess(report, encode_event(report)):
                 yield f"{key}[{number}]{found[0]}", found[1]

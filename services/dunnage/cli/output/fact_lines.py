@@ -8,6 +8,7 @@ from dunnage.files.storage.formats import read_fact
 from dunnage.runtime.admin.log_range import Logged, format_time
 from dunnage_schemas import facts
 from dunnage_schemas.facts import Fact
+from dunnage_schemas.kinds import KINDS
 
 
 def line(logged: Logged) -> str:
@@ -47,7 +48,7 @@ def _text(fact: Fact) -> str:
     words = (
         ("", "workload"),
         ("on " * ("workload" in fields), "node"),
-        ("", "pool"),
+        *(("", kind.name) for kind in KINDS if kind.name not in ("workload", "node")),
         ("from ", "source"),
         ("to ", "to"),
     )

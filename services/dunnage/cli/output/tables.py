@@ -21,7 +21,7 @@ def ratios_text(ratios: Mapping[str, float]) -> str:
 
 
 def _amount(resource: str, amount: int) -> str:
-    """Short, and so not always exact."""
+    """Returns a short form of the amount, which is not always exact."""
     if not counts_bytes(resource):
         return f"{amount / WHOLE:.10g}"
     power = min(4, max(0, (amount.bit_length() - 1) // 10))
@@ -99,22 +99,26 @@ _COLUMNS: dict[str, Columns] = {
 }
 
 
-def _detail_columns(workloads: Sequence[View]) -> Columns:
-    def detail(key: str) -> Callable[[View], object]:
-        def cell(workload: View) -> object:
-            value = workload.get("details", {}).get(key)
+def _free_columns(rows: Sequence[View], fields_of: Callable[[View], View]) -> Columns:
+    """Returns a column for each field that any row has, titled with the field's name in plain words."""
+
+    def column(key: str) -> Callable[[View], object]:
+        def cell(row: View) -> object:
+            value = fields_of(row).get(key)
             if isinstance(value, dict):
                 value = [f"{name}={text}" for name, text in value.items()]
-            return " ".join(value) if isinstance(value, list | tuple) else value
+            return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
 
         return cell
 
-    keys = dict.fromkeys(key for workload in workloads for key in workload.get("details", ()))
-    titles = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): key for key in keys}
-    return {title: detail(key) for title, key in titles.items() if title not in _COLUMNS["workloads"]}
+    keys = dict.fromkeys(key for row in rows for key in fields_of(row))
+    return {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): column(key) for key in keys}
 
 
 def print_views(kind: str, views: Sequence[View], *, detailed: bool = False) -> None:
-    columns = _node_columns(views) if kind == "nodes" else _COLUMNS[kind]
-    columns = {**columns, **_detail_columns(views)} if detailed else columns
+    """A kind with no columns of its own gets one for each field. `detailed` adds workloads' `details`."""
+    columns = _node_columns(views) if kind == "nodes" else _COLUMNS.get(kind) or _free_columns(views, dict)
+    if detailed:
+        details = _free_columns(views, lambda workload: workload.get("details", {}))
+        columns = {**columns, **{title: cell for title, cell in details.items() if title not in columns}}
     print_table(list(columns), ([cell(view) for cell in columns.values()] for view in views))

@@ -25,6 +25,7 @@ from dunnage.engine.rules import (
     nodes,
     notes,
     placements,
+    plain_objects,
     pools,
     ratios,
     requests,
@@ -216,6 +217,8 @@ def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
             return brakes.confirm(state, now)
         case inbound.PauseRequest() | inbound.ResumeRequest():
             return status.pause(state, isinstance(data, inbound.PauseRequest))
+        case _ if type(data) in plain_objects.KIND_OF:
+            return plain_objects.judge(state, data, now)
     raise TypeError(f"{type(data).__name__} is not an inbound event")
 
 

@@ -1,12 +1,11 @@
 """What the commands and the HTTP API show of the records: the reported fields, and what was decided."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import StrEnum
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
 from dunnage.engine.model.amounts import limits, occupied, watermarks
 from dunnage.engine.model.shape import shape_of
@@ -18,11 +17,12 @@ from dunnage.engine.rules.rejections import why_back_off, with_rejections
 from dunnage.engine.rules.reservations import as_expected
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
+from dunnage.runtime.admin import view_types
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.store.dead_letters import StoredLetter
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import to_builtins
-from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.kinds import KINDS, NODES, POOLS, ObjectKind
 from dunnage_schemas.model import Node, Pool, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
@@ -34,14 +34,6 @@ View = dict[str, Any]
 BY_NAME = attrgetter("name")
 
 
-class Kind(StrEnum):
-    nodes = "nodes"
-    workloads = "workloads"
-    moves = "moves"
-    pools = "pools"
-    notes = "notes"
-
-
 class Listing(NamedTuple):
     """Records in order, and how to show one, so that a page costs only its own views."""
 
@@ -49,23 +41,31 @@ class Listing(NamedTuple):
     view: Callable[[Any], View]
 
 
-def listing(state: State, kind: Kind, project: str | None = None) -> Listing:
-    match kind:
-        case Kind.nodes:
-            return Listing(_by_key(state.nodes), partial(node_view, state))
-        case Kind.workloads:
-            return Listing(listed_workloads(shown_workloads(state), project), partial(workload_view, state))
-        case Kind.pools:
-            return Listing(_by_key(state.pools), partial(pool_view, state))
-        case Kind.moves:
-            proposed = (one for one in state.notes.items() if isinstance(one[1].proposed, PlanMove))
-            return Listing([*in_order(state.moves.values()), *sorted(proposed)], move_view)
-        case Kind.notes:
-            return Listing(_by_key(state.notes), note_view)
+class ListType(NamedTuple):
+    """Something that `get` lists and that has a route under `/v1`."""
+
+    summary: str
+    view_type: type
+    records: Callable[[State], Sequence[Any]]
+    view: Callable[[State, Any], View]
 
 
-def _by_key(table: Mapping[str, T]) -> list[T]:
+def listing(state: State, plural: str, project: str | None = None) -> Listing:
+    """`plural` is a key of `LISTS`. Only workloads can be narrowed to a `project`."""
+    listed = LISTS[plural]
+    records = listed.records(state) if project is None else listed_workloads(shown_workloads(state), project)
+    return Listing(records, partial(listed.view, state))
+
+
+def by_key(table: Mapping[str, T]) -> list[T]:
     return [table[key] for key in sorted(table)]
+
+
+def _plain_view(_: State, record: Schema) -> View:
+    """Shows every field that has a value, for a kind with no view of its own."""
+    fields = zip(record.__struct_encode_fields__, astuple(record), strict=True)
+    view: View = to_builtins({key: value for key, value in fields if value is not None})
+    return {"name": view["name"], **view}
 
 
 def _view(record: NodeRecord | WorkloadRecord | PoolRecord, kind: type[Schema], **more: object) -> View:
@@ -167,7 +167,7 @@ def pool_view(state: State, pool: PoolRecord) -> View:
 
 
 def move_view(move: Move | tuple[str, Note]) -> View:
-    """A real move, or a note with its key, of one that a worker would make in `act` mode."""
+    """Shows a real move, or the key and note of a move that a worker would make in `act` mode."""
     if isinstance(move, Move):
         view: View = to_builtins(replace(move, explanation=None))
         return view | {"proposed": False}
@@ -182,12 +182,12 @@ def note_view(note: Note) -> View:
     return view | {"proposed": note.proposed is not None}
 
 
-def letter_view(kept: StoredLetter) -> View:
-    return {"number": kept.number, "at": kept.at, **to_builtins(kept.letter)}
+def letter_view(stored: StoredLetter) -> View:
+    return {"number": stored.number, "at": stored.at, **to_builtins(stored.letter)}
 
 
 def explanation_view(state: State, workload: str) -> View | None:
-    """Why a workload is where it is. Its state is `asked` if another scheduler's question is all we know."""
+    """Says why a workload is where it is. Its state is `asked` if another scheduler only asked about it."""
     record, decision = shown_workload(state, workload), state.explanations.get(workload)
     view: View = {"workload": workload, "state": "asked", "node": None, "devices": {}}
     if record is None:
@@ -200,7 +200,9 @@ def explanation_view(state: State, workload: str) -> View | None:
     else:
         reason = waiting_reason(state, record)
     shape = with_rejections(state, record, shape_of(record))
-    notes = (one for one in state.notes.items() if (one[1].about, one[1].name) == ("workload", workload))
+    notes = {
+        key: note for key, note in state.notes.items() if (note.about, note.name) == ("workload", workload)
+    }
     return view | {
         "state": record.state,
         "node": record.node,
@@ -210,7 +212,7 @@ def explanation_view(state: State, workload: str) -> View | None:
         "now": None if record.node else decide(state.pipeline, workload, shape),
         "answer": state.explanations.get(second_name(workload)),
         "moves": history(state, workload),
-        "notes": [note_view(note) for _, note in sorted(notes)],
+        "notes": list(map(note_view, by_key(notes))),
     }
 
 
@@ -224,46 +226,37 @@ def waiting_reason(state: State, workload: WorkloadRecord) -> str:
     )
 
 
-def _exported_node(node: NodeRecord) -> Node:
-    drained = node.drain is not None and node.drain.by == "operator"
-    cordoned, keep = node.cordoned or drained, node.keep or drained
-    reported: View = asdict(as_reported(node, Node)) | {"cordoned": cordoned, "keep": keep}
-    del reported["shows"]
-    return Node(**reported)
+def _all_moves(state: State) -> list[Move | tuple[str, Note]]:
+    proposed = ((key, note) for key, note in state.notes.items() if isinstance(note.proposed, PlanMove))
+    return [*in_order(state.moves.values()), *sorted(proposed)]
 
 
-def _exported_workload(workload: WorkloadRecord) -> Workload:
-    migrating = workload.migrating or workload.move is not None
-    return replace(
-        as_reported(workload, Workload), migrating=migrating, reserved=workload.held or workload.reserved
+def _list_of(kind: ObjectKind, view_type: type, view: Callable[[State, Any], View]) -> ListType:
+    return ListType(
+        f"The {kind.plural}, by name.", view_type, lambda state: by_key(state.tables[kind.table]), view
     )
 
 
-def exporter(state: State) -> Callable[[], FleetFile]:
-    """Takes the state as it is now, and leaves the long part to a function that any thread may call."""
-    nodes, workloads, pools, metrics = (
-        dict(state.nodes),
-        dict(state.workloads),
-        dict(state.pools),
-        dict(state.metrics),
-    )
-    policy = state.policy if state.tables["policy"] else None
-
-    def export() -> FleetFile:
-        reported = (
-            workload for workload in _by_key(workloads) if workload.seen or workload.state != "expected"
-        )
-        return FleetFile(
-            nodes=tuple(_exported_node(node) for node in _by_key(nodes) if not node.removing),
-            workloads=tuple(map(_exported_workload, sorted(reported, key=lambda one: one.arrival))),
-            pools=tuple(replace(as_reported(pool, Pool), size=None) for pool in _by_key(pools)),
-            metrics=tuple(_by_key(metrics)),
-            policy=policy,
-        )
-
-    return export
-
-
-def exported(state: State) -> FleetFile:
-    """The fleet as a file, in which a workload has `reserved` all that it may hold. Holds are left out."""
-    return exporter(state)()
+# Every kind of object has a plain list, unless it is given its own here.
+LISTS = {kind.plural: _list_of(kind, kind.report, _plain_view) for kind in KINDS} | {
+    "nodes": _list_of(NODES, view_types.NodeView, node_view),
+    "pools": _list_of(POOLS, view_types.PoolView, pool_view),
+    "workloads": ListType(
+        "The workloads, by name.",
+        view_types.WorkloadView,
+        lambda state: listed_workloads(shown_workloads(state)),
+        workload_view,
+    ),
+    "moves": ListType(
+        "The moves, oldest first, and then those that observe mode would make.",
+        view_types.MoveView,
+        _all_moves,
+        lambda _, move: move_view(move),
+    ),
+    "notes": ListType(
+        "The workers' obstacles, and what observe mode would do.",
+        view_types.NoteView,
+        lambda state: by_key(state.notes),
+        lambda _, note: note_view(note),
+    ),
+}

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from heapq import merge
 from itertools import islice
+from types import GenericAlias
 
 from litestar import Response
 from litestar.exceptions import NotFoundException
@@ -14,7 +14,7 @@ from litestar.response import Stream
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
-from dunnage.runtime.admin import view_types, views
+from dunnage.runtime.admin import fleet_export, view_types, views
 from dunnage.runtime.admin.fact_filter import FactFilter, named_types
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
@@ -80,30 +80,17 @@ async def _status(fleets: ServedFleets, query: Query) -> Reply:
         return reply(unreachable_health(name, describe(error)))
 
 
-_LISTS = {
-    "nodes": ("The nodes, by name.", list[view_types.NodeView]),
-    "workloads": ("The workloads, by name.", list[view_types.WorkloadView]),
-    "moves": (
-        "The moves, oldest first, and then those that observe mode would make.",
-        list[view_types.MoveView],
-    ),
-    "pools": ("The pools, by name.", list[view_types.PoolView]),
-    "notes": ("The workers' obstacles, and what observe mode would do.", list[view_types.NoteView]),
-}
+def _list_route(plural: str) -> Route:
+    listed, parameters = views.LISTS[plural], [*_OF_LIST, _PROJECT] if plural == "workloads" else _OF_LIST
+    reply_type = GenericAlias(list, listed.view_type)
+    route = Route(f"list{plural.title()}", f"/v1/{plural}", reply_type, parameters, summary=listed.summary)
+    return route(_list_workloads if plural == "workloads" else partial(_list, plural))
 
 
-def _list_route(kind: views.Kind) -> Route:
-    summary, view_type = _LISTS[kind]
-    route = Route(f"list{kind.title()}", f"/v1/{kind}", view_type, _OF_LIST, summary=summary)
-    if kind == "workloads":
-        return replace(route, parameters=[*_OF_LIST, _PROJECT])(_list_workloads)
-    return route(partial(_list, kind))
-
-
-async def _list(kind: views.Kind, fleets: ServedFleets, query: Query) -> Reply:
+async def _list(plural: str, fleets: ServedFleets, query: Query) -> Reply:
     page = slice(*_page(query))
     async with _asked_state(fleets, query) as (state, headers):
-        records, view = views.listing(state, kind)
+        records, view = views.listing(state, plural)
         parts = [encode(view(record)) async for record in fleets.pacer.over(records[page])]
     return reply(_array(parts), headers=headers | {_TOTAL.name: str(len(records))})
 
@@ -135,7 +122,7 @@ async def _explain(fleets: ServedFleets, query: Query) -> Reply:
 async def _export(fleets: ServedFleets, query: Query) -> Stream:
     """The fleet as a fleet file."""
     async with _asked_state(fleets, query) as (state, headers):
-        exported = views.exporter(state)
+        exported = fleet_export.exporter(state)
     return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pacer), headers)
 
 
@@ -156,7 +143,7 @@ async def _events(fleets: ServedFleets, query: Query) -> Reply:
     return Response(_array(found), media_type=BATCH_TYPE, headers={_NEXT.name: str(following)})
 
 
-ROUTES = [_fleets, _status, *map(_list_route, views.Kind), _explain, _export, _dead_letters, _events]
+ROUTES = [_fleets, _status, *map(_list_route, views.LISTS), _explain, _export, _dead_letters, _events]
 
 
 @asynccontextmanager

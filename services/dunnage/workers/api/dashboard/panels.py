@@ -20,7 +20,7 @@ _MAX_RESIDENTS = 250
 
 
 async def panels(state: State, query: Query, pacer: Pacer) -> View:
-    workload, pools = query.text("workload"), views.listing(state, views.Kind.pools)
+    workload, pools = query.text("workload"), views.listing(state, "pools")
     # All but the search is read without awaiting, and so at one revision.
     shown = {
         "revision": state.revision,

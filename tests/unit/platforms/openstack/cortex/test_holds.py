@@ -6,7 +6,7 @@ from dunnage.engine.planners.offers import answer
 from dunnage.engine.rules import Refused
 from dunnage.platforms.openstack.cortex.request import read_request
 from dunnage.platforms.openstack.cortex.translate import offer_of
-from dunnage.runtime.admin.views import exported
+from dunnage.runtime.admin.fleet_export import exported
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import MoveRequest, NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from tests.support.audit import assert_counters_equal_a_recount

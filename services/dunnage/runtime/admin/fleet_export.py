@@ -1,0 +1,65 @@
+"""Turns a fleet's state back into a fleet file, which holds what was reported and not what was decided."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from dunnage.engine.state import State
+from dunnage.runtime.admin.views import by_key
+from dunnage_schemas.base import Schema, as_reported
+from dunnage_schemas.fleetfile import FleetFile
+from dunnage_schemas.kinds import KINDS
+from dunnage_schemas.model import Node, Pool, Workload
+from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
+
+
+def exported(state: State) -> FleetFile:
+    """A workload in the file has `reserved` all that it may hold. Holds are left out."""
+    return exporter(state)()
+
+
+def exporter(state: State) -> Callable[[], FleetFile]:
+    """Takes the state as it is now, and leaves the long part to a function that any thread may call."""
+    tables = {kind.plural: dict(state.tables[kind.table]) for kind in KINDS} | {
+        "metrics": dict(state.metrics)
+    }
+    policy = state.policy if state.tables["policy"] else None
+
+    def export() -> FleetFile:
+        sections: dict[str, Any] = {
+            section: tuple(_REPORTS.get(section, list)(by_key(table))) for section, table in tables.items()
+        }
+        return FleetFile(**sections, policy=policy)
+
+    return export
+
+
+def _nodes(records: list[NodeRecord]) -> Iterable[Node]:
+    for node in records:
+        if not node.removing:
+            drained = node.drain is not None and node.drain.by == "operator"
+            fields = asdict(as_reported(node, Node))
+            fields.update(cordoned=node.cordoned or drained, keep=node.keep or drained)
+            del fields["shows"]
+            yield Node(**fields)
+
+
+def _workloads(records: list[WorkloadRecord]) -> Iterable[Workload]:
+    for workload in sorted(records, key=lambda record: record.arrival):
+        if workload.seen or workload.state != "expected":
+            migrating = workload.migrating or workload.move is not None
+            reserved = workload.held or workload.reserved
+            yield replace(as_reported(workload, Workload), migrating=migrating, reserved=reserved)
+
+
+def _pools(records: list[PoolRecord]) -> Iterable[Pool]:
+    return (replace(as_reported(pool, Pool), size=None) for pool in records)
+
+
+# The records of any other section are exported as they are.
+_REPORTS: dict[str, Callable[[list[Any]], Iterable[Schema]]] = {
+    "nodes": _nodes,
+    "workloads": _workloads,
+    "pools": _pools,
+}
