@@ -319,7 +319,7 @@ def test_damaged_record_is_named_and_not_blamed_on_the_last_line(fleet, cli):
             lambda lines: [*lines[:2], lines[2].replace(b'"cpu":10', b'"cpu":"x"'), *lines[3:]],
             "not a quantity",
         ),
-        (lambda lines: [lines[0].replace(b'"format":1', b'"format":2')], "upgrade it"),
+        (lambda lines: [lines[0].replace(b'"format":2', b'"format":3')], "upgrade it"),
         (lambda _: [gzip.compress(b" " * 5000)], ":1: this line is longer than the limit of 4,096 bytes"),
     ],
 )

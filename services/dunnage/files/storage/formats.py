@@ -7,9 +7,10 @@ refused, and so is a table that this build does not know, since it would be drop
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, defstruct
 
 from dunnage.files.storage.format_1 import upgraded
 from dunnage_schemas.codec import decode, encode
@@ -36,8 +37,10 @@ def check_tables(tables: Iterable[str]) -> None:
 
 def in_current_format(records: Records, written: int) -> Records:
     """Convert records from the format `written`. This is the only place where old data is migrated."""
+    if written == FORMAT:
+        return records
     check_format(written)
-    return records if written == FORMAT else upgraded(records)
+    return upgraded(records)
 
 
 class _Fact(Struct):
@@ -46,11 +49,15 @@ class _Fact(Struct):
     changes: dict[str, dict[str, Raw]] = {}
 
 
-class _Envelope(Struct):
-    data: Raw
+class _Event(Struct):
+    data: _Fact
     type: str = ""
     time: datetime | None = None
     dunnageformat: int = 1
+
+
+class _Fields(Struct):
+    data: dict[str, Raw]
 
 
 class _Explained(Struct):
@@ -66,42 +73,45 @@ class Effect(NamedTuple):
 
 
 def format_of(event: bytes) -> int:
-    return decode(event, _Envelope).dunnageformat
+    return _parsed(event).dunnageformat
 
 
 def effect_of(event: bytes) -> Effect:
     """Read a fact's CloudEvent without decoding its records, which is several times faster."""
-    envelope, fact = _opened(event)
-    records = _changed_records(envelope, fact)
-    if fact.explanation:
-        records["explanations", decode(fact.explanation, _Explained).workload] = bytes(fact.explanation)
-    return Effect(fact.inbox, envelope.time, records)
+    logged = _parsed(event)
+    records = _changed_records(logged)
+    if explanation := logged.data.explanation:
+        records["explanations", decode(explanation, _Explained).workload] = bytes(explanation)
+    return Effect(logged.data.inbox, logged.time, records)
 
 
 def read_fact(event: bytes) -> tuple[str, Fact]:
     """Decode a fact's CloudEvent, and return its type with it. An unknown type gives a plain `Fact`."""
-    envelope, fact = _opened(event)
-    data: bytes | Raw = envelope.data
-    if envelope.dunnageformat != FORMAT:
+    logged = _parsed(event)
+    if logged.dunnageformat != FORMAT:
         changes: dict[str, dict[str, Raw]] = {}
-        for (table, key), record in _changed_records(envelope, fact).items():
+        for (table, key), record in _changed_records(logged).items():
             changes.setdefault(table, {})[key] = Raw(record or b"null")
-        data = encode({**decode(data, dict[str, Raw]), "changes": changes})
-    return envelope.type, decode(data, FACTS.get(envelope.type, Fact))
+        event = encode({"data": {**decode(event, _Fields).data, "changes": changes}})
+    return logged.type, decode(event, _event_of(FACTS.get(logged.type, Fact))).data
 
 
-def _opened(event: bytes) -> tuple[_Envelope, _Fact]:
-    envelope = decode(event, _Envelope)
-    check_format(envelope.dunnageformat)
-    fact = decode(envelope.data, _Fact)
-    check_tables(fact.changes)
-    return envelope, fact
+@cache
+def _event_of(kind: type[Fact]) -> type[Any]:
+    """Mirrors read every fact, and this is much faster to look up than `Event[kind]`."""
+    return defstruct("Event", [("data", kind)])
 
 
-def _changed_records(envelope: _Envelope, fact: _Fact) -> Records:
+def _parsed(event: bytes) -> _Event:
+    logged = decode(event, _Event)
+    check_tables(logged.data.changes)
+    return logged
+
+
+def _changed_records(logged: _Event) -> Records:
     records = {}
-    for table, changed in fact.changes.items():
+    for table, changed in logged.data.changes.items():
         for key, record in changed.items():
             written = bytes(record)
             records[table, key] = b"" if written == b"null" else written
-    return in_current_format(records, envelope.dunnageformat)
+    return in_current_format(records, logged.dunnageformat)
