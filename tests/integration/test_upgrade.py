@@ -28,7 +28,7 @@ from dunnage.runtime.admin.verification import verify
 from dunnage.runtime.base.tasks import Interrupted, supervise, task_group
 from dunnage.runtime.broker.reader import stored
 from dunnage.runtime.store import snapshot
-from dunnage_schemas.codec import to_builtins
+from dunnage_schemas.codec import encode, to_builtins
 from dunnage_schemas.inbound import GrantConfirmation, MoveFinish, MoveStart, WorkloadRemoval
 from dunnage_schemas.quantities import Resources
 from tests.support import audit
@@ -89,8 +89,15 @@ async def start(live, *workers, seconds_later=0):
     """Start workers at the time when the released build was stopped, so that nothing has expired."""
     clock = live.fleet.clock
     clock.advance(datetime.fromisoformat(RECORDED["stoppedAt"]).timestamp() + seconds_later - clock.seconds())
-    async with live.fleet.timekeeper.leading():
-        return await live.start(*workers)
+
+    async def tell_the_time(request):
+        await request.respond(encode(clock.seconds()))
+
+    subscription = await live.nats.subscribe(f"dunnage.clock.{live.name}.leader", cb=tell_the_time)
+    await live.nats.flush()
+    stop = await live.start(*workers)
+    await subscription.unsubscribe()
+    return stop
 
 
 def assert_it_shows_what_was_recorded(state):

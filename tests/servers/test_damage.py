@@ -202,7 +202,7 @@ async def test_a_watched_fleet_is_listed_again_before_it_decides(live):
 
 
 async def test_an_idle_ledger_goes_on_after_a_recovery_without_waiting_for_an_event(live, monkeypatch):
-    monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta(hours=1))
+    monkeypatch.setattr(leader_loop, "_CONFIRM_EVERY", timedelta(hours=1))
     await live.start("ledger")
     await live.publish(nodes(2))
     await live.assert_redis_equals_the_log()
