@@ -41,6 +41,8 @@ def schemas(tmp_path, monkeypatch):
     edit("kinds.py", "", end=DECLARATION)
     edit("facts.py", "    pools: dict", "    toys: dict[str, Widget | None] = {}\n")
     edit("fleetfile.py", "    metrics: tuple", "    widgets: tuple[Widget, ...] = ()\n")
+    # This is no step of adding a kind. It brings the limit within reach of the test.
+    edit("limits.py", "", end="MAX_PLAIN_OBJECTS = 1\n")
     monkeypatch.setenv("PYTHONPATH", str(folder.parent), prepend=os.pathsep)
     return folder
 
@@ -78,6 +80,8 @@ async def test_a_new_kind_is_applied_listed_served_exported_and_replayed(schemas
     assert await after("observed", **WIDGET | {"uid": "u2"}) == [("u2", 1)]
     assert await after("observed", **WIDGET | {"uid": "u3", "version": 1}) == [("u3", 1)]
     assert await after("observed", **WIDGET | {"uid": "u2"}) == [("u3", 1)]
+    assert await after("observed", name="b", size={}) == [("u3", 1)]
+    assert "which is the limit" in (await served("/v1/dead"))[0]["reason"]
     facts = [(fact["type"], fact["data"]["widget"]) for fact in await served("/v1/events?type=widget")]
     assert facts == [
         (f"widget.{verb}", "a") for verb in ("updated", "updated", "removed", "updated", "updated")
