@@ -91,11 +91,11 @@ class Consolidation:
             return
         notes: Obstacles = {}
         for reason, rows in kept(state, now, occupied=True):
-            notes.update(_note(nodes.name(row), reason) for row in np.flatnonzero(among & rows).tolist())
+            notes.update(_note(name, reason) for name in nodes.names(among & rows))
             among = among & ~rows
         self._close_some(among & (nodes.population <= nodes.movable))
         turn, reasons = "the fleet is paused" if state.status.paused else _LATER, self._reasons
-        left = map(nodes.name, np.flatnonzero(among & ~drained(state.columns)).tolist())
+        left = nodes.names(among & ~drained(state.columns))
         notes.update(_note(name, _why_pinned_down(state, name) or reasons.get(name, turn)) for name in left)
         for name in reasons.keys() - state.accounts.keys():
             del reasons[name]
@@ -165,6 +165,10 @@ class Consolidation:
             obstacle = mover.why_not_now(workload, self._cause)
             if obstacle and not self._may_pass(node, workload):
                 return f"{workload.name} cannot leave: {obstacle}"
+        if residents and mover.room.only_beside_devices(residents[0], self._reach(node)):
+            return (
+                f"{residents[0].name} cannot leave: it fits at most on nodes whose free devices need the room"
+            )
         moves: list[PlanMove] = []
         idle = self._idle(node)
         with state.speculation():

@@ -14,6 +14,7 @@ from dunnage.engine.model.shape import Shape, terms_of
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask
 from dunnage.engine.scoring.steps import Filter, filters
+from dunnage.engine.scoring.steps.weighers import crowds_devices
 from dunnage.engine.state import State
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import Resources
@@ -103,6 +104,8 @@ class Room:
         self._free: dict[tuple[str, bool], Ints] = {}
         self._within: dict[Reach, Mask] = {}
         self._has_size: dict[tuple[Resources, bool, Reach], bool] = {}
+        # Up to two nodes with room that no device is owed, or None if no device is free anywhere.
+        self._uncrowded: dict[tuple[Resources, Reach], set[str] | None] = {}
         self._takers: dict[Need, frozenset[int] | None] = {}
 
     def meets(self, need: Need) -> bool:
@@ -128,6 +131,15 @@ class Room:
             if confined and not (rows and self._may_share(rows, confined)):
                 return True
         return False
+
+    def only_beside_devices(self, workload: WorkloadRecord, reach: Reach) -> bool:
+        """Whether all the room that other nodes have for a workload is owed to their free devices."""
+        size = charge(workload)
+        if (size, reach) not in self._uncrowded:
+            crowded = crowds_devices(self._nodes, Shape(size), EVERY_ROW)
+            rows = None if crowded is None else np.flatnonzero(self._holding(size, False, reach) & ~crowded)
+            self._uncrowded[size, reach] = None if rows is None else set(map(self._nodes.name, rows[:2]))
+        return self._uncrowded[size, reach] in (set(), {workload.node})
 
     def _may_share(self, rows: Collection[int], counts: Mapping[Need, int]) -> bool:
         """Whether the rows have the sum of what is needed, and enough slots of each size."""

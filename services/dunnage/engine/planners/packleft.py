@@ -113,9 +113,8 @@ def _open_for_waiting(state: State, denied: Mask) -> None:
 
 def withdraw_marks(state: State) -> list[Action]:
     """Marks that nobody keeps up would steer workloads wrongly for good."""
-    return [SetMarks(node=name, marks={}) for name in sorted(_marked(state.columns))]
+    return [SetMarks(node=name, marks={}) for name in _marked(state.columns)]
 
 
-def _marked(nodes: Columns) -> Iterator[str]:
-    marked = nodes.where("marked", lambda node: bool(node.marks), EVERY_ROW)
-    return map(nodes.name, np.flatnonzero(marked).tolist())
+def _marked(nodes: Columns) -> list[str]:
+    return nodes.names(nodes.where("marked", lambda node: bool(node.marks), EVERY_ROW))

@@ -20,6 +20,7 @@ from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.model.stopwatch import Stopwatch
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
+from dunnage.engine.rules.admission import Applicant, why_refused_anywhere
 from dunnage.engine.rules.placements import (
     awaits_predecessor,
     fits_reservation,
@@ -164,7 +165,7 @@ class Scheduler:
             since = known.rows_generation if known and known.context == context else -1
             if not pipeline.fitting(shape, np.flatnonzero(nodes.row_generations > since)).any():
                 misfits[shape] = _Misfit(generation, nodes.generation, context)
-            elif fits_somewhere(state, state.workloads[queue[0].name]):
+            elif not why_refused_anywhere(state, Applicant("placement", state.workloads[queue[0].name])):
                 due.add(shape)
         self._misfits = misfits
         return due

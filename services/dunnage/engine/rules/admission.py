@@ -51,12 +51,19 @@ def _disruption_budget(state: State, applicant: Applicant, node: str | None) -> 
 CHECKS: list[Callable[[State, Applicant, str | None], str | None]] = [_disruption_budget]
 
 
+def why_refused_anywhere(state: State, applicant: Applicant, node: str | None = None) -> str | None:
+    """The first half of `admit`, for a planner that wants to spare itself a search."""
+    for check in CHECKS:
+        if refusal := check(state, applicant, node):
+            return refusal
+    return None
+
+
 def admit(state: State, applicant: Applicant, where: str | Search) -> Admission:
     """Judge an applicant on one node, or search for a node. The state is left as it was."""
     workload = applicant.workload
-    for check in CHECKS:
-        if refusal := check(state, applicant, where if isinstance(where, str) else None):
-            return Admission(None, refusal)
+    if refusal := why_refused_anywhere(state, applicant, where if isinstance(where, str) else None):
+        return Admission(None, refusal)
     if applicant.purpose == "grant":
         assert isinstance(where, str)
         refusal = _why_cannot_grow(state, workload, state.nodes[where])

@@ -46,6 +46,10 @@ class Columns(NodeRows):
         assert node is not None
         return node.name
 
+    def names(self, rows: Mask) -> list[str]:
+        """The names of some rows' nodes, sorted, since the rows' own order depends on history."""
+        return sorted(map(self.name, np.flatnonzero(rows).tolist()))
+
     def named(self, names: Iterable[str | None]) -> Mask:
         mask = np.zeros(len(self), np.bool_)
         mask[[self.row_of[name] for name in names if name in self.row_of]] = True

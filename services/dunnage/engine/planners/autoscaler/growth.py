@@ -142,7 +142,7 @@ class Growth:
         """How many nodes each pool has on their way."""
         nodes, coming = self._state.columns, {}
         rows = nodes.where("joining", lambda node: bool(node.joining_since and not node.removing), EVERY_ROW)
-        joining = [node for row in np.flatnonzero(rows).tolist() if (node := nodes.nodes[row])]
+        joining = [self._state.nodes[name] for name in nodes.names(rows)]
         for pool in self._pools:
             timeout = timers_of(self._state, pool).provision_timeout
             since = (

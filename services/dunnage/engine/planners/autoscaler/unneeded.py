@@ -2,8 +2,6 @@
 
 from datetime import datetime
 
-import numpy as np
-
 from dunnage.engine.planners.feasibility import drained
 from dunnage.engine.planners.removable import in_pool
 from dunnage.engine.rules.pool_size import has_settled, timers_of
@@ -19,7 +17,7 @@ def unneeded_for_long(state: State, since: dict[str, datetime], now: datetime) -
     for pool in state.pools.values():
         timers = timers_of(state, pool)
         unneeded = empty | (use < timers.use_below) if state.policy.consolidate else empty
-        names = list(map(nodes.name, np.flatnonzero(in_pool(nodes, pool.name) & unneeded).tolist()))
+        names = nodes.names(in_pool(nodes, pool.name) & unneeded)
         since.update({name: earlier.get(name, now) for name in names})
         if has_settled(state, pool, now):
             due += [name for name in names if now - since[name] >= timers.unneeded_for]

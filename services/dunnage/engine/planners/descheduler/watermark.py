@@ -32,7 +32,7 @@ def hot_nodes(state: State) -> list[str]:
     for column in nodes.resources.values():
         # The columns are capped, so only the accounts can tell for a load at the cap.
         hot |= column.load >= column.watermark
-    return sorted(name for name in map(nodes.name, np.flatnonzero(hot).tolist()) if excess(state, name))
+    return [name for name in nodes.names(hot) if excess(state, name)]
 
 
 class AboveWatermark(Detector, frozen=True):
