@@ -8,12 +8,11 @@ from unittest.mock import AsyncMock
 import pytest
 from nats.js.manager import JetStreamManager
 
-from dunnage.engine.rules import upkeep
+from dunnage.engine.rules import ledger, upkeep
 from dunnage.runtime.admin import retention
 from dunnage.runtime.base import clock
 from dunnage.runtime.metrics.health import check_health
 from dunnage.runtime.store import timekeeping
-from dunnage.workers.ledger import leader_loop
 from dunnage.workers.ledger.batch import Batch
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import SyncStart, WorkloadRemoval
@@ -40,7 +39,7 @@ def skews(monkeypatch):
     monkeypatch.setattr(clock, "host_time", lambda: time.time() + skews["host"])
     monkeypatch.setattr(JetStreamManager, "get_last_msg", stamped)
     monkeypatch.setattr(timekeeping, "_TICK_SECONDS", 0.1)
-    monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta())
+    monkeypatch.setattr(ledger, "_EXPIRE_EVERY", timedelta())
     return skews
 
 
@@ -159,7 +158,7 @@ async def test_holds_and_receipts_outlast_an_outage_if_the_backlog_keeps_them(li
     last = await live.send("node.observed", once)
     until = (await live.state()).reservations["hold/held"].until
     await asyncio.sleep((until - datetime.now(UTC)).total_seconds())
-    monkeypatch.setattr(leader_loop, "_SWEEP_EVERY", timedelta())
+    monkeypatch.setattr(ledger, "_EXPIRE_EVERY", timedelta())
     await live.start("ledger")
     await live.judged([last])
     assert not await live.facts("hold.released")

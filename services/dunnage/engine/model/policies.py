@@ -38,14 +38,16 @@ def unbraked(policy: Policy) -> Policy:
     return replace(policy, brakes=Brakes(share=1, add_nodes=1_000_000, remove_nodes=1_000_000))
 
 
-def as_policy(extension: PolicyExtension) -> Policy:
-    """How an extension is stored."""
-    return Policy(
-        assignment_groups=extension.assignment_groups,
-        pipelines=extension.pipelines,
-        steal=extension.steal,
-        spread_over=extension.spread_over,
-        autoscaler=Autoscaling(template_defaults=extension.template_defaults),
+def stored_as(given: Policy | PolicyExtension) -> tuple[str, Policy]:
+    """The key and the record under which a policy or an extension is stored."""
+    if isinstance(given, Policy):
+        return CURRENT, given
+    return f"from/{given.source}", Policy(
+        assignment_groups=given.assignment_groups,
+        pipelines=given.pipelines,
+        steal=given.steal,
+        spread_over=given.spread_over,
+        autoscaler=Autoscaling(template_defaults=given.template_defaults),
     )
 
 

@@ -56,7 +56,7 @@ def _plan_node(state: State, node: NodeRecord, plan: Plan, now: datetime) -> Non
         plan.actions.append(SetRatios(node=node.name, ratios=ratios))
         rated = with_ratios(node, ratios, now)
     if (concerned := node.overcommit | ratios) and (
-        over := [one for one in state.over_budget(rated) if one in concerned]
+        over := [one for one in state.overloaded_resources(rated) if one in concerned]
     ):
         plan.obstacles["node", node.name] = (
             f"{node.name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "

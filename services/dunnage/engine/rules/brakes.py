@@ -28,7 +28,7 @@ from dunnage_schemas.facts import (
     WorkloadRemoved,
     WorkloadUpdated,
 )
-from dunnage_schemas.inbound import Listing, Removal, SyncListing, WorkloadRemoval
+from dunnage_schemas.inbound import Listing, Removal, RemovalConfirmation, SyncListing, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.records import Brake, HeldRemoval, Kind, NodeRecord, Peak, WorkloadRecord
 
@@ -45,8 +45,9 @@ _GONE = "the platform reported that it is gone, and that is yet to be confirmed"
 Record = NodeRecord | WorkloadRecord
 
 
-def remove(state: State, kind: Kind, removal: Removal, now: datetime) -> Facts:
+def remove(state: State, removal: Removal, now: datetime) -> Facts:
     """Judge the removal of one named object."""
+    kind: Kind = "workloads" if isinstance(removal, WorkloadRemoval) else "nodes"
     records, held = _records(state, kind), state.removals.get(_key(kind, removal.name))
     record = records.get(removal.name)
     if record is None or not removes(removal, record):
@@ -195,7 +196,7 @@ def before_report(state: State, report: Node | Workload, now: datetime, *, askin
         yield from forget("removals", [key])
 
 
-def confirm(state: State, now: datetime) -> Facts:
+def confirm(state: State, _: RemovalConfirmation, now: datetime) -> Facts:
     """An operator says that all that is held is really gone."""
     for kind in sorted(state.status.brakes, reverse=True):
         yield from _release(state, kind, state.held.of((kind, False)) | state.held.of((kind, True)), now)

@@ -6,17 +6,13 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from dunnage.engine.model.policies import as_policy
+from dunnage.engine.model.policies import stored_as
 from dunnage.engine.rules import Facts, Invalid, pools
 from dunnage.engine.rules.status import restate
 from dunnage.engine.scoring.steps.catalog import policy_faults
 from dunnage.engine.state import State
 from dunnage_schemas.codec import encode
-from dunnage_schemas.facts import (
-    CURRENT,
-    Changes,
-    PolicyChanged,
-)
+from dunnage_schemas.facts import CURRENT, Changes, PolicyChanged
 from dunnage_schemas.model import Pool
 from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import Duration
@@ -47,21 +43,14 @@ def configure(state: State, setup: Setup, now: datetime) -> Facts:
     for key, seed in seeds.items():
         if status.seeds.get(key) != digests[key]:
             yield from (
-                pools.observe(state, seed, now) if isinstance(seed, Pool) else change_policy(state, seed)
+                pools.observe(state, seed, now) if isinstance(seed, Pool) else set_policy(state, seed, now)
             )
     yield from restate(state, replace(status, seeds=status.seeds | digests), "the settings seeded the fleet")
 
 
-def change_policy(state: State, policy: Policy) -> Facts:
-    """The pipeline that it names may be one that an extension brings."""
-    yield from _set_policy(state, CURRENT, policy)
-
-
-def extend_policy(state: State, extension: PolicyExtension) -> Facts:
-    yield from _set_policy(state, f"from/{extension.source}", as_policy(extension))
-
-
-def _set_policy(state: State, key: str, policy: Policy) -> Facts:
+def set_policy(state: State, given: Policy | PolicyExtension, _now: datetime) -> Facts:
+    """The fleet's own policy may name a pipeline that an extension brings, so they are checked together."""
+    key, policy = stored_as(given)
     if policy == state.tables["policy"].get(key, Policy()):
         return
     with state.speculation():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from dunnage.engine.model.amounts import resource_names
-from dunnage.engine.model.policies import as_policy, in_force
+from dunnage.engine.model.policies import in_force, stored_as
 from dunnage.engine.rules import Invalid
 from dunnage.engine.scoring.steps.catalog import policy_faults
 from dunnage.engine.state import State
@@ -47,12 +47,10 @@ def check(state: State, data: Schema) -> None:
             _within(
                 "open syncs", len(state.status.syncs), data.id not in state.status.syncs, limits.MAX_SYNCS
             )
-        case Policy():
-            _check_policy(state, CURRENT, data)
-        case PolicyExtension():
-            key, part, stored = f"from/{data.source}", as_policy(data), state.tables["policy"]
-            sources = len(stored.keys() - {CURRENT})
-            _within("sources of policy", sources, key not in stored and part != Policy(), limits.MAX_SOURCES)
+        case Policy() | PolicyExtension():
+            (key, part), stored = stored_as(data), state.tables["policy"]
+            is_new = key not in (CURRENT, *stored) and part != Policy()
+            _within("sources of policy", len(stored.keys() - {CURRENT}), is_new, limits.MAX_SOURCES)
             _check_policy(state, key, part)
 
 

@@ -1,5 +1,7 @@
 """Vertical scaling. An increase is charged when it is granted, a decrease released when it is confirmed."""
 
+from datetime import datetime
+
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import largest, occupied
@@ -37,7 +39,7 @@ def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resource
     return Resources(reserved), Resources(held) if waiting else None
 
 
-def confirm(state: State, report: GrantConfirmation) -> Facts:
+def confirm(state: State, report: GrantConfirmation, _now: datetime) -> Facts:
     """For a grant that no observation will confirm, since it restores what was last observed."""
     workload = state.workloads.get(report.workload)
     if workload is None or workload.held is None or report.uid not in (None, workload.uid):
@@ -48,7 +50,7 @@ def confirm(state: State, report: GrantConfirmation) -> Facts:
         yield WorkloadUpdated(workload=workload.name, changes=changes)
 
 
-def grant(state: State, proposal: Grant) -> Facts:
+def grant(state: State, proposal: Grant, _now: datetime) -> Facts:
     workload = state.workloads.get(proposal.workload)
     if workload is None or workload.reserved is None or workload.node not in state.nodes:
         raise Refused("the workload is not on a known node, or has no step")

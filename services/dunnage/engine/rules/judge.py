@@ -6,7 +6,7 @@ two cannot disagree.
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,7 +23,6 @@ from dunnage.engine.rules import (
     moves,
     node_controls,
     nodes,
-    notes,
     placements,
     plain_objects,
     pools,
@@ -41,6 +40,66 @@ from dunnage_schemas.base import Schema
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
 from dunnage_schemas.model import Metric, Node, Pool, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
+
+_Rules = dict[type, Callable[[State, Any, datetime], Facts]]
+
+# A kind of object that is not listed here is stored by `plain_objects`.
+_EVENT_RULES: _Rules = {
+    Workload: workloads.observe,
+    Node: nodes.observe,
+    Pool: pools.observe,
+    Policy: configuration.set_policy,
+    PolicyExtension: configuration.set_policy,
+    inbound.WorkloadRemoval: brakes.remove,
+    inbound.NodeRemoval: brakes.remove,
+    inbound.RemovalConfirmation: brakes.confirm,
+    inbound.PlacementRequest: requests.ask,
+    inbound.PlacementFailure: placements.fail,
+    inbound.GrantConfirmation: grants.confirm,
+    inbound.SyncStart: syncs.start_sync,
+    inbound.SyncListing: syncs.sweep,
+    inbound.SyncFinish: syncs.finish_sync,
+    inbound.PoolConfirmation: pools.confirm,
+    inbound.PoolFailure: pools.fail,
+    inbound.PoolRemoval: pools.remove,
+    inbound.PoolSurvey: surveys.survey,
+    inbound.PoolDelay: surveys.delay,
+    inbound.NodeMatch: surveys.match,
+    inbound.RatiosApplied: ratios.applied,
+    inbound.MoveRequest: moves.request,
+    inbound.MoveStart: moves.start,
+    inbound.MovePreparation: moves.prepare,
+    inbound.MoveFinish: moves.finish,
+    inbound.CancelRequest: moves.cancel,
+    inbound.DrainRequest: node_controls.drain,
+    inbound.UndrainRequest: node_controls.undrain,
+    inbound.PauseRequest: status.pause,
+    inbound.ResumeRequest: status.pause,
+}
+# The events whose rule may refuse them, each with the field that names what it concerns.
+_REQUESTS: dict[type, str] = {
+    inbound.PlacementRequest: "name",
+    inbound.MoveRequest: "workload",
+    inbound.CancelRequest: "workload",
+    inbound.DrainRequest: "node",
+    inbound.UndrainRequest: "node",
+}
+_PROPOSAL_RULES: _Rules = {
+    proposals.Place: placements.place,
+    proposals.Park: placements.park,
+    proposals.Grant: grants.grant,
+    proposals.PlanMove: moves.plan,
+    proposals.StartMove: moves.start,
+    proposals.AtomicPlan: atomic_plans.commit,
+    proposals.SetRatios: ratios.set_ratios,
+    proposals.SetMarks: node_controls.set_marks,
+    proposals.Close: node_controls.close,
+    proposals.Reopen: node_controls.reopen,
+    proposals.Resize: pools.resize,
+    proposals.TakeHold: holds.take,
+    proposals.Advise: holds.advise,
+    proposals.SetNote: status.set_note,
+}
 
 
 class Piece(NamedTuple):
@@ -125,7 +184,7 @@ def accept(state: State, proposal: proposals.Proposal, now: datetime) -> list[Fa
     """Judge a proposal. Raises `Refused`, with nothing changed."""
     if state.undecidable and not isinstance(proposal, proposals.SetNote):
         raise Refused(state.undecidable)
-    return settle(state, _proposed(state, proposal, now))
+    return settle(state, _PROPOSAL_RULES[type(proposal)](state, proposal, now))
 
 
 def attempt(state: State, proposal: proposals.Proposal, now: datetime) -> bool:
@@ -150,113 +209,22 @@ def _from_requester(state: State, data: Schema, now: datetime) -> Facts:
         if is_stale(state, kind, data, records.get(data.name)):
             reason = f"{STALE}: {data.name}"
             return iter([RequestRefused(request=inbound.TYPE_OF[type(data)], name=data.name, reason=reason)])
-    if isinstance(data, inbound.PlacementRequest):
-        return _answered(requests.ask(state, data, now), data, data.name)
-    if isinstance(data, Workload):
+    if type(data) is Workload:
         return workloads.observe(state, data, now, asking=True)
     return _observed(state, data, now, now)
 
 
 def _observed(state: State, data: Schema, at: datetime, now: datetime) -> Facts:
-    match data:
-        case Workload():
-            return workloads.observe(state, data, now)
-        case inbound.WorkloadRemoval():
-            return brakes.remove(state, "workloads", data, now)
-        case Node():
-            return nodes.observe(state, data, now)
-        case inbound.NodeRemoval():
-            return brakes.remove(state, "nodes", data, now)
-        case Metric():
-            return metrics.record_metric(state, data, at, now)
-        case inbound.PlacementFailure():
-            return placements.fail(state, data, now)
-        case inbound.GrantConfirmation():
-            return grants.confirm(state, data)
-        case inbound.SyncStart():
-            return syncs.start_sync(state, data, now)
-        case inbound.SyncFinish():
-            return syncs.finish_sync(state, data, now)
-        case inbound.SyncListing():
-            return syncs.sweep(state, data, now)
-        case PolicyExtension():
-            return configuration.extend_policy(state, data)
-        case Policy():
-            return configuration.change_policy(state, data)
-        case Pool():
-            return pools.observe(state, data, now)
-        case inbound.PoolConfirmation():
-            return pools.confirm(state, data, now)
-        case inbound.PoolSurvey():
-            return surveys.survey(state, data, now)
-        case inbound.PoolDelay():
-            return surveys.delay(state, data, now)
-        case inbound.NodeMatch():
-            return surveys.match(state, data)
-        case inbound.PoolFailure():
-            return pools.fail(state, data, now)
-        case inbound.PoolRemoval():
-            return pools.remove(state, data, now)
-        case inbound.MoveStart():
-            return moves.start(state, data.id, now)
-        case inbound.RatiosApplied():
-            return ratios.applied(state, data, now)
-        case inbound.MovePreparation():
-            return moves.prepare(state, data, now)
-        case inbound.MoveFinish():
-            return moves.finish(state, data, now)
-        case inbound.MoveRequest():
-            return _answered(moves.request(state, data, now), data, data.workload)
-        case inbound.CancelRequest():
-            return _answered(moves.cancel(state, data, now), data, data.workload)
-        case inbound.DrainRequest():
-            return _answered(node_controls.drain(state, data.node), data, data.node)
-        case inbound.UndrainRequest():
-            return _answered(node_controls.undrain(state, data.node, now), data, data.node)
-        case inbound.RemovalConfirmation():
-            return brakes.confirm(state, now)
-        case inbound.PauseRequest() | inbound.ResumeRequest():
-            return status.pause(state, isinstance(data, inbound.PauseRequest))
-        case _ if type(data) in plain_objects.KIND_OF:
-            return plain_objects.judge(state, data, now)
-    raise TypeError(f"{type(data).__name__} is not an inbound event")
+    if isinstance(data, Metric):
+        return metrics.record_metric(state, data, at, now)
+    facts = _EVENT_RULES.get(type(data), plain_objects.judge)(state, data, now)
+    return _answered(facts, data) if type(data) in _REQUESTS else facts
 
 
-def _answered(facts: Facts, request: Schema, name: str) -> Facts:
+def _answered(facts: Facts, request: Any) -> Facts:
+    """A request that cannot be met is logged as refused, under the name of what it concerns."""
     try:
         yield from facts
     except Refused as refusal:
+        name = getattr(request, _REQUESTS[type(request)])
         yield RequestRefused(request=inbound.TYPE_OF[type(request)], name=name, reason=str(refusal))
-
-
-def _proposed(state: State, proposal: proposals.Proposal, now: datetime) -> Facts:
-    match proposal:
-        case proposals.Place():
-            return placements.place(state, proposal, now)
-        case proposals.Park():
-            return placements.park(state, proposal, now)
-        case proposals.Grant():
-            return grants.grant(state, proposal)
-        case proposals.PlanMove():
-            return moves.plan(state, proposal, now)
-        case proposals.AtomicPlan():
-            return atomic_plans.commit(state, proposal, now)
-        case proposals.StartMove():
-            return moves.start(state, proposal.id, now)
-        case proposals.SetRatios():
-            return ratios.set_ratios(state, proposal, now)
-        case proposals.SetMarks():
-            return node_controls.set_marks(state, proposal)
-        case proposals.Close():
-            return node_controls.close(state, proposal)
-        case proposals.Reopen():
-            return node_controls.reopen(state, proposal)
-        case proposals.Resize():
-            return pools.resize(state, proposal, now)
-        case proposals.TakeHold():
-            return holds.take(state, proposal, now)
-        case proposals.Advise():
-            return holds.advise(state, proposal, now)
-        case proposals.SetNote():
-            return notes.set_note(state, proposal)
-    assert_never(proposal)

@@ -33,11 +33,11 @@ class Round(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, now: datetime, expire_every: timedelta = _EXPIRE_EVERY) -> None:
+    def __init__(self, now: datetime, expire_every: timedelta | None = None) -> None:
         # When the fleet's platform was last heard from. Whoever delivers its events keeps this up.
         self.heard_at = now
         self._started_at = self._expired_at = now
-        self._expire_every = expire_every
+        self._expire_every = _EXPIRE_EVERY if expire_every is None else expire_every
 
     def steps(
         self,

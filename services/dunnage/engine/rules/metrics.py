@@ -7,10 +7,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules import Facts
 from dunnage.engine.state import State
 from dunnage_schemas.codec import encode
-from dunnage_schemas.facts import (
-    Changes,
-    MetricRecorded,
-)
+from dunnage_schemas.facts import Changes, MetricRecorded
 from dunnage_schemas.model import Metric
 
 

@@ -17,14 +17,14 @@ from dunnage.engine.rules.mobility import (
     would_start_first,
 )
 from dunnage.engine.rules.move_failures import Lessons, narrowed
-from dunnage.engine.rules.reservations import changes_for, ended, reserve, with_devices
+from dunnage.engine.rules.reservations import changes_for, departed, ended, reserve, with_devices
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
 from dunnage_schemas.base import Devices
 from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MovePrepared, MoveStarted
-from dunnage_schemas.inbound import CancelRequest, MoveFinish, MovePreparation, MoveRequest
+from dunnage_schemas.inbound import CancelRequest, MoveFinish, MovePreparation, MoveRequest, MoveStart
 from dunnage_schemas.model import Workload
-from dunnage_schemas.proposals import PlanMove
+from dunnage_schemas.proposals import PlanMove, StartMove
 from dunnage_schemas.records import Explanation, Move, Outcome, WorkloadRecord
 
 # For each workload.
@@ -120,9 +120,9 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     yield from plan(state, proposal, now)
 
 
-def start(state: State, move_id: str, now: datetime) -> Facts:
+def start(state: State, asked: MoveStart | StartMove, now: datetime) -> Facts:
     """Check a planned move once more, and start or cancel it."""
-    move = state.moves.get(move_id)
+    move = state.moves.get(asked.id)
     if move is None or move.state != "planned":
         return
     if obstacle := why_cancel(state, state.workloads[move.workload], move.to, move.cause):
@@ -139,9 +139,7 @@ def _started(move: Move) -> MoveStarted:
 def prepare(state: State, report: MovePreparation, now: datetime) -> Facts:
     """Store a move's first bookmark. Until it has one it has disturbed nothing, so it can still lapse."""
     move = state.moves.get(report.id)
-    if move is None or move.state != "running" or move.bookmark is not None:
-        return
-    if move.holder not in state.workloads:
+    if move is None or move.state != "running" or move.bookmark is not None or departed(state, move.holder):
         return
     if obstacle := why_cancel(state, state.workloads[move.holder], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)

@@ -8,6 +8,7 @@ from dunnage.engine.model.amounts import planned_in
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeReopened
+from dunnage_schemas.inbound import DrainRequest, UndrainRequest
 from dunnage_schemas.proposals import Close, Reopen, SetMarks
 from dunnage_schemas.records import Drain, NodeRecord
 
@@ -28,9 +29,9 @@ def reopened(node: NodeRecord, reason: str, spared_at: datetime | None) -> NodeR
     return NodeReopened(node=node.name, reason=reason, changes=Changes(nodes={node.name: record}))
 
 
-def drain(state: State, name: str) -> Facts:
+def drain(state: State, request: DrainRequest, _now: datetime) -> Facts:
     """Draining a node again ends the waits of the workloads whose moves have failed."""
-    node = _known(state, name)
+    node = _known(state, name := request.node)
     moves = (state.moves[move_id] for move_id in state.moves_by_node.of(name))
     failed = (planned_in(move.id) for move in moves if move.source == name and move.state == "failed")
     order = Drain(by="operator", reason="an operator drains it", retries_after=max(failed, default=0))
@@ -38,13 +39,13 @@ def drain(state: State, name: str) -> Facts:
         yield _closed(node, order)
 
 
-def undrain(state: State, name: str, now: datetime) -> Facts:
-    node = _known(state, name)
+def undrain(state: State, request: UndrainRequest, now: datetime) -> Facts:
+    node = _known(state, request.node)
     if node.drain:
         yield reopened(node, "an operator undrained it", None if node.drain.by == "operator" else now)
 
 
-def close(state: State, proposal: Close) -> Facts:
+def close(state: State, proposal: Close, _now: datetime) -> Facts:
     node = _known(state, proposal.node)
     if state.status.paused:
         raise Refused("the fleet is paused")
@@ -55,14 +56,14 @@ def close(state: State, proposal: Close) -> Facts:
     yield _closed(node, proposal.drain)
 
 
-def reopen(state: State, proposal: Reopen) -> Facts:
+def reopen(state: State, proposal: Reopen, _now: datetime) -> Facts:
     node = _known(state, proposal.node)
     if node.drain is None or node.drain.by != proposal.by or node.removing:
         raise Refused(f"the node is not held closed by the {proposal.by}")
     yield reopened(node, proposal.reason, None)
 
 
-def set_marks(state: State, proposal: SetMarks) -> Facts:
+def set_marks(state: State, proposal: SetMarks, _now: datetime) -> Facts:
     node = _known(state, proposal.node)
     if node.marks != proposal.marks:
         changes = Changes(nodes={node.name: replace(node, marks=proposal.marks)})

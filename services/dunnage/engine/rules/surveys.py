@@ -34,7 +34,7 @@ def _taken_over(node: NodeRecord) -> NodeRecord:
     return replace(node, drain=None, removing=False) if node.removing else node
 
 
-def match(state: State, report: NodeMatch) -> Facts:
+def match(state: State, report: NodeMatch, _now: datetime) -> Facts:
     """A node that leaves its pool while it is being removed stays closed, and is removed if it comes back."""
     old = state.nodes.get(report.node)
     if old is None or report.uid not in (None, old.uid):

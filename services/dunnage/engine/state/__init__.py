@@ -130,7 +130,7 @@ class State(Tables):
         ids = (*self.moves_by_state.of("planned"), *self.moves_by_state.of("running"))
         return [self.moves[move_id] for move_id in sorted(ids)]
 
-    def over_budget(self, node: NodeRecord) -> list[str]:
+    def overloaded_resources(self, node: NodeRecord) -> list[str]:
         """The resources of which more is reserved on a node, or on one of its devices, than there is."""
         account, offered = self.accounts.of(node.name), limits(node)
         over = {name for name, amount in account.reserved.items() if amount > offered.get(name, 0)}

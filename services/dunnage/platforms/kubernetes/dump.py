@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dunnage.engine.model.policies import as_policy, extended
+from dunnage.engine.model.policies import extended, stored_as
 from dunnage.files.amounts import AmountWarning, amount_warning
 from dunnage.files.errors import BadFile, Place, Route, Warn, describe
 from dunnage.files.scalars import read_string
@@ -115,7 +115,7 @@ def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
         state.store.replace(kind, listed)
     for event in state.events():
         if isinstance(event, PolicyExtension):
-            policy = extended(policy, as_policy(event))
+            policy = extended(policy, stored_as(event)[1])
     if not (state.nodes or added.nodes):
         warn("there are no nodes; `kubectl get nodes,pods -A -o json` prints nodes and pods")
     if not state.store.knows(CLAIMS) and any(

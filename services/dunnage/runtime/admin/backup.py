@@ -20,11 +20,7 @@ from dunnage.runtime.admin import closed_log
 from dunnage.runtime.base.tasks import REDIS_OUTAGES
 from dunnage.runtime.broker.log_identity import Label, identity_in, label_of, new_identity
 from dunnage.runtime.broker.reader import stored
-from dunnage.runtime.broker.streams import (
-    ensure_stream,
-    other_streams,
-    stream_name,
-)
+from dunnage.runtime.broker.streams import ensure_stream, other_streams, stream_name
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas import subjects

@@ -92,7 +92,7 @@ def node_view(state: State, node: NodeRecord) -> View:
         reserved=Resources(nothing | account.reserved),
         migrating=Resources(nothing | account.migrating),
         watermark=Resources(watermarks(node, state.policy.watermark)) or None,
-        overBudget=bool(state.over_budget(node)),
+        overBudget=bool(state.overloaded_resources(node)),
         workloads=len(account.residents) + len(account.daemons) + holds,
         drain=node.drain,
         machine=node.machine,

@@ -18,7 +18,7 @@ def test_a_resize_behind_our_back_is_charged_even_into_overload():
     fleet = Fleet(node("n1", cpu=3), workload("vm", cpu=1, on="n1"))
     fleet.see(workload("vm", cpu=4, on="n1"))
     assert fleet.reserved("n1") == 4
-    assert fleet.state.over_budget(fleet.state.nodes["n1"]) == ["cpu"]
+    assert fleet.state.overloaded_resources(fleet.state.nodes["n1"]) == ["cpu"]
 
 
 def test_a_repeated_observation_logs_nothing():
@@ -52,7 +52,7 @@ def test_a_workload_seen_before_its_node_is_charged_there_with_devices():
 
 def test_a_device_that_disappears_under_a_workload_puts_its_node_over_budget():
     fleet = Fleet(node("n", gpu=4), workload("w", gpu=1, on="n", devices={"gpu": [3]}), node("n", gpu=2))
-    assert fleet.state.over_budget(fleet.state.nodes["n"]) == ["gpu"]
+    assert fleet.state.overloaded_resources(fleet.state.nodes["n"]) == ["gpu"]
 
 
 def test_an_older_version_is_dropped_and_an_unversioned_report_is_not():

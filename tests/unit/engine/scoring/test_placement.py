@@ -234,7 +234,7 @@ def test_a_placement_is_checked_again_if_the_workload_changes_before_it_starts(c
     fleet.see(workload("w", **{"gpu": 0.5} | change))
     fleet.schedule()
     assert fleet.where("w") == node_after
-    assert not fleet.state.over_budget(fleet.state.nodes["n1"])
+    assert not fleet.state.overloaded_resources(fleet.state.nodes["n1"])
 
 
 def test_a_repeated_failure_that_names_its_revision_spares_the_next_placement():

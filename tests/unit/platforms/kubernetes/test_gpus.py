@@ -66,5 +66,5 @@ def test_a_node_that_was_stored_with_its_gpus_as_capacity_keeps_its_count():
     fleet.schedule()
     held = {name: record.devices.get("amd.com/gpu") for name, record in fleet.state.workloads.items()}
     assert held == {"placed": (0,), "running": (1, 2), "too-large": None, "last": (3,)}
-    assert fleet.state.over_budget(fleet.state.nodes["n1"]) == []
+    assert fleet.state.overloaded_resources(fleet.state.nodes["n1"]) == []
     audit.assert_counters_equal_a_recount(fleet.state)

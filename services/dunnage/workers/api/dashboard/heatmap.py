@@ -89,7 +89,7 @@ def _group_of(node: NodeRecord, by: str) -> str | None:
 def _condition(state: State, node: NodeRecord) -> str:
     if not node.ready or node.fault:
         return "n"
-    return "o" if state.over_budget(node) else "c" if node.cordoned or node.drain else "-"
+    return "o" if state.overloaded_resources(node) else "c" if node.cordoned or node.drain else "-"
 
 
 def _use(node: NodeRecord, reserved: dict[str, int], offered: dict[str, int], resource: str) -> int:

@@ -6,17 +6,7 @@ import pytest
 
 from dunnage.platforms.openstack.cortex import aliases
 from dunnage_schemas.model import Metric
-from tests.support.cortex import (
-    Region,
-    binpack,
-    group,
-    host,
-    hosts,
-    manifest,
-    server,
-    step,
-    wrapped,
-)
+from tests.support.cortex import Region, binpack, group, host, hosts, manifest, server, step, wrapped
 from tests.support.fleets import moved, policy
 
 LIVE = {"_nova_check_type": "live_migrate", "source_host": "a"}
