@@ -7,17 +7,16 @@ refused, and so is a table that this build does not know, since it would be drop
 
 from collections.abc import Iterable
 from datetime import datetime
-from functools import cache
-from typing import Any, NamedTuple
 
-from msgspec import Raw, Struct, defstruct
+from msgspec import Raw, Struct, ValidationError
 
 from dunnage.files.storage.format_1 import upgraded
 from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.facts import FACTS, FORMAT, TABLES, Fact
+from dunnage_schemas.facts import FACTS, FORMAT, TABLES, Changes, Fact
 
 # Records as JSON, by table and key. An empty record stands for a deletion.
 Records = dict[tuple[str, str], bytes]
+_KNOWN_TABLES = frozenset(TABLES)
 
 
 class NewerFormat(Exception):
@@ -51,20 +50,33 @@ class _Fact(Struct):
 
 class _Event(Struct):
     data: _Fact
-    type: str = ""
     time: datetime | None = None
     dunnageformat: int = 1
 
 
-class _Fields(Struct):
-    data: dict[str, Raw]
+class _Typed(Struct):
+    data: Raw
+    type: str = ""
+
+
+class _KnownChanges(Changes, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Decoding it fails if there is a table that this build does not know."""
+
+
+class _PlainFact(Fact, frozen=True, kw_only=True):
+    changes: _KnownChanges = _KnownChanges()
+
+
+class _PlainEvent(Struct):
+    data: _PlainFact
+    dunnageformat: int = 1
 
 
 class _Explained(Struct):
     workload: str
 
 
-class Effect(NamedTuple):
+class Effect(Struct):
     """What one fact changes, in the records that `State.apply` would store."""
 
     inbox: int
@@ -73,44 +85,45 @@ class Effect(NamedTuple):
 
 
 def format_of(event: bytes) -> int:
-    return _parsed(event).dunnageformat
+    logged = decode(event, _Event)
+    check_tables(logged.data.changes)
+    return logged.dunnageformat
 
 
 def effect_of(event: bytes) -> Effect:
     """Read a fact's CloudEvent without decoding its records, which is several times faster."""
-    logged = _parsed(event)
+    logged = decode(event, _Event)
     records = _changed_records(logged)
     if explanation := logged.data.explanation:
         records["explanations", decode(explanation, _Explained).workload] = bytes(explanation)
     return Effect(logged.data.inbox, logged.time, records)
 
 
+def plain_fact(event: bytes) -> Fact:
+    """Decode only what `State.apply` needs. That takes one pass if the fact is of the current format."""
+    try:
+        logged = decode(event, _PlainEvent)
+    except ValidationError:
+        return read_fact(event)[1]
+    return logged.data if logged.dunnageformat == FORMAT else read_fact(event)[1]
+
+
 def read_fact(event: bytes) -> tuple[str, Fact]:
     """Decode a fact's CloudEvent, and return its type with it. An unknown type gives a plain `Fact`."""
-    logged = _parsed(event)
-    if logged.dunnageformat != FORMAT:
+    typed = decode(event, _Typed)
+    if format_of(event) != FORMAT:
         changes: dict[str, dict[str, Raw]] = {}
-        for (table, key), record in _changed_records(logged).items():
+        for (table, key), record in _changed_records(decode(event, _Event)).items():
             changes.setdefault(table, {})[key] = Raw(record or b"null")
-        event = encode({"data": {**decode(event, _Fields).data, "changes": changes}})
-    return logged.type, decode(event, _event_of(FACTS.get(logged.type, Fact))).data
-
-
-@cache
-def _event_of(kind: type[Fact]) -> type[Any]:
-    """Mirrors read every fact, and this is much faster to look up than `Event[kind]`."""
-    return defstruct("Event", [("data", kind)])
-
-
-def _parsed(event: bytes) -> _Event:
-    logged = decode(event, _Event)
-    check_tables(logged.data.changes)
-    return logged
+        typed.data = Raw(encode(decode(typed.data, dict[str, Raw]) | {"changes": changes}))
+    return typed.type, decode(typed.data, FACTS.get(typed.type, Fact))
 
 
 def _changed_records(logged: _Event) -> Records:
     records = {}
     for table, changed in logged.data.changes.items():
+        if table not in _KNOWN_TABLES:
+            check_tables([table])
         for key, record in changed.items():
             written = bytes(record)
             records[table, key] = b"" if written == b"null" else written

@@ -70,7 +70,7 @@ class NoteView(Struct):
 
 class ExplanationView(Struct):
     workload: str
-    state: Literal[_WorkloadState, "departed", "asked"]
+    state: Literal[_WorkloadState, "asked"]
     node: str | None
     devices: Devices
     reason: str

@@ -11,7 +11,7 @@ from msgspec import DecodeError
 
 from dunnage.engine.state import State
 from dunnage.files.storage.folds import StateBuilder
-from dunnage.files.storage.formats import read_fact
+from dunnage.files.storage.formats import plain_fact
 from dunnage.runtime.base.tasks import REDIS_OUTAGES, Interrupted, describe
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.broker.tail import Tip
@@ -74,7 +74,7 @@ class Mirror:
                     raise Interrupted("the log no longer has the mirror's revision")
                 for message in messages:
                     tip, event = step(self.tip, message)
-                    self.state.apply(Fact(inbox=self.state.inbox) if event is None else read_fact(event)[1])
+                    self.state.apply(Fact(inbox=self.state.inbox) if event is None else plain_fact(event))
                     self.tip = tip
 
     async def _is_sound(self) -> bool:

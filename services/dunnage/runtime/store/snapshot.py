@@ -196,10 +196,10 @@ class Snapshot:
     async def _advance(self, tip: Tip, facts: list[tuple[Tip, bytes]]) -> tuple[Tip, int]:
         records: Records = {}
         for _, event in facts:
-            inbox, _, written = effect_of(event)
-            records |= written
-        await self._write(tip, facts[-1][0], inbox, records)
-        return facts[-1][0], inbox
+            effect = effect_of(event)
+            records |= effect.records
+        await self._write(tip, facts[-1][0], effect.inbox, records)
+        return facts[-1][0], effect.inbox
 
     async def _rebuild(self, head: Head, checkpoints: Checkpoints) -> tuple[Tip, int]:
         """Write the newest checkpoint. Each write leaves a new id, so the next notices if it was lost."""

@@ -11,7 +11,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from dunnage.engine.state import State
-from dunnage.files.storage.formats import read_fact
+from dunnage.files.storage.formats import plain_fact
 from dunnage.runtime.admin.log_range import live_facts
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.fleet.handles import Fleet
@@ -64,7 +64,7 @@ class PastStates:
             state.revision -= 1
         async with aclosing(live_facts(self._fleet, state.revision, revision, state.inbox)) as facts:
             async for logged in facts:
-                fact = read_fact(logged.event)[1]
+                fact = plain_fact(logged.event)
                 self._undo.append(_undo_of(state, fact))
                 state.apply(fact)
                 await self._pace.rest_if_due()

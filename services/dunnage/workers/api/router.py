@@ -4,7 +4,7 @@ No request body is ever logged, since that of a platform's call may hold a user'
 """
 
 import asyncio
-from functools import cache
+from functools import lru_cache
 
 from litestar import Router, get
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
@@ -30,7 +30,7 @@ _HEADERS = {
 }
 
 
-@cache
+@lru_cache(maxsize=1)
 def openapi_document() -> bytes:
     return encode(openapi.document(_ROUTES))
 
