@@ -84,25 +84,16 @@ def excess(report: Schema, written: bytes, *, spare: int = 0) -> tuple[str, str]
 
 
 def policy_sizes(policy: Policy) -> list[Size]:
-    groups = policy.assignment_groups
+    groups, defaults = policy.assignment_groups, policy.autoscaler.template_defaults
+    assignments = sum(len(group.assignments) for group in groups)
     return [
         (".headroom", "entries of headroom", len(policy.headroom), MAX_HEADROOM_ENTRIES),
         (".headroom", "slots of headroom", sum(entry.count for entry in policy.headroom), MAX_SLOTS),
         (".assignmentGroups", "assignment groups", len(groups), MAX_GROUPS),
-        (
-            ".assignmentGroups",
-            "assignments",
-            sum(len(group.assignments) for group in groups),
-            MAX_ASSIGNMENTS,
-        ),
+        (".assignmentGroups", "assignments", assignments, MAX_ASSIGNMENTS),
         (".overcommit", "overcommit rules", len(policy.overcommit), MAX_OVERCOMMIT_RULES),
         (".pipelines", "pipelines", len(policy.pipelines), MAX_PIPELINES),
-        (
-            ".autoscaler.templateDefaults",
-            "template defaults",
-            len(policy.autoscaler.template_defaults),
-            MAX_RESOURCES,
-        ),
+        (".autoscaler.templateDefaults", "template defaults", len(defaults), MAX_RESOURCES),
     ]
 
 
@@ -147,6 +138,5 @@ def _oversized_collections(value: Any, path: str, field: str) -> Iterator[tuple[
         yield path, f"it has {len(value)} {noun}, and the limit is {limit}"
     for step, part in parts:
         if not isinstance(part, str | int | float):
-            yield from _oversized_collections(
-                part, f"{path}[{step}]" if isinstance(step, int) else f"{path}.{step!s:.80}", ""
-            )
+            inner = f"{path}[{step}]" if isinstance(step, int) else f"{path}.{step!s:.80}"
+            yield from _oversized_collections(part, inner, "")

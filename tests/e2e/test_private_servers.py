@@ -59,12 +59,12 @@ def test_a_password_in_an_address_is_demanded_and_not_printed(environment, ports
 
 def test_logins_outlast_a_restart_with_the_data_and_are_on_no_command_line(tmp_path):
     logins = {"nats": None, "redis": "me:s3cret"}
-    with local_servers(tmp_path / "data", logins=logins) as first:
+    with local_servers(tmp_path / "data", demanded=logins) as first:
         with Redis(port=first.redis.port, username="me", password="s3cret") as redis:
             redis.pipeline().set("a", 1).set("b", 2).execute()
         lines = " ".join(first.nats._command + first.redis._command)
         assert not [login for login in first.logins.values() if login.partition(":")[2] in lines]
-    with local_servers(tmp_path / "data", logins=logins) as second:
+    with local_servers(tmp_path / "data", demanded=logins) as second:
         assert second.logins == first.logins
         with Redis(port=second.redis.port, username="me", password="s3cret") as redis:
             assert redis.dbsize() == 2
@@ -82,7 +82,7 @@ def test_a_folder_that_holds_other_things_keeps_its_own_mode(tmp_path):
     (shared := tmp_path / "shared").mkdir()
     shared.chmod(0o755)
     (shared / "notes.txt").touch()
-    with local_servers(shared, logins={"nats": None, "redis": None}):
+    with local_servers(shared, demanded={"nats": None, "redis": None}):
         opened = [path.name for path in (shared, *shared.iterdir()) if path.stat().st_mode & 0o077]
     assert set(opened) - {"notes.txt"} == {"shared"}
 

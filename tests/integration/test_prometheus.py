@@ -20,8 +20,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from dunnage.cli.config.settings import read_settings
-from dunnage.cli.local.programs import find_program
-from dunnage.cli.local.servers import HOST, Server, free_port, local_servers
+from dunnage.cli.local.servers import HOST, Server, find_program, free_port, local_servers
 from dunnage.files.errors import BadFile
 from dunnage.platforms.prometheus import client
 from dunnage.platforms.prometheus.settings import PrometheusSettings

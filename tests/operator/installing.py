@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from dunnage.cli.local.programs import find_program
-from dunnage.cli.local.servers import free_port, port_is_free
+from dunnage.cli.local.servers import find_program, free_port, port_is_free
 from tests.support.live import http_get
 
 ROOT = Path(__file__).parents[2]

@@ -89,7 +89,8 @@ def test_a_git_url(source, shell):
     assert_the_advice_for_an_extra_works(shell, f"git+{source.as_uri()}@")
 
     # The machine may have the servers in a folder that is searched besides PATH.
-    bare = "from dunnage.cli import main, programs; programs.SYSTEM_FOLDERS = (); main.main()"
+    bare = "import dunnage.cli.local.servers as servers; servers.SYSTEM_FOLDERS = ()"
+    bare += "; from dunnage.cli.main import main; main()"
     asked = shell.run(f"PATH=$PWD/env/bin python -c '{bare}' demo", 1)
     assert "nats-server was not found" in asked
     assert "apt-get install nats-server redis-server" in asked

@@ -10,8 +10,7 @@ import httpx
 import pytest
 import yaml
 
-from dunnage.cli.local.programs import find_program
-from dunnage.cli.local.servers import HOST, Server, free_port
+from dunnage.cli.local.servers import HOST, Server, find_program, free_port
 from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime.base.telemetry import PERMITS
 from dunnage.runtime.metrics.health import MAX_BEHIND

@@ -14,8 +14,7 @@ from itertools import permutations
 import nats
 from redis import Redis, RedisError
 
-from dunnage.cli.local.programs import find_program
-from dunnage.cli.local.servers import HOST, Server, free_port
+from dunnage.cli.local.servers import HOST, Server, find_program, free_port
 from dunnage.runtime.base.tasks import OUTAGES
 from tests.support.network import Link
 

@@ -15,12 +15,12 @@ import nats
 import pytest
 from redis import Redis
 
-from dunnage.cli.local import programs, servers
-from dunnage.cli.local.programs import find_program
+from dunnage.cli.local import servers
 from dunnage.cli.local.servers import (
     LocalServers,
     Server,
     ServerError,
+    find_program,
     free_port,
     local_servers,
     port_is_free,
@@ -103,7 +103,7 @@ def install(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Install:
     folder = tmp_path / ".servers" / "bin"
     folder.mkdir(parents=True)
     monkeypatch.setenv("PATH", str(tmp_path / "empty"))
-    monkeypatch.setattr(programs, "SYSTEM_FOLDERS", ())
+    monkeypatch.setattr(servers, "SYSTEM_FOLDERS", ())
     monkeypatch.setattr(sys, "prefix", str(tmp_path / ".venv"))
 
     def add(name: str, script: str) -> None:

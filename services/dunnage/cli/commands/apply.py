@@ -7,17 +7,8 @@ from uuid import uuid4
 
 from typer import Option
 
+from dunnage.cli.base import options
 from dunnage.cli.base.errors import Failure
-from dunnage.cli.base.options import (
-    Config,
-    FleetName,
-    FleetPath,
-    Format,
-    NodeTables,
-    Output,
-    Timeout,
-    WorkloadTables,
-)
 from dunnage.cli.base.terminal import counted, print_json, progress, say, warn
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet, within
 from dunnage.cli.config.inputs import given_fleet
@@ -28,6 +19,7 @@ from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 from dunnage_schemas.kinds import KINDS
+from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import Duration
 
 # The sync is renewed with each chunk, and lapses this long after the last if the command dies.
@@ -36,16 +28,16 @@ _CHUNK = 1000
 
 
 def apply(
-    file: FleetPath = None,
-    nodes: NodeTables = None,
-    workloads: WorkloadTables = None,
+    file: options.FleetPath = None,
+    nodes: options.NodeTables = None,
+    workloads: options.WorkloadTables = None,
     wait: Annotated[
         bool, Option("--wait", help="Also wait until each workload is placed or unschedulable.")
     ] = False,
-    timeout: Timeout = LEDGER_SECONDS,
-    output: Output = Format.table,
-    config: Config = None,
-    fleet: FleetName = None,
+    timeout: options.Timeout = LEDGER_SECONDS,
+    output: options.Output = options.Format.table,
+    config: options.Config = None,
+    fleet: options.FleetName = None,
 ) -> None:
     """Publish nodes, workloads, pools and a policy to a running fleet. Removes nothing."""
     given = given_fleet(file, nodes, workloads)
@@ -54,17 +46,11 @@ def apply(
     async def work(fleet: Fleet) -> dict[str, int]:
         await reach_ledger(fleet, timeout)
         revision = await _publish(fleet, given.reports(), timeout)
-        decided = (
-            await _wait_until_decided(
-                fleet, [workload.name for workload in given.workloads], revision, timeout
-            )
-            if wait
-            else {}
-        )
+        decided = await _wait_until_decided(fleet, given.workloads, revision, timeout) if wait else {}
         return {"revision": revision, **counts, **decided}
 
     result = with_fleet(config, fleet, work)
-    if output == Format.json:
+    if output == options.Format.json:
         print_json(result)
         return
     parts = [counted(count, kind[:-1]) for kind, count in counts.items() if count]
@@ -93,28 +79,26 @@ async def _publish(fleet: Fleet, events: Sequence[Schema], timeout: float) -> in
     if stale := [reason for reason in refusals if reason.startswith(STALE)]:
         warn(f"left out {counted(len(stale), 'object')}; for the first, {stale[0]}")
     if refusals := [reason for reason in refusals if not reason.startswith(STALE)]:
-        raise Failure(
-            f"the ledger rejected {counted(len(refusals), 'event')} and applied the rest:", *refusals[:10]
-        )
+        rejected = counted(len(refusals), "event")
+        raise Failure(f"the ledger rejected {rejected} and applied the rest:", *refusals[:10])
     return verdict.revision
 
 
 async def _wait_until_decided(
-    fleet: Fleet, names: Sequence[str], revision: int, timeout: float
+    fleet: Fleet, workloads: Sequence[Workload], revision: int, timeout: float
 ) -> dict[str, int]:
     def pending(state: State) -> int:
-        return sum(name in wanted for *_, name in state.backlog.pending)
+        return sum(name in names for *_, name in state.backlog.pending)
 
     def advanced(state: State) -> bool:
         return state.revision >= revision and pending(state) < left
 
-    wanted, left = set(names), len(names) + 1
+    names, left = {workload.name for workload in workloads}, len(workloads) + 1
+    stalled = f"no workload was decided for {timeout:g} s; is a scheduler acting?"
     with progress("Placing", len(names)) as done:
         async with task_group(fleet.mirror.follow()):
             while left:
-                async with within(
-                    timeout, f"no workload was decided for {timeout:g} s; is a scheduler acting?"
-                ):
+                async with within(timeout, stalled):
                     state = await fleet.mirror.until(advanced)
                 left = pending(state)
                 done(len(names) - left)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.options import Config, FleetName
 from dunnage.cli.base.terminal import counted, print_error, say, warn
 from dunnage.cli.config.inputs import given_fleet
@@ -60,7 +60,10 @@ def check(
     if faults:
         raise BadInput(f"{counted(faults, 'fault')} in the pipelines")
     if live:
-        _check_live(settings, fleet, url)
+        # Imported here, so that checking files loads no client.
+        from dunnage.cli.support.live_checks import run_live_checks
+
+        run_live_checks(settings, fleet, url)
 
 
 def _kind(path: Path) -> type[Settings] | type[FleetFile] | None:
@@ -86,15 +89,3 @@ def _check_pipelines(paths: list[Path], lacks_hypervisors: bool) -> int:
     for fault in reading.faults.values():
         print_error(fault)
     return len(reading.faults)
-
-
-def _check_live(settings: Settings, fleet: str | None, url: str | None) -> None:
-    # Imported here, so that checking files loads no client.
-    from dunnage.cli.support.live_checks import run_live_checks
-
-    failed = 0
-    for name, passed, line in run_live_checks(settings, fleet, url):
-        say(f"{'ok' if passed else 'failed'}: {name}: {line}")
-        failed += not passed
-    if failed:
-        raise Failure(f"{counted(failed, 'check')} failed")

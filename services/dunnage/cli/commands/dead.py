@@ -53,7 +53,7 @@ def resend(
         raise BadInput("--with stands for one letter, so give one number")
     event = _read_event(corrected) if corrected else None
 
-    async def work(fleet: Fleet) -> tuple[int, list[str]]:
+    async def work(fleet: Fleet) -> int:
         kept = {letter.number: letter for letter in await fleet.dead.listed()}
         if missing := [str(number) for number in numbers or () if number not in kept]:
             raise BadInput(f"there is no dead letter {', '.join(missing)}")
@@ -62,14 +62,12 @@ def resend(
         faults = [
             f"{letter.number}: {fault}" for letter in chosen if (fault := await _send(fleet, letter, event))
         ]
-        return len(chosen), faults
+        if faults:
+            sent = counted(len(chosen), "dead letter")
+            raise Failure(f"{len(faults):,} of {sent} could not be applied:", *faults[:10])
+        return len(chosen)
 
-    count, faults = with_fleet(config, fleet, work)
-    if faults:
-        raise Failure(
-            f"{len(faults):,} of {counted(count, 'dead letter')} could not be applied:", *faults[:10]
-        )
-    say(f"Sent {counted(count, 'dead letter')} again, and none was rejected.")
+    say(f"Sent {counted(with_fleet(config, fleet, work), 'dead letter')} again, and none was rejected.")
 
 
 def _read_event(path: Path) -> tuple[str, bytes]:

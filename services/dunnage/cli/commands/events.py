@@ -2,7 +2,6 @@
 
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Annotated
 
@@ -11,19 +10,11 @@ from typer import Option
 from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.options import MOMENT, Config, FleetName, Format, LogFile
 from dunnage.cli.base.terminal import ending_with_its_reader, plain, warn
-from dunnage.cli.output.fact_lines import line
+from dunnage.cli.output.narration import event_line
 from dunnage.cli.support.history import LogCursor, fleet_moments, with_file, with_log
+from dunnage.runtime.admin import log_range
 from dunnage.runtime.admin.fact_filter import FactFilter, named_types
-from dunnage.runtime.admin.log_range import (
-    Logged,
-    Moment,
-    between,
-    check_order,
-    kept_revisions,
-    latest,
-    live_facts,
-    moment_of,
-)
+from dunnage.runtime.admin.log_range import Logged, Moment, check_order, live_facts, moment_of
 from dunnage.runtime.fleet.handles import Fleet
 
 
@@ -62,26 +53,31 @@ def events(
 
     def show(fact: Logged) -> None:
         with ending_with_its_reader():
-            text = fact.event if output == Format.json else plain(line(fact)).encode(errors="replace")
+            text = fact.event if output == Format.json else plain(event_line(fact)).encode(errors="replace")
             sys.stdout.buffer.write(text + b"\n")
             if follow:
                 sys.stdout.buffer.flush()
 
     async def from_file(cursor: LogCursor) -> None:
         _warn_if_dropped(start, cursor.revision + 1)
-        facts = cursor.through("", None)
-        for fact in await _sift(facts, wanted, show, last):
+        kept = deque[Logged](maxlen=last)
+        async for fact in cursor.through("", None):
+            if wanted(fact):
+                (show if last is None else kept.append)(fact)
+        for fact in kept:
             show(fact)
 
     async def from_log(fleet: Fleet) -> None:
-        kept = await kept_revisions(fleet)
+        kept = await log_range.kept_revisions(fleet)
         _warn_if_dropped(start, kept.start)
-        asked = await between(fleet, kept, start, end)
-        for fact in await latest(fleet, asked, wanted, last) if last is not None else ():
+        asked = await log_range.between(fleet, kept, start, end)
+        for fact in await log_range.latest(fleet, asked, wanted, last) if last is not None else ():
             show(fact)
         after = (asked.start if last is None else asked.stop) - 1
         async with aclosing(live_facts(fleet, after, None if follow else asked.stop - 1)) as facts:
-            await _sift(facts, wanted, show, None)
+            async for fact in facts:
+                if wanted(fact):
+                    show(fact)
 
     if file:
         with_file(file, fleet, from_file)
@@ -93,17 +89,3 @@ def events(
 def _warn_if_dropped(start: Moment | None, first: int) -> None:
     if isinstance(start, int) and max(start, 1) < first:
         warn(f"the facts before revision {first} are not kept")
-
-
-async def _sift(
-    facts: AsyncIterator[Logged],
-    wanted: Callable[[Logged], bool],
-    show: Callable[[Logged], None],
-    last: int | None,
-) -> deque[Logged]:
-    """Show the wanted facts as they come or, with `last`, return that many of them."""
-    kept = deque[Logged](maxlen=last)
-    async for fact in facts:
-        if wanted(fact):
-            (show if last is None else kept.append)(fact)
-    return kept

@@ -13,15 +13,7 @@ from dunnage.engine.rules.mobility import in_order
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import now, task_group
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage_schemas.inbound import (
-    CancelRequest,
-    DrainRequest,
-    MoveRequest,
-    PauseRequest,
-    RemovalConfirmation,
-    ResumeRequest,
-    UndrainRequest,
-)
+from dunnage_schemas import inbound
 
 _WAIT_SECONDS = 3600.0
 
@@ -38,22 +30,18 @@ def drain(
     """Close a node until `undrain`, and move its workloads away. Works in any mode."""
 
     async def work(fleet: Fleet) -> None:
-        state = await request(fleet, DrainRequest(node=node), f"cannot drain {node}")
+        state = await request(fleet, inbound.DrainRequest(node=node), f"cannot drain {node}")
         say(f"{node} is closed, with {counted(len(state.accounts.of(node).residents), 'workload')} on it.")
         if wait:
-            async with (
-                within(timeout, f"{node} is not empty after {timeout:g} s"),
-                task_group(fleet.mirror.follow()),
-            ):
+            late = f"{node} is not empty after {timeout:g} s"
+            async with within(timeout, late), task_group(fleet.mirror.follow()):
                 await _until_empty(fleet, node, state.revision)
 
     with_fleet(config, fleet, work)
 
 
 async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
-    reported: dict[str, str] = {
-        move.id: move.state for move in fleet.mirror.state.moves.values() if move.finished_at
-    }
+    reported = {move.id: move.state for move in fleet.mirror.state.moves.values() if move.finished_at}
 
     def advanced(state: State) -> bool:
         return state.revision >= revision and not state.undecidable
@@ -71,9 +59,8 @@ async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
         if node not in state.nodes or state.nodes[node].drain is None:
             raise Failure(f"{node} is no longer being drained")
         if stuck := _why_stuck(state, node):
-            raise Failure(
-                f"{counted(len(stuck), 'workload')} cannot leave {node}, which stays closed:", *stuck
-            )
+            left = counted(len(stuck), "workload")
+            raise Failure(f"{left} cannot leave {node}, which stays closed:", *stuck)
 
 
 def _why_stuck(state: State, node: str) -> list[str]:
@@ -88,9 +75,8 @@ def _why_stuck(state: State, node: str) -> list[str]:
 
 def undrain(node: str, config: Config = None, fleet: FleetName = None) -> None:
     """Open a drained node again. Its moves that have not started are cancelled."""
-    with_fleet(
-        config, fleet, lambda fleet: request(fleet, UndrainRequest(node=node), f"cannot undrain {node}")
-    )
+    event = inbound.UndrainRequest(node=node)
+    with_fleet(config, fleet, lambda fleet: request(fleet, event, f"cannot undrain {node}"))
     say(f"{node} is no longer drained.")
 
 
@@ -107,25 +93,22 @@ def move(
     """Move one workload. Works in any mode."""
 
     async def work(fleet: Fleet) -> None:
-        state = await request(fleet, MoveRequest(workload=workload, to=to), f"cannot move {workload}")
+        state = await request(fleet, inbound.MoveRequest(workload=workload, to=to), f"cannot move {workload}")
         # Its history may have passed to a successor already.
         if not (moves := in_order(move for move in state.moves.values() if move.workload == workload)):
             raise Failure(f"{workload} was removed")
         planned = moves[-1]
         say(f"Move {planned.id} takes {workload} from {planned.source} to {planned.to}.")
         if wait:
-            async with (
-                within(timeout, f"the move has not ended after {timeout:g} s"),
-                task_group(fleet.mirror.follow()),
-            ):
+            late = f"the move has not ended after {timeout:g} s"
+            async with within(timeout, late), task_group(fleet.mirror.follow()):
                 state = await fleet.mirror.until(
                     lambda state: state.moves.get(planned.id) not in state.active_moves()
                 )
-            ended = state.moves.get(planned.id)
-            if ended is None or ended.state != "succeeded":
-                raise Failure(
-                    f"the move ended as {ended.state}: {ended.detail}" if ended else f"{workload} was removed"
-                )
+            if (ended := state.moves.get(planned.id)) is None:
+                raise Failure(f"{workload} was removed")
+            if ended.state != "succeeded":
+                raise Failure(f"the move ended as {ended.state}: {ended.detail}")
             say("It succeeded.")
 
     with_fleet(config, fleet, work)
@@ -133,20 +116,20 @@ def move(
 
 def cancel(workload: str, config: Config = None, fleet: FleetName = None) -> None:
     """Cancel a workload's move, if it has not started."""
-    refused = f"cannot cancel the move of {workload}"
-    with_fleet(config, fleet, lambda fleet: request(fleet, CancelRequest(workload=workload), refused))
+    event = inbound.CancelRequest(workload=workload)
+    with_fleet(config, fleet, lambda fleet: request(fleet, event, f"cannot cancel the move of {workload}"))
     say(f"The move of {workload} is cancelled.")
 
 
 def pause(config: Config = None, fleet: FleetName = None) -> None:
     """Cancel planned moves, and start nothing disruptive until `resume`. Placement goes on."""
-    state = with_fleet(config, fleet, lambda fleet: request(fleet, PauseRequest(), "cannot pause"))
+    state = with_fleet(config, fleet, lambda fleet: request(fleet, inbound.PauseRequest(), "cannot pause"))
     say(f"The fleet is paused, with {counted(len(state.active_moves()), 'move')} still running.")
 
 
 def resume(config: Config = None, fleet: FleetName = None) -> None:
     """End a pause."""
-    with_fleet(config, fleet, lambda fleet: request(fleet, ResumeRequest(), "cannot resume"))
+    with_fleet(config, fleet, lambda fleet: request(fleet, inbound.ResumeRequest(), "cannot resume"))
     say("The fleet is no longer paused.")
 
 
@@ -159,7 +142,7 @@ def confirm(timeout: Timeout = _WAIT_SECONDS, config: Config = None, fleet: Flee
         if not state.braked:
             say("No removal is held.")
             return
-        await logged(fleet, await fleet.inbox.publish([RemovalConfirmation()]), timeout)
+        await logged(fleet, await fleet.inbox.publish([inbound.RemovalConfirmation()]), timeout)
         say(f"Confirmed {counted(len(state.removals), 'held removal')}, and pools may shrink again.")
 
     with_fleet(config, fleet, work)

@@ -7,15 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from dunnage.cli.base.options import (
-    FleetPath,
-    Format,
-    Kubeconfig,
-    KubeContext,
-    NodeTables,
-    Output,
-    WorkloadTables,
-)
+from dunnage.cli.base import options
 from dunnage.cli.base.terminal import counted, print_json, print_table, progress, say, warn
 from dunnage.cli.config.inputs import fleet_to_plan
 from dunnage.cli.output.tables import devices_text, ratios_text
@@ -24,18 +16,18 @@ from dunnage.platforms.kubernetes.base.settings import Access
 
 
 def plan(
-    file: FleetPath = None,
-    nodes: NodeTables = None,
-    workloads: WorkloadTables = None,
+    file: options.FleetPath = None,
+    nodes: options.NodeTables = None,
+    workloads: options.WorkloadTables = None,
     policy: Annotated[
         Path | None, Option(help="A policy file, in place of the fleet's own.", metavar="FILE")
     ] = None,
-    kubeconfig: Kubeconfig = None,
-    context: KubeContext = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.KubeContext = None,
     cloud: Annotated[
         str | None, Option(help="Read this OpenStack cloud of clouds.yaml; envvars for OS_*.", metavar="NAME")
     ] = None,
-    output: Output = Format.table,
+    output: options.Output = options.Format.table,
 ) -> None:
     """Show what every worker would do to a fleet file, a kubectl dump, a cluster or a cloud. Only reads."""
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
@@ -46,7 +38,7 @@ def plan(
         warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
     with progress("Placing", sum(workload.node is None for workload in fleet.workloads)) as done:
         outcome = plan_fleet(fleet, datetime.now(UTC), done)
-    if output == Format.json:
+    if output == options.Format.json:
         print_json(outcome)
     else:
         _print(outcome)
@@ -63,10 +55,8 @@ def _print(outcome: Outcome) -> None:
     section("Overcommit", ["node", "ratios"], ratios)
     grants = ((grant.workload, grant.reserved) for grant in outcome.grants)
     section("Grants", ["workload", "reserved"], grants)
-    placements = (
-        (placed.workload, placed.node, devices_text(placed.devices)) for placed in outcome.placements
-    )
-    section("Placements", ["workload", "node", "devices"], placements)
+    places = ((placed.workload, placed.node, devices_text(placed.devices)) for placed in outcome.placements)
+    section("Placements", ["workload", "node", "devices"], places)
     reasons = ((waiting.workload, waiting.reason) for waiting in outcome.unschedulable)
     section("Unschedulable", ["workload", "reason"], reasons)
     moves = ((move.workload, move.source, move.to, move.reason) for move in outcome.moves)

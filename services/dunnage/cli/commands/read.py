@@ -79,9 +79,8 @@ def _print_explanation(view: views.View) -> None:
     where = f" on {view['node']} {devices_text(view['devices'])}".rstrip() if view["node"] else ""
     say(f"{view['workload']} is {view['state']}{where}: {view['reason']}")
     if decision and decision.at:
-        _print_decision(
-            f"Decided at revision {decision.revision}, {decision.at:%Y-%m-%d %H:%M:%S} UTC", decision
-        )
+        at = f"{decision.at:%Y-%m-%d %H:%M:%S} UTC"
+        _print_decision(f"Decided at revision {decision.revision}, {at}", decision)
     if current and (decision is None or current.reason != decision.reason):
         _print_decision(f"As the fleet is now, {current.reason}", current)
     if answer:
@@ -113,7 +112,5 @@ def _print_decision(title: str, decision: Explanation) -> None:
         print_table(["best nodes", "score", *weighers], rows)
     if miss := decision.nearest_miss:
         say()
-        say(
-            f"Nearest miss: {miss.node}, "
-            + (f"which lacks {miss.short}" if miss.short else f"removed by {miss.filter}")
-        )
+        cause = f"which lacks {miss.short}" if miss.short else f"removed by {miss.filter}"
+        say(f"Nearest miss: {miss.node}, {cause}")

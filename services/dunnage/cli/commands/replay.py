@@ -1,30 +1,30 @@
 """The command `replay`, which verifies or exports a log, reads it up to a moment, or tries a policy on it."""
 
 import sys
-from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 from typer import Option
 
-from dunnage.cli.base.errors import BadInput
+from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import MOMENT, Config, FleetName, LogFile
-from dunnage.cli.base.terminal import counted, ending_with_its_reader
+from dunnage.cli.base.terminal import counted, ending_with_its_reader, print_json, say
 from dunnage.cli.output.comparison import seconds_of
-from dunnage.cli.output.verification import print_verification, verified
-from dunnage.cli.support.history import LogCursor, fleet_moments, with_cursor, with_file, with_log
+from dunnage.cli.support.history import LogCursor, Reading, fleet_moments, with_cursor, with_file, with_log
 from dunnage.cli.support.what_if import LOGGED, policies_to_try, print_what_if, record
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.storage.archive import create_archive
 from dunnage.files.writing import write_fleet
-from dunnage.runtime.admin import fleet_export
+from dunnage.runtime.admin import fleet_export, verification
 from dunnage.runtime.admin.log_range import Moment, check_order, format_time, moment_of
-from dunnage.runtime.base.tasks import now
+from dunnage.runtime.base.tasks import REDIS_OUTAGES, describe, now
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.fleetfile import FleetFile
 
 T = TypeVar("T")
+_DIFFERENCES_SHOWN = 20
 
 
 def replay(
@@ -73,22 +73,21 @@ def replay(
         if written is not None
     }
     start, end = moment_of("--since", since), moment_of("--until", until)
-    modes = [
-        flag for flag, given in {"--verify": verify, "--export": export, "--policy": policy}.items() if given
-    ]
+    flags = {"--verify": verify, "--export": export, "--policy": policy}
+    modes = [flag for flag, given in flags.items() if given]
     _check_options(modes, file, start, end, output)
     if times and not policy:
         raise BadInput("--boot-time, --move-time and --interval are for --policy")
     if not file:
         start, end = fleet_moments(config, fleet, since, until)
 
-    def read(first: Moment | None, work: Callable[[LogCursor], Awaitable[T]]) -> T:
+    def read(first: Moment | None, work: Reading[T]) -> T:
         if file:
             return with_file(file, fleet, work)
         return with_log(config, fleet, lambda fleet: with_cursor(fleet, first, work))
 
     if verify:
-        print_verification(with_log(config, fleet, verified), as_json=output == "json")
+        _print_verification(with_log(config, fleet, _verify), as_json=output == "json")
     elif export:
         if file and export.exists() and file.exists() and export.samefile(file):
             raise BadInput(f"--export {export}: this would overwrite the log that is being read")
@@ -115,9 +114,8 @@ def _check_options(
         raise BadInput("--since is for --export and --policy")
     formats = ("yaml", "json") if not modes else () if modes == ["--export"] else ("table", "json")
     if output and output not in formats:
-        raise BadInput(
-            f"-o {output}: " + (f"write {' or '.join(formats)}" if formats else "an export is JSON Lines")
-        )
+        remedy = f"write {' or '.join(formats)}" if formats else "an export is JSON Lines"
+        raise BadInput(f"-o {output}: {remedy}")
     check_order(start, end)
 
 
@@ -136,3 +134,32 @@ async def _export(path: Path, start: Moment | None, end: Moment | None, cursor: 
         async for fact in cursor.through("--until", end):
             archive.fact(fact.event)
     return f"Exported {counted(cursor.revision - base.revision, 'fact')}, through revision {cursor.revision}."
+
+
+async def _verify(fleet: Fleet) -> verification.Verification:
+    try:
+        return await verification.verify(fleet)
+    except REDIS_OUTAGES as error:
+        raise Failure(f"Redis cannot be read: {describe(error)}") from None
+
+
+def _print_verification(found: verification.Verification, *, as_json: bool) -> None:
+    if as_json:
+        print_json(found)
+    if found.differences:
+        lines = []
+        for difference in found.differences[:_DIFFERENCES_SHOWN]:
+            entry = difference.table and f"{difference.table} {difference.key}"
+            lines.append(": ".join(filter(None, (difference.where, entry, difference.cause))))
+        if more := found.differences[_DIFFERENCES_SHOWN:]:
+            lines.append(f"and {len(more):,} more, which -o json lists")
+        if any(difference.where == verification.REDIS for difference in found.differences):
+            behind = found.revision < found.log_revision
+            when = "by itself" if behind else f"once the key {found.head} is deleted"
+            lines.append(f"A running ledger rebuilds Redis from the log {when}.")
+        raise Failure(f"{counted(len(found.differences), 'difference')} from the log:", *lines)
+    if not as_json:
+        count, records = len(found.checkpoints), counted(found.records, "record")
+        agreed = f", and so {'does' if count == 1 else 'do'} {counted(count, 'checkpoint')}" if count else ""
+        began = f"The fold began at revision {found.since}."
+        say(f"Redis equals the log at revision {found.revision} ({records}){agreed}. {began}")

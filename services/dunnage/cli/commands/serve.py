@@ -20,15 +20,8 @@ from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Config, FleetName
 from dunnage.cli.base.terminal import say
 from dunnage.cli.config import oci, wiring
-from dunnage.cli.config.settings import (
-    DEFAULT_FLEET,
-    DEFAULT_NATS_URL,
-    DEFAULT_REDIS_URL,
-    Settings,
-    host_and_port,
-    read_settings,
-)
-from dunnage.cli.local.logins import DEFAULT_DATA, given_login, with_login
+from dunnage.cli.config.settings import DEFAULT_FLEET, FleetEntry, Settings, host_and_port, read_settings
+from dunnage.cli.local.logins import DEFAULT_DATA, DEFAULT_PORTS, given_login, with_login
 from dunnage.cli.local.servers import LocalServers, ServerError, local_servers, port_is_free
 from dunnage.cli.output.narration import narrate
 from dunnage.runtime.app.process import Process
@@ -78,20 +71,7 @@ def up(
     settings = read_settings(config)
     fleets = oci.with_flags(settings.served(fleet), nodes, discoveries, cloud_config)
     configure_logging(logging.INFO, settings.log)
-    with _private_servers(settings, data) as (settings, servers):
-        workers = wiring.all_workers(settings)
-
-        async def ready(address: str) -> None:
-            _announce(
-                settings,
-                data,
-                address,
-                f"Dunnage is up, with its data in {data}.",
-                dashboard="api" in workers,
-            )
-            await _fail_if_stopped(servers)
-
-        _serve(wiring.application(settings, fleets, workers), settings, ready)
+    _serve_privately(settings, fleets, data, f"Dunnage is up, with its data in {data}.")
 
 
 def demo(
@@ -101,18 +81,30 @@ def demo(
     with as_file(files("dunnage.cli") / "demo.yaml") as path:
         settings = read_settings(path)
     configure_logging(logging.WARNING, settings.log)
-    with (
-        TemporaryDirectory(prefix="dunnage-demo-") as data,
-        _private_servers(settings, Path(data)) as (settings, servers),
-    ):
+    with TemporaryDirectory(prefix="dunnage-demo-") as data:
+        headline = "The demo is running."
+        _serve_privately(settings, settings.fleets, Path(data), headline, DEFAULT_FLEET, duration)
+
+
+def _serve_privately(
+    settings: Settings,
+    fleets: dict[str, FleetEntry],
+    data: Path,
+    headline: str,
+    narrated: str | None = None,
+    duration: float | None = None,
+) -> None:
+    """Runs private servers and every worker, and tells what happens in the fleet that is `narrated`."""
+    with _private_servers(settings, data) as (settings, servers):
         workers = wiring.all_workers(settings)
-        application = wiring.application(settings, settings.fleets, workers)
+        application = wiring.application(settings, fleets, workers)
 
         async def ready(address: str) -> None:
-            _announce(settings, Path(data), address, "The demo is running.", dashboard="api" in workers)
-            async with task_group(_fail_if_stopped(servers)):
-                assert application.main
-                await narrate(application.main.fleets[DEFAULT_FLEET])
+            _announce(settings, data, address, headline, dashboard="api" in workers)
+            main = application.main
+            narration = [narrate(main.fleets[narrated])] if narrated and main else []
+            async with task_group(*narration):
+                await _fail_if_stopped(servers)
 
         _serve(application, settings, ready, duration)
 
@@ -152,15 +144,13 @@ def _private_servers(settings: Settings, data: Path) -> Iterator[tuple[Settings,
     """Runs servers at the settings' addresses, so that other commands find them by the same settings."""
     if (settings.nats, settings.redis) != (Settings().nats, Settings().redis):
         raise BadInput("private servers take no `nats` or `redis` settings; for your own use `dunnage run`")
-    ports = _port(settings.nats_url, DEFAULT_NATS_URL), _port(settings.redis_url, DEFAULT_REDIS_URL)
-    logins = {
-        "nats": given_login("nats", settings.nats_url),
-        "redis": given_login("redis", settings.redis_url),
-    }
+    urls = {"nats": settings.nats_url, "redis": settings.redis_url}
+    nats_port, redis_port = (_port(server, url) for server, url in urls.items())
+    logins = {server: given_login(server, url) for server, url in urls.items()}
     # Until the workers take signals over, this lets a request to stop unwind the stack.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with local_servers(data, *ports, logins) as servers:
+        with local_servers(data, nats_port, redis_port, logins) as servers:
             nats = with_login(servers.nats.url, servers.logins["nats"])
             redis = with_login(servers.redis.url, servers.logins["redis"]) + _database(settings)
             yield replace(settings, nats_url=nats, redis_url=redis), servers
@@ -172,15 +162,16 @@ def _database(settings: Settings) -> str:
     return urlsplit(settings.redis_url or "").path
 
 
-def _port(url: str | None, default: str) -> int | None:
+def _port(server: str, url: str | None) -> int | None:
     """Returns the port for a private server, or None if any free port will do."""
-    if url and ("," in url.rpartition("@")[2] or "+" in url.partition("://")[0]):
+    if not url:
+        return DEFAULT_PORTS[server] if port_is_free(DEFAULT_PORTS[server]) else None
+    if "," in url.rpartition("@")[2] or "+" in url.partition("://")[0]:
         raise BadInput("private servers are single ones; for a cluster use `dunnage run`")
-    host, port = host_and_port(url or default)
-    port = port or host_and_port(default)[1]
+    host, port = host_and_port(url)
     if host not in ("127.0.0.1", "localhost"):
         raise BadInput(f"private servers listen on 127.0.0.1, not {host}; for others use `dunnage run`")
-    return port if url or (port and port_is_free(port)) else None
+    return port or DEFAULT_PORTS[server]
 
 
 def _announce(settings: Settings, data: Path, address: str, headline: str, *, dashboard: bool) -> None:

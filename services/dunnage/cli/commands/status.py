@@ -11,6 +11,8 @@ from dunnage.runtime.fleet.damage import check_inbox
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.metrics.health import Health, check_health, unreachable_health
 
+_YES_OR_NO = {True: "yes", False: "no"}
+
 
 def status(output: Output = Format.table, config: Config = None, fleet: FleetName = None) -> None:
     """Say whether a fleet is healthy, and what it is doing. Exits with 1 if it is not."""
@@ -51,14 +53,7 @@ def _print_health(health: Health) -> None:
     for title, text in lines.items():
         say(f"{title:<9}{text}")
     rows: list[tuple[object, ...]] = [
-        (
-            worker.worker,
-            worker.mode,
-            worker.role,
-            "yes" if worker.ready else "no",
-            worker.behind,
-            worker.process,
-        )
+        (worker.worker, worker.mode, worker.role, _YES_OR_NO[worker.ready], worker.behind, worker.process)
         for worker in health.workers
     ]
     rows += [(worker, None, "missing", "no", None, None) for worker in health.missing]

@@ -27,14 +27,8 @@ from dunnage.runtime.base.addresses import has_plain_hosts
 from dunnage.runtime.base.settings import FleetSettings
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.base.telemetry import LogFormat, LogLevel, LogSettings
-from dunnage.runtime.broker.endpoints import (
-    REDIS_SCHEMES,
-    Endpoints,
-    NatsSettings,
-    RedisSettings,
-    redis_hosts,
-    split_servers,
-)
+from dunnage.runtime.broker import endpoints
+from dunnage.runtime.broker.endpoints import Endpoints, NatsSettings, RedisSettings, redis_hosts
 from dunnage_schemas.base import SecretSettings
 from dunnage_schemas.quantities import Duration
 from dunnage_schemas.subjects import check_fleet_name
@@ -47,10 +41,13 @@ DEFAULT_HTTP = "127.0.0.1:8480"
 # Each address's field, key, variable, schemes and example.
 _ADDRESSES = (
     ("nats_url", "natsUrl", "DUNNAGE_NATS_URL", ("nats", "tls"), DEFAULT_NATS_URL),
-    ("redis_url", "redisUrl", "DUNNAGE_REDIS_URL", REDIS_SCHEMES, DEFAULT_REDIS_URL),
+    ("redis_url", "redisUrl", "DUNNAGE_REDIS_URL", endpoints.REDIS_SCHEMES, DEFAULT_REDIS_URL),
     ("http", "http", "DUNNAGE_HTTP", ("",), DEFAULT_HTTP),
 )
-
+_LOG_VARIABLES = (
+    ("level", "DUNNAGE_LOG_LEVEL", get_args(LogLevel)),
+    ("format", "DUNNAGE_LOG_FORMAT", get_args(LogFormat)),
+)
 
 # A fault at these paths does not quote the value, which may be a secret. They include the top of the file,
 # since the addresses are there.
@@ -150,22 +147,7 @@ def read_settings(path: Path | None) -> Settings:
             if not _is_address(value, schemes):
                 raise BadInput(f"{variable} is not an address like {example}")
             settings = replace(settings, **{field: value})
-    return replace(settings, api=_api_by_environment(settings.api), log=_log_by_environment(settings.log))
-
-
-def _log_by_environment(log: LogSettings) -> LogSettings:
-    for field, variable, choices in (
-        ("level", "DUNNAGE_LOG_LEVEL", get_args(LogLevel)),
-        ("format", "DUNNAGE_LOG_FORMAT", get_args(LogFormat)),
-    ):
-        if value := os.environ.get(variable, "").lower():
-            if value not in choices:
-                raise BadInput(f"{variable} must be one of {', '.join(choices)}")
-            log = replace(log, **{field: value})
-    return log
-
-
-def _api_by_environment(api: ApiSettings) -> ApiSettings:
+    api, log = settings.api, settings.log
     if token := os.environ.get("DUNNAGE_API_TOKEN"):
         if len(token.split()) != 1:
             raise BadInput("DUNNAGE_API_TOKEN must be one word")
@@ -174,7 +156,12 @@ def _api_by_environment(api: ApiSettings) -> ApiSettings:
         if opened not in ("true", "1", "false", "0", "localhost"):
             raise BadInput("DUNNAGE_API_OPEN must be true or false, or localhost")
         api = replace(api, open="localhost" if opened == "localhost" else opened in ("true", "1"))
-    return api
+    for field, variable, choices in _LOG_VARIABLES:
+        if value := os.environ.get(variable, "").lower():
+            if value not in choices:
+                raise BadInput(f"{variable} must be one of {', '.join(choices)}")
+            log = replace(log, **{field: value})
+    return replace(settings, api=api, log=log)
 
 
 def host_and_port(address: str) -> tuple[str, int | None]:
@@ -183,7 +170,7 @@ def host_and_port(address: str) -> tuple[str, int | None]:
 
 
 def _is_address(value: str, schemes: tuple[str, ...]) -> bool:
-    if "nats" in schemes and len(servers := split_servers(value)) > 1:
+    if "nats" in schemes and len(servers := endpoints.split_servers(value)) > 1:
         return all(_is_address(server, schemes) for server in servers)
     scheme = value.rpartition("://")[0]
     try:
@@ -216,14 +203,11 @@ def _faults(settings: Settings) -> Iterator[tuple[str, str]]:
             check_fleet_name(name)
         except ValueError as error:
             yield f"fleets.{name}", str(error)
-        for path, cause in given_policy_faults(fleet.policy) if fleet.policy else ():
-            yield f"fleets.{name}.policy.{path}", cause
-        if (
-            fleet.policy
-            and fleet.lacks_hypervisors
-            and (blind := why_needs_hypervisors(fences_of(fleet.policy)))
-        ):
-            yield f"fleets.{name}.policy", blind
+        if fleet.policy:
+            for path, cause in given_policy_faults(fleet.policy):
+                yield f"fleets.{name}.policy.{path}", cause
+            if fleet.lacks_hypervisors and (blind := why_needs_hypervisors(fences_of(fleet.policy))):
+                yield f"fleets.{name}.policy", blind
         names = [pool.name for pool in fleet.pools]
         for number, pool in enumerate(names):
             if pool in names[:number]:

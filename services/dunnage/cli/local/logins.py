@@ -113,11 +113,8 @@ def with_saved_login(url: str) -> str:
         with suppress(OSError, ValueError):
             path = folder / file_name(url)
             saved = urlsplit(path.read_text().strip())
-            if (
-                saved.scheme == parts.scheme
-                and _host_and_port(saved) == _host_and_port(parts)
-                and "@" in saved.netloc
-            ):
+            same_server = saved.scheme == parts.scheme and _host_and_port(saved) == _host_and_port(parts)
+            if same_server and "@" in saved.netloc:
                 found.append((path.stat().st_mtime, saved.netloc.rpartition("@")[0]))
     # A server that was killed has left an older file.
     return with_login(url, max(found)[1]) if found else url

@@ -1,4 +1,4 @@
-"""Runs private NATS and Redis servers on loopback, for `dunnage up`, `dunnage demo` and the tests.
+"""Finds and runs private NATS and Redis servers on loopback, for `dunnage up`, `dunnage demo` and the tests.
 
 Every call blocks until it is done. A server may be used from any thread, by one at a time.
 Each runs in a session of its own, so that Ctrl-C reaches only our workers and they can finish against
@@ -8,23 +8,18 @@ live servers. It still dies with this process, however that ends.
 import fcntl
 import os
 import re
+import shutil
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from dunnage.cli.local.logins import (
-    generated_login,
-    nats_settings,
-    published,
-    redis_settings,
-    with_login,
-    write_private,
-)
-from dunnage.cli.local.programs import find_program
+from dunnage.cli.local import logins
 
 HOST = "127.0.0.1"
 START_SECONDS = 100.0
@@ -32,6 +27,8 @@ STOP_SECONDS = 10.0
 POLL_SECONDS = 0.01
 PORT_ATTEMPTS = 5
 LOG_LINES = 15
+# Debian puts nats-server in /usr/sbin, which is not on a user's PATH. The others are Homebrew's.
+SYSTEM_FOLDERS = ("/usr/sbin", "/opt/homebrew/bin", "/usr/local/bin", "/home/linuxbrew/.linuxbrew/bin")
 # The names of what is kept in a data folder.
 _OWN = re.compile(r"lock|(nats|redis)(\.log|\.conf.*|-password.*|-[0-9]+\.url.*)?")
 # Without this, NATS acknowledges a message up to two minutes before it is on disk.
@@ -52,6 +49,17 @@ class _PortBusyError(ServerError):
             f"{name} cannot listen on {HOST}:{port}: the port is in use or reserved. "
             "Stop what is using it, or choose another port."
         )
+
+
+def find_program(*names: str) -> Path | None:
+    """Returns the first of `names` that is on PATH, in a system folder, or where `make setup` unpacks it."""
+    unpacked = Path(sys.prefix).parent / ".servers" / "bin"
+    folders = os.pathsep.join([*os.get_exec_path(), *SYSTEM_FOLDERS, str(unpacked)])
+    for name in names:
+        if found := shutil.which(name, path=folders):
+            # Links stay unresolved: Redis is several programs in one, and goes by the name it is run under.
+            return Path(found).absolute()
+    return None
 
 
 def free_port() -> int:
@@ -192,47 +200,48 @@ def local_servers(
     data: Path,
     nats_port: int | None = None,
     redis_port: int | None = None,
-    logins: Mapping[str, str | None] | None = None,
+    demanded: Mapping[str, str | None] | None = None,
     *,
     syncing: bool = True,
 ) -> Iterator[LocalServers]:
     """Run both servers, with their data and logs under `data`. A port of None means any free one.
 
-    The servers that `logins` names demand that login, or a generated one in place of None.
+    The servers that `demanded` names demand that login, or a generated one in place of None.
     Without `syncing` they are quicker, and a loss of power may lose what they have acknowledged.
     """
-    nats = _require("nats-server")
-    redis = _require("redis-server", "valkey-server")
+    nats_program = _require("nats-server")
+    redis_program = _require("redis-server", "valkey-server")
     data = data.absolute()
-    with _locked(data), ExitStack() as stack:
-        with _explaining_disk_errors(data):
-            chosen = {name: login or generated_login(data, name) for name, login in (logins or {}).items()}
-            servers = LocalServers(
-                nats=_start(
-                    stack, lambda port: _nats(nats, data, port, chosen.get("nats"), syncing), nats_port
-                ),
-                redis=_start(stack, lambda port: _redis(redis, data, port, chosen.get("redis")), redis_port),
-                logins=chosen,
-            )
-            for server in (servers.nats, servers.redis):
-                if server.name in chosen:
-                    stack.enter_context(published(data, with_login(server.url, chosen[server.name])))
-        yield servers
+    with ExitStack() as stack:
+        try:
+            data.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _lock(data, stack)
+            _make_private(data)
+            given = (demanded or {}).items()
+            chosen = {name: login or logins.generated_login(data, name) for name, login in given}
+            nats = _start(stack, partial(_nats, nats_program, data, chosen.get("nats"), syncing), nats_port)
+            redis = _start(stack, partial(_redis, redis_program, data, chosen.get("redis")), redis_port)
+            for server in (nats, redis):
+                if login := chosen.get(server.name):
+                    stack.enter_context(logins.published(data, logins.with_login(server.url, login)))
+        except OSError as error:
+            raise ServerError(f"Cannot keep data in {data}: {error.strerror}.") from error
+        yield LocalServers(nats, redis, chosen)
 
 
-def _nats(program: Path, data: Path, port: int, login: str | None, syncing: bool) -> Server:
+def _nats(program: Path, data: Path, login: str | None, syncing: bool, port: int) -> Server:
     command = [str(program), "--addr", HOST, "--port", str(port), "--jetstream", "--store_dir", "."]
-    path, access = data / "nats.conf", nats_settings(login) if login else ""
-    write_private(path, SYNC_ALWAYS + access)
+    path, access = data / "nats.conf", logins.nats_settings(login) if login else ""
+    logins.write_private(path, SYNC_ALWAYS + access)
     # NATS 2.9 refuses the setting.
     if not syncing or subprocess.run([program, "-t", "-c", path], capture_output=True).returncode:
-        write_private(path, access)
+        logins.write_private(path, access)
     command += ["--config", "../nats.conf"]
     return Server("nats", port, command=command, folder=data / "nats", ready="Server is ready")
 
 
-def _redis(program: Path, data: Path, port: int, login: str | None) -> Server:
-    write_private(data / "redis.conf", redis_settings(login) if login else "")
+def _redis(program: Path, data: Path, login: str | None, port: int) -> Server:
+    logins.write_private(data / "redis.conf", logins.redis_settings(login) if login else "")
     command = [str(program), "../redis.conf", "--bind", HOST, "--port", str(port)]
     command += ["--appendonly", "yes", "--save", ""]
     return Server("redis", port, command=command, folder=data / "redis", ready="Ready to accept connections")
@@ -257,29 +266,19 @@ def _start(stack: ExitStack, build: Callable[[int], Server], port: int | None) -
         server.start()
         return server
 
-    if port is not None:
-        return start_on(port)
-    for _ in range(PORT_ATTEMPTS - 1):
+    for _ in range(PORT_ATTEMPTS - 1) if port is None else ():
         with suppress(_PortBusyError):
             return start_on(free_port())
-    return start_on(free_port())
+    return start_on(free_port() if port is None else port)
 
 
-@contextmanager
-def _locked(data: Path) -> Iterator[None]:
-    """Hold the data folder. The kernel releases the lock when this process ends."""
-    with ExitStack() as stack:
-        with _explaining_disk_errors(data):
-            data.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context((data / "lock").open("a"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ServerError(
-                    f"{data} is in use by another Dunnage. Stop that one, or choose another data folder."
-                ) from None
-            _make_private(data)
-        yield
+def _lock(data: Path, stack: ExitStack) -> None:
+    """Holds the data folder until the stack closes. The kernel releases the lock when this process ends."""
+    try:
+        fcntl.flock(stack.enter_context((data / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        cause = f"{data} is in use by another Dunnage. Stop that one, or choose another data folder."
+        raise ServerError(cause) from None
 
 
 def _make_private(data: Path) -> None:
@@ -290,11 +289,3 @@ def _make_private(data: Path) -> None:
         raise ServerError(f"Anyone may write to {data}, and another user has. Choose another data folder.")
     for path in [*own, data] if own == entries else own:
         path.chmod(path.stat().st_mode & 0o700)
-
-
-@contextmanager
-def _explaining_disk_errors(data: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ServerError(f"Cannot keep data in {data}: {error.strerror}.") from error

@@ -1,19 +1,23 @@
-"""Prints a fleet's log in plain words as it is written, for the demo."""
+"""Puts a fleet's facts in plain words: the demo's running account, and the lines of `events`."""
 
 import asyncio
 from collections import Counter
 from datetime import datetime
 
 from msgspec import Raw
+from msgspec.structs import asdict
 
 from dunnage.cli.base.terminal import counted, say
 from dunnage.cli.output.tables import devices_text
 from dunnage.engine.state import State
+from dunnage.files.storage.formats import read_fact
+from dunnage.runtime.admin.log_range import Logged, format_time
 from dunnage.runtime.base.tasks import now, task_group
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas import facts
 from dunnage_schemas.codec import decode
+from dunnage_schemas.kinds import KINDS
 
 _SUMMARY_SECONDS = 5
 
@@ -23,7 +27,7 @@ async def narrate(fleet: Fleet) -> None:
         while True:
             for message in await reader.take():
                 event = decode(message.data, facts.Event[Raw])
-                if line := describe_fact(decode(event.data, facts.FACTS[event.type])):
+                if line := _describe(decode(event.data, facts.FACTS[event.type])):
                     _print_line(event.time, *line)
 
 
@@ -48,7 +52,7 @@ def _summary(state: State) -> str:
     )
 
 
-def describe_fact(fact: facts.Fact) -> tuple[str, str] | None:
+def _describe(fact: facts.Fact) -> tuple[str, str] | None:
     """Returns a label and a sentence for a fact, or None if the demo does not show it."""
     match fact:
         case facts.WorkloadPlaced():
@@ -61,21 +65,16 @@ def describe_fact(fact: facts.Fact) -> tuple[str, str] | None:
             return "granted", f"{fact.workload} has {fact.reserved}"
         case facts.MovePlanned():
             return "moving", f"{fact.workload} from {fact.source} to {fact.to}, because {fact.reason}"
+        case facts.MoveFinished() if fact.detail:
+            return "not moved", f"{fact.workload}: {fact.detail}"
         case facts.MoveFinished():
-            return (
-                ("not moved", f"{fact.workload}: {fact.detail}")
-                if fact.detail
-                else ("moved", f"{fact.workload} to {fact.to}")
-            )
+            return "moved", f"{fact.workload} to {fact.to}"
         case facts.PoolResized():
-            return (
-                "pool grows" if fact.add else "pool shrinks",
-                f"{fact.pool} to {fact.target}, because {fact.reason}",
-            )
+            label = "pool grows" if fact.add else "pool shrinks"
+            return label, f"{fact.pool} to {fact.target}, because {fact.reason}"
         case facts.NodeOvercommitted():
-            return "overcommit", f"{fact.node}: " + ", ".join(
-                f"{name} times {ratio:g}" for name, ratio in fact.ratios.items()
-            )
+            ratios = ", ".join(f"{name} times {ratio:g}" for name, ratio in fact.ratios.items())
+            return "overcommit", f"{fact.node}: {ratios}"
         case facts.NodeClosed():
             return "closed", f"{fact.node}, by the {fact.by}: {fact.reason}"
         case facts.NodeRemoved():
@@ -83,3 +82,49 @@ def describe_fact(fact: facts.Fact) -> tuple[str, str] | None:
         case facts.NodeUpdated():
             return "node seen", fact.node
     return None
+
+
+def event_line(logged: Logged) -> str:
+    kind, fact = read_fact(logged.event)
+    return f"{format_time(logged.at)}  {logged.revision:>6}  {kind:<22}  {_event_text(fact)}".rstrip()
+
+
+def _event_text(fact: facts.Fact) -> str:
+    changes = fact.changes
+    match fact:
+        case facts.WorkloadUpdated() if record := changes.workloads.get(fact.workload):
+            where = f" on {record.node}" if record.node else ""
+            return f"{fact.workload} is {record.state}{where}, and asks for {record.requests or 'nothing'}"
+        case facts.MetricRecorded():
+            metrics = filter(None, changes.metrics.values())
+            return "; ".join(
+                f"{metric.name} of {metric.workload or metric.node or metric.project} is {metric.value:g}"
+                for metric in metrics
+            )
+        case facts.NodeMarked():
+            marks = (
+                f"{group}: {' '.join(filter(None, (mark.assignment, mark.pack_left)))}"
+                for group, mark in fact.marks.items()
+            )
+            return f"{fact.node} ({', '.join(marks) or 'no marks'})"
+        case facts.OfferAnswered():
+            return f"{fact.workload}: {fact.decision.reason}"
+        case facts.NoteRaised():
+            return f"the {fact.worker}: {fact.text}"
+        case facts.NoteCleared() | facts.PolicyChanged():
+            return ", ".join((*changes.notes, *changes.policy))
+        case facts.RequestRefused():
+            return f"{fact.request} for {fact.name}: {fact.reason}"
+    if narrated := _describe(fact):
+        return narrated[1]
+    fields = asdict(fact)
+    words = (
+        ("", "workload"),
+        ("on " * ("workload" in fields), "node"),
+        *(("", kind.name) for kind in KINDS if kind.name not in ("workload", "node")),
+        ("from ", "source"),
+        ("to ", "to"),
+    )
+    subject = " ".join(f"{word}{fields[name]}" for word, name in words if name in fields)
+    tables = (f"{counted(len(rows), 'record')} of {table}" for table, rows in asdict(changes).items() if rows)
+    return ": ".join(filter(None, (subject, fields.get("reason")))) or ", ".join(tables)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
+from operator import methodcaller
 
 from dunnage.cli.base.terminal import print_table
 from dunnage.runtime.admin.views import View
@@ -28,13 +30,10 @@ def _amount(resource: str, amount: int) -> str:
     return f"{amount / 1024**power:.4g}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
 
 
-def _use(resource: str) -> Callable[[View], object]:
-    def cell(node: View) -> str | None:
-        if resource not in node["limit"]:
-            return None
-        return f"{_amount(resource, node['reserved'][resource])}/{_amount(resource, node['limit'][resource])}"
-
-    return cell
+def _use(resource: str, node: View) -> str | None:
+    if resource not in node["limit"]:
+        return None
+    return f"{_amount(resource, node['reserved'][resource])}/{_amount(resource, node['limit'][resource])}"
 
 
 def _status(node: View) -> str:
@@ -50,21 +49,17 @@ def _back_off(pool: View) -> str | None:
 
 
 def _fields(*names: str) -> Columns:
-    def field(name: str) -> Callable[[View], object]:
-        return lambda view: view.get(name)
-
-    return {name: field(name) for name in names}
+    return {name: methodcaller("get", name) for name in names}
 
 
 def _node_columns(nodes: Sequence[View]) -> Columns:
-    resources = sorted(
-        {name for node in nodes for name in node["limit"]}, key=lambda n: (n not in ("cpu", "memory"), n)
-    )
+    offered = {name for node in nodes for name in node["limit"]}
+    resources = sorted(offered, key=lambda name: (name not in ("cpu", "memory"), name))
     return {
         **_fields("name"),
         "status": _status,
         **_fields("workloads"),
-        **{f"{resource} reserved": _use(resource) for resource in resources},
+        **{f"{resource} reserved": partial(_use, resource) for resource in resources},
         "overcommit": lambda node: ratios_text(node["overcommit"]),
         "pack-left": lambda node: node.get("packLeft"),
         **_fields("pool"),
@@ -102,17 +97,14 @@ _COLUMNS: dict[str, Columns] = {
 def _free_columns(rows: Sequence[View], fields_of: Callable[[View], View]) -> Columns:
     """Returns a column for each field that any row has, titled with the field's name in plain words."""
 
-    def column(key: str) -> Callable[[View], object]:
-        def cell(row: View) -> object:
-            value = fields_of(row).get(key)
-            if isinstance(value, dict):
-                value = [f"{name}={text}" for name, text in value.items()]
-            return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-        return cell
+    def cell(key: str, row: View) -> object:
+        value = fields_of(row).get(key)
+        if isinstance(value, dict):
+            value = [f"{name}={text}" for name, text in value.items()]
+        return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
 
     keys = dict.fromkeys(key for row in rows for key in fields_of(row))
-    return {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): column(key) for key in keys}
+    return {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): partial(cell, key) for key in keys}
 
 
 def print_views(kind: str, views: Sequence[View], *, detailed: bool = False) -> None:

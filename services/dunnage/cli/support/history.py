@@ -1,7 +1,7 @@
 """Reads a fleet's past for a command, from its servers or from an exported file. It writes to neither."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from pathlib import Path
 from typing import TypeVar
@@ -13,24 +13,18 @@ from dunnage.cli.config.client import with_fleet
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import Archive, open_archive
 from dunnage.files.storage.folds import EncodedState
-from dunnage.runtime.admin.log_range import (
-    LONG_AGO,
-    Logged,
-    Moment,
-    format_time,
-    live_facts,
-    logged,
-    moment_of,
-)
+from dunnage.runtime.admin import log_range
+from dunnage.runtime.admin.log_range import LONG_AGO, Logged, Moment, format_time, live_facts, moment_of
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import with_zone
 
 T = TypeVar("T")
+Reading = Callable[["LogCursor"], Coroutine[None, None, T]]
 
 
 async def _filed_facts(archive: Archive[EncodedState]) -> AsyncGenerator[Logged, None]:
     for revision, event in enumerate(archive.facts(), archive.base.revision + 1):
-        yield logged(revision, event)
+        yield log_range.logged(revision, event)
 
 
 class LogCursor:
@@ -74,15 +68,11 @@ class LogCursor:
             yield fact
 
 
-def with_file(file: Path, fleet: str | None, work: Callable[[LogCursor], Awaitable[T]]) -> T:
+def with_file(file: Path, fleet: str | None, work: Reading[T]) -> T:
     with open_archive(file) as archive, archive.locating_errors():
         if fleet not in (None, archive.fleet):
             raise BadFile(file, "", f"this is the log of the fleet {archive.fleet!r}, not of {fleet!r}")
-
-        async def read() -> T:
-            return await work(LogCursor(archive.fleet, archive.base, _filed_facts(archive)))
-
-        return asyncio.run(read())
+        return asyncio.run(work(LogCursor(archive.fleet, archive.base, _filed_facts(archive))))
 
 
 def with_log(config: Path | None, fleet: str | None, work: Callable[[Fleet], Awaitable[T]]) -> T:
@@ -103,7 +93,7 @@ def fleet_moments(
     return with_fleet(config, fleet, read) if since or until else (None, None)
 
 
-async def with_cursor(fleet: Fleet, start: Moment | None, work: Callable[[LogCursor], Awaitable[T]]) -> T:
+async def with_cursor(fleet: Fleet, start: Moment | None, work: Reading[T]) -> T:
     """Run `work` on the log from the last checkpoint that is not after `start`, to where it ends now."""
     usable = [
         checkpoint

@@ -3,18 +3,17 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 import httpx
 from nats.js.errors import NotFoundError
 
-from dunnage.cli.base.errors import BadInput
-from dunnage.cli.base.terminal import counted, warn
+from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.terminal import counted, say, warn
 from dunnage.cli.config import kubernetes, openstack
 from dunnage.cli.config.cortex import cluster_follower
 from dunnage.cli.config.settings import DEFAULT_HTTP, FleetEntry, Settings, host_and_port
-from dunnage.engine.state import State
 from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe
@@ -29,10 +28,8 @@ _CLUSTER_SECONDS = 10
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def run_live_checks(
-    settings: Settings, fleet: str | None, url: str | None
-) -> Iterator[tuple[str, bool, str]]:
-    """Yields for each check the fleet's name, whether it passed, and a line about it."""
+def run_live_checks(settings: Settings, fleet: str | None, url: str | None) -> None:
+    """Prints a line for each check of each fleet, and raises `Failure` if any did not pass."""
     configure_logging(logging.WARNING)
     if url and not split_address(url, ("http", "https")):
         raise BadInput(f"--url is not an address like http://{DEFAULT_HTTP}")
@@ -40,8 +37,13 @@ def run_live_checks(
     async def gathered(name: str, entry: FleetEntry) -> list[Finding]:
         return [finding async for finding in _findings(settings, name, entry, url or _own_url(settings))]
 
+    failed = 0
     for name, entry in settings.served(fleet).items():
-        yield from ((name, *finding) for finding in asyncio.run(gathered(name, entry)))
+        for passed, line in asyncio.run(gathered(name, entry)):
+            say(f"{'ok' if passed else 'failed'}: {name}: {line}")
+            failed += not passed
+    if failed:
+        raise Failure(f"{counted(failed, 'check')} failed")
 
 
 def _own_url(settings: Settings) -> str:
@@ -61,7 +63,10 @@ async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) 
         for finding in await _cluster_pipelines(entry.cortex.cluster, entry.lacks_hypervisors):
             yield finding
     try:
-        state = await _state(settings, name)
+        async with visit(name, settings.endpoints()) as fleet:
+            # A mirror would do without Redis.
+            await fleet.snapshot.check()
+            state = await fleet.mirror.catch_up()
     except NotFoundError:
         yield False, "NATS has no such fleet; `dunnage up` or `dunnage run` creates it"
     except OUTAGES as error:
@@ -104,13 +109,6 @@ async def _cluster_pipelines(access: Access, lacks_hypervisors: bool) -> list[Fi
         warn(warning)
     listed = True, f"the cluster has {counted(len(reading.manifests), 'usable Pipeline object')}"
     return [listed, *((False, fault) for fault in reading.faults.values())]
-
-
-async def _state(settings: Settings, name: str) -> State:
-    async with visit(name, settings.endpoints()) as fleet:
-        # A mirror would do without Redis.
-        await fleet.snapshot.check()
-        return await fleet.mirror.catch_up()
 
 
 async def _ask(settings: Settings, fleet: str, url: str, hosts: list[str], pipeline: str | None) -> Finding:
