@@ -14,7 +14,7 @@ from dunnage.cli.output.comparison import print_comparison, with_progress
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
 from dunnage.files.fleet import read_fleet
-from dunnage.files.traces import read_trace
+from dunnage.files.tables.records import read_trace
 from dunnage.simulation.results import Comparison
 from dunnage.simulation.run import simulate
 from dunnage.simulation.scenario import Timing, last_moment, scenario_of

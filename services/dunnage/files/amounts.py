@@ -27,9 +27,8 @@ def amount_warning(resource: str, text: str, amount: int) -> AmountWarning | Non
         cause = f"{resource}: {text} is in thousandths of a byte; did you mean {text[:-1].strip()}Mi?"
         return AmountWarning("thousandths", cause)
     if NUMBER.fullmatch(text):
-        return AmountWarning(
-            "bytes", f"{resource}: {text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
-        )
+        cause = f"{resource}: {text} has no unit, so it is bytes; did you mean {text}Mi or {text}Gi?"
+        return AmountWarning("bytes", cause)
     return None
 
 

@@ -47,9 +47,9 @@ def reader_for(annotation: Any, amounts: AmountReader, *, locating: bool = False
     if origin in (Union, UnionType):
         return _union_reader(arguments, inner)
     if origin is dict:
-        read = _map_reader(inner(arguments[0]), inner(arguments[1]), _is_struct(arguments[1]))
+        read: Reader = partial(_read_map, inner(arguments[0]), inner(arguments[1]), _is_struct(arguments[1]))
     elif _tree_type(kind) is list:
-        read = _list_reader(inner(arguments[0]))
+        read = partial(_read_list, inner(arguments[0]))
     elif origin is Literal or isinstance(kind, EnumType):
         read = scalars.choice_reader(arguments or [member.value for member in kind])
     else:
@@ -86,35 +86,29 @@ def _struct_reader(kind: type[Struct], amounts: AmountReader) -> Reader:
     return read
 
 
-def _map_reader(read_key: Reader, read_entry: Reader, holds_structs: bool) -> Reader:
-    def read(value: object) -> object:
-        if type(value) is not dict:
-            raise unexpected("a map", value)
-        entries = {}
-        for key, entry in value.items():
-            try:
-                # Naming an object and saying nothing more, as in `fleets: {prod: }`, asks for its defaults.
-                entries[read_key(key)] = read_entry({} if entry is None and holds_structs else entry)
-            except BadValue as fault:
-                raise fault.under(key) from None
-        return entries
-
-    return read
-
-
-def _list_reader(read_item: Reader) -> Reader:
-    def read(value: object) -> object:
-        if type(value) is not list:
-            raise unexpected("a list", value)
-        items: list[object] = []
+def _read_map(read_key: Reader, read_entry: Reader, holds_structs: bool, value: object) -> object:
+    if type(value) is not dict:
+        raise unexpected("a map", value)
+    entries = {}
+    for key, entry in value.items():
         try:
-            for item in value:
-                items.append(read_item(item))
+            # Naming an object and saying nothing more, as in `fleets: {prod: }`, asks for its defaults.
+            entries[read_key(key)] = read_entry({} if entry is None and holds_structs else entry)
         except BadValue as fault:
-            raise fault.under(len(items)) from None
-        return items
+            raise fault.under(key) from None
+    return entries
 
-    return read
+
+def _read_list(read_item: Reader, value: object) -> object:
+    if type(value) is not list:
+        raise unexpected("a list", value)
+    items: list[object] = []
+    try:
+        for item in value:
+            items.append(read_item(item))
+    except BadValue as fault:
+        raise fault.under(len(items)) from None
+    return items
 
 
 def _union_reader(members: tuple[Any, ...], reader_of: Callable[[Any], Reader]) -> Reader:

@@ -34,9 +34,11 @@ def read_document(
             document = _only_document(path, warn)
             value = build(document, kind, AmountReader(), warn)
     except BadFile as fault:
-        raise (fault.redacted() if secret(fault.place.label) else fault) from None
+        if fault.quoted and secret(fault.place.label):
+            raise BadFile(path, fault.place, fault.cause.replace(fault.quoted, "(not shown)")) from None
+        raise
     for written, cause in check(value) if check else ():
-        raise BadFile(path, Place(document.line(document.route(written)), written), cause)
+        raise BadFile(path, document.locate(written), cause)
     return value
 
 

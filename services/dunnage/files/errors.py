@@ -23,7 +23,7 @@ class Place(NamedTuple):
 class BadFile(Exception):
     """A file that cannot be used. `place` is a `Place`, only its label, or "" for the whole file.
 
-    `quoted` is the part of `cause`, if any, that repeats a value of the file.
+    `quoted` is the part of `cause`, if any, that repeats a value of the file, which may be a secret.
     """
 
     def __init__(self, path: Path, place: Place | str, cause: str, quoted: str = "") -> None:
@@ -32,11 +32,6 @@ class BadFile(Exception):
         self.place = Place(None, place) if isinstance(place, str) else place
         self.cause = cause
         self.quoted = quoted
-
-    def redacted(self) -> "BadFile":
-        """Returns the same fault without the value, which may be a secret."""
-        cause = self.cause.replace(self.quoted, "(not shown)") if self.quoted else self.cause
-        return BadFile(self.path, self.place, cause)
 
     def __str__(self) -> str:
         return describe(self.path, self.place, self.cause)

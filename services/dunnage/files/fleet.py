@@ -30,8 +30,7 @@ class _Part:
 
     def place(self, section: str, index: int | None, rest: str = "") -> Place:
         if isinstance(self.source, Document):
-            written = section + ("" if index is None else f"[{index}]") + rest
-            return Place(self.source.line(self.source.route(written)), written)
+            return self.source.locate(section + ("" if index is None else f"[{index}]") + rest)
         return Place(None if index is None else self.source[index].line, rest.removeprefix("."))
 
 
@@ -77,9 +76,8 @@ def _join(parts: list[_Part]) -> FleetFile:
     with_policy = [part for part in parts if part.fleet.policy is not None]
     if len(with_policy) > 1:
         first, second = (part.place("policy", None) for part in with_policy[:2])
-        raise BadFile(
-            with_policy[1].path, second, f"there is already a policy, on line {first.line}; keep one"
-        )
+        cause = f"there is already a policy, on line {first.line}; keep one"
+        raise BadFile(with_policy[1].path, second, cause)
     lists = {name: tuple(item for part in parts for item in getattr(part.fleet, name)) for name in _LISTS}
     return FleetFile(**lists, policy=with_policy[0].fleet.policy if with_policy else None)
 

@@ -37,7 +37,7 @@ class Document:
     def place(self, route: Route) -> Place:
         return Place(self.line(route), format_route(route))
 
-    def route(self, written: str) -> Route:
+    def locate(self, written: str) -> Place:
         """Follows a path such as `fleets.eu.prod.filters[0]` as far as it exists. Keys may hold dots."""
         route: list[str | int] = []
         value, rest = self.tree, written
@@ -54,7 +54,7 @@ class Document:
                 break
             route.append(step)
             value = value[step]
-        return tuple(route)
+        return Place(self.line(tuple(route)), written)
 
 
 def parse_documents(path: Path) -> list[Document]:

@@ -6,6 +6,7 @@ again when there is something to report. Nothing recurses, so no nesting can exh
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -158,33 +159,22 @@ def _merged(entries: dict[Any, Any]) -> dict[str, Any]:
 
 def find_line(events: Iterable[Any], document: int, route: Route) -> int | None:
     """Returns the line of the value at `route`, or of the nearest thing around it that is written out."""
-    wanted = (document, *route)
-    line = None
-    # The position within each open collection: an index, a key, or _AWAITED.
-    here: list[Any] = [-1]
-    found = 0  # steps of `wanted` that have been reached
-    for event in events:
-        if isinstance(event, CollectionEndEvent):
-            here.pop()
-        elif not isinstance(event, yaml.NodeEvent):
-            continue
+    nodes: Any = (event for event in events if isinstance(event, (yaml.NodeEvent, CollectionEndEvent)))
+    line, in_map = None, False
+    for step in (document, *route):
+        # An entry of a map starts with its key, and an item of a list with its value.
+        entries = takewhile(lambda event: not isinstance(event, CollectionEndEvent), nodes)
+        for index, start in enumerate(entries):
+            value = next(nodes) if in_map else start
+            if step == (getattr(start, "value", "") if in_map else index):
+                break
+            depth = int(isinstance(value, yaml.CollectionStartEvent))
+            while depth:
+                event = next(nodes)
+                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, CollectionEndEvent)
         else:
-            is_key = here[-1] is _EXPECTING_KEY
-            if is_key or isinstance(here[-1], int):
-                here[-1] = getattr(event, "value", "") if is_key else here[-1] + 1
-                if len(here) == found + 1 and here[-1] == wanted[found]:
-                    mark: Any = event.start_mark
-                    found, line = found + 1, mark.line + 1
-                    if found == len(wanted):
-                        break
-            if is_key:
-                continue
-            if isinstance(event, yaml.CollectionStartEvent):
-                here.append(_EXPECTING_KEY if isinstance(event, MappingStartEvent) else -1)
-                continue
-        # A value has ended. If it is the deepest one reached, the rest of the route is not in the file.
-        if len(here) <= found:
             break
-        if isinstance(here[-1], str):
-            here[-1] = _EXPECTING_KEY
+        line, in_map = start.start_mark.line + 1, isinstance(value, MappingStartEvent)
+        if not isinstance(value, yaml.CollectionStartEvent):
+            break
     return line

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -26,22 +27,16 @@ def write_fleet(fleet: FleetFile, form: Literal["yaml", "json"]) -> str:
             tree[section] = [{"name": item["name"], **item} for item in items]
     if form == "json":
         return msgspec.json.format(msgspec.json.encode(tree), indent=2).decode() + "\n"
-    return str(yaml.emit(_document(tree), Dumper=_Dumper, allow_unicode=True, width=_NO_FOLDING))
-
-
-def _document(tree: object) -> Iterator[yaml.Event]:
-    yield yaml.StreamStartEvent()
-    yield yaml.DocumentStartEvent()
-    yield from _events(tree)
-    yield yaml.DocumentEndEvent()
-    yield yaml.StreamEndEvent()
+    start = [yaml.StreamStartEvent(), yaml.DocumentStartEvent()]
+    events = chain(start, _events(tree), [yaml.DocumentEndEvent(), yaml.StreamEndEvent()])
+    return str(yaml.emit(events, Dumper=_Dumper, allow_unicode=True, width=_NO_FOLDING))
 
 
 def _events(value: Any) -> Iterator[yaml.Event]:
     if isinstance(value, dict):
         yield yaml.MappingStartEvent(None, None, True, flow_style=_is_flat(value.values()))
         for key, entry in value.items():
-            yield _scalar(key)
+            yield from _events(key)
             yield from _events(entry)
         yield yaml.MappingEndEvent()
     elif isinstance(value, list):
@@ -50,21 +45,16 @@ def _events(value: Any) -> Iterator[yaml.Event]:
             yield from _events(item)
         yield yaml.SequenceEndEvent()
     else:
-        yield _scalar(value)
+        quotes = '"' if isinstance(value, str) and not _PLAIN.fullmatch(value) else None
+        yield yaml.ScalarEvent(None, None, (True, True), _scalar_text(value), style=quotes)
 
 
 def _is_flat(values: Any) -> bool:
     return not any(isinstance(value, dict | list) for value in values)
 
 
-def _scalar(value: object) -> yaml.ScalarEvent:
-    if isinstance(value, str):
-        return yaml.ScalarEvent(
-            None, None, (True, True), value, style=None if _PLAIN.fullmatch(value) else '"'
-        )
+def _scalar_text(value: object) -> str:
     if isinstance(value, float):
         # YAML 1.1 takes 1e-09 for text, and 1.0e-09 for a number.
-        text = repr(value) if "." in repr(value) else repr(value).replace("e", ".0e")
-    else:
-        text = msgspec.json.encode(value).decode()
-    return yaml.ScalarEvent(None, None, (True, True), text)
+        return repr(value) if "." in repr(value) else repr(value).replace("e", ".0e")
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

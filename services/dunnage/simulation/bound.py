@@ -16,7 +16,7 @@ from msgspec.structs import asdict, replace
 from dunnage.engine.model.amounts import discounted, limits
 from dunnage.engine.planners.overcommit import mapped_ratios
 from dunnage.engine.rules.pool_size import launched
-from dunnage.files.traces import Stay
+from dunnage.files.tables.records import Stay
 from dunnage.simulation.clock import EPOCH
 from dunnage.simulation.curves import Curve
 from dunnage.simulation.scenario import Scenario

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.model.amounts import limits
 from dunnage.engine.rules import judge
 from dunnage.engine.rules.pool_size import launched, naming_labels
-from dunnage.files.traces import Stay
+from dunnage.files.tables.records import Stay
 from dunnage.simulation.clock import Clock
 from dunnage.simulation.ledger import Ledger
 from dunnage.simulation.scenario import Scenario, Sighting

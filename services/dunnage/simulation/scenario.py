@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dunnage.files.traces import Stay
+from dunnage.files.tables.records import Stay
 from dunnage_schemas.base import Schema
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.model import Workload

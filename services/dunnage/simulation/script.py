@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.rules.reservations import as_expected, departed
 from dunnage.engine.state import State
-from dunnage.files.traces import Stay
+from dunnage.files.tables.records import Stay
 from dunnage.simulation.scenario import Cue, Sighting
 from dunnage_schemas import inbound
 from dunnage_schemas.base import Schema, as_reported

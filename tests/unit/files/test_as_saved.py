@@ -10,7 +10,7 @@ from dunnage.cli.config.settings import read_settings
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import open_archive
-from dunnage.files.traces import read_trace
+from dunnage.files.tables.records import read_trace
 from dunnage.platforms.oci.credentials import sign_in
 from dunnage.platforms.oci.model import Denied
 from dunnage.platforms.oci.settings import OciSettings

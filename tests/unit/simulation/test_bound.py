@@ -1,7 +1,7 @@
 from itertools import product
 from random import Random
 
-from dunnage.files.traces import Stay
+from dunnage.files.tables.records import Stay
 from dunnage.simulation.bound import Cover, fewest_nodes
 from dunnage.simulation.scenario import Timing, scenario_of
 from dunnage_schemas.codec import convert

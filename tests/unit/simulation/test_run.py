@@ -4,7 +4,7 @@ from typing import Any
 
 from dunnage.engine.planners.feasibility import Room
 from dunnage.engine.state import State
-from dunnage.files.traces import Stay
+from dunnage.files.tables.records import Stay
 from dunnage.simulation.results import Result
 from dunnage.simulation.run import Watch, simulate
 from dunnage.simulation.scenario import Timing, scenario_of

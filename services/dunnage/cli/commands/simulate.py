@@ -19,7 +19,7 @@ from dunnage.cli.output.comparison import (
 )
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import BadFile
-from dunnage.files.traces import Stay, read_trace
+from dunnage.files.tables.records import Stay, read_trace
 from dunnage.simulation.report import html_report
 from dunnage.simulation.results import Comparison
 from dunnage.simulation.run import simulate as run_policy

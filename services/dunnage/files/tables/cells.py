@@ -29,11 +29,8 @@ def normalize_number(cell: str, has_decimal_commas: Callable[[], bool]) -> str:
     if group := _ONE_GROUP.fullmatch(digits):
         if group[1] == "," or has_decimal_commas():
             whole, fraction = digits.split(group[1])
-            decimal = (
-                f"{whole}.{fraction}0"
-                if fraction[-1] != "0"
-                else f"{Decimal(f'{whole}.{fraction}').normalize():f}"
-            )
+            number = f"{whole}.{fraction}"
+            decimal = f"{number}0" if fraction[-1] != "0" else f"{Decimal(number).normalize():f}"
             raise BadValue(
                 f"{cell!r} is ambiguous: {group[1]!r} may mark thousands or decimals; "
                 f"write {sign}{whole}{fraction}{unit} or {sign}{decimal}{unit}"

@@ -38,11 +38,9 @@ class Layout:
 
     def knows(self, title: str) -> bool:
         prefix, colon, key = title.partition(":")
-        return (
-            normalize(prefix) in self.families and bool(key.strip())
-            if colon
-            else _normal_title(title) in self._by_normal_form
-        )
+        if colon:
+            return normalize(prefix) in self.families and bool(key.strip())
+        return _normal_title(title) in self._by_normal_form
 
     def column(self, title: str) -> Column:
         """Returns the column for a title that the layout knows."""

@@ -1,18 +1,19 @@
-"""Builds nodes or workloads from the rows of a CSV file."""
+"""Builds nodes, workloads or a trace from the rows of a CSV file."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dunnage.files.amounts import AmountReader
 from dunnage.files.convert import reader_for
+from dunnage.files.documents import collector_paused
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe
+from dunnage.files.scalars import Reader
 from dunnage.files.tables.cells import Parser, normalize_number
-from dunnage.files.tables.columns import NODES, WORKLOADS, Column, Layout
-from dunnage.files.tables.headers import AMOUNT_FIELDS, is_column, match_header
-from dunnage.files.tables.rows import Table, read_table
+from dunnage.files.tables.columns import NODES, WORKLOADS, Column
+from dunnage.files.tables.rows import AMOUNT_FIELDS, Table, read_table
 from dunnage_schemas.model import Node, Workload
 
 T = TypeVar("T", Node, Workload)
@@ -32,72 +33,79 @@ class Record(NamedTuple, Generic[T]):
     end: float | None
 
 
+class Stay(NamedTuple):
+    """A workload and its time in the fleet, in seconds. With no end it outlasts the trace."""
+
+    workload: Workload
+    start: float
+    end: float | None
+
+
 def read_nodes(path: Path, warn: Warn) -> list[Record[Node]]:
-    reader = _RecordReader(path, NODES, warn)
-    records = list(reader.records(Node, lambda tree: tree.setdefault("capacity", {})))
-    for index, column in reader.columns.items():
+    table = read_table(path, NODES, warn)
+    records = list(_records(table, Node, lambda tree: tree.setdefault("capacity", {}), warn))
+    for index, column in table.columns.items():
         if column.field == "capacity" and column.key in ("cpu", "memory"):
-            for line in [line for line, cells in reader.table.rows if not cells[index]][:1]:
-                place = Place(line, f"column {reader.table.header[index]}")
+            for line in [line for line, cells in table.rows if not cells[index]][:1]:
+                place = Place(line, f"column {table.header[index]}")
                 warn(describe(path, place, f"empty, so this node offers no {column.key}"))
     return records
 
 
-def read_workloads(path: Path, warn: Warn, *, as_trace: bool = False) -> list[Record[Workload]]:
-    """Reads a file of workloads. Only in a trace are the times read, and `migratable` true by default."""
-    reader = _RecordReader(path, WORKLOADS, warn)
-    if not as_trace:
-        reader.columns = {
-            index: column for index, column in reader.columns.items() if column.field not in _TIMES
-        }
-        return list(reader.records(Workload, _complete_workload))
-    if not any(column.field == "start" for column in reader.columns.values()):
-        place = Place(reader.table.header_line)
+def read_workloads(path: Path, warn: Warn) -> list[Record[Workload]]:
+    """Reads a file of workloads, and ignores the times that a trace has."""
+    table = read_table(path, WORKLOADS, warn)
+    table.columns = {index: column for index, column in table.columns.items() if column.field not in _TIMES}
+    return list(_records(table, Workload, _complete_workload, warn))
+
+
+@collector_paused()
+def read_trace(path: Path, *, warn: Warn) -> list[Stay]:
+    """Returns a trace's stays, by start and then in file order. Its workloads are `migratable` by default."""
+    table = read_table(path, WORKLOADS, warn)
+    if not any(column.field == "start" for column in table.columns.values()):
+        place = Place(table.header_line)
         warn(describe(path, place, "there is no start column, so every workload starts at 0"))
-    return list(reader.records(Workload, _complete_stay))
+    records = list(_records(table, Workload, _complete_stay, warn))
+    lines: dict[str, int] = {}
+    for line, workload, _, _ in records:
+        if (first := lines.setdefault(workload.name, line)) != line:
+            cause = f"there is already a workload named {workload.name!r}, on line {first}"
+            raise BadFile(path, Place(line), cause)
+    stays = (Stay(record.value, record.start or 0.0, record.end) for record in records)
+    return sorted(stays, key=lambda stay: stay.start)
 
 
-class _RecordReader:
-    def __init__(self, path: Path, layout: Layout, warn: Warn) -> None:
-        self.path = path
-        self.warn = warn
-        self.table = read_table(path, is_column, warn)
-        self.columns = match_header(path, self.table, layout, warn)
+def _records(table: Table, kind: type[T], complete: Reader, warn: Warn) -> Iterator[Record[T]]:
+    """Yields a record for each row. `complete` turns what the cells gave into the fields of `kind`."""
+    amounts = AmountReader()
+    build = reader_for(kind, amounts)
+    plan = [(at, column.field, column.key, _parser(column, table)) for at, column in table.columns.items()]
+    sizes = [index for index, column in table.columns.items() if column.field in AMOUNT_FIELDS]
+    for line, cells in table.rows:
+        try:
+            tree = _row_tree(cells, plan)
+            if not any(cells[index] for index in sizes):
+                raise BadValue("this row has no amount of any resource; write 0 if that is meant")
+            if _TOTAL.fullmatch(tree.get("name", "")):
+                raise BadValue(f"{tree['name']!r} looks like a row of totals; remove or rename it", "name")
+            complete(tree)
+            start, end = tree.pop("start", None), tree.pop("end", None)
+            yield Record(line, build(tree), start, end)
+        except BadValue as fault:
+            raise BadFile(table.path, *_locate(table, line, fault.full_route, fault.cause)) from None
+        while amounts.warnings:
+            entries, resource, cause = amounts.warnings.pop(0)
+            field = next(field for field, value in tree.items() if value is entries)
+            warn(describe(table.path, *_locate(table, line, (field, resource), cause)))
 
-    def records(self, kind: type[T], complete: Callable[[Tree], object]) -> Iterator[Record[T]]:
-        """Yields a record for each row. `complete` turns what the cells gave into the fields of `kind`."""
-        amounts = AmountReader()
-        build = reader_for(kind, amounts)
-        plan = [
-            (at, column.field, column.key, _parser(column, self.table)) for at, column in self.columns.items()
-        ]
-        sizes = [index for index, column in self.columns.items() if column.field in AMOUNT_FIELDS]
-        for line, cells in self.table.rows:
-            try:
-                tree = _row_tree(cells, plan)
-                if not any(cells[index] for index in sizes):
-                    raise BadValue("this row has no amount of any resource; write 0 if that is meant")
-                if _TOTAL.fullmatch(tree.get("name", "")):
-                    raise BadValue(
-                        f"{tree['name']!r} looks like a row of totals; remove or rename it", "name"
-                    )
-                complete(tree)
-                start, end = tree.pop("start", None), tree.pop("end", None)
-                yield Record(line, build(tree), start, end)
-            except BadValue as fault:
-                raise BadFile(self.path, *self._locate(line, fault.full_route, fault.cause)) from None
-            while amounts.warnings:
-                entries, resource, cause = amounts.warnings.pop(0)
-                field = next(field for field, value in tree.items() if value is entries)
-                self.warn(describe(self.path, *self._locate(line, (field, resource), cause)))
 
-    def _locate(self, line: int, route: Route, cause: str) -> tuple[Place, str]:
-        """Finds the column that filled the field at `route`, and drops the field's name from the cause."""
-        for index, column in self.columns.items():
-            if route[:1] == (column.field,) and column.key in (None, *route[1:2]):
-                place = Place(line, f"column {self.table.header[index]}")
-                return place, cause.removeprefix(f"{column.key}: ")
-        return Place(line), cause
+def _locate(table: Table, line: int, route: Route, cause: str) -> tuple[Place, str]:
+    """Finds the column that filled the field at `route`, and drops the field's name from the cause."""
+    for index, column in table.columns.items():
+        if route[:1] == (column.field,) and column.key in (None, *route[1:2]):
+            return Place(line, f"column {table.header[index]}"), cause.removeprefix(f"{column.key}: ")
+    return Place(line), cause
 
 
 def _parser(column: Column, table: Table) -> Parser:

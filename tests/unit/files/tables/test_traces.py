@@ -2,7 +2,7 @@ import pytest
 
 from dunnage.files.errors import BadFile
 from dunnage.files.fleet import read_fleet
-from dunnage.files.traces import read_trace
+from dunnage.files.tables.records import read_trace
 from dunnage_schemas.codec import to_builtins
 
 DLRM = """
