@@ -1,4 +1,4 @@
-"""The lower bound: at each moment, the fewest nodes whose summed room covers the summed demand.
+"""Computes the lower bound: at each moment, the fewest nodes whose summed room covers the summed demand.
 
 With one shape that is the largest of demand over room, rounded up. With several it is the optimum of the
 linear programme that allows any mix of the shapes, and fractions of nodes, rounded up. Every real
@@ -65,7 +65,7 @@ def fewest_nodes(scenario: Scenario, policy: Policy) -> Curve:
 
 
 def fewest_of(shapes: Sequence[Resources], stays: Iterable[Stay], until: float) -> Curve:
-    """The bound if every workload ran from its start to its end, less those too large for any node."""
+    """Returns the bound if every workload ran from start to end, except those too large for any node."""
 
     @cache
     def fits(amounts: Resources) -> bool:

@@ -26,7 +26,7 @@ class Clock:
         heapq.heappush(self._agenda, (seconds, next(self._order), action))
 
     def advance(self, seconds: float) -> None:
-        """Keep the appointments that are due, oldest first. Any that they make wait for the next call."""
+        """Keeps the appointments that are due, oldest first. Any that they make wait for the next call."""
         self.seconds, self.now = seconds, EPOCH + timedelta(seconds=seconds)
         due = []
         while self.upcoming <= seconds:

@@ -1,4 +1,4 @@
-"""A figure over time."""
+"""Records a figure over time, and sums it up for a whole run or for each slice of it."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,16 +25,16 @@ class Curve:
         return max(self._values)
 
     def hours(self) -> float:
-        """The area under the curve."""
+        """Returns the area under the curve."""
         return float(self._areas()[-1]) / 3600
 
     def means(self) -> NDArray[np.float64]:
-        """Each slice's mean."""
+        """Returns each slice's mean."""
         edges = self._edges()
         return np.diff(np.interp(edges, [*self._times, self.until], self._areas())) / np.diff(edges)
 
     def peaks(self) -> NDArray[np.float64]:
-        """Each slice's highest value."""
+        """Returns each slice's highest value."""
         edges, values = self._edges(), np.array(self._values, np.float64)
         firsts = np.searchsorted(self._times, edges[:-1], side="right") - 1
         ends = [*np.searchsorted(self._times, edges[1:-1]), len(values)]
@@ -44,6 +44,6 @@ class Curve:
         return np.linspace(0, self.until, SLICES + 1)
 
     def _areas(self) -> NDArray[np.float64]:
-        """The area up to each step, and up to the end."""
+        """Returns the area up to each step, and up to the end."""
         steps = np.diff([*self._times, self.until]) * np.array(self._values, np.float64)
         return np.concatenate(([0.0], np.cumsum(steps)))

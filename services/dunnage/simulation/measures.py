@@ -65,7 +65,7 @@ class Meter:
         for name, workload in fact.changes.workloads.items():
             self._charged.put(seconds, name, charge(workload) if workload and workload.node else None)
             self._occupy(("workloads", name), workload.node if workload and not workload.daemon else None)
-            self._follow(name, workload, seconds)
+            self._track_wait(name, workload, seconds)
         for key, reservation in fact.changes.reservations.items():
             self._occupy(("reservations", key), reservation.node if reservation else None)
         if isinstance(fact, MoveFinished) and fact.outcome == "succeeded":
@@ -92,7 +92,7 @@ class Meter:
         for curve in self._curves:
             curve.until = bound.until
         for name in list(self._queue):
-            self._follow(name, None, self._until)
+            self._track_wait(name, None, self._until)
         charged = self._charged.curves
         offered = {name: curve for name, curve in sorted(self._offered.curves.items()) if curve.hours()}
         asked = self._running.hours() + self._waiting.hours()
@@ -130,7 +130,7 @@ class Meter:
             self._node_of[key] = node
             count(self._occupants, node, 1)
 
-    def _follow(self, name: str, workload: WorkloadRecord | None, seconds: float) -> None:
+    def _track_wait(self, name: str, workload: WorkloadRecord | None, seconds: float) -> None:
         if workload and workload.node is None:
             self._queue[name] = self._queue.get(name, (seconds, None))[0], workload.reason
         elif name in self._queue:

@@ -1,38 +1,55 @@
-"""An ideal platform: nothing fails, workloads start at once, and boots and moves take set times."""
+"""Simulates an ideal platform: nothing fails, workloads start at once, and boots and moves take set times.
 
-from collections import Counter, defaultdict
+It reports to the engine's own ledger, which needs no servers.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
 
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import limits
+from dunnage.engine.model.policies import unbraked
 from dunnage.engine.rules import judge
+from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.rules.pool_size import launched, naming_labels
+from dunnage.engine.state import State
 from dunnage.files.tables.records import Stay
 from dunnage.simulation.clock import Clock
-from dunnage.simulation.ledger import Ledger
 from dunnage.simulation.scenario import Scenario, Sighting
 from dunnage_schemas import facts
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.inbound import MoveFinish, NodeRemoval, PoolConfirmation, PoolRemoval, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
-from dunnage_schemas.proposals import StartMove
+from dunnage_schemas.policy import Brakes, Policy
+from dunnage_schemas.proposals import Action, StartMove
 from dunnage_schemas.records import NodeRecord
+
+# Looking for old records costs a pass over them all, and hardly matters to a run.
+_EXPIRE_EVERY = timedelta(minutes=10)
+Reader = Callable[[facts.Fact], None]
 
 
 class Platform:
-    def __init__(self, scenario: Scenario, clock: Clock, ledger: Ledger) -> None:
+    def __init__(self, scenario: Scenario, policy: Policy, clock: Clock, reader: Reader) -> None:
+        """`reader` is given each fact at once. The platform itself acts on them in `carry_out`."""
+        self.state = State()
         # During the warm-up, nodes take no time to boot.
         self.warming_up = True
         self.moves_ended = 0
-        self._clock, self._ledger, self._timing = clock, ledger, scenario.timing
+        self._clock, self._reader, self._timing = clock, reader, scenario.timing
+        self._ledger = Ledger(clock.now, _EXPIRE_EVERY)
+        self._unread: deque[facts.Fact] = deque()
         self._booting: dict[str, list[str]] = defaultdict(list)
         self._launched: Counter[str] = Counter()
         fleet = scenario.fleet
         given = [*fleet.nodes, *(cue.report for cue in scenario.cues if isinstance(cue.report, Node))]
         self._given_names, self._naming = {node.name for node in given}, naming_labels(given)
-        for report in (*fleet.nodes, *fleet.pools, *(replace(one, at=None) for one in fleet.metrics)):
-            ledger.observe(report)
+        metrics = (replace(metric, at=None) for metric in fleet.metrics)
+        for report in (policy if scenario.cues else unbraked(policy), *fleet.nodes, *fleet.pools, *metrics):
+            self.observe(report)
         for pool in fleet.pools:
             self._launch(pool.name)
         for stay in scenario.stays:
@@ -40,31 +57,47 @@ class Platform:
         for cue in scenario.cues:
             clock.at(cue.seconds, partial(self._play, cue.report))
 
-    def carry_out(self) -> None:
-        """Do what the facts logged since the last call ask for."""
-        ledger = self._ledger
-        while ledger.unread:
-            match fact := ledger.unread.popleft():
+    def observe(self, event: Schema) -> None:
+        """Reports an event. A trace is true, so no removal is held, and only a policy's own brakes apply."""
+        if isinstance(event, Policy):
+            own = replace(event, brakes=replace(event.brakes, share=1))
+            event = unbraked(event) if event.brakes == Brakes() else own
+        self._judge([event], ())
+
+    def carry_out(self, actions: Sequence[Action]) -> bool:
+        """Proposes actions, and does what the facts since the last call ask for.
+
+        Returns whether anything was logged. What is refused is decided again later, as on a live fleet.
+        """
+        revision = self.state.revision
+        self._judge((), actions)
+        while self._unread:
+            match fact := self._unread.popleft():
                 case facts.WorkloadPlaced() | facts.WorkloadGranted():
-                    ledger.observe(as_reported(ledger.state.workloads[fact.workload], Workload))
+                    self.observe(as_reported(self.state.workloads[fact.workload], Workload))
                 case facts.MovePlanned():
-                    ledger.propose([StartMove(id=fact.id)])
+                    self._judge((), [StartMove(id=fact.id)])
                 case facts.MoveStarted():
                     self._clock.at(self._clock.seconds + self._timing.move_time, partial(self._land, fact.id))
                 case facts.PoolResized():
                     for name in fact.remove:
                         self._remove(name)
-                    ledger.observe(PoolConfirmation(pool=fact.pool, size=fact.target))
+                    self.observe(PoolConfirmation(pool=fact.pool, size=fact.target))
                     self._launch(fact.pool)
+        return self.state.revision > revision
+
+    def _judge(self, events: Sequence[Schema], actions: Sequence[Action]) -> None:
+        for fact in self._ledger.judge(self.state, self._clock.now, events, actions).facts:
+            self._unread.append(fact)
+            self._reader(fact)
 
     def _arrive(self, stay: Stay) -> None:
-        self._ledger.observe(stay.workload)
+        self.observe(stay.workload)
         if stay.end is not None:
-            self._clock.at(stay.end, partial(self._ledger.observe, WorkloadRemoval(name=stay.workload.name)))
+            self._clock.at(stay.end, partial(self.observe, WorkloadRemoval(name=stay.workload.name)))
 
     def _play(self, report: Schema) -> None:
-        """Report what a log did, but for where workloads are and the ratios, which this run decides."""
-        state = self._ledger.state
+        """Repeats a log's event, except for workloads' nodes and nodes' ratios, which this run decides."""
         match report:
             case Sighting():
                 self._sight(report)
@@ -72,59 +105,55 @@ class Platform:
             case NodeRemoval():
                 self._remove(report.name)
                 return
-            case Workload() if old := state.workloads.get(report.name):
+            case Workload() if old := self.state.workloads.get(report.name):
                 report = replace(report, node=old.node, devices=old.devices, reserved=old.reserved)
             case Workload(daemon=True):
                 return
-            case Node() if node := state.nodes.get(report.name):
-                ratios = {
-                    name: node.overcommit[name]
-                    for name in node.overcommit_before
-                    if name not in report.devices
-                }
+            case Node() if node := self.state.nodes.get(report.name):
+                decided = (name for name in node.overcommit_before if name not in report.devices)
+                ratios = {name: node.overcommit[name] for name in decided}
                 report = replace(report, overcommit=report.overcommit | ratios)
             case PoolRemoval():
                 self._booting.pop(report.name, None)
-        self._ledger.observe(report)
+        self.observe(report)
 
     def _sight(self, sighting: Sighting) -> None:
-        """It keeps its node, unless that is missing here or would be more overloaded than it was."""
-        state, workload, crowd = self._ledger.state, sighting.workload, sighting.crowd
-        node = state.nodes.get(workload.node or "")
+        """Reports a workload on its node, unless that is missing or would be more overloaded than it was."""
+        workload, crowd = sighting.workload, sighting.crowd
+        node = self.state.nodes.get(workload.node or "")
         if crowd is None or (node and (workload.daemon or self._has_room(node, workload, crowd))):
-            self._ledger.observe(workload)
+            self.observe(workload)
         elif not workload.daemon:
-            self._ledger.observe(replace(workload, node=None, devices={}))
+            self.observe(replace(workload, node=None, devices={}))
 
     def _has_room(self, node: NodeRecord, workload: Workload, crowd: dict[str, int]) -> bool:
-        state, offered = self._ledger.state, limits(node)
-        with state.speculation():
-            judge.observe(state, workload, self._clock.now)
-            reserved = state.accounts.of(node.name).reserved
+        offered = limits(node)
+        with self.state.speculation():
+            judge.observe(self.state, workload, self._clock.now)
+            reserved = self.state.accounts.of(node.name).reserved
             return not node.removing and all(
                 amount <= max(offered.get(name, 0), crowd.get(name, 0)) for name, amount in reserved.items()
             )
 
     def _remove(self, name: str) -> None:
-        """Its daemons go with a node, and its other workloads need a new one."""
-        state = self._ledger.state
-        self._ledger.observe(NodeRemoval(name=name))
-        for workload in [state.workloads[one] for one in sorted(state.accounts.of(name).names)]:
+        """Removes a node with its daemons. Its other workloads wait for a new one."""
+        self.observe(NodeRemoval(name=name))
+        for workload in [self.state.workloads[key] for key in sorted(self.state.accounts.of(name).names)]:
             if workload.daemon:
-                self._ledger.observe(WorkloadRemoval(name=workload.name))
+                self.observe(WorkloadRemoval(name=workload.name))
             else:
-                self._ledger.observe(replace(as_reported(workload, Workload), node=None, devices={}))
-        for move in state.active_moves():
+                self.observe(replace(as_reported(workload, Workload), node=None, devices={}))
+        for move in self.state.active_moves():
             if move.to == name:
-                self._ledger.observe(MoveFinish(id=move.id, outcome="failed"))
+                self.observe(MoveFinish(id=move.id, outcome="failed"))
 
     def _land(self, move: str) -> None:
-        self._ledger.observe(MoveFinish(id=move, outcome="succeeded"))
+        self.observe(MoveFinish(id=move, outcome="succeeded"))
         self.moves_ended += 1
 
     def _launch(self, pool: str) -> None:
-        """Boot as many nodes as the pool is waiting for. If it has given some up, the oldest go."""
-        booting, wanted = self._booting[pool], len(self._ledger.state.pools[pool].launches)
+        """Boots as many nodes as the pool is waiting for. If it has given some up, the oldest go."""
+        booting, wanted = self._booting[pool], len(self.state.pools[pool].launches)
         del booting[: max(0, len(booting) - wanted)]
         ready_at = self._clock.seconds + (0 if self.warming_up else self._timing.boot_time)
         while len(booting) < wanted:
@@ -136,6 +165,5 @@ class Platform:
     def _register(self, pool: str, name: str) -> None:
         if name in self._booting[pool]:
             self._booting[pool].remove(name)
-            state = self._ledger.state
-            node = launched(state.pools[pool].template, name, state.policy, self._naming)
-            self._ledger.observe(replace(node, pool=pool))
+            node = launched(self.state.pools[pool].template, name, self.state.policy, self._naming)
+            self.observe(replace(node, pool=pool))

@@ -1,4 +1,4 @@
-"""A stretch of a fleet's log: what really happened, and what would have under another policy."""
+"""Measures what really happened in a stretch of a fleet's log, and replays it under other policies."""
 
 from datetime import datetime
 from statistics import median
@@ -11,7 +11,7 @@ from dunnage.simulation.bound import fewest_of
 from dunnage.simulation.clock import Clock
 from dunnage.simulation.measures import Meter
 from dunnage.simulation.results import Result
-from dunnage.simulation.run import Watch, measure
+from dunnage.simulation.run import Run, Watch
 from dunnage.simulation.scenario import Cue, Scenario, Timing
 from dunnage.simulation.script import Script
 from dunnage_schemas.base import with_zone
@@ -28,7 +28,7 @@ class Recording:
     """Give it every fact with `read`, and then call `finish` once."""
 
     def __init__(self, state: State, start: datetime | None) -> None:
-        """Without `start`, it is the time of the first fact."""
+        """Without `start`, the recording starts at the time of the first fact."""
         self.state, self.start, self.first_revision = state, start, state.revision
         self._clock = Clock()
         self._meter, self._script = Meter(self._clock), Script(state)
@@ -41,7 +41,7 @@ class Recording:
             policy={**state.tables["policy"]},
             nodes={**dict(sorted(state.nodes.items()))},
             pools={**dict(sorted(state.pools.items()))},
-            workloads={one.name: one for one in workloads},
+            workloads={workload.name: workload for workload in workloads},
             metrics={**state.metrics},
         )
         self._note(Fact(changes=opening), opening=True)
@@ -56,7 +56,7 @@ class Recording:
 
     @property
     def policy(self) -> Policy:
-        """The fleet's own, at the end."""
+        """The fleet's own policy, at the end of the recording."""
         policy: Policy = self.state.tables["policy"].get(CURRENT) or Policy()
         return policy
 
@@ -70,7 +70,7 @@ class Recording:
         self._note(fact)
 
     def reach(self, at: datetime) -> None:
-        """Time never goes back, though the clock of a later ledger may."""
+        """Advances the time. It never goes back, though the clock of a later ledger may."""
         at = with_zone(at) or at
         self.start = with_zone(self.start) or at
         if (seconds := (at - self.start).total_seconds()) > self.seconds:
@@ -78,7 +78,7 @@ class Recording:
             self._clock.advance(seconds)
 
     def timing(self) -> Timing:
-        """With the usual boot and move of the log, where it has any."""
+        """Returns the timing, with the median boot and move of the log where it has any."""
         usual = Timing(until=self.seconds)
         return Timing(
             until=self.seconds,
@@ -88,13 +88,13 @@ class Recording:
         )
 
     def finish(self, name: str) -> Result:
-        """What really happened."""
+        """Ends the recording, and returns what really happened."""
         self._meter.sample(self.state)
         self._cues = self._script.cues()
         return self._result(name, self._meter)
 
-    def simulate(self, name: str, policy: Policy, timing: Timing, watch: Watch = lambda *_: None) -> Result:
-        return self._result(name, measure(Scenario(FleetFile(), (), timing, self._cues), policy, watch))
+    def simulate(self, name: str, policy: Policy, timing: Timing, watch: Watch) -> Result:
+        return self._result(name, Run(Scenario(FleetFile(), (), timing, self._cues), policy).measure(watch))
 
     def _result(self, name: str, meter: Meter) -> Result:
         return meter.result(name, fewest_of(list(meter.shapes), self._script.stays(), self.seconds))
@@ -104,7 +104,7 @@ class Recording:
         self._script.after(fact.changes, self.seconds, opening=opening)
 
     def _time(self, fact: Fact, at: datetime) -> None:
-        """Note how long a move or a launch took, if the fact ends one."""
+        """Notes how long a move or a launch took, if the fact ends one."""
         if isinstance(fact, MoveFinished) and fact.outcome == "succeeded" and fact.id in self.state.moves:
             self._moves.append(max(0, (at - self.state.moves[fact.id].planned_at).total_seconds()))
         for name, pool in fact.changes.pools.items() if isinstance(fact, NodeUpdated) else ():

@@ -1,14 +1,18 @@
-"""The output of `dunnage simulate` and `dunnage replay --policy`."""
+"""Defines the output of `dunnage simulate` and `dunnage replay --policy`."""
 
 from datetime import datetime
+from typing import Any
 
 from msgspec import Struct
 
 from dunnage.simulation.scenario import Timing
 
+# The figures of a run by their keys in JSON, or the differences between those of two runs.
+Figures = dict[str, Any]
+
 
 class Waiting(Struct, frozen=True, rename="camel"):
-    """Seconds from arrival to placement. One that never ran waited until it left, or the run ended."""
+    """Seconds from arrival to placement. A workload that never ran waited until it or the run ended."""
 
     # How many waits there were: one for each workload but those that the warm-up placed.
     count: int
@@ -61,45 +65,6 @@ class Point(Struct, frozen=True):
     time: datetime
 
 
-class Difference(Struct, frozen=True, rename="camel"):
-    """A policy's figures less the actual ones."""
-
-    policy: str
-    node_hours: float
-    busy_node_hours: float
-    cost: float | None
-    peak_nodes: int
-    moves: int
-    wait_mean: float
-    wait_p95: float
-    wait_max: float
-    never_ran: int
-    served: float
-    use: dict[str, float]
-
-    @classmethod
-    def between(cls, actual: Result, other: Result) -> "Difference":
-        ours, theirs = actual.waiting, other.waiting
-        return cls(
-            policy=other.policy,
-            node_hours=round(other.node_hours - actual.node_hours, 4),
-            busy_node_hours=round(other.busy_node_hours - actual.busy_node_hours, 4),
-            cost=None if actual.cost is None or other.cost is None else round(other.cost - actual.cost, 4),
-            peak_nodes=other.peak_nodes - actual.peak_nodes,
-            moves=other.moves - actual.moves,
-            wait_mean=round(theirs.mean - ours.mean, 3),
-            wait_p95=round(theirs.p95 - ours.p95, 3),
-            wait_max=round(theirs.max - ours.max, 3),
-            never_ran=theirs.never_ran - ours.never_ran,
-            served=round(other.served - actual.served, 6),
-            use={
-                name: round(use - actual.use[name], 4)
-                for name, use in other.use.items()
-                if name in actual.use
-            },
-        )
-
-
 class WhatIf(Struct, frozen=True):
     fleet: str
     since: Point
@@ -108,4 +73,33 @@ class WhatIf(Struct, frozen=True):
     timing: Timing
     actual: Result
     policies: list[Result]
-    differences: list[Difference]
+    # What `difference` returns for each policy.
+    differences: list[Figures]
+
+
+def figures(result: Result) -> Figures:
+    """Returns the figures by which runs are compared."""
+    return {
+        "nodeHours": result.node_hours,
+        "busyNodeHours": result.busy_node_hours,
+        "cost": result.cost,
+        "peakNodes": result.peak_nodes,
+        "moves": result.moves,
+        "waitMean": result.waiting.mean,
+        "waitP95": result.waiting.p95,
+        "waitMax": result.waiting.max,
+        "neverRan": result.waiting.never_ran,
+        "served": result.served,
+        "use": result.use,
+    }
+
+
+def difference(actual: Result, other: Result) -> Figures:
+    """Returns a policy's figures less the actual ones. A figure that either run lacks has no difference."""
+
+    def less(key: str, new: Any, old: Any) -> Any:
+        if isinstance(new, dict):
+            return {name: less(name, new[name], old[name]) for name in new if name in old}
+        return None if new is None or old is None else round(new - old, 6 if key == "served" else 4)
+
+    return {"policy": other.policy, **less("", figures(other), figures(actual))}

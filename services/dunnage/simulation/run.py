@@ -1,4 +1,4 @@
-"""One policy's run through a scenario.
+"""Runs one policy through a scenario.
 
 At each moment the platform first reports all that happened, and then the scheduler runs. The other planners
 take a pass at every interval, and when a move ends.
@@ -6,8 +6,6 @@ take a pass at every interval, and when a move ends.
 
 from collections.abc import Callable
 
-from dunnage.engine.model.policies import unbraked
-from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.descheduler import Descheduler, plan_drains
 from dunnage.engine.planners.overcommit import plan_overcommit
@@ -16,7 +14,6 @@ from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.state import State
 from dunnage.simulation.bound import fewest_nodes
 from dunnage.simulation.clock import Clock
-from dunnage.simulation.ledger import Ledger
 from dunnage.simulation.measures import Meter
 from dunnage.simulation.platform import Platform
 from dunnage.simulation.results import Result
@@ -24,33 +21,26 @@ from dunnage.simulation.scenario import Scenario
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Resize
 
-# Is shown the time in seconds and the state, whenever the fleet has come to rest.
+# A watch is shown the time in seconds and the state, whenever the fleet has come to rest.
 Watch = Callable[[float, State], None]
 
 
 def simulate(scenario: Scenario, name: str, policy: Policy, watch: Watch = lambda *_: None) -> Result:
-    return measure(scenario, policy, watch).result(name, fewest_nodes(scenario, policy))
+    return Run(scenario, policy).measure(watch).result(name, fewest_nodes(scenario, policy))
 
 
-def measure(scenario: Scenario, policy: Policy, watch: Watch) -> Meter:
-    return _Run(scenario, policy).finish(watch)
-
-
-class _Run:
+class Run:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
-        self._timing, self._clock = scenario.timing, Clock()
+        self._timing, self._policy, self._clock = scenario.timing, policy, Clock()
         self._meter = Meter(self._clock)
-        self._ledger = Ledger(self._clock, self._meter.read)
-        self._policy = policy
-        self._ledger.observe(policy if scenario.cues else unbraked(policy))
-        self._state = self._ledger.state
-        self._platform = Platform(scenario, self._clock, self._ledger)
+        self._platform = Platform(scenario, policy, self._clock, self._meter.read)
+        self._state, self._carry_out = self._platform.state, self._platform.carry_out
         self._scheduler, self._autoscaler = Scheduler(), Autoscaler(overcommitting=True)
         self._descheduler, self._from_log = Descheduler(), bool(scenario.cues)
         # The nodes' generation when the ratios were last set, so that a node from a log gets its own at once.
         self._rated_at = -1
 
-    def finish(self, watch: Watch) -> Meter:
+    def measure(self, watch: Watch) -> Meter:
         clock, timing, platform = self._clock, self._timing, self._platform
         if not self._from_log:
             self._warm_up()
@@ -72,19 +62,19 @@ class _Run:
         return self._meter
 
     def _warm_up(self) -> None:
-        """Place what is there at the start, on nodes that boot at once. Nothing is moved."""
+        """Places what is there at the start, on nodes that boot at once. Nothing is moved."""
         while True:
             self._clock.advance(0)
             self._set_ratios()
             self._schedule()
-            growth = self._autoscaler.plan(self._state, self._clock.now).actions
-            self._submit(Plan([action for action in growth if isinstance(action, Resize) and action.add]))
+            actions = self._autoscaler.plan(self._state, self._clock.now).actions
+            self._carry_out([action for action in actions if isinstance(action, Resize) and action.add])
             if self._clock.upcoming > 0:
                 break
-        self._ledger.observe(self._policy)
+        self._platform.observe(self._policy)
 
     def _schedule(self) -> None:
-        while self._submit(self._scheduler.plan(self._state, self._clock.now)):
+        while self._carry_out(self._scheduler.plan(self._state, self._clock.now).actions):
             pass
 
     def _take_pass(self) -> None:
@@ -93,21 +83,14 @@ class _Run:
             return
         self._set_ratios()
         if state.nodes_by_drainer.of("operator"):
-            self._submit(plan_drains(state, now))
-        self._submit(self._descheduler.plan(state, now))
-        self._submit(self._autoscaler.plan(state, now))
+            self._carry_out(plan_drains(state, now).actions)
+        self._carry_out(self._descheduler.plan(state, now).actions)
+        self._carry_out(self._autoscaler.plan(state, now).actions)
         if state.policy.pack_left or state.policy.assignment_groups:
-            self._submit(plan_pack_left(state))
+            self._carry_out(plan_pack_left(state).actions)
         self._schedule()
 
     def _set_ratios(self) -> None:
         if self._state.policy.overcommit and not self._state.undecidable:
-            self._submit(plan_overcommit(self._state, self._clock.now))
+            self._carry_out(plan_overcommit(self._state, self._clock.now).actions)
             self._rated_at = self._state.generation("nodes", "policy")
-
-    def _submit(self, plan: Plan) -> bool:
-        """Whether anything came of a plan."""
-        revision = self._state.revision
-        self._ledger.propose(plan.actions)
-        self._platform.carry_out()
-        return self._state.revision > revision

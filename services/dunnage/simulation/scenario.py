@@ -1,4 +1,4 @@
-"""What is simulated: a fleet, the workloads that come and go, and how long things take."""
+"""Describes what is simulated: a fleet, the workloads that come and go, and how long things take."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from dunnage_schemas.model import Workload
 
 
 class Timing(Struct, frozen=True, kw_only=True, rename="camel"):
-    """In seconds."""
+    """The times of a run, in seconds."""
 
     # When the run ends.
     until: float
@@ -43,10 +43,10 @@ class Cue(NamedTuple):
 class Scenario:
     # Its workloads and policy are not read.
     fleet: FleetFile
-    # By start, with none after the end of the run.
+    # These are sorted by start, and none starts after the end of the run.
     stays: Sequence[Stay]
     timing: Timing
-    # From a log, in order. It starts from a real state, so a scenario that has these needs no warm-up.
+    # These come from a log, in order. A log starts from a real state, so they need no warm-up.
     cues: Sequence[Cue] = ()
 
 

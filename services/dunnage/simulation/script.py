@@ -1,4 +1,4 @@
-"""What a log says of the world outside, with all that came of the fleet's policy taken out."""
+"""Turns a log into the events that came from outside, leaving out all that the fleet's policy caused."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -56,16 +56,16 @@ class _NodeLife(_Life[Node]):
 
 
 class Script:
-    """It is told each fact just before and just after that is applied to `state`."""
+    """Collects the events. Call `before` and `after` around applying each fact to `state`."""
 
     def __init__(self, state: State) -> None:
         self._state, self._order, self._seconds = state, count(), 0.0
         self._others: list[tuple[_When, Schema]] = []
-        # Every life, and by their names in the log those that go on.
+        # These hold every life, and then those that have not ended by their names in the log.
         self._workloads: dict[_WorkloadLife, None] = {}
         self._nodes: list[_NodeLife] = []
-        self._living: dict[str, _WorkloadLife] = {}
-        self._standing: dict[str, _NodeLife] = {}
+        self._live_workloads: dict[str, _WorkloadLife] = {}
+        self._live_nodes: dict[str, _NodeLife] = {}
         self._names: set[str] = set()
         # The workloads whose part a successor has taken, and those of this fact that Dunnage had advised on.
         self._replaced: set[str] = set()
@@ -89,10 +89,10 @@ class Script:
         self._seconds = seconds
         if self._halted != bool(self._state.undecidable):
             self._halted = not self._halted
-            self._tell(inbound.SyncStart() if self._halted else inbound.SyncFinish())
+            self._add_event(inbound.SyncStart() if self._halted else inbound.SyncFinish())
         for key, policy in changes.policy.items():
             if key != CURRENT:
-                self._tell(_extension(key, policy or Policy()))
+                self._add_event(_extension(key, policy or Policy()))
         for name, node in changes.nodes.items():
             self._follow_node(name, node, opening)
         for name, pool in changes.pools.items():
@@ -100,14 +100,14 @@ class Script:
         for name, workload in changes.workloads.items():
             self._follow_workload(name, workload and as_expected(self._state, workload), opening)
         for metric in filter(None, changes.metrics.values()):
-            self._tell(replace(metric, at=None))
+            self._add_event(replace(metric, at=None))
 
     def cues(self) -> list[Cue]:
         told = [*self._others, *self._node_reports(), *self._workload_reports()]
-        return [Cue(when.seconds, report) for when, report in sorted(told, key=lambda one: one[0])]
+        return [Cue(when.seconds, report) for when, report in sorted(told, key=lambda timed: timed[0])]
 
     def stays(self) -> Iterator[Stay]:
-        """One for each stretch in which a workload did not change."""
+        """Yields a stay for each stretch in which a workload did not change."""
         for life in self._workloads:
             ends = (*(when for when, _ in life.reports[1:]), life.end)
             for (start, report), end in zip(life.reports, ends, strict=True):
@@ -119,30 +119,29 @@ class Script:
     def _now(self) -> _When:
         return _When(next(self._order), self._seconds)
 
-    def _tell(self, report: Schema) -> None:
+    def _add_event(self, report: Schema) -> None:
         self._others.append((self._now(), report))
 
     def _follow_pool(self, name: str, pool: Pool | None) -> None:
         if pool is None:
             self._pools.pop(name, None)
-            self._tell(inbound.PoolRemoval(name=name))
+            self._add_event(inbound.PoolRemoval(name=name))
         elif self._pools.get(name) != (pool := replace(pool, uid=None, version=None, size=None, fault=None)):
             self._pools[name] = pool
             self._known_at.setdefault(name, next(self._order))
-            self._tell(pool)
+            self._add_event(pool)
 
     def _follow_node(self, name: str, record: NodeRecord | None, opening: bool) -> None:
-        life = self._standing.get(name)
+        life = self._live_nodes.get(name)
         if record is None:
             if life:
-                self._standing.pop(name).end = self._now()
+                self._live_nodes.pop(name).end = self._now()
             return
         if life is None:
             if record.removing:
                 return
-            life = self._standing[name] = _NodeLife(
-                found=opening or self._halted or not self._state.workloads
-            )
+            found = opening or self._halted or not self._state.workloads
+            life = self._live_nodes[name] = _NodeLife(found=found)
             self._nodes.append(life)
         life.pool = record.pool or life.pool
         life.add(self._now(), _untouched(record))
@@ -152,7 +151,7 @@ class Script:
             life.drains.append((self._now(), request(node=name)))
 
     def _node_reports(self) -> Iterator[tuple[_When, Schema]]:
-        """Of a pool, only the nodes that it had from the start. What becomes of them is up to the policy."""
+        """Yields the nodes' events. A pool gets only its first nodes, and the policy decides their fate."""
         for life in self._nodes:
             (start, first), pool = life.reports[0], life.pool or ""
             if pool not in self._known_at:
@@ -160,12 +159,13 @@ class Script:
                 if life.end:
                     yield life.end, inbound.NodeRemoval(name=first.name)
             elif start.order < (self._resized_at.get(pool, inf) if life.found else self._known_at[pool]):
-                usable = (one for _, one in life.reports if one.ready and not (one.cordoned or one.fault))
+                reports = (node for _, node in life.reports)
+                usable = (node for node in reports if node.ready and not (node.cordoned or node.fault))
                 yield start, replace(next(usable, first), pool=pool)
                 yield from life.drains
 
     def _follow_workload(self, name: str, record: WorkloadRecord | None, opening: bool) -> None:
-        life = self._living.get(name)
+        life = self._live_workloads.get(name)
         if record is None:
             if life:
                 life.end = life.end or self._now()
@@ -178,13 +178,13 @@ class Script:
         if record.daemon and record.node is None:
             return
         if life is None:
-            life = self._living[name] = _WorkloadLife(name=self._unused(name))
+            life = self._live_workloads[name] = _WorkloadLife(name=self._unused(name))
             self._workloads[life] = None
             if record.node and (opening or (record.state == "running" and name not in self._advised)):
                 known, crowd = record.node in self._state.nodes, self._state.accounts.of(record.node).reserved
-                seen = replace(_wish(record, life.name), node=record.node, devices=record.devices)
+                seen = replace(_unplaced(record, life.name), node=record.node, devices=record.devices)
                 life.sighting = Sighting(workload=seen, crowd=dict(crowd) if known else None)
-        life.add(self._now(), _wish(record, life.name, life.reports[0][1] if life.reports else None))
+        life.add(self._now(), _unplaced(record, life.name, life.reports[0][1] if life.reports else None))
 
     def _unused(self, name: str) -> str:
         while name in self._names:
@@ -193,19 +193,19 @@ class Script:
         return name
 
     def _forget(self, name: str) -> None:
-        if life := self._living.pop(name, None):
+        if life := self._live_workloads.pop(name, None):
             self._names.remove(life.name)
 
     def _succeed(self, name: str, successor: str, changes: Changes) -> None:
         """A workload that a move replaced would have gone on running under another policy."""
-        if (life := self._living.pop(name, None)) is None:
+        if (life := self._live_workloads.pop(name, None)) is None:
             return
-        if successor in self._living:
-            del self._workloads[self._living[successor]]
+        if successor in self._live_workloads:
+            del self._workloads[self._live_workloads[successor]]
             self._forget(successor)
         if successor != name and changes.workloads.get(name):
             self._replaced.add(name)
-        life.end, self._living[successor] = None, life
+        life.end, self._live_workloads[successor] = None, life
 
     def _workload_reports(self) -> Iterator[tuple[_When, Schema]]:
         for life in self._workloads:
@@ -227,15 +227,15 @@ def _extension(key: str, stored: Policy) -> PolicyExtension:
 
 
 def _untouched(record: NodeRecord) -> Node:
-    """The node without the ratios and marks that Dunnage gave it."""
+    """Returns the node without the ratios and marks that Dunnage gave it."""
     node = as_reported(record, Node)
     return replace(
         node, uid=None, version=None, overcommit=record.own_ratios, writable_ratios=None, shows=Showing()
     )
 
 
-def _wish(record: WorkloadRecord, name: str, first: Workload | None = None) -> Workload:
-    """What a workload asks for, wherever it is. Only what it had been granted on arrival is given."""
+def _unplaced(record: WorkloadRecord, name: str, first: Workload | None = None) -> Workload:
+    """Returns what a workload asks for, without its node and without any grant after its arrival."""
     return replace(
         as_reported(record, Workload),
         name=name,

@@ -1,6 +1,6 @@
-"""The figures of a comparison in words and rows, for the terminal and the report alike."""
+"""Puts the figures of a comparison in words and rows, for the terminal and the report alike."""
 
-from dunnage.simulation.results import Comparison, Difference, Result, WhatIf
+from dunnage.simulation.results import Comparison, Figures, Result, WhatIf, figures
 
 
 def duration(seconds: float) -> str:
@@ -20,15 +20,15 @@ def conditions(comparison: Comparison) -> str:
 
 
 def rows(comparison: Comparison) -> list[list[str]]:
-    """The policies' names, then a row for each measure: its name and each policy's figure."""
-    return _side_by_side([_figures(result) for result in comparison.policies])
+    """Returns the policies' names, then a row for each measure: its name and each policy's figure."""
+    return _side_by_side([_result_column(result) for result in comparison.policies])
 
 
 def what_if_rows(what_if: WhatIf) -> list[list[str]]:
     """Like `rows`, with what happened first, and each policy's difference from that after its own figure."""
-    columns = [_figures(what_if.actual)]
+    columns = [_result_column(what_if.actual)]
     for result, difference in zip(what_if.policies, what_if.differences, strict=True):
-        columns += _figures(result), _changes(difference)
+        columns += _result_column(result), _column("difference", difference, "+", {})
     return _side_by_side(columns)
 
 
@@ -46,42 +46,33 @@ def caveats(comparison: Comparison) -> list[str]:
 
 
 def _amount(value: float, places: int, sign: str = "") -> str:
-    """A short log has only fractions of a node-hour."""
+    """Formats hours or a cost. One below 1 gets three places, since a short log has only fractions."""
     return f"{value:{sign},.{3 if 0 < abs(value) < 1 else places}f}"
 
 
-def _changes(difference: Difference) -> dict[str, str]:
-    waits = {"mean": difference.wait_mean, "p95": difference.wait_p95, "max": difference.wait_max}
-    return {
-        "policy": "difference",
-        "node-hours": _amount(difference.node_hours, 1, "+"),
-        "busy node-hours": _amount(difference.busy_node_hours, 1, "+"),
-        **({} if difference.cost is None else {"cost": _amount(difference.cost, 2, "+")}),
-        "peak nodes": f"{difference.peak_nodes:+,}",
-        "moves": f"{difference.moves:+,}",
-        **{f"wait, {name}": "+-"[round(wait, 1) < 0] + duration(abs(wait)) for name, wait in waits.items()},
-        "never ran": f"{difference.never_ran:+,}",
-        "time served": f"{difference.served:+.2%}",
-        **{f"use of {name}": f"{share:+.1%}" for name, share in difference.use.items()},
-    }
+def _result_column(result: Result) -> dict[str, str]:
+    # Only a run in which nothing waited reads as 100%.
+    served = result.served if result.served == 1 else min(result.served, 0.9999)
+    bound = result.bound_node_hours
+    excess = f"{result.node_hours / bound - 1:+.1%}" if bound else "-"
+    bounds = {"lower bound": _amount(bound, 1), "above the bound": excess}
+    return _column(result.policy, figures(result) | {"served": served}, "", bounds)
 
 
-def _figures(result: Result) -> dict[str, str]:
-    waiting, bound = result.waiting, result.bound_node_hours
+def _column(title: str, values: Figures, sign: str, bounds: dict[str, str]) -> dict[str, str]:
+    """Returns a cell for each measure. With the `sign` "+" the values are differences."""
+    waits = {name: values[f"wait{name.title()}"] for name in ("mean", "p95", "max")}
+    signs = {name: sign and "+-"[round(wait, 1) < 0] for name, wait in waits.items()}
     return {
-        "policy": result.policy,
-        "node-hours": _amount(result.node_hours, 1),
-        "lower bound": _amount(bound, 1),
-        "above the bound": f"{result.node_hours / bound - 1:+.1%}" if bound else "-",
-        "busy node-hours": _amount(result.busy_node_hours, 1),
-        **({} if result.cost is None else {"cost": _amount(result.cost, 2)}),
-        "peak nodes": f"{result.peak_nodes:,}",
-        "moves": f"{result.moves:,}",
-        "wait, mean": duration(waiting.mean),
-        "wait, p95": duration(waiting.p95),
-        "wait, max": duration(waiting.max),
-        "never ran": f"{waiting.never_ran:,}",
-        # Only a run in which nothing waited reads as 100%.
-        "time served": f"{result.served if result.served == 1 else min(result.served, 0.9999):.2%}",
-        **{f"use of {name}": f"{share:.1%}" for name, share in result.use.items()},
+        "policy": title,
+        "node-hours": _amount(values["nodeHours"], 1, sign),
+        **bounds,
+        "busy node-hours": _amount(values["busyNodeHours"], 1, sign),
+        **({} if values["cost"] is None else {"cost": _amount(values["cost"], 2, sign)}),
+        "peak nodes": f"{values['peakNodes']:{sign},}",
+        "moves": f"{values['moves']:{sign},}",
+        **{f"wait, {name}": signs[name] + duration(abs(wait)) for name, wait in waits.items()},
+        "never ran": f"{values['neverRan']:{sign},}",
+        "time served": f"{values['served']:{sign}.2%}",
+        **{f"use of {name}": f"{share:{sign}.1%}" for name, share in values["use"].items()},
     }

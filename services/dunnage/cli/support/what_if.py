@@ -11,7 +11,7 @@ from dunnage.cli.output.comparison import check_passes, named_policies, print_co
 from dunnage.cli.support.history import LogCursor
 from dunnage.runtime.admin.log_range import Moment, format_time
 from dunnage.simulation.recording import Recording
-from dunnage.simulation.results import Comparison, Difference, Point, WhatIf
+from dunnage.simulation.results import Comparison, Point, WhatIf, difference
 from dunnage.simulation.summary import what_if_rows
 from dunnage_schemas.policy import Policy
 
@@ -57,7 +57,7 @@ def print_what_if(
     ]
     since = Point(recording.first_revision, recording.start)
     until = Point(recording.state.revision, recording.start + timedelta(seconds=timing.until))
-    differences = [Difference.between(actual, result) for result in results]
+    differences = [difference(actual, result) for result in results]
     what_if = WhatIf(fleet, since, until, recording.workloads, timing, actual, results, differences)
     if as_json:
         print_json(what_if)
