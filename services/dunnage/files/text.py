@@ -61,8 +61,11 @@ def why_not_plain_utf8(path: Path) -> str:
 def undecodable(error: UnicodeDecodeError) -> tuple[Place, str]:
     """Returns the line of the byte that could not be decoded, and a message with the byte and the remedy."""
     line, column = _position(error.object[: error.start].decode(error.encoding))
-    byte = f"byte 0x{error.object[error.start]:02X} in column {column}"
-    return Place(line), f"{byte} is not valid {error.encoding.upper()}; save the file as UTF-8"
+    return Place(line), invalid_byte(error.object[error.start], column, error.encoding)
+
+
+def invalid_byte(byte: int, column: int, encoding: str) -> str:
+    return f"byte 0x{byte:02X} in column {column} is not valid {encoding.upper()}; save the file as UTF-8"
 
 
 def _decode(data: bytes) -> str:

@@ -1,5 +1,6 @@
 """Every reader, with its file as Notepad, PowerShell and hands leave it."""
 
+import codecs
 import json
 
 import pytest
@@ -227,9 +228,17 @@ def test_a_token_that_is_not_text_is_refused_unquoted(save):
         nats_token(save("token", b"s3cr\xe9t"))
 
 
-def test_an_export_that_ends_within_a_character_is_refused(save):
-    with pytest.raises(BadFile, match="cannot be read"):
-        facts(save("e.jsonl", EXPORT.encode("utf-16")[:-1]))
+@pytest.mark.parametrize(
+    ("damage", "byte"), [(b"A", "0x41"), (b"\x01\xd8A\x00", "0x01")], ids=["cut short", "lone surrogate"]
+)
+def test_damaged_utf16_export_is_refused_with_its_place_and_the_remedy(save, damage, byte):
+    # The line is longer than what is decoded at once.
+    before = EXPORT.partition("\n")[0] + "\r\n" + " " * 20_000
+    with pytest.raises(BadFile) as refusal:
+        facts(save("e.jsonl", codecs.BOM_UTF16_LE + before.encode("utf-16-le") + damage))
+    assert str(refusal.value) == (
+        f"e.jsonl:2: byte {byte} in column 20001 is not valid UTF-16; save the file as UTF-8"
+    )
 
 
 def test_a_file_that_a_library_cannot_read_is_refused_with_the_remedy(save):

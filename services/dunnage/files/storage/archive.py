@@ -22,11 +22,11 @@ from typing import IO, Generic, Literal, TypeVar
 
 from msgspec import DecodeError, Raw, Struct
 
-from dunnage.files.errors import STANDARD_INPUT, BadFile, Place
+from dunnage.files.errors import STANDARD_INPUT, BadFile, BadValue, Place
 from dunnage.files.storage.folds import DamagedRecord, EncodedState, Fold
 from dunnage.files.storage.formats import NewerFormat, check_format, effect_of
 from dunnage.files.storage.spool import Spool
-from dunnage.files.text import undecodable
+from dunnage.files.text import invalid_byte, undecodable
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FORMAT, Event
@@ -106,14 +106,28 @@ def _parts(records: dict[str, bytes]) -> Iterator[dict[str, Raw]]:
         yield part
 
 
+def _mark_bad_byte(error: UnicodeError) -> tuple[str, int]:
+    """Keeps a bad byte as a lone surrogate, as `surrogateescape` does only with those from 0x80 up."""
+    assert isinstance(error, UnicodeDecodeError)
+    return chr(0xDC00 + error.object[error.start]), error.end
+
+
+codecs.register_error("dunnage-mark", _mark_bad_byte)
+
+
 class _Recoded:
     """The lines of a file in UTF-16, which is what PowerShell's `>` makes of an export, as UTF-8."""
 
     def __init__(self, source: IO[bytes], encoding: str) -> None:
-        self._text = TextIOWrapper(source, encoding)
+        # Decoding runs ahead of the lines, so a bad byte is only marked, and is refused with its own line.
+        self._text = TextIOWrapper(source, encoding, "dunnage-mark")
 
     def readline(self, limit: int) -> bytes:
-        return self._text.readline(limit).encode()
+        try:
+            return self._text.readline(limit).encode()
+        except UnicodeEncodeError as error:
+            byte = ord(error.object[error.start]) & 0xFF
+            raise BadValue(invalid_byte(byte, error.start + 1, self._text.encoding)) from None
 
 
 _Source = IO[bytes] | gzip.GzipFile | _Recoded
@@ -182,7 +196,9 @@ class Archive(Generic[F]):
     def _next_line(self, source: _Source) -> bytes:
         try:
             return source.readline(MAX_LINE + 1)
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        except BadValue as fault:
+            raise BadFile(self._path, Place(self._number + 1), fault.cause) from None
+        except (OSError, EOFError, zlib.error) as error:
             raise self._fault(f"cannot be read: {error}") from None
 
     def _fault(self, cause: str) -> BadFile:
