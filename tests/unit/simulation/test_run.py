@@ -202,6 +202,6 @@ def test_no_policy_that_serves_everything_beats_the_bound():
 
 def test_counting_the_room_before_rehearsing_changes_no_decision(monkeypatch):
     counted = run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR)
-    monkeypatch.setattr(Room, "shortage", lambda *_, **__: [])
+    monkeypatch.setattr(Room, "is_short", lambda *_, **__: False)
     assert counted.moves > 10
     assert run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR) == counted
