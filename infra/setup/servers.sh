@@ -6,7 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-# The places where dunnage.cli.local.programs looks, in its order.
+# The places where dunnage.cli.local.servers looks, in its order.
 PATH="$PATH:/usr/sbin:/opt/homebrew/bin:/usr/local/bin:/home/linuxbrew/.linuxbrew/bin:$PWD/.servers/bin"
 
 works() {
