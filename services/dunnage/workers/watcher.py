@@ -15,8 +15,7 @@ from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.damage import stop_when_damaged
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.lease import Lease
-from dunnage.runtime.fleet.link import Link
-from dunnage.runtime.fleet.ports import Watcher
+from dunnage.runtime.fleet.ports import FleetLink, Watcher
 from dunnage_schemas.inbound import SyncFinish, SyncStart
 
 # A platform that gave a wrong listing has this long to recover before it is asked to confirm it.
@@ -31,12 +30,10 @@ async def run(context: FleetContext) -> None:
         return
     async with context.lease() as lease:
         feeds = {f"feed-{number}": feed for number, feed in enumerate(platform.feeds, 1)}
-        sources = {"platform": platform.watcher, **feeds}
-        watches = [
-            partial(_watch, fleet, lease, name, watcher) for name, watcher in sources.items() if watcher
-        ]
+        sources = {"platform": platform.watcher, **feeds} if platform.watcher else feeds
+        watches = [partial(_watch, fleet, lease, name, watcher) for name, watcher in sources.items()]
         if platform.surveyor:
-            watches.append(partial(platform.surveyor.survey, Link(fleet)))
+            watches.append(partial(platform.surveyor.survey, FleetLink(fleet)))
         async with task_group(*(supervise("a watch", watch) for watch in watches)):
             # After a recovery the platform has to be listed again.
             await stop_when_damaged(fleet)

@@ -1,8 +1,11 @@
-"""Builds the events with which a watcher ends a listing of any size, and shows that it is alive."""
+"""What watchers share: the check of a report, the events that end a listing of any size, and a heartbeat."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from dunnage_schemas import limits
+from dunnage_schemas.base import Schema
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import SyncFinish, SyncListing, SyncStart
 
 # This ends a sync that nobody started. It changes nothing, but keeps a quiet fleet from going stale.
@@ -10,6 +13,12 @@ HEARTBEAT = SyncFinish(id="heartbeat")
 
 # Even with every character escaped, a part fits in NATS's default limit of 1 MiB.
 _PART_CHARACTERS = 150_000
+
+
+def require_acceptable(report: Schema, *, spare: int) -> None:
+    """Raise `ValueError` if the ledger would set a report aside, and so not count it."""
+    limits.check(report, written := encode(report), spare=spare)
+    decode(written, type(report))
 
 
 def origin_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:

@@ -6,12 +6,15 @@ events that it can already report, such as a failure; the rest is seen by a watc
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dunnage.engine.state import State
 from dunnage.runtime.fleet.cluster_guard import ClusterGuard
 from dunnage_schemas.base import Schema
 from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
+
+if TYPE_CHECKING:
+    from dunnage.runtime.fleet.handles import Fleet
 
 Events = Sequence[Schema]
 
@@ -90,17 +93,25 @@ class Objects(Protocol):
         """Apply a JSON merge patch. Raises `Interrupted` with the cause."""
 
 
-class FleetLink(Protocol):
-    """Lets one part of a platform read what the other parts have reported."""
+class FleetLink:
+    """Lets one part of a platform read what the other parts have reported. The workers hand it in."""
+
+    def __init__(self, fleet: "Fleet") -> None:
+        self._fleet = fleet
 
     async def read(self) -> State:
         """Return the state at the log's end, once it may be decided on. It is valid until the next await."""
+        end = max(1, await self._fleet.log.last_revision())
+        return await self.until(lambda state: state.revision >= end and not state.undecidable)
 
     async def until(self, test: Callable[[State], object]) -> State:
         """Return the first state for which `test` holds. The log may have gone on since."""
+        return await self._fleet.mirror.until(test)
 
     async def report(self, events: Events) -> None:
         """Publish events, and wait until what came of them is logged."""
+        if events:
+            await self._fleet.ledger.judged(await self._fleet.inbox.publish(events))
 
 
 class Listener(Protocol):

@@ -14,8 +14,7 @@ from dunnage.runtime.app.application import Worker
 from dunnage.runtime.base.tasks import supervise, task_group
 from dunnage.runtime.broker.peers import Peers
 from dunnage.runtime.fleet.context import FleetContext
-from dunnage.runtime.fleet.link import Link
-from dunnage.runtime.fleet.ports import Platform
+from dunnage.runtime.fleet.ports import FleetLink, Platform
 from dunnage.workers.actuator.calls import PlatformAction, calling
 from dunnage.workers.actuator.platform_actions import background_actions, urgent_actions
 from dunnage_schemas.proposals import StartMove
@@ -29,7 +28,7 @@ async def run(context: FleetContext) -> None:
     platform = context.fleet.platform
     if platform.needs_actuator:
         background = FleetContext(context.fleet, context.worker)
-        link, listener = Link(context.fleet), platform.listener
+        link, listener = FleetLink(context.fleet), platform.listener
         serving = (
             [supervise("the listener", partial(listener.serve, context.fleet.name, link))] if listener else []
         )
