@@ -22,7 +22,8 @@ from dunnage.engine.scoring import columns, score_cache
 from dunnage.engine.state import State, interning
 from dunnage.engine.usage import neighbours
 from dunnage.platforms.kubernetes.base.kinds import WATCHED
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage.runtime.fleet.ports import NotYet
 from dunnage.workers.actuator.calls import Calls, PlatformAction
 from dunnage_schemas import inbound

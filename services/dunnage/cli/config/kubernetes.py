@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, TypeVar
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.terminal import warn
 from dunnage.platforms.kubernetes.base.kinds import MIGRATIONS, NODES, PODS, WATCHED
-from dunnage.platforms.kubernetes.base.settings import Access, KubernetesSettings
+from dunnage.platforms.kubernetes.base.settings import Access, ClusterOptions, KubernetesSettings
 from dunnage.platforms.kubernetes.dump import Objects
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions
 from dunnage.runtime.base.extras import missing_extra
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ def platform(
     """The watcher reports the node annotations that start with one of `annotated`."""
     require_sdk()
     from dunnage.platforms.kubernetes.act.actuator import ClusterActuator
-    from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
     from dunnage.platforms.kubernetes.act.marker import ClusterMarker
     from dunnage.platforms.kubernetes.act.replacer import PodReplacer
     from dunnage.platforms.kubernetes.client.api import Api
@@ -46,23 +44,21 @@ def platform(
     from dunnage.runtime.fleet.cluster_guard import ClusterGuard
     from dunnage.runtime.fleet.ports import Platform
 
-    api, modes, guard = Api(settings), fleet.modes, ClusterGuard(mismatch)
+    api, modes, neonvm, guard = Api(settings), fleet.modes, settings.neonvm, ClusterGuard(mismatch)
     acting = api.guarded(guard.check_mirrored)
     options = ClusterOptions(
         settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
     )
     beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
-    recorder = EventRecorder(acting, settings.scheduler_names[0])
+    marker = ClusterMarker(acting, settings.scheduler_names[0])
     return Platform(
         watcher=ClusterWatcher(api, guard, options, beat),
-        actuator=ClusterActuator(acting, recorder),
+        actuator=ClusterActuator(acting, marker),
         replacer=PodReplacer(acting),
-        marker=ClusterMarker(acting, recorder),
-        listener=AgentListener(acting, settings.neonvm, scheduling=options.scheduling)
-        if settings.neonvm
-        else None,
+        marker=marker,
+        listener=AgentListener(acting, neonvm, scheduling=options.scheduling) if neonvm else None,
         guard=guard,
-        closers=(recorder.close, api.close),
+        closers=(marker.close, api.close),
     )
 
 

@@ -13,9 +13,10 @@ from dunnage.files.errors import BadFile, Place, Route, Warn, describe
 from dunnage.files.scalars import read_string
 from dunnage.files.syntax import Document
 from dunnage.platforms.kubernetes.base.kinds import CLAIMS, NODES, WATCHED, Kind
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.base.wire import Node, Object, Pod, Unreadable
 from dunnage.platforms.kubernetes.translate import marks
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import parse_amount
@@ -52,9 +53,8 @@ class Dump:
             if not item.metadata.name or len(item.key) > 512:
                 raise BadFile(document.path, document.place(route), f"this {name} has no usable name")
             if found.setdefault(item.key, item) is not item:
-                raise BadFile(
-                    document.path, document.place(route), f"there is already a {name} named {item.key}"
-                )
+                cause = f"there is already a {name} named {item.key}"
+                raise BadFile(document.path, document.place(route), cause)
             for spot, warning in _amount_warnings(tree) if isinstance(item, Pod) else ():
                 if warning.kind not in self.warnings:
                     place = Place(document.line((*route, *spot)), f"pod {item.key}")
@@ -118,17 +118,14 @@ def fleet_of(objects: Objects, added: FleetFile, warn: Warn) -> FleetFile:
             policy = extended(policy, stored_as(event)[1])
     if not (state.nodes or added.nodes):
         warn("there are no nodes; `kubectl get nodes,pods -A -o json` prints nodes and pods")
-    if not state.store.knows(CLAIMS) and any(
-        "not in the input" in (w.blocked or "") for w in state.workloads.values()
-    ):
+    workloads = list(state.workloads.values())
+    obstacles = (workload.blocked or "" for workload in workloads)
+    if not state.store.knows(CLAIMS) and any("not in the input" in obstacle for obstacle in obstacles):
         warn("pods with volume claims are neither placed nor moved; add pvc,pv,csinodes to `kubectl get`")
     # `plan` serves those of one priority in this order, and the scheduler serves them oldest first.
-    workloads = sorted(
-        state.workloads.values(), key=lambda w: w.created_at.timestamp() if w.created_at else 0
-    )
+    workloads.sort(key=lambda workload: workload.created_at.timestamp() if workload.created_at else 0)
     # The cluster does not say why Dunnage closed a node, so the plan only keeps new pods off it.
     closed = {node.key for node in objects.get(NODES, ()) if isinstance(node, Node) and marks.is_closed(node)}
     nodes = [replace(node, cordoned=True) if name in closed else node for name, node in state.nodes.items()]
-    return replace(
-        added, nodes=(*nodes, *added.nodes), workloads=(*workloads, *added.workloads), policy=policy
-    )
+    workloads += added.workloads
+    return replace(added, nodes=(*nodes, *added.nodes), workloads=tuple(workloads), policy=policy)

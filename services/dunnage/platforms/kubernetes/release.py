@@ -5,9 +5,8 @@ from typing import Any
 
 from dunnage.platforms.kubernetes.base.kinds import GROUPS, NODES, PODS, Kind
 from dunnage.platforms.kubernetes.base.wire import Node, Object, Pod, Unreadable
-from dunnage.platforms.kubernetes.client.api import MERGE, STRATEGIC, Api
+from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.platforms.kubernetes.client.informer import listing
-from dunnage.platforms.kubernetes.client.retry_on_conflict import retry_on_conflict
 from dunnage.platforms.kubernetes.translate import groups, marks
 from dunnage.platforms.kubernetes.translate.detachment import attaching_patch
 from dunnage.runtime.base.tasks import Interrupted
@@ -15,9 +14,7 @@ from dunnage.runtime.base.tasks import Interrupted
 
 async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterator[tuple[str, str | None]]:
     """Yield each object's name, and why it could not be released, if so. Groups wait for every node."""
-    managed = [
-        group for group in (await listing(api, GROUPS, GROUPS.decode)).objects if groups.is_managed(group)
-    ]
+    managed = list(filter(groups.is_managed, (await listing(api, GROUPS, GROUPS.decode)).objects))
     names = {group.key for group in managed}
 
     def clear(node: Node) -> dict[str, Any] | None:
@@ -30,9 +27,7 @@ async def release(api: Api, *, keep_labels: bool, dry_run: bool) -> AsyncIterato
     async def change(kind: Kind[Any], item: Object, patch_for: Any) -> tuple[str, str | None]:
         try:
             if not dry_run:
-                await retry_on_conflict(
-                    api, kind, item.key, patch_for, style=STRATEGIC if kind is PODS else MERGE
-                )
+                await api.rewrite(kind, item.key, patch_for)
         except Interrupted as error:
             return f"{kind.name} {item.key}", str(error)
         return f"{kind.name} {item.key}", None

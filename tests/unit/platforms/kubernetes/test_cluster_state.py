@@ -3,7 +3,8 @@
 import json
 
 from dunnage.platforms.kubernetes.base.kinds import BUDGETS, PODS
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from tests.support.kubernetes.objects import budget, pod
 
 CLOSED = {"status": {"expectedPods": 1, "desiredHealthy": 1}}

@@ -6,8 +6,9 @@ from datetime import timedelta
 import pytest
 
 from dunnage.platforms.kubernetes.base.kinds import PODS, WATCHED
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.watch import store
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from tests.support.fleets import START
 from tests.support.kubernetes.objects import ZONE, budget, claimed, manifest, pod, volume_and_claim
 

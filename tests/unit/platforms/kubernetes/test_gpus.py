@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from dunnage.platforms.kubernetes.base.kinds import NODES
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage_schemas.model import Node
 from dunnage_schemas.quantities import Resources
 from tests.support import audit

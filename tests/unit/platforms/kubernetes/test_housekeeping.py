@@ -1,7 +1,8 @@
 """A write that the cluster keeps refusing is tried less and less often, however busy the cluster is."""
 
 from dunnage.platforms.kubernetes.base.kinds import GROUPS
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage.platforms.kubernetes.watch.housekeeping import Housekeeper
 from dunnage.runtime.base.tasks import task_group
 from tests.support.refuser import Refuser

@@ -6,8 +6,8 @@ import pytest
 
 from dunnage.engine.rules import Refused
 from dunnage.platforms.kubernetes.base.kinds import WATCHED
-from dunnage.platforms.kubernetes.base.settings import KubernetesSettings
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions, KubernetesSettings
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import DrainRequest
 from dunnage_schemas.proposals import PlanMove

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from dunnage.platforms.kubernetes.base.kinds import PODS
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage_schemas.inbound import WorkloadRemoval
 from dunnage_schemas.model import Workload
 from tests.support.kubernetes.objects import pod

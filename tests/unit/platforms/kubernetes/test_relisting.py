@@ -1,8 +1,9 @@
 """What a later listing of a cluster lacks goes through the sweep, where the brake can hold it."""
 
 from dunnage.platforms.kubernetes.base.kinds import NODES, WATCHED
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.client.informer import Listed
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage.platforms.kubernetes.watch.watcher import _SyncTracker
 from dunnage_schemas.codec import encode
 from tests.support.fleets import Fleet

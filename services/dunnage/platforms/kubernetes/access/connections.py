@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 from typing import NamedTuple
 from urllib.parse import unquote, urlencode, urlsplit
 
 import aiohttp
 import aiohttp_socks
+import msgspec
 from yarl import URL
 
 from dunnage.platforms.kubernetes.access.credentials import Credential
@@ -31,7 +31,7 @@ class Request(NamedTuple):
     # The path is quoted already.
     path: str
     query: Mapping[str, str]
-    body: bytes | None = None
+    body: object = None
     content_type: str = "application/json"
 
 
@@ -65,16 +65,15 @@ class Connection:
         self._may_connect = may_connect
         url = URL(f"{credential.server}{request.path}?{urlencode(request.query)}", encoded=True)
         headers = [*credential.headers, ("Content-Type", request.content_type)]
+        body = None if request.body is None else msgspec.json.encode(request.body)
         return await self._session.request(
-            request.method, url, data=request.body, headers=headers, allow_redirects=False
+            request.method, url, data=body, headers=headers, allow_redirects=False
         )
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def _before_connecting(
-        self, _: aiohttp.ClientSession, __: SimpleNamespace, ___: aiohttp.TraceConnectionCreateStartParams
-    ) -> None:
+    async def _before_connecting(self, *_: object) -> None:
         self.identity = None
         if not self._may_connect:
             raise NotConnected

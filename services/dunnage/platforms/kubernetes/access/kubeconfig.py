@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -156,13 +156,12 @@ class Source:
         if not files:
             raise BadCredentials(f"there is no kubeconfig at {self._name}")
         login = self._resolve(files)
+        context = login.context
         for fault in _cluster_faults(login.cluster):
-            raise BadCredentials(
-                f"{login.cluster_file}: the cluster of the context {login.context!r} {fault}"
-            )
+            raise BadCredentials(f"{login.cluster_file}: the cluster of the context {context!r} {fault}")
         for fault in _user_faults(login.user, login.cluster):
             raise BadCredentials(f"{login.user_file}: the user {login.user_name!r} {fault}")
-        self._context = login.context
+        self._context = context
         return login
 
     def _resolve(self, files: dict[Path, _File]) -> Login:
@@ -179,12 +178,9 @@ class Source:
         context, context_file = first("context", name)
         cluster, cluster_file = first("cluster", context.context.cluster)
         user, user_file = _Named(), context_file
-        if cluster.cluster.has_tls:
+        # A server without TLS, such as `kubectl proxy`, is sent no credentials and so needs no user.
+        with nullcontext() if cluster.cluster.has_tls else suppress(BadCredentials):
             user, user_file = first("user", context.context.user)
-        else:
-            # A server without TLS, such as `kubectl proxy`, is sent no credentials and so needs no user.
-            with suppress(BadCredentials):
-                user, user_file = first("user", context.context.user)
         return Login(name, cluster.cluster, cluster_file, user.name, user.user, user_file)
 
 

@@ -90,9 +90,8 @@ def _cluster_info(login: Login, authority: bytes) -> dict[str, Any]:
         "disable-compression": cluster.disable_compression,
     }
     config = next((entry.extension for entry in cluster.extensions if entry.name == _EXTENSION), None)
-    return {"server": cluster.server, "config": config} | {
-        key: value for key, value in optional.items() if value
-    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"server": cluster.server, "config": config, **given}
 
 
 def _issued(output: bytes, plugin: Exec, name: str) -> Issued:

@@ -48,13 +48,11 @@ class Tls:
                 file.write(self.certificate + b"\n" + self.key)
                 context.load_cert_chain(file.name, password=lambda: b"")
         except ssl.SSLError:
-            raise BadCredentials(
-                "the client certificate and key are not a matching pair in PEM without a passphrase"
-            ) from None
+            cause = "the client certificate and key are not a matching pair in PEM without a passphrase"
+            raise BadCredentials(cause) from None
         except OSError as error:
-            raise BadCredentials(
-                f"a client certificate needs a folder for temporary files: {error}"
-            ) from None
+            cause = f"a client certificate needs a folder for temporary files: {error}"
+            raise BadCredentials(cause) from None
 
 
 class _NamedContext(ssl.SSLContext):
@@ -62,14 +60,6 @@ class _NamedContext(ssl.SSLContext):
 
     server_name = ""
 
-    def wrap_bio(  # type: ignore[override]
-        self,
-        incoming: ssl.MemoryBIO,
-        outgoing: ssl.MemoryBIO,
-        server_side: bool = False,
-        server_hostname: str | None = None,
-        **options: Any,
-    ) -> ssl.SSLObject:
-        return super().wrap_bio(
-            incoming, outgoing, server_side, self.server_name or server_hostname, **options
-        )
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        options["server_hostname"] = self.server_name or options.get("server_hostname")
+        return super().wrap_bio(*arguments, **options)

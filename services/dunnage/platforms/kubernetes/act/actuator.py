@@ -4,7 +4,7 @@ If an answer leaves open whether a call took effect, the error is raised, so the
 call is repeated. A refusal is reported as a failure only once the pod shows that nothing happened.
 """
 
-from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
+from dunnage.platforms.kubernetes.act.marker import ClusterMarker
 from dunnage.platforms.kubernetes.act.replacer import detach, evict
 from dunnage.platforms.kubernetes.base.kinds import PODS
 from dunnage.platforms.kubernetes.base.wire import Pod
@@ -19,8 +19,8 @@ from dunnage_schemas.records import Move, WorkloadRecord
 
 
 class ClusterActuator:
-    def __init__(self, api: Api, recorder: EventRecorder) -> None:
-        self._api, self._recorder, self._migrations = api, recorder, Migrations(api)
+    def __init__(self, api: Api, marker: ClusterMarker) -> None:
+        self._api, self._marker, self._migrations = api, marker, Migrations(api)
 
     async def place(self, workload: WorkloadRecord) -> Events:
         binding = {
@@ -38,13 +38,11 @@ class ClusterActuator:
             if pod and pod.spec.node_name:
                 return []
             if pod:
-                await self._recorder.record(
-                    workload, "FailedScheduling", f"Binding to {workload.node} failed: {error}"
-                )
+                message = f"Binding to {workload.node} failed: {error}"
+                await self._marker.record(workload, "FailedScheduling", message)
             return [PlacementFailure(workload=workload.name, node=workload.node, reason=str(error))]
-        self._recorder.record_later(
-            workload, "Scheduled", f"Successfully assigned {workload.name} to {workload.node}"
-        )
+        message = f"Successfully assigned {workload.name} to {workload.node}"
+        self._marker.record_later(workload, "Scheduled", message)
         return []
 
     async def grant(self, workload: WorkloadRecord) -> Events:
@@ -77,9 +75,8 @@ class ClusterActuator:
                     raise NotYet(str(error)) from None
                 return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
         else:
-            await self._recorder.record(
-                workload, "Moving", f"Moving from {move.source} to {move.to}: {move.reason}"
-            )
+            message = f"Moving from {move.source} to {move.to}: {move.reason}"
+            await self._marker.record(workload, "Moving", message)
         return []
 
     async def _movable_pod(self, workload: WorkloadRecord) -> Pod | None:

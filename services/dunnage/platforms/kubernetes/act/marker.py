@@ -1,22 +1,42 @@
-"""Shows decisions in the cluster: labels and taints on nodes, and events and conditions on pods."""
+"""Shows decisions in the cluster: labels and taints on nodes, and events and conditions on pods.
 
+An event that cannot be written is logged and dropped. An event costs the API server as much as a binding
+does. So those that only say that all went well wait for a pause in the bindings, though never for long.
+"""
+
+import asyncio
+from collections import deque
+from time import monotonic
 from typing import Any
 
-from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder, timestamp
-from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
+from dunnage.platforms.kubernetes.base.kinds import EVENTS, NODES, PODS
 from dunnage.platforms.kubernetes.base.wire import Node, Pod
-from dunnage.platforms.kubernetes.client.api import STRATEGIC, Api
-from dunnage.platforms.kubernetes.client.retry_on_conflict import retry_on_conflict
+from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.platforms.kubernetes.translate import marks
+from dunnage.runtime.base.tasks import Interrupted, end, now
+from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.ports import Events
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
+_UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
 _NO_PREEMPTION = "Dunnage has no preemption, so it evicts no pod of lower priority to make room"
+_PAUSE_SECONDS = 0.2
+_MAX_WAIT_SECONDS = 30.0
+_MAX_WAITING = 50_000
+_AT_ONCE = 16
+_CLOSING_SECONDS = 2.0
+
+
+def _timestamp() -> str:
+    return f"{now():%Y-%m-%dT%H:%M:%SZ}"
 
 
 class ClusterMarker:
-    def __init__(self, api: Api, recorder: EventRecorder) -> None:
-        self._api, self._recorder = api, recorder
+    def __init__(self, api: Api, scheduler_name: str) -> None:
+        self._api, self._scheduler_name = api, scheduler_name
+        # Each entry has the time at which it was queued, and the arguments of `record`. The oldest is first.
+        self._waiting: deque[tuple[float, WorkloadRecord, str, str, str]] = deque(maxlen=_MAX_WAITING)
+        self._writer: asyncio.Task[None] | None = None
 
     async def mark(self, node: NodeRecord) -> Events:
         def patch(found: Node) -> dict[str, Any] | None:
@@ -25,7 +45,7 @@ class ClusterMarker:
             groups = marks.our_groups(found, node.shows.marks)
             return marks.patch_for(found, groups, node.marks, closed=node.drain is not None)
 
-        await retry_on_conflict(self._api, NODES, node.name, patch)
+        await self._api.rewrite(NODES, node.name, patch)
         return []
 
     async def explain(self, workload: WorkloadRecord) -> Events:
@@ -38,18 +58,49 @@ class ClusterMarker:
                 return None
             if shown.message == message:
                 return None
-            condition = {
-                "type": "PodScheduled",
-                "status": "False",
-                "reason": "Unschedulable",
-                "message": message,
-            }
-            since = {} if shown.status == "False" else {"lastTransitionTime": timestamp()}
-            version = {"resourceVersion": pod.metadata.resource_version}
-            return {"metadata": version, "status": {"conditions": [condition | since]}}
+            condition = {**_UNSCHEDULABLE, "message": message}
+            since = {} if shown.status == "False" else {"lastTransitionTime": _timestamp()}
+            return pod.patch() | {"status": {"conditions": [condition | since]}}
 
-        if "/" in workload.name and await retry_on_conflict(
-            self._api, PODS, workload.name, patch, "status", STRATEGIC
-        ):
-            await self._recorder.record(workload, "FailedScheduling", message or "")
+        if "/" in workload.name and await self._api.rewrite(PODS, workload.name, patch, "status"):
+            await self.record(workload, "FailedScheduling", message or "")
         return []
+
+    async def record(self, workload: WorkloadRecord, reason: str, message: str, at: str = "") -> None:
+        namespace, _, name = workload.name.partition("/")
+        pod = {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": workload.uid}
+        event = {
+            "metadata": {"generateName": f"{name[:50].rstrip('.-')}-"},
+            "involvedObject": pod,
+            "type": "Warning" if reason.startswith("Failed") else "Normal",
+            "reason": reason,
+            "message": message[:1024],
+            "source": {"component": self._scheduler_name},
+            "reportingComponent": self._scheduler_name,
+            "count": 1,
+            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), at or _timestamp()),
+        }
+        try:
+            await self._api.call("POST", EVENTS.path(f"{namespace}/"), event)
+        except Interrupted as error:
+            log.warning("an event was not written", about=workload.name, cause=str(error))
+
+    def record_later(self, workload: WorkloadRecord, reason: str, message: str) -> None:
+        self._waiting.append((monotonic(), workload, reason, message, _timestamp()))
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+
+    async def close(self) -> None:
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=_CLOSING_SECONDS)
+            await end(self._writer)
+
+    async def _write(self) -> None:
+        waiting = self._waiting
+        while waiting:
+            due = min(waiting[-1][0] + _PAUSE_SECONDS, waiting[0][0] + _MAX_WAIT_SECONDS)
+            if (early := due - monotonic()) > 0:
+                await asyncio.sleep(early)
+            else:
+                some = [waiting.popleft() for _ in range(min(_AT_ONCE, len(waiting)))]
+                await asyncio.gather(*(self.record(*entry[1:]) for entry in some))

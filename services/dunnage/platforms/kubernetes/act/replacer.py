@@ -7,7 +7,6 @@ So a step can be repeated, by any replica, and a crash between two steps leaves 
 from dunnage.platforms.kubernetes.base.kinds import PODS, REPLICA_SETS
 from dunnage.platforms.kubernetes.base.wire import Pod
 from dunnage.platforms.kubernetes.client.api import STRATEGIC, Api, ApiError
-from dunnage.platforms.kubernetes.client.retry_on_conflict import retry_on_conflict
 from dunnage.platforms.kubernetes.neonvm.migrations import Migrations
 from dunnage.platforms.kubernetes.translate import neon
 from dunnage.platforms.kubernetes.translate.detachment import attaching_patch, detaching_patch, detachment_of
@@ -73,5 +72,5 @@ class PodReplacer:
             detachment = detachment_of(pod)
             return attaching_patch(pod) if detachment and detachment.move == workload.detached_for else None
 
-        await retry_on_conflict(self._api, PODS, workload.name, patch, style=STRATEGIC)
+        await self._api.rewrite(PODS, workload.name, patch)
         return []

@@ -58,12 +58,8 @@ def _unreadable(tree: Any, cause: str) -> Unreadable:
     try:
         metadata = msgspec.convert(tree["metadata"], Metadata, strict=False)
     except (msgspec.ValidationError, KeyError, TypeError):
-        metadata = Metadata(
-            name=text("metadata", "name"),
-            namespace=text("metadata", "namespace"),
-            uid=text("metadata", "uid"),
-            resource_version=text("metadata", "resourceVersion"),
-        )
+        names = {key: text("metadata", key) for key in ("name", "namespace", "uid", "resourceVersion")}
+        metadata = msgspec.convert(names, Metadata)
     node, scheduler = text("spec", "nodeName"), text("spec", "schedulerName")
     return Unreadable(metadata=metadata, cause=cause, node_name=node, scheduler_name=scheduler)
 
@@ -87,20 +83,7 @@ MIGRATIONS = Kind("VirtualMachineMigration", "vm.neon.tech/v1", "virtualmachinem
 MACHINES = Kind("VirtualMachine", "vm.neon.tech/v1", "virtualmachines", wire.Machine, optional=True)
 EVENTS = Kind("Event", "v1", "events", Object)
 
-WATCHED: tuple[Kind[Object], ...] = (
-    NODES,
-    PODS,
-    NAMESPACES,
-    CLAIMS,
-    VOLUMES,
-    CSI_NODES,
-    BUDGETS,
-    DEPLOYMENTS,
-    REPLICA_SETS,
-    STATEFUL_SETS,
-    SERVICES,
-    QUOTAS,
-    GROUPS,
-    MIGRATIONS,
-    MACHINES,
-)
+_STORAGE = CLAIMS, VOLUMES, CSI_NODES
+_AROUND_PODS = BUDGETS, DEPLOYMENTS, REPLICA_SETS, STATEFUL_SETS, SERVICES, QUOTAS
+_CUSTOM = GROUPS, MIGRATIONS, MACHINES
+WATCHED: tuple[Kind[Object], ...] = (NODES, PODS, NAMESPACES, *_STORAGE, *_AROUND_PODS, *_CUSTOM)

@@ -1,5 +1,6 @@
 """Which cluster a fleet is, and which of its pods are ours."""
 
+from dataclasses import dataclass, field
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -44,3 +45,17 @@ class KubernetesSettings(Access, frozen=True, kw_only=True):
     @property
     def scheduler_names(self) -> tuple[str, ...]:
         return (self.scheduler_name,) if isinstance(self.scheduler_name, str) else self.scheduler_name
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterOptions:
+    """What Dunnage does in this cluster, which decides how its objects are translated."""
+
+    settings: KubernetesSettings = field(default_factory=KubernetesSettings)
+    # Dunnage takes every pod for its own, whatever scheduler the pod names.
+    sole_scheduler: bool = False
+    scheduling: bool = False
+    # Dunnage manages the NodeAssignmentGroups, and so owns their marks, whoever wrote them.
+    marking: bool = False
+    # The prefixes of the node annotations that a pool provider needs.
+    annotated: tuple[str, ...] = ()

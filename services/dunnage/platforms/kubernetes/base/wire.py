@@ -7,6 +7,12 @@ from msgspec import Struct, field
 
 Quantity = str | int | float
 Amounts = dict[str, Quantity]
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+def version_of(resource_version: str) -> int | None:
+    """Return a resource version as a number. Those of one kind are integers that only grow."""
+    return int(resource_version) if resource_version.isdecimal() and len(resource_version) < 19 else None
 
 
 class Wire(Struct, frozen=True, kw_only=True, rename="camel", gc=False):
@@ -42,6 +48,16 @@ class Object(Wire, frozen=True):
     def key(self) -> str:
         """`namespace/name`, or just the name of an object that has no namespace."""
         return f"{self.metadata.namespace}/{self.metadata.name}".removeprefix("/")
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The name, uid and version, as nodes and workloads have them."""
+        version = version_of(self.metadata.resource_version)
+        return {"name": self.key, "uid": self.metadata.uid or None, "version": version}
+
+    def patch(self, **metadata: object) -> dict[str, Any]:
+        """Return a patch of the metadata that applies only to this version of the object."""
+        return {"metadata": {"resourceVersion": self.metadata.resource_version, **metadata}}
 
 
 class Unreadable(Object, frozen=True):
@@ -86,9 +102,7 @@ class PreferredNodeTerm(Wire, frozen=True):
 
 class NodeAffinity(Wire, frozen=True):
     required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
-    preferred: tuple[PreferredNodeTerm, ...] = field(
-        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
-    )
+    preferred: tuple[PreferredNodeTerm, ...] = field(default=(), name=_PREFERRED)
 
 
 class PodTerm(Wire, frozen=True):
@@ -105,9 +119,7 @@ class PreferredPodTerm(Wire, frozen=True):
 
 class PodAffinity(Wire, frozen=True):
     required: tuple[PodTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
-    preferred: tuple[PreferredPodTerm, ...] = field(
-        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
-    )
+    preferred: tuple[PreferredPodTerm, ...] = field(default=(), name=_PREFERRED)
 
 
 class Affinity(Wire, frozen=True):

@@ -1,7 +1,7 @@
 """Sends requests to one API server.
 
 Whatever goes wrong is raised as `Interrupted`: an `ApiError` if the server answered. A write may have taken
-effect all the same, unless its error is an `ApiError` that is not `is_passing`.
+effect all the same, unless its error is an `ApiError` that is not `is_transient`.
 """
 
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -33,6 +33,7 @@ OPERATIONS = "application/json-patch+json"
 _IDENTITY = Request("GET", NAMESPACES.path(), {"fieldSelector": "metadata.name=kube-system"})
 # A proxy that ends TLS can change its target under an open connection, so a busy one is asked again.
 _IDENTITY_SECONDS = 10.0
+_CONFLICT_TRIES = 20
 
 
 class _Namespaces(Wire, frozen=True):
@@ -88,8 +89,7 @@ class Api:
 
     async def identity(self) -> str:
         """Return the uid of the namespace kube-system, which lasts as long as the cluster does."""
-        async with self._response(_IDENTITY, None) as response:
-            return _identity_in(await response.read())
+        return _identity_in(await self._read(_IDENTITY, None))
 
     async def get(self, kind: Kind[W], key: str) -> W | None:
         try:
@@ -107,22 +107,30 @@ class Api:
         pod = await self.get(PODS, workload.name) if "/" in workload.name else None
         return pod if pod and pod.metadata.uid == workload.uid else None
 
-    async def call(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        content_type: str = "application/json",
-        query: Mapping[str, str] = {},
-    ) -> bytes:
-        request = Request(
-            method, path, query, None if body is None else msgspec.json.encode(body), content_type
-        )
-        async with self._response(request, self._guard) as response:
-            return await response.read()
+    async def call(self, method: str, path: str, body: object = None, query: Mapping[str, str] = {}) -> bytes:
+        return await self._read(Request(method, path, query, body), self._guard)
 
     async def patch(self, path: str, changes: object, style: str = MERGE) -> bytes:
-        return await self.call("PATCH", path, changes, style)
+        return await self._read(Request("PATCH", path, {}, changes, style), self._guard)
+
+    async def rewrite(
+        self, kind: Kind[W], key: str, patch_for: Callable[[W], object], subresource: str = ""
+    ) -> bool:
+        """Read and patch, again if someone else wrote in between. Returns whether anything was written.
+
+        The patch must name the version that it read. A pod's is a strategic merge patch.
+        """
+        for _ in range(_CONFLICT_TRIES):
+            found = await self.get(kind, key)
+            if (patch := patch_for(found) if found else None) is None:
+                return False
+            try:
+                await self.patch(kind.path(key, subresource), patch, STRATEGIC if kind is PODS else MERGE)
+                return True
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise
+        raise Interrupted(f"the {kind.name} {key} keeps being changed by others")
 
     @asynccontextmanager
     async def stream(self, path: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[list[bytes]]]:
@@ -140,6 +148,10 @@ class Api:
     async def close(self) -> None:
         await self._credentials.close()
         await self._pool.close()
+
+    async def _read(self, request: Request, guard: Guard | None) -> bytes:
+        async with self._response(request, guard) as response:
+            return await response.read()
 
     @asynccontextmanager
     async def _response(self, request: Request, guard: Guard | None) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -45,8 +45,7 @@ async def approve_first(api: Api, pod: Pod) -> None:
     found = await api.get(MACHINES, machine)
     if found and neon.APPROVED not in found.metadata.annotations:
         approval = {neon.APPROVED: neon.written(neon.guest_size(pod))}
-        metadata = {"resourceVersion": found.metadata.resource_version, "annotations": approval}
-        await api.patch(MACHINES.path(machine), {"metadata": metadata})
+        await api.patch(MACHINES.path(machine), found.patch(annotations=approval))
 
 
 def _is_size(size: Mapping[str, int] | None, expected: Mapping[str, int]) -> bool:

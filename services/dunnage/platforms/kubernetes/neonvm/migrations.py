@@ -60,24 +60,18 @@ class Migrations:
         """Return why it is not safe to delete a migration now, or None if it is."""
         phase, preparing = neon.phase_of(migration), machine.status.phase == "PreMigrating"
         others = [other for other in await self._of(machine.key) if other.key != migration.key]
+        # A migration whose target failed leaves the VM PreMigrating, and the next one waits for it to go.
+        blocking = phase != "Succeeded" and (preparing or not neon.has_ended(migration))
         for other in others:
-            # A migration whose target failed leaves the VM PreMigrating, and the next one waits for it to go.
-            queued = (
-                not neon.phase_of(other)
-                and phase != "Succeeded"
-                and (preparing or not neon.has_ended(migration))
-            )
+            queued = blocking and not neon.phase_of(other)
             if not (neon.has_ended(other) or queued):
                 return f"{other.key} is under way"
         if phase == "Succeeded":
             if preparing:
                 return "its VM is preparing another"
             source = await self._pod(machine, migration.status.get("sourcePodName"))
-            return (
-                "NeonVM has yet to delete its source"
-                if source and not source.metadata.deletion_timestamp
-                else None
-            )
+            staying = source and not source.metadata.deletion_timestamp
+            return "NeonVM has yet to delete its source" if staying else None
         return None if phase == "Failed" else await self._why_let_run(migration, machine)
 
     async def _why_let_run(self, migration: Custom, machine: Machine) -> str | None:

@@ -74,7 +74,7 @@ class Permits:
         machine = await self._write(machine, request.unit, wish, release)
         permit = await self._permit(request.pod, machine, size)
         if permit != size:
-            await self._await_grant(request.pod, wish, kept if request.last_permit else None)
+            await self._await_grant(request.pod, wish, kept if request.last_permit else NOTHING)
             permit = await self._permit(request.pod, await self._machine(runner), size, wish)
         return Answer(permit, release)
 
@@ -127,7 +127,7 @@ class Permits:
             raise Refusal(500, "timed out waiting for updates to be processed")
         return permit
 
-    async def _await_grant(self, pod: str, wish: Resources, kept: Resources | None) -> None:
+    async def _await_grant(self, pod: str, wish: Resources, kept: Resources) -> None:
         """Wait a while for the pod to show that more is approved than the agent has."""
 
         def is_settled(state: State) -> bool:
@@ -135,9 +135,7 @@ class Permits:
             if runner is None:
                 return True
             reserved = _reserved(runner)
-            more = reserved == wish or (
-                kept is not None and any(reserved[name] > kept[name] for name in kept)
-            )
+            more = reserved == wish or any(reserved[name] > amount for name, amount in kept.items())
             return more and runner.held is None and _least(runner.requests) == wish
 
         with suppress(TimeoutError):

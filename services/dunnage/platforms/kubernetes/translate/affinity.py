@@ -50,15 +50,11 @@ def peer_rules(pod: Pod, *, namespaces_known: bool) -> Iterator[PeerRule]:
     """Translate pod affinity. If namespaces' labels are unknown, anti-affinity by them applies to all."""
     affinity = pod.spec.affinity
     for terms, apart in ((affinity.pod_affinity, False), (affinity.pod_anti_affinity, True)):
-        preferred = (
-            (weighted.pod_affinity_term, weighted.weight) for weighted in terms.preferred if weighted.weight
-        )
+        preferred = ((entry.pod_affinity_term, entry.weight) for entry in terms.preferred if entry.weight)
         for term, weight in (*((term, 0) for term in terms.required), *preferred):
             peers = _peers(term, pod.metadata.namespace)
             if apart and not namespaces_known and peers.project_labels:
-                by_name = tuple(
-                    requirement for requirement in peers.project_labels if requirement.key == NAMESPACE_LABEL
-                )
+                by_name = tuple(label for label in peers.project_labels if label.key == NAMESPACE_LABEL)
                 peers = replace(peers, project_labels=by_name)
             yield PeerRule(peers=peers, topology_key=term.topology_key, apart=apart, weight=weight)
 
@@ -69,9 +65,8 @@ def _peers(term: PodTerm, namespace: str) -> Peers:
     labels = requirements(term.label_selector)
     if term.namespace_selector is None:
         return Peers(labels=labels, projects=term.namespaces or (namespace,))
-    return Peers(
-        labels=labels, projects=term.namespaces, project_labels=requirements(term.namespace_selector)
-    )
+    project_labels = requirements(term.namespace_selector)
+    return Peers(labels=labels, projects=term.namespaces, project_labels=project_labels)
 
 
 def spread_rules(pod: Pod) -> Iterator[Spread]:
@@ -80,9 +75,8 @@ def spread_rules(pod: Pod) -> Iterator[Spread]:
     for constraint in pod.spec.topology_spread_constraints:
         labels: tuple[Requirement, ...] = ()
         if constraint.label_selector is not None:
-            shared = (
-                Requirement(key=key, values=(own[key],)) for key in constraint.match_label_keys if key in own
-            )
+            keys = (key for key in constraint.match_label_keys if key in own)
+            shared = (Requirement(key=key, values=(own[key],)) for key in keys)
             labels = tuple(dict.fromkeys((*requirements(constraint.label_selector), *shared)))
         yield Spread(
             peers=Peers(labels=labels, projects=(pod.metadata.namespace,)) if labels else _NOBODY,

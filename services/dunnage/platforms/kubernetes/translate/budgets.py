@@ -18,17 +18,14 @@ class BudgetVerdict(NamedTuple):
 
 
 def verdict_on(pod: Pod, cluster: ClusterReader) -> BudgetVerdict:
-    found = {key: cluster.cached(_read, key) for key in cluster.selecting(BUDGETS, pod)}
-    verdicts = {
-        key: read[1]
-        for key, read in found.items()
-        if read and meets(requirements(read[0]), pod.metadata.labels)
-    }
+    verdicts = {}
+    for key in cluster.selecting(BUDGETS, pod):
+        if (read := cluster.cached(_read, key)) and meets(requirements(read[0]), pod.metadata.labels):
+            verdicts[key] = read[1]
     if len(verdicts) > 1:
         names = " and ".join(sorted(verdicts)[:2])
-        return BudgetVerdict(
-            f"the disruption budgets {names} both cover it, and such a pod cannot be evicted"
-        )
+        pinned = f"the disruption budgets {names} both cover it, and such a pod cannot be evicted"
+        return BudgetVerdict(pinned)
     return next(iter(verdicts.values()), BudgetVerdict())
 
 

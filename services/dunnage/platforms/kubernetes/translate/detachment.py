@@ -71,11 +71,5 @@ def _patch(pod: Pod, controller: Owner, template: str | None, noted: str | None)
     """Change a pod's controller. The new reference lacks `blockOwnerDeletion`, which needs more rights."""
     former = controller_of(pod)
     assert former is not None
-    return {
-        "metadata": {
-            "resourceVersion": pod.metadata.resource_version,
-            "labels": {TEMPLATE_HASH: template},
-            "annotations": {DETACHED: noted},
-            "ownerReferences": [{"$patch": "delete", "uid": former.uid}, msgspec.to_builtins(controller)],
-        }
-    }
+    owners = [{"$patch": "delete", "uid": former.uid}, msgspec.to_builtins(controller)]
+    return pod.patch(labels={TEMPLATE_HASH: template}, annotations={DETACHED: noted}, ownerReferences=owners)

@@ -112,9 +112,8 @@ def _protection(pod: Pod, cluster: ClusterReader) -> str | None:
 
 
 def _local_volume(pod: Pod) -> str | None:
-    expendable = {
-        name.strip() for name in pod.metadata.annotations.get(f"{_SAFE}-local-volumes", "").split(",")
-    }
+    listed = pod.metadata.annotations.get(f"{_SAFE}-local-volumes", "")
+    expendable = {name.strip() for name in listed.split(",")}
     for volume in pod.spec.volumes:
         on_disk = "emptyDir" in volume and (volume["emptyDir"] or {}).get("medium") != "Memory"
         is_local = on_disk or "hostPath" in volume or "ephemeral" in volume

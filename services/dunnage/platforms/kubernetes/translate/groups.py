@@ -54,13 +54,7 @@ def ownership_patch(source: Object, group: AssignmentGroup | None) -> dict[str, 
         finalizers += [_FINALIZER, _PACK_FINALIZER] if packs else [_FINALIZER]
     if set(finalizers) == set(metadata.finalizers) and is_managed(source) == bool(group):
         return None
-    return {
-        "metadata": {
-            "resourceVersion": metadata.resource_version,
-            "finalizers": finalizers,
-            "annotations": {_MANAGED: "true" if group else None},
-        }
-    }
+    return source.patch(finalizers=finalizers, annotations={_MANAGED: "true" if group else None})
 
 
 def status_of(group: AssignmentGroup | None, fault: str | None, nodes: Iterable[Node]) -> dict[str, Any]:
@@ -69,11 +63,7 @@ def status_of(group: AssignmentGroup | None, fault: str | None, nodes: Iterable[
         return {"state": "Error", "message": fault}
     matched = [node for node in nodes if is_targeted(group, node.labels)]
     assigned = Counter(node.labels.get(ASSIGNMENT_PREFIX + group.name) for node in matched)
-    short = [
-        assignment.name
-        for assignment in group.assignments
-        if assigned[assignment.name] < desired(assignment, len(matched))
-    ]
+    short = [entry.name for entry in group.assignments if assigned[entry.name] < desired(entry, len(matched))]
     names = [assignment.name for assignment in _all_assignments(group)]
     return {
         "numMatched": len(matched),

@@ -5,7 +5,7 @@ taint of Dunnage's own, because a cordon is one flag that cannot say who set it.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any, cast
+from typing import Any
 
 from dunnage.platforms.kubernetes.base.wire import Node
 from dunnage_schemas.model import Mark, Showing
@@ -62,20 +62,16 @@ def showing(node: Node, groups: Collection[str]) -> Showing:
     labels, marks = node.metadata.labels, {}
     for group in groups:
         key, state = ASSIGNMENT_PREFIX + group, labels.get(PACK_PREFIX + group)
-        mark = Mark(
-            assignment=labels.get(key),
-            taint_effect=cast(
-                Any, next((t.get("effect") for t in node.spec.taints if t.get("key") == key), None)
-            ),
-            pack_left=cast(Any, state) if state in ("Use", *_PACK_EFFECTS) else None,
-        )
+        effect: Any = next(iter(_effects(node, key)), None)
+        pack_left: Any = state if state in ("Use", *_PACK_EFFECTS) else None
+        mark = Mark(assignment=labels.get(key), taint_effect=effect, pack_left=pack_left)
         marks[group] = Mark() if _changes(node, {group}, {group: mark}) != ({}, None) else mark
     return Showing(marks=marks, closed=_shown_closed(node))
 
 
 def _shown_closed(node: Node) -> bool | None:
     """Whether a node shows that it is closed. None means that it must be written again in either case."""
-    effects = [taint.get("effect") for taint in node.spec.taints if taint.get("key") == _CLOSED_TAINT]
+    effects = _effects(node, _CLOSED_TAINT)
     if _CORDONED in node.metadata.annotations or effects not in ([], ["NoSchedule"]):
         return None
     return bool(effects)
@@ -83,7 +79,11 @@ def _shown_closed(node: Node) -> bool | None:
 
 def is_closed(node: Node) -> bool:
     """Whether anything of Dunnage's keeps pods off the node, however it is written."""
-    return is_our_cordon(node) or any(taint.get("key") == _CLOSED_TAINT for taint in node.spec.taints)
+    return is_our_cordon(node) or bool(_effects(node, _CLOSED_TAINT))
+
+
+def _effects(node: Node, key: str) -> list[str | None]:
+    return [taint.get("effect") for taint in node.spec.taints if taint.get("key") == key]
 
 
 def _changes(
@@ -94,11 +94,8 @@ def _changes(
     labels, taints = _labels_and_taints(marks)
     relabelled = {key: labels.get(key) for key in keys if labels.get(key) != node.metadata.labels.get(key)}
     there = [{part: taint.get(part) for part in ("key", "value", "effect")} for taint in node.spec.taints]
-    kept = [
-        taint
-        for taint, plain in zip(node.spec.taints, there, strict=True)
-        if plain["key"] not in keys or plain in taints
-    ]
+    pairs = zip(node.spec.taints, there, strict=True)
+    kept = [taint for taint, plain in pairs if plain["key"] not in keys or plain in taints]
     added = [taint for taint in taints if taint not in there]
     return relabelled, kept + added if added or len(kept) < len(there) else None
 
@@ -123,9 +120,4 @@ def patch_for(
     annotations = {key: value for key, value in wanted.items() if node.metadata.annotations.get(key) != value}
     if not (labels or spec or annotations):
         return None
-    metadata = {
-        "resourceVersion": node.metadata.resource_version,
-        "labels": labels,
-        "annotations": annotations,
-    }
-    return {"metadata": metadata, "spec": spec}
+    return node.patch(labels=labels, annotations=annotations) | {"spec": spec}

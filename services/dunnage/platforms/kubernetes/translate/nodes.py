@@ -1,13 +1,13 @@
 """Translates a Kubernetes node into a node of the fleet."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from dunnage.platforms.kubernetes.base import wire
 from dunnage.platforms.kubernetes.base.kinds import CSI_NODES
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.translate import marks
 from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
-from dunnage.platforms.kubernetes.translate.devices import devices_among
-from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.translate.requests import POD_COUNT, amounts
 from dunnage.platforms.kubernetes.translate.volumes import ATTACHED, attach_limits
 from dunnage_schemas.codec import convert
@@ -20,28 +20,29 @@ _NO_LIMIT = 1_000_000
 # The kubelet's default.
 _PODS_PER_NODE = 110
 
+# A vendor says GPU in its domain or in the resource's name, or else has a word of its own.
+_GPU = re.compile(
+    r"[^/]*gpu[^/]*/.+|[^/]+/.*gpu.*|nvidia\.com/.+|amd\.com/[cdqst]px_nps\d"
+    r"|google\.com/tpu|habana\.ai/gaudi|aws\.amazon\.com/neuron(device)?|huawei\.com/ascend.+",
+    re.IGNORECASE,
+)
+# These measure a part of a GPU, or give access to one that others use. No workload leaves them idle.
+_MEASURE = re.compile(r"mem|core|tiles|monitoring|percent|ratio|priority|hostdev", re.IGNORECASE)
+# The most that a node may have of one kind of device.
+_MAX_DEVICES = 1024
 
-def node_of(
-    node: wire.Node,
-    cluster: ClusterReader,
-    *,
-    taken_over: Collection[str],
-    pool_label: str,
-    annotated: tuple[str, ...],
-) -> Node:
-    """Translate a node. Only the annotations that start with one of `annotated` are kept."""
-    metadata, status = node.metadata, node.status
-    groups = marks.our_groups(node, taken_over)
-    limits = attach_limits(cluster.find(CSI_NODES, node.key))
-    attachable = {
-        ATTACHED + driver: limits.get(driver, _NO_LIMIT) * WHOLE for driver in cluster.limited_drivers()
-    }
+
+def node_of(node: wire.Node, cluster: ClusterReader, options: ClusterOptions, managed: set[str]) -> Node:
+    """Translate a node. The marks of the `managed` groups count as Dunnage's, whoever wrote them."""
+    metadata, status, annotated = node.metadata, node.status, options.annotated
+    groups = marks.our_groups(node, managed)
+    attachable = _attachable(cluster, attach_limits(cluster.find(CSI_NODES, node.key)))
     ours = marks.is_our_cordon(node)
     allocatable = {**amounts(status.allocatable or status.capacity), **attachable}
-    devices = devices_among(allocatable)
+    devices = _devices_among(allocatable)
     capacity = Resources({name: amount for name, amount in allocatable.items() if name not in devices})
     return Node(
-        **identity(node),
+        **node.identity,
         capacity=capacity,
         devices=devices,
         no_watermark=tuple(name for name in capacity if name not in _WATERMARKED),
@@ -50,13 +51,25 @@ def node_of(
         # A node that no kubelet has reported on is held back by its taints, as for kube-scheduler.
         ready=all(condition.status == "True" for condition in status.conditions if condition.type == "Ready"),
         cordoned=(node.spec.unschedulable and not ours) or metadata.deletion_timestamp is not None,
-        pool=metadata.labels.get(pool_label) or None,
+        pool=metadata.labels.get(options.settings.pool_label) or None,
         keep=any(metadata.annotations.get(key) == "true" for key in _KEEP),
         shows=marks.showing(node, groups),
         provider_id=node.spec.provider_id or None,
         addresses=tuple(entry.address for entry in status.addresses if entry.type.endswith("IP")),
         annotations={key: value for key, value in metadata.annotations.items() if key.startswith(annotated)},
     )
+
+
+def _devices_among(allocatable: dict[str, int]) -> dict[str, int]:
+    """Count GPUs and their like. The kubelet chooses which ones a pod gets, so only counts are real."""
+    return {
+        name: amount // WHOLE
+        for name, amount in allocatable.items()
+        if _GPU.fullmatch(name)
+        and not _MEASURE.search(name.partition("/")[2])
+        and amount % WHOLE == 0
+        and amount <= _MAX_DEVICES * WHOLE
+    }
 
 
 def _taints(node: wire.Node, groups: Collection[str]) -> Iterator[Taint]:
@@ -69,10 +82,13 @@ def _taints(node: wire.Node, groups: Collection[str]) -> Iterator[Taint]:
 
 def unreadable_node(node: wire.Object, cause: str) -> Node:
     """Return a stand-in for a node that cannot be translated. Its labels still give its pods' topology."""
-    return Node(**identity(node), capacity=NOTHING, labels=node.metadata.labels, fault=cause)
+    return Node(**node.identity, capacity=NOTHING, labels=node.metadata.labels, fault=cause)
 
 
 def template_defaults(cluster: ClusterReader) -> Resources:
     """Return the resources that a new node will offer although no pool's template says so."""
-    attachable = {ATTACHED + driver: _NO_LIMIT * WHOLE for driver in cluster.limited_drivers()}
-    return Resources({POD_COUNT: _PODS_PER_NODE * WHOLE, **attachable})
+    return Resources({POD_COUNT: _PODS_PER_NODE * WHOLE, **_attachable(cluster, {})})
+
+
+def _attachable(cluster: ClusterReader, limits: dict[str, int]) -> dict[str, int]:
+    return {ATTACHED + driver: limits.get(driver, _NO_LIMIT) * WHOLE for driver in cluster.limited_drivers()}

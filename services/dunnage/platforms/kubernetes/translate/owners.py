@@ -33,10 +33,8 @@ def is_built_in(owner: Owner | None, *kinds: str) -> bool:
 
 
 def is_daemon(pod: Pod) -> bool:
-    controller = controller_of(pod)
-    return "kubernetes.io/config.mirror" in pod.metadata.annotations or (
-        controller is not None and controller.kind in ("DaemonSet", "Node")
-    )
+    controller, mirrored = controller_of(pod), "kubernetes.io/config.mirror" in pod.metadata.annotations
+    return mirrored or (controller is not None and controller.kind in ("DaemonSet", "Node"))
 
 
 def comes_back(pod: Pod) -> bool:
@@ -68,9 +66,8 @@ def controller_status(pod: Pod, cluster: ClusterReader) -> ControllerStatus:
     if controller and is_built_in(controller, "StatefulSet"):
         return cluster.cached(_of_stateful_set, f"{namespace}/{controller.name}")
     if controller and is_built_in(controller, "ReplicaSet"):
-        return cluster.cached(
-            _of_replica_set, namespace, controller.name, pod.metadata.labels.get(TEMPLATE_HASH)
-        )
+        template = pod.metadata.labels.get(TEMPLATE_HASH)
+        return cluster.cached(_of_replica_set, namespace, controller.name, template)
     return ControllerStatus()
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from dunnage.engine.model.shape import tolerates
 from dunnage.platforms.kubernetes.base.kinds import NAMESPACES
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.base.wire import Pod, Unreadable
 from dunnage.platforms.kubernetes.translate import affinity, neon, owners
 from dunnage.platforms.kubernetes.translate.cluster_reader import ClusterReader
 from dunnage.platforms.kubernetes.translate.detachment import as_attached, detachment_of
 from dunnage.platforms.kubernetes.translate.eviction import Eviction, eviction_of
-from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.translate.marks import CORDON_TAINT
 from dunnage.platforms.kubernetes.translate.requests import ports_of, requests_of
 from dunnage.platforms.kubernetes.translate.volumes import storage_of
@@ -42,7 +42,7 @@ def rejection_of(pod: Pod) -> str | None:
     return ": ".join(filter(None, (status.reason, message)))[:1000]
 
 
-def workload_of(pod: Pod, cluster: ClusterReader, *, foreign: bool, ballast: bool) -> Workload:
+def workload_of(pod: Pod, cluster: ClusterReader, options: ClusterOptions) -> Workload:
     if detachment := detachment_of(pod):
         pod = as_attached(pod, detachment)
     metadata, spec = pod.metadata, pod.spec
@@ -54,7 +54,7 @@ def workload_of(pod: Pod, cluster: ClusterReader, *, foreign: bool, ballast: boo
     replica = not (daemon or machine)
     eviction = eviction_of(pod, cluster) if replica else Eviction()
     workload = Workload(
-        **identity(pod),
+        **pod.identity,
         requests=Resources(requests_of(pod) + storage.attached),
         node=spec.node_name or None,
         selector=dict(spec.node_selector),
@@ -78,9 +78,9 @@ def workload_of(pod: Pod, cluster: ClusterReader, *, foreign: bool, ballast: boo
         ready=not replica or _is_ready(pod),
         blocked="; ".join((*_unmodelled(pod), *storage.obstacles))[:1000] or None,
         **eviction._asdict(),
-        foreign=foreign,
+        foreign=_is_foreign(pod, options),
         daemon=daemon,
-        ballast=ballast,
+        ballast=metadata.namespace in options.settings.ignored_namespaces,
         ending=metadata.deletion_timestamp is not None,
         lineage=None if daemon else owners.lineage_of(pod),
     )
@@ -106,21 +106,18 @@ def _unmodelled(pod: Pod) -> Iterator[str]:
         yield "it is part of a scheduling group, which Dunnage does not model"
 
 
-def node_name(pod: Pod | Unreadable) -> str:
-    return pod.node_name if isinstance(pod, Unreadable) else pod.spec.node_name
+def _is_foreign(pod: Pod | Unreadable, options: ClusterOptions) -> bool:
+    scheduler = pod.scheduler_name if isinstance(pod, Unreadable) else pod.spec.scheduler_name
+    return not options.sole_scheduler and scheduler not in options.settings.scheduler_names
 
 
-def scheduler_name(pod: Pod | Unreadable) -> str:
-    return pod.scheduler_name if isinstance(pod, Unreadable) else pod.spec.scheduler_name
-
-
-def unreadable_workload(pod: Pod | Unreadable, cause: str, *, foreign: bool) -> Workload:
+def unreadable_workload(pod: Pod | Unreadable, cause: str, options: ClusterOptions) -> Workload:
     """Return a stand-in for a pod that cannot be translated. It is never placed or moved."""
     return Workload(
-        **identity(pod),
+        **pod.identity,
         requests=NOTHING,
-        node=node_name(pod) or None,
+        node=(pod.node_name if isinstance(pod, Unreadable) else pod.spec.node_name) or None,
         project=pod.metadata.namespace or None,
         blocked=f"it could not be read: {cause}",
-        foreign=foreign,
+        foreign=_is_foreign(pod, options),
     )

@@ -12,6 +12,8 @@ from dunnage.platforms.kubernetes.translate.requests import amounts, requests_of
 from dunnage_schemas.constraints import Requirement
 from dunnage_schemas.quantities import Resources, parse_amount
 
+Scopes = tuple[tuple[str, str], ...]
+
 
 class QuotaRoom(NamedTuple):
     for_another: bool = True
@@ -27,18 +29,13 @@ def room_beside(pod: Pod, cluster: ClusterReader) -> QuotaRoom:
 
 
 def _room(
-    cluster: ClusterReader,
-    keys: tuple[str, ...],
-    scopes: tuple[tuple[str, str], ...],
-    requests: Resources,
-    limits: Resources,
+    cluster: ClusterReader, keys: tuple[str, ...], scopes: Scopes, requests: Resources, limits: Resources
 ) -> QuotaRoom:
     room = QuotaRoom()
     try:
-        for quota in filter(None, (cluster.find(QUOTAS, key) for key in keys)):
-            for asked, left in (
-                _asked_and_left(quota, requests, limits) if _applies(quota, dict(scopes)) else ()
-            ):
+        quotas = filter(None, (cluster.find(QUOTAS, key) for key in keys))
+        for quota in (quota for quota in quotas if _applies(quota, dict(scopes))):
+            for asked, left in _asked_and_left(quota, requests, limits):
                 if left < 0:
                     return QuotaRoom(for_another=False, exceeded=quota.key)
                 if left < asked:

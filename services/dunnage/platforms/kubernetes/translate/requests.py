@@ -2,14 +2,7 @@
 
 from collections import Counter
 
-from dunnage.platforms.kubernetes.base.wire import (
-    Amounts,
-    Container,
-    ContainerStatus,
-    Pod,
-    PodStatus,
-    Requirements,
-)
+from dunnage.platforms.kubernetes.base.wire import Amounts, Container, ContainerStatus, Pod, PodStatus
 from dunnage_schemas.constraints import Port
 from dunnage_schemas.quantities import WHOLE, Resources
 
@@ -28,14 +21,14 @@ def requests_of(pod: Pod) -> Counter[str]:
     statuses = {entry.name: entry for entry in (*status.container_statuses, *status.init_container_statuses)}
 
     def of(container: Container) -> Counter[str]:
-        return _resized(_asked(container.resources), statuses.get(container.name), refused)
+        return _resized(_asked(container), statuses.get(container.name), refused)
 
     sidecars, starting = Counter[str](), Counter[str]()
     for container in spec.init_containers:
         if _is_sidecar(container):
             sidecars += of(container)
         else:
-            starting |= sidecars + _asked(container.resources)
+            starting |= sidecars + _asked(container)
     total = sum(map(of, spec.containers), sidecars) | starting
     if own := spec.resources.requests:
         whole = _resized(amounts(own), status, refused)
@@ -44,9 +37,9 @@ def requests_of(pod: Pod) -> Counter[str]:
     return total + amounts(spec.overhead) + Counter({POD_COUNT: WHOLE})
 
 
-def _asked(resources: Requirements) -> Counter[str]:
+def _asked(container: Container) -> Counter[str]:
     """Return a container's requests. A limit stands for a missing request, as in the API server."""
-    return amounts(resources.limits | resources.requests)
+    return amounts(container.resources.limits | container.resources.requests)
 
 
 def _resized(asked: Counter[str], status: ContainerStatus | PodStatus | None, refused: bool) -> Counter[str]:

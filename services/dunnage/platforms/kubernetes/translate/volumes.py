@@ -16,6 +16,7 @@ from dunnage_schemas.quantities import WHOLE
 
 # The resource that counts a node's attached volumes, with the driver's name after it.
 ATTACHED = "volumes/"
+_BIND_COMPLETED = "pv.kubernetes.io/bind-completed"
 
 # The disks that Kubernetes once attached itself, and the drivers that do so now.
 _DRIVERS = {
@@ -55,9 +56,8 @@ def storage_of(pod: Pod, cluster: ClusterReader) -> Storage:
         elif "ephemeral" in volume:
             claims[f"{pod.metadata.name}-{volume.get('name')}"] = True
         elif kinds := _INLINE_DISKS.intersection(volume):
-            storage.obstacles.append(
-                f"Dunnage does not model its inline {min(kinds)} volume {volume.get('name')}"
-            )
+            inline = f"inline {min(kinds)} volume {volume.get('name')}"
+            storage.obstacles.append(f"Dunnage does not model its {inline}")
     for name, own in claims.items():
         claim = cluster.find(CLAIMS, f"{pod.metadata.namespace}/{name}")
         found = claim and claim.spec.volume_name and cluster.find(VOLUMES, claim.spec.volume_name)
@@ -100,9 +100,7 @@ def _obstacle(pod: Pod, name: str, claim: Claim | None, own: bool, cluster: Clus
         return f"the volume claim {name} was not made for it"
     if claim.status.phase == "Lost":
         return f"its volume claim {name} has lost its volume"
-    completed = (
-        claim.status.phase == "Bound" or "pv.kubernetes.io/bind-completed" in claim.metadata.annotations
-    )
+    completed = claim.status.phase == "Bound" or _BIND_COMPLETED in claim.metadata.annotations
     if not (claim.spec.volume_name and completed):
         return f"its volume claim {name} is unbound, and Dunnage does not bind or provision volumes"
     return None
@@ -118,9 +116,8 @@ def _node_rules(volume: Volume) -> Iterator[NodeRule]:
             # A node that has none of these labels is taken to be in a cluster with a single zone.
             nowhere = tuple(Requirement(key=label, operator="DoesNotExist") for label in _PLACES)
             renamed = Requirement(key=key, operator="DoesNotExist"), Requirement(key=newer, values=places)
-            yield NodeRule(
-                any_of=((Requirement(key=key, values=places),), renamed, nowhere), imposed_by=source
-            )
+            labelled = (Requirement(key=key, values=places),)
+            yield NodeRule(any_of=(labelled, renamed, nowhere), imposed_by=source)
 
 
 def _driver(spec: dict[str, Any]) -> str | None:
@@ -130,6 +127,4 @@ def _driver(spec: dict[str, Any]) -> str | None:
 
 def attach_limits(node: CsiNode | None) -> dict[str, int]:
     drivers = (node.spec.drivers if node else None) or ()
-    return {
-        driver.name: driver.allocatable.count for driver in drivers if driver.allocatable.count is not None
-    }
+    return {driver.name: count for driver in drivers if (count := driver.allocatable.count) is not None}

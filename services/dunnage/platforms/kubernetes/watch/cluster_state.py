@@ -5,22 +5,20 @@ node takes nothing new.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from dunnage.engine.model.indexes import Index
 from dunnage.platforms.kubernetes.base.kinds import GROUPS, MIGRATIONS, NODES, PODS, Kind
-from dunnage.platforms.kubernetes.base.settings import KubernetesSettings
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.base.wire import Custom, Object, Pod, Unreadable
 from dunnage.platforms.kubernetes.translate import groups, neon, nodes, pods
-from dunnage.platforms.kubernetes.translate.identity import identity
 from dunnage.platforms.kubernetes.watch.startup_taints import StartupTaints
 from dunnage.platforms.kubernetes.watch.store import Store
-from dunnage_schemas import limits
+from dunnage.runtime.fleet.listing import require_acceptable
 from dunnage_schemas.base import Schema
-from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.inbound import NodeRemoval, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
@@ -28,20 +26,6 @@ from dunnage_schemas.policy import AssignmentGroup, PolicyExtension
 
 W = TypeVar("W", bound=Object)
 R = TypeVar("R", bound=Schema)
-
-
-@dataclass(frozen=True, slots=True)
-class ClusterOptions:
-    """What Dunnage does in this cluster, which decides how its objects are translated."""
-
-    settings: KubernetesSettings = field(default_factory=KubernetesSettings)
-    # Dunnage takes every pod for its own, whatever scheduler the pod names.
-    sole_scheduler: bool = False
-    scheduling: bool = False
-    # Dunnage manages the NodeAssignmentGroups, and so owns their marks, whoever wrote them.
-    marking: bool = False
-    # The prefixes of the node annotations that a pool provider needs.
-    annotated: tuple[str, ...] = ()
 
 
 class ClusterState:
@@ -74,11 +58,7 @@ class ClusterState:
         self.store.dirty[NODES].update(dict.fromkeys(self.startup_taints.due()))
         faulty = {name for name in self._unreadable_pods if name in self.nodes}
         policies = list(self._policy_extensions())
-        failures = [
-            neon.failure_of(migration)
-            for _, migration in self._changed(MIGRATIONS)
-            if isinstance(migration, Custom)
-        ]
+        migrations = [item for _, item in self._changed(MIGRATIONS) if isinstance(item, Custom)]
         rejections = {removal.name: removal for removal in self._rejections()}
         workloads = [
             event
@@ -93,7 +73,7 @@ class ClusterState:
         return [
             *policies,
             *(event for event in node_events if event.name not in repaired),
-            *filter(None, failures),
+            *filter(None, map(neon.failure_of, migrations)),
             *rejections.values(),
             *workloads,
             *(event for event in node_events if event.name in repaired),
@@ -108,9 +88,8 @@ class ClusterState:
         for pod in rejected:
             old = self.workloads.get(pod.key)
             if old and old.uid == pod.metadata.uid:
-                yield WorkloadRemoval(
-                    **identity(pod), rejected_by=pod.spec.node_name, reason=pods.rejection_of(pod)
-                )
+                reason = pods.rejection_of(pod)
+                yield WorkloadRemoval(**pod.identity, rejected_by=pod.spec.node_name, reason=reason)
 
     def _changed(self, kind: Kind[W]) -> list[tuple[str, W | Unreadable | None]]:
         return [(key, self.store.of(kind).get(key)) for key in self.store.dirty.get(kind, ())]
@@ -120,14 +99,12 @@ class ClusterState:
     ) -> R | None:
         """Translate an object. Returns None if it is gone, or if that fails, which `faults` then records."""
         result, cause = None, source.cause if isinstance(source, Unreadable) else None
-        if source is not None and not isinstance(source, Unreadable):
-            try:
-                result = translate(source)
-                # The ledger would set aside what breaks the schema's limits, and so not count it.
-                limits.check(result, payload := encode(result), spare=2048)
-                decode(payload, type(result))
-            except (ValueError, TypeError, AttributeError) as error:
-                result, cause = None, str(error)[:500]
+        try:
+            with self.store.tracking((kind, key)):
+                if source is not None and not isinstance(source, Unreadable):
+                    require_acceptable(result := translate(source), spare=2048)
+        except (ValueError, TypeError, AttributeError) as error:
+            result, cause = None, str(error)[:500]
         if cause is None:
             self.faults.pop((kind, key), None)
         elif self.faults.get((kind, key)) != cause:
@@ -147,13 +124,8 @@ class ClusterState:
         if taken_over != self._taken_over:
             self._taken_over = taken_over
             self.store.dirty[NODES].update(dict.fromkeys(self.store.of(NODES)))
-        extensions = [
-            PolicyExtension(
-                source="kubernetes",
-                spread_over=("topology.kubernetes.io/zone", NAME_KEY),
-                template_defaults=nodes.template_defaults(self.store),
-            )
-        ]
+        spread, defaults = ("topology.kubernetes.io/zone", NAME_KEY), nodes.template_defaults(self.store)
+        extensions = [PolicyExtension(source="kubernetes", spread_over=spread, template_defaults=defaults)]
         if self.store.knows(GROUPS):
             in_order = tuple(group for _, group in sorted(self.groups.items()))
             extensions.append(PolicyExtension(source=GROUPS.plural, assignment_groups=in_order))
@@ -163,32 +135,20 @@ class ClusterState:
                 yield extension
 
     def _pod(self, key: str, pod: Pod | Unreadable | None) -> Workload | WorkloadRemoval | None:
-        settings, old = self.options.settings, self.workloads.get(key)
+        old = self.workloads.get(key)
         if old and old.node and (PODS, key) in self.faults:
             self._mark_unreadable(old.node, key, False)
         self.unapproved.pop(key, None)
         pod = pod if pod and pods.takes_room(pod) else None
-        foreign = bool(
-            pod
-            and not self.options.sole_scheduler
-            and pods.scheduler_name(pod) not in settings.scheduler_names
-        )
-        ballast = key.partition("/")[0] in settings.ignored_namespaces
-        with self.store.translating(PODS, key):
-            new = self._translated(
-                PODS,
-                key,
-                pod,
-                lambda pod: pods.workload_of(pod, self.store, foreign=foreign, ballast=ballast),
-            )
+        new = self._translated(PODS, key, pod, lambda pod: pods.workload_of(pod, self.store, self.options))
         if pod is None:
             self.workloads.pop(key, None)
             return WorkloadRemoval(name=key, uid=old.uid, version=self.versions.get(PODS)) if old else None
         if new is None:
-            new = pods.unreadable_workload(pod, self.faults[PODS, key], foreign=foreign)
+            new = pods.unreadable_workload(pod, self.faults[PODS, key], self.options)
             if new.node:
                 self._mark_unreadable(new.node, key, True)
-        elif isinstance(pod, Pod) and not foreign and neon.machine_of(pod) and neon.awaits_approval(pod):
+        elif isinstance(pod, Pod) and not new.foreign and neon.machine_of(pod) and neon.awaits_approval(pod):
             self.unapproved[key] = pod
         self.workloads[key] = new
         return None if old and replace(old, version=new.version) == new else new
@@ -198,20 +158,9 @@ class ClusterState:
         self.store.dirty[NODES][node] = None
 
     def _node(self, key: str, node: Any) -> Node | NodeRemoval | None:
-        options, old = self.options, self.nodes.pop(key, None)
-        with self.store.translating(NODES, key):
-            new = self._translated(
-                NODES,
-                key,
-                node,
-                lambda node: nodes.node_of(
-                    node,
-                    self.store,
-                    taken_over=self._taken_over,
-                    pool_label=options.settings.pool_label,
-                    annotated=options.annotated,
-                ),
-            )
+        old = self.nodes.pop(key, None)
+        translate = partial(nodes.node_of, cluster=self.store, options=self.options, managed=self._taken_over)
+        new = self._translated(NODES, key, node, translate)
         if node is None:
             self.startup_taints.forget(key)
             return NodeRemoval(name=key, uid=old.uid, version=self.versions.get(NODES)) if old else None

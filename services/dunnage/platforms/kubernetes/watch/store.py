@@ -7,7 +7,7 @@ budget changes, only the pods that read it are translated again.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from dunnage.engine.model.indexes import Index
@@ -34,6 +34,10 @@ class _Query(NamedTuple):
     arguments: tuple[Hashable, ...]
 
 
+# What reads topics is either the translation of an object, named by its kind and key, or a cached query.
+Reader = tuple[Kind[Any], str] | _Query
+
+
 class Store:
     def __init__(self) -> None:
         # For each kind, the keys to translate again, in the order in which they changed.
@@ -43,13 +47,12 @@ class Store:
         self._objects: dict[Kind[Any], dict[str, Any]] = {}
         # Each index holds some values, and for each value the objects that put it there.
         self._indexes: dict[Topic, Index[str]] = {}
-        self._readers: dict[Kind[Any], Index[Topic]] = {PODS: Index(), NODES: Index()}
-        self._read: dict[Hashable, set[Topic]] = {}
+        # These hold the readers of each topic, the topics of each reader, and what is being read just now.
+        self._readers: dict[Topic, set[Reader]] = {}
+        self._read: dict[Reader, set[Topic]] = {}
         self._reading: set[Topic] = set()
-        # These hold the results of the queries in use, the queries that read each topic, and those to run
-        # again.
+        # These hold the results of the queries in use, and the queries to run again.
         self._answers: dict[_Query, Any] = {}
-        self._queries_by_topic: dict[Topic, set[_Query]] = {}
         self._stale: dict[_Query, None] = {}
         self._deadlines: set[datetime] = set()
 
@@ -90,10 +93,14 @@ class Store:
                 self._invalidate(query)
 
     @contextmanager
-    def translating(self, kind: Kind[Any], key: str) -> Iterator[None]:
-        """Record what the block reads as the dependencies of this object's translation."""
-        with self._tracking((kind.plural, key), partial(self._file_reader, kind, key)):
+    def tracking(self, reader: Reader) -> Iterator[None]:
+        """Record what the block reads as the dependencies of a translation or a query."""
+        outer, self._reading = self._reading, set()
+        try:
             yield
+        finally:
+            read, self._reading = self._reading, outer
+            self._set_dependencies(reader, read)
 
     def cached(self, query: Callable[..., A], *arguments: Hashable) -> A:
         key = _Query(query, arguments)
@@ -160,40 +167,31 @@ class Store:
             self._invalidate(topic)
 
     def _invalidate(self, topic: Topic) -> None:
-        for kind, readers in self._readers.items():
-            self.dirty[kind].update(dict.fromkeys(sorted(readers.of(topic))))
-        self._stale.update(dict.fromkeys(self._queries_by_topic.get(topic, ())))
-
-    @contextmanager
-    def _tracking(self, reader: Hashable, file: Callable[[Topic, bool], None]) -> Iterator[None]:
-        """Call `file` for each topic that the block reads and did not read last time, and the reverse."""
-        outer, self._reading = self._reading, set()
-        try:
-            yield
-        finally:
-            read, self._reading = self._reading, outer
-            for topic in self._read.pop(reader, set()) ^ read:
-                file(topic, topic in read)
-            if read:
-                self._read[reader] = read
+        readers = self._readers.get(topic, set())
+        self._stale |= {reader: None for reader in readers if isinstance(reader, _Query)}
+        translations = (reader for reader in readers if not isinstance(reader, _Query))
+        for kind, key in sorted(translations, key=itemgetter(1)):
+            self.dirty[kind][key] = None
 
     def _answer(self, query: _Query) -> Any:
-        with self._tracking(query, partial(self._file_query, query)):
+        with self.tracking(query):
             answer = self._answers[query] = query.function(self, *query.arguments)
         return answer
 
-    def _file_reader(self, kind: Kind[Any], key: str, topic: Topic, read: bool) -> None:
-        self._readers[kind].file(topic, key, read)
-        if isinstance(topic, _Query) and not any(topic in readers for readers in self._readers.values()):
-            del self._answers[topic]
-            for unreadable in self._read.pop(topic, ()):
-                self._file_query(topic, unreadable, False)
-
-    def _file_query(self, query: _Query, topic: Topic, read: bool) -> None:
-        queries = self._queries_by_topic.setdefault(topic, set())
-        (queries.add if read else queries.remove)(query)
-        if not queries:
-            del self._queries_by_topic[topic]
+    def _set_dependencies(self, reader: Reader, read: set[Topic]) -> None:
+        """Replace the topics that a reader depends on. A query that loses its last reader is forgotten."""
+        before = self._read.pop(reader, set())
+        if read:
+            self._read[reader] = read
+        for topic in read - before:
+            self._readers.setdefault(topic, set()).add(reader)
+        for topic in before - read:
+            self._readers[topic].remove(reader)
+            if not self._readers[topic]:
+                del self._readers[topic]
+                if isinstance(topic, _Query):
+                    del self._answers[topic]
+                    self._set_dependencies(topic, set())
 
 
 def _matching(kind: Kind[Any], namespace: str, labels: Mapping[str, str]) -> Topic:

@@ -16,10 +16,11 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from dunnage.platforms.kubernetes.base.kinds import GROUPS, NODES, PODS, WATCHED, Kind
+from dunnage.platforms.kubernetes.base.settings import ClusterOptions
+from dunnage.platforms.kubernetes.base.wire import version_of
 from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.platforms.kubernetes.client.informer import Changed, Listed, Lost, follow
-from dunnage.platforms.kubernetes.translate.identity import version_of
-from dunnage.platforms.kubernetes.watch.cluster_state import ClusterOptions, ClusterState
+from dunnage.platforms.kubernetes.watch.cluster_state import ClusterState
 from dunnage.platforms.kubernetes.watch.housekeeping import Housekeeper
 from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import Interrupted, end
@@ -87,9 +88,8 @@ class ClusterWatcher:
         tasks = [asyncio.create_task(work) for work in (*map(relay, WATCHED), beat(), housekeeper.run())]
         try:
             while True:
-                items = await _take(
-                    queue, None if progress.syncing else progress.state.startup_taints.seconds_left()
-                )
+                seconds = None if progress.syncing else progress.state.startup_taints.seconds_left()
+                items = await _take(queue, seconds)
                 if error := next((item for item in items if isinstance(item, Exception)), None):
                     raise error
                 updates = [item for item in items if isinstance(item, tuple)]
