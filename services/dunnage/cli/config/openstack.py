@@ -4,7 +4,6 @@ Its SDK is imported only when a cloud is used.
 """
 
 import asyncio
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -49,11 +48,19 @@ def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:
 
 def platform(settings: CloudEntry) -> "Platform":
     _require_sdk()
-    from dunnage.platforms.openstack.adapter import cloud_platform
+    from dunnage.platforms.openstack.act.migration import LiveMigrator
+    from dunnage.platforms.openstack.act.ratios import CloudRatios
+    from dunnage.platforms.openstack.client.cloud import Cloud
+    from dunnage.platforms.openstack.watch.watcher import CloudWatcher
+    from dunnage.runtime.fleet.ports import Platform
 
-    clusters = _clusters(settings)
-    return replace(
-        cloud_platform(settings, clusters), closers=tuple(cluster.close for cluster in clusters.values())
+    # The watcher has a connection of its own, so that a resync never holds up a migration.
+    clusters, cloud = _clusters(settings), Cloud(settings)
+    return Platform(
+        watcher=CloudWatcher(settings, clusters),
+        actuator=LiveMigrator(cloud),
+        ratios=CloudRatios(cloud, clusters if settings.overcommit_in == "hypervisors" else None),
+        closers=tuple(cluster.close for cluster in clusters.values()),
     )
 
 

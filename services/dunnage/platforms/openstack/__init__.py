@@ -1,5 +1,4 @@
 """OpenStack: Nova and Placement, and the external scheduler call that Cortex defined.
 
-Each layer imports only those after it: `adapter` and `verify`; `watch` and `act`; `cortex`; `client`;
-`translate`; `base`.
+Each layer imports only those after it: `verify`; `watch` and `act`; `cortex`; `client`; `translate`; `base`.
 """

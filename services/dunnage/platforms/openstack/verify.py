@@ -1,9 +1,8 @@
 """Checks, by reading alone, that a cloud lets Dunnage in and shows it all that it needs."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import aclosing
-from functools import partial
 from typing import Any, cast
 
 from dunnage.platforms.openstack.base.errors import CloudError
@@ -21,22 +20,16 @@ Finding = tuple[bool, str]
 async def verify(settings: OpenStackSettings, clusters: Mapping[str, Objects] = {}) -> list[Finding]:
     """Return whether each check passed, with a line about it. If the login fails, no other check is made."""
     cloud = Cloud(settings)
-    if not (login := await _finding(partial(_login, cloud)))[0]:
+    if not (login := await _finding(_login(cloud)))[0]:
         return [login]
-    checks: list[Callable[[], Awaitable[str]]] = [
-        partial(check, cloud) for check in (_hosts, _servers, _placement)
-    ]
-    checks += [partial(_broker, broker) for broker in settings.notifications]
-    checks += [
-        partial(_cluster, name, cluster, settings.timeout.total_seconds())
-        for name, cluster in clusters.items()
-    ]
+    checks = [_hosts(cloud), _servers(cloud), _placement(cloud), *map(_broker, settings.notifications)]
+    checks += [_cluster(name, clusters[name], settings.timeout.total_seconds()) for name in clusters]
     return [login, *await asyncio.gather(*map(_finding, checks))]
 
 
-async def _finding(check: Callable[[], Awaitable[str]]) -> Finding:
+async def _finding(check: Awaitable[str]) -> Finding:
     try:
-        return True, await check()
+        return True, await check
     except CloudError as error:
         return False, str(error)
 
@@ -50,9 +43,7 @@ async def _login(cloud: Cloud) -> str:
 async def _hosts(cloud: Cloud) -> str:
     services, aggregates = await nova.services(cloud), await nova.aggregates(cloud)
     await cloud.get("compute", "/os-hypervisors", nova.Page, {"limit": 1})
-    if silent := [
-        service.host for service in services if isinstance(service, Unreadable) or service.status == "UNKNOWN"
-    ]:
+    if silent := [item.host for item in services if isinstance(item, Unreadable) or item.status == "UNKNOWN"]:
         raise CloudError(f"Nova cannot tell the state of {len(silent)} hosts, such as {silent[0]}")
     version = ".".join(map(str, await cloud.version("compute")))
     return f"Nova lists {len(services)} hosts and {len(aggregates)} aggregates, at microversion {version}"

@@ -18,6 +18,8 @@ from dunnage.runtime.fleet.ports import Events, NotYet, Underway
 from dunnage_schemas.inbound import MoveFinish, MovePreparation
 from dunnage_schemas.records import Move, WorkloadRecord
 
+_LIVE = "live-migration"
+
 
 class _Event(Struct):
     event: str | None = None
@@ -72,9 +74,7 @@ class LiveMigrator:
 
     async def _attempts(self, move: Move) -> list[Migration]:
         """Return the server's live migrations since the bookmark, oldest first."""
-        listed = await nova.migrations(
-            self._cloud, instance_uuid=move.workload, migration_type="live-migration"
-        )
+        listed = await nova.migrations(self._cloud, instance_uuid=move.workload, migration_type=_LIVE)
         later = (attempt for attempt in listed if attempt.id > int(move.bookmark or 0))
         return sorted(later, key=lambda attempt: attempt.id)
 
@@ -121,9 +121,7 @@ class LiveMigrator:
         path = f"/servers/{segment(server.id)}/os-instance-actions"
         with suppress(CloudError):
             actions = (await self._cloud.get("compute", path, _Actions)).newest_first
-            if request := next(
-                (action.request_id for action in actions if action.action == "live-migration"), None
-            ):
+            if request := next((action.request_id for action in actions if action.action == _LIVE), None):
                 shown = await self._cloud.get("compute", f"{path}/{segment(request)}", dict[str, _Action])
                 for event in (event for action in shown.values() for event in action.events or ()):
                     if event.result == "Error":

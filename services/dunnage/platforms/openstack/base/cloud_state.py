@@ -4,17 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from dunnage.platforms.openstack.base.payloads import (
-    Aggregate,
-    ComputeService,
-    Hypervisor,
-    Image,
-    Migration,
-    Provider,
-    Server,
-    ServerGroup,
-    Unreadable,
-)
+from dunnage.platforms.openstack.base import payloads
 
 
 @dataclass(slots=True)
@@ -22,17 +12,17 @@ class CloudState:
     # Every change to a server or migration before this time, by Nova's clock, has been read.
     as_of: datetime
     # By host. A host exists for exactly as long as it has a compute service.
-    services: dict[str, ComputeService] = field(default_factory=dict)
-    hypervisors: dict[str, list[Hypervisor]] = field(default_factory=dict)
-    aggregates: tuple[Aggregate, ...] = ()
-    providers: dict[str, Provider] = field(default_factory=dict)
+    services: dict[str, payloads.ComputeService] = field(default_factory=dict)
+    hypervisors: dict[str, list[payloads.Hypervisor]] = field(default_factory=dict)
+    aggregates: tuple[payloads.Aggregate, ...] = ()
+    providers: dict[str, payloads.Provider] = field(default_factory=dict)
     # A deleted server stays here, marked as deleted, until the next full listing.
-    servers: dict[str, Server | Unreadable] = field(default_factory=dict)
-    groups: dict[str, ServerGroup | Unreadable] = field(default_factory=dict)
+    servers: dict[str, payloads.Server | payloads.Unreadable] = field(default_factory=dict)
+    groups: dict[str, payloads.ServerGroup | payloads.Unreadable] = field(default_factory=dict)
     # The id of each server's group. None says that it has none; a server that is absent is yet to be asked.
     membership: dict[str, str | None] = field(default_factory=dict)
     # By server, and then by uuid.
-    migrations: dict[str, dict[str, Migration]] = field(default_factory=dict)
+    migrations: dict[str, dict[str, payloads.Migration]] = field(default_factory=dict)
     # Properties by image, and the domain's name by project. None where they could not be had.
     images: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     domains: dict[str, str | None] = field(default_factory=dict)
@@ -43,6 +33,6 @@ class CloudState:
     # After this time, the hypervisor of a new host is no longer asked for until the next full listing.
     awaited_until: datetime | None = None
 
-    def image_of(self, server: Server) -> dict[str, Any] | None:
+    def image_of(self, server: payloads.Server) -> dict[str, Any] | None:
         """The properties that Glance has for a server's image, if they are known."""
-        return self.images.get(server.image.id) if isinstance(server.image, Image) else None
+        return self.images.get(server.image.id) if isinstance(server.image, payloads.Image) else None

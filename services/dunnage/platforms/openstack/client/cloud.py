@@ -33,7 +33,7 @@ _VERSIONS: dict[str, tuple[Version, Version]] = {
 # As many as the SDK keeps connections to one host. No one job takes more than `_SIDE_BY_SIDE`.
 _THREADS = 10
 _SIDE_BY_SIDE = 4
-_READ_RETRIES = 2
+_READ_RETRIES = {"connect_retries": 2, "status_code_retries": 2, "retriable_status_codes": (502, 503, 504)}
 
 
 def segment(name: str) -> str:
@@ -67,15 +67,17 @@ class Cloud:
         self.time: datetime = now()
 
     async def get(
-        self,
-        service: Service,
-        path: str,
-        kind: type[T],
-        query: dict[str, Any] | None = None,
-        *,
-        version: str = "",
+        self, service: Service, path: str, kind: type[T], query: object = None, *, version: str = ""
     ) -> T:
-        return await self._run(lambda: self._decoded(service, path, kind, query, version))
+        def read() -> T:
+            body = self._request(service, "GET", path, version, params=query, **_READ_RETRIES)
+            try:
+                return msgspec.json.decode(body, type=kind)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                cause = f"{_NAMES[service]}'s answer to GET {path} cannot be read: {error}"
+                raise CloudError(cause) from None
+
+        return await self._run(read)
 
     async def find(self, service: Service, path: str, kind: type[T]) -> T | None:
         """Like `get`, but return None if the service says that there is no such thing."""
@@ -149,16 +151,6 @@ class Cloud:
             version = self._versions[service] = min(newest, found.max_microversion)
         return version
 
-    def _decoded(self, service: Service, path: str, kind: type[T], query: object, version: str) -> T:
-        retries = {"connect_retries": _READ_RETRIES, "status_code_retries": _READ_RETRIES}
-        body = self._request(
-            service, "GET", path, version, params=query, retriable_status_codes=[502, 503, 504], **retries
-        )
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise CloudError(f"{_NAMES[service]}'s answer to GET {path} cannot be read: {error}") from None
-
     def _request(self, service: Service, method: str, path: str, version: str = "", **options: Any) -> bytes:
         proxy = getattr(self._connection(), service)
         if service in _VERSIONS:
@@ -167,10 +159,8 @@ class Cloud:
         # The log of a request would hold servers' user data.
         answer = proxy.request(path, method, raise_exc=False, skip_cache=True, log=False, **options)
         if not 200 <= answer.status_code < 300:
-            cause = (
-                f"{_NAMES[service]} answered {method} {path} with {answer.status_code}{_why(answer.content)}"
-            )
-            raise CloudError(cause, answer.status_code)
+            cause = f"{_NAMES[service]} answered {method} {path} with {answer.status_code}"
+            raise CloudError(cause + _why(answer.content), answer.status_code)
         if service == "compute":
             self.time = _date(answer.headers.get("Date", ""))
         return bytes(answer.content)

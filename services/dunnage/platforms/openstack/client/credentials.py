@@ -37,10 +37,9 @@ class Login:
     """One connection, and what the files that it was made from looked like then."""
 
     def __init__(self, settings: OpenStackSettings) -> None:
-        self._files = [settings.secret_folder] if settings.secret_folder else []
+        self._stamps: dict[str, Hashable] = {}
         try:
-            self._files += _secret_files(settings)
-            self._stamps = list(map(_stamp, self._files))
+            self._watch(settings.secret_folder, *_secret_files(settings))
             self.connection = Connection(config=self._region(settings))
         except yaml.YAMLError as error:
             # Its own text may quote a secret.
@@ -48,20 +47,18 @@ class Login:
             where = f"{mark.name}, line {mark.line + 1}," if mark else "a clouds.yaml"
             raise BadCredentials(f"cannot log in to OpenStack: {where} is not valid YAML") from None
         except (AttributeError, TypeError):
-            raise BadCredentials(
-                "cannot log in to OpenStack: a key of the cloud has no value, or one of the wrong kind"
-            ) from None
+            cause = "a key of the cloud has no value, or one of the wrong kind"
+            raise BadCredentials(f"cannot log in to OpenStack: {cause}") from None
         except Exception as error:  # noqa: BLE001 - the SDK answers a bad file with errors of any type
             raise BadCredentials(f"cannot log in to OpenStack: {describe(error)}") from None
 
     @property
     def outdated(self) -> bool:
-        return list(map(_stamp, self._files)) != self._stamps
+        return any(_stamp(file) != stamp for file, stamp in self._stamps.items())
 
     def _watch(self, *files: str | None) -> None:
         for file in filter(None, files):
-            self._files.append(file)
-            self._stamps.append(_stamp(file))
+            self._stamps.setdefault(file, _stamp(file))
 
     def _region(self, settings: OpenStackSettings) -> CloudRegion:
         loader = _loader(settings)

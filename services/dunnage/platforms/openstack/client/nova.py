@@ -39,9 +39,8 @@ async def aggregates(cloud: Cloud) -> tuple[Aggregate, ...]:
 
 async def hypervisors(cloud: Cloud) -> list[Hypervisor]:
     """List the hypervisors. Nova may give no link to the next page, so only an empty page is the last."""
-    items = await _paged(
-        cloud, "/os-hypervisors/detail", "hypervisors", {}, _HYPERVISORS_VERSION, linked=False
-    )
+    path = "/os-hypervisors/detail"
+    items = await _paged(cloud, path, "hypervisors", {}, _HYPERVISORS_VERSION, linked=False)
     return [item for item in read_each(items, Hypervisor) if isinstance(item, Hypervisor)]
 
 

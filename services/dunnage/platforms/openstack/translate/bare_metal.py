@@ -25,12 +25,11 @@ def bare_metal_nodes(state: CloudState) -> dict[str, Node]:
         aggregates = [aggregate for aggregate, members in aggregates_of(state) if name in members]
         providers = (state.providers.get(machine.id) for machine in machines)
         traits = [set(provider.traits) for provider in providers if provider]
+        labels = keys.host_labels(zone=service.zone, hypervisor_type=keys.BARE_METAL, aggregates=aggregates)
         nodes[name] = Node(
             name=name,
             capacity=NOTHING,
-            labels=keys.host_labels(
-                zone=service.zone, hypervisor_type=keys.BARE_METAL, aggregates=aggregates
-            ),
+            labels=labels,
             traits=tuple(sorted(set.intersection(*traits))) if traits else (),
             writable_ratios=(),
             ready=service.state == "up",

@@ -3,14 +3,7 @@
 from collections.abc import Mapping
 
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.translate.flavors import (
-    Flavor,
-    amounts_of,
-    count_of,
-    image_traits,
-    request_groups,
-    traits_of,
-)
+from dunnage.platforms.openstack.translate import flavors
 from dunnage.platforms.openstack.translate.operators import values_of
 from dunnage_schemas.constraints import NodeRule, Requirement
 from dunnage_schemas.model import Group, Selector, Workload
@@ -31,7 +24,7 @@ _CAPABILITIES = {
 
 def server_workload(
     name: str,
-    flavor: Flavor,
+    flavor: flavors.Flavor,
     *,
     project: str | None = None,
     domain: str | None = None,
@@ -45,19 +38,19 @@ def server_workload(
 
     Without `pinning`, its requests are those for a host that has no `PCPU`.
     """
-    groups = request_groups(flavor, image_properties, volume_backed=volume_backed, pinning=pinning)
+    groups = flavors.request_groups(flavor, image_properties, volume_backed=volume_backed, pinning=pinning)
     specs = flavor.extra_specs
-    required = {*traits_of(specs, "required"), *image_traits(image_properties)}
+    required = {*flavors.traits_of(specs, "required"), *flavors.image_traits(image_properties)}
     if "accel:device_profile" in specs:
         required.add("COMPUTE_ACCELERATORS")
     return Workload(
         name=name,
-        requests=keys.resources_of(amounts_of(groups)),
+        requests=keys.resources_of(flavors.amounts_of(groups)),
         project=project or None,
         labels={keys.DOMAIN: domain} if domain else {},
         selector=_capabilities(specs) | ({keys.ZONE: zone} if zone else {}),
         traits=tuple(sorted(required)),
-        forbidden_traits=tuple(sorted(traits_of(specs, "forbidden"))),
+        forbidden_traits=tuple(sorted(flavors.traits_of(specs, "forbidden"))),
         node_affinity=image_rules(image_properties),
         group=group,
         pipeline=inferred_pipeline(specs),
@@ -68,7 +61,7 @@ def server_group(uuid: str, policy: str | None, rules: Mapping[str, object] | No
     """Translate a server group. Returns None for a policy that Nova does not have today."""
     match policy:
         case "anti-affinity":
-            limit = count_of((rules or {}).get("max_server_per_host")) or 1
+            limit = flavors.count_of((rules or {}).get("max_server_per_host")) or 1
             return Group(name=uuid, policy=policy, max_per_node=min(limit, 1_000_000))
         case "affinity" | "soft-affinity" | "soft-anti-affinity":
             return Group(name=uuid, policy=policy)

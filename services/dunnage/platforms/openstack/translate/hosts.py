@@ -83,15 +83,8 @@ def hosts_of(state: CloudState, objects: Mapping[str, HypervisorObject | Unreada
             tree = trees.get(hypervisor.id, [])
             own_aggregates = set(tree[0].aggregates if tree else ())
             near = [provider for provider in sharing if own_aggregates.intersection(provider.aggregates)]
-            hosts[name] = Host(
-                service,
-                hypervisor,
-                tree,
-                near,
-                aggregates.get(name, []),
-                objects.get(name),
-                pages.get(name, set()),
-            )
+            member_of, sizes = aggregates.get(name, []), pages.get(name, set())
+            hosts[name] = Host(service, hypervisor, tree, near, member_of, objects.get(name), sizes)
     return hosts
 
 

@@ -16,6 +16,7 @@ from dunnage.platforms.openstack.translate.operators import matches
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
 from dunnage_schemas.model import Node, Workload
 
+Labels = Mapping[str, str]
 Terms = list[tuple[Requirement, ...]]
 
 _SCOPE = "aggregate_instance_extra_specs:"
@@ -54,12 +55,7 @@ def constraints_of(
 
 
 def move_rules(
-    constraints: MigrationConstraints,
-    workload: Workload,
-    needs: Needs,
-    labels: Mapping[str, str],
-    *,
-    older: bool,
+    constraints: MigrationConstraints, workload: Workload, needs: Needs, labels: Labels, *, older: bool
 ) -> Iterator[NodeRule]:
     """Yield a server's rules, given its host's `labels`. With `older`, it may go to an older hypervisor."""
     stay = (Requirement(key=NAME_KEY, values=(workload.node or "",)),)
@@ -84,9 +80,7 @@ def move_rules(
 
     required = {trait for group in needs.groups.values() for trait in group.required}.union(workload.traits)
     forbidden = {trait for group in needs.groups.values() for trait in group.forbidden}
-    has_suffixed = any(
-        suffix and (group.required or group.forbidden) for suffix, group in needs.groups.items()
-    )
+    has_suffixed = any(group.required or group.forbidden for suffix, group in needs.groups.items() if suffix)
     if has_suffixed or required != set(workload.traits) or forbidden != set(workload.forbidden_traits):
         able = sorted(name_of(layout) for layout in constraints.layouts if can_serve(layout, needs.groups))
         yield rule("the traits that its flavor and image need", _labelled(LAYOUT, able))
@@ -94,32 +88,23 @@ def move_rules(
     if needs.page_size:
         yield rule(_HUGE_PAGES, [(Requirement(key=keys.HUGE_PAGES + needs.page_size, operator="Exists"),)])
 
-    isolated = (
-        keys.AGGREGATE + aggregate.uuid
-        for aggregate in constraints.aggregates
-        if not _required(aggregate) <= required
-    )
+    aggregates = {keys.AGGREGATE + aggregate.uuid: aggregate for aggregate in constraints.aggregates}
+    isolated = (label for label, aggregate in aggregates.items() if not _required(aggregate) <= required)
     # Where it is inside one already, Nova evidently does not isolate that one.
     if outside := _unlabelled(*(key for key in isolated if key not in labels)):
         yield rule("isolated aggregates", [outside])
 
     for key, wanted in sorted(needs.specs.items()):
         if key.startswith(_SCOPE) or ":" not in key:
-            matching = (
-                aggregate
-                for aggregate in constraints.aggregates
-                if _offers(aggregate, key.removeprefix(_SCOPE), wanted)
-            )
-            terms: Terms = [
-                (Requirement(key=keys.AGGREGATE + aggregate.uuid, operator="Exists"),)
-                for aggregate in matching
-            ]
+            name = key.removeprefix(_SCOPE)
+            matching = (label for label, aggregate in aggregates.items() if _offers(aggregate, name, wanted))
+            terms: Terms = [(Requirement(key=label, operator="Exists"),) for label in matching]
             if terms:
                 # On a host that does not match, either Nova lacks the filter or the aggregates have changed.
                 yield rule(_AGGREGATES, terms) if holds(terms) else preference(_AGGREGATES, terms)
 
 
-def _alike(labels: Mapping[str, str], older: bool) -> Iterator[Requirement]:
+def _alike(labels: Labels, older: bool) -> Iterator[Requirement]:
     """What a destination must have in common with the source."""
     for key in (keys.HYPERVISOR_TYPE, keys.CPU_ARCH, keys.CELL):
         if value := labels.get(key):

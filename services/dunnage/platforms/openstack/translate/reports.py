@@ -15,12 +15,11 @@ from dunnage.platforms.openstack.translate.hosts import Host, aggregates_of, hos
 from dunnage.platforms.openstack.translate.hypervisors import fault_if_no_object
 from dunnage.platforms.openstack.translate.migration_constraints import constraints_of
 from dunnage.platforms.openstack.translate.servers import ServerInputs, unconfirmed_arrival, workload_of
-from dunnage.runtime.fleet.listing import sweep_events
-from dunnage_schemas import limits
+from dunnage.runtime.fleet.listing import require_acceptable, sweep_events
 from dunnage_schemas.base import Schema
-from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
+from dunnage_schemas.quantities import NOTHING
 
 # This, followed by a host's name, names the workload for allocations there that no server explains.
 LEFTOVER = "allocations/"
@@ -63,9 +62,8 @@ class Reporter:
         )
         for workload in workloads.values():
             if workload.blocked and not workload.requests and workload.node in nodes:
-                nodes[workload.node] = replace(
-                    nodes[workload.node], fault=f"the size of {workload.name} is unknown"
-                )
+                fault = f"the size of {workload.name} is unknown"
+                nodes[workload.node] = replace(nodes[workload.node], fault=fault)
         nodes |= (bare_metal := bare_metal_nodes(state))
         workloads |= on_bare_metal(workloads, bare_metal) if bare_metal else {}
         gone = {key for key, server in state.servers.items() if server.gone}
@@ -102,27 +100,18 @@ class Reporter:
             if self._with_objects:
                 node = fault_if_no_object(node, host.hypervisor_object is not None)
             if node != old and (cause := _why_rejected(node)):
-                node = Node(
-                    name=name, capacity=keys.resources_of({}), fault=f"it cannot be reported: {cause}"
-                )
+                node = Node(name=name, capacity=NOTHING, fault=f"it cannot be reported: {cause}")
+            unreadable = host.service.status == "UNKNOWN" or any(provider.fault for provider in host.tree)
             # A new host is not reported until Placement has it.
-            if (
-                old
-                or node.capacity
-                or any(provider.fault for provider in host.tree)
-                or host.service.status == "UNKNOWN"
-            ):
+            if old or node.capacity or unreadable:
                 nodes[name] = old if old == node else node
         return nodes
 
     def _servers(
         self, state: CloudState, hosts: Mapping[str, Host], nodes: Mapping[str, Node]
     ) -> dict[str, Workload]:
-        constraints = constraints_of(
-            (aggregate for aggregate, _ in aggregates_of(state)),
-            nodes.values(),
-            (host.layout for host in hosts.values()),
-        )
+        aggregates = (aggregate for aggregate, _ in aggregates_of(state))
+        constraints = constraints_of(aggregates, nodes.values(), (host.layout for host in hosts.values()))
         self._constraints = self._constraints if constraints == self._constraints else constraints
         workloads: dict[str, Workload] = {}
         all_inputs: dict[str, ServerInputs] = {}
@@ -165,10 +154,8 @@ class Reporter:
                 return workload
         except ValueError as error:
             cause = str(error)
-        server = inputs.server
-        return workload_of(
-            inputs._replace(server=Unreadable(cause=cause[:300], id=server.id, host=server.host))
-        )
+        unreadable = Unreadable(cause=cause[:300], id=inputs.server.id, host=inputs.server.host)
+        return workload_of(inputs._replace(server=unreadable))
 
     def _leftovers(
         self, state: CloudState, hosts: Mapping[str, Host], workloads: Mapping[str, Workload]
@@ -205,8 +192,7 @@ class Reporter:
 def _why_rejected(report: Node | Workload) -> str | None:
     """Return why the ledger would reject a report, and so keep its older record, or None."""
     try:
-        limits.check(report, written := encode(report), spare=1024)
-        decode(written, type(report))
+        require_acceptable(report, spare=1024)
     except ValueError as error:
         return str(error)[:300]
     return None

@@ -61,9 +61,8 @@ async def list_cloud(cloud: Cloud, earlier: CloudState | None = None) -> CloudSt
     if state.complete:
         await for_each(sorted((living | consumers) - listed), ask)
     # A cell may have stopped answering since the services were listed.
-    state.complete &= all(
-        isinstance(server, Server) or (server.id and server.status != "UNKNOWN") for server in servers
-    )
+    unreadable = (server for server in servers if isinstance(server, Unreadable))
+    state.complete &= all(server.id and server.status != "UNKNOWN" for server in unreadable)
     state.servers = {key: known[key] for key in living if key in listed or not state.complete}
     await _take_servers(cloud, state, servers, earlier, listing=True)
     return state
@@ -126,12 +125,11 @@ def _take_services(state: CloudState, listed: list[ComputeService | Unreadable])
         if service.host
     }
     silent = sorted(host for host, service in services.items() if service.status == "UNKNOWN")
+    state.gap = None
     if not all(service.host for service in listed):
         state.gap = "a compute service is listed without its host"
-    else:
-        state.gap = (
-            f"Nova cannot tell the state of {len(silent)} hosts, such as {silent[0]}" if silent else None
-        )
+    elif silent:
+        state.gap = f"Nova cannot tell the state of {len(silent)} hosts, such as {silent[0]}"
     state.services = state.services | services if state.gap else services
 
 
@@ -139,9 +137,8 @@ async def _read_hypervisors(cloud: Cloud, state: CloudState) -> None:
     found: dict[str, list[Hypervisor]] = {}
     for hypervisor in await nova.hypervisors(cloud):
         found.setdefault(hypervisor.service.host, []).append(hypervisor)
-    state.hypervisors = {
-        host: known for host, known in (state.hypervisors | found).items() if host in state.services
-    }
+    known = state.hypervisors | found
+    state.hypervisors = {host: listed for host, listed in known.items() if host in state.services}
 
 
 def _take_migrations(state: CloudState, migrations: Iterable[Migration]) -> None:
