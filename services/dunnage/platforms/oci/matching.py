@@ -83,26 +83,18 @@ class NodeIndex:
 
     def to_look_up(self, reading: Reading) -> list[Instance]:
         """The instances whose addresses could lead to a node."""
-        nodes = self._state.nodes
-        if not any(
-            self.may_be_in(name, reading.pool.id) and nodes[name].addresses for name in self._possible_pools
-        ):
+        nodes, pool_id = self._state.nodes, reading.pool.id
+        if not any(self.may_be_in(name, pool_id) and nodes[name].addresses for name in self._possible_pools):
             return []
         running = (instance for instance in reading.members if instance.state == "RUNNING")
-        return [
-            instance
-            for instance in running
-            if not any(nodes[name].ready for name in self._claiming(instance))
-        ]
+        return [item for item in running if not any(nodes[name].ready for name in self._claiming(item))]
 
     def candidates(self, pool_id: str, instance: Instance, addresses: Addresses) -> set[str]:
         """Every node that could be this member of the pool."""
         if self.is_confirmed(instance):
             return {*self._declared[instance.id]}
-        sharing = (
-            name for name in self._sharing_address(instance, addresses) if self.may_be_in(name, pool_id)
-        )
-        return {*self._claiming(instance), *sharing}
+        sharing = self._sharing_address(instance, addresses)
+        return self._claiming(instance) | {name for name in sharing if self.may_be_in(name, pool_id)}
 
     def match(self, reading: Reading, addresses: Addresses) -> dict[str, str]:
         """Return the instance of each node in the pool. A node that is matched already keeps its instance."""
@@ -117,9 +109,7 @@ class NodeIndex:
     def doubt(self, reading: Reading, addresses: Addresses, matched: Mapping[str, str]) -> str | None:
         """Why an instance that seems to have no node might have one."""
         nodes, pool_id = self._state.nodes, reading.pool.id
-        sought = sorted(
-            name for name in self._possible_pools if name not in matched and not self._is_member(name)
-        )
+        sought = sorted(name for name in self._possible_pools.keys() - matched if not self._is_member(name))
         for name in sought:
             if self._possible_pools[name] is not None and not (nodes[name].addresses or nodes[name].machine):
                 return f"the node {name} has neither an instance's OCID nor addresses"

@@ -11,9 +11,9 @@ from msgspec import structs
 from dunnage.engine.rules.pool_size import leaving
 from dunnage.platforms.oci.client import Account, PoolClient
 from dunnage.platforms.oci.matching import NodeIndexCache, instance_id
-from dunnage.platforms.oci.model import Busy, Denied, Instance, OciError, Reading
+from dunnage.platforms.oci.model import Denied, Instance, OciError, Reading
 from dunnage.platforms.oci.settings import kind_of
-from dunnage.platforms.oci.steps import Detach, Keep, SetSize, Settle, Wait, next_step
+from dunnage.platforms.oci.steps import Detach, SetSize, Settle, next_step
 from dunnage.platforms.oci.surveys import size_survey
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.ports import Events, FleetLink, NotYet, Underway
@@ -107,12 +107,10 @@ class OciResizer:
                 if step.node:
                     return [PoolFailure(pool=name, reason=refusal, nodes=(step.node,))]
                 return [self._pause(name, refusal), settled]
-            case Keep(nodes, reason):
-                return [PoolFailure(pool=name, reason=f"instance pool {client.id}: {reason}", nodes=nodes)]
-            case Wait(None):
+            case PoolFailure() as failure:
+                return [failure]
+            case None:
                 return None
-            case Wait(reason):
-                raise Busy(reason)
             case Settle(reason):
                 pause = [self._pause(name, f"instance pool {client.id}: {reason}")] if reason else []
                 return [*pause, settled]
@@ -145,11 +143,8 @@ class OciResizer:
 
     def _pause(self, pool: str, reason: str) -> PoolDelay:
         """Delay the pool until the next survey, so that the autoscaler does not ask for the same again."""
-        return PoolDelay(
-            pool=pool,
-            reason=reason,
-            until=self._account.now() + timedelta(seconds=self._settings.poll_seconds),
-        )
+        until = self._account.now() + timedelta(seconds=self._settings.poll_seconds)
+        return PoolDelay(pool=pool, reason=reason, until=until)
 
 
 async def _detach(client: PoolClient, reading: Reading, step: Detach) -> str | None:

@@ -24,7 +24,6 @@ from dunnage.platforms.oci.model import (
     WorkRequests,
 )
 from dunnage.platforms.oci.settings import OciSettings
-from dunnage.platforms.oci.shapes import hardware_of, is_complete, launch_details
 
 _TIMEOUTS = (5, 20)
 _BREAKER_SECONDS = 30
@@ -71,9 +70,8 @@ class Api:
     def pool(self, pool_id: str) -> InstancePool:
         with self._calling("read it", "manage instance-pools"):
             response = self._pools.get_instance_pool(pool_id)
-            domains = tuple(
-                placement.availability_domain for placement in response.data.placement_configurations or ()
-            )
+            placements = response.data.placement_configurations or ()
+            domains = tuple(placement.availability_domain for placement in placements)
             self._compartment = response.data.compartment_id
             return replace(_pool(response.data, domains), etag=response.headers.get("etag"))
 
@@ -96,29 +94,22 @@ class Api:
     def hardware(self, pool: InstancePool) -> Hardware:
         with self._calling("read its instance configuration", "read instance-configurations"):
             configuration = self._pools.get_instance_configuration(pool.configuration).data
-        launch = launch_details(configuration)
-        if is_complete(launch):
-            return hardware_of(launch, None)
+        launch = _launch_details(configuration)
+        if _is_complete(launch):
+            return _hardware_of(launch, None)
         with self._calling("list the shapes", "inspect instance-family"):
             shapes = _all_pages(self._compute.list_shapes, pool.compartment)
-        return hardware_of(launch, next((shape for shape in shapes if shape.shape == launch.shape), None))
+        return _hardware_of(launch, next((shape for shape in shapes if shape.shape == launch.shape), None))
 
     def addresses(self, instance: Instance) -> frozenset[str]:
         with self._calling("list its instances' VNICs", "inspect instance-family"):
-            listed = _all_pages(
-                self._compute.list_vnic_attachments, instance.compartment, instance_id=instance.id
-            )
-        attached = [
-            attachment.vnic_id
-            for attachment in listed
-            if attachment.lifecycle_state == "ATTACHED" and attachment.vnic_id
-        ]
+            call = self._compute.list_vnic_attachments
+            listed = _all_pages(call, instance.compartment, instance_id=instance.id)
+        attached = [entry.vnic_id for entry in listed if entry.lifecycle_state == "ATTACHED"]
         with self._calling("read its instances' VNICs", "read virtual-network-family"):
-            vnics = [self._network.get_vnic(vnic_id).data for vnic_id in attached]
-        found = (
-            ip for vnic in vnics for ip in (vnic.private_ip, vnic.public_ip, *(vnic.ipv6_addresses or ()))
-        )
-        return frozenset(filter(None, found))
+            vnics = [self._network.get_vnic(vnic_id).data for vnic_id in attached if vnic_id]
+        found = ((vnic.private_ip, vnic.public_ip, *(vnic.ipv6_addresses or ())) for vnic in vnics)
+        return frozenset(ip for addresses in found for ip in addresses if ip)
 
     def work(self, pool: InstancePool) -> WorkRequests:
         with self._calling("read its work requests", "inspect work-requests"):
@@ -187,19 +178,14 @@ class Api:
                 busy.retry_after = float(error.headers.get("retry-after", 0))
             return busy
         if error.status == 401:
-            return Unauthenticated(
-                f"{said}: OCI does not accept {self._credentials.source}, or this clock is wrong"
-            )
+            cause = f"OCI does not accept {self._credentials.source}, or this clock is wrong"
+            return Unauthenticated(f"{said}: {cause}")
         if error.status in (403, 404):
-            place = (
-                f"compartment id {self._compartment}"
-                if self._compartment
-                else "compartment <its compartment>"
-            )
+            known = self._compartment
+            place = f"compartment id {known}" if known else "compartment <its compartment>"
             policy = "; ".join(self._credentials.statement.format(right, place) for right in rights)
-            return Denied(
-                f"{said}: either the OCID or the region is wrong, or this policy is needed: {policy}"
-            )
+            cause = f"either the OCID or the region is wrong, or this policy is needed: {policy}"
+            return Denied(f"{said}: {cause}")
         return Denied(f"{said}: {error.message!s:.300}")
 
 
@@ -230,6 +216,44 @@ def _pool(model: Any, domains: tuple[str, ...]) -> InstancePool:
         domains=domains,
         tags=(model.freeform_tags or {}) | defined,
     )
+
+
+def _launch_details(configuration: Any) -> Any:
+    details = configuration.instance_details
+    choices = getattr(details, "options", None) or [details]
+    launches = [getattr(choice, "launch_details", None) for choice in choices]
+    if len(launches) > 1:
+        raise Denied(f"its instance configuration {configuration.id} has several shapes, and one is needed")
+    if launches[0] is None or not launches[0].shape:
+        raise Denied(f"its instance configuration {configuration.id} names no shape")
+    return launches[0]
+
+
+def _is_complete(launch: Any) -> bool:
+    """Whether the configuration says all about the hardware. Only the list of shapes tells of GPUs."""
+    config = launch.shape_config
+    sized = config and (config.ocpus or config.vcpus) and config.memory_in_gbs
+    return bool(sized) and "GPU" not in launch.shape
+
+
+def _hardware_of(launch: Any, shape: Any | None) -> Hardware:
+    """Return the hardware. What `shapeConfig` leaves out comes from the listed `shape`, if there is one."""
+
+    def given(source: Any, name: str) -> Any:
+        return getattr(source, name, None)
+
+    threads = 1 if ".A1." in launch.shape else 2
+    chosen = given(launch.shape_config, "ocpus") or (given(launch.shape_config, "vcpus") or 0) / threads
+    ocpus = chosen or given(shape, "ocpus")
+    memory = given(launch.shape_config, "memory_in_gbs")
+    if not memory and chosen and (shape is None or shape.is_flexible):
+        memory = chosen * (given(given(shape, "memory_options"), "default_per_ocpu_in_g_bs") or 1)
+    memory = memory or given(shape, "memory_in_gbs")
+    if not (ocpus and memory):
+        raise Denied(f"its shape {launch.shape} is not among the shapes that its compartment may use")
+    gpus = given(shape, "gpus") or 0
+    gpu_type = given(shape, "gpu_description") if gpus else None
+    return Hardware(launch.shape, ocpus * threads, memory, gpus, gpu_type)
 
 
 def _is_permanent(error: str) -> bool:

@@ -6,8 +6,9 @@ from hashlib import sha256
 
 from dunnage.engine.rules.pool_size import leaving, wanted_size
 from dunnage.engine.state import State
-from dunnage.platforms.oci.model import Instance, Reading
+from dunnage.platforms.oci.model import Busy, Instance, Reading
 from dunnage.platforms.oci.settings import PoolSettings
+from dunnage_schemas.inbound import PoolFailure
 from dunnage_schemas.records import PoolRecord
 
 
@@ -26,27 +27,14 @@ class SetSize:
 
 
 @dataclass(frozen=True, slots=True)
-class Keep:
-    """These nodes cannot be removed."""
-
-    nodes: tuple[str, ...]
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    # None while the pool is only finishing what it was asked.
-    reason: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Settle:
     """Nothing more is to be done, and the size stands as it is. With a `reason` it is not what was asked."""
 
     reason: str | None = None
 
 
-Step = Detach | SetSize | Keep | Wait | Settle
+# A failure names the nodes that cannot be removed. None waits for the pool to finish what it was asked.
+Step = Detach | SetSize | Settle | PoolFailure | None
 
 
 def next_step(
@@ -58,16 +46,20 @@ def next_step(
     remove: Collection[str],
     strays: Collection[str],
 ) -> Step:
-    """Choose a step. `remove` has the nodes that may go, and `strays` the instances that never joined."""
+    """Choose a step. `remove` has the nodes that may go, and `strays` the instances that never joined.
+
+    Raises `Busy` if the pool's state allows no step now.
+    """
     pool, members = reading.pool, {instance.id: instance for instance in reading.members}
     if pool.state not in ("RUNNING", "SCALING"):
-        return Wait(f"it is {pool.state}")
+        raise Busy(f"it is {pool.state}")
     # The size and the listing do not change together while a detach is under way.
     if reading.work and reading.work.otherwise_busy:
-        return Wait()
+        return None
     if going := [name for name in leaving(state, record.name) if name in matched and name in remove]:
         if max(reading.size, len(members)) <= record.min:
-            return Keep(tuple(going), f"it is at its minimum of {record.min}")
+            reason = f"instance pool {pool.id}: it is at its minimum of {record.min}"
+            return PoolFailure(pool=record.name, reason=reason, nodes=tuple(going))
         node, machine = state.nodes[going[0]], matched[going[0]]
         return Detach(members[machine], _token(pool.id, machine, node.spared_at), node.name)
     for machine in sorted(strays):
@@ -89,7 +81,7 @@ def _grow(record: PoolRecord, pool_settings: PoolSettings, reading: Reading, wan
     if wanted - reading.size > min(record.added, len(record.launches)):
         return Settle(f"someone else lowered its size to {reading.pool.size}, which is adopted")
     if reading.pool.state == "SCALING":
-        return Wait("it is SCALING, and can grow only after that")
+        raise Busy("it is SCALING, and can grow only after that")
     size = min(wanted + reading.stopped, pool_settings.max)
     return size if size > reading.pool.size else Settle(f"it is at its maximum of {pool_settings.max}")
 
@@ -103,12 +95,12 @@ def _lower(state: State, record: PoolRecord, reading: Reading, wanted: int) -> S
     if spare > record.abandoned:
         return Settle(f"someone else raised its size to {pool.size}, which is adopted")
     if any(instance.state == "TERMINATING" for instance in reading.instances):
-        return Wait("it cannot shrink while an instance is terminating")
+        raise Busy("it cannot shrink while an instance is terminating")
     if _lists_too_few(state, reading):
         return Settle("it has instances that it does not list, so its size stays")
     launching = pool.state == "SCALING" or (work and work.launching)
     if launching and reading.present and not (work and work.failure):
-        return Wait("it is SCALING, and a lower size now might end any of its instances")
+        raise Busy("it is SCALING, and a lower size now might end any of its instances")
     return pool.size - spare
 
 

@@ -29,10 +29,8 @@ def name_of(pool_id: str, pool_settings: PoolSettings) -> str:
 def size_survey(name: str, revision: int, reading: Reading, matched: Mapping[str, str]) -> PoolSurvey:
     """Return a survey that has only the pool's size and the instances that have no node."""
     joined = set(matched.values())
-    unjoined = [instance.id for instance in reading.members if instance.id not in joined]
-    return PoolSurvey(
-        pool=name, revision=revision, size=reading.size, unjoined=tuple(unjoined[:MAX_UNJOINED])
-    )
+    unjoined = tuple(instance.id for instance in reading.members if instance.id not in joined)
+    return PoolSurvey(pool=name, revision=revision, size=reading.size, unjoined=unjoined[:MAX_UNJOINED])
 
 
 def full_survey(
@@ -49,21 +47,14 @@ def full_survey(
     basis = sha256(encode((reading.pool.configuration, expected))).hexdigest()[:16]
     # A template that was learnt from nodes is kept after they go, until the pool launches something else.
     template = record.template if record and record.basis == basis else expected
-    alike = {
-        instance.id
-        for instance in reading.members
-        if instance.configuration in (None, reading.pool.configuration)
-    }
+    current = (None, reading.pool.configuration)
+    alike = {instance.id for instance in reading.members if instance.configuration in current}
     timeout = timers_of(state, record).provision_timeout if record else None
-    typical = [
-        node
-        for node in (state.nodes[name] for name, machine in matched.items() if machine in alike)
-        if is_typical(
-            node,
-            template,
-            had_its_time=not (node.joining_since and timeout) or now - node.joining_since > timeout,
-        )
-    ]
+    typical = []
+    for node in (state.nodes[name] for name, machine in matched.items() if machine in alike):
+        had_its_time = not (node.joining_since and timeout) or now - node.joining_since > timeout
+        if is_typical(node, template, had_its_time=had_its_time):
+            typical.append(node)
     most = max(0, pool_settings.max - reading.stopped)
     pool = replace(
         _pool(reading.pool.id, pool_settings, learn(state, typical) if typical else template),

@@ -67,13 +67,8 @@ def estimate(pool: InstancePool, hardware: Hardware, pool_settings: PoolSettings
 def is_typical(node: NodeRecord, expected: Template, *, had_its_time: bool) -> bool:
     """Whether a node shows what the next will be. One that is starting may have a taint that will go."""
     hard = [taint for taint in node.taints if taint.effect != "PreferNoSchedule"]
-    if (
-        not node.ready
-        or node.cordoned
-        or node.drain
-        or node.fault
-        or any(_TRANSIENT_TAINT.match(t.key) for t in hard)
-    ):
+    transient = any(_TRANSIENT_TAINT.match(taint.key) for taint in hard)
+    if not node.ready or node.cordoned or node.drain or node.fault or transient:
         return False
     # A GPU shows only once its driver runs, and a pool must not be thought to have none.
     if _has_gpus(expected) and not _has_gpus(node):

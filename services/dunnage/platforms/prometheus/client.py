@@ -18,36 +18,8 @@ MAX_ANSWER = 32 * 2**20
 _TOKEN = re.compile(r"[!-~]+")
 
 
-class Session:
-    def __init__(self, http: httpx.AsyncClient, settings: PrometheusSettings) -> None:
-        parts = urlsplit(settings.url)
-        endpoint = f"{settings.origin}{parts.path.rstrip('/')}/api/v1/query"
-        self._url = f"{endpoint}?{parts.query}" if parts.query else endpoint
-        self._http, self._timeout = http, settings.timeout
-
-    async def ask(self, promql: str) -> Vector:
-        """Run one query. Raises `QueryFailed`."""
-        seconds, body = self._timeout.total_seconds(), bytearray()
-        form = {"query": promql, "timeout": f"{seconds:.3f}"}
-        try:
-            # httpx's own time-outs are for each read, so an answer that trickles in would escape them.
-            async with asyncio.timeout(seconds), self._http.stream("POST", self._url, data=form) as response:
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    if len(body) > MAX_ANSWER:
-                        raise QueryFailed(f"the answer is over {MAX_ANSWER >> 20} MiB", "aggregate the query")
-        except TimeoutError:
-            raise QueryFailed(f"no answer within {self._timeout}") from None
-        except (httpx.NetworkError, OSError) as error:
-            raise QueryFailed("the connection failed", describe(error)) from None
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            # Their messages can quote a header or the URL.
-            raise QueryFailed("the request failed", type(error).__name__) from None
-        return read_vector(response.status_code, bytes(body))
-
-
 @asynccontextmanager
-async def connect(settings: PrometheusSettings) -> AsyncIterator[Session]:
+async def connect(settings: PrometheusSettings) -> AsyncIterator[httpx.AsyncClient]:
     """Open a session for one poll, reading the token and the certificates anew. Raises `QueryFailed`."""
     headers, trust = await asyncio.to_thread(lambda: (_headers(settings), _trust(settings)))
     parts = urlsplit(settings.url)
@@ -56,7 +28,30 @@ async def connect(settings: PrometheusSettings) -> AsyncIterator[Session]:
     async with httpx.AsyncClient(
         auth=user, headers=headers, verify=trust, timeout=None, follow_redirects=False, trust_env=False
     ) as http:
-        yield Session(http, settings)
+        yield http
+
+
+async def ask(http: httpx.AsyncClient, settings: PrometheusSettings, promql: str) -> Vector:
+    """Run one query. Raises `QueryFailed`."""
+    parts, seconds, body = urlsplit(settings.url), settings.timeout.total_seconds(), bytearray()
+    endpoint = f"{settings.origin}{parts.path.rstrip('/')}/api/v1/query"
+    url = f"{endpoint}?{parts.query}" if parts.query else endpoint
+    form = {"query": promql, "timeout": f"{seconds:.3f}"}
+    try:
+        # httpx's own time-outs are for each read, so an answer that trickles in would escape them.
+        async with asyncio.timeout(seconds), http.stream("POST", url, data=form) as response:
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > MAX_ANSWER:
+                    raise QueryFailed(f"the answer is over {MAX_ANSWER >> 20} MiB", "aggregate the query")
+    except TimeoutError:
+        raise QueryFailed(f"no answer within {settings.timeout}") from None
+    except (httpx.NetworkError, OSError) as error:
+        raise QueryFailed("the connection failed", describe(error)) from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        # Their messages can quote a header or the URL.
+        raise QueryFailed("the request failed", type(error).__name__) from None
+    return read_vector(response.status_code, bytes(body))
 
 
 def _headers(settings: PrometheusSettings) -> dict[str, str]:

@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from msgspec import ValidationError
 
@@ -19,12 +18,6 @@ from dunnage_schemas.codec import convert
 from dunnage_schemas.model import Metric
 
 _NO_AGE = "Prometheus cannot tell the age of a computed value; give the query sampledAt or lookback"
-
-
-class Reading(NamedTuple):
-    metrics: list[Metric]
-    # How many series were left out, by reason.
-    skipped: Counter[str]
 
 
 class _Unusable(Exception):
@@ -41,8 +34,8 @@ def dating_query(query: Query) -> str | None:
 
 def translate(
     query: Query, values: list[Series], times: list[Series] | None, asked: datetime, answered: datetime
-) -> Reading:
-    """Return the highest value for each workload, node or project.
+) -> tuple[list[Metric], Counter[str]]:
+    """Return the highest value for each workload, node or project, and count the series left out by reason.
 
     `times` answers `dating_query`. `asked` and `answered` bracket the request for `values`, by our clock.
     """
@@ -60,15 +53,15 @@ def translate(
             # An evaluation that seems to come after its answer shows that Prometheus' clock is ahead of ours.
             ahead = evaluated - asked.timestamp() if evaluated > answered.timestamp() else 0
             at = datetime.fromtimestamp(max(_date(query, series, evaluated, sampled) - ahead, 0), UTC)
-            metric = _metric(query.metric, value, at, about)
-        except _Unusable as reason:
-            skipped[str(reason)] += 1
+            metric = convert({"name": query.metric, "value": value, "at": at, **about}, Metric)
+        except (_Unusable, ValidationError) as error:
+            skipped[str(error) if isinstance(error, _Unusable) else f"it does not fit a metric: {error}"] += 1
             continue
         key = metric_key(metric.name, **about)
         rival = worst.get(key)
         if rival is None or (value, at) > (rival.value, rival.at):
             worst[key] = metric
-    return Reading(list(worst.values()), skipped)
+    return list(worst.values()), skipped
 
 
 def _about(query: Query, series: Series) -> dict[str, str]:
@@ -76,13 +69,6 @@ def _about(query: Query, series: Series) -> dict[str, str]:
         if not series.labels.get(label):
             raise _Unusable(f"there is no label {label!r}")
     return {field: series.labels[label] for field, label in query.labels.items()}
-
-
-def _metric(name: str, value: float, at: datetime, about: dict[str, str]) -> Metric:
-    try:
-        return convert({"name": name, "value": value, "at": at, **about}, Metric)
-    except ValidationError as error:
-        raise _Unusable(f"it does not fit a metric: {error}") from None
 
 
 def _number(text: str) -> float:

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from httpx import AsyncClient
+
 from dunnage.platforms.prometheus.answers import BadQuery, QueryFailed, Series
-from dunnage.platforms.prometheus.client import Session, connect
+from dunnage.platforms.prometheus.client import ask, connect
 from dunnage.platforms.prometheus.settings import PrometheusSettings, Query
 from dunnage.platforms.prometheus.translate import dating_query, translate
 from dunnage.runtime.base.tasks import now
@@ -30,11 +32,11 @@ class QueryWatcher:
     async def poll(self) -> list[Metric]:
         """Run the query once. A failure gives no metrics, so the earlier ones grow old and stop counting."""
         try:
-            async with connect(self._settings) as session:
+            async with connect(self._settings) as http:
                 # Times come first: a scrape between the requests then makes a value look older, not newer.
-                times = await self._times(session)
+                times = await self._times(http)
                 asked = now()
-                values = await session.ask(self._query.query)
+                values = await ask(http, self._settings, self._query.query)
         except QueryFailed as failure:
             self._report("a Prometheus query failed", {failure.kind: str(failure)})
             return []
@@ -47,11 +49,11 @@ class QueryWatcher:
         self._report("a Prometheus query is incomplete" if troubles else "a Prometheus query works", troubles)
         return metrics
 
-    async def _times(self, session: Session) -> list[Series] | None:
+    async def _times(self, http: AsyncClient) -> list[Series] | None:
         if (promql := dating_query(self._query)) is None:
             return None
         try:
-            return (await session.ask(promql)).series
+            return (await ask(http, self._settings, promql)).series
         except BadQuery as failure:
             if self._query.sampled_at:
                 raise QueryFailed("sampledAt is refused", str(failure)) from None
@@ -62,11 +64,8 @@ class QueryWatcher:
         if self._troubles == frozenset(troubles):
             return
         self._troubles = frozenset(troubles)
-        about = {
-            "prometheus": self._settings.origin,
-            "metric": self._query.metric,
-            "query": self._query.query,
-        }
+        query = self._query
+        about = {"prometheus": self._settings.origin, "metric": query.metric, "query": query.query}
         if troubles:
             log.warning(event, cause="; ".join(troubles.values()), **about)
         else:

@@ -10,24 +10,18 @@ from nats.js.kv import KeyValue
 
 from dunnage.platforms.simulated.demand import TICK_SECONDS, fixed_nodes
 from dunnage.platforms.simulated.settings import SimulatedSettings
-from dunnage.platforms.simulated.world import World, fails
+from dunnage.platforms.simulated.world import FAULT, World, fails
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.broker.streams import open_bucket
 from dunnage.runtime.fleet.ports import Events, FleetLink
+from dunnage_schemas import inbound
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.inbound import (
-    MoveFinish,
-    NodeRemoval,
-    PlacementFailure,
-    PoolConfirmation,
-    SyncFinish,
-    SyncStart,
-    WorkloadRemoval,
-)
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.records import Move, PoolRecord, WorkloadRecord
 
+# The events that describe a world, by their type and the name of their object.
+Listing = dict[tuple[type, str], Schema]
 _UID = "simulated-"
 
 
@@ -45,25 +39,19 @@ class Simulated:
         self._turn = asyncio.Lock()
 
     async def watch(self) -> AsyncIterator[Events]:
-        known: dict[tuple[type, str], Schema] | None = None
-        fixed = [] if self._pools_only else list(fixed_nodes(self._settings))
+        known: Listing | None = None
+        settings, whole = self._settings, not self._pools_only
+        fixed = list(fixed_nodes(settings)) if whole else []
         while True:
-            world = await self._change(
-                lambda w: w.advance(now().timestamp(), self._settings, demand=not self._pools_only)
-            )
-            listing: dict[tuple[type, str], Schema] = {
-                (Node, n.name): n for n in (*fixed, *world.nodes.values())
-            }
+            world = await self._change(lambda world: world.advance(now().timestamp(), settings, demand=whole))
+            listing: Listing = {(Node, node.name): node for node in (*fixed, *world.nodes.values())}
             for name, life in world.lives.items():
-                listing |= {(MoveFinish, name): life.outcome} if life.outcome else {}
+                listing |= {(inbound.MoveFinish, name): life.outcome} if life.outcome else {}
                 listing[Workload, name] = life.workload
-            if known is None and not self._pools_only:
+            if known is None and whole:
                 nodes = frozenset(name for kind, name in listing if kind is Node)
-                yield [
-                    SyncStart(),
-                    *listing.values(),
-                    SyncFinish(nodes=nodes, workloads=frozenset(world.lives)),
-                ]
+                finish = inbound.SyncFinish(nodes=nodes, workloads=frozenset(world.lives))
+                yield [inbound.SyncStart(), *listing.values(), finish]
             elif events := _differences(known or {}, listing):
                 yield events
             known = listing
@@ -71,12 +59,10 @@ class Simulated:
 
     async def place(self, workload: WorkloadRecord) -> Events:
         if fails(self._settings, workload.name, workload.failed_on):
-            return [PlacementFailure(workload=workload.name, node=workload.node, reason="a simulated fault")]
+            return [inbound.PlacementFailure(workload=workload.name, node=workload.node, reason=FAULT)]
         if _is_applied(workload):
             return [as_reported(workload, Workload)]
-        await self._change(
-            lambda w: w.start(workload.name, workload.node, workload.devices, workload.reserved)
-        )
+        await self._change(lambda world: world.start(workload))
         return []
 
     async def grant(self, workload: WorkloadRecord) -> Events:
@@ -87,10 +73,9 @@ class Simulated:
 
     async def move(self, move: Move, workload: WorkloadRecord) -> Events:
         if _is_applied(workload):
-            return [MoveFinish(id=move.id, outcome="succeeded")]
-        await self._change(
-            lambda world: world.migrate(move, now().timestamp() + self._settings.move_time.total_seconds())
-        )
+            return [inbound.MoveFinish(id=move.id, outcome="succeeded")]
+        ends_at = now().timestamp() + self._settings.move_time.total_seconds()
+        await self._change(lambda world: world.migrate(move, ends_at))
         return []
 
     async def resize(
@@ -98,10 +83,8 @@ class Simulated:
     ) -> Events:
         ready_at = now().timestamp() + self._settings.boot_time.total_seconds()
         await self._change(lambda world: world.resize_pool(pool, pool.target or 0, members, remove, ready_at))
-        return [
-            *(NodeRemoval(name=name) for name in remove),
-            PoolConfirmation(pool=pool.name, size=pool.target or 0),
-        ]
+        removals = (inbound.NodeRemoval(name=name) for name in remove)
+        return [*removals, inbound.PoolConfirmation(pool=pool.name, size=pool.target or 0)]
 
     async def _change(self, change: Callable[[World], None]) -> World:
         """Read, change and write the world, again if someone else wrote first."""
@@ -113,11 +96,8 @@ class Simulated:
                     stored, revision = entry.value or b"", entry.revision
                     world = decode(stored, World)
                 except KeyNotFoundError:
-                    stored, revision, world = (
-                        b"",
-                        0,
-                        World(id=_UID + uuid4().hex[:8], began_at=now().timestamp()),
-                    )
+                    stored, revision = b"", 0
+                    world = World(id=_UID + uuid4().hex[:8], began_at=now().timestamp())
                 change(world)
                 try:
                     if (written := encode(world)) != stored:
@@ -127,8 +107,8 @@ class Simulated:
                 return world
 
 
-def _differences(old: dict[tuple[type, str], Schema], new: dict[tuple[type, str], Schema]) -> Events:
-    removals = {Node: NodeRemoval, Workload: WorkloadRemoval}
+def _differences(old: Listing, new: Listing) -> Events:
+    removals = {Node: inbound.NodeRemoval, Workload: inbound.WorkloadRemoval}
     gone = [removals[kind](name=name) for kind, name in old if (kind, name) not in new and kind in removals]
     return [*gone, *(event for key, event in new.items() if old.get(key) != event)]
 

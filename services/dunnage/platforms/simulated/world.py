@@ -16,6 +16,7 @@ from dunnage_schemas.records import Move
 
 # Time that passes with nobody watching is skipped, beyond this many ticks.
 _MAX_CATCH_UP = 40
+FAULT = "a simulated fault"
 
 
 class Trip(Struct):
@@ -60,9 +61,8 @@ class World(Struct):
             for workload, lifetime in list(arrivals(settings, tick, self.made + 1))[:room]:
                 self.made += 1
                 grows_at = now + lifetime / 3 if workload.step else None
-                self.lives[workload.name] = Life(
-                    replace(workload, uid=f"{self.id}-{self.made}"), now + lifetime, grows_at
-                )
+                named = replace(workload, uid=f"{self.id}-{self.made}")
+                self.lives[workload.name] = Life(named, now + lifetime, grows_at)
             self.tick = tick + 1
         self.lives = {name: life for name, life in self.lives.items() if life.ends_at > now}
         for life in self.lives.values():
@@ -74,10 +74,11 @@ class World(Struct):
         self.nodes |= {launch.node.name: launch.node for launch in self.launches if launch.ready_at <= now}
         self.launches = [launch for launch in self.launches if launch.ready_at > now]
 
-    def start(self, name: str, node: str | None, devices: Devices, reserved: Resources | None) -> None:
-        life = self.lives.get(name)
+    def start(self, placed: Workload) -> None:
+        life = self.lives.get(placed.name)
         if life and life.workload.node is None:
-            life.workload = replace(life.workload, node=node, devices=devices, reserved=reserved)
+            where = {"node": placed.node, "devices": placed.devices, "reserved": placed.reserved}
+            life.workload = replace(life.workload, **where)
 
     def resize_workload(self, name: str, reserved: Resources | None) -> None:
         if life := self.lives.get(name):
@@ -110,7 +111,7 @@ def fails(settings: SimulatedSettings, *what: object) -> bool:
 def _arrive(life: Life, trip: Trip, settings: SimulatedSettings) -> None:
     life.trip, life.workload = None, replace(life.workload, migrating=False)
     if fails(settings, trip.id):
-        life.outcome = MoveFinish(id=trip.id, outcome="failed", reason="a simulated fault")
+        life.outcome = MoveFinish(id=trip.id, outcome="failed", reason=FAULT)
     else:
         life.outcome = MoveFinish(id=trip.id, outcome="succeeded")
         life.workload = replace(life.workload, node=trip.to, devices=trip.devices)
