@@ -119,7 +119,7 @@ class Claim(Schema, frozen=True, kw_only=True):
 
     workload: Workload
     # Members of its group, also if they were reported without one.
-    fellows: tuple[str, ...] = ()
+    group_members: tuple[str, ...] = ()
     # The node that it leaves without being stopped.
     source: str | None = None
 

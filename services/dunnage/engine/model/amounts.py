@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from functools import lru_cache
+from itertools import chain
 from math import ceil
 
 from dunnage_schemas.model import Node, Template
@@ -91,4 +92,4 @@ def is_leaving(occupant: Occupant) -> bool:
 
 def largest(*amounts: Resources) -> Resources:
     """The largest amount of each resource."""
-    return Resources({name: max(each.get(name, 0) for each in amounts) for one in amounts for name in one})
+    return Resources({name: max(each.get(name, 0) for each in amounts) for name in chain(*amounts)})

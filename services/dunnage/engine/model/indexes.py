@@ -13,7 +13,7 @@ class Index(dict[K, set[str]], Generic[K]):
     def of(self, key: K) -> set[str] | frozenset[str]:
         return self.get(key, _NO_NAMES)
 
-    def file(self, key: K | None, name: str, present: bool) -> None:
+    def set_member(self, key: K | None, name: str, present: bool) -> None:
         if key is None:
             return
         if present:

@@ -31,7 +31,7 @@ def tags_of(workload: Workload) -> Tags:
 
 
 def meets(requirements: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
-    return all(meets_value(one, labels.get(one.key)) for one in requirements)
+    return all(meets_value(requirement, labels.get(requirement.key)) for requirement in requirements)
 
 
 def meets_value(requirement: Requirement, value: str | None) -> bool:
@@ -61,27 +61,27 @@ def is_among(peers: Peers, tags: Tags) -> bool:
 
 def anchor_of(peers: Peers) -> Requirement | None:
     """A requirement that lists the values of a label which all of the peers have."""
-    return next((one for one in peers.labels if one.operator == "In"), None)
+    return next((requirement for requirement in peers.labels if requirement.operator == "In"), None)
 
 
 class PeersIndex(Generic[T]):
     """Things that concern some peers, filed under a label that all of those must have."""
 
     def __init__(self) -> None:
-        self._filed: dict[tuple[str, str] | None, dict[T, Peers]] = {}
+        self._by_label: dict[tuple[str, str] | None, dict[T, Peers]] = {}
 
-    def file(self, thing: T, peers: Peers, present: bool) -> None:
+    def set_member(self, thing: T, peers: Peers, present: bool) -> None:
         anchor = anchor_of(peers)
         for key in {(anchor.key, value) for value in anchor.values} if anchor else [None]:
             if present:
-                self._filed.setdefault(key, {})[thing] = peers
+                self._by_label.setdefault(key, {})[thing] = peers
             else:
-                del self._filed[key][thing]
-                if not self._filed[key]:
-                    del self._filed[key]
+                del self._by_label[key][thing]
+                if not self._by_label[key]:
+                    del self._by_label[key]
 
     def concerning(self, tags: Tags) -> Iterator[T]:
-        for key in (None, *tags.labels) if self._filed else ():
-            for thing, peers in self._filed.get(key, {}).items():
+        for key in (None, *tags.labels) if self._by_label else ():
+            for thing, peers in self._by_label.get(key, {}).items():
                 if is_among(peers, tags):
                     yield thing

@@ -52,7 +52,7 @@ def stored_as(given: Policy | PolicyExtension) -> tuple[str, Policy]:
 
 
 def extended(policy: Policy, part: Policy) -> Policy:
-    groups = {one.name: one for one in (*policy.assignment_groups, *part.assignment_groups)}
+    groups = {group.name: group for group in (*policy.assignment_groups, *part.assignment_groups)}
     defaults = Resources({**part.autoscaler.template_defaults, **policy.autoscaler.template_defaults})
     return replace(
         policy,

@@ -92,7 +92,9 @@ def confinement_of(workload: WorkloadRecord) -> Shape | None:
 def terms_of(selector: Selector) -> Terms:
     if not selector:
         return ()
-    return tuple(sorted((key, (one,) if isinstance(one, str) else one) for key, one in selector.items()))
+    return tuple(
+        sorted((key, (value,) if isinstance(value, str) else value) for key, value in selector.items())
+    )
 
 
 def selects(terms: Terms, labels: Mapping[str, str]) -> bool:
@@ -124,7 +126,7 @@ def taints_of(node: NodeRecord) -> Iterable[Taint]:
 
 
 def untolerated(tolerations: tuple[Toleration, ...], node: NodeRecord) -> list[Taint]:
-    return [taint for taint in taints_of(node) if not any(tolerates(one, taint) for one in tolerations)]
+    return [taint for taint in taints_of(node) if not any(tolerates(given, taint) for given in tolerations)]
 
 
 def tolerates(toleration: Toleration, taint: Taint) -> bool:

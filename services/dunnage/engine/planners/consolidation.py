@@ -14,7 +14,7 @@ from dunnage.engine.model.amounts import charge, limits
 from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.demand import demand_met
 from dunnage.engine.planners.feasibility import Reach, drained, within
-from dunnage.engine.planners.mover import Mover, Shunned, age_of, oldest_first
+from dunnage.engine.planners.mover import Exclusions, Mover, age_of, oldest_first
 from dunnage.engine.planners.removable import in_pool, kept, why_stay
 from dunnage.engine.rules.disruption_budget import service_is_moving
 from dunnage.engine.rules.mobility import why_pinned
@@ -25,20 +25,18 @@ from dunnage.engine.state import State
 from dunnage_schemas.proposals import Action, Close, PlanMove, Reopen
 from dunnage_schemas.records import Drain, Drainer, NodeRecord, WorkloadRecord
 
-SAVERS: tuple[Drainer, ...] = ("descheduler", "autoscaler")
+CONSOLIDATORS: tuple[Drainer, ...] = ("descheduler", "autoscaler")
 _LATER = "other moves come first"
 
 
-def held_closed(state: State, by: Drainer) -> list[NodeRecord]:
+def closed_by(state: State, by: Drainer) -> list[NodeRecord]:
     nodes = (state.nodes[name] for name in sorted(state.nodes_by_drainer.of(by)))
     return [node for node in nodes if not node.removing]
 
 
 def reopen_all(state: State, by: Drainer) -> list[Action]:
     """For a worker that no longer acts."""
-    return [
-        Reopen(node=node.name, by=by, reason=f"the {by} no longer acts") for node in held_closed(state, by)
-    ]
+    return [Reopen(node=node.name, by=by, reason=f"the {by} no longer acts") for node in closed_by(state, by)]
 
 
 def least_needed_first(state: State, among: Mask) -> list[NodeRecord]:
@@ -68,10 +66,10 @@ class Consolidation:
         # How much of the demand has room, with the state's generation when that was counted.
         self._met: tuple[int, int] | None = None
 
-    def go_on(self) -> Iterator[NodeRecord]:
+    def resume(self) -> Iterator[NodeRecord]:
         """Plan the next moves off the nodes that this worker has closed, and give those that are empty."""
         state = self._state
-        for node in held_closed(state, self._by):
+        for node in closed_by(state, self._by):
             moves = self._why_give_up(node) or self._simulate_drain(node)
             if isinstance(moves, str):
                 self.reopen(node, moves)
@@ -94,9 +92,11 @@ class Consolidation:
             notes.update(_note(name, reason) for name in nodes.names(among & rows))
             among = among & ~rows
         self._close_some(among & (nodes.population <= nodes.movable))
-        turn, reasons = "the fleet is paused" if state.status.paused else _LATER, self._reasons
+        default, reasons = "the fleet is paused" if state.status.paused else _LATER, self._reasons
         left = nodes.names(among & ~drained(state.columns))
-        notes.update(_note(name, _why_pinned_down(state, name) or reasons.get(name, turn)) for name in left)
+        notes.update(
+            _note(name, _why_pinned_down(state, name) or reasons.get(name, default)) for name in left
+        )
         for name in reasons.keys() - state.accounts.keys():
             del reasons[name]
         self._mover.plan.obstacles = notes | self._mover.plan.obstacles
@@ -136,12 +136,12 @@ class Consolidation:
         state = self._state
         if state.status.paused or self._mover.budget_is_used:
             return True
-        return any(oldest_first(state, node.name) for by in SAVERS for node in held_closed(state, by))
+        return any(oldest_first(state, node.name) for by in CONSOLIDATORS for node in closed_by(state, by))
 
     def _reach(self, node: NodeRecord) -> Reach:
         return "pooled" if node.pool in self._state.pools else "unpooled"
 
-    def _idle(self, node: NodeRecord) -> Shunned:
+    def _idle(self, node: NodeRecord) -> Exclusions:
         return {"that are not worth filling": ~within(self._state, self._reach(node))}
 
     def _moves_to_empty(self, node: NodeRecord) -> list[PlanMove] | str:
@@ -178,8 +178,8 @@ class Consolidation:
                 # A node that cannot be emptied will not pass the workload on again.
                 anchored = state.columns.population > state.columns.movable
                 reason = f"{node.name} is being emptied"
-                rather = anchored if anchored.any() else None
-                move = mover.proposal(workload, self._cause, reason, idle, rather, counting=False)
+                preferred = anchored if anchored.any() else None
+                move = mover.proposal(workload, self._cause, reason, idle, preferred, counting=False)
                 if isinstance(move, str):
                     return f"{workload.name} cannot leave: {move}"
                 moves.append(move)

@@ -36,7 +36,7 @@ def _without_room(state: State, names: Iterable[str]) -> list[WorkloadRecord]:
     return [state.workloads[name] for name in names if name not in state.reservations_by_taker]
 
 
-def hopeful(state: State) -> list[WorkloadRecord]:
+def worth_trying(state: State) -> list[WorkloadRecord]:
     """The waiting workloads, less some that would find no node whichever others were placed first."""
     backlog, room = state.backlog, Room(state)
     queue = [*backlog.pending, *backlog.foreign]
@@ -48,7 +48,7 @@ def hopeful(state: State) -> list[WorkloadRecord]:
 
 def demand_met(state: State) -> int:
     """How many waiting workloads have room on the open nodes, less the headroom slots that have none."""
-    workloads = hopeful(state) if state.backlog else []
+    workloads = worth_trying(state) if state.backlog else []
     with state.speculation():
         placed = len(workloads) - len(simulate_placements(state, workloads))
         short = slots_without_room(state)

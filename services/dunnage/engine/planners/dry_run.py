@@ -128,7 +128,9 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
             refusal.reason += f"; {obstacle}"
     _accept(state, plan_pack_left(state).actions, now)
     outcome.pack_left = [
-        NodeState(name, one) for name, node in sorted(state.nodes.items()) if (one := strictest(node.marks))
+        NodeState(name, pack_state)
+        for name, node in sorted(state.nodes.items())
+        if (pack_state := strictest(node.marks))
     ]
     outcome.notes = list(obstacles.values())
     return outcome

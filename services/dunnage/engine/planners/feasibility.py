@@ -69,9 +69,13 @@ def _binding(state: State, group: Group, node: str | None) -> Group | None:
     """Affinity binds a workload to where its group is, unless it or one beside it could lead the way."""
     if group.policy != "affinity" or node is None:
         return group if group.policy == "anti-affinity" else None
-    here = {one: count for one, count in state.accounts.of(node).members.items() if one.name == group.name}
+    here = {
+        stated: count
+        for stated, count in state.accounts.of(node).members.items()
+        if stated.name == group.name
+    }
     alone = sum(here.values()) == 1 and len(state.accounts.group_nodes.of(group.name)) == 1
-    return None if alone or any(one.policy != "affinity" for one in here) else group
+    return None if alone or any(stated.policy != "affinity" for stated in here) else group
 
 
 def within(state: State, reach: Reach) -> Mask:
@@ -106,7 +110,7 @@ class Room:
         self._has_size: dict[tuple[Resources, bool, Reach], bool] = {}
         # Up to two nodes with room that no device is owed, or None if no device is free anywhere.
         self._uncrowded: dict[tuple[Resources, Reach], set[str] | None] = {}
-        self._takers: dict[Need, frozenset[int] | None] = {}
+        self._few_rows: dict[Need, frozenset[int] | None] = {}
 
     def meets(self, need: Need) -> bool:
         self._nodes.refresh()
@@ -121,7 +125,7 @@ class Room:
         for workload in workloads:
             if not self._may_hold(charge(workload), soft and not workload.ballast, reach):
                 return True
-        counts = Counter(need_of(state, one, soft=soft, reach=reach) for one in workloads)
+        counts = Counter(need_of(state, workload, soft=soft, reach=reach) for workload in workloads)
         # What has as many nodes to choose from as there are workloads finds one that the others left alone.
         own = {self._nodes.row_of.get(node)}
         listed = ((need, rows - own) for need in counts if (rows := self._few(need)) is not None)
@@ -148,7 +152,7 @@ class Room:
         for size, count in sizes:
             total.update({name: amount * count for name, amount in size.items()})
         left = [{name: self._free_of(name, soft).item(row) for name in total} for row in rows]
-        if any(sum(one[name] for one in left) < amount for name, amount in total.items()):
+        if any(sum(room[name] for room in left) < amount for name, amount in total.items()):
             return False
         for need, count in counts.items():
             group = need.shape.group
@@ -158,7 +162,7 @@ class Room:
         for least in (smallest, *(size for size, _ in sizes)):
             asked = [(name, amount) for name, amount in least.items() if amount]
             needed = sum(count for size, count in sizes if all(size.get(n, 0) >= a for n, a in asked))
-            if asked and sum(min(one[name] // amount for name, amount in asked) for one in left) < needed:
+            if asked and sum(min(room[name] // amount for name, amount in asked) for room in left) < needed:
                 return False
         return True
 
@@ -182,12 +186,12 @@ class Room:
 
     def _few(self, need: Need) -> frozenset[int] | None:
         """The rows that meet a need, unless they are plenty."""
-        if need not in self._takers:
+        if need not in self._few_rows:
             fits = self._holding(need.shape.charge, need.soft, need.reach)
             for step in _LOCAL:
                 passed = step.passes(self._nodes, need.shape, EVERY_ROW)
                 if passed is not None and not (fits := fits & passed).any():
                     break
             few = np.count_nonzero(fits) <= _FEW
-            self._takers[need] = frozenset(fits.nonzero()[0].tolist()) if few else None
-        return self._takers[need]
+            self._few_rows[need] = frozenset(fits.nonzero()[0].tolist()) if few else None
+        return self._few_rows[need]

@@ -41,19 +41,21 @@ def _slot(headroom: Headroom, name: str) -> Reservation:
 
 def slots_without_room(state: State) -> int | None:
     """How many slots would find no node, where a count shows that without placing them."""
-    entries = [one for one in state.policy.headroom if one.count]
+    entries = [entry for entry in state.policy.headroom if entry.count]
     if not entries:
         return 0
     if not all(isinstance(step, _COUNTABLE) for step in state.pipeline.filters):
         return None
-    nodes, total = state.columns, sum(one.count for one in entries)
+    nodes, total = state.columns, sum(entry.count for entry in entries)
     # Whichever slot is seated on a node, that node loses at most one place of this size.
-    size = {name: amount for name, amount in largest(*(one.requests for one in entries)).items() if amount}
+    size = {
+        name: amount for name, amount in largest(*(entry.requests for entry in entries)).items() if amount
+    }
     divisible = nodes.device_resources.isdisjoint(size)
     places = np.full(len(nodes), total if divisible else 1)
     for name, amount in size.items():
         places = np.minimum(places, np.maximum(free(nodes, name) // amount, 1))
-    room = min(int(places[state.pipeline.fitting(shape_of(_slot(one, "")))].sum()) for one in entries)
+    room = min(int(places[state.pipeline.fitting(shape_of(_slot(entry, "")))].sum()) for entry in entries)
     if room >= total or (divisible and len(entries) == 1):
         return max(total - room, 0)
     return None

@@ -20,7 +20,7 @@ from dunnage.engine.rules.mobility import (
     why_cannot_move,
     why_wait,
 )
-from dunnage.engine.rules.move_failures import Lessons, Penalties, back_off, narrowed
+from dunnage.engine.rules.move_failures import FailureHistory, Penalties, back_off, exclusions
 from dunnage.engine.rules.rejections import rejections_of
 from dunnage.engine.scoring.explain import explained
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask
@@ -32,7 +32,7 @@ from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Explanation, Move, WorkloadRecord
 
-Shunned = Mapping[str, Mask]
+Exclusions = Mapping[str, Mask]
 
 ALWAYS_MIGRATE = "always-migrate"
 NO_DESTINATION = "it has no destination"
@@ -41,7 +41,9 @@ NO_DESTINATION = "it has no destination"
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
     """The workloads on a node that are not leaving it."""
     residents = map(state.workloads.__getitem__, state.accounts.of(node).residents)
-    return sorted([one for one in residents if not (one.move or is_leaving(one))], key=age_of)
+    return sorted(
+        [workload for workload in residents if not (workload.move or is_leaving(workload))], key=age_of
+    )
 
 
 def age_of(workload: WorkloadRecord) -> tuple[object, ...]:
@@ -64,9 +66,9 @@ def _less_preferred(state: State, workload: WorkloadRecord) -> Mask | None:
     return None if kept is None else ~kept
 
 
-def _in_brief(fitting: Mask, shunned: Shunned) -> str:
+def _brief_refusal(fitting: Mask, excluded: Exclusions) -> str:
     causes = []
-    for words, rows in shunned.items():
+    for words, rows in excluded.items():
         if words != SOURCE and (fitting & rows).any():
             causes.append(words)
         fitting = fitting & ~rows
@@ -95,7 +97,7 @@ class Mover:
         # The nodes that have high CPU steal themselves, and so are no destination.
         self.contended = [sample.node for sample in self.high_steal if sample.node and not sample.workload]
         self._room: tuple[int, Room] | None = None
-        self._lessons = Lessons(state)
+        self._failures = FailureHistory(state)
 
     @property
     def room(self) -> Room:
@@ -154,7 +156,7 @@ class Mover:
                 left.add(move.source)
         return None
 
-    def _unwelcome(self, workload: WorkloadRecord, shape: Shape, cause: str) -> Shunned:
+    def _undesirable(self, workload: WorkloadRecord, shape: Shape, cause: str) -> Exclusions:
         """Where a workload, once off its node, should not go although it fits. What matters most is first."""
         assert workload.node is not None
         nodes, past = self.state.columns, history(self.state, workload.name)
@@ -179,34 +181,34 @@ class Mover:
         workload: WorkloadRecord,
         cause: str,
         reason: str,
-        shunned: Shunned,
-        rather: Mask | None = None,
+        excluded: Exclusions,
+        preferred: Mask | None = None,
         *,
         counting: bool = True,
     ) -> PlanMove | str:
-        """The best move, to one of `rather` if possible and whatever the budget, or why there is none.
+        """The best move, to one of `preferred` if possible and whatever the budget, or why there is none.
 
         With `counting`, that reason says how many nodes refuse the workload for each cause.
         """
         assert workload.node is not None
         state = self.state
         # A move does without a barred node, and takes an avoided one only if it has no other choice.
-        barred, avoided = {SOURCE: state.columns.named([workload.node]), **shunned}, Penalties()
-        founded, hints = self._lessons.of(workload)
+        barred, avoided = {SOURCE: state.columns.named([workload.node]), **excluded}, Penalties()
+        evidence, hints = self._failures.of(workload)
         early = workload.overlaps or can_start_first(workload)
         if early and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
             must = workload.overlaps or why_wait(state, workload, cause, starts_first=False)
             (barred if must else avoided)["where its successor could not start first"] = ~beside
 
         def search(shape: Shape) -> Explanation:
-            ranking, penalties = state.pipeline.rank(shape), founded | avoided
-            (penalties if cause in URGENT else barred).update(self._unwelcome(workload, shape, cause))
-            penalties |= hints | ({} if rather is None else {"passed over": ~rather})
-            ruled_out = narrowed(ranking.passed, barred, penalties)
-            decision = explained(state.pipeline, workload.name, shape, ranking, shunned=ruled_out)
+            ranking, penalties = state.pipeline.rank(shape), evidence | avoided
+            (penalties if cause in URGENT else barred).update(self._undesirable(workload, shape, cause))
+            penalties |= hints | ({} if preferred is None else {"passed over": ~preferred})
+            ruled_out = exclusions(ranking.passed, barred, penalties)
+            decision = explained(state.pipeline, workload.name, shape, ranking, excluded=ruled_out)
             if decision.winner or counting:
                 return decision
-            return replace(decision, reason=_in_brief(ranking.passed, ruled_out))
+            return replace(decision, reason=_brief_refusal(ranking.passed, ruled_out))
 
         to, refusal, explanation = admit(state, Applicant("move", workload), search)
         if to is None or explanation is None:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.matching import meets
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.rules.holds import considered
-from dunnage.engine.scoring.explain import explained, standing
+from dunnage.engine.rules.holds import simulate_claim
+from dunnage.engine.scoring.explain import explained, ranked_at
 from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.pipeline import Pipeline
 from dunnage.engine.scoring.ranking import Ranking
@@ -69,7 +69,7 @@ def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) ->
         return _answer_with_fallback(state, offer, offer.fallback, now, acting)
     pipeline = state.pipeline_named(offer.claim.workload.pipeline)
     assume_empty = offer.assume_empty or pipeline.spec.assume_empty
-    with considered(state, offer.claim, now) as shape:
+    with simulate_claim(state, offer.claim, now) as shape:
         fenced = _fenced(pipeline, shape, offer.weights)
         order, explanation = _ranked(pipeline, offer, shape._replace(alone=assume_empty), fenced)
     if not acting:
@@ -120,8 +120,8 @@ def _ranked(
     rivals = nodes.present if gathered and offer.limited else None
     ranking = pipeline.rank(shape, among, in_place=offer.in_place, rivals=rivals)
     fitting = _in_order(pipeline, ranking, weights)
-    strangers = [name for name in weights if name not in nodes.row_of or name in offer.unmeasured]
-    trusted = [name for name in strangers if _trusted(pipeline, shape, name, offer.in_place, fenced)]
+    unranked = [name for name in weights if name not in nodes.row_of or name in offer.unmeasured]
+    trusted = [name for name in unranked if _trusted(pipeline, shape, name, offer.in_place, fenced)]
     why = f"{fitting[0]} scored highest" if fitting else ""
     if offer.charged_on and offer.charged_on in fitting:
         fitting.sort(key=lambda name: name != offer.charged_on)
@@ -140,12 +140,12 @@ def _ranked(
     kind = "unmeasured" if offer.unmeasured else "unknown"
     if trusted:
         reason += f"; {len(trusted)} {kind} nodes come last"
-    if len(trusted) < len(strangers):
-        reason += f"; {len(strangers) - len(trusted)} {kind} nodes are left out"
+    if len(trusted) < len(unranked):
+        reason += f"; {len(unranked) - len(trusted)} {kind} nodes are left out"
     if offer.doubt:
         reason += f"; {offer.doubt}"
     places = [ranking.place_of(nodes.row_of[name]) for name in fitting[:2]]
-    top: list[Ranked | None] = [standing(pipeline, ranking, place) for place in places]
+    top: list[Ranked | None] = [ranked_at(pipeline, ranking, place) for place in places]
     winner, runner_up, *_ = *top, None, None
     return order, replace(
         explanation, reason=f"for {offer.purpose}, {reason}", winner=winner, runner_up=runner_up
@@ -180,25 +180,28 @@ def _in_order(pipeline: Pipeline, ranking: Ranking, weights: Mapping[str, float]
     return sorted(order, key=lambda name: (-totals[name], -weights[name]))
 
 
-def _trusted(pipeline: Pipeline, shape: Shape, stranger: str, in_place: bool, fenced: set[str]) -> bool:
+def _trusted(pipeline: Pipeline, shape: Shape, node_name: str, in_place: bool, fenced: set[str]) -> bool:
     """Whether a node that is not ranked, since it is unknown or unmeasured, may be offered back."""
     by_name = (
-        any(meets([one for one in term if one.key == NAME_KEY], {NAME_KEY: stranger}) for term in rule.any_of)
+        any(
+            meets([test for test in term if test.key == NAME_KEY], {NAME_KEY: node_name})
+            for term in rule.any_of
+        )
         for rule in shape.node_affinity
         if not rule.weight
     )
     if not all(by_name):
         return False
     others = (step for step in pipeline.filters if step not in pipeline.fences)
-    trusted = stranger not in fenced and all(step.trusts(stranger) for step in others)
-    return in_place or (trusted and _suits_group(pipeline.nodes.accounts, shape.group, stranger))
+    trusted = node_name not in fenced and all(step.trusts(node_name) for step in others)
+    return in_place or (trusted and _suits_group(pipeline.nodes.accounts, shape.group, node_name))
 
 
-def _suits_group(accounts: Accounts, group: Group | None, stranger: str) -> bool:
+def _suits_group(accounts: Accounts, group: Group | None, node_name: str) -> bool:
     """Workloads are counted on a node whether or not that has been reported."""
     if group and group.policy == "affinity":
         taken = accounts.group_nodes.of(group.name)
-        return not taken or stranger in taken
+        return not taken or node_name in taken
     if group and group.policy == "anti-affinity":
-        return accounts.of(stranger).member_count(group.name) < group.max_per_node
+        return accounts.of(node_name).member_count(group.name) < group.max_per_node
     return True

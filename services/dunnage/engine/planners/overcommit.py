@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dunnage.engine.planners import Plan
-from dunnage.engine.rules.ratios import MOST_WRITES, TRUCE, is_same, to_write, with_ratios, writes_of
+from dunnage.engine.rules.ratios import CONTESTED_FOR, MOST_WRITES, is_same, to_write, with_ratios, writes_of
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
 from dunnage_schemas.policy import OvercommitRule
@@ -24,7 +24,7 @@ def _contested(node: NodeRecord, ratios: dict[str, float], now: datetime) -> str
     return "; ".join(
         f"the {name} ratio of {node.name} was set to {ratio:g} {MOST_WRITES} times, and something else, such "
         f"as the node's own configuration, keeps changing it to {node.overcommit.get(name, 1):g}; it is left "
-        f"alone until {node.overcommit_writes[name].at + TRUCE:%Y-%m-%d %H:%M} UTC"
+        f"alone until {node.overcommit_writes[name].at + CONTESTED_FOR:%Y-%m-%d %H:%M} UTC"
         for name, ratio in ratios.items()
         if writes_of(node, name, ratio, now) >= MOST_WRITES and not is_same(node.overcommit.get(name), ratio)
     )
@@ -56,7 +56,7 @@ def _plan_node(state: State, node: NodeRecord, plan: Plan, now: datetime) -> Non
         plan.actions.append(SetRatios(node=node.name, ratios=ratios))
         rated = with_ratios(node, ratios, now)
     if (concerned := node.overcommit | ratios) and (
-        over := [one for one in state.overloaded_resources(rated) if one in concerned]
+        over := [name for name in state.overloaded_resources(rated) if name in concerned]
     ):
         plan.obstacles["node", node.name] = (
             f"{node.name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "

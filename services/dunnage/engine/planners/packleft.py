@@ -11,7 +11,7 @@ from dunnage.engine.model.amounts import exact, scaled
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.assignments import Allotment, effect_of
-from dunnage.engine.planners.demand import hopeful
+from dunnage.engine.planners.demand import worth_trying
 from dunnage.engine.rules.reservations import holder_of
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, RowNumbers, Scores
@@ -103,7 +103,7 @@ def _open_for_waiting(state: State, denied: Mask) -> None:
     nodes = state.columns
     denied &= ~nodes.named(move.to for move in state.active_moves() if holder_of(state, move).foreign)
     waiting = (
-        replace(workload, blocked=None) if workload.foreign else workload for workload in hopeful(state)
+        replace(workload, blocked=None) if workload.foreign else workload for workload in worth_trying(state)
     )
     for shape in dict.fromkeys(map(shape_of, waiting)):
         rows = np.flatnonzero(state.pipeline.fitting(shape))

@@ -41,7 +41,7 @@ BATCH = 128
 
 
 def try_placing(
-    state: State, workload: WorkloadRecord, lean: float = 0, stopwatch: Stopwatch | None = None
+    state: State, workload: WorkloadRecord, tie_break: float = 0, stopwatch: Stopwatch | None = None
 ) -> Place | Park:
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
     reserved = fits_reservation(state, workload) and destination_of(state, workload.name)
@@ -49,7 +49,9 @@ def try_placing(
     def search(shape: Shape) -> Explanation:
         shape = with_rejections(state, workload, shape)
         elsewhere = {"not reserved for it": ~state.columns.named([reserved])} if reserved else {}
-        return decide(state.pipeline, workload.name, shape, lean=lean, shunned=elsewhere, stopwatch=stopwatch)
+        return decide(
+            state.pipeline, workload.name, shape, tie_break=tie_break, excluded=elsewhere, stopwatch=stopwatch
+        )
 
     node, refusal, explanation = simulate_placement(state, workload, search)
     if explanation is None:
@@ -134,7 +136,7 @@ class Scheduler:
             plan.actions.extend(islice(self._outdated_reasons(), BATCH))
         return plan
 
-    def foresee(self, state: State, report: Workload, now: datetime) -> Explanation | None:
+    def decide_early(self, state: State, report: Workload, now: datetime) -> Explanation | None:
         """The decision for a workload that is yet to be logged, if it is new, fits, and would be first.
 
         A service's replica is left to the queue, since others may be asked for at the same moment.
@@ -180,9 +182,9 @@ class Scheduler:
             explanation = decide(state.pipeline, "", shape)
             if explanation.winner:
                 continue
-            current = _stoppers(explanation)
+            current = _refusing_filters(explanation)
             for *_, arrival, name in queue:
-                if name not in state.explanations or _stoppers(state.explanations[name]) != current:
+                if name not in state.explanations or _refusing_filters(state.explanations[name]) != current:
                     outdated = True
                     yield Park(
                         workload=name, arrival=arrival, explanation=replace(explanation, workload=name)
@@ -236,5 +238,5 @@ def _while_due(queue: list[QueueKey], shape: Shape, due: set[Shape]) -> Iterator
         yield key
 
 
-def _stoppers(explanation: Explanation) -> list[str]:
+def _refusing_filters(explanation: Explanation) -> list[str]:
     return [filtered.filter for filtered in explanation.filters]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.policies import stored_as
 from dunnage.engine.rules import Facts, Invalid, pools
-from dunnage.engine.rules.status import restate
+from dunnage.engine.rules.status import set_status
 from dunnage.engine.scoring.steps.catalog import policy_faults
 from dunnage.engine.state import State
 from dunnage_schemas.codec import encode
@@ -35,7 +35,7 @@ def configure(state: State, setup: Setup, now: datetime) -> Facts:
     status = replace(state.status, inbox=setup.inbox, stale_after=setup.stale_after)
     if not setup.watched or state.revision == 0:
         status = replace(status, synced=not setup.watched)
-    yield from restate(state, status, "the ledger read its settings")
+    yield from set_status(state, status, "the ledger read its settings")
     seeds: dict[str, Policy | Pool] = {f"pool/{pool.name}": pool for pool in setup.pools}
     if setup.policy is not None:
         seeds["policy"] = setup.policy
@@ -45,7 +45,9 @@ def configure(state: State, setup: Setup, now: datetime) -> Facts:
             yield from (
                 pools.observe(state, seed, now) if isinstance(seed, Pool) else set_policy(state, seed, now)
             )
-    yield from restate(state, replace(status, seeds=status.seeds | digests), "the settings seeded the fleet")
+    yield from set_status(
+        state, replace(status, seeds=status.seeds | digests), "the settings seeded the fleet"
+    )
 
 
 def set_policy(state: State, given: Policy | PolicyExtension, _now: datetime) -> Facts:

@@ -15,7 +15,7 @@ from dunnage.engine.rules import Facts
 from dunnage.engine.rules.holds import all_holds, shown_name
 from dunnage.engine.rules.identity import CLOCK_TOLERANCE
 from dunnage.engine.rules.rejections import BACK_OFF, wait_after
-from dunnage.engine.rules.status import restate
+from dunnage.engine.rules.status import set_status
 from dunnage.engine.rules.surveys import longest_delay
 from dunnage.engine.rules.syncs import LONGEST_SYNC
 from dunnage.engine.state import State
@@ -32,7 +32,7 @@ def rewind(state: State, now: datetime) -> Facts:
         for name, sync in state.status.syncs.items()
     }
     if syncs != state.status.syncs:
-        yield from restate(state, replace(state.status, syncs=syncs), "a sync's deadline was out of reach")
+        yield from set_status(state, replace(state.status, syncs=syncs), "a sync's deadline was out of reach")
     for table, size, records in (
         ("workloads", 1, _workloads(state, now)),
         ("reservations", 1, _holds(state, now)),

@@ -42,16 +42,16 @@ def all_holds(state: State) -> list[Reservation]:
 
 
 @contextmanager
-def considered(state: State, claim: Claim, now: datetime) -> Iterator[Shape]:
+def simulate_claim(state: State, claim: Claim, now: datetime) -> Iterator[Shape]:
     """For a moment, take the workload and its hold away, and count its fellows as members of its group."""
     workload = claim.workload
     with state.speculation():
         state.put("workloads", workload.name, None)
         for key in sorted(state.reservations_by_taker.of(workload.name)):
             state.put("reservations", key, None)
-        for name in claim.fellows if workload.group else ():
-            if (fellow := state.workloads.get(name)) and fellow.group != workload.group:
-                state.put("workloads", name, replace(fellow, group=workload.group))
+        for name in claim.group_members if workload.group else ():
+            if (member := state.workloads.get(name)) and member.group != workload.group:
+                state.put("workloads", name, replace(member, group=workload.group))
             for key in sorted(state.reservations_by_taker.of(name)):
                 state.put("reservations", key, replace(state.reservations[key], group=workload.group))
         yield shape_of(_record(state, claim, now))._replace(source=claim.source)
@@ -67,7 +67,7 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
     claim, node, name = proposal.claim, proposal.node, proposal.claim.workload.name
     record, until = _record(state, claim, now), now + proposal.duration
     try:
-        with considered(state, claim, now):
+        with simulate_claim(state, claim, now):
             admit(state, Applicant("hold", record, source=claim.source), node).require()
     except UnknownStep as error:
         raise Refused(str(error)) from None

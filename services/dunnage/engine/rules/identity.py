@@ -33,8 +33,8 @@ class Identity(Protocol):
     def version(self) -> int | None: ...
 
 
-def are_namesakes(one: Identity, other: Identity) -> bool:
-    return one.uid is not None and other.uid is not None and one.uid != other.uid
+def are_namesakes(first: Identity, other: Identity) -> bool:
+    return first.uid is not None and other.uid is not None and first.uid != other.uid
 
 
 def is_older(report: Identity, record: Identity) -> bool:
@@ -67,21 +67,22 @@ def removes(removal: Identity, record: Identity) -> bool:
     return not are_namesakes(removal, record) and not is_older(removal, record)
 
 
-def bury(state: State, kind: str, now: datetime, *gone: Identity) -> dict[str, Tombstone | None]:
+def tombstone_for(state: State, kind: str, now: datetime, *gone: Identity) -> dict[str, Tombstone | None]:
     """The tombstone to write for one object, given its record, its removal, or both."""
-    uid = next((one.uid for one in gone if one.uid), "")
+    uid = next((identity.uid for identity in gone if identity.uid), "")
     key = f"{kind}/{gone[0].name}"
     earlier = state.tombstones[key].versions if key in state.tombstones else {}
-    known = [one for one in (earlier.get(uid), *(one.version for one in gone)) if one is not None]
+    stated = (earlier.get(uid), *(identity.version for identity in gone))
+    known = [version for version in stated if version is not None]
     versions = earlier | {uid: max(known, default=None)}
     if versions == earlier or not (uid or known):
         return {}
     return {key: Tombstone(versions=dict(list(versions.items())[-_REMEMBERED_UIDS:]), at=now)}
 
 
-def bury_only(state: State, kind: str, now: datetime, removal: Identity) -> Facts:
+def keep_tombstone(state: State, kind: str, now: datetime, removal: Identity) -> Facts:
     """For a removal that matches no record: what it removes may still arrive late."""
-    if tombstones := bury(state, kind, now, removal):
+    if tombstones := tombstone_for(state, kind, now, removal):
         yield RecordsKept(changes=Changes(tombstones=tombstones))
 
 

@@ -28,7 +28,7 @@ Penalties = dict[str, NDArray[Any]]
 _TRIES, _TRIES_PER_NODE = 3, 6
 _SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=1), timedelta(hours=4)
 # One workload's failure may be its own fault. This many point to the destination.
-_WITNESSES = 2
+_ENOUGH_FAILURES = 2
 
 
 class BackOff(NamedTuple):
@@ -98,7 +98,7 @@ def _reached_after(moves: Iterable[Move], failure: Move) -> set[str]:
     return {to for to, move in first.items() if (move.finished_at, planned_in(move.id)) > moment}
 
 
-class Lessons:
+class FailureHistory:
     """Ranks destinations by what became of earlier moves. No move may end while it is in use."""
 
     def __init__(self, state: State) -> None:
@@ -110,27 +110,27 @@ class Lessons:
         if "failed" not in state.moves_by_state or workload.node is None:
             return {}, {}
         own = Counter(move.to for move in history(state, workload.name) if move.state == "failed")
-        founded: Penalties = {"that have refused it": self._by_row(own)}
+        evidence: Penalties = {"that have refused it": self._by_row(own)}
         hints: Penalties = {"that moves from several nodes have failed to reach": nodes.named(self._broken)}
         departures = _moves_from(state, workload.node)
         if not (failed := [move for move in departures if move.state == "failed"]):
-            return founded, hints
+            return evidence, hints
         routes: dict[str, list[Move]] = {}
         for move in departures:
             routes.setdefault(move.to, []).append(move)
         refused = {to: len({move.holder for move in _failed_in_a_row(moves)}) for to, moves in routes.items()}
-        closed = {to: count for to, count in refused.items() if count >= _WITNESSES}
-        founded["that have refused several of its neighbours"] = self._by_row(closed)
+        closed = {to: count for to, count in refused.items() if count >= _ENOUGH_FAILURES}
+        evidence["that have refused several of its neighbours"] = self._by_row(closed)
         reached = {move.to for move in departures if move.state == "succeeded"} - closed.keys()
         under_way = Counter(move.to for move in departures if move.finished_at is None)
         # Workloads that search at once try different nodes.
         tried = {to: count + under_way[to] for to, count in refused.items() if to not in reached}
         hints["that a neighbour has tried"] = self._by_row(tried)
-        if len(failed) >= _WITNESSES:
+        if len(failed) >= _ENOUGH_FAILURES:
             hints["that no neighbour has reached"] = ~nodes.named(reached)
             refusers = {move.to for move in failed} - reached
             hints["like those that have refused"] = self._likeness(workload.node, refusers)
-        return founded, hints
+        return evidence, hints
 
     @cached_property
     def _broken(self) -> list[str]:
@@ -142,7 +142,7 @@ class Lessons:
             return {move.source for move in _failed_in_a_row(arrivals)}
 
         suspects = {state.moves[move_id].to for move_id in state.moves_by_state.of("failed")}
-        return [node for node in suspects if len(sources(node)) >= _WITNESSES]
+        return [node for node in suspects if len(sources(node)) >= _ENOUGH_FAILURES]
 
     def _by_row(self, counts: dict[str, int]) -> NDArray[np.int64]:
         nodes = self._state.columns
@@ -168,10 +168,10 @@ def _features(node: NodeRecord) -> frozenset[object]:
     return frozenset((*node.labels.items(), *node.traits))
 
 
-def narrowed(fitting: NDArray[np.bool_], barred: Penalties, avoided: Penalties) -> Penalties:
+def exclusions(fitting: NDArray[np.bool_], barred: Penalties, avoided: Penalties) -> Penalties:
     """The masks of what is barred, and of what is avoided in turn while a choice is left."""
-    shunned, left = dict(barred), fitting & ~np.logical_or.reduce(list(barred.values()))
+    excluded, left = dict(barred), fitting & ~np.logical_or.reduce(list(barred.values()))
     for words, penalties in avoided.items() if left.any() else ():
         worse = penalties > penalties[left].min()
-        shunned[words], left = worse, left & ~worse
-    return shunned
+        excluded[words], left = worse, left & ~worse
+    return excluded

@@ -16,7 +16,7 @@ from dunnage.engine.rules.mobility import (
     why_cannot_move,
     would_start_first,
 )
-from dunnage.engine.rules.move_failures import Lessons, narrowed
+from dunnage.engine.rules.move_failures import FailureHistory, exclusions
 from dunnage.engine.rules.reservations import changes_for, departed, ended, reserve, with_devices
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
@@ -99,12 +99,12 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
     assert workload.node is not None
     to, explanation = asked.to, None
     if to is None:
-        founded, hints = Lessons(state).of(workload)
+        evidence, hints = FailureHistory(state).of(workload)
 
         def search(shape: Shape) -> Explanation:
             source = {SOURCE: state.columns.named([workload.node])}
-            shunned = narrowed(state.pipeline.fitting(shape), source, founded | hints)
-            return decide(state.pipeline, workload.name, shape, shunned=shunned)
+            excluded = exclusions(state.pipeline.fitting(shape), source, evidence | hints)
+            return decide(state.pipeline, workload.name, shape, excluded=excluded)
 
         to, refusal, explanation = admit(state, Applicant("move", workload), search)
         if to is None:
@@ -195,7 +195,7 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
     elif move.successor:
         changes = changes_for(state, replace(workload, move=None), moves=changes.moves)
         if outcome != "succeeded" and move.workload in state.workloads:
-            changes.moves.update(bequeathed(state, finished, move.workload))
+            changes.moves.update(passed_history(state, finished, move.workload))
     elif outcome == "succeeded":
         destination = state.reservation("move", workload.name)
         devices = (destination and destination.devices) or move.devices
@@ -207,7 +207,7 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
     yield MoveFinished(**head(finished), outcome=outcome, detail=detail, changes=changes)
 
 
-def bequeathed(state: State, move: Move, heir: str) -> dict[str, Move | None]:
+def passed_history(state: State, move: Move, heir: str) -> dict[str, Move | None]:
     """A move, and the rest of its holder's history, as another workload's."""
-    past = {one.id: one for one in history(state, move.holder)} | {move.id: move}
-    return {key: replace(one, heir=None if heir == one.workload else heir) for key, one in past.items()}
+    past = {earlier.id: earlier for earlier in history(state, move.holder)} | {move.id: move}
+    return {key: replace(entry, heir=None if heir == entry.workload else heir) for key, entry in past.items()}

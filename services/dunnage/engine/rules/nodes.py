@@ -8,12 +8,12 @@ from dunnage.engine.rules import Facts, moves, placements, pools, ratios, survey
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
-    bury,
-    bury_only,
     forget,
     is_stale,
+    keep_tombstone,
     removes,
     reported_fields,
+    tombstone_for,
 )
 from dunnage.engine.rules.reservations import with_devices
 from dunnage.engine.state import State
@@ -73,13 +73,13 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     name = removal.name
     old = state.nodes.get(name)
     if old is None or not removes(removal, old):
-        yield from bury_only(state, "node", now, removal)
+        yield from keep_tombstone(state, "node", now, removal)
         return
     yield from give_up(state, name, now)
     yield from forget("metrics", state.metrics_by_owner.of(("node", name)))
     changes = Changes(
         nodes={name: None},
-        tombstones=bury(state, "node", now, old, removal),
+        tombstones=tombstone_for(state, "node", now, old, removal),
     )
     yield NodeRemoved(node=name, changes=changes)
 

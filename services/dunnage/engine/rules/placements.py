@@ -118,7 +118,7 @@ def _logged(state: State, record: WorkloadRecord, explanation: Explanation, now:
     )
 
 
-def foreseen(state: State, explanation: Explanation) -> Place | None:
+def early_placement(state: State, explanation: Explanation) -> Place | None:
     """The proposal for a decision that came with its workload, if that has just arrived and is first."""
     workload, waiting = state.workloads.get(explanation.workload), state.backlog.pending
     if not (workload and explanation.winner and workload.arrival == state.revision):

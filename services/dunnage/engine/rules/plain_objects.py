@@ -4,7 +4,14 @@ from datetime import datetime
 from typing import Any
 
 from dunnage.engine.rules import Facts, Invalid
-from dunnage.engine.rules.identity import are_namesakes, bury, bury_only, is_stale, removes, reported_fields
+from dunnage.engine.rules.identity import (
+    are_namesakes,
+    is_stale,
+    keep_tombstone,
+    removes,
+    reported_fields,
+    tombstone_for,
+)
 from dunnage.engine.state import State
 from dunnage_schemas.facts import FACTS, Changes, Fact
 from dunnage_schemas.inbound import INBOUND, Removal
@@ -28,7 +35,7 @@ def _observe(state: State, kind: ObjectKind, report: Any, now: datetime) -> Fact
     if old is None and len(records) >= MAX_PLAIN_OBJECTS:
         raise Invalid(f"the fleet has {len(records):,} {kind.plural}, which is the limit")
     if old and are_namesakes(report, old):
-        yield _fact(kind, "updated", report.name, report, bury(state, kind.name, now, old))
+        yield _fact(kind, "updated", report.name, report, tombstone_for(state, kind.name, now, old))
     elif (record := kind.report(**reported_fields(report, old))) != old:
         yield _fact(kind, "updated", report.name, record, {})
 
@@ -36,9 +43,9 @@ def _observe(state: State, kind: ObjectKind, report: Any, now: datetime) -> Fact
 def _remove(state: State, kind: ObjectKind, removal: Removal, now: datetime) -> Facts:
     old = state.tables[kind.table].get(removal.name)
     if old and removes(removal, old):
-        yield _fact(kind, "removed", old.name, None, bury(state, kind.name, now, old, removal))
+        yield _fact(kind, "removed", old.name, None, tombstone_for(state, kind.name, now, old, removal))
     else:
-        yield from bury_only(state, kind.name, now, removal)
+        yield from keep_tombstone(state, kind.name, now, removal)
 
 
 def _fact(kind: ObjectKind, verb: str, name: str, record: object, tombstones: object) -> Fact:

@@ -93,7 +93,7 @@ def _overdue(state: State, pool: PoolRecord, now: datetime) -> list[str]:
     return sorted(machine for machine, since in pool.unjoined.items() if now - since > timeout)
 
 
-def standstill(state: State, pool: PoolRecord, now: datetime) -> str | None:
+def why_frozen(state: State, pool: PoolRecord, now: datetime) -> str | None:
     """Why a pool neither grows nor gives up machines: it has a fault, or they may well have nodes."""
     if pool.fault or not pool.unjoined:
         return pool.fault
@@ -117,7 +117,7 @@ def standstill(state: State, pool: PoolRecord, now: datetime) -> str | None:
 
 def lost_machines(state: State, pool: PoolRecord, now: datetime) -> list[str]:
     """Those that have had their time to join, and are to be given up now."""
-    kept = state.status.paused or state.braked or standstill(state, pool, now)
+    kept = state.status.paused or state.braked or why_frozen(state, pool, now)
     return [] if kept else _overdue(state, pool, now)
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, Refused
-from dunnage.engine.rules.identity import bury, is_stale, removes, reported_fields
+from dunnage.engine.rules.identity import is_stale, removes, reported_fields, tombstone_for
 from dunnage.engine.rules.node_controls import reopened
 from dunnage.engine.rules.pool_size import (
     delivered,
@@ -65,7 +65,7 @@ def remove(state: State, removal: PoolRemoval, now: datetime) -> Facts:
     old = state.pools.get(removal.name)
     if old and removes(removal, old):
         yield from _keep(state, state.nodes_by_pool.of(old.name), "its pool was removed", now)
-        changes = Changes(pools={old.name: None}, tombstones=bury(state, "pool", now, old, removal))
+        changes = Changes(pools={old.name: None}, tombstones=tombstone_for(state, "pool", now, old, removal))
         yield PoolRemoved(pool=old.name, changes=changes)
 
 

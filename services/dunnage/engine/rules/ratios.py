@@ -15,17 +15,17 @@ from dunnage_schemas.records import NodeRecord, RatioWrites
 
 # A ratio that had to be written this often, each time within this long of the last, is left alone that long.
 MOST_WRITES = 3
-TRUCE = timedelta(hours=24)
+CONTESTED_FOR = timedelta(hours=24)
 
 
-def is_same(one: float | None, other: float) -> bool:
+def is_same(stored: float | None, other: float) -> bool:
     """A platform may store only six digits."""
-    return one is not None and isclose(one, other, rel_tol=1e-5)
+    return stored is not None and isclose(stored, other, rel_tol=1e-5)
 
 
 def writes_of(node: NodeRecord, resource: str, ratio: float, now: datetime) -> int:
     writes = node.overcommit_writes.get(resource)
-    return writes.count if writes and writes.ratio == ratio and now - writes.at < TRUCE else 0
+    return writes.count if writes and writes.ratio == ratio and now - writes.at < CONTESTED_FOR else 0
 
 
 def to_write(node: NodeRecord, ratios: dict[str, float], now: datetime) -> dict[str, float]:
@@ -78,7 +78,7 @@ def applied(state: State, report: RatiosApplied, now: datetime) -> Facts:
     if node is None:
         return
     due = dict(node.overcommit_due)
-    writes = {name: one for name, one in node.overcommit_writes.items() if now - one.at < TRUCE}
+    writes = {name: last for name, last in node.overcommit_writes.items() if now - last.at < CONTESTED_FOR}
     for name, ratio in report.ratios.items():
         count = writes_of(node, name, ratio, now)
         if name in report.changed:

@@ -12,7 +12,7 @@ from dunnage_schemas.proposals import SetNote
 from dunnage_schemas.records import Status
 
 
-def restate(state: State, status: Status, reason: str) -> Facts:
+def set_status(state: State, status: Status, reason: str) -> Facts:
     if status != state.tables["status"].get(CURRENT):
         yield StatusChanged(reason=reason, changes=Changes(status={CURRENT: status}))
 
@@ -21,7 +21,7 @@ def pause(state: State, request: PauseRequest | ResumeRequest, _now: datetime) -
     paused = isinstance(request, PauseRequest)
     if state.status.paused != paused:
         reason = "an operator paused the fleet" if paused else "an operator resumed the fleet"
-        yield from restate(state, replace(state.status, paused=paused), reason)
+        yield from set_status(state, replace(state.status, paused=paused), reason)
 
 
 def set_note(state: State, proposal: SetNote, _now: datetime) -> Facts:

@@ -48,14 +48,16 @@ def _find_successor(state: State, move: Move, now: datetime, judged_until: datet
     holder, gone = holder_of(state, move), _is_gone(state, state.workloads.get(move.holder))
     if not (gone or (holder.lineage and (holder.ending or holder.migrating))):
         return
-    kin = (state.workloads[name] for name in state.workloads_by_lineage.of(holder.lineage or ""))
+    lineage = (state.workloads[name] for name in state.workloads_by_lineage.of(holder.lineage or ""))
     fresh = [
-        one
-        for one in kin
-        if one.arrival > planned_in(move.id) and one.name not in state.moves_by_workload and not one.ending
+        other
+        for other in lineage
+        if other.arrival > planned_in(move.id)
+        and other.name not in state.moves_by_workload
+        and not other.ending
     ]
     if fresh:
-        yield hand_over(state, move, min(fresh, key=lambda one: (one.node is not None, one.arrival)))
+        yield hand_over(state, move, min(fresh, key=lambda other: (other.node is not None, other.arrival)))
     elif holder.overlaps and (gone or holder.ending):
         yield from moves.end(state, move, "failed", "the workload ended before it had moved", now)
     elif (gone or holder.overlaps or (move.starts_first and not holder.ending)) and move.left_at is None:
@@ -79,7 +81,7 @@ def hand_over(state: State, move: Move, successor: WorkloadRecord) -> MoveAdvanc
     changes = Changes(
         workloads={**({old.name: replace(old, move=None)} if old else {}), successor.name: successor},
         reservations=reservations,
-        moves=moves.bequeathed(state, move, successor.name),
+        moves=moves.passed_history(state, move, successor.name),
     )
     return MoveAdvanced(**moves.head(move), successor=successor.name, changes=changes)
 
@@ -102,10 +104,10 @@ def _awaiting_retirement(state: State, move: Move) -> WorkloadRecord | None:
 def due_to_retire(state: State, move: Move) -> WorkloadRecord | None:
     """The old workload of a running move that starts first, once its successor serves in its place."""
     old = _awaiting_retirement(state, move)
-    return old if old and _is_up(state, move) and not _why_in_vain(state, move) else None
+    return old if old and _is_up(state, move) and not _why_successor_fails(state, move) else None
 
 
-def _why_in_vain(state: State, move: Move) -> str | None:
+def _why_successor_fails(state: State, move: Move) -> str | None:
     """Why a move's successor is no good, if it is not."""
     successor = state.workloads[move.holder]
     if successor.state == "unschedulable":
@@ -143,7 +145,7 @@ def _why_overdue(state: State, move: Move, now: datetime) -> str | None:
 
 
 def _conclude(state: State, move: Move, now: datetime, judged_until: datetime) -> Facts:
-    node, failure = state.workloads[move.holder].node, _why_in_vain(state, move)
+    node, failure = state.workloads[move.holder].node, _why_successor_fails(state, move)
     if not failure and node and _is_up(state, move) and _is_gone(state, _predecessor(state, move)):
         detail = None if node == move.to else f"it was meant for {move.to}"
         yield from moves.end(state, replace(move, to=node), "succeeded", detail, now)

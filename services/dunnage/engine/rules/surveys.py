@@ -86,7 +86,11 @@ def surveyed(state: State, report: PoolSurvey, now: datetime) -> PoolRecord | No
         if pool.target is None or report.settles or reached:
             pool = _adopted(state, pool, report.size, unjoined, now)
         else:
-            new = [one for one in unjoined if one not in pool.unjoined and one not in pool.given_up]
+            new = [
+                machine
+                for machine in unjoined
+                if machine not in pool.unjoined and machine not in pool.given_up
+            ]
             arrived = dict.fromkeys(new[: len(pool.launches)], now)
             pool = _awaiting(replace(pool, unjoined=pool.unjoined | arrived), pool.launches[len(arrived) :])
     if report.failure and pool.launches:

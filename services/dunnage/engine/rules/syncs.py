@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, brakes
 from dunnage.engine.rules.identity import forget
-from dunnage.engine.rules.status import restate
+from dunnage.engine.rules.status import set_status
 from dunnage.engine.state import State
 from dunnage_schemas.inbound import Listing, Removal, SyncFinish, SyncListing, SyncStart
 from dunnage_schemas.records import NodeRecord, Sync, WorkloadRecord
@@ -22,7 +22,7 @@ def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
         deadline=now + min(start.timeout, LONGEST_SYNC),
     )
     syncs = state.status.syncs | {start.id: sync}
-    yield from restate(state, replace(state.status, syncs=syncs), "a sync started")
+    yield from set_status(state, replace(state.status, syncs=syncs), "a sync started")
 
 
 def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
@@ -34,7 +34,9 @@ def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
         yield from forget("tombstones", state.tombstones)
     syncs = {name: other for name, other in status.syncs.items() if name != finish.id}
     synced, origin = status.synced or not finish.id, finish.origin or status.origin
-    yield from restate(state, replace(status, syncs=syncs, synced=synced, origin=origin), "a sync finished")
+    yield from set_status(
+        state, replace(status, syncs=syncs, synced=synced, origin=origin), "a sync finished"
+    )
 
 
 def sweep(state: State, listing: Listing, now: datetime) -> Facts:

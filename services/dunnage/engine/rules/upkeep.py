@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules import Facts, moves, succession
 from dunnage.engine.rules.identity import forget
 from dunnage.engine.rules.mobility import why_cancel
-from dunnage.engine.rules.status import restate
+from dunnage.engine.rules.status import set_status
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, MoveOverran, NodeUpdated
 
@@ -28,10 +28,10 @@ def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
     status = state.status
     syncs = {name: sync for name, sync in status.syncs.items() if sync.deadline > now}
     if syncs != status.syncs:
-        yield from restate(state, status := replace(status, syncs=syncs), "a sync timed out")
+        yield from set_status(state, status := replace(status, syncs=syncs), "a sync timed out")
     stale = status.stale_after is not None and now - heard_at > status.stale_after
     if stale != status.stale:
-        yield from restate(
+        yield from set_status(
             state, replace(status, stale=stale), "the fleet went stale" if stale else "the fleet is fresh"
         )
 
@@ -60,9 +60,9 @@ def expire(state: State, now: datetime, started_at: datetime) -> Facts:
     answers = state.explanations.keys() - state.workloads.keys()
     aging: dict[str, tuple[timedelta, Iterable[tuple[str, datetime | None]]]] = {
         "receipts": (RECEIPT_LIFE, state.receipts.items()),
-        "tombstones": (TOMBSTONE_LIFE, ((key, one.at) for key, one in state.tombstones.items())),
-        "metrics": (METRIC_LIFE, ((key, one.at) for key, one in state.metrics.items())),
-        "moves": (MOVE_LIFE, ((key, one.finished_at) for key, one in state.moves.items())),
+        "tombstones": (TOMBSTONE_LIFE, ((key, tombstone.at) for key, tombstone in state.tombstones.items())),
+        "metrics": (METRIC_LIFE, ((key, metric.at) for key, metric in state.metrics.items())),
+        "moves": (MOVE_LIFE, ((key, move.finished_at) for key, move in state.moves.items())),
         "explanations": (ANSWER_LIFE, ((key, state.explanations[key].at) for key in answers)),
     }
     for table, (life, times) in aging.items():

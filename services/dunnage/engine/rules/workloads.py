@@ -10,12 +10,12 @@ from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.identity import (
     Identity,
     are_namesakes,
-    bury,
-    bury_only,
     forget,
     is_stale,
+    keep_tombstone,
     removes,
     reported_fields,
+    tombstone_for,
     was_created_before,
 )
 from dunnage.engine.rules.reservations import as_expected, changes_for, departed, ended, with_devices
@@ -49,7 +49,12 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
             report = _repeated(state, old, report)
         if old.move:
             yield from moves.follow(state, state.moves[old.move], report, now)
-    elif old and old.state in _UNSEEN and not report.node and (why := misfit(state, old, report, now)):
+    elif (
+        old
+        and old.state in _UNSEEN
+        and not report.node
+        and (why := why_no_longer_fits(state, old, report, now))
+    ):
         yield placements.released(state, old, f"it changed before it started, and {why}")
     if departed(state, report.name):
         return
@@ -117,7 +122,7 @@ def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisio
     return replace(record, state="pending", reason=None)
 
 
-def misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
+def why_no_longer_fits(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
     """Why the node that a workload has would not do for it as it is now reported, if so."""
     placed, reported = as_expected(state, placed), updated(placed, report, now, 0)
     assert placed.node is not None
@@ -137,7 +142,7 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
     name = removal.name
     old = state.workloads.get(name)
     if old is None or not removes(removal, old):
-        yield from bury_only(state, "workload", now, removal)
+        yield from keep_tombstone(state, "workload", now, removal)
         return
     if isinstance(removal, WorkloadRemoval):
         yield from placements.reject(state, old, removal, now)
@@ -153,6 +158,6 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
         reservations={} if awaited else ended(state, name),
         explanations={name: None} if name in state.explanations else {},
         moves={} if awaited else dict.fromkeys(sorted(state.moves_by_workload.of(name))),
-        tombstones=bury(state, "workload", now, old, removal),
+        tombstones=tombstone_for(state, "workload", now, old, removal),
     )
     yield WorkloadRemoved(workload=name, changes=changes)

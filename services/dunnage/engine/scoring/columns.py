@@ -38,7 +38,7 @@ class Columns(NodeRows):
     def fullness(self) -> Scores:
         """The larger of the shares that are reserved of a row's CPU and memory."""
         both = self.resource("cpu"), self.resource("memory")
-        fullness: Scores = np.maximum(*(one.reserved / np.maximum(one.limit, 1) for one in both))
+        fullness: Scores = np.maximum(*(column.reserved / np.maximum(column.limit, 1) for column in both))
         return fullness
 
     def name(self, row: int) -> str:

@@ -21,13 +21,13 @@ def decide(
     workload: str,
     shape: Shape,
     *,
-    lean: float = 0,
-    shunned: Mapping[str, Mask] = {},
+    tie_break: float = 0,
+    excluded: Mapping[str, Mask] = {},
     stopwatch: Stopwatch | None = None,
 ) -> Explanation:
-    """Choose the best node and say why. A move's `shunned` rows are under words that follow a count."""
+    """Choose the best node and say why. A move's `excluded` rows are under words that follow a count."""
     lap = stopwatch.lap if stopwatch and stopwatch.start() else None
-    explanation = explained(pipeline, workload, shape, pipeline.rank(shape, lap=lap), lean, shunned)
+    explanation = explained(pipeline, workload, shape, pipeline.rank(shape, lap=lap), tie_break, excluded)
     if stopwatch:
         stopwatch.stop()
     return explanation
@@ -38,20 +38,20 @@ def explained(
     workload: str,
     shape: Shape,
     ranking: Ranking,
-    lean: float = 0,
-    shunned: Mapping[str, Mask] = {},
+    tie_break: float = 0,
+    excluded: Mapping[str, Mask] = {},
 ) -> Explanation:
-    filtered = [Filtered(filter=one.step.name, removed=one.removed) for one in ranking.removals]
+    filtered = [Filtered(filter=removal.step.name, removed=removal.removed) for removal in ranking.removals]
     totals, passed = ranking.totals.copy(), len(ranking.rows)
     unsuited = []
-    for words, rows in shunned.items():
+    for words, rows in excluded.items():
         hit = rows[ranking.rows]
         if count := int(np.count_nonzero(totals[hit] != -np.inf)):
             totals[hit], passed = -np.inf, passed - count
             unsuited.append(f"{count} {words}")
     if unsuited:
         filtered.append(Filtered(filter="destination", removed=len(ranking.rows) - passed))
-    winner, miss = _take_best(pipeline, ranking, totals, lean), _nearest_miss(pipeline, shape, ranking)
+    winner, miss = _take_best(pipeline, ranking, totals, tie_break), _nearest_miss(pipeline, shape, ranking)
     if winner:
         reason = f"{passed} of {ranking.nodes} nodes fit, and {winner.node} scored highest"
     elif shape.blocked:
@@ -70,15 +70,15 @@ def explained(
     )
 
 
-def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, lean: float) -> Ranked | None:
-    place = pipeline.best(ranking, totals, lean)
+def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, tie_break: float) -> Ranked | None:
+    place = pipeline.best(ranking, totals, tie_break)
     if place is None:
         return None
     totals[place] = -np.inf
-    return standing(pipeline, ranking, place)
+    return ranked_at(pipeline, ranking, place)
 
 
-def standing(pipeline: Pipeline, ranking: Ranking, place: int) -> Ranked:
+def ranked_at(pipeline: Pipeline, ranking: Ranking, place: int) -> Ranked:
     row = ranking.rows.item(place)
     # These have single precision, and are read as the shortest decimals that stand for them.
     parts = [(name, float(str(part[row]))) for name, part in ranking.cached_parts.items() if part.item(row)]

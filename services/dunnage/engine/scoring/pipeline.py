@@ -47,11 +47,15 @@ class Pipeline:
         self._contexts = [step.context for step in self.filters if step.has_context()]
         self._yielding = [weigher for weigher in self.weighers if weigher.step.yielding]
         summed = [weigher for weigher in self.weighers if not weigher.step.yielding]
-        self._uncached = [one for one in summed if one.step.relative or not one.step.cached_by]
+        self._uncached = [
+            weigher for weigher in summed if weigher.step.relative or not weigher.step.cached_by
+        ]
         self._caches = []
         for basis in get_args(Basis):
             filters = {place: step for place, step in enumerate(self.filters) if step.cached_by == basis}
-            weighers = [one for one in summed if one.step.cached_by == basis and not one.step.relative]
+            weighers = [
+                weigher for weigher in summed if weigher.step.cached_by == basis and not weigher.step.relative
+            ]
             if filters or weighers:
                 self._caches.append(ScoreCache(nodes, basis, filters, weighers))
 
@@ -124,8 +128,8 @@ class Pipeline:
         else:
             compared = np.logical_and.reduce([rivals, *(mask for _, mask in masks)]).nonzero()[0]
             parts = {
-                name: one[passed[compared]]
-                for name, one in self._uncached_parts(shape, compared, lap).items()
+                name: part[passed[compared]]
+                for name, part in self._uncached_parts(shape, compared, lap).items()
             }
         cached_parts = {name: part for entry in entries for name, part in entry.parts.items()}
         totals, gaps = self._totals(entries, parts, rows), entries[0].gaps
@@ -137,17 +141,17 @@ class Pipeline:
                 lap(weigher.step.name)
         return Ranking(considered, removals, passed, suited, rows, totals, cached_parts, parts, gaps)
 
-    def best(self, ranking: Ranking, totals: Scores, lean: float = 0) -> int | None:
+    def best(self, ranking: Ranking, totals: Scores, tie_break: float = 0) -> int | None:
         """The place in a ranking of the highest of these totals, if any is above minus infinity.
 
-        Ties go to the first name or, with a `lean` between 0 and 1, to the one that far through them.
+        Ties go to the first name or, with a `tie_break` between 0 and 1, to the one that far through them.
         """
         if not len(totals) or (top := totals[totals.argmax()]) == -np.inf:
             return None
         if isnan(top):
             raise self.unusable_score()
         tied = (totals == top).nonzero()[0]
-        return int(tied[self.nodes.place_by_name(ranking.rows[tied], int(len(tied) * lean))])
+        return int(tied[self.nodes.place_by_name(ranking.rows[tied], int(len(tied) * tie_break))])
 
     def unusable_score(self) -> ValueError:
         return ValueError(f"a weigher of the pipeline {self.name} gave a score that is NaN or beyond ±3e38")
@@ -176,17 +180,20 @@ class Pipeline:
         if lap:
             lap(None)
         parts = {}
-        for one in self._uncached:
-            if (part := one.part(self.nodes, shape, rows)) is not None:
-                parts[one.step.name] = part
+        for weigher in self._uncached:
+            if (part := weigher.part(self.nodes, shape, rows)) is not None:
+                parts[weigher.step.name] = part
             if lap:
-                lap(one.step.name)
+                lap(weigher.step.name)
         return parts
 
     def _totals(self, entries: list[CacheEntry], parts: dict[str, Scores], rows: RowNumbers) -> Scores:
         by_size = entries[0].totals
         totals = np.zeros(len(rows)) if by_size is None else by_size.take(rows)
-        others = [*(one.totals.take(rows) for one in entries[1:] if one.totals is not None), *parts.values()]
+        others = [
+            *(entry.totals.take(rows) for entry in entries[1:] if entry.totals is not None),
+            *parts.values(),
+        ]
         if others:
             totals = np.round(sum(others, totals), PLACES)
             if not np.isfinite(totals).all():

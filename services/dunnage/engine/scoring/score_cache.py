@@ -80,7 +80,7 @@ class ScoreCache:
         self, nodes: Columns, basis: Basis, filters: dict[int, Filter], weighers: list[Weighted]
     ) -> None:
         self._nodes, self._key, self._filters, self._weighers = nodes, _KEYS[basis], filters, weighers
-        steps = (*filters.values(), *(one.step for one in weighers))
+        steps = (*filters.values(), *(weigher.step for weigher in weighers))
         self._contexts = [step.context for step in steps if step.has_context()]
         # Least recently used first.
         self._entries: dict[Hashable, CacheEntry] = {}

@@ -74,7 +74,7 @@ class State(Tables):
         self.devices_offered = self.devices_held = 0
 
         self._columns = Columns(self.nodes, self.accounts)
-        self._sharing = Interner(self.nodes, self.workloads)
+        self._interner = Interner(self.nodes, self.workloads)
         self._pipelines: dict[str | None, Pipeline] = {}
 
     @property
@@ -141,11 +141,11 @@ class State(Tables):
 
     def keep(self, table: str, key: str, record: Any) -> None:
         if table == "explanations":
-            key = self._sharing.name(key)
+            key = self._interner.name(key)
         elif table == "workloads" and record is not None:
-            self._sharing.enter(key, record)
+            self._interner.enter(key, record)
         elif table == "nodes" and record is not None:
-            self._sharing.enter_node(record)
+            self._interner.enter_node(record)
         self.put(table, key, record)
 
     def _replace(self, table: str, key: str, record: Any) -> Any:
@@ -168,10 +168,10 @@ class State(Tables):
         self._columns.enter(name, present)
         self._index_offer(node, present)
         self.devices_offered += sum(node.devices.values()) * (1 if present else -1)
-        self.nodes_by_pool.file(node.pool, name, present)
-        self.nodes_by_drainer.file(node.drain.by if node.drain else None, name, present)
+        self.nodes_by_pool.set_member(node.pool, name, present)
+        self.nodes_by_drainer.set_member(node.drain.by if node.drain else None, name, present)
         for owner in node.rejections:
-            self.nodes_by_rejected.file(owner, name, present)
+            self.nodes_by_rejected.set_member(owner, name, present)
 
     def _index_pool(self, _name: str, pool: PoolRecord, present: bool) -> None:
         self._index_offer(pool.template, present)
@@ -183,13 +183,13 @@ class State(Tables):
     def _index_workload(self, name: str, workload: WorkloadRecord, present: bool) -> None:
         if workload.devices:
             self.devices_held += sum(map(len, workload.devices.values())) * (1 if present else -1)
-        self.workloads_by_lineage.file(workload.lineage, name, present)
+        self.workloads_by_lineage.set_member(workload.lineage, name, present)
         if workload.service:
             self.accounts.neighbours.enter_replica(name, workload.service, present)
-        self.accounts.mix.enter(workload, 1 if present else -1)
+        self.accounts.profiles.enter(workload, 1 if present else -1)
         self.accounts.selections.enter(workload, 1 if present else -1)
         if workload.state in ("placed", "expected"):
-            self.flagged.file(workload.state, name, present)
+            self.flagged.set_member(workload.state, name, present)
         if workload.node is None:
             if workload.state != "expected":
                 (self.backlog.add if present else self.backlog.remove)(workload)
@@ -197,39 +197,39 @@ class State(Tables):
         self.accounts.enter(workload, workload.node, 1 if present else -1)
         self._columns.touch(workload.node)
         if workload.reserved is not None and workload.reserved != workload.requests and not workload.foreign:
-            self.flagged.file("resizing", name, present)
+            self.flagged.set_member("resizing", name, present)
         if workload.held is not None:
-            self.flagged.file("granted", name, present)
+            self.flagged.set_member("granted", name, present)
         if workload.always_migrate:
-            self.flagged.file("always-migrate", name, present)
+            self.flagged.set_member("always-migrate", name, present)
         if workload.detached_for:
-            self.flagged.file("detached", name, present)
+            self.flagged.set_member("detached", name, present)
 
     def _index_reservation(self, key: str, reservation: Reservation, present: bool) -> None:
         assert reservation.node is not None
-        self.reservations_by_taker.file(reservation.name, key, present)
-        self.reservations_by_purpose.file(reservation.purpose, key, present)
+        self.reservations_by_taker.set_member(reservation.name, key, present)
+        self.reservations_by_purpose.set_member(reservation.purpose, key, present)
         self.accounts.enter(reservation, reservation.node, 1 if present else -1)
         self._columns.touch(reservation.node)
 
     def _index_move(self, move_id: str, move: Move, present: bool) -> None:
-        self.moves_by_state.file(move.state, move_id, present)
-        self.moves_by_workload.file(move.holder, move_id, present)
+        self.moves_by_state.set_member(move.state, move_id, present)
+        self.moves_by_workload.set_member(move.holder, move_id, present)
         for node in (move.source, move.to):
-            self.moves_by_node.file(node, move_id, present)
+            self.moves_by_node.set_member(node, move_id, present)
 
     def _index_metric(self, key: str, metric: Metric, present: bool) -> None:
         if metric.workload:
-            self.metrics_by_owner.file(("workload", metric.workload), key, present)
+            self.metrics_by_owner.set_member(("workload", metric.workload), key, present)
         elif metric.node:
-            self.metrics_by_owner.file(("node", metric.node), key, present)
+            self.metrics_by_owner.set_member(("node", metric.node), key, present)
             self._columns.measure(metric.node, metric, present)
 
     def _index_note(self, key: str, note: Note, present: bool) -> None:
-        self.notes_by_worker.file(note.worker, key, present)
+        self.notes_by_worker.set_member(note.worker, key, present)
 
     def _index_removal(self, _key: str, removal: HeldRemoval, present: bool) -> None:
-        self.held.file((removal.kind, removal.named), removal.name, present)
+        self.held.set_member((removal.kind, removal.named), removal.name, present)
 
 
 # Not bound to a state, which would then be part of a cycle, and outlive its use by much.

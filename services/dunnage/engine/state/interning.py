@@ -63,13 +63,15 @@ class Interner:
         parts = self._parts
         if len(parts) > max(_MIN_PARTS, len(self._workloads) // 8):
             parts.clear()
-        for field, one in zip(_COMMON_MAPS, _common_maps(workload), strict=True):
-            force_setattr(workload, field, parts.setdefault((dict, *one.items()), one) if one else _EMPTY)
+        for field, mapping in zip(_COMMON_MAPS, _common_maps(workload), strict=True):
+            force_setattr(
+                workload, field, parts.setdefault((dict, *mapping.items()), mapping) if mapping else _EMPTY
+            )
         for field, value in zip(_COMMON_VALUES, _common_values(workload), strict=True):
             if value:
                 force_setattr(workload, field, parts.setdefault(value, value))
         for resource, numbers in workload.devices.items():
             workload.devices[resource] = parts.setdefault(numbers, numbers)
-        for field, one in zip(_OWN_MAPS, _own_maps(workload), strict=True):
-            if not one:
+        for field, mapping in zip(_OWN_MAPS, _own_maps(workload), strict=True):
+            if not mapping:
                 force_setattr(workload, field, _EMPTY)

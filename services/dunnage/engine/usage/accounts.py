@@ -15,7 +15,7 @@ from dunnage_schemas.records import WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Reservation
 
 # Most nodes' sets of daemons and reservations are empty, and share this one.
-_NOBODY = frozenset[str]()
+_EMPTY = frozenset[str]()
 
 
 def _count_all(counts: dict[str, int], amounts: Mapping[str, int], sign: int) -> None:
@@ -29,8 +29,8 @@ class Account:
 
     # The workloads whose `node` this is, daemons apart, and the keys of the reservations here.
     residents: set[str] = field(default_factory=set)
-    daemons: frozenset[str] = _NOBODY
-    reservations: frozenset[str] = _NOBODY
+    daemons: frozenset[str] = _EMPTY
+    reservations: frozenset[str] = _EMPTY
     # How many of them are migratable.
     movable: int = 0
     # The charges of them all. It exceeds the node's limit only through overload that was observed.
@@ -67,9 +67,9 @@ class Account:
     def enter(self, workload: Occupant, sign: int) -> None:
         """Add a workload or a reservation, or with a `sign` of -1 take it away."""
         if isinstance(workload, Reservation):
-            self.reservations = self.reservations ^ {workload.key} or _NOBODY
+            self.reservations = self.reservations ^ {workload.key} or _EMPTY
         elif workload.daemon:
-            self.daemons = self.daemons ^ {workload.name} or _NOBODY
+            self.daemons = self.daemons ^ {workload.name} or _EMPTY
         else:
             (self.residents.add if sign > 0 else self.residents.remove)(workload.name)
         self.movable += sign * workload.migratable
@@ -103,7 +103,7 @@ class Accounts(dict[str, Account]):
         self, workloads: Mapping[str, WorkloadRecord], reservations: Mapping[str, Reservation]
     ) -> None:
         self.neighbours = Neighbours(workloads, reservations)
-        self.mix = WorkloadProfiles(workloads)
+        self.profiles = WorkloadProfiles(workloads)
         self.selections = Selections(workloads)
         # The nodes that hold or expect a member of each group.
         self.group_nodes = Index[str]()
@@ -117,6 +117,6 @@ class Accounts(dict[str, Account]):
         account.enter(workload, sign)
         self.neighbours.enter(workload, node, sign)
         if group := workload.group:
-            self.group_nodes.file(group.name, node, sign > 0 or account.member_count(group.name) > 0)
+            self.group_nodes.set_member(group.name, node, sign > 0 or account.member_count(group.name) > 0)
         if account.empty and not account.daemons:
             del self[node]

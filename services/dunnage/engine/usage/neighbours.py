@@ -16,7 +16,7 @@ from dunnage_schemas.reservations import Occupant, Reservation
 
 _MAX_TALLIES = 4096
 # Labels by which workloads are indexed. Peers that go by any other are looked for in their projects.
-_MAX_FILED = 16
+_MAX_INDEXED_LABELS = 16
 _stamps = counter()
 
 
@@ -48,7 +48,7 @@ class Neighbours:
         self._of_service: dict[str, Tally] = {}
         self._workloads, self._reservations = workloads, reservations
         # Those with a node, by their value of each label that has been asked about. None is for the project.
-        self._filed: dict[str | None, Index[str]] = {}
+        self._by_label: dict[str | None, Index[str]] = {}
         # Least recently used first.
         self._tallies: dict[tuple[Peers, ...], Tally] = {}
         self._tallied = PeersIndex[tuple[Peers, ...]]()
@@ -57,7 +57,7 @@ class Neighbours:
         self._held = PeersIndex[PeerRule]()
 
     def enter_replica(self, name: str, service: str, present: bool) -> None:
-        self.replicas.file(service, name, present)
+        self.replicas.set_member(service, name, present)
         if service not in self.replicas:
             self._of_service.pop(service, None)
 
@@ -66,8 +66,8 @@ class Neighbours:
         if workload.service in self._of_service:
             self._of_service[workload.service].enter(workload, sign)
         if isinstance(workload, WorkloadRecord):
-            for label, index in self._filed.items():
-                index.file(_value(workload, label), workload.name, sign > 0)
+            for label, index in self._by_label.items():
+                index.set_member(_value(workload, label), workload.name, sign > 0)
         if self._tallies:
             tags = tags_of(workload)
             for key in self._tallied.concerning(tags):
@@ -88,14 +88,14 @@ class Neighbours:
             if len(self._tallies) >= _MAX_TALLIES:
                 oldest = next(iter(self._tallies))
                 del self._tallies[oldest]
-                self._tallied.file(oldest, oldest[0], False)
+                self._tallied.set_member(oldest, oldest[0], False)
             tally = Tally()
             occupants: list[Occupant] = [*self._candidates(key[0]), *self._reservations.values()]
             for workload in occupants:
                 tags = tags_of(workload)
                 if all(is_among(peers, tags) for peers in key):
                     tally.enter(workload, 1)
-            self._tallied.file(key, key[0], True)
+            self._tallied.set_member(key, key[0], True)
         self._tallies[key] = tally
         return tally
 
@@ -119,27 +119,27 @@ class Neighbours:
     def _enter_rule(self, rule: PeerRule, workload: Occupant, sign: int) -> None:
         if rule not in self._holders:
             self._holders[rule] = Tally()
-            self._held.file(rule, rule.peers, True)
+            self._held.set_member(rule, rule.peers, True)
         self._holders[rule].enter(workload, sign)
         if not self._holders[rule].present:
             del self._holders[rule]
-            self._held.file(rule, rule.peers, False)
+            self._held.set_member(rule, rule.peers, False)
 
     def _candidates(self, peers: Peers) -> Iterable[WorkloadRecord]:
         anchor = anchor_of(peers)
-        if anchor and (anchor.key in self._filed or len(self._filed) < _MAX_FILED):
+        if anchor and (anchor.key in self._by_label or len(self._by_label) < _MAX_INDEXED_LABELS):
             return self._having(anchor.key, anchor.values)
         if peers.projects is not None and peers.project_labels is None:
             return self._having(None, peers.projects)
         return self._workloads.values()
 
     def _having(self, label: str | None, values: Iterable[str]) -> list[WorkloadRecord]:
-        if label not in self._filed:
-            index = self._filed[label] = Index[str]()
+        if label not in self._by_label:
+            index = self._by_label[label] = Index[str]()
             for workload in self._workloads.values():
                 if workload.node is not None:
-                    index.file(_value(workload, label), workload.name, True)
-        return [self._workloads[name] for value in set(values) for name in self._filed[label].of(value)]
+                    index.set_member(_value(workload, label), workload.name, True)
+        return [self._workloads[name] for value in set(values) for name in self._by_label[label].of(value)]
 
 
 def _value(workload: WorkloadRecord, label: str | None) -> str | None:

@@ -90,7 +90,7 @@ class _Tally:
             return None
         total = self._sums[self._lead]
         common = (name for name, askers in self._askers.items() if 2 * askers > self._count)
-        parts = ((one, round(PARTS * amount / total)) for one, amount in self._constraints.items())
+        parts = ((shape, round(PARTS * amount / total)) for shape, amount in self._constraints.items())
         if self._device:
             sizes = plentiful(self._sizes)
         else:
@@ -99,7 +99,7 @@ class _Tally:
             self._lead,
             WHOLE if self._device else _coarse(total / self._count, 2),
             tuple(self._need(name) for name in sorted(common) if name != self._lead),
-            frozenset(one for one in parts if one[1]),
+            frozenset(part for part in parts if part[1]),
             tuple((size, _coarse(self._sizes[size], 2)) for size in sizes),
         )
 
@@ -132,7 +132,7 @@ class WorkloadProfiles:
                 self._kinds[device] = Sample(tally), tally
             self._kinds[device][0].enter(workload, sign)
 
-    def profiles(self) -> Profiles:
+    def current(self) -> Profiles:
         while self._kinds is None or not all(sample.settle() for sample, _ in self._kinds.values()):
             self._kinds, self._known, self._profiles = {}, {}, Profiles()
             for workload in self._workloads.values():

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from nats.js.errors import NotFoundError
 
 from dunnage.engine.rules.judge import settle
-from dunnage.engine.rules.status import restate
+from dunnage.engine.rules.status import set_status
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.storage.archive import Archive, Message, create_archive
 from dunnage.files.storage.folds import EncodedState
@@ -93,7 +93,7 @@ async def restore(fleet: Fleet, archive: Archive[EncodedState]) -> int:
     # A watched fleet has moved on since the backup, so nothing is decided until it has been listed again.
     state = encoded.state()
     status = replace(state.status, synced=False, inbox="")
-    unsynced = restate(state, status, "the fleet was restored from a backup")
+    unsynced = set_status(state, status, "the fleet was restored from a backup")
     await closed_log.append_facts(fleet, label, tip.revision, settle(state, unsynced))
 
     for config in other_streams(fleet.name):

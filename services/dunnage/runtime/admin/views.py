@@ -12,7 +12,7 @@ from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.dry_run import strictest
 from dunnage.engine.rules.holds import second_name
 from dunnage.engine.rules.mobility import history, in_order
-from dunnage.engine.rules.pool_size import members, size_of, standstill
+from dunnage.engine.rules.pool_size import members, size_of, why_frozen
 from dunnage.engine.rules.rejections import why_back_off, with_rejections
 from dunnage.engine.rules.reservations import as_expected
 from dunnage.engine.scoring.explain import decide
@@ -162,7 +162,7 @@ def pool_view(state: State, pool: PoolRecord) -> View:
         target=size_of(state, pool),
         backOffUntil=pool.back_off_until,
         unjoined=sorted(pool.unjoined) or None,
-        error=standstill(state, pool, now()) or pool.error,
+        error=why_frozen(state, pool, now()) or pool.error,
     )
 
 

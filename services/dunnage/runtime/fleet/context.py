@@ -38,7 +38,7 @@ _SENDING_SECONDS = 0.001
 # A much longer pass would keep the ledger's answer unread until it is given up on.
 _MAX_FOLLOWED_SECONDS = 0.5
 # Each of these gets a log line. The other actions are too many for that, but at the level `debug`.
-_WEIGHTY = frozenset((PlanMove, Close, Reopen, Resize))
+_LOGGED_ACTIONS = frozenset((PlanMove, Close, Reopen, Resize))
 
 
 class FleetContext:
@@ -159,10 +159,13 @@ class FleetContext:
             return
         PROPOSALS.labels(self.fleet.name, self.worker, "accepted").inc(len(proposals) - len(verdict.refused))
         PROPOSALS.labels(self.fleet.name, self.worker, "refused").inc(len(verdict.refused))
-        if log.is_enabled_for(logging.DEBUG) or not _WEIGHTY.isdisjoint(map(type, proposals)):
+        if log.is_enabled_for(logging.DEBUG) or not _LOGGED_ACTIONS.isdisjoint(map(type, proposals)):
             for place, proposal in enumerate(proposals):
                 if isinstance(proposal, Action):
-                    tell, words = log.info if type(proposal) in _WEIGHTY else log.debug, phrase(proposal)[2]
+                    tell, words = (
+                        log.info if type(proposal) in _LOGGED_ACTIONS else log.debug,
+                        phrase(proposal)[2],
+                    )
                     if place in verdict.refused:
                         tell("a proposal was refused", to=words, cause=verdict.refused[place])
                     else:

@@ -13,7 +13,7 @@ from typing import get_args
 import numpy as np
 
 from dunnage.engine.model.amounts import limits, watermarks
-from dunnage.engine.rules.pool_size import size_of, standstill
+from dunnage.engine.rules.pool_size import size_of, why_frozen
 from dunnage.engine.state import State
 from dunnage.runtime.base.settings import NodeMetrics
 from dunnage.runtime.metrics.scraping import Gauge, Sample
@@ -147,7 +147,7 @@ def _pools(state: State, now: datetime) -> Iterator[Sample]:
         fields = {"min": pool.min, "max": pool.max, "size": size_of(state, pool), "joined": joined}
         yield from (_POOL_NODES(count, pool=name, field=field) for field, count in fields.items())
         backing_off = pool.back_off_until is not None and now < pool.back_off_until
-        yield _POOL_BLOCKED(backing_off or standstill(state, pool, now) is not None, pool=name)
+        yield _POOL_BLOCKED(backing_off or why_frozen(state, pool, now) is not None, pool=name)
 
 
 def _pack_left(state: State) -> Iterator[Sample]:

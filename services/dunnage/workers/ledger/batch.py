@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from dunnage.engine.rules import Facts, Invalid, Refused, judge
 from dunnage.engine.rules.judge import Piece
-from dunnage.engine.rules.placements import foreseen
+from dunnage.engine.rules.placements import early_placement
 from dunnage.engine.state import State
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.telemetry import log
@@ -76,11 +76,13 @@ class Batch:
             state.inbox = sequence
             self._whole_or_nothing(partial(judge.settle, state, [RecordsKept()]))
         elif decision := self._fleet.inbox.decision(message):
-            self._foreseen(decision)
+            self._place_early(decision)
 
-    def _foreseen(self, decision: Explanation) -> None:
+    def _place_early(self, decision: Explanation) -> None:
         """If it is refused, the workload waits for a scheduler like any other."""
-        if self._fleet.settings.modes.scheduler == "act" and (proposal := foreseen(self._state, decision)):
+        if self._fleet.settings.modes.scheduler == "act" and (
+            proposal := early_placement(self._state, decision)
+        ):
             self._whole_or_nothing(partial(judge.accept, self._state, proposal, self._now))
 
     async def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:

@@ -101,7 +101,7 @@ async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -
     stored = encode(decode(payload, dict[str, Raw]) | {"type": _STORED})
     state = await fleet.mirror.until(lambda _: True)
     alone = context.mode == "act" and not context.requests.deciding.locked()
-    decision = scheduler.foresee(state, workload, now()) if alone else None
+    decision = scheduler.decide_early(state, workload, now()) if alone else None
     async with context.requests.deciding if decision else nullcontext():
         sequence = await fleet.inbox.ask(_STORED, stored, decision)
         if decision and await _is_soon_placed(fleet, workload.name, sequence):

@@ -25,7 +25,7 @@ def explained(fleet, newcomer):
 
 
 def elsewhere(count, prefix="old", **fields):
-    """Workloads that only teach the mix, on a node that takes no more."""
+    """Workloads that only teach the profiles, on a node that takes no more."""
     host = node("closed", cpu=10_000, memory="100Ti", gpu=200, cordoned=True)
     return [host, *(workload(f"{prefix}{number}", on="closed", **fields) for number in range(count))]
 
@@ -91,7 +91,7 @@ def test_a_share_leaves_a_gap_that_other_shares_fit():
 
 def test_a_gap_does_not_count_on_shares_that_fit_beside_large_ones():
     large, small = elsewhere(40, "large", gpu=0.8), elsewhere(10, "small", gpu=0.1)
-    (profile,) = Fleet(small, large).state.accounts.mix.profiles().of_devices
+    (profile,) = Fleet(small, large).state.accounts.profiles.current().of_devices
     assert device_fill(profile.sizes)[[300, 900]].tolist() == [0, 800]
 
 
@@ -130,7 +130,7 @@ def test_a_preference_outweighs_any_stranding():
 
 def test_waiting_workloads_and_daemons_teach_nothing():
     fleet = Fleet([workload(f"w{n}") for n in range(100)], elsewhere(100, daemon=True))
-    assert fleet.state.accounts.mix.profiles() == Profiles()
+    assert fleet.state.accounts.profiles.current() == Profiles()
 
 
 def mixed_workload(chance, name):
@@ -159,7 +159,7 @@ def test_scores_agree_with_a_plain_reference_whichever_rows_are_asked_for():
         for row in ranking.rows:
             for rows in (np.array([row]), slice(row, row + 1)):
                 assert Fragmentation().scores(state.columns, shape, rows).tolist() == [together[row]]
-    assert all(state.accounts.mix.profiles())
+    assert all(state.accounts.profiles.current())
 
 
 def many(count):
@@ -191,33 +191,33 @@ def test_the_sample_is_bounded_and_depends_only_on_which_workloads_there_are():
 
 def test_the_mix_seldom_changes_as_a_fleet_grows_and_turns_over():
     workloads, everyone, changes = {}, many(20_000), 0
-    mix = WorkloadProfiles(workloads)
-    last = mix.profiles()
+    profiles = WorkloadProfiles(workloads)
+    last = profiles.current()
     for number, one in enumerate(everyone):
-        mix.enter(workloads.setdefault(one.name, one), 1)
+        profiles.enter(workloads.setdefault(one.name, one), 1)
         if number >= 10_000:
-            mix.enter(workloads.pop(everyone[number - 10_000].name), -1)
-        changes += mix.profiles() != last
-        last = mix.profiles()
+            profiles.enter(workloads.pop(everyone[number - 10_000].name), -1)
+        changes += profiles.current() != last
+        last = profiles.current()
     assert 0 < changes < 100
-    assert last == WorkloadProfiles(workloads).profiles()
+    assert last == WorkloadProfiles(workloads).current()
 
 
 def test_the_mix_is_learned_anew_when_all_that_were_kept_for_the_sample_have_left():
     workloads = {one.name: one for one in many(20_000)}
-    mix = WorkloadProfiles(workloads)
-    assert mix.profiles().of_cpu
+    profiles = WorkloadProfiles(workloads)
+    assert profiles.current().of_cpu
     for name in sorted(workloads, key=ticket_of)[:-100]:
-        mix.enter(workloads.pop(name), -1)
-    assert mix.profiles().of_cpu
-    assert mix.profiles() == WorkloadProfiles(workloads).profiles()
+        profiles.enter(workloads.pop(name), -1)
+    assert profiles.current().of_cpu
+    assert profiles.current() == WorkloadProfiles(workloads).current()
 
 
 def test_a_kind_of_device_is_forgotten_with_its_last_user_and_learned_again_from_the_next():
     fleet = Fleet(elsewhere(1, gpu=1))
-    mix = fleet.state.accounts.mix
-    learned = mix.profiles()
+    profiles = fleet.state.accounts.profiles
+    learned = profiles.current()
     fleet.see(WorkloadRemoval(name="old0"))
-    assert (mix.profiles(), mix._kinds, mix._known) == (Profiles(), {}, {})
+    assert (profiles.current(), profiles._kinds, profiles._known) == (Profiles(), {}, {})
     fleet.see(elsewhere(1, gpu=1))
-    assert mix.profiles() == learned != Profiles()
+    assert profiles.current() == learned != Profiles()

@@ -51,17 +51,17 @@ def test_workloads_of_one_size_share_their_scores_whatever_their_labels(monkeypa
 
 def test_a_foreseen_decision_is_the_one_that_the_logged_workload_gets():
     fleet, asked = Fleet(nodes(3), workload("there", on="n2")), workload("w")
-    foreseen = Scheduler().foresee(fleet.state, asked, fleet.now)
+    decision = Scheduler().decide_early(fleet.state, asked, fleet.now)
     fleet.see(asked)
-    assert foreseen == decide(fleet.state.pipeline, "w", shape_of(fleet.state.workloads["w"]))
+    assert decision == decide(fleet.state.pipeline, "w", shape_of(fleet.state.workloads["w"]))
 
 
 def test_nothing_is_foreseen_ahead_of_a_workload_that_fits_again():
     fleet = Fleet(node("n1", cpu=1), workload("parked", cpu=2))
     fleet.schedule()
-    assert Scheduler().foresee(fleet.state, workload("w", cpu=1), fleet.now)
+    assert Scheduler().decide_early(fleet.state, workload("w", cpu=1), fleet.now)
     fleet.see(node("n1", cpu=2))
-    assert Scheduler().foresee(fleet.state, workload("w", cpu=1), fleet.now) is None
+    assert Scheduler().decide_early(fleet.state, workload("w", cpu=1), fleet.now) is None
 
 
 def test_a_new_rule_looks_only_at_the_workloads_with_its_label(monkeypatch):

@@ -46,7 +46,7 @@ class Autoscaler:
     def _shrink(self, state: State, plan: Plan, now: datetime) -> None:
         mover = Mover(state, plan, now)
         consolidation = Consolidation(mover, "autoscaler", "scale-down", self._reasons)
-        emptied = list(consolidation.go_on())
+        emptied = list(consolidation.resume())
         due = unneeded_for_long(state, self.unneeded_since, now)
         if not (emptied or due.any()):
             return

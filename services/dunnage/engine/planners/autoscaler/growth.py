@@ -12,8 +12,8 @@ from dunnage.engine.model.matching import Tags, is_among
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Obstacles, Plan
 from dunnage.engine.planners.autoscaler.expanders import Option, choose
-from dunnage.engine.planners.consolidation import SAVERS, held_closed
-from dunnage.engine.planners.demand import hopeful, simulate_placements, waiting
+from dunnage.engine.planners.consolidation import CONSOLIDATORS, closed_by
+from dunnage.engine.planners.demand import simulate_placements, waiting, worth_trying
 from dunnage.engine.planners.headroom import slots, slots_without_room
 from dunnage.engine.planners.overcommit import mapped_ratios, plan_overcommit
 from dunnage.engine.rules.judge import attempt
@@ -25,8 +25,8 @@ from dunnage.engine.rules.pool_size import (
     may_remove,
     naming_labels,
     size_of,
-    standstill,
     timers_of,
+    why_frozen,
 )
 from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.state import State
@@ -38,7 +38,7 @@ from dunnage_schemas.reservations import Occupant, Reservation
 
 _NODES_AT_ONCE = 64
 # This starts the names of the nodes that exist only inside a speculation, since no real node has it.
-_IMAGINED = "\0"
+_SIMULATED = "\0"
 
 
 def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
@@ -70,7 +70,7 @@ class Growth:
         self._sizes = {pool.name: size_of(state, pool) for pool in self._pools}
         self._added: Counter[str] = Counter()
         self._reasons: dict[str, str] = {}
-        self._imagined = 0
+        self._simulated = 0
         self._may_add = may_add(state, now)
 
     @staticmethod
@@ -115,15 +115,15 @@ class Growth:
         """Returns the workloads and slots that are left."""
         state = self._state
         # A node that is only being emptied to save cost is reopened for whatever needs it.
-        for node in (node for by in SAVERS for node in held_closed(state, by)):
+        for node in (node for by in CONSOLIDATORS for node in closed_by(state, by)):
             state.put("nodes", node.name, replace(node, drain=None))
         if self._overcommitting and state.policy.overcommit:
             for action in plan_overcommit(state, self._now).actions:
                 attempt(state, action, self._now)
-        simulate_placements(state, hopeful(state))
+        simulate_placements(state, worth_trying(state))
         left: list[Occupant] = [*waiting(state)]
         # Where slots are placed matters only to a rule that counts them among its peers.
-        rules = (rule for one in left for rules in (one.peer_affinity, one.spread) for rule in rules)
+        rules = (rule for waiter in left for rules in (waiter.peer_affinity, waiter.spread) for rule in rules)
         if slots_without_room(state) == 0 and not any(is_among(rule.peers, Tags()) for rule in rules):
             return left
         return [*left, *simulate_placements(state, slots(state))]
@@ -147,7 +147,7 @@ class Growth:
             timeout = timers_of(self._state, pool).provision_timeout
             since = (
                 *pool.unjoined.values(),
-                *(one.joining_since for one in joining if one.pool == pool.name),
+                *(node.joining_since for node in joining if node.pool == pool.name),
             )
             in_time = sum(asked is not None and self._now - asked <= timeout for asked in since)
             coming[pool.name] = len(pool.launches) + in_time + self._added[pool.name]
@@ -155,7 +155,7 @@ class Growth:
 
     def _allowance(self, pool: PoolRecord) -> tuple[int, str]:
         """How many more nodes a pool may have, and what sets that bound."""
-        if why_not_now := standstill(self._state, pool, self._now):
+        if why_not_now := why_frozen(self._state, pool, self._now):
             return 0, why_not_now
         if pool.back_off_until and self._now < pool.back_off_until:
             return 0, f"it is backing off ({pool.error})"
@@ -170,36 +170,37 @@ class Growth:
         bounds.append((left, "the pools have grown as fast as the policy's brakes allow"))
         # Launches count toward the fleet's limits like real nodes.
         launches = [
-            (one, len(one.launches) + len(one.unjoined) + self._added[one.name]) for one in self._pools
+            (other, len(other.launches) + len(other.unjoined) + self._added[other.name])
+            for other in self._pools
         ]
         if rules.max_nodes is not None:
             left = rules.max_nodes - self._totals[0] - sum(count for _, count in launches)
             bounds.append((left, f"the fleet is at its limit of {rules.max_nodes} nodes"))
         for name, limit in rules.max_resources.items():
             if each := _offered(pool.template, name):
-                expected = sum(_offered(one.template, name) * count for one, count in launches)
+                expected = sum(_offered(other.template, name) * count for other, count in launches)
                 left = limit - self._totals[1][name] - expected
                 bounds.append((left // each, f"the fleet is at its limit of {name}"))
         count, bound = min(bounds)
         return max(count, 0), bound
 
-    def _best(self, needy: list[Occupant], most: Mapping[str, int]) -> Option | None:
+    def _best(self, unplaced: list[Occupant], most: Mapping[str, int]) -> Option | None:
         options = []
-        for pool in self._pools if needy else ():
+        for pool in self._pools if unplaced else ():
             if most[pool.name]:
                 with self._state.speculation():
-                    options.append(self._pack(pool, needy, most[pool.name]))
+                    options.append(self._pack(pool, unplaced, most[pool.name]))
         options = [option for option in options if option.helped]
-        return choose(options, self._state.policy.autoscaler.expanders, needy) if options else None
+        return choose(options, self._state.policy.autoscaler.expanders, unplaced) if options else None
 
-    def _take(self, option: Option, needy: list[Occupant]) -> list[Occupant]:
+    def _take(self, option: Option, unplaced: list[Occupant]) -> list[Occupant]:
         helped = set(map(id, self._pack(option.pool, option.helped, option.nodes).helped))
-        return [workload for workload in needy if id(workload) not in helped]
+        return [workload for workload in unplaced if id(workload) not in helped]
 
-    def _pack(self, pool: PoolRecord, needy: list[Occupant], most: int) -> Option:
+    def _pack(self, pool: PoolRecord, unplaced: list[Occupant], most: int) -> Option:
         """First fit, in the scheduler's order: what it does as the nodes come up one by one."""
         state, helped, used = self._state, [], 0
-        names = [self._imagine(pool)]
+        names = [self._simulate_node(pool)]
         # The nodes only fill up, so each shape's search goes on from where it last ended.
         places: dict[Shape, int | None] = {}
 
@@ -212,11 +213,11 @@ class Growth:
             used = max(used, place + 1)
             return names[place]
 
-        for workload in needy:
+        for workload in unplaced:
             if simulate_placement(state, workload, search).node:
                 helped.append(workload)
             if used == len(names) < most:
-                names.append(self._imagine(pool))
+                names.append(self._simulate_node(pool))
         return Option(pool, state.nodes[names[0]], used, helped)
 
     def _first_fit(self, shape: Shape, names: list[str], start: int) -> int | None:
@@ -227,9 +228,9 @@ class Growth:
                 return first + int(fits.argmax())
         return None
 
-    def _imagine(self, pool: PoolRecord) -> str:
-        self._imagined += 1
-        template, name = pool.delivered or pool.template, f"{_IMAGINED}{self._imagined}"
+    def _simulate_node(self, pool: PoolRecord) -> str:
+        self._simulated += 1
+        template, name = pool.delivered or pool.template, f"{_SIMULATED}{self._simulated}"
         node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._naming)))
         if self._overcommitting:
             node = replace(
@@ -240,7 +241,7 @@ class Growth:
 
     def _explain(self, left: list[Occupant]) -> Obstacles:
         obstacles: Obstacles = {}
-        empty = {pool.name: self._imagine(pool) for pool in self._pools} if left else {}
+        empty = {pool.name: self._simulate_node(pool) for pool in self._pools} if left else {}
         causes: dict[Shape, str] = {}
         for workload in left:
             shape = shape_of(workload)

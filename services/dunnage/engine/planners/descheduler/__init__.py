@@ -45,7 +45,7 @@ class Descheduler:
                     words = f"{too_high(node, excess(state, node))}, and no move was found to relieve it"
                     plan.obstacles["node", node] = words
             consolidation = Consolidation(mover, "descheduler", "consolidation", self._reasons)
-            for empty in consolidation.go_on():
+            for empty in consolidation.resume():
                 consolidation.reopen(empty, "it is empty")
             if state.policy.consolidate:
                 consolidation.begin(state.columns.present)

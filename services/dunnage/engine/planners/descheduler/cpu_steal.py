@@ -20,7 +20,7 @@ class HighSteal(Detector, frozen=True):
 
     def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
         finished: dict[str, list[Move]] = {
-            one.node: [] for one in self.samples if one.node and not one.workload
+            sample.node: [] for sample in self.samples if sample.node and not sample.workload
         }
         for move in state.moves.values() if finished else ():
             if move.finished_at and move.source in finished:

@@ -27,7 +27,9 @@ def make_room(mover: Mover, stuck: Iterable[tuple[WorkloadRecord, str]]) -> Work
         soft = cause not in URGENT
         for node in _short_of_room(mover, workload, soft):
             if node not in blockers:
-                blockers[node] = [one for one in oldest_first(state, node) if _may_leave(mover, node, one)]
+                blockers[node] = [
+                    other for other in oldest_first(state, node) if _may_leave(mover, node, other)
+                ]
             for blocker in _large_enough(state, blockers[node], workload, node, soft):
                 with without_workload(state, blocker.name):
                     if why_unfit(state, workload, node, soft=soft):
@@ -74,6 +76,8 @@ def _large_enough(
             lacking = max(lacking, column.load.item(row) - column.watermark.item(row) + amount)
         if amount and lacking > 0:
             blockers = [
-                one for one in blockers if charge(one).get(name, 0) + unmet(one).get(name, 0) >= lacking
+                other
+                for other in blockers
+                if charge(other).get(name, 0) + unmet(other).get(name, 0) >= lacking
             ]
     return blockers

@@ -48,7 +48,7 @@ class Filter(PipelineStep, frozen=True):
         """Why these rows failed: words to follow a count of nodes, and the rows meant (None for all)."""
         return [(f"refused by {self.name}", None)]
 
-    def trusts(self, stranger: str) -> bool:
+    def trusts(self, node_name: str) -> bool:
         """Whether a node that another scheduler offers, and of which only the name is known, may pass."""
         return True
 

@@ -105,10 +105,10 @@ def satisfying(nodes: Columns, rule: NodeRule, rows: Rows) -> Mask:
     def derive() -> Mask:
         satisfied = np.zeros(len(nodes), np.bool_)
         for term in rule.any_of:
-            satisfied |= _all(nodes, (nodes.domains(one.key).meeting(one) for one in term))
+            satisfied |= _all(nodes, (nodes.domains(test.key).meeting(test) for test in term))
         return satisfied
 
-    if len({one.key for term in rule.any_of for one in term}) > _FEW_KEYS:
+    if len({test.key for term in rule.any_of for test in term}) > _FEW_KEYS:
         return nodes.where(("rule", rule.any_of), partial(satisfies, rule), rows)
     return nodes.derived(("rule", rule.any_of), derive)[rows]
 
@@ -159,18 +159,18 @@ class Taints(QuickFilter, frozen=True):
     name = "taints"
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask:
-        return nodes.where(("taints", shape.tolerations), lambda node: not barring(shape, node), rows)
+        return nodes.where(("taints", shape.tolerations), lambda node: not blocking_taints(shape, node), rows)
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         records = (nodes.nodes[row] for row in np.arange(len(nodes))[rows].tolist())
-        keys = np.array([barring(shape, node)[0].key for node in records if node], object)
+        keys = np.array([blocking_taints(shape, node)[0].key for node in records if node], object)
         distinct = sorted(set(keys))
         if len(distinct) > 3:
             return [("with taints that are not tolerated", None)]
         return [(f"with the taint {key}", keys == key) for key in distinct]
 
 
-def barring(shape: Shape, node: NodeRecord) -> list[Taint]:
+def blocking_taints(shape: Shape, node: NodeRecord) -> list[Taint]:
     return [taint for taint in untolerated(shape.tolerations, node) if taint.effect != "PreferNoSchedule"]
 
 
@@ -200,8 +200,8 @@ class Groups(Filter, frozen=True):
 
 def member_limit(account: Account, group: Group) -> int | None:
     """The strictest anti-affinity limit that a workload or a member on a node states."""
-    stated = (one for one in (group, *account.members) if one.name == group.name)
-    return min((one.max_per_node for one in stated if one.policy == "anti-affinity"), default=None)
+    stated = (other for other in (group, *account.members) if other.name == group.name)
+    return min((other.max_per_node for other in stated if other.policy == "anti-affinity"), default=None)
 
 
 def _admits(account: Account, group: Group) -> int:

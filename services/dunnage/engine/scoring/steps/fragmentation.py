@@ -29,10 +29,10 @@ class Fragmentation(Weigher, frozen=True):
     cached_by = "size"
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
-        return nodes.accounts.mix.profiles()
+        return nodes.accounts.profiles.current()
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
-        of_cpu, of_devices = nodes.accounts.mix.profiles()
+        of_cpu, of_devices = nodes.accounts.profiles.current()
         if not (of_cpu or of_devices):
             return None
         # A node with a free device is judged for the users of that device, and any other for the rest.

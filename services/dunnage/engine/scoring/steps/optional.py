@@ -25,8 +25,8 @@ class ExcludedNodes(QuickFilter, frozen=True):
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         return [("excluded by the pipeline", None)]
 
-    def trusts(self, stranger: str) -> bool:
-        return stranger not in self.nodes
+    def trusts(self, node_name: str) -> bool:
+        return node_name not in self.nodes
 
 
 class ListedProjects(QuickFilter, frozen=True):
@@ -45,7 +45,7 @@ class ListedProjects(QuickFilter, frozen=True):
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         return [("kept for other projects", None)]
 
-    def trusts(self, stranger: str) -> bool:
+    def trusts(self, node_name: str) -> bool:
         return False
 
 
@@ -74,7 +74,7 @@ class LabelNeedsTrait(QuickFilter, frozen=True):
             return [(f"ruled out, since its {self.label} could not be read", None)]
         return [(f"without the trait {self.trait}", None)]
 
-    def trusts(self, stranger: str) -> bool:
+    def trusts(self, node_name: str) -> bool:
         return False
 
 
@@ -115,7 +115,7 @@ class LikeSource(QuickFilter, frozen=True):
     ) -> tuple[tuple[str | None, ...], tuple[frozenset[str], ...]] | None:
         if node is None:
             return None
-        return tuple(map(node.labels.get, self.same)), tuple(_listed(node, one) for one in self.covering)
+        return tuple(map(node.labels.get, self.same)), tuple(_listed(node, key) for key in self.covering)
 
 
 def _source(nodes: Columns, shape: Shape) -> NodeRecord | None:

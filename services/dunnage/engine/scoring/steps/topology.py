@@ -81,7 +81,7 @@ class PeerAffinity(QuickFilter, frozen=True):
         neighbours, rules = nodes.accounts.neighbours, []
         for rule in shape.peer_affinity:
             if not rule.weight:
-                together = (one.peers for one in shape.peer_affinity if not (one.weight or one.apart))
+                together = (other.peers for other in shape.peer_affinity if not (other.weight or other.apart))
                 rules.append((rule, neighbours.tally(*([rule.peers] if rule.apart else together)), True))
         for rule, holders in neighbours.rules_about(shape.tags):
             if rule.apart and not rule.weight:
@@ -130,7 +130,7 @@ class SoftPeerAffinity(Weigher, frozen=True):
     def _rules(nodes: Columns, shape: Shape) -> list[tuple[PeerRule, Tally]]:
         neighbours = nodes.accounts.neighbours
         own = [(rule, neighbours.tally(rule.peers)) for rule in shape.peer_affinity if rule.weight]
-        return own + [one for one in neighbours.rules_about(shape.tags) if one[0].weight]
+        return own + [held for held in neighbours.rules_about(shape.tags) if held[0].weight]
 
 
 def _skews(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[tuple[Spread, Ints]]:
@@ -159,9 +159,9 @@ def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask]:
     if rule.selected_only:
         if (selected := Selectors().passes(nodes, shape, EVERY_ROW)) is not None:
             yield selected
-        for one in shape.node_affinity:
-            if not one.weight and not one.imposed_by:
-                yield satisfying(nodes, one, EVERY_ROW)
+        for node_rule in shape.node_affinity:
+            if not node_rule.weight and not node_rule.imposed_by:
+                yield satisfying(nodes, node_rule, EVERY_ROW)
     if rule.tolerated_only:
         yield Taints().passes(nodes, shape, EVERY_ROW)
         if not any(tolerates(toleration, CLOSED) for toleration in shape.tolerations):

@@ -137,7 +137,9 @@ class SpareDevices(Weigher, frozen=True):
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         return bool(nodes.device_resources) and (
-            shape.is_spread or not nodes.accounts.mix.profiles().of_devices or _has_other_room(nodes, shape)
+            shape.is_spread
+            or not nodes.accounts.profiles.current().of_devices
+            or _has_other_room(nodes, shape)
         )
 
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:

@@ -154,7 +154,7 @@ class ClusterState:
         return None if old and replace(old, version=new.version) == new else new
 
     def _mark_unreadable(self, node: str, pod: str, unreadable: bool) -> None:
-        self._unreadable_pods.file(node, pod, unreadable)
+        self._unreadable_pods.set_member(node, pod, unreadable)
         self.store.dirty[NODES][node] = None
 
     def _node(self, key: str, node: Any) -> Node | NodeRemoval | None:

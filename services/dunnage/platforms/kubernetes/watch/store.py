@@ -160,7 +160,7 @@ class Store:
     def _file(self, topic: Topic, entry_key: str, key: str, present: bool) -> None:
         index = self._indexes.pop(topic, Index())
         before = len(index)
-        index.file(entry_key, key, present)
+        index.set_member(entry_key, key, present)
         if index:
             self._indexes[topic] = index
         if len(index) != before:

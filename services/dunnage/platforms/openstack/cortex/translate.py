@@ -88,7 +88,7 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
 
     claim = Claim(
         workload=replace(workload, node_affinity=tuple(rules), pipeline=_pipeline(state, request)),
-        fellows=tuple(
+        group_members=tuple(
             member for member in group.members or () if member != name and member in state.workloads
         ),
         source=source if intent == "live_migrate" else None,
