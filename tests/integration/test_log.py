@@ -11,7 +11,7 @@ from nats.js.kv import KeyValue
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.base.tasks import Interrupted, now, task_group
-from dunnage.runtime.broker.consumers import foreign_consumers
+from dunnage.runtime.broker.reader import foreign_consumers
 from dunnage.runtime.broker.streams import BATCHING_SINCE, reconfigure, server_version
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.log import Entry

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dunnage.runtime.broker.peers import Peers
+from dunnage.runtime.fleet.peers import Peers
 from dunnage_schemas.inbound import (
     DrainRequest,
     MoveFinish,
@@ -144,7 +144,8 @@ async def test_a_move_s_end_that_arrives_while_no_ledger_runs_is_not_lost(live, 
 
 async def test_a_replica_that_cannot_follow_the_log_leaves_its_share_to_the_others(live):
     await live.start("ledger", "scheduler")
-    async with Peers(await live.connect_broker(), live.name, "scheduler", able=lambda: False).joined():
+    await live.connect_broker()
+    async with Peers(live.fleet, "scheduler", able=lambda: False).joined():
         await live.publish(nodes(3), [workload(f"w{number}") for number in range(20)])
         assert not (await live.until(all_decided(20))).backlog.unschedulable
 

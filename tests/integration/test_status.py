@@ -9,7 +9,7 @@ from nats.js import api
 from dunnage.cli.local.servers import free_port
 from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.metrics import health
-from dunnage.runtime.metrics.heartbeat import Replica
+from dunnage.runtime.metrics.health import Replica
 from dunnage.runtime.store import mirror
 from dunnage_schemas.inbound import PauseRequest
 from tests.support.fleets import nodes, workload

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import threading
+from contextlib import aclosing
 
 import pytest
 import structlog
@@ -18,7 +19,7 @@ from dunnage.runtime.base.telemetry import LogSettings, configure_logging, log
 from dunnage.runtime.fleet.ports import NotYet
 from dunnage.runtime.metrics import scraping
 from dunnage.runtime.metrics.scraping import Gauge, exporting
-from dunnage.workers.actuator.calls import PlatformAction, calling
+from dunnage.workers.actuator.calls import Calls, PlatformAction
 from dunnage.workers.ledger.batch import Batch
 from dunnage.workers.ledger.leader_loop import LeaderLoop
 from dunnage_schemas.codec import convert
@@ -216,7 +217,7 @@ async def test_calls_are_counted_by_how_they_end(lines, live):
 
         return PlatformAction(error.__name__, error, call, kind="move", cause=7)
 
-    async with task_group(live.fleet.mirror.follow()), calling(live.fleet) as calls:
+    async with task_group(live.fleet.mirror.follow()), aclosing(Calls(live.fleet)) as calls:
         await live.fleet.mirror.until(lambda _: True)
         calls.want([raising(NotYet), raising(OSError)])
         await eventually(lambda: not calls.running)

@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
-from dunnage.files.storage import spool
+from dunnage.files.storage import folds
 from dunnage.files.storage.archive import create_archive, open_archive
 from dunnage.files.storage.folds import EncodedState
-from dunnage.runtime.admin import backup, closed_log
+from dunnage.runtime.admin import backup
 from dunnage.runtime.base.tasks import Interrupted, supervise, task_group
+from dunnage.runtime.broker import streams
 from tests.support.fleets import nodes
 
 
@@ -70,7 +71,7 @@ async def test_a_rebuild_notices_that_redis_lost_one_of_its_writes(live, monkeyp
         if len(calls) != 3:
             await run(*arguments)
 
-    monkeypatch.setattr(spool, "_RECORDS_AT_ONCE", 2)
+    monkeypatch.setattr(folds, "_RECORDS_AT_ONCE", 2)
     monkeypatch.setattr(kept, "_run", lose_the_third)
     async with task_group(
         supervise("the snapshot", lambda: kept.keep(live.fleet.log, live.fleet.checkpoints))
@@ -102,9 +103,9 @@ async def test_a_restore_that_a_worker_gets_ahead_of_says_so_and_can_be_run_agai
     async def after_a_worker(*arguments):
         monkeypatch.undo()
         await live.fleet.ensure_streams()
-        return await closed_log.ensure_stream(*arguments)
+        return await streams.ensure_stream(*arguments)
 
-    monkeypatch.setattr(closed_log, "ensure_stream", after_a_worker)
+    monkeypatch.setattr(streams, "ensure_stream", after_a_worker)
     with open_archive(path) as archive, pytest.raises(Interrupted, match="a worker is running"):
         await backup.restore(live.fleet, archive)
     with open_archive(path) as archive:

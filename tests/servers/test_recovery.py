@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import pytest
 import uvloop
@@ -16,7 +16,7 @@ from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.handles import visit
 from dunnage.runtime.fleet.lease import LeaseLost
 from dunnage.runtime.store import mirror
-from dunnage.workers.actuator.calls import PlatformAction, calling
+from dunnage.workers.actuator.calls import Calls, PlatformAction
 from dunnage_schemas.inbound import SyncStart
 from tests.support.fleets import nodes, policy, vm, workload
 from tests.support.live import eventually
@@ -92,7 +92,7 @@ async def test_an_actuator_that_wakes_makes_no_call_before_it_has_caught_up(live
         called.append(live.fleet.mirror.live)
         return []
 
-    async with task_group(live.fleet.mirror.follow()), calling(live.fleet) as calls:
+    async with task_group(live.fleet.mirror.follow()), aclosing(Calls(live.fleet)) as calls:
         await live.fleet.mirror.until(lambda _: True)
         monkeypatch.setattr(mirror, "monotonic", lambda clock=mirror.monotonic: clock() + 60)
         calls.want([PlatformAction("w", 1, call)])

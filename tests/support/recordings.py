@@ -15,5 +15,5 @@ def covers(found, recorded):
 
 def shown(state, kind):
     """What `get KIND -o json` prints."""
-    listing = views.listing(state, kind)
-    return to_builtins(list(map(listing.view, listing.records)))
+    records, view = views.listing(state, kind)
+    return to_builtins(list(map(view, records)))

@@ -13,11 +13,10 @@ from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.platforms.openstack.cortex.routes import CortexApi
 from dunnage.runtime.admin import fleet_export, views
 from dunnage.runtime.base.access import ApiSettings
-from dunnage.workers.api import pacing, streaming
+from dunnage.workers.api import build_router, openapi_document, pacing, replies
 from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.publishing import MAX_BATCH
 from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE
-from dunnage.workers.api.router import build_router, openapi_document
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from tests.support.api import served
@@ -35,8 +34,8 @@ def observed(name, cpu=4, **envelope):
 def as_described(response):
     """The body, once it is found to be what the OpenAPI document promises."""
     request = response.request
-    replies = DOCUMENT["paths"][request.url.path][request.method.lower()]["responses"]
-    described = replies.get(str(response.status_code), DOCUMENT["components"]["responses"]["Failure"])
+    responses = DOCUMENT["paths"][request.url.path][request.method.lower()]["responses"]
+    described = responses.get(str(response.status_code), DOCUMENT["components"]["responses"]["Failure"])
     schema = described["content"][response.headers["content-type"].partition(";")[0]]["schema"]
     jsonschema.Draft202012Validator(schema | {"components": DOCUMENT["components"]}).validate(response.json())
     if "$ref" in (item := schema.get("items", schema)) and "View" in item["$ref"]:
@@ -175,7 +174,7 @@ async def test_workloads_are_sorted_in_slices_and_come_in_one_order(live, monkey
 
 async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, monkeypatch):
     monkeypatch.setattr(pacing, "_ITEMS_A_SLICE", 2)
-    monkeypatch.setattr(streaming, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(replies, "_CHUNK_BYTES", 1)
     over = pacing.Pacer.over
 
     async def while_the_fleet_changes(pacer, items):

@@ -4,7 +4,7 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
-from dunnage.runtime.store.log import cloud_event
+from dunnage.files.storage.formats import cloud_event
 from dunnage_schemas import generate
 from dunnage_schemas.facts import FACTS
 from dunnage_schemas.inbound import INBOUND, encode_event
@@ -46,7 +46,7 @@ def test_real_events_and_facts_match_their_schemas():
     for event in events:
         inbound.validate(json.loads(encode_event(event)))
     for fact in {fact.TYPE: fact for fact in fleet.facts}.values():
-        outbound.validate(json.loads(cloud_event("f", "1", fact, START)))
+        outbound.validate(json.loads(cloud_event("f", "1", fact.TYPE, fact, START)))
     assert not inbound.is_valid({"type": "node.observed", "data": {"name": "no capacity"}})
 
 

@@ -12,8 +12,8 @@ from dunnage.engine.rules import Invalid
 from dunnage.files import trees
 from dunnage.files.errors import BadFile
 from dunnage.files.syntax import parse_documents
-from dunnage.platforms.openstack.cortex.admission import review
 from dunnage.platforms.openstack.cortex.request import Malformed, read_request
+from dunnage.platforms.openstack.cortex.routes import review
 from dunnage.runtime.store.inbox import parse_event
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.limits import is_too_deep

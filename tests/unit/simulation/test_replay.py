@@ -7,8 +7,8 @@ import pytest
 
 from dunnage.files.fleet import read_fleet
 from dunnage.files.storage import archive
+from dunnage.files.storage.formats import cloud_event
 from dunnage.runtime.admin.fleet_export import exported
-from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import inbound
 from dunnage_schemas.codec import convert
 from dunnage_schemas.facts import FACTS
@@ -41,7 +41,7 @@ class LoggingFleet(Fleet):
 
     def _stamp(self):
         fresh = self.facts[len(self.lines) :]
-        self.lines += [cloud_event("eu", str(fact.revision), fact, self.now) for fact in fresh]
+        self.lines += [cloud_event("eu", str(fact.revision), fact.TYPE, fact, self.now) for fact in fresh]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from dunnage.cli.config.client import with_fleet
 from dunnage.cli.config.settings import read_settings
 from dunnage.runtime.fleet.damage import check_inbox
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.health import Health, check_health, unreachable_health
+from dunnage.runtime.metrics.health import Health, check_health
 
 _YES_OR_NO = {True: "yes", False: "no"}
 
@@ -24,7 +24,7 @@ def status(output: Output = Format.table, config: Config = None, fleet: FleetNam
     try:
         health = with_fleet(config, fleet, read)
     except Failure as error:
-        health = unreachable_health(read_settings(config).choose(fleet), str(error))
+        health = Health(read_settings(config).choose(fleet), healthy=False, problems=[str(error)])
     (print_json if output == Format.json else _print_health)(health)
     if not health.healthy:
         raise Exit(1)

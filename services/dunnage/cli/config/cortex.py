@@ -21,19 +21,15 @@ def manifest_sources(entry: CortexEntry, *, lacks_hypervisors: bool) -> dict[str
     """Returns each source by its name in the log, or None for one that the settings do not use."""
     paths = [Path(path) for path in entry.pipelines]
     if lacks_hypervisors:
-        _refuse_filters_that_need_hypervisors(paths)
+        # Only a filter that needs `Hypervisor` objects keeps the api from starting, and no other fault.
+        reading = read_files(paths)
+        for name, fault in reading.without_hypervisors().faults.items():
+            if name not in reading.faults:
+                raise BadInput(fault)
     return {
         "cortex/cluster": cluster_follower(entry.cluster) if entry.cluster else None,
         "cortex/files": partial(follow_files, paths) if paths else None,
     }
-
-
-def _refuse_filters_that_need_hypervisors(paths: list[Path]) -> None:
-    """Any other fault in a manifest lets the api start."""
-    reading = read_files(paths)
-    for name, fault in reading.without_hypervisors().faults.items():
-        if name not in reading.faults:
-            raise BadInput(fault)
 
 
 def cluster_follower(access: Access) -> Source:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from io import TextIOWrapper
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Generic, Literal, TypeVar
@@ -23,13 +23,12 @@ from typing import IO, Generic, Literal, TypeVar
 from msgspec import DecodeError, Raw, Struct
 
 from dunnage.files.errors import STANDARD_INPUT, BadFile, BadValue, Place
-from dunnage.files.storage.folds import DamagedRecord, EncodedState, Fold
-from dunnage.files.storage.formats import NewerFormat, check_format, effect_of
-from dunnage.files.storage.spool import Spool
+from dunnage.files.storage.folds import DamagedRecord, EncodedState, Fold, Spool
+from dunnage.files.storage.formats import NewerFormat, check_format, cloud_event, effect_of
 from dunnage.files.text import invalid_byte, undecodable
 from dunnage_schemas.base import Schema
-from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.facts import FORMAT, Event
+from dunnage_schemas.codec import decode
+from dunnage_schemas.facts import FORMAT
 
 F = TypeVar("F", bound=Fold)
 
@@ -65,7 +64,7 @@ class _Line(Struct):
 class Writer:
     def __init__(self, sink: IO[bytes] | gzip.GzipFile, fleet: str, base: EncodedState | Spool) -> None:
         self.revision = base.revision
-        self._sink, self._source, self._lines = sink, f"/dunnage/{fleet}", 0
+        self._sink, self._fleet, self._line_numbers = sink, fleet, count(1)
         self._at = base.at or datetime.now(UTC)
         self._write("started", _Mark(base.revision, base.inbox))
         for table, records in base.parts():
@@ -83,16 +82,8 @@ class Writer:
         self._write("finished", {"revision": self.revision})
 
     def _write(self, kind: str, data: object) -> None:
-        self._lines += 1
-        event = Event(
-            id=f"archive-{self._lines}",
-            source=self._source,
-            type=f"archive.{kind}",
-            time=self._at,
-            dunnageformat=FORMAT,
-            data=data,
-        )
-        self._sink.write(encode(event) + b"\n")
+        event_id = f"archive-{next(self._line_numbers)}"
+        self._sink.write(cloud_event(self._fleet, event_id, f"archive.{kind}", data, self._at) + b"\n")
 
 
 def _parts(records: dict[str, bytes]) -> Iterator[dict[str, Raw]]:
@@ -222,10 +213,8 @@ def open_archive(path: Path) -> Iterator[Archive[EncodedState]]:
     """Open a file, compressed with gzip or not, or standard input for `-`."""
     with ExitStack() as stack:
         try:
-            source: IO[bytes] = (
-                sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
-            )
-            start = source.peek(4)  # type: ignore[attr-defined]
+            source = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+            start = source.peek(4)  # type: ignore[union-attr]
         except OSError as error:
             raise BadFile(path, "", f"cannot be read: {error.strerror}") from None
         if start.startswith(b"\x1f\x8b"):

@@ -1,13 +1,16 @@
 """The things that stored records and facts are folded into.
 
 `StateBuilder` decodes each record as it comes. `EncodedState` keeps the JSON, for work that only copies or
-compares records, or that wants only the last version of each. `spool.Spool` does that with little memory.
+compares records, or that wants only the last version of each. `Spool` does that with little memory.
 """
 
-from collections.abc import Iterable
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import get_args, get_type_hints
+from weakref import finalize
 
 from msgspec import DecodeError
 
@@ -20,6 +23,8 @@ from dunnage_schemas.facts import TABLES, Changes
 Part = tuple[str, dict[str, bytes]]
 
 _RECORD_TYPES = {table: get_args(hint)[1] for table, hint in get_type_hints(Changes).items()}
+_RECORDS_AT_ONCE = 2000
+_MEMORY_KIB = 16 * 1024
 
 
 class DamagedRecord(DecodeError):
@@ -98,3 +103,54 @@ class EncodedState(Fold):
             for key, record in self.tables.get(table, {}).items():
                 builder.put(table, key, record)
         return builder.state()
+
+
+class Spool(Fold):
+    """Spills all but a few records to a temporary file, and raises `OSError` if that cannot be written.
+
+    One thread at a time may use it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fresh: Records = {}
+        # A database without a name has no file until it outgrows its cache, and leaves none behind.
+        self._spilt = sqlite3.connect("", check_same_thread=False)
+        finalize(self, self._spilt.close)
+        self._spilt.executescript(
+            f"PRAGMA cache_size = -{_MEMORY_KIB}; PRAGMA journal_mode = OFF;"
+            "CREATE TABLE records (name TEXT, key TEXT, record BLOB, PRIMARY KEY (name, key))"
+        )
+
+    def write(self, records: Records) -> None:
+        self._fresh |= records
+        if len(self._fresh) >= _RECORDS_AT_ONCE:
+            self._spill()
+
+    def sizes(self) -> dict[str, int]:
+        self._spill()
+        with _on_disk():
+            return dict(self._spilt.execute("SELECT name, count(*) FROM records GROUP BY name"))
+
+    def parts(self) -> Iterator[Part]:
+        for table in self.sizes():
+            with _on_disk():
+                rows = self._spilt.execute("SELECT key, record FROM records WHERE name = ?", [table])
+                while part := dict(rows.fetchmany(_RECORDS_AT_ONCE)):
+                    yield table, part
+
+    def _spill(self) -> None:
+        fresh, self._fresh = self._fresh.items(), {}
+        with _on_disk():
+            written = [(*place, record) for place, record in fresh if record]
+            self._spilt.executemany("REPLACE INTO records VALUES (?, ?, ?)", written)
+            deleted = [place for place, record in fresh if not record]
+            self._spilt.executemany("DELETE FROM records WHERE name = ? AND key = ?", deleted)
+
+
+@contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise OSError(f"cannot use a temporary file ({error}); set TMPDIR to a folder with room") from None

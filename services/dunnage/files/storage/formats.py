@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, ValidationError
 
 from dunnage.files.storage.format_1 import upgraded
 from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.facts import FACTS, FORMAT, TABLES, Changes, Fact
+from dunnage_schemas.facts import FACTS, FORMAT, TABLES, Changes, Event, Fact
 
 # Records as JSON, by table and key. An empty record stands for a deletion.
 Records = dict[tuple[str, str], bytes]
@@ -40,6 +40,12 @@ def in_current_format(records: Records, written: int) -> Records:
         return records
     check_format(written)
     return upgraded(records)
+
+
+def cloud_event(fleet: str, event_id: str, kind: str, data: object, at: datetime) -> bytes:
+    """Write a CloudEvent of the type `kind` in the current format."""
+    source = f"/dunnage/{fleet}"
+    return encode(Event(id=event_id, source=source, type=kind, time=at, dunnageformat=FORMAT, data=data))
 
 
 class _Fact(Struct):

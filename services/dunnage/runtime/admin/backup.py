@@ -41,7 +41,7 @@ async def _write(fleet: Fleet, path: Path) -> int:
     """The inbox is read before the log's end is fixed, so each acknowledged event is in one or the other."""
     await fleet.log.require_open()
     inbox = (await fleet.inbox.info()).config.description
-    waiting = [message async for message in stored(fleet.nats, stream_name("in", fleet.name))]
+    waiting = [message async for message in stored(fleet.nats, fleet.inbox.stream)]
     encoded, end = await fleet.history.base(), await fleet.log.last_revision()
     with create_archive(path, fleet.name, encoded) as archive:
         async with aclosing(fleet.history.facts(encoded.revision, end, encoded.inbox)) as facts:
@@ -52,11 +52,8 @@ async def _write(fleet: Fleet, path: Path) -> int:
         for message in waiting:
             if message.metadata.sequence.stream > judged:
                 event_type = message.subject.removeprefix(subjects.inbox(fleet.name, ""))
-                archive.message(
-                    Message(
-                        stream="in", type=event_type, asking=fleet.inbox.is_asking(message), body=message.data
-                    )
-                )
+                asking = fleet.inbox.is_asking(message)
+                archive.message(Message(stream="in", type=event_type, asking=asking, body=message.data))
         async for message in stored(fleet.nats, stream_name("dead", fleet.name)):
             archive.message(Message(stream="dead", body=message.data))
     return end
@@ -79,7 +76,7 @@ async def restore(fleet: Fleet, archive: Archive[EncodedState]) -> int:
         known.append(identity_in(await fleet.snapshot.tip()))
     label = Label(new_identity(known), restored=True)
     await closed_log.create(fleet, encoded.revision, label, tries=1)
-    for stream in (stream_name("in", fleet.name), stream_name("dead", fleet.name), fleet.checkpoints.stream):
+    for stream in (fleet.inbox.stream, stream_name("dead", fleet.name), fleet.checkpoints.stream):
         with suppress(NotFoundError):
             await jetstream.delete_stream(stream)
 
@@ -98,9 +95,8 @@ async def restore(fleet: Fleet, archive: Archive[EncodedState]) -> int:
 
     for config in other_streams(fleet.name):
         await ensure_stream(fleet.nats, config, fleet.replicas)
-    for asking, run in groupby(
-        (message for message in archive.messages if message.stream == "in"), lambda message: message.asking
-    ):
+    unjudged = (message for message in archive.messages if message.stream == "in")
+    for asking, run in groupby(unjudged, lambda message: message.asking):
         await fleet.inbox.forward([(message.type, message.body) for message in run], asking=asking)
     for message in archive.messages:
         if message.stream == "dead":

@@ -13,15 +13,8 @@ from nats.js.errors import NotFoundError
 from dunnage.files.storage.folds import EncodedState
 from dunnage.files.storage.formats import format_of
 from dunnage.runtime.base.tasks import Interrupted, now
+from dunnage.runtime.broker import streams
 from dunnage.runtime.broker.log_identity import Label, message_id
-from dunnage.runtime.broker.streams import (
-    Outgoing,
-    ensure_stream,
-    log_stream,
-    publish_burst,
-    reconfigure,
-    restored_subject,
-)
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.log import fact_headers
@@ -33,13 +26,14 @@ _FILLERS_AT_ONCE = 10_000
 
 async def create(fleet: Fleet, first: int, label: Label, tries: int = 10) -> None:
     """Put an empty, closed log in the place of the present one. A running worker may make its own first."""
-    closed = log_stream(fleet.name).evolve(
-        description=str(label), subjects=[restored_subject(fleet.name)], first_seq=first or None
+    closed = streams.log_stream(fleet.name).evolve(
+        description=str(label), subjects=[streams.restored_subject(fleet.name)], first_seq=first or None
     )
     for _ in range(tries):
         with suppress(NotFoundError):
             await fleet.nats.jetstream().delete_stream(fleet.log.stream)
-        if (await ensure_stream(fleet.nats, closed, fleet.replicas)).description == closed.description:
+        found = await streams.ensure_stream(fleet.nats, closed, fleet.replicas)
+        if found.description == closed.description:
             return
     raise Interrupted("a worker is running, and has made an empty log; stop it, and run this again")
 
@@ -55,7 +49,7 @@ async def start_from(fleet: Fleet, label: Label, base: EncodedState) -> Tip:
 
 async def _skip_to(fleet: Fleet, revision: int) -> None:
     """NATS before 2.10 ignores a stream's `first_seq`, so there the earlier sequences are used up."""
-    subject, jetstream = restored_subject(fleet.name), fleet.nats.jetstream()
+    subject, jetstream = streams.restored_subject(fleet.name), fleet.nats.jetstream()
     while (missing := revision - 1 - await fleet.log.last_revision()) > 0:
         for _ in range(min(missing, _FILLERS_AT_ONCE) - 1):
             await fleet.nats.publish(subject)
@@ -65,17 +59,14 @@ async def _skip_to(fleet: Fleet, revision: int) -> None:
 
 async def append(fleet: Fleet, label: Label, after: int, events: Sequence[bytes]) -> Tip:
     """Store the CloudEvents of facts, each in its own format, straight after the revision `after`."""
-    subject, attempt = restored_subject(fleet.name), uuid4().hex
-    tips = [
-        Tip(after + number, message_id(label.identity, attempt, number)) for number in range(len(events) + 1)
-    ]
-    burst: list[Outgoing] = [
-        (subject, event, fact_headers(tip, format_of(event)))
-        for event, tip in zip(events, tips[1:], strict=True)
-    ]
-    if await publish_burst(fleet.nats, burst) != [tip.revision for tip in tips[1:]]:
+    subject, attempt = streams.restored_subject(fleet.name), uuid4().hex
+    tip, burst = Tip(after), list[streams.Outgoing]()
+    for number, event in enumerate(events, 1):
+        tip = Tip(after + number, message_id(label.identity, attempt, number))
+        burst.append((subject, event, fact_headers(tip, format_of(event))))
+    if await streams.publish_burst(fleet.nats, burst) != list(range(after + 1, tip.revision + 1)):
         raise Interrupted(f"NATS did not store the facts after revision {after} where they belong")
-    return tips[-1]
+    return tip
 
 
 async def append_facts(fleet: Fleet, label: Label, after: int, facts: Sequence[Fact]) -> Tip:
@@ -84,5 +75,6 @@ async def append_facts(fleet: Fleet, label: Label, after: int, facts: Sequence[F
 
 async def reopen(fleet: Fleet, label: Label) -> None:
     """Let ledgers write to the log again."""
-    taken = [subjects.log(fleet.name), restored_subject(fleet.name)]
-    await reconfigure(fleet.nats, fleet.log.stream, lambda _: {"description": str(label), "subjects": taken})
+    taken = [subjects.log(fleet.name), streams.restored_subject(fleet.name)]
+    opened = {"description": str(label), "subjects": taken}
+    await streams.reconfigure(fleet.nats, fleet.log.stream, lambda _: opened)

@@ -47,9 +47,8 @@ def _named(fact: Fact) -> Iterable[tuple[str, str | None]]:
     yield from (("node", name) for name in changes.nodes)
     for name, workload in changes.workloads.items():
         yield from (("workload", name), ("node", workload.node if workload else None))
-    yield from (
-        ("node", room.node) for room in changes.reservations.values() if room and room.purpose == "hold"
-    )
+    holds = (room for room in changes.reservations.values() if room and room.purpose == "hold")
+    yield from (("node", hold.node) for hold in holds)
     for metric in filter(None, changes.metrics.values()):
         yield from (("workload", metric.workload), ("node", metric.node))
     yield from ((note.about, note.name) for note in changes.notes.values() if note)

@@ -21,9 +21,8 @@ def exported(state: State) -> FleetFile:
 
 def exporter(state: State) -> Callable[[], FleetFile]:
     """Takes the state as it is now, and leaves the long part to a function that any thread may call."""
-    tables = {kind.plural: dict(state.tables[kind.table]) for kind in KINDS} | {
-        "metrics": dict(state.metrics)
-    }
+    tables = {kind.plural: dict(state.tables[kind.table]) for kind in KINDS}
+    tables["metrics"] = dict(state.metrics)
     policy = state.policy if state.tables["policy"] else None
 
     def export() -> FleetFile:

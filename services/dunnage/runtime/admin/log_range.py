@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -31,14 +31,10 @@ class Logged(NamedTuple):
     event: bytes
 
     def is_before(self, moment: Moment | None) -> bool:
-        return moment is not None and (
-            self.revision < moment if isinstance(moment, int) else self.at < moment
-        )
+        return self.revision < moment if isinstance(moment, int) else bool(moment and self.at < moment)
 
     def is_after(self, moment: Moment | None) -> bool:
-        return moment is not None and (
-            self.revision > moment if isinstance(moment, int) else self.at > moment
-        )
+        return self.revision > moment if isinstance(moment, int) else bool(moment and self.at > moment)
 
 
 class _Timed(Struct):
@@ -66,13 +62,10 @@ def moment_of(flag: str, written: str | None) -> Moment | None:
         ) from None
 
 
-def check_order(start: Moment | None, end: Moment | None, prefix: str = "--") -> None:
-    if start is not None and type(start) is type(end) and _at(start).is_after(end):
+def check_order(start: Any, end: Any, prefix: str = "--") -> None:
+    """Each is a moment or None. A revision cannot be compared with a time."""
+    if start is not None and type(start) is type(end) and start > end:
         raise BadValue(f"{prefix}since is later than {prefix}until")
-
-
-def _at(moment: Moment) -> Logged:
-    return Logged(moment, LONG_AGO, b"") if isinstance(moment, int) else Logged(0, moment, b"")
 
 
 def format_time(at: datetime) -> str:

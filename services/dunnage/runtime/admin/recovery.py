@@ -16,21 +16,13 @@ from msgspec.structs import replace
 from dunnage.engine.rules.judge import settle
 from dunnage.files.storage.folds import EncodedState
 from dunnage.runtime.admin import closed_log
-from dunnage.runtime.broker.consumers import durable_consumers, last_delivered
-from dunnage.runtime.broker.log_identity import (
-    Damaged,
-    Label,
-    contradiction,
-    identity_in,
-    is_superseded,
-    new_identity,
-)
-from dunnage.runtime.broker.reader import stored
-from dunnage.runtime.broker.streams import stream_name
+from dunnage.runtime.broker import log_identity
+from dunnage.runtime.broker.log_identity import Damaged, Label, identity_in, is_superseded, new_identity
+from dunnage.runtime.broker.reader import durable_consumers, last_delivered, stored
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.damage import check_inbox, check_log
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.heartbeat import read_heartbeats
+from dunnage.runtime.metrics.health import read_heartbeats
 from dunnage.runtime.store.checkpoints import DamagedCheckpoint
 from dunnage.runtime.store.inbox import ROUNDING, Judged
 from dunnage.runtime.store.log import MissingFacts
@@ -84,7 +76,7 @@ async def assess(fleet: Fleet, damage: str) -> Recovery:
     tips = [tip for tip in tips if not is_superseded(tip, fleet.log.label)]
     delivered, _ = await last_delivered(fleet.nats, fleet.log.stream)
     reached = max([info.state.last_seq, delivered, *(tip.revision for tip in tips)])
-    agreed = [await fleet.log.holds(tip) or not contradiction(info, tip, "") for tip in tips]
+    agreed = [await fleet.log.holds(tip) or not log_identity.contradiction(info, tip, "") for tip in tips]
     whole = all(agreed) and best.tip.revision == reached > 0 and not await fleet.checkpoints.gap()
     return Recovery(damage, best, reached, whole and await fleet.log.holds(best.tip))
 
@@ -146,10 +138,8 @@ async def recover(fleet: Fleet, recovery: Recovery) -> int:
     state.inbox = await _judged_in_inbox(fleet, state.status.inbox, state.inbox, last)
     # A watched fleet decides nothing until its platform has been listed again.
     status = replace(state.status, synced=False, inbox=(await fleet.inbox.info()).config.description or "")
-    facts = settle(
-        state, [StatusChanged(reason="the fleet was recovered", changes=Changes(status={CURRENT: status}))]
-    )
-    tip = await closed_log.append_facts(fleet, label, tip.revision, facts)
+    recovered = StatusChanged(reason="the fleet was recovered", changes=Changes(status={CURRENT: status}))
+    tip = await closed_log.append_facts(fleet, label, tip.revision, settle(state, [recovered]))
     await closed_log.reopen(fleet, label)
     return tip.revision
 
@@ -161,7 +151,7 @@ async def _judged_in_inbox(fleet: Fleet, identity: str, position: int, last: Jud
         return 0
     position = min(position, info.state.last_seq)
     if last:
-        async for message in stored(fleet.nats, stream_name("in", fleet.name)):
+        async for message in stored(fleet.nats, fleet.inbox.stream):
             if (event := Judged.of(message)).at > last.at + ROUNDING:
                 return min(position, event.sequence - 1)
     return position

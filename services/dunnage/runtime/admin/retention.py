@@ -5,15 +5,15 @@ memory. The log always starts at a checkpoint, and keeps what a durable consumer
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from math import inf
 
-from dunnage.files.storage.spool import Spool
+from dunnage.files.storage.folds import Spool
 from dunnage.runtime.base.settings import Retention
 from dunnage.runtime.base.tasks import Interrupted, now
 from dunnage.runtime.base.telemetry import log
-from dunnage.runtime.broker.consumers import durable_consumers
+from dunnage.runtime.broker.reader import durable_consumers
 from dunnage.runtime.broker.streams import API_SECONDS
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.checkpoints import Checkpoint
@@ -33,20 +33,15 @@ async def keep_bounded(fleet: Fleet, logged: Callable[[], int]) -> None:
         if _is_due(retention, newest, revision := logged(), begun or now(), started):
             kept.append(await _make_checkpoint(fleet, newest, revision))
         begun = begun or now()
-        if expired := [
-            checkpoint
-            for checkpoint in _expired(retention, kept, logged(), started)
-            if checkpoint.revision > first
-        ]:
-            unread, reader = await _first_unread(fleet)
-            if unread < expired[0].revision:
-                if holder != (holder := reader):
-                    log.warning(
-                        "the log is kept for a consumer that is behind", consumer=reader, revision=unread
-                    )
-                continue
-            base = [checkpoint for checkpoint in expired if checkpoint.revision <= unread][-1]
-            kept, first, holder = await fleet.checkpoints.trim_to(base), base.revision, None
+        later = (checkpoint for checkpoint in kept if checkpoint.revision > first)
+        expired = [base for base in later if _is_expired(retention, base, logged(), started)]
+        if not expired:
+            continue
+        unread, reader = await _first_unread(fleet)
+        if read := [checkpoint for checkpoint in expired if checkpoint.revision <= unread]:
+            kept, first, holder = await fleet.checkpoints.trim_to(read[-1]), read[-1].revision, None
+        elif holder != (holder := reader):
+            log.warning("the log is kept for a consumer that is behind", consumer=reader, revision=unread)
 
 
 async def _oldest_fact_time(fleet: Fleet) -> datetime | None:
@@ -87,11 +82,5 @@ def _age(at: datetime, started: datetime) -> timedelta:
     return now() - (at if at <= now() else started)
 
 
-def _expired(
-    retention: Retention, kept: Sequence[Checkpoint], revision: int, started: datetime
-) -> list[Checkpoint]:
-    return [
-        checkpoint
-        for checkpoint in kept
-        if revision - checkpoint.revision >= retention.facts or _age(checkpoint.at, started) >= retention.age
-    ]
+def _is_expired(retention: Retention, checkpoint: Checkpoint, revision: int, started: datetime) -> bool:
+    return revision - checkpoint.revision >= retention.facts or _age(checkpoint.at, started) >= retention.age

@@ -47,11 +47,8 @@ async def _verify(fleet: Fleet) -> Verification:
     await _let_catch_up(fleet, end)
     stored, tip, whole = await fleet.snapshot.contents()
     since, found = folded.revision, list[Discrepancy]()
-    later = {
-        checkpoint.revision: checkpoint
-        for checkpoint in await fleet.checkpoints.listed()
-        if checkpoint.revision > since
-    }
+    listed = await fleet.checkpoints.listed()
+    later = {checkpoint.revision: checkpoint for checkpoint in listed if checkpoint.revision > since}
     comparable = tip.revision >= max(since, 1) and await fleet.log.holds(tip)
     for revision in sorted({*later, tip.revision} if comparable else later):
         await fleet.history.advance(folded, revision)

@@ -1,10 +1,15 @@
-"""What the commands and the HTTP API show of the records: the reported fields, and what was decided."""
+"""What the commands and the HTTP API show of the records: the reported fields, and what was decided.
+
+A view is a dict. The struct above each function lists its fields for the OpenAPI document.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import asdict, astuple, replace
 
 from dunnage.engine.model.amounts import limits, occupied, watermarks
@@ -17,28 +22,26 @@ from dunnage.engine.rules.rejections import why_back_off, with_rejections
 from dunnage.engine.rules.reservations import as_expected
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
-from dunnage.runtime.admin import view_types
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.store.dead_letters import StoredLetter
-from dunnage_schemas.base import Schema, as_reported
+from dunnage_schemas import records
+from dunnage_schemas.base import Devices, Schema, as_reported
 from dunnage_schemas.codec import to_builtins
+from dunnage_schemas.facts import DeadLetter
 from dunnage_schemas.kinds import KINDS, NODES, POOLS, ObjectKind
-from dunnage_schemas.model import Node, Pool, Workload
+from dunnage_schemas.model import Mark, Node, PackState, Pool, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import Move, NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.records import Explanation, Move, NodeRecord, PoolRecord, WorkloadRecord
 from dunnage_schemas.reservations import Reservation
 
 T = TypeVar("T")
 View = dict[str, Any]
+Viewer = Callable[[Any], View]
 BY_NAME = attrgetter("name")
-
-
-class Listing(NamedTuple):
-    """Records in order, and how to show one, so that a page costs only its own views."""
-
-    records: Sequence[Any]
-    view: Callable[[Any], View]
+Natural = Annotated[int, Meta(ge=0)]
+_Time = Annotated[datetime, Meta(tz=True)]
+_WorkloadState = Literal["pending", "unschedulable", "placed", "running", "expected"]
 
 
 class ListType(NamedTuple):
@@ -50,11 +53,14 @@ class ListType(NamedTuple):
     view: Callable[[State, Any], View]
 
 
-def listing(state: State, plural: str, project: str | None = None) -> Listing:
-    """`plural` is a key of `LISTS`. Only workloads can be narrowed to a `project`."""
+def listing(state: State, plural: str, project: str | None = None) -> tuple[Sequence[Any], Viewer]:
+    """Returns one of `LISTS` in order, and how to show a record, so that a page costs only its own views.
+
+    Only workloads can be narrowed to a `project`.
+    """
     listed = LISTS[plural]
-    records = listed.records(state) if project is None else listed_workloads(shown_workloads(state), project)
-    return Listing(records, partial(listed.view, state))
+    chosen = listed.records(state) if project is None else listed_workloads(shown_workloads(state), project)
+    return chosen, partial(listed.view, state)
 
 
 def by_key(table: Mapping[str, T]) -> list[T]:
@@ -71,6 +77,21 @@ def _plain_view(_: State, record: Schema) -> View:
 def _view(record: NodeRecord | WorkloadRecord | PoolRecord, kind: type[Schema], **more: object) -> View:
     given = {key: value for key, value in more.items() if value is not None}
     return {"name": record.name, **to_builtins(as_reported(record, kind)), **given}
+
+
+class NodeView(Node, frozen=True, kw_only=True):
+    limit: Resources
+    reserved: Resources
+    migrating: Resources
+    over_budget: bool
+    workloads: Natural
+    watermark: Resources | UnsetType = UNSET
+    drain: records.Drain | UnsetType = UNSET
+    machine: str | UnsetType = UNSET
+    pack_left: PackState | UnsetType = UNSET
+    marks: dict[str, Mark] | UnsetType = UNSET
+    overcommit_due: dict[str, float] | UnsetType = UNSET
+    rejections: list[records.Rejection] | UnsetType = UNSET
 
 
 def node_view(state: State, node: NodeRecord) -> View:
@@ -110,23 +131,23 @@ def shown_workloads(state: State) -> list[WorkloadRecord]:
     return [*shown.values(), *(_as_workload(state.reservations[key]) for key in keys)]
 
 
-def shown_workload(state: State, name: str) -> WorkloadRecord | None:
-    if name in state.workloads:
-        return as_expected(state, state.workloads[name])
-    hold = _hold_shown_as(state, name)
-    return _as_workload(hold) if hold else None
-
-
 def _hold_shown_as(state: State, name: str) -> Reservation | None:
     taker = name.removesuffix(second_name(""))
-    return state.reservation("hold", name) or (
-        state.reservation("second-hold", taker) if taker != name else None
-    )
+    second_hold = state.reservation("second-hold", taker) if taker != name else None
+    return state.reservation("hold", name) or second_hold
 
 
 def _as_workload(second_hold: Reservation) -> WorkloadRecord:
     fields = asdict(replace(as_reported(second_hold, Workload), name=second_name(second_hold.name)))
     return WorkloadRecord(**fields, state="expected", arrival=0, arrived_at=now())
+
+
+class WorkloadView(Workload, frozen=True, kw_only=True):
+    state: _WorkloadState
+    reason: str | UnsetType = UNSET
+    held: Resources | UnsetType = UNSET
+    move: str | UnsetType = UNSET
+    held_until: _Time | UnsetType = UNSET
 
 
 def workload_view(state: State, workload: WorkloadRecord) -> View:
@@ -153,6 +174,14 @@ def listed_workloads(workloads: Iterable[WorkloadRecord], project: str | None = 
     return sorted((workload for workload in workloads if project in (None, workload.project)), key=BY_NAME)
 
 
+class PoolView(Pool, frozen=True, kw_only=True):
+    size: Natural
+    target: Natural
+    back_off_until: _Time | UnsetType = UNSET
+    unjoined: list[str] | UnsetType = UNSET
+    error: str | UnsetType = UNSET
+
+
 def pool_view(state: State, pool: PoolRecord) -> View:
     return _view(
         pool,
@@ -166,6 +195,19 @@ def pool_view(state: State, pool: PoolRecord) -> View:
     )
 
 
+class MoveView(Struct):
+    id: str
+    workload: str
+    source: str = field(name="from")
+    to: str
+    state: Literal["planned", "running", records.Outcome, "proposed"]
+    reason: str
+    cause: str
+    proposed: bool
+    detail: str | UnsetType = UNSET
+    overrun: bool = False
+
+
 def move_view(move: Move | tuple[str, Note]) -> View:
     """Shows a real move, or the key and note of a move that a worker would make in `act` mode."""
     if isinstance(move, Move):
@@ -177,24 +219,52 @@ def move_view(move: Move | tuple[str, Note]) -> View:
     return where | {"state": "proposed", "reason": plan.reason, "cause": plan.cause, "proposed": True}
 
 
+class NoteView(Struct):
+    worker: str
+    about: str
+    name: str
+    text: str
+    proposed: bool
+
+
 def note_view(note: Note) -> View:
     view: View = to_builtins(replace(note, proposed=None))
     return view | {"proposed": note.proposed is not None}
+
+
+class DeadLetterView(DeadLetter, frozen=True, kw_only=True):
+    number: Natural
+    at: _Time
 
 
 def letter_view(stored: StoredLetter) -> View:
     return {"number": stored.number, "at": stored.at, **to_builtins(stored.letter)}
 
 
+class ExplanationView(Struct):
+    workload: str
+    state: Literal[_WorkloadState, "asked"]
+    node: str | None
+    devices: Devices
+    reason: str
+    decision: Explanation | None
+    now: Explanation | None
+    answer: Explanation | None
+    moves: list[Move]
+    notes: list[NoteView]
+
+
 def explanation_view(state: State, workload: str) -> View | None:
     """Says why a workload is where it is. Its state is `asked` if another scheduler only asked about it."""
-    record, decision = shown_workload(state, workload), state.explanations.get(workload)
+    decision = state.explanations.get(workload)
     view: View = {"workload": workload, "state": "asked", "node": None, "devices": {}}
-    if record is None:
-        if decision is None:
-            return None
+    if workload in state.workloads:
+        record = as_expected(state, state.workloads[workload])
+    elif hold := _hold_shown_as(state, workload):
+        record = _as_workload(hold)
+    else:
         rest = {"decision": decision, "now": None, "answer": decision, "moves": (), "notes": ()}
-        return view | {"reason": decision.reason} | rest
+        return view | {"reason": decision.reason} | rest if decision else None
     if record.node:
         reason = decision.reason if decision else "the platform reported it there; Dunnage did not choose"
     else:
@@ -217,13 +287,8 @@ def explanation_view(state: State, workload: str) -> View | None:
 
 
 def waiting_reason(state: State, workload: WorkloadRecord) -> str:
-    reason: str | None = workload_view(state, workload).get("reason")
-    return (
-        why_back_off(state, workload, now())
-        or reason
-        or state.undecidable
-        or "no scheduler has placed it yet"
-    )
+    reason = why_back_off(state, workload, now()) or workload_view(state, workload).get("reason")
+    return reason or state.undecidable or "no scheduler has placed it yet"
 
 
 def _all_moves(state: State) -> list[Move | tuple[str, Note]]:
@@ -232,30 +297,29 @@ def _all_moves(state: State) -> list[Move | tuple[str, Note]]:
 
 
 def _list_of(kind: ObjectKind, view_type: type, view: Callable[[State, Any], View]) -> ListType:
-    return ListType(
-        f"The {kind.plural}, by name.", view_type, lambda state: by_key(state.tables[kind.table]), view
-    )
+    summary = f"The {kind.plural}, by name."
+    return ListType(summary, view_type, lambda state: by_key(state.tables[kind.table]), view)
 
 
 # Every kind of object has a plain list, unless it is given its own here.
 LISTS = {kind.plural: _list_of(kind, kind.report, _plain_view) for kind in KINDS} | {
-    "nodes": _list_of(NODES, view_types.NodeView, node_view),
-    "pools": _list_of(POOLS, view_types.PoolView, pool_view),
+    "nodes": _list_of(NODES, NodeView, node_view),
+    "pools": _list_of(POOLS, PoolView, pool_view),
     "workloads": ListType(
         "The workloads, by name.",
-        view_types.WorkloadView,
+        WorkloadView,
         lambda state: listed_workloads(shown_workloads(state)),
         workload_view,
     ),
     "moves": ListType(
         "The moves, oldest first, and then those that observe mode would make.",
-        view_types.MoveView,
+        MoveView,
         _all_moves,
         lambda _, move: move_view(move),
     ),
     "notes": ListType(
         "The workers' obstacles, and what observe mode would do.",
-        view_types.NoteView,
+        NoteView,
         lambda state: by_key(state.notes),
         lambda _, note: note_view(note),
     ),

@@ -29,10 +29,9 @@ from dunnage.runtime.broker.majority import stay_with_majority
 from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.damage import keep_copies
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.fleet.lease import open_leases
 from dunnage.runtime.fleet.ports import Platform
 from dunnage.runtime.metrics import worker_metrics
-from dunnage.runtime.metrics.heartbeat import send_heartbeats
+from dunnage.runtime.metrics.health import send_heartbeats
 from dunnage.runtime.metrics.scraping import Sample, exporting
 
 _PROBE_SECONDS = 2
@@ -103,9 +102,8 @@ class Application:
 
     async def _worker_samples(self, name: str) -> list[Sample]:
         if fleet := self.fleets.get(name):
-            return await worker_metrics.of_workers(
-                fleet, [context for context in self._contexts if context.fleet is fleet]
-            )
+            contexts = [context for context in self._contexts if context.fleet is fleet]
+            return await worker_metrics.of_workers(fleet, contexts)
         modes = self._wirings[name].settings.modes
         return worker_metrics.unconnected((worker, modes.of(worker)) for worker in self._workers)
 
@@ -178,7 +176,7 @@ class Application:
         contexts = [context for context in self._contexts if context.fleet is fleet]
         # These go on while the log is closed.
         upkeep = {
-            "clock": partial(_keep_time, fleet),
+            "clock": partial(fleet.timekeeper.keep, self._broker),
             "heartbeat": partial(send_heartbeats, fleet, contexts),
             "rescuer": partial(keep_copies, fleet, lambda: (context.mirror for context in contexts)),
         }
@@ -190,10 +188,6 @@ class Application:
 
     async def _note_closed(self) -> None:
         self._closed.set()
-
-
-async def _keep_time(fleet: Fleet) -> None:
-    await fleet.timekeeper.keep(fleet.broker, await open_leases(fleet))
 
 
 async def _when_ready(fleet: Fleet, name: str, work: Callable[[], Awaitable[None]]) -> None:

@@ -84,9 +84,8 @@ def _health(unready: Probe) -> Router:
 
     @route("/metrics", http_method=["GET", "HEAD"])
     async def metrics() -> Response[bytes]:
-        return Response(
-            await asyncio.to_thread(generate_latest), headers={"content-type": CONTENT_TYPE_LATEST}
-        )
+        text = await asyncio.to_thread(generate_latest)
+        return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     return Router("/", route_handlers=[healthy, ready, metrics])
 
@@ -111,16 +110,9 @@ async def serving(listener: socket.socket, unready: Probe, site: Site | None = N
         yield
 
 
-async def _serve(
-    application: Litestar, listener: socket.socket, certificate: Certificate | None = None
-) -> None:
+async def _serve(app: Litestar, listener: socket.socket, certificate: Certificate | None = None) -> None:
     config = uvicorn.Config(
-        application,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=_IDLE_SECONDS,
+        app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=_IDLE_SECONDS
     )
     config.load()
     config.ssl = certificate.context() if certificate else None

@@ -87,9 +87,8 @@ async def task_group(*works: Coroutine[Any, Any, object]) -> AsyncIterator[None]
     cancels, earlier = 0, block.cancelling()
 
     def failure() -> BaseException | None:
-        return next(
-            filter(None, [task.exception() for task in tasks if task.done() and not task.cancelled()]), None
-        )
+        errors = (task.exception() for task in tasks if task.done() and not task.cancelled())
+        return next(filter(None, errors), None)
 
     async def cancel_on_failure() -> None:
         nonlocal cancels

@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Annotated, Any, cast
 from urllib.parse import unquote, urlsplit
 
 from msgspec import Meta
+from nats.aio import client as nats_client
+from nats.aio.transport import TcpTransport
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
@@ -20,10 +23,25 @@ from dunnage.files.text import read_secret
 from dunnage.runtime.base.addresses import without_secrets
 from dunnage.runtime.base.extras import missing_extra
 from dunnage.runtime.base.tasks import Interrupted
-from dunnage.runtime.broker.transport import install_transport
 from dunnage_schemas.base import Name, Schema
 
-install_transport()
+
+class _Transport(TcpTransport):
+    """Drops a write to a connection that has just closed, as asyncio does, so that the client reconnects.
+
+    uvloop raises a `RuntimeError`, which would come out of any call to NATS and pass for a fault of ours.
+    """
+
+    def write(self, payload: bytes) -> None:
+        if self._io_writer and not self._io_writer.is_closing():
+            self._io_writer.write(payload)
+
+    def writelines(self, payload: Iterable[bytes]) -> None:
+        self.write(b"".join(payload))
+
+
+# The class is replaced inside nats-py, whose client takes no transport as an option.
+vars(nats_client)["TcpTransport"] = _Transport
 
 REDIS_SCHEMES = tuple(base + kind for base in ("redis", "rediss") for kind in ("", "+sentinel", "+cluster"))
 
@@ -172,10 +190,8 @@ class Endpoints:
             return client
         # Every caller starts again by itself, and a write that is repeated here would be refused as stale.
         reach |= {"ssl": base == "rediss", "retry": Retry(NoBackoff(), 0)}
-        login = login or {
-            "username": unquote(url.username or "") or None,
-            "password": unquote(url.password or ""),
-        }
+        user, password = unquote(url.username or ""), unquote(url.password or "")
+        login = login or {"username": user or None, "password": password}
         hosts = redis_hosts(self.redis_url)
         if kind == "cluster":
             nodes = [ClusterNode(*host) for host in hosts]
@@ -200,6 +216,5 @@ def redis_hosts(url: str) -> list[tuple[str, int]]:
     hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
     if not all(host.hostname for host in hosts):
         raise ValueError("a host is missing")
-    return [
-        (host.hostname or "", host.port or (26379 if "sentinel" in parts.scheme else 6379)) for host in hosts
-    ]
+    default_port = 26379 if "sentinel" in parts.scheme else 6379
+    return [(host.hostname or "", host.port or default_port) for host in hosts]

@@ -84,7 +84,6 @@ def contradiction(info: api.StreamInfo, tip: Tip, witness: str) -> str | None:
     if not stored.messages:
         return "the log was purged"
     if tip.revision >= stored.first_seq:
-        return (
-            f"the log has lost facts: at revision {tip.revision} it no longer has the one that {witness} has"
-        )
+        place = f"at revision {tip.revision}"
+        return f"the log has lost facts: {place} it no longer has the one that {witness} has"
     return None

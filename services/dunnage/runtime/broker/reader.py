@@ -1,4 +1,4 @@
-"""Reads a stream in order from a given sequence.
+"""Reads a stream in order from a given sequence, and tells how far other programs have read it.
 
 The reader keeps no position on the server: its consumer is private, unacknowledged and short-lived. It gives
 every message once and in order, or raises `Interrupted`, after which its owner opens another from where it
@@ -8,14 +8,18 @@ stands. Requests for more are sent ahead, so a lone message is not held back to 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 from uuid import uuid4
 
+from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
+from nats.js.errors import NotFoundError
 
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, wait
 from dunnage.runtime.broker.streams import API_SECONDS, is_clustered
+from dunnage_schemas.codec import decode
 
 BATCH = 256
 # The newer form of a delivery's reply subject starts with two more: a domain and an account.
@@ -103,11 +107,9 @@ class Reader:
             num_replicas=1,
         )
         for seconds in _CLUSTER_WAITS if is_clustered(self._nats) else (API_SECONDS,):
-            self._name = NAME_PREFIX + uuid4().hex
+            config.name = self._name = NAME_PREFIX + uuid4().hex
             with suppress(TimeoutError):
-                await self._nats.jetstream(timeout=seconds).add_consumer(
-                    self._stream, config.evolve(name=self._name)
-                )
+                await self._nats.jetstream(timeout=seconds).add_consumer(self._stream, config)
                 return
             await self._delete()
         raise Interrupted(f"NATS does not answer for {self._stream}")
@@ -145,3 +147,48 @@ async def stored(nats: Client, stream: str) -> AsyncIterator[Msg]:
                     yield message
             if reader.position >= state.last_seq or not (messages or await reader.pending()):
                 return
+
+
+class _Names(Struct):
+    total: int = 0
+    error: dict[str, Any] | None = None
+    consumers: list[str] | None = None
+
+
+async def foreign_consumers(nats: Client, stream: str) -> list[str]:
+    """Name all consumers but our readers. A full listing would wait for those on a server that is down."""
+    names: list[str] = []
+    while True:
+        offset = b'{"offset":%d}' % len(names)
+        reply = await nats.request(f"$JS.API.CONSUMER.NAMES.{stream}", offset, API_SECONDS)
+        if (page := decode(reply.data, _Names)).error:
+            raise Interrupted(f"NATS does not list the consumers of {stream}")
+        names += page.consumers or ()
+        if not page.consumers or len(names) >= page.total:
+            return [name for name in names if not name.startswith(NAME_PREFIX)]
+
+
+async def durable_consumers(nats: Client, stream: str) -> dict[str, api.ConsumerInfo | None]:
+    """Describe the durable consumers by name. A consumer that does not answer is given as None."""
+    found: dict[str, api.ConsumerInfo | None] = {}
+    for name in await foreign_consumers(nats, stream):
+        try:
+            consumer = await nats.jetstream(timeout=API_SECONDS).consumer_info(stream, name)
+        except NotFoundError:
+            continue
+        except TimeoutError:
+            found[name] = None
+        else:
+            if consumer.config.durable_name:
+                found[name] = consumer
+    return found
+
+
+async def last_delivered(nats: Client, stream: str) -> tuple[int, str]:
+    """Return the highest sequence that a durable consumer was given, and that consumer's name."""
+    delivered = (
+        (consumer.delivered.stream_seq, name)
+        for name, consumer in (await durable_consumers(nats, stream)).items()
+        if consumer and consumer.delivered and consumer.delivered.consumer_seq
+    )
+    return max(delivered, default=(0, ""))

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -12,15 +13,7 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js import api
-from nats.js.errors import (
-    APIError,
-    BadRequestError,
-    BucketNotFoundError,
-    KeyNotFoundError,
-    KeyWrongLastSequenceError,
-    NotFoundError,
-)
+from nats.js import api, errors
 from nats.js.kv import KeyValue
 
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe
@@ -85,7 +78,7 @@ async def ensure_streams(nats: Client, fleet: str, replicas: int | None) -> None
     if server_version(nats) >= BATCHING_SINCE and not (found.allow_atomic and found.subject_transform):
         try:
             await reconfigure(nats, stream_name("log", fleet), lambda config: _batching(fleet, config))
-        except APIError as error:
+        except errors.APIError as error:
             log.warning("the log cannot be set to take atomic batches", cause=describe(error))
 
 
@@ -154,13 +147,13 @@ def restored_subject(fleet: str) -> str:
 async def ensure_stream(nats: Client, config: api.StreamConfig, replicas: int | None) -> api.StreamConfig:
     assert config.name
     jetstream = nats.jetstream(timeout=API_SECONDS)
-    with suppress(NotFoundError):
+    with suppress(errors.NotFoundError):
         return (await jetstream.stream_info(config.name)).config
     try:
         await create_replicated(
             nats, replicas, lambda count: jetstream.add_stream(config.evolve(num_replicas=count))
         )
-    except BadRequestError as error:
+    except errors.BadRequestError as error:
         if error.err_code != _NAME_IN_USE:
             raise
         return (await jetstream.stream_info(config.name)).config
@@ -173,19 +166,16 @@ async def open_bucket(
     jetstream = nats.jetstream(timeout=API_SECONDS)
     try:
         return await jetstream.key_value(name)
-    except BucketNotFoundError:
-        return await create_replicated(
-            nats,
-            replicas,
-            lambda count: jetstream.create_key_value(bucket=name, ttl=life, history=1, replicas=count),
-        )
+    except errors.BucketNotFoundError:
+        create = partial(jetstream.create_key_value, bucket=name, ttl=life, history=1)
+        return await create_replicated(nats, replicas, lambda count: create(replicas=count))
 
 
 async def create_key(bucket: KeyValue, key: str, value: bytes) -> int | None:
     """Return the new key's revision, or None if someone else has the key or is just writing it."""
     # After a refusal nats-py reads the key. It is not found if it has lapsed since, or if a cluster
     # refused because a rival's write was not yet stored.
-    with suppress(KeyWrongLastSequenceError, KeyNotFoundError):
+    with suppress(errors.KeyWrongLastSequenceError, errors.KeyNotFoundError):
         return await bucket.create(key, value)
     return None
 
@@ -199,7 +189,7 @@ async def create_replicated(nats: Client, replicas: int | None, create: Callable
     count = replicas or (3 if is_clustered(nats) else 1)
     try:
         return await create(count)
-    except APIError as error:
+    except errors.APIError as error:
         if count == 1 or error.err_code not in _TOO_FEW_SERVERS:
             raise
         raise Interrupted(

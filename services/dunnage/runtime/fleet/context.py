@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from time import thread_time
 from typing import Any, Literal
@@ -15,9 +15,9 @@ from dunnage.runtime.base import log_context
 from dunnage.runtime.base.settings import Mode
 from dunnage.runtime.base.tasks import OUTAGES, end
 from dunnage.runtime.base.telemetry import PLANNING, PROPOSALS, log
-from dunnage.runtime.broker.peers import Peers
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.lease import Lease
+from dunnage.runtime.fleet.peers import Peers
 from dunnage.runtime.fleet.requests import Requests
 from dunnage_schemas.proposals import Action, Close, PlanMove, Proposal, Reopen, Resize, Verdict
 
@@ -85,9 +85,7 @@ class FleetContext:
     async def peers(self) -> AsyncIterator[Peers]:
         """Share the fleet's work with the other replicas of this worker."""
         await self.mirror.until(lambda _: True)
-        async with Peers(
-            self.fleet.broker, self.fleet.name, self.worker, lambda: self.mirror.live
-        ).joined() as peers:
+        async with Peers(self.fleet, self.worker, lambda: self.mirror.live).joined() as peers:
             yield peers
 
     async def changes(self, *, paced: bool = True) -> AsyncIterator[State]:
@@ -99,7 +97,7 @@ class FleetContext:
             yield state
             await asyncio.sleep(max(_MIN_REST_SECONDS, self._planning * _REST_FACTOR) if paced else 0)
             idle = min(self._planning * _IDLE_FACTOR, _MAX_RECHECK_SECONDS) if paced else 0
-            await self._wait_for(partial(_has_changed, generation), max(idle, _RECHECK_SECONDS))
+            await self.mirror.within(max(idle, _RECHECK_SECONDS), partial(_has_changed, generation))
 
     def _begin_pass(self) -> None:
         self._began, self._began_working, self._planning = self._clock(), thread_time(), 0.0
@@ -150,7 +148,7 @@ class FleetContext:
         verdict = await self.fleet.ledger.propose(proposals)
         self._report(proposals, verdict)
         if verdict:
-            await self._wait_for(lambda state: state.revision >= verdict.revision, _RECHECK_SECONDS)
+            await self.mirror.within(_RECHECK_SECONDS, lambda state: state.revision >= verdict.revision)
         return verdict is not None and not verdict.refused
 
     def _report(self, proposals: Sequence[Proposal], verdict: Verdict | None) -> None:
@@ -170,11 +168,6 @@ class FleetContext:
                         tell("a proposal was refused", to=words, cause=verdict.refused[place])
                     else:
                         tell("a proposal was accepted", to=words)
-
-    async def _wait_for(self, condition: Callable[[State], bool], seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.mirror.until(condition)
 
 
 def _has_changed(generation: int, state: State) -> bool:

@@ -13,8 +13,8 @@ from time import monotonic
 
 from dunnage.files.storage.folds import EncodedState
 from dunnage.runtime.base.tasks import REDIS_OUTAGES
-from dunnage.runtime.broker.consumers import last_delivered
 from dunnage.runtime.broker.log_identity import has_identity, is_superseded, label_of, lost_end
+from dunnage.runtime.broker.reader import last_delivered
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.inbox import Judged
@@ -98,12 +98,11 @@ async def check_inbox(fleet: Fleet, mirror: Mirror, last: Judged | None = None) 
 
     async def find_loss() -> str | None:
         state = await mirror.catch_up()
+        identity, position = state.status.inbox, state.inbox
         # A format 1 ledger or `restore` may have left the log at a position in an inbox that is gone.
-        if not (state.status.inbox and has_identity(mirror.tip)):
+        if not (identity and has_identity(mirror.tip)):
             return None
-        loss = await _inbox_loss(
-            fleet, state.status.inbox, state.inbox, last or await fleet.log.last_judged()
-        )
+        loss = await _inbox_loss(fleet, identity, position, last or await fleet.log.last_judged())
         # Another ledger may have gone on meanwhile, and trimmed what it judged.
         return loss if loss and await fleet.log.last_revision() == mirror.tip.revision else None
 

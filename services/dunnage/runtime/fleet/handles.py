@@ -5,7 +5,7 @@ The application makes one for its workers, and `visit` makes one for a command.
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import nats
 from nats.aio.client import Client
@@ -45,7 +45,7 @@ class Fleet:
     ) -> None:
         self.name, self.nats, self.replicas = name, nats, replicas
         self.settings, self.platform = settings or FleetSettings(), platform or Platform()
-        self.timekeeper = Timekeeper(nats, name)
+        self.timekeeper = Timekeeper(nats, name, replicas)
         self.clock = self.timekeeper.clock
         self.inbox = Inbox(nats, name)
         self.dead = DeadLetters(nats, name)
@@ -77,25 +77,18 @@ async def visit(name: str, endpoints: Endpoints) -> AsyncIterator[Fleet]:
         causes.append(error)
 
     login, redis = endpoints.nats_login(), endpoints.open_redis()
+    retries: dict[str, Any] = {"max_reconnect_attempts": 4, "reconnect_time_wait": 0.5}
     try:
-        client = await nats.connect(
-            endpoints.nats_servers,
-            error_cb=remember,
-            max_reconnect_attempts=4,
-            reconnect_time_wait=0.5,
-            **login,
-        )
+        client = await nats.connect(endpoints.nats_servers, error_cb=remember, **retries, **login)
     except OUTAGES as error:
         # A server that refuses a client may reset the connection before its words have been read.
         refusals = (failure for failure in causes if not isinstance(failure, ConnectionError))
         cause = next(refusals, causes[0] if causes else error)
-        hint = (
-            "; start `dunnage up`, or set DUNNAGE_NATS_URL"
-            if isinstance(cause, ConnectionRefusedError)
-            else "; if it is a private server, set DUNNAGE_DATA to its data folder"
-            if "authorization" in str(cause).lower() and "@" not in endpoints.nats_url
-            else ""
-        )
+        hint = ""
+        if isinstance(cause, ConnectionRefusedError):
+            hint = "; start `dunnage up`, or set DUNNAGE_NATS_URL"
+        elif "authorization" in str(cause).lower() and "@" not in endpoints.nats_url:
+            hint = "; if it is a private server, set DUNNAGE_DATA to its data folder"
         raise Interrupted(f"cannot reach NATS at {endpoints.nats_place} ({describe(cause)}){hint}") from None
     try:
         yield Fleet(name, client, redis, replicas=endpoints.nats.replicas)

@@ -21,9 +21,9 @@ from nats.js.kv import KeyValue
 
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, task_group
 from dunnage.runtime.base.telemetry import LEADING, LEASES, log
-from dunnage.runtime.broker.peers import Peers
 from dunnage.runtime.broker.streams import LEASE_BUCKET, LEASE_SECONDS, create_key, open_bucket
 from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.fleet.peers import Peers
 
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.25
@@ -79,13 +79,8 @@ class Lease:
         """The replica offers itself as a standby only while it is `ready` to take over at once."""
         self._fleet, self._worker, self._key = fleet, worker, f"{fleet.name}.{worker}"
         self._holder, self.holding = uuid4().hex.encode(), False
-        self._standbys = Peers(
-            fleet.broker,
-            fleet.name,
-            f"{worker}.standby",
-            lambda: not self.holding and ready(),
-            lambda: _HELD.counts[worker],
-        )
+        able, load = lambda: not self.holding and ready(), lambda: _HELD.counts[worker]
+        self._standbys = Peers(fleet, f"{worker}.standby", able, load)
         self._bucket: KeyValue
         self._revision, self._renewed_at, self._renewing = 0, 0.0, asyncio.Lock()
 

@@ -38,9 +38,8 @@ class Requests:
     @asynccontextmanager
     async def answering(self, seconds: float) -> AsyncIterator[None]:
         """Limit the time for one request. The limit comes earlier if the process is stopping."""
-        async with asyncio.timeout_at(
-            min(asyncio.get_running_loop().time() + seconds, self._deadline)
-        ) as limit:
+        deadline = min(asyncio.get_running_loop().time() + seconds, self._deadline)
+        async with asyncio.timeout_at(deadline) as limit:
             self._limits.add(limit)
             try:
                 yield

@@ -101,7 +101,7 @@ def _node_state(node: NodeRecord) -> str:
 
 def _nodes(state: State) -> Iterator[Sample]:
     counts = Counter(map(_node_state, state.nodes.values()))
-    yield from (_NODES(counts[one], state=one) for one in _NODE_STATES)
+    yield from (_NODES(counts[stage], state=stage) for stage in _NODE_STATES)
     columns = state.columns
     shares = columns.fullness()[list(columns.row_of.values())]
     bands = np.minimum(shares * _BANDS, _BANDS - 1).astype(np.intp)

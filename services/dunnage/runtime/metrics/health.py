@@ -1,22 +1,36 @@
-"""Works out whether a fleet is healthy and what it is doing, for `dunnage status` and the HTTP API."""
+"""Works out whether a fleet is healthy and what it is doing, for `dunnage status` and the HTTP API.
+
+Each process sends a heartbeat once a second for each of its fleets, which says how its workers are doing.
+A heartbeat is a key beside the leases, so it expires as they do. Only `status` and recovery read it.
+"""
 
 import asyncio
+import os
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Literal
+from uuid import uuid4
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
+from msgspec.structs import asdict
 from nats.js import api
 from nats.js.errors import NotFoundError
 
 from dunnage.engine.state import State
+from dunnage.runtime.base.settings import Mode
 from dunnage.runtime.base.tasks import OUTAGES, now
-from dunnage.runtime.broker.streams import API_SECONDS, SYNCING_SINCE, server_version, stream_name
+from dunnage.runtime.broker.streams import API_SECONDS, LEASE_BUCKET, SYNCING_SINCE, server_version
+from dunnage.runtime.fleet.context import FleetContext, Role
 from dunnage.runtime.fleet.damage import check_log
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.heartbeat import Heartbeat, Replica, read_heartbeats
+from dunnage.runtime.fleet.lease import open_leases
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.limits import MAX_FLEET_RESOURCES
 
+_BEAT_SECONDS = 1.0
+_FAREWELL_SECONDS = 0.5
 # Beyond these, being behind is a fault and no longer a burst of work. The alert rules have the same number.
 MAX_BEHIND = 5_000
 MAX_WAIT_SECONDS = 30
@@ -24,6 +38,89 @@ MAX_SKEW_SECONDS = 5
 _REDIS_SECONDS = 2
 # These workers are expected when no process is there to say what the fleet's settings want.
 _ALWAYS_WANTED = {"ledger": "act", "scheduler": "act"}
+
+
+class Replica(Struct, frozen=True):
+    """One worker in one process."""
+
+    worker: str
+    # Its host and process id.
+    process: str
+    mode: Mode
+    # `idle` is a watcher or an actuator whose platform has nothing for it to do.
+    role: Literal[Role, "idle"]
+    ready: bool
+    # How many revisions of the log it has yet to read. Null if it does not read the log.
+    behind: int | None
+    # The kind of error with which it has just failed, and been started again.
+    fault: str | None = None
+
+
+class Heartbeat(Struct, frozen=True):
+    replicas: tuple[Replica, ...]
+    # The workers that the fleet has work for, by this process's settings.
+    wanted: dict[str, Literal["act", "observe"]]
+    # The process knows the events up to this inbox sequence to be judged. The log cannot tell that, since
+    # events that change nothing are not logged.
+    judged: int
+    # This is set if the process reaches another cluster than the one that the fleet is tied to.
+    mismatch: str | None
+    # How many seconds the clocks of its `host` and of `nats` are ahead of the fleet's time.
+    skews: dict[str, float]
+
+
+def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
+    platform, modes = fleet.platform, fleet.settings.modes
+    wanted: dict[str, Literal["act", "observe"]] = {"ledger": "act"}
+    if platform.needs_watcher:
+        wanted["watcher"] = "act"
+    if platform.needs_actuator:
+        wanted["actuator"] = "act"
+    return wanted | {name: mode for name, mode in asdict(modes).items() if mode != "off"}
+
+
+def _heartbeat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Heartbeat:
+    process, wanted = f"{socket.gethostname()}:{os.getpid()}", _wanted(fleet)
+
+    def replica(context: FleetContext) -> Replica:
+        mirror, ready = context.mirror, context.ready()
+        reads = mirror.live or mirror.tip.revision or not ready
+        behind = max(0, end - mirror.tip.revision) if reads else None
+        idle = context.worker in ("watcher", "actuator") and context.worker not in wanted
+        role: Literal[Role, "idle"] = "idle" if idle else context.role
+        return Replica(context.worker, process, context.mode, role, ready, behind, context.fault)
+
+    judged = max(context.mirror.state.inbox for context in contexts)
+    mismatch = fleet.platform.guard.problem if fleet.platform.guard else None
+    return Heartbeat(tuple(map(replica, contexts)), wanted, judged, mismatch, fleet.clock.skews())
+
+
+async def send_heartbeats(fleet: Fleet, contexts: Sequence[FleetContext]) -> None:
+    bucket, key = await open_leases(fleet), f"{fleet.name}.beat.{uuid4().hex}"
+    try:
+        while True:
+            # The key stays the same after an outage, so that no process is listed twice.
+            with suppress(*OUTAGES):
+                await bucket.put(key, encode(_heartbeat(fleet, contexts, await fleet.log.last_revision())))
+            await asyncio.sleep(_BEAT_SECONDS)
+    finally:
+        if fleet.nats.is_connected:
+            with suppress(*OUTAGES):
+                async with asyncio.timeout(_FAREWELL_SECONDS):
+                    await bucket.delete(key)
+
+
+async def read_heartbeats(fleet: Fleet) -> list[Heartbeat]:
+    """Return the last heartbeat of each process that has sent one within the life of a lease."""
+    jetstream, stream, heartbeats = fleet.nats.jetstream(timeout=API_SECONDS), f"KV_{LEASE_BUCKET}", []
+    with suppress(NotFoundError):
+        info = await jetstream.stream_info(stream, f"$KV.{LEASE_BUCKET}.{fleet.name}.beat.*")
+        for subject in info.state.subjects or ():
+            # A key may have expired meanwhile, and a deleted one is empty.
+            with suppress(NotFoundError, DecodeError):
+                message = await jetstream.get_last_msg(stream, subject)
+                heartbeats.append(decode(message.data or b"", Heartbeat))
+    return heartbeats
 
 
 class Activity(Struct, frozen=True):
@@ -66,10 +163,6 @@ class Health(Struct, frozen=True, rename="camel"):
     activity: Activity | None = None
 
 
-def unreachable_health(fleet: str, cause: str) -> Health:
-    return Health(fleet, False, [cause])
-
-
 def activity_of(state: State) -> Activity:
     backlog, proposed = state.backlog, sum(note.proposed is not None for note in state.notes.values())
     return Activity(
@@ -97,24 +190,12 @@ async def check_health(fleet: Fleet, state: State) -> Health:
     findings = [*_of_workers(replicas, missing), *_of_servers(inbox, redis, dead), *_of_state(state)]
     findings += _of_clocks(heartbeats)
     findings += _of_log(server_version(fleet.nats), (await fleet.log.info()).config)
-    stopped = sorted(
-        f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in heartbeats if beat.mismatch
-    )
+    mismatched = (beat for beat in heartbeats if beat.mismatch)
+    stopped = sorted(f"{beat.replicas[0].process} has stopped: {beat.mismatch}" for beat in mismatched)
     problems = [*stopped, *(text for serious, text in findings if serious)]
     warnings = [text for serious, text in findings if not serious]
-    return Health(
-        fleet.name,
-        not problems,
-        problems,
-        warnings,
-        revision,
-        replicas,
-        sorted(missing),
-        inbox,
-        redis,
-        dead,
-        activity_of(state),
-    )
+    readings = revision, replicas, sorted(missing), inbox, redis, dead, activity_of(state)
+    return Health(fleet.name, not problems, problems, warnings, *readings)
 
 
 def _missing(heartbeats: Sequence[Heartbeat], replicas: Sequence[Replica]) -> dict[str, str]:
@@ -130,7 +211,7 @@ async def _backlog(fleet: Fleet, judged: int, nats_skew: float) -> InboxBacklog:
     if waiting := max(0, stored.last_seq - first + 1):
         with suppress(NotFoundError):
             jetstream = fleet.nats.jetstream(timeout=API_SECONDS)
-            if since := (await jetstream.get_msg(stream_name("in", fleet.name), first)).time:
+            if since := (await jetstream.get_msg(fleet.inbox.stream, first)).time:
                 waited = max(0, (now() - since).total_seconds() + nats_skew)
     return InboxBacklog(waiting, round(waited, 1))
 
@@ -207,12 +288,9 @@ def _of_state(state: State) -> Findings:
     for kind, brake in sorted(state.status.brakes.items()):
         unlisted = len(state.held.of((kind, False)))
         held = unlisted + len(state.held.of((kind, True)))
+        text = f"no pool shrinks, because {brake.reason}; {held:,} removals are held"
         # Only the removals that a listing caused may wait for ever, so only they are a problem.
-        yield (
-            unlisted > 0,
-            f"no pool shrinks, because {brake.reason}; {held:,} removals are held; "
-            "if they are really gone, run `dunnage confirm`",
-        )
+        yield unlisted > 0, f"{text}; if they are really gone, run `dunnage confirm`"
     if (own := state.tables["policy"].get(CURRENT)) and own.headroom != state.policy.headroom:
         yield False, "the stored policy has more headroom than the limit, and the rest is ignored"
     if (names := len(state.resource_names)) > MAX_FLEET_RESOURCES:

@@ -23,9 +23,8 @@ from nats.js.object_store import ObjectStore
 
 from dunnage.files.errors import BadFile
 from dunnage.files.storage.archive import Archive, Writer
-from dunnage.files.storage.folds import EncodedState, Fold
+from dunnage.files.storage.folds import EncodedState, Fold, Spool
 from dunnage.files.storage.formats import check_format
-from dunnage.files.storage.spool import Spool
 from dunnage.runtime.base.tasks import Interrupted, now
 from dunnage.runtime.broker.streams import create_replicated, stream_name
 from dunnage.runtime.broker.tail import Tip
@@ -133,23 +132,19 @@ class Checkpoints:
     async def save(self, encoded: EncodedState | Spool, tip: Tip) -> Checkpoint:
         with _scratch() as packed:
             await asyncio.to_thread(_pack, self._log.fleet, encoded, packed)
-            return await self._put(packed, encoded, tip)
+            records = sum((await asyncio.to_thread(encoded.sizes)).values())
+            try:
+                store = await self._jetstream.object_store(self._bucket)
+            except NotFoundError:
+                store = await create_replicated(self._nats, self._replicas, self._create_store)
+            since = (await self._jetstream.stream_info(self.stream)).state.last_seq + 1
+            name = f"{tip.revision}-{uuid4().hex}"
+            checkpoint = Checkpoint(*tip, encoded.at or now(), records, since, name)
+            await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
+            return checkpoint
 
-    async def _put(self, packed: BufferedIOBase, encoded: EncodedState | Spool, tip: Tip) -> Checkpoint:
-        records = sum((await asyncio.to_thread(encoded.sizes)).values())
-        try:
-            store = await self._jetstream.object_store(self._bucket)
-        except NotFoundError:
-            store = await create_replicated(
-                self._nats,
-                self._replicas,
-                lambda count: self._jetstream.create_object_store(self._bucket, replicas=count),
-            )
-        since = (await self._jetstream.stream_info(self.stream)).state.last_seq + 1
-        name = f"{tip.revision}-{uuid4().hex}"
-        checkpoint = Checkpoint(*tip, encoded.at or now(), records, since, name)
-        await store.put(name, packed, api.ObjectMeta(name=name, description=encode(checkpoint).decode()))
-        return checkpoint
+    async def _create_store(self, replicas: int) -> ObjectStore:
+        return await self._jetstream.create_object_store(self._bucket, replicas=replicas)
 
     async def trim_to(self, base: Checkpoint) -> list[Checkpoint]:
         """Drop the facts before a checkpoint, once it has been read back. Returns the checkpoints left."""

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from dunnage.files.storage.formats import cloud_event
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.broker.reader import stored
 from dunnage.runtime.broker.streams import Outgoing, publish_burst, stream_name
 from dunnage.runtime.store.inbox import Inbox
-from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import DeadLetter, Event
@@ -71,14 +71,10 @@ class DeadLetters:
         if len(body) <= room and (text := _as_text(body)) is not None and len(encode(text)) <= room:
             letter = replace(letter, message=text)
         else:
-            letter = replace(
-                letter, message_base64=body[: room * 3 // 4], truncated=len(body) > room * 3 // 4
-            )
-        return (
-            subjects.dead(self._fleet),
-            cloud_event(self._fleet, letter_id, letter, now()),
-            {"Nats-Msg-Id": letter_id},
-        )
+            most = room * 3 // 4
+            letter = replace(letter, message_base64=body[:most], truncated=len(body) > most)
+        event = cloud_event(self._fleet, letter_id, letter.TYPE, letter, now())
+        return subjects.dead(self._fleet), event, {"Nats-Msg-Id": letter_id}
 
 
 def _as_text(body: bytes) -> str | None:

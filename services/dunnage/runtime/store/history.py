@@ -62,9 +62,8 @@ class History:
                 for message in await reader.take():
                     tip, event = step(tip, message)
                     if event is None:
-                        blank = RecordsKept(
-                            revision=tip.revision, inbox=effect_of(last).inbox if last else inbox
-                        )
+                        position = effect_of(last).inbox if last else inbox
+                        blank = RecordsKept(revision=tip.revision, inbox=position)
                         event = self._log.entry(blank, message.metadata.timestamp).payload
                     yield tip, (last := event)
                     if tip.revision == through:

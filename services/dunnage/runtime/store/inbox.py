@@ -66,9 +66,8 @@ def parse_event(event_type: str, payload: bytes) -> Parsed:
     """Read an event that was published as `event_type`. Raises `Invalid` with the cause."""
     if event_type not in INBOUND:
         near = get_close_matches(event_type, INBOUND, 1)
-        raise Invalid(
-            f"unknown event type {event_type!r:.100}" + (f"; did you mean {near[0]!r}?" if near else "")
-        )
+        hint = f"; did you mean {near[0]!r}?" if near else ""
+        raise Invalid(f"unknown event type {event_type!r:.100}{hint}")
     if len(payload) > MAX_EVENT and event_type not in _LISTINGS:
         raise Invalid(f"the event is too large: {len(payload)} bytes, and the limit is {MAX_EVENT}")
     if is_too_deep(payload):
@@ -100,25 +99,20 @@ def _lenient(data: bytes | Raw, kind: type[Schema]) -> Schema:
     except ValidationError as error:
         if "got `null`" not in str(error):
             raise
-    return convert(
-        json.loads(
-            bytes(data), object_hook=lambda fields: {k: v for k, v in fields.items() if v is not None}
-        ),
-        kind,
-    )
+    tree = json.loads(bytes(data), object_hook=lambda keys: {k: v for k, v in keys.items() if v is not None})
+    return convert(tree, kind)
 
 
 class Inbox:
     def __init__(self, nats: Client, fleet: str) -> None:
         self._nats, self._jetstream, self._fleet = nats, nats.jetstream(), fleet
-        self._stream = stream_name("in", fleet)
+        self.stream = stream_name("in", fleet)
         self._prefix = subjects.inbox(fleet, "")
 
     async def publish(self, events: Sequence[Schema], *, asking: bool = False) -> list[int]:
         """Store events in order, and return their sequences. `asking` is for all but a platform's reports."""
-        return await self.forward(
-            [(TYPE_OF[type(data)], encode_event(data)) for data in events], asking=asking
-        )
+        encoded = [(TYPE_OF[type(data)], encode_event(data)) for data in events]
+        return await self.forward(encoded, asking=asking)
 
     async def forward(self, events: Sequence[tuple[str, bytes]], *, asking: bool) -> list[int]:
         """Like `publish`, for events that are already encoded, each with its type."""
@@ -158,19 +152,19 @@ class Inbox:
         return message.subject.removeprefix(self._prefix).startswith(("node.", "workload.", "sync."))
 
     def reader(self, after: int) -> Reader:
-        return Reader(self._nats, self._stream, after)
+        return Reader(self._nats, self.stream, after)
 
     async def info(self) -> api.StreamInfo:
-        return await self._jetstream.stream_info(self._stream)
+        return await self._jetstream.stream_info(self.stream)
 
     async def has_replaced(self, judged: Judged) -> bool:
         """Whether another event now has the sequence of one that was judged."""
         try:
-            at = (await self._jetstream.get_msg(self._stream, judged.sequence)).time
+            at = (await self._jetstream.get_msg(self.stream, judged.sequence)).time
         except NotFoundError:
             return False
         return at is not None and abs(at - judged.at) > ROUNDING
 
     async def trim(self, judged: int) -> None:
         """Drop the events before `judged`, whose outcome is logged. Purging that too may take a newer one."""
-        await self._jetstream.purge_stream(self._stream, seq=judged)
+        await self._jetstream.purge_stream(self.stream, seq=judged)

@@ -44,11 +44,8 @@ class LedgerClient:
         payload = encode(Request(since=min(sequences, default=0), through=max(sequences, default=0)))
         while (verdict := await self._ask(payload)) is None:
             pass
-        refused = {
-            sequence: verdict.refused_events[sequence]
-            for sequence in sequences
-            if sequence in verdict.refused_events
-        }
+        reasons = verdict.refused_events
+        refused = {sequence: reasons[sequence] for sequence in sequences if sequence in reasons}
         return Verdict(revision=verdict.revision, refused_events=refused)
 
     async def _ask(self, payload: bytes) -> Verdict | None:

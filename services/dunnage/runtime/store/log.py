@@ -25,27 +25,17 @@ from nats.aio.msg import Msg
 from nats.js import api
 from nats.js.errors import NotFoundError
 
-from dunnage.files.storage.formats import check_format, effect_of
+from dunnage.files.storage.formats import check_format, cloud_event, effect_of
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted
 from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.broker import streams
 from dunnage.runtime.broker.log_identity import Damaged, Label, contradiction, label_of, message_id
 from dunnage.runtime.broker.reader import Reader, sequences
-from dunnage.runtime.broker.streams import (
-    API_SECONDS,
-    BURST,
-    Outgoing,
-    append_subject,
-    check_open,
-    publish_burst,
-    reconfigure,
-    restored_subject,
-    stream_name,
-)
+from dunnage.runtime.broker.streams import API_SECONDS, BURST, Outgoing, append_subject, publish_burst
 from dunnage.runtime.broker.tail import Tail, Tip
 from dunnage.runtime.store.inbox import Judged
 from dunnage_schemas import subjects
-from dunnage_schemas.codec import encode
-from dunnage_schemas.facts import FORMAT, DeadLetter, Error, Event, Fact
+from dunnage_schemas.facts import FORMAT, Fact
 
 _ID = "Nats-Msg-Id"
 _FORMAT = "Dunnage-Format"
@@ -68,11 +58,6 @@ class Entry(NamedTuple):
     payload: bytes
 
 
-def cloud_event(fleet: str, event_id: str, data: Fact | DeadLetter | Error, at: datetime) -> bytes:
-    source = f"/dunnage/{fleet}"
-    return encode(Event(id=event_id, source=source, type=data.TYPE, time=at, dunnageformat=FORMAT, data=data))
-
-
 def fact_headers(tip: Tip, written: int) -> dict[str, str]:
     """Return the headers that mark a message as the fact at `tip`, in the format `written`."""
     return {_ID: tip.id, _FORMAT: str(written)}
@@ -82,7 +67,7 @@ class Log:
     def __init__(self, nats: Client, fleet: str) -> None:
         self.fleet = fleet
         self._nats, self._jetstream = nats, nats.jetstream(timeout=API_SECONDS)
-        self.stream, self.tail = stream_name("log", fleet), Tail()
+        self.stream, self.tail = streams.stream_name("log", fleet), Tail()
         # These are the stream's settings as last read, and the number of reconnections at that time.
         self._config: api.StreamConfig = api.StreamConfig()
         self.label, self._read_after = Label(), -1
@@ -103,7 +88,7 @@ class Log:
         return self._nats.max_payload - _HEADER_ROOM
 
     def entry(self, fact: Fact, at: datetime) -> Entry:
-        return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact, at))
+        return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact.TYPE, fact, at))
 
     async def info(self) -> api.StreamInfo:
         reconnections = self._nats.stats["reconnects"]
@@ -117,7 +102,7 @@ class Log:
         return (await self.info()).state.last_seq
 
     async def require_open(self) -> None:
-        check_open(self.fleet, (await self.info()).config)
+        streams.check_open(self.fleet, (await self.info()).config)
 
     async def check(self) -> None:
         """Raises unless the log answers, is not damaged, and ends in a format that we read."""
@@ -191,13 +176,10 @@ class Log:
             if config.get("description") != described:
                 return None
             label = replace(label_of(api.StreamConfig(description=described)), damage=damage)
-            return {
-                "description": str(label),
-                "subjects": [restored_subject(self.fleet)],
-                "subject_transform": None,
-            }
+            taken = [streams.restored_subject(self.fleet)]
+            return {"description": str(label), "subjects": taken, "subject_transform": None}
 
-        await reconfigure(self._nats, self.stream, closed)
+        await streams.reconfigure(self._nats, self.stream, closed)
         await self.info()
 
     async def append(self, tip: Tip, entries: Sequence[Entry], judged: Judged | None = None) -> Tip:
@@ -212,7 +194,7 @@ class Log:
             # After a reconnection, the server may be an older one.
             while self._read_after != self._nats.stats["reconnects"] or not self._nats.is_connected:
                 await self.info()
-            check_open(self.fleet, self._config)
+            streams.check_open(self.fleet, self._config)
             if first >= len(entries):
                 return tip
             end = first + (_LARGEST_BATCH if self._config.allow_atomic else 1 if self.is_slow else BURST)
@@ -223,10 +205,8 @@ class Log:
         attempt, identity, transform = uuid4().hex, self.label.identity, self._config.subject_transform
         atomic = bool(self._config.allow_atomic) and len(entries) > 1
         private = transform is not None and transform.src == append_subject(self.fleet)
-        tips = [
-            Tip(tip.revision + 1 + place, message_id(identity, attempt, place))
-            for place in range(len(entries))
-        ]
+        ids = (message_id(identity, attempt, place) for place in range(len(entries)))
+        tips = [Tip(revision, fact_id) for revision, fact_id in enumerate(ids, tip.revision + 1)]
         burst: list[Outgoing] = []
         fence = {"Nats-Expected-Last-Sequence": str(tip.revision)}
         for place, (entry, after) in enumerate(zip(entries, tips, strict=True), 1):
@@ -242,9 +222,8 @@ class Log:
         for entry, after in zip(entries, tips, strict=True):
             self.tail.add(tip, tip := after, entry.payload)
             if private:
-                await self._nats.publish(
-                    subjects.log(self.fleet, entry.type), entry.payload, headers=_NOT_TO_BE_STORED
-                )
+                subject = subjects.log(self.fleet, entry.type)
+                await self._nats.publish(subject, entry.payload, headers=_NOT_TO_BE_STORED)
         return tip
 
     def reader(self, tip: Tip) -> Reader:

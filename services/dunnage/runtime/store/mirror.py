@@ -5,6 +5,7 @@ Facts are applied between awaits, so code that does not await sees one revision 
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from msgspec import DecodeError
@@ -55,9 +56,17 @@ class Mirror:
             await self._changed.wait()
         return self.state
 
+    async def within(self, seconds: float, test: Callable[[State], object]) -> bool:
+        """Like `until`, but give up after `seconds`. Returns whether the test was met."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.until(test)
+                return True
+        return False
+
     async def _read(self, *, for_ever: bool) -> None:
         if not await self._is_sound() or self.tip.revision == 0:
-            self.state, self.tip = await self._from_snapshot() or await self._from_checkpoint()
+            self.state, self.tip = await self._load()
         self._looked_at, end = monotonic(), await self._log.last_revision()
         if not for_ever and self.tip.revision >= end:
             return
@@ -69,7 +78,8 @@ class Mirror:
                 else:
                     self._looked_at = monotonic()
                 self._following = for_ever and self.tip.revision >= end
-                self._announce()
+                self._changed.set()
+                self._changed.clear()
                 if not (messages := await reader.take()) and not await self._is_sound():
                     raise Interrupted("the log no longer has the mirror's revision")
                 for message in messages:
@@ -82,17 +92,11 @@ class Mirror:
         await self._log.require_open()
         return await self._log.verify_holds(self.tip, "a worker")
 
-    async def _from_snapshot(self) -> tuple[State, Tip] | None:
+    async def _load(self) -> tuple[State, Tip]:
         try:
-            return await self._snapshot.load(self._log, self._checkpoints)
+            if loaded := await self._snapshot.load(self._log, self._checkpoints):
+                return loaded
         except (DecodeError, *REDIS_OUTAGES) as error:
             log.warning("Redis cannot be read, so the state is folded from the log", cause=describe(error))
-        return None
-
-    async def _from_checkpoint(self) -> tuple[State, Tip]:
         builder, tip = await self._checkpoints.newest(StateBuilder())
         return builder.state(), tip
-
-    def _announce(self) -> None:
-        changed, self._changed = self._changed, asyncio.Event()
-        changed.set()

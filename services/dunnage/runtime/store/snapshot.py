@@ -16,9 +16,8 @@ from uuid import uuid4
 from redis.asyncio import Redis
 
 from dunnage.engine.state import State
-from dunnage.files.storage.folds import EncodedState, StateBuilder
+from dunnage.files.storage.folds import EncodedState, Spool, StateBuilder
 from dunnage.files.storage.formats import Records, check_format, check_tables, effect_of, in_current_format
-from dunnage.files.storage.spool import Spool
 from dunnage.runtime.base.tasks import Interrupted, wait
 from dunnage.runtime.broker.log_identity import has_identity
 from dunnage.runtime.broker.reader import IDLE_SECONDS

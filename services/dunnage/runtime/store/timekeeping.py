@@ -16,7 +16,7 @@ from nats.js.kv import KeyValue
 
 from dunnage.runtime.base.clock import Clock
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted
-from dunnage.runtime.broker.streams import API_SECONDS
+from dunnage.runtime.broker.streams import API_SECONDS, LEASE_BUCKET, LEASE_SECONDS, open_bucket
 from dunnage.runtime.broker.subscriptions import subscribed
 from dunnage_schemas.codec import decode, encode
 
@@ -37,14 +37,15 @@ def _ahead(reading: float, asked: float, answered: float) -> float:
 
 
 class Timekeeper:
-    def __init__(self, nats: Client, fleet: str) -> None:
+    def __init__(self, nats: Client, fleet: str, replicas: int | None) -> None:
         self.clock, self.is_set = Clock(), asyncio.Event()
-        self._nats, self._fleet, self._leading = nats, fleet, False
+        self._nats, self._fleet, self._replicas, self._leading = nats, fleet, replicas, False
         # How often NATS's clock has been read, each time by storing a message.
         self.readings = 0
 
-    async def keep(self, broker: "NatsBroker", leases: KeyValue) -> None:
+    async def keep(self, broker: "NatsBroker") -> None:
         """Set the clock, and keep it right for ever."""
+        leases = await open_bucket(self._nats, LEASE_BUCKET, LEASE_SECONDS, self._replicas)
         if not self.is_set.is_set():
             await self._read_nats(leases)
             if not (await self.follow("leader") or await self.follow("any")):
@@ -87,11 +88,11 @@ class Timekeeper:
 
     async def _read_nats(self, leases: KeyValue) -> None:
         """NATS tells its time only by stamping a message. A later message of another process serves too."""
-        key, asked, bucket = f"{self._fleet}.clock", self.clock.seconds(), leases._name
+        key, asked = f"{self._fleet}.clock", self.clock.seconds()
         await leases.put(key, b"")
         self.readings += 1
         jetstream = self._nats.jetstream(timeout=API_SECONDS)
-        stamp = (await jetstream.get_last_msg(f"KV_{bucket}", f"$KV.{bucket}.{key}")).time
+        stamp = (await jetstream.get_last_msg(f"KV_{LEASE_BUCKET}", f"$KV.{LEASE_BUCKET}.{key}")).time
         if stamp is None:
             raise Interrupted("NATS does not tell its time")
         self.clock.nats_skew = _ahead(stamp.timestamp(), asked, self.clock.seconds())

@@ -5,17 +5,16 @@ Replicas share the work by name. Background actions, such as marking a node, hav
 never hold up a placement.
 """
 
-from collections.abc import Callable, Iterator
+from contextlib import aclosing
 from functools import partial
 from time import monotonic
 
-from dunnage.engine.state import State
 from dunnage.runtime.app.application import Worker
 from dunnage.runtime.base.tasks import supervise, task_group
-from dunnage.runtime.broker.peers import Peers
 from dunnage.runtime.fleet.context import FleetContext
-from dunnage.runtime.fleet.ports import FleetLink, Platform
-from dunnage.workers.actuator.calls import PlatformAction, calling
+from dunnage.runtime.fleet.peers import Peers
+from dunnage.runtime.fleet.ports import FleetLink
+from dunnage.workers.actuator.calls import Calls
 from dunnage.workers.actuator.platform_actions import background_actions, urgent_actions
 from dunnage_schemas.proposals import StartMove
 
@@ -28,36 +27,28 @@ async def run(context: FleetContext) -> None:
     platform = context.fleet.platform
     if platform.needs_actuator:
         background = FleetContext(context.fleet, context.worker)
-        link, listener = FleetLink(context.fleet), platform.listener
-        serving = (
-            [supervise("the listener", partial(listener.serve, context.fleet.name, link))] if listener else []
-        )
+        link, listener, name = FleetLink(context.fleet), platform.listener, context.fleet.name
+        serving = [supervise("the listener", partial(listener.serve, name, link))] if listener else []
         async with (
             task_group(*serving),
             context.peers() as peers,
-            task_group(_work(background, peers, background_actions, urgent=False)),
+            task_group(_work(background, peers, link, urgent=False)),
         ):
-            await _work(context, peers, partial(urgent_actions, link=link), urgent=True)
+            await _work(context, peers, link, urgent=True)
 
 
-async def _work(
-    context: FleetContext,
-    peers: Peers,
-    actions: Callable[[State, Platform], Iterator[PlatformAction]],
-    *,
-    urgent: bool,
-) -> None:
+async def _work(context: FleetContext, peers: Peers, link: FleetLink, *, urgent: bool) -> None:
     """After each change of the state, make this replica's share of the calls that it asks for."""
     platform = context.fleet.platform
-    async with calling(context.fleet) as calls:
+    async with aclosing(Calls(context.fleet)) as calls:
         async for state in context.changes(paced=not urgent):
             share, began = peers.share(), monotonic()
-            calls.want(action for action in actions(state, platform) if share.owns(action.name))
+            actions = urgent_actions(state, platform, link) if urgent else background_actions(state, platform)
+            calls.want(action for action in actions if share.owns(action.name))
             listing = monotonic() - began
             planned = sorted(state.moves_by_state.of("planned")) if urgent and platform.actuator else []
-            await context.propose(
-                [StartMove(id=move_id) for move_id in planned if share.owns(state.moves[move_id].workload)]
-            )
+            own = (move_id for move_id in planned if share.owns(state.moves[move_id].workload))
+            await context.propose([StartMove(id=move_id) for move_id in own])
             await calls.busy_for(listing * _BUSY_FACTOR)
 
 

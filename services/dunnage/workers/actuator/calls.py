@@ -6,8 +6,7 @@ state no longer asks for it, less and less often if it keeps failing.
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from math import inf
 from typing import NamedTuple
 
@@ -79,6 +78,10 @@ class Calls:
         if self._queue:
             await wait(self._drained, seconds)
 
+    async def aclose(self) -> None:
+        self.want(())
+        await end(*self.running.values())
+
     def _start_more(self) -> None:
         state = self._fleet.mirror.state
         if not self._fleet.mirror.live or state.undecidable:
@@ -118,13 +121,3 @@ class Calls:
         self._last_calls[action.key] = _LastCall(self._clock() + pause, refusal, backoff)
         del self.running[action.name]
         self._start_more()
-
-
-@asynccontextmanager
-async def calling(fleet: Fleet) -> AsyncIterator[Calls]:
-    calls = Calls(fleet)
-    try:
-        yield calls
-    finally:
-        calls.want(())
-        await end(*calls.running.values())

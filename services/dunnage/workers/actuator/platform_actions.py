@@ -62,11 +62,9 @@ def _placements(state: State, actuator: Actuator) -> Iterator[PlatformAction]:
         key = ("grant", workload.arrival, workload.reserved, workload.requests)
         yield PlatformAction(name, key, partial(actuator.grant, workload), kind="grant")
     for workload in sorted((state.workloads[name] for name in state.flagged.of("placed")), key=queue_key):
-        revision = state.explanations[workload.name].revision
+        name, revision = workload.name, state.explanations[workload.name].revision
         call, holds = partial(actuator.place, workload), partial(_is_unchanged, workload)
-        yield PlatformAction(
-            workload.name, ("place", revision), call, kind="place", cause=revision, holds=holds
-        )
+        yield PlatformAction(name, ("place", revision), call, kind="place", cause=revision, holds=holds)
 
 
 def _is_unchanged(workload: WorkloadRecord, state: State) -> bool:
@@ -76,38 +74,29 @@ def _is_unchanged(workload: WorkloadRecord, state: State) -> bool:
 def _moves(state: State, actuator: Actuator, *, marking: bool) -> Iterator[PlatformAction]:
     for move in (state.moves[move_id] for move_id in state.moves_by_state.of("running")):
         workload = state.workloads.get(move.holder)
-        if (
-            workload is None
-            or move.successor
-            or (workload.lineage and (workload.ending or workload.migrating))
-        ):
+        if not workload or move.successor or (workload.lineage and (workload.ending or workload.migrating)):
             continue
         # Another scheduler would put the successor back on a node that does not show that it is closed.
         source = state.nodes.get(move.source)
         early = marking and source is not None and source.drain is not None and not _closure_is_shown(source)
         call = partial(_await_closure, move) if early else partial(actuator.move, move, workload)
         key = (move.id, early, move.bookmark)
-        give_up, cause = partial(_give_up, state, move, workload), move.explanation
-        yield PlatformAction(
-            move.workload, key, call, give_up, kind="move", cause=cause.revision if cause else None
-        )
+        give_up = partial(_give_up, state, move, workload)
+        cause = move.explanation.revision if move.explanation else None
+        yield PlatformAction(move.workload, key, call, give_up, kind="move", cause=cause)
 
 
 def _detached(state: State, replacer: Replacer) -> Iterator[PlatformAction]:
     """A detached workload is ended once its successor is ready, or restored if its move is over or lost."""
-    for workload in (state.workloads[name] for name in state.flagged.of("detached")):
-        move = state.moves.get(workload.detached_for or "")
-        key = workload.name, workload.uid, workload.detached_for
-        if workload.ending:
+    for name in state.flagged.of("detached"):
+        if (workload := state.workloads[name]).ending:
             continue
-        if move is None or move.finished_at or move.workload != workload.name:
-            yield PlatformAction(
-                workload.name, ("restore", *key), partial(replacer.restore, workload), kind="move"
-            )
+        move, key = state.moves.get(workload.detached_for or ""), (name, workload.uid, workload.detached_for)
+        if move is None or move.finished_at or move.workload != name:
+            yield PlatformAction(name, ("restore", *key), partial(replacer.restore, workload), kind="move")
         elif due_to_retire(state, move):
-            yield PlatformAction(
-                workload.name, ("retire", *key), partial(replacer.retire, move, workload), kind="move"
-            )
+            call = partial(replacer.retire, move, workload)
+            yield PlatformAction(name, ("retire", *key), call, kind="move")
 
 
 async def _await_closure(move: Move) -> Events:

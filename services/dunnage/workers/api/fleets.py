@@ -1,6 +1,5 @@
 """The fleets that this api answers for, and their states as a request is to see them."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
@@ -19,45 +18,21 @@ class FleetNotNamed(Exception):
     """The api serves several fleets, and the request names none."""
 
 
-class ServedFleet:
-    def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
-        self._fleet, self.pacer = fleet, pacer
-        self.clock = fleet.clock
-        self._past_states = PastStates(fleet, pacer)
-
-    @property
-    def fleet(self) -> Fleet:
-        """Raises `Interrupted` while NATS is away, since its client would only buffer what is sent."""
-        if not self._fleet.nats.is_connected:
-            raise Interrupted("not connected to NATS")
-        return self._fleet
-
-    async def current(self) -> State:
-        """Returns the state once it has reached the revision that the log has now."""
-        end = await self.fleet.log.last_revision()
-        try:
-            async with asyncio.timeout(_CATCH_UP_SECONDS):
-                return await self._fleet.mirror.until(lambda state: state.revision >= end)
-        except TimeoutError:
-            raise Interrupted("the api has not caught up with the log") from None
-
-    @asynccontextmanager
-    async def state(self, revision: int | None) -> AsyncIterator[State]:
-        """Yields the state at a revision that the log has, or else the current one."""
-        if revision is None:
-            yield await self.current()
-        else:
-            async with self._past_states.at(revision) as state:
-                yield state
+def connected(fleet: Fleet) -> Fleet:
+    """Raises `Interrupted` while NATS is away, since its client would only buffer what is sent."""
+    if not fleet.nats.is_connected:
+        raise Interrupted("not connected to NATS")
+    return fleet
 
 
 class ServedFleets:
     def __init__(self, names: Iterable[str]) -> None:
         self.names, self.pacer = list(names), Pacer()
-        self._started: dict[str, ServedFleet] = {}
+        self._started: dict[str, Fleet] = {}
+        self._past_states: dict[str, PastStates] = {}
 
     def start(self, fleet: Fleet) -> None:
-        self._started[fleet.name] = ServedFleet(fleet, self.pacer)
+        self._started[fleet.name], self._past_states[fleet.name] = fleet, PastStates(fleet, self.pacer)
 
     def choose(self, name: str | None) -> str:
         if not name and len(self.names) > 1:
@@ -66,9 +41,21 @@ class ServedFleets:
             raise NotFoundException(f"this api serves no fleet {name!r:.80}")
         return name or self.names[0]
 
-    def served(self, name: str | None) -> ServedFleet:
+    def served(self, name: str | None) -> Fleet:
         """Returns the fleet that a request names, and makes the rest of the request use its clock."""
-        if (served := self._started.get(self.choose(name))) is None:
+        if (fleet := self._started.get(self.choose(name))) is None:
             raise Interrupted("the api is starting, or has not reached NATS yet")
-        served.clock.use()
-        return served
+        fleet.clock.use()
+        return fleet
+
+    @asynccontextmanager
+    async def state(self, fleet: Fleet, revision: int | None) -> AsyncIterator[State]:
+        """Yields the state at a revision that the log has, or else once it has reached the log's end."""
+        if revision is None:
+            end = await fleet.log.last_revision()
+            if not await fleet.mirror.within(_CATCH_UP_SECONDS, lambda state: state.revision >= end):
+                raise Interrupted("the api has not caught up with the log")
+            yield fleet.mirror.state
+        else:
+            async with self._past_states[fleet.name].at(revision) as state:
+                yield state

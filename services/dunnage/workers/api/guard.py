@@ -28,9 +28,8 @@ class Guard:
         self._settings = settings
 
     def may_read(self, connection: Connection) -> bool:
-        return self._may_write(connection) or _has_token(
-            connection, _current(self._settings.current_read_token)
-        )
+        read_token = self._settings.current_read_token
+        return self._may_write(connection) or _has_token(connection, _current(read_token))
 
     def _may_write(self, connection: Connection) -> bool:
         token = _current(self._settings.current_token)
@@ -38,9 +37,8 @@ class Guard:
 
     async def require_token(self, connection: Connection, _: BaseRouteHandler) -> None:
         if not self.may_read(connection):
-            raise NotAuthorizedException(
-                "give the api's bearer token", headers={"WWW-Authenticate": "Bearer"}
-            )
+            challenge = {"WWW-Authenticate": "Bearer"}
+            raise NotAuthorizedException("give the api's bearer token", headers=challenge)
         if connection.scope.get("method") != "GET" and not self._may_write(connection):
             raise PermissionDeniedException("this token may only read")
 
@@ -72,9 +70,8 @@ def _current(token: Callable[[], bytes | None]) -> bytes | None:
 
 def _has_token(connection: Connection, token: bytes | None) -> bool:
     scheme, _, given = connection.headers.get("authorization", "").partition(" ")
-    return bool(
-        token and scheme.lower() == "bearer" and compare_digest(given.strip().encode("latin-1"), token)
-    )
+    is_bearer = scheme.lower() == "bearer"
+    return bool(token and is_bearer and compare_digest(given.strip().encode("latin-1"), token))
 
 
 def _names_loopback(host: str) -> bool:

@@ -1,16 +1,19 @@
-"""Derives the OpenAPI document from the routes' declarations."""
+"""Declares a route under `/v1`. Its handler and its part of the OpenAPI document both follow from that."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from inspect import getdoc
-from typing import Any
+from typing import Any, Self
 
+import litestar
+from litestar.handlers import HTTPRouteHandler
 from msgspec import Struct
 
-from dunnage.workers.api.query import JsonSchema
+from dunnage.workers.api.fleets import ServedFleets
+from dunnage.workers.api.query import JsonSchema, Parameter, Query, Request
 from dunnage.workers.api.replies import JSON_TYPE, Failure
-from dunnage.workers.api.route import Route
 from dunnage_schemas.facts import FACTS
 from dunnage_schemas.generate import components, envelope
 from dunnage_schemas.inbound import INBOUND
@@ -25,6 +28,35 @@ class InboundEvent(Struct):
 
 class LoggedEvent(Struct):
     """In a route's declaration, it stands for the event of any fact."""
+
+
+@dataclass
+class Route:
+    """Decorates the function that answers, whose docstring is the route's summary and description."""
+
+    # Generated clients name their methods after it, so it never changes.
+    operation_id: str
+    path: str
+    # The type of a successful reply's body.
+    reply: Any
+    parameters: Sequence[Parameter] = ()
+    media_type: str = JSON_TYPE
+    statuses: Mapping[int, str] = field(default_factory=lambda: {200: "What was asked for"})
+    # The request body's possible types, by media type. A route that has a body is a POST.
+    body: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # It stands in for the docstring of a function that answers several routes.
+    summary: str = ""
+
+    def __call__(self, answer: Callable[[ServedFleets, Query], Awaitable[litestar.Response[Any]]]) -> Self:
+        self._answer, self.summary = answer, self.summary or answer.__doc__ or ""
+        return self
+
+    def handler(self, fleets: ServedFleets) -> HTTPRouteHandler:
+        @litestar.route(self.path, http_method="POST" if self.body else "GET")
+        async def handle(request: Request) -> litestar.Response[Any]:
+            return await self._answer(fleets, Query(request, self.parameters))
+
+        return handle
 
 
 def document(routes: Sequence[Route]) -> dict[str, Any]:

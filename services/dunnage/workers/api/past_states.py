@@ -72,10 +72,8 @@ class PastStates:
 
     async def _start_for(self, revision: int) -> State:
         """Returns the kept state, or a checkpoint's if that cannot reach the revision or is much further."""
-        fleet, state = self._fleet, self._state
-        earlier = [
-            checkpoint for checkpoint in await fleet.checkpoints.listed() if checkpoint.revision <= revision
-        ]
+        listed, fleet, state = await self._fleet.checkpoints.listed(), self._fleet, self._state
+        earlier = [checkpoint for checkpoint in listed if checkpoint.revision <= revision]
         if state and state.revision - len(self._undo) <= revision:
             followed = state.revision + 1 >= (await fleet.log.info()).state.first_seq
             if followed and not (earlier and earlier[-1].revision - state.revision > earlier[-1].records):

@@ -15,15 +15,15 @@ from msgspec import UNSET, DecodeError, Meta, Raw, Struct, UnsetType, Validation
 
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadValue
-from dunnage.runtime.admin.view_types import Natural
+from dunnage.runtime.admin.views import Natural
 from dunnage.runtime.base.tasks import OUTAGES
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.inbox import parse_event
-from dunnage.workers.api.fleets import ServedFleets
+from dunnage.workers.api.fleets import ServedFleets, connected
 from dunnage.workers.api.openapi import InboundEvent as AnyEvent
+from dunnage.workers.api.openapi import Route
 from dunnage.workers.api.query import FLEET, TEXT, Parameter, Query, Request
 from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE, JSON_TYPE, Failure, Reply, reply, unavailable
-from dunnage.workers.api.route import Route
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import InboundEvent
 from dunnage_schemas.limits import TOO_DEEP, is_too_deep
@@ -67,18 +67,18 @@ async def publish(fleets: ServedFleets, query: Query) -> Reply:
 
     All are checked before any is stored. With a ce-type header, the body is one event's data.
     """
-    served, waits = fleets.served(query.fleet), query.flag("wait")
+    fleet, waits = fleets.served(query.fleet), query.flag("wait")
     payloads, batched = await _payloads(query.request)
-    fleet, events, sequences = served.fleet, list[tuple[str, bytes]](), list[int]()
-    async for payload in served.pacer.over(payloads):
+    most_bytes, events, sequences = connected(fleet).nats.max_payload, list[tuple[str, bytes]](), list[int]()
+    async for payload in fleets.pacer.over(payloads):
         try:
-            events.append((_checked_type(payload, fleet.nats.max_payload), payload))
+            events.append((_checked_type(payload, most_bytes), payload))
         except Invalid as error:
             place = f"event {len(events) + 1} of {len(payloads)}: " if batched else ""
             return reply(Failure(f"{place}{error}", index=len(events), stored=0), 400)
     try:
         for event in events:
-            sequences += await served.fleet.inbox.forward([event], asking=False)
+            sequences += await connected(fleet).inbox.forward([event], asking=False)
     except OUTAGES as error:
         return unavailable(error, stored=len(sequences))
     if waits and (judged := await _judged(fleet, sequences)):

@@ -1,7 +1,7 @@
 """The routes that read a fleet. Each gives what its command does with `-o json`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from heapq import merge
@@ -14,22 +14,20 @@ from litestar.response import Stream
 
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
-from dunnage.runtime.admin import fleet_export, view_types, views
+from dunnage.runtime.admin import fleet_export, views
 from dunnage.runtime.admin.fact_filter import FactFilter, named_types
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.fleet.handles import Fleet
-from dunnage.runtime.metrics.health import Health, check_health, unreachable_health
-from dunnage.workers.api.fleets import ServedFleet, ServedFleets
-from dunnage.workers.api.openapi import LoggedEvent
+from dunnage.runtime.metrics.health import Health, check_health
+from dunnage.workers.api.fleets import ServedFleets, connected
+from dunnage.workers.api.openapi import LoggedEvent, Route
+from dunnage.workers.api.pacing import Pacer
 from dunnage.workers.api.query import FLEET, MOMENT, NATURAL, TEXT, Parameter, Query, integer
-from dunnage.workers.api.replies import BATCH_TYPE, Reply, reply
-from dunnage.workers.api.route import Route
-from dunnage.workers.api.streaming import array_in_chunks, file_in_chunks, streamed
+from dunnage.workers.api.replies import BATCH_TYPE, JSON_TYPE, Reply, array_in_chunks, file_in_chunks, reply
 from dunnage_schemas.codec import encode
 from dunnage_schemas.facts import Changes
 from dunnage_schemas.fleetfile import FleetFile
-from dunnage_schemas.records import WorkloadRecord
 
 _DEFAULT_FACTS, _MAX_FACTS = 1000, 10_000
 # One request for facts looks at no more revisions than the first, and returns no more bytes than the second.
@@ -74,10 +72,10 @@ async def _status(fleets: ServedFleets, query: Query) -> Reply:
     name = fleets.choose(query.fleet)
     try:
         # This does not wait for the current state, since a mirror that is behind is to be reported.
-        fleet = fleets.served(name).fleet
+        fleet = connected(fleets.served(name))
         return reply(await check_health(fleet, fleet.mirror.state))
     except OUTAGES as error:
-        return reply(unreachable_health(name, describe(error)))
+        return reply(Health(name, healthy=False, problems=[describe(error)]))
 
 
 def _list_route(plural: str) -> Route:
@@ -105,10 +103,10 @@ async def _list_workloads(fleets: ServedFleets, query: Query) -> Stream:
     async for _ in fleets.pacer.slices(islice(chosen, offset)):
         pass
     headers[_TOTAL.name] = str(sum(map(len, runs)))
-    return streamed(array_in_chunks(map(view, chosen), fleets.pacer), headers)
+    return Stream(array_in_chunks(map(view, chosen), fleets.pacer), media_type=JSON_TYPE, headers=headers)
 
 
-@Route("explainWorkload", "/v1/explain", view_types.ExplanationView, [*_OF_STATE, _WORKLOAD])
+@Route("explainWorkload", "/v1/explain", views.ExplanationView, [*_OF_STATE, _WORKLOAD])
 async def _explain(fleets: ServedFleets, query: Query) -> Reply:
     """Why a workload is where it is, or why it is nowhere."""
     (workload,) = query.texts("workload")
@@ -123,13 +121,14 @@ async def _export(fleets: ServedFleets, query: Query) -> Stream:
     """The fleet as a fleet file."""
     async with _asked_state(fleets, query) as (state, headers):
         exported = fleet_export.exporter(state)
-    return streamed(file_in_chunks(await asyncio.to_thread(exported), fleets.pacer), headers)
+    chunks = file_in_chunks(await asyncio.to_thread(exported), fleets.pacer)
+    return Stream(chunks, media_type=JSON_TYPE, headers=headers)
 
 
-@Route("listDeadLetters", "/v1/dead", list[view_types.DeadLetterView], [FLEET])
+@Route("listDeadLetters", "/v1/dead", list[views.DeadLetterView], [FLEET])
 async def _dead_letters(fleets: ServedFleets, query: Query) -> Reply:
     """The events that were rejected, and why."""
-    letters = await fleets.served(query.fleet).fleet.dead.listed()
+    letters = await connected(fleets.served(query.fleet)).dead.listed()
     return reply(_array([encode(views.letter_view(letter)) async for letter in fleets.pacer.over(letters)]))
 
 
@@ -139,7 +138,7 @@ async def _events(fleets: ServedFleets, query: Query) -> Reply:
 
     One request looks at 100,000 revisions at most.
     """
-    found, following = await _facts(fleets.served(query.fleet), query)
+    found, following = await _facts(fleets.served(query.fleet), query, fleets.pacer)
     return Response(_array(found), media_type=BATCH_TYPE, headers={_NEXT.name: str(following)})
 
 
@@ -149,8 +148,8 @@ ROUTES = [_fleets, _status, *map(_list_route, views.LISTS), _explain, _export, _
 @asynccontextmanager
 async def _asked_state(fleets: ServedFleets, query: Query) -> AsyncIterator[tuple[State, dict[str, str]]]:
     """Yields the state that the request asks for, and the header that names its revision."""
-    served, moment = fleets.served(query.fleet), query.moment("at")
-    async with served.state(await _revision(served.fleet, moment)) as state:
+    fleet, moment = fleets.served(query.fleet), query.moment("at")
+    async with fleets.state(connected(fleet), await _revision(fleet, moment)) as state:
         yield state, {_REVISION.name: str(state.revision)}
 
 
@@ -159,7 +158,7 @@ def _page(query: Query) -> tuple[int, int | None]:
     return offset, None if limit is None else offset + limit
 
 
-def _workload_viewer(state: State) -> Callable[[WorkloadRecord], views.View]:
+def _workload_viewer(state: State) -> views.Viewer:
     """Shows workloads as of now, however the state goes on."""
     kept = State()
     kept.notes.update(state.notes)
@@ -182,18 +181,17 @@ async def _revision(fleet: Fleet, moment: Moment | None) -> int | None:
     return through[-1]
 
 
-async def _facts(served: ServedFleet, query: Query) -> tuple[list[bytes], int]:
+async def _facts(fleet: Fleet, query: Query, pacer: Pacer) -> tuple[list[bytes], int]:
     """Returns the chosen facts, and the revision from which to go on."""
     start, end = query.moment("since"), query.moment("until")
     check_order(start, end, "")
     last, limit = query.number("last"), query.number("limit")
     if last is not None and limit:
         raise BadValue("give either last or limit")
-    choice = FactFilter(
-        named_types("type", query.texts("type")), *map(query.text, ("workload", "node", "pool"))
-    )
-    fleet, found, size = served.fleet, list[bytes](), 0
-    asked = await between(fleet, await kept_revisions(fleet), start, end)
+    types = named_types("type", query.texts("type"))
+    choice = FactFilter(types, query.text("workload"), query.text("node"), query.text("pool"))
+    found, size = list[bytes](), 0
+    asked = await between(connected(fleet), await kept_revisions(fleet), start, end)
     if last is not None:
         newest = await latest(fleet, asked[-_MAX_SEARCHED:], lambda fact: choice.matches(fact.event), last)
         return [fact.event for fact in newest], asked.stop
@@ -205,5 +203,5 @@ async def _facts(served: ServedFleet, query: Query) -> tuple[list[bytes], int]:
                 size += len(fact.event)
                 if len(found) == (limit or _DEFAULT_FACTS) or size > _MAX_BYTES:
                     return found, fact.revision + 1
-            await served.pacer.rest_if_due()
+            await pacer.rest_if_due()
     return found, stop

@@ -5,7 +5,6 @@ process. The reply is sent once the decision is logged. While nothing else waits
 and goes with the event, so that the ledger logs both at once.
 """
 
-import asyncio
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from dunnage.engine.rules import Invalid
 from dunnage.engine.rules.identity import STALE, are_namesakes
 from dunnage.engine.rules.placements import decided, fits_somewhere
 from dunnage.engine.state import State
+from dunnage.files.storage.formats import cloud_event
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.tasks import OUTAGES, describe, now
 from dunnage.runtime.base.telemetry import log
@@ -29,7 +29,6 @@ from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.metrics.timing import DecisionTimer
 from dunnage.runtime.store.inbox import parse_event
-from dunnage.runtime.store.log import cloud_event
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Error
@@ -43,7 +42,7 @@ _SOON_SECONDS = 0.02
 
 
 def subscribe(broker: NatsBroker, context: FleetContext) -> None:
-    scheduler = Scheduler(DecisionTimer(context.fleet.name))
+    scheduler, subject = Scheduler(DecisionTimer(context.fleet.name)), subjects.place(context.fleet.name)
 
     async def undecoded(message: Any) -> Any:
         return message
@@ -58,9 +57,7 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
                 await context.fleet.nats.publish(request.reply_to, reply, headers=headers)
 
     # FastStream's own concurrency and replies would add a tenth to a request's time.
-    @broker.subscriber(
-        subjects.place(context.fleet.name), queue="scheduler", no_reply=True, decoder=undecoded
-    )
+    @broker.subscriber(subject, queue="scheduler", no_reply=True, decoder=undecoded)
     async def place(request: StreamMessage[Msg]) -> None:
         await context.requests.start(partial(respond, request))
 
@@ -73,11 +70,8 @@ async def _outcome(context: FleetContext, scheduler: Scheduler, payload: bytes) 
         log.info("a placement request was refused", cause=str(error)[:500], **_about(context, payload))
         return _error(context, str(error), retry=False)
     except TimeoutError:
-        why = (
-            context.fleet.log.damage
-            or context.mirror.state.undecidable
-            or "the ledger is away or the backlog is long"
-        )
+        obstacle = context.fleet.log.damage or context.mirror.state.undecidable
+        why = obstacle or "the ledger is away or the backlog is long"
         return _error(context, f"no decision in time, though one may still come: {why}", retry=True)
     except OUTAGES as error:
         return _error(context, f"the request could not be stored: {describe(error)}", retry=True)
@@ -92,19 +86,20 @@ def _about(context: FleetContext, payload: bytes) -> dict[str, object]:
 
 
 def _error(context: FleetContext, reason: str, *, retry: bool) -> bytes:
-    return cloud_event(context.fleet.name, uuid4().hex, Error(reason=reason[:2000], retry=retry), now())
+    error = Error(reason=reason[:2000], retry=retry)
+    return cloud_event(context.fleet.name, uuid4().hex, error.TYPE, error, now())
 
 
 async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -> bytes:
     fleet, workload = context.fleet, parse_event(_SENT, payload).data
     assert isinstance(workload, Workload)
-    stored = encode(decode(payload, dict[str, Raw]) | {"type": _STORED})
+    name, stored = workload.name, encode(decode(payload, dict[str, Raw]) | {"type": _STORED})
     state = await fleet.mirror.until(lambda _: True)
     alone = context.mode == "act" and not context.requests.deciding.locked()
     decision = scheduler.decide_early(state, workload, now()) if alone else None
     async with context.requests.deciding if decision else nullcontext():
         sequence = await fleet.inbox.ask(_STORED, stored, decision)
-        if decision and await _is_soon_placed(fleet, workload.name, sequence):
+        if decision and await fleet.mirror.within(_SOON_SECONDS, partial(_is_placed, name, sequence)):
             return _reply(fleet, fleet.mirror.state, workload)
     verdict = await fleet.ledger.judged([sequence])
     for reason in verdict.refused_events.values():
@@ -115,9 +110,9 @@ async def _answer(context: FleetContext, scheduler: Scheduler, payload: bytes) -
     if context.mode != "act":
         raise Invalid(f"the workload is recorded, but the scheduler's mode is {context.mode}")
     state = await fleet.mirror.until(
-        lambda state: state.revision >= verdict.revision and _settled(state, workload.name)
+        lambda state: state.revision >= verdict.revision and _settled(state, name)
     )
-    record = state.workloads.get(workload.name)
+    record = state.workloads.get(name)
     for reason in verdict.refused_events.values():
         if record and not _has_all(record, workload):
             raise Invalid(reason)
@@ -132,15 +127,8 @@ def _has_all(record: WorkloadRecord, request: Workload) -> bool:
     )
 
 
-async def _is_soon_placed(fleet: Fleet, name: str, sequence: int) -> bool:
-    def is_placed(state: State) -> bool:
-        return state.inbox >= sequence and name in state.flagged.of("placed")
-
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_SOON_SECONDS):
-            await fleet.mirror.until(is_placed)
-            return True
-    return False
+def _is_placed(name: str, sequence: int, state: State) -> bool:
+    return state.inbox >= sequence and name in state.flagged.of("placed")
 
 
 def _reply(fleet: Fleet, state: State, request: Workload) -> bytes:
@@ -155,7 +143,7 @@ def _reply(fleet: Fleet, state: State, request: Workload) -> bytes:
         revision=record.seen,
     )
     fact = replace(decided(record, explanation), revision=explanation.revision)
-    return cloud_event(fleet.name, str(fact.revision), fact, explanation.at or now())
+    return cloud_event(fleet.name, str(fact.revision), fact.TYPE, fact, explanation.at or now())
 
 
 def _settled(state: State, name: str) -> bool:

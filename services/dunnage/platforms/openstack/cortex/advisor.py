@@ -6,7 +6,6 @@ may choose the same room, and then the ledger refuses all but one, which the oth
 """
 
 import asyncio
-from contextlib import suppress
 from uuid import uuid4
 
 from dunnage.engine.planners.offers import answer
@@ -34,9 +33,8 @@ class Advisor:
     def fences(self) -> set[str]:
         """Returns the kinds of fence that the fleet has, or that this process is about to load."""
         state = self._context.mirror.state
-        return fence_kinds(state.policy) or (
-            {PROJECTS} if self._pipelines.why_fence_not_in_force(state) else set()
-        )
+        kinds = fence_kinds(state.policy)
+        return {PROJECTS} if not kinds and self._pipelines.why_fence_not_in_force(state) else kinds
 
     async def hosts(self, request: Request, *, supplies_domain: bool = False) -> list[str]:
         """Returns the hosts for Nova, best first. Raises `Malformed`, or one of `OUTAGES` if it cannot now.
@@ -62,29 +60,22 @@ class Advisor:
         await self._context.mirror.until(lambda state: state.revision >= revision)
 
     def _passes_through(self, state: State) -> bool:
-        return (
-            self.mode == "off"
-            and not fence_kinds(state.policy)
-            and not self._pipelines.why_fences_unsure(state)
-        )
+        is_unfenced = self.mode == "off" and not fence_kinds(state.policy)
+        return is_unfenced and not self._pipelines.why_fences_unsure(state)
 
     def _why_wait(self, state: State, request: Request) -> str | None:
         if self._passes_through(state):
             return None
-        pipelines, wanted = self._pipelines, wanted_pipeline(request)
-        if (
-            obstacle := state.undecidable
-            or pipelines.why_fences_unsure(state)
-            or pipelines.why_not_loaded(state, wanted)
-        ):
-            return obstacle
-        return None if state.nodes else "the fleet has no nodes yet"
+        return (
+            state.undecidable
+            or self._pipelines.why_fences_unsure(state)
+            or self._pipelines.why_not_loaded(state, wanted_pipeline(request))
+            or (None if state.nodes else "the fleet has no nodes yet")
+        )
 
     async def _wait_until_decidable(self, request: Request) -> None:
         mirror = self._context.mirror
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                await mirror.until(lambda state: not self._why_wait(state, request))
+        await mirror.within(_PATIENCE_SECONDS, lambda state: not self._why_wait(state, request))
         if obstacle := self._why_wait(mirror.state, request):
             raise Interrupted(obstacle)
 

@@ -90,11 +90,8 @@ class _LiveMigratable(Alias, frozen=True):
 class _SmallerHosts(Alias, frozen=True):
     resource_weights: Annotated[dict[Literal["cpu", "memory"], _Weight], Meta(min_length=1)]
 
-    def weights(self) -> dict[str, float]:
-        return dict(self.resource_weights.items())
-
     def step(self) -> Step:
-        return Step(name="smallness", params={"weights": self.weights()})
+        return Step(name="smallness", params={"weights": dict(self.resource_weights.items())})
 
 
 class _Binpack(_SmallerHosts, frozen=True):
@@ -103,7 +100,7 @@ class _Binpack(_SmallerHosts, frozen=True):
             raise ValueError("resourceWeights: a weight is 0; leave its resource out instead")
 
     def step(self) -> Step:
-        return Step(name="fullness", params={"weights": self.weights()})
+        return Step(name="fullness", params={"weights": dict(self.resource_weights.items())})
 
 
 class _SoftAffinity(Alias, frozen=True):

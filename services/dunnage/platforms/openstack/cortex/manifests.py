@@ -58,12 +58,7 @@ class _Metadata(Schema, frozen=True, kw_only=True):
     name: Name
 
 
-_BRANCHES: dict[str, type[Schema]] = {
-    "filters": _Step,
-    "weighers": _Weigher,
-    "detectors": _Step,
-    "params": _Parameter,
-}
+_BRANCHES: dict[str, Any] = {"filters": _Step, "weighers": _Weigher, "detectors": _Step, "params": _Parameter}
 
 
 class Manifest(NamedTuple):
@@ -122,11 +117,8 @@ def read_manifest(tree: dict[str, Any], warn: Warn) -> Manifest | None:
     if spec.type == "filter-weigher":
         return Manifest(name, _pipeline(spec, warn))
     detectors = (alias for _, alias in _resolve_steps("detector", spec.detectors, aliases.DETECTORS, warn))
-    limits = [
-        detector.max_steal_pct_over_observed_time_span
-        for detector in detectors
-        if isinstance(detector, aliases.HighSteal)
-    ]
+    steals = (detector for detector in detectors if isinstance(detector, aliases.HighSteal))
+    limits = [detector.max_steal_pct_over_observed_time_span for detector in steals]
     above = min(filter(None, limits), default=None)
     return Manifest(name, steal=None if above is None else Steal(above=min(above, 100)))
 
@@ -144,6 +136,7 @@ def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
         weighers.append(WeightedStep(name="soft-groups", multiplier=0))
     # Cortex keeps no room for other workloads' selectors and traits.
     weighers.append(WeightedStep(name="spare-domains", multiplier=0))
+    capacities = (alias for _, alias in filters if isinstance(alias, aliases.EnoughCapacity))
     return PipelineSpec(
         filters=tuple(
             Step(name=step.name, params=step.params, alias=written.name)
@@ -153,9 +146,7 @@ def _pipeline(spec: _Spec, warn: Warn) -> PipelineSpec:
         weighers=tuple(weighers),
         squash=True,
         all_nodes=spec.ignore_preselection,
-        assume_empty=any(
-            isinstance(alias, aliases.EnoughCapacity) and alias.ignore_allocations for _, alias in filters
-        ),
+        assume_empty=any(capacity.ignore_allocations for capacity in capacities),
     )
 
 

@@ -83,10 +83,8 @@ class Pipelines:
         for source in self._sources:
             names -= _in_force(state, source).pipelines.keys()
         for reading in (reading for reading in self._readings.values() if reading.complete):
-            if due := names & {
-                *reading.faults,
-                *(manifest.name for manifest in reading.manifests if manifest.pipeline),
-            }:
+            written = (manifest.name for manifest in reading.manifests if manifest.pipeline)
+            if due := names & {*reading.faults, *written}:
                 return f"the pipeline {min(due)} has not been loaded"
         return None
 

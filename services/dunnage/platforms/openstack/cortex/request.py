@@ -93,6 +93,9 @@ class Spec(Struct):
     instance_group: MaybeWrapped[ServerGroup] | None = None
     requested_destination: MaybeWrapped[Destination] | None = None
 
+    def image_properties(self) -> dict[str, Any]:
+        return unwrapped((unwrapped(self.image) or Image()).properties) or {}
+
     def hint(self, key: str) -> str | None:
         value = (self.scheduler_hints or {}).get(key)
         value = value[0] if isinstance(value, list) and value else value

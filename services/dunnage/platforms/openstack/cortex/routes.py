@@ -1,25 +1,26 @@
 """What OpenStack adds to the api: Nova's call, the webhook for `Pipeline` objects, and loading pipelines."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import litestar
 from litestar import Response, post, route
 from litestar.exceptions import MethodNotAllowedException
 from litestar.handlers import HTTPRouteHandler
+from litestar.types import Guard
+from msgspec import DecodeError, Struct
 
 from dunnage.platforms.openstack.base.keys import DOMAIN
-from dunnage.platforms.openstack.cortex.admission import review
 from dunnage.platforms.openstack.cortex.advisor import Advisor
 from dunnage.platforms.openstack.cortex.pipelines import Pipelines
-from dunnage.platforms.openstack.cortex.request import ROUTE, HintNeeded, Malformed, read_request
+from dunnage.platforms.openstack.cortex.request import ROUTE, HintNeeded, Malformed, check_depth, read_request
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
-from dunnage.platforms.openstack.cortex.sources import Source
-from dunnage.runtime.app.api_extension import ApiHost
+from dunnage.platforms.openstack.cortex.sources import Source, read_objects
 from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe
 from dunnage.runtime.base.telemetry import OFFERS, log
 from dunnage.runtime.fleet.context import FleetContext
+from dunnage_schemas.codec import decode
 
 _Request = litestar.Request[Any, Any, Any]
 _Reply = Response[dict[str, Any]]
@@ -49,13 +50,13 @@ class CortexApi:
         if sources:
             await pipelines.keep_loaded()
 
-    def routes(self, host: ApiHost) -> list[HTTPRouteHandler]:
+    def routes(self, guards: Sequence[Guard], choose: Callable[[str | None], str]) -> list[HTTPRouteHandler]:
         # Litestar would answer OPTIONS by itself.
-        @route(ROUTE, http_method=["POST", "OPTIONS"], status_code=200, guards=host.guards)
+        @route(ROUTE, http_method=["POST", "OPTIONS"], status_code=200, guards=guards)
         async def schedule(request: _Request) -> _Reply:
             if request.method != "POST":
                 raise MethodNotAllowedException(headers={"Allow": "POST"})
-            return await self._answer(request, host.choose_fleet(request.query_params.get("fleet")))
+            return await self._answer(request, choose(request.query_params.get("fleet")))
 
         return [schedule, _validate_pipeline]
 
@@ -96,3 +97,27 @@ def _fence_headers(advisor: Advisor | None) -> dict[str, str]:
     """A failure names the fences too. Only a successful answer is sure enough to say that there are none."""
     kinds = advisor.fences() if advisor else ()
     return {_FENCES: ", ".join(sorted(kinds))} if kinds else {}
+
+
+class _Admission(Struct):
+    uid: str
+    # A deletion has none.
+    object: dict[str, Any] | None = None
+
+
+class _Review(Struct):
+    request: _Admission
+
+
+def review(body: bytes) -> dict[str, Any]:
+    """Answers a Kubernetes API server that asks whether a `Pipeline` object is valid. Raises `Malformed`."""
+    check_depth(body)
+    try:
+        request = decode(body, _Review).request
+    except DecodeError as error:
+        raise Malformed("", f"this is not an AdmissionReview: {error}") from None
+    reading = read_objects([] if request.object is None else [request.object])
+    response = {"uid": request.uid, "allowed": not reading.faults, "warnings": reading.warnings}
+    if reading.faults:
+        response["status"] = {"code": 403, "message": "; ".join(reading.faults.values())}
+    return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}

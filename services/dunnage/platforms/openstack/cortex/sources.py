@@ -8,13 +8,8 @@ from typing import Any
 
 from dunnage.files.errors import BadFile, BadValue, Place, Route, describe, format_route, normalize
 from dunnage.files.syntax import Document, parse_documents
-from dunnage.platforms.openstack.cortex.manifests import (
-    KIND,
-    Manifest,
-    intended_fences,
-    name_of,
-    read_manifest,
-)
+from dunnage.platforms.openstack.cortex import manifests
+from dunnage.platforms.openstack.cortex.manifests import KIND, Manifest, name_of
 from dunnage.platforms.openstack.cortex.tenancy import why_needs_hypervisors
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -60,10 +55,10 @@ def read_objects(objects: Iterable[dict[str, Any]]) -> Reading:
             reading.warnings.append(_message(name, route, cause))
 
         try:
-            reading.manifests += filter(None, [read_manifest(tree, warn)])
+            reading.manifests += filter(None, [manifests.read_manifest(tree, warn)])
         except BadValue as fault:
             reading.faults[name] = _message(name, fault.route, fault.cause)
-            reading.fences[name] = intended_fences(tree)
+            reading.fences[name] = manifests.intended_fences(tree)
     return reading
 
 
@@ -85,7 +80,7 @@ def read_files(paths: Sequence[Path]) -> Reading:
                 manifest = _read(document, route, tree, reading)
             except BadFile as fault:
                 reading.faults[name or where] = str(fault)
-                reading.fences[name or where] = intended_fences(tree)
+                reading.fences[name or where] = manifests.intended_fences(tree)
                 reading.complete &= bool(name)
                 continue
             if manifest and name in places:
@@ -108,7 +103,7 @@ def _read(document: Document, route: Route, tree: Any, reading: Reading) -> Mani
     try:
         if tree.get("apiVersion") != _API_VERSION or tree.get("kind") != "Pipeline":
             raise BadValue(f"expected apiVersion: {_API_VERSION} and kind: Pipeline")
-        return read_manifest(tree, warn)
+        return manifests.read_manifest(tree, warn)
     except BadValue as fault:
         place = Place(document.line((*route, *fault.full_route)), format_route((*route, *fault.route)))
         raise BadFile(document.path, place, fault.cause) from None
@@ -141,14 +136,10 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     files: list[Path] = []
     for path in paths:
         try:
-            inside = [
-                entry
-                for entry in path.iterdir()
-                if entry.suffix.lower() in _SUFFIXES and entry.name[0] != "."
-            ]
+            visible = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
         except OSError:
-            inside = []
-        files += sorted(inside) or [path]
+            visible = []
+        files += sorted(entry for entry in visible if entry.suffix.lower() in _SUFFIXES) or [path]
     return list(dict.fromkeys(files))
 
 

@@ -13,16 +13,8 @@ from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.steps.catalog import pipeline_spec
 from dunnage.engine.state import State
 from dunnage.platforms.openstack.base import keys
-from dunnage.platforms.openstack.cortex.request import (
-    Destination,
-    Image,
-    Malformed,
-    Options,
-    Request,
-    ServerGroup,
-    Spec,
-    unwrapped,
-)
+from dunnage.platforms.openstack.cortex import request as nova
+from dunnage.platforms.openstack.cortex.request import Malformed, Request, ServerGroup, Spec, unwrapped
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, fence_kinds
 from dunnage.platforms.openstack.translate import demands, flavors
@@ -52,14 +44,14 @@ def wanted_pipeline(request: Request) -> str | None:
 
 def offer_of(request: Request, state: State, settings: CortexSettings, seed: str) -> Offer:
     """`seed` is unique to the request. Raises `Malformed`."""
-    spec, options, offered = request.spec.data, request.options or Options(), request.offered()
+    spec, options, offered = request.spec.data, request.options or nova.Options(), request.offered()
     name = spec.instance_uuid or f"unnamed-{seed}"
     hold = hold_of(state, name)
     known = state.workloads.get(name)
     known = known if known and known.node else None
     group = unwrapped(spec.instance_group) or ServerGroup()
     zone = _zone(state, spec, known, offered)
-    workload = _as_known_to(state, _server(name, spec, group, known, zone=zone), offered)
+    workload = _as_known_to(state, _server(name, spec, known, zone=zone), offered)
 
     intent = _intent(state, spec, workload, known)
     source = spec.hint("source_host") if intent not in ("create", "rebuild") else None
@@ -86,11 +78,10 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
             others = set(group.hosts) - {source, repeated.node if repeated else None}
             rules += _hosts("NotIn", others, "its anti-affinity group")
 
+    members = group.members or ()
     claim = Claim(
         workload=replace(workload, node_affinity=tuple(rules), pipeline=_pipeline(state, request)),
-        group_members=tuple(
-            member for member in group.members or () if member != name and member in state.workloads
-        ),
+        group_members=tuple(member for member in members if member != name and member in state.workloads),
         source=source if intent == "live_migrate" else None,
     )
     if found := excess(claim, encode(claim)):
@@ -117,15 +108,9 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
 
 
 def _server(
-    name: str,
-    spec: Spec,
-    group: ServerGroup,
-    known: WorkloadRecord | None,
-    *,
-    zone: str | None = None,
-    pinning: bool = True,
+    name: str, spec: Spec, known: WorkloadRecord | None, *, zone: str | None = None, pinning: bool = True
 ) -> Workload:
-    flavor, image = spec.flavor.data, unwrapped(spec.image) or Image()
+    flavor, group = spec.flavor.data, unwrapped(spec.instance_group) or ServerGroup()
     sizes = (flavor.root_gb or 0, flavor.ephemeral_gb or 0, flavor.swap or 0)
     policy, group_name = group.policy or next(iter(group.policies or ()), None), group.uuid or group.name
     return demands.server_workload(
@@ -134,7 +119,7 @@ def _server(
         project=spec.project_id,
         domain=spec.hint("domain_name") or (known.labels.get(keys.DOMAIN) if known else None),
         zone=zone,
-        image_properties=unwrapped(image.properties) or {},
+        image_properties=spec.image_properties(),
         volume_backed=bool(spec.is_bfv),
         pinning=pinning,
         group=demands.server_group(group_name, policy, group.rules) if group_name else None,
@@ -160,14 +145,13 @@ def _zone(state: State, spec: Spec, known: WorkloadRecord | None, offered: Itera
 
 def _unpinned(state: State, spec: Spec, claim: Claim, offered: Iterable[str]) -> Claim | None:
     """The claim for the hosts that have no `PCPU`, which Nova offers to a pinned server for their `VCPU`."""
-    image = unwrapped((unwrapped(spec.image) or Image()).properties) or {}
-    if not flavors.may_fall_back(spec.flavor.data.specs(), image):
+    if not flavors.may_fall_back(spec.flavor.data.specs(), spec.image_properties()):
         return None
     nodes = (state.nodes[host] for host in offered if host in state.nodes)
     if not (hosts := [node.name for node in nodes if keys.DEDICATED_CPU not in node.capacity]):
         return None
     pinned = claim.workload
-    unpinned = _as_known_to(state, _server(pinned.name, spec, ServerGroup(), None, pinning=False), hosts)
+    unpinned = _as_known_to(state, _server(pinned.name, spec, None, pinning=False), hosts)
     rules = (*pinned.node_affinity, *_hosts("In", hosts, "the fall-back to VCPU"))
     return replace(claim, workload=replace(pinned, requests=unpinned.requests, node_affinity=rules))
 
@@ -232,7 +216,7 @@ def _charged_on(state: State, intent: str, known: WorkloadRecord | None) -> str 
 
 
 def _instructions(state: State, spec: Spec) -> Iterator[NodeRule]:
-    destination = unwrapped(spec.requested_destination) or Destination()
+    destination = unwrapped(spec.requested_destination) or nova.Destination()
     yield from _hosts("NotIn", spec.ignore_hosts or (), "ignore_hosts")
     yield from _hosts("In", spec.force_hosts or (), "force_hosts")
     yield from _hosts("In", filter(None, [destination.host]), "the requested destination")

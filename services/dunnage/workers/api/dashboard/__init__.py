@@ -5,7 +5,6 @@ This package may import the rest of the api, apart from its router.
 """
 
 from collections import defaultdict
-from functools import lru_cache
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -17,7 +16,7 @@ from dunnage.runtime.admin.log_range import between, kept_revisions
 from dunnage.workers.api.dashboard.heatmap import HeatMaps
 from dunnage.workers.api.dashboard.panels import panels
 from dunnage.workers.api.dashboard.timeline import Timeline
-from dunnage.workers.api.fleets import ServedFleets
+from dunnage.workers.api.fleets import ServedFleets, connected
 from dunnage.workers.api.guard import Guard
 from dunnage.workers.api.query import Parameter, Query, Request, integer
 from dunnage.workers.api.replies import Reply, reply
@@ -32,6 +31,8 @@ _VIEW_PARAMETERS = [
 def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
     guards = [guard.require_own_site, guard.require_token]
     maps, timelines = defaultdict[str, HeatMaps](HeatMaps), defaultdict[str, Timeline](Timeline)
+    folder = files(__package__).joinpath("static").iterdir()
+    static = {file.name: file.read_bytes() for file in folder if PurePath(file.name).suffix in _MEDIA_TYPES}
 
     # This answers 200 without a token too, since a browser logs every 401 as an error.
     @get("/dashboard/data/session", guards=[guard.require_own_site])
@@ -41,32 +42,25 @@ def handlers(fleets: ServedFleets, guard: Guard) -> list[HTTPRouteHandler]:
     @get("/dashboard/data/view", guards=guards)
     async def view(request: Request) -> Reply:
         query = Query(request, _VIEW_PARAMETERS)
-        served, revision = fleets.served(query.fleet), None
-        fleet = served.fleet
+        fleet, revision = connected(fleets.served(query.fleet)), None
         # A moment before the log's start stands for that start, since the log may have been trimmed since.
         if (moment := query.moment("at")) is not None and (kept := await kept_revisions(fleet)):
             revision = max(kept.start, (await between(fleet, kept, None, moment)).stop - 1)
-        async with served.state(revision) as state:
-            shown = await panels(state, query, served.pacer)
-            return reply(shown | {"map": await maps[fleet.name].drawn(state, query, served.pacer)})
+        async with fleets.state(fleet, revision) as state:
+            shown = await panels(state, query, fleets.pacer)
+            return reply(shown | {"map": await maps[fleet.name].drawn(state, query, fleets.pacer)})
 
     @get("/dashboard/data/timeline", guards=guards)
     async def timeline(request: Request) -> Reply:
         query = Query(request, [Parameter("span", schema=integer())])
-        served = fleets.served(query.fleet)
-        return reply(await timelines[served.fleet.name].charts(served, query.number("span")))
+        fleet = connected(fleets.served(query.fleet))
+        return reply(await timelines[fleet.name].charts(fleet, query.number("span"), fleets.pacer))
 
     @get(["/", "/dashboard/{name:str}"])
     async def file(request: Request) -> Reply:
         name = request.path_params.get("name", "index.html")
-        if name not in _static():
+        if name not in static:
             raise NotFoundException
-        return Response(_static()[name], media_type=_MEDIA_TYPES[PurePath(name).suffix])
+        return Response(static[name], media_type=_MEDIA_TYPES[PurePath(name).suffix])
 
     return [session, view, timeline, file]
-
-
-@lru_cache(maxsize=64)
-def _static() -> dict[str, bytes]:
-    listed = files(__package__).joinpath("static").iterdir()
-    return {file.name: file.read_bytes() for file in listed if PurePath(file.name).suffix in _MEDIA_TYPES}

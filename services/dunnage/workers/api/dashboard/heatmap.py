@@ -96,9 +96,8 @@ def _use(node: NodeRecord, reserved: dict[str, int], offered: dict[str, int], re
     """Returns the percentage reserved of `resource`, or else of the fullest of the node's main resources."""
     main = [name for name in ("cpu", "memory", *node.devices) if name in offered]
     names = [resource] if resource else main or offered
-    return max(
-        (100 * reserved.get(name, 0) // offered[name] for name in names if offered.get(name)), default=-1
-    )
+    shares = (100 * reserved.get(name, 0) // offered[name] for name in names if offered.get(name))
+    return max(shares, default=-1)
 
 
 async def _draw(state: State, by: str, resource: str, pacer: Pacer) -> HeatMap:

@@ -20,7 +20,8 @@ _MAX_RESIDENTS = 250
 
 
 async def panels(state: State, query: Query, pacer: Pacer) -> View:
-    workload, pools = query.text("workload"), views.listing(state, "pools")
+    workload, (pools, pool_view) = query.text("workload"), views.listing(state, "pools")
+    newest_moves = nlargest(PAGE, state.moves.values(), key=lambda move: planned_in(move.id))
     # All but the search is read without awaiting, and so at one revision.
     shown = {
         "revision": state.revision,
@@ -28,10 +29,8 @@ async def panels(state: State, query: Query, pacer: Pacer) -> View:
         "activity": activity_of(state),
         "waiting": _waiting(state, query.number("waiting") or 0),
         "notes": _notes(state, query.number("notes") or 0),
-        "moves": list(
-            map(views.move_view, nlargest(PAGE, state.moves.values(), key=lambda move: planned_in(move.id)))
-        ),
-        "pools": {"total": len(pools.records), "rows": list(map(pools.view, pools.records[:MAX_POOLS]))},
+        "moves": list(map(views.move_view, newest_moves)),
+        "pools": {"total": len(pools), "rows": list(map(pool_view, pools[:MAX_POOLS]))},
         "node": _node(state, query.text("node") or ""),
         "workload": _workload(state, workload) if workload else None,
     }
@@ -57,11 +56,8 @@ def _waiting(state: State, page: int) -> View:
     queues = (state.backlog.pending, state.backlog.foreign, *state.backlog.unschedulable.values())
     start, stop = _span(page, total := sum(map(len, queues)))
     workloads = (state.workloads[turn[-1]] for turn in islice(merge(*queues), start, stop))
-    return _page(
-        [_brief(workload) | {"reason": views.waiting_reason(state, workload)} for workload in workloads],
-        start,
-        total,
-    )
+    rows = [_brief(workload) | {"reason": views.waiting_reason(state, workload)} for workload in workloads]
+    return _page(rows, start, total)
 
 
 def _notes(state: State, page: int) -> View:
@@ -79,8 +75,7 @@ def _node(state: State, name: str) -> View | None:
     names = account.names | takers
     return views.node_view(state, node) | {
         "amounts": [
-            Amount.of(resource, account.reserved.get(resource, 0), offered[resource])
-            for resource in main_first(offered)
+            Amount.of(key, account.reserved.get(key, 0), offered[key]) for key in main_first(offered)
         ],
         "charged": len(names),
         "residents": [_brief(state.workloads[resident]) for resident in nsmallest(_MAX_RESIDENTS, names)],
@@ -97,10 +92,8 @@ async def _found(state: State, text: str, pacer: Pacer) -> View:
     newest, total = list[WorkloadRecord](), 0
     async for chunk in pacer.slices(list(state.workloads.values())):
         part = [workload for workload in chunk if text in workload.name.casefold()] if text else chunk
-        newest, total = (
-            sorted(newest + part, key=lambda workload: workload.arrival)[-PAGE:],
-            total + len(part),
-        )
+        newest = sorted(newest + part, key=lambda workload: workload.arrival)[-PAGE:]
+        total += len(part)
     nodes = [name for name in state.nodes if text in name.casefold()] if text else []
     first = nsmallest(PAGE, nodes)
     return {"workloads": list(map(_brief, reversed(newest))), "nodes": first, "total": total + len(nodes)}

@@ -14,11 +14,11 @@ from dunnage.runtime.admin.log_range import fact_at, kept_revisions, logged
 from dunnage.runtime.admin.views import View
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.broker.reader import Reader
-from dunnage.runtime.broker.streams import stream_name
 from dunnage.runtime.broker.tail import Tip
+from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.log import step
 from dunnage.workers.api.dashboard.panels import MAX_POOLS
-from dunnage.workers.api.fleets import ServedFleet
+from dunnage.workers.api.pacing import Pacer
 from dunnage_schemas import subjects
 from dunnage_schemas.facts import Fact, MoveFinished, PoolResized
 from dunnage_schemas.records import Outcome
@@ -43,18 +43,18 @@ class Timeline:
         self._finished: dict[str, list[float]] = {outcome: [] for outcome in get_args(Outcome)}
         self._sizes = defaultdict[str, list[tuple[float, int]]](list)
 
-    async def charts(self, served: ServedFleet, span: int | None) -> View:
+    async def charts(self, fleet: Fleet, span: int | None, pacer: Pacer) -> View:
         """Returns the charts of the last `span` seconds, or else of all that the log keeps."""
         async with self._reading:
-            kept = await kept_revisions(served.fleet)
+            kept = await kept_revisions(fleet)
             if max(self._read.values()) >= kept.stop:
                 self._reset()
-            whole = all([await self._read_more(served, kind, kept) for kind in self._read])
+            whole = all([await self._read_more(fleet, kind, kept, pacer) for kind in self._read])
         end = now().timestamp()
-        reach = (await fact_at(served.fleet, kept.start)).at.timestamp() if kept else end
+        reach = (await fact_at(fleet, kept.start)).at.timestamp() if kept else end
         start = min(max(reach, end - span if span else 0), end - _SHORTEST_SECONDS)
         edges = [start + (end - start) * number / _BUCKETS for number in range(_BUCKETS + 1)]
-        pools = sorted(served.fleet.mirror.state.pools)[:MAX_POOLS]
+        pools = sorted(fleet.mirror.state.pools)[:MAX_POOLS]
         return {
             "reach": reach,
             "firstRevision": kept.start,
@@ -65,17 +65,17 @@ class Timeline:
             "pools": [{"name": name, "sizes": _peaks(self._sizes.get(name, []), edges)} for name in pools],
         }
 
-    async def _read_more(self, served: ServedFleet, kind: str, kept: range) -> bool:
+    async def _read_more(self, fleet: Fleet, kind: str, kept: range, pacer: Pacer) -> bool:
         """Reads further facts of a kind, and returns whether it has reached the log's end."""
         if self._read[kind] >= kept.stop - 1:
             return True
         taken = 0
-        stream, subject = stream_name("log", served.fleet.name), subjects.log(served.fleet.name, kind)
-        async with Reader(served.fleet.nats, stream, self._read[kind], subject).opened() as reader:
+        reader = Reader(fleet.nats, fleet.log.stream, self._read[kind], subjects.log(fleet.name, kind))
+        async with reader.opened():
             while await reader.pending():
                 if taken >= _READ_AT_ONCE:
                     return False
-                async for message in served.pacer.over(await reader.take()):
+                async for message in pacer.over(await reader.take()):
                     tip, event = step(Tip(message.metadata.sequence.stream - 1), message)
                     if event:
                         self._record(logged(tip.revision, event).at.timestamp(), read_fact(event)[1])
@@ -92,12 +92,11 @@ class Timeline:
             if pool is None:
                 self._sizes.pop(name, None)
                 continue
-            sizes = self._sizes[name]
-            if isinstance(fact, PoolResized) and not sizes:
-                sizes.append((0, fact.target - fact.add + len(fact.remove)))
-            size = (
-                fact.target if isinstance(fact, PoolResized) else pool.size if pool.target is None else None
-            )
+            sizes, size = self._sizes[name], pool.size if pool.target is None else None
+            if isinstance(fact, PoolResized):
+                size = fact.target
+                if not sizes:
+                    sizes.append((0, size - fact.add + len(fact.remove)))
             if size is not None and not (sizes and sizes[-1][1] == size):
                 sizes.append((at, size))
                 del sizes[:-_KEPT]

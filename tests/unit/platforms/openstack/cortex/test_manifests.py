@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from dunnage.platforms.openstack.cortex.admission import review
 from dunnage.platforms.openstack.cortex.manifests import extension
+from dunnage.platforms.openstack.cortex.routes import review
 from dunnage.platforms.openstack.cortex.sources import read_files, read_objects
 from tests.support.cortex import GENERAL, KVM, Region, binpack, host, manifest, server, step
 from tests.support.live import EXAMPLES

@@ -8,15 +8,12 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from math import inf
-from typing import TYPE_CHECKING
 from uuid import uuid4
 
 from dunnage.engine.planners import Share
 from dunnage.runtime.base.tasks import OUTAGES, task_group
 from dunnage.runtime.broker.subscriptions import subscribed
-
-if TYPE_CHECKING:
-    from faststream.nats import NatsBroker
+from dunnage.runtime.fleet.handles import Fleet
 
 _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 3.5
@@ -24,16 +21,11 @@ _SILENCE_SECONDS = 3.5
 
 class Peers:
     def __init__(
-        self,
-        broker: "NatsBroker",
-        fleet: str,
-        worker: str,
-        able: Callable[[], bool],
-        load: Callable[[], int] = lambda: 0,
+        self, fleet: Fleet, worker: str, able: Callable[[], bool], load: Callable[[], int] = lambda: 0
     ) -> None:
         """While it is not `able` to work, a replica is silent, so that its share passes to the others."""
         self._able, self._load = able, load
-        self._broker, self._subject = broker, f"dunnage.peers.{fleet}.{worker}"
+        self._broker, self._subject = fleet.broker, f"dunnage.peers.{fleet.name}.{worker}"
         self._me = uuid4().hex.encode()
         # For each other replica, this holds when it was last heard, and the load that it announced.
         self._heard: dict[bytes, tuple[float, int]] = {}
