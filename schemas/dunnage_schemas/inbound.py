@@ -14,7 +14,7 @@ from dunnage_schemas.policy import Policy, PolicyExtension
 from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Outcome
 
-# In bytes. A `sync.listed` or `sync.finished`, which lists names, is bounded only by the server.
+# This is in bytes. A `sync.listed` or `sync.finished`, which lists names, is bounded only by the server.
 MAX_EVENT = 256 * 1024
 # A survey names at most so many machines. Any others count as launches until their turn comes.
 MAX_UNJOINED = 256
@@ -116,11 +116,11 @@ class PoolSurvey(Schema, frozen=True, kw_only=True):
 
     pool: Name
     revision: Integer = 0
-    # With `settings` go what its template rests on, and why an unjoined machine might have a node after all.
+    # These go with `settings`: what its template rests on, and why an unjoined machine may have a node.
     settings: Pool | None = None
     basis: Text | None = None
     doubt: Text | None = None
-    # With `size` go its machines that have no node, oldest first.
+    # These go with `size`: its machines that have no node, oldest first.
     size: PoolSize | None = None
     unjoined: Annotated[tuple[Name, ...], Meta(max_length=MAX_UNJOINED)] = ()
     # The provider has done what it can about the last resize, so `size` stands whatever the target was.

@@ -201,10 +201,8 @@ class Workload(Schema, frozen=True, kw_only=True):
         if self.created_at:
             force_setattr(self, "created_at", with_zone(self.created_at))
         for resource, ratio in self.overcommit.items():
-            if (
-                max(self.requests.get(resource, 0), (self.reserved or NOTHING).get(resource, 0))
-                > MAX_AMOUNT * ratio
-            ):
+            amount = max(self.requests.get(resource, 0), (self.reserved or NOTHING).get(resource, 0))
+            if amount > MAX_AMOUNT * ratio:
                 raise ValueError(f"{resource} is too large once it is divided by its overcommit")
         for resource, amount in self.step.items():
             if not amount:

@@ -118,7 +118,7 @@ class Claim(Schema, frozen=True, kw_only=True):
     """A workload that another scheduler is about to place."""
 
     workload: Workload
-    # Members of its group, also if they were reported without one.
+    # These count as members of its group, even if they were reported without one.
     group_members: tuple[str, ...] = ()
     # The node that it leaves without being stopped.
     source: str | None = None

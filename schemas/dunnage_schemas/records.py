@@ -67,9 +67,8 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     @property
     def own_ratios(self) -> dict[str, float]:
         """The ratios that it would have without Dunnage, less those of 1."""
-        return {
-            name: ratio for name, ratio in (self.overcommit | self.overcommit_before).items() if ratio != 1
-        }
+        ratios = self.overcommit | self.overcommit_before
+        return {name: ratio for name, ratio in ratios.items() if ratio != 1}
 
 
 class WorkloadRecord(Workload, frozen=True, kw_only=True):
@@ -77,7 +76,7 @@ class WorkloadRecord(Workload, frozen=True, kw_only=True):
     # An `expected` workload is about to be placed by another scheduler, and has a hold on some node.
     # Only the facts that a log keeps from format 1 have `departed`, and no state holds such a record.
     state: Literal["pending", "unschedulable", "placed", "running", "expected", "departed"]
-    # The revision and time at which it was first seen. The revision tells it from an earlier namesake.
+    # The revision and time at which it was first seen. The revision tells it from an older one of its name.
     arrival: int
     arrived_at: datetime
     # The revision of the last observation that changed it.

@@ -1,4 +1,4 @@
-"""The autoscaler. When it does not act, it reopens the nodes that it was emptying."""
+"""The worker that grows and shrinks pools. When it does not act, it reopens the nodes it was emptying."""
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
@@ -13,9 +13,8 @@ async def run(context: FleetContext) -> None:
         autoscaler = Autoscaler(overcommitting=context.fleet.settings.modes.overcommit == "act")
         async for state in context.changes():
             plan = Plan() if context.mode == "off" else autoscaler.plan(state, now())
-            await context.submit(
-                plan, regardless=[] if context.mode == "act" else reopen_all(state, "autoscaler")
-            )
+            reopened = [] if context.mode == "act" else reopen_all(state, "autoscaler")
+            await context.submit(plan, regardless=reopened)
 
 
 WORKER = Worker(run)

@@ -1,4 +1,4 @@
-"""The descheduler. It carries out an operator's drains in any mode."""
+"""The worker that moves workloads. It carries out an operator's drains in any mode."""
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.consolidation import reopen_all

@@ -1,4 +1,4 @@
-"""The overcommit setter."""
+"""The worker that sets each node's overcommit ratios from the policy."""
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.overcommit import plan_overcommit

@@ -1,1 +1,4 @@
-"""Questions about single records, such as what a workload is charged or whether a selector matches a node."""
+"""Answers questions about single records, such as what a workload is charged or which nodes it selects.
+
+This package may import no other part of the engine.
+"""

@@ -53,9 +53,8 @@ def occupied(workload: Occupant) -> Resources:
 def discounted(workload: Occupant, amounts: Resources) -> Resources:
     """Amounts divided by the workload's own overcommit, rounding up, and no less than its least charge."""
     if ratios := workload.overcommit:
-        amounts = Resources(
-            {name: ceil(amount / exact(ratios.get(name, 1))) for name, amount in amounts.items()}
-        )
+        divided = {name: ceil(amount / exact(ratios.get(name, 1))) for name, amount in amounts.items()}
+        amounts = Resources(divided)
     return largest(amounts, workload.min_charge) if workload.min_charge else amounts
 
 
@@ -84,7 +83,7 @@ def planned_in(move_id: str) -> int:
 
 
 def is_leaving(occupant: Occupant) -> bool:
-    """Whether its node will have its room back."""
+    """Whether it is moving away or shutting down, so that its node will get the room back."""
     if isinstance(occupant, WorkloadRecord):
         return occupant.migrating or occupant.ending or is_moving_away(occupant)
     return False

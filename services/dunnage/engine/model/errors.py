@@ -1,4 +1,4 @@
-"""What the engine raises to its callers. It imports nothing, so catching one costs no start-up time."""
+"""The error that the engine raises to its callers. This module imports nothing, so it is quick to load."""
 
 
 class UnknownStep(ValueError):

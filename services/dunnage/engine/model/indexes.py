@@ -1,4 +1,4 @@
-"""Containers for indexes. Neither keeps an empty entry, so an undone change leaves no trace."""
+"""An index and a counter. Neither keeps an empty entry, so an undone change leaves no trace."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -14,6 +14,7 @@ class Index(dict[K, set[str]], Generic[K]):
         return self.get(key, _NO_NAMES)
 
     def set_member(self, key: K | None, name: str, present: bool) -> None:
+        """Add a name under a key if it is `present`, or else remove it. A key of None is ignored."""
         if key is None:
             return
         if present:

@@ -65,7 +65,7 @@ def anchor_of(peers: Peers) -> Requirement | None:
 
 
 class PeersIndex(Generic[T]):
-    """Things that concern some peers, filed under a label that all of those must have."""
+    """Finds the rules or tallies that concern a workload. Each is kept under a label that its peers need."""
 
     def __init__(self) -> None:
         self._by_label: dict[tuple[str, str] | None, dict[T, Peers]] = {}

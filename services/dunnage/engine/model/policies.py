@@ -65,7 +65,7 @@ def extended(policy: Policy, part: Policy) -> Policy:
 
 
 def in_force(policies: Mapping[str, Policy]) -> Policy:
-    """A tenant filter in any pipeline that a source adds is a fence, so no choice of pipeline avoids it."""
+    """Merge the stored policies. A source's tenant filters become fences, so no pipeline avoids them."""
     parts = [policies[key] for key in sorted(policies.keys() - {CURRENT})]
     policy = reduce(extended, parts, with_bounded_headroom(policies.get(CURRENT) or Policy()))
     added = sorted({name for part in parts for name in part.pipelines})

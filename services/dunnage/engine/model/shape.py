@@ -1,4 +1,4 @@
-"""A workload as the pipeline sees it, and how its constraints match a node."""
+"""A shape is the part of a workload that the pipeline reads. Its constraints are matched with nodes here."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
     tolerates_cordon: bool = False
     blocked: str | None = None
     pipeline: str | None = None
-    # The node that it runs on. Only a workload that names a pipeline has this, since it splits the caches.
+    # The node that it runs on. It is set only if the workload names a pipeline, since it splits the caches.
     source: str | None = None
     # Its room is judged as if nothing else were on a node.
     alone: bool = False
@@ -84,17 +84,14 @@ def confinement_of(workload: WorkloadRecord) -> Shape | None:
     hard = workload.node_affinity and tuple(rule for rule in workload.node_affinity if not rule.weight)
     if not (hard or workload.selector or workload.traits or workload.forbidden_traits):
         return None
-    return Shape(
-        NOTHING, terms_of(workload.selector), workload.traits, workload.forbidden_traits, node_affinity=hard
-    )
+    terms = terms_of(workload.selector)
+    return Shape(NOTHING, terms, workload.traits, workload.forbidden_traits, node_affinity=hard)
 
 
 def terms_of(selector: Selector) -> Terms:
     if not selector:
         return ()
-    return tuple(
-        sorted((key, (value,) if isinstance(value, str) else value) for key, value in selector.items())
-    )
+    return tuple(sorted((key, (text,) if isinstance(text, str) else text) for key, text in selector.items()))
 
 
 def selects(terms: Terms, labels: Mapping[str, str]) -> bool:
@@ -102,20 +99,24 @@ def selects(terms: Terms, labels: Mapping[str, str]) -> bool:
 
 
 def labels_of(node: NodeRecord) -> Mapping[str, str]:
-    assigned = {
-        ASSIGNMENT_KEY + group: mark.assignment for group, mark in node.marks.items() if mark.assignment
-    }
+    marks = node.marks.items()
+    assigned = {ASSIGNMENT_KEY + group: mark.assignment for group, mark in marks if mark.assignment}
     return node.labels | assigned if assigned else node.labels
 
 
 def topology_of(node: NodeRecord) -> Mapping[str, str]:
-    """Its labels, and the keys that every node has."""
+    """A node's labels, with the keys `@name` and `@fleet` that every node has."""
     return {**labels_of(node), NAME_KEY: node.name, FLEET_KEY: ""}
 
 
 def satisfies(rule: NodeRule, node: NodeRecord) -> bool:
     labels = topology_of(node)
     return any(meets(term, labels) for term in rule.any_of)
+
+
+def has_traits(required: tuple[str, ...], forbidden: tuple[str, ...], node: NodeRecord) -> bool:
+    traits = set(node.traits)
+    return traits.issuperset(required) and traits.isdisjoint(forbidden)
 
 
 def taints_of(node: NodeRecord) -> Iterable[Taint]:

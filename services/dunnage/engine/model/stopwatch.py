@@ -1,4 +1,4 @@
-"""How a caller with a clock times decisions. Nothing that is decided depends on it."""
+"""The interface through which a caller with a clock times decisions. No decision depends on it."""
 
 from collections.abc import Callable
 from typing import Protocol

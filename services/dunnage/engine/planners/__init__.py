@@ -1,4 +1,7 @@
-"""The deciders. Each takes a state and the time, leaves the state as it was, and returns a plan."""
+"""The planners. Each takes a state and the time, leaves the state as it was, and returns a plan.
+
+This package may import every other part of the engine.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,7 +14,7 @@ from dunnage_schemas.proposals import Action
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """One replica's part of work that `count` of them share."""
+    """The part of the work that falls to one of `count` replicas."""
 
     index: int = 0
     count: int = 1
@@ -21,13 +24,13 @@ class Share:
 
 
 ALONE = Share()
-# What stands in the way, by the kind and name of what it concerns.
+# Why a planner cannot act, keyed by the kind and name of the object concerned.
 Obstacles = dict[tuple[str, str], str]
 
 
 @dataclass(slots=True)
 class Plan:
-    # In an order in which the ledger can accept them all.
+    # They are in an order in which the ledger can accept them all.
     actions: list[Action] = field(default_factory=list)
     obstacles: Obstacles = field(default_factory=dict)
 

@@ -102,12 +102,8 @@ class Allotment:
     def _victims(self, name: str, taint: Taint | None) -> list[WorkloadRecord]:
         if taint is None:
             return []
-        residents = map(self._state.workloads.__getitem__, self._state.accounts.of(name).residents)
-        return [
-            workload
-            for workload in residents
-            if not (workload.ending or any(tolerates(given, taint) for given in workload.tolerations))
-        ]
+        staying = (workload for workload in self._state.residents(name) if not workload.ending)
+        return [other for other in staying if not any(tolerates(given, taint) for given in other.tolerations)]
 
     def _outages(self, victims: list[WorkloadRecord]) -> int:
         """How many services would have no ready replica left. A workload with no service counts as one."""

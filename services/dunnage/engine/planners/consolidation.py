@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from dunnage.engine.model.amounts import charge, limits
 from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.demand import demand_met
-from dunnage.engine.planners.feasibility import Reach, drained, within
-from dunnage.engine.planners.mover import Exclusions, Mover, age_of, oldest_first
+from dunnage.engine.planners.feasibility import Reach, within
+from dunnage.engine.planners.mover import Mover, age_of, oldest_first
 from dunnage.engine.planners.removable import in_pool, kept, why_stay
 from dunnage.engine.rules.disruption_budget import service_is_moving
 from dunnage.engine.rules.mobility import why_pinned
@@ -35,7 +35,7 @@ def closed_by(state: State, by: Drainer) -> list[NodeRecord]:
 
 
 def reopen_all(state: State, by: Drainer) -> list[Action]:
-    """For a worker that no longer acts."""
+    """Reopen the nodes that a worker had closed, for when it no longer acts."""
     return [Reopen(node=node.name, by=by, reason=f"the {by} no longer acts") for node in closed_by(state, by)]
 
 
@@ -52,17 +52,12 @@ def least_needed_first(state: State, among: Mask) -> list[NodeRecord]:
 
 
 class Consolidation:
-    """It lasts for one pass of one worker."""
+    """Closes, empties and reopens nodes for one pass of one worker."""
 
     def __init__(self, mover: Mover, by: Drainer, cause: str, reasons: dict[str, str]) -> None:
-        """`reasons` says why each node was last passed over, which stands until it has its turn again."""
-        self._mover, self._state, self._by, self._cause, self._reasons = (
-            mover,
-            mover.state,
-            by,
-            cause,
-            reasons,
-        )
+        """`reasons` says why each node was last passed over, and is kept until the node is tried again."""
+        self._mover, self._state = mover, mover.state
+        self._by, self._cause, self._reasons = by, cause, reasons
         # How much of the demand has room, with the state's generation when that was counted.
         self._met: tuple[int, int] | None = None
 
@@ -85,24 +80,22 @@ class Consolidation:
         """Start on as many of these nodes as the budget allows, and say why each of the others stays."""
         state, now = self._state, self._mover.now
         nodes = state.columns
-        if not (among := among & (nodes.population > 0) & ~drained(nodes)).any():
+        if not (among := among & (nodes.population > 0) & ~nodes.drained()).any():
             return
         notes: Obstacles = {}
         for reason, rows in kept(state, now, occupied=True):
             notes.update(_note(name, reason) for name in nodes.names(among & rows))
             among = among & ~rows
         self._close_some(among & (nodes.population <= nodes.movable))
-        default, reasons = "the fleet is paused" if state.status.paused else _LATER, self._reasons
-        left = nodes.names(among & ~drained(state.columns))
-        notes.update(
-            _note(name, _why_pinned_down(state, name) or reasons.get(name, default)) for name in left
-        )
+        later, reasons = "the fleet is paused" if state.status.paused else _LATER, self._reasons
+        for name in nodes.names(among & ~state.columns.drained()):
+            notes.update([_note(name, _why_pinned_down(state, name) or reasons.get(name, later))])
         for name in reasons.keys() - state.accounts.keys():
             del reasons[name]
         self._mover.plan.obstacles = notes | self._mover.plan.obstacles
 
     def _close_some(self, among: Mask) -> None:
-        """None is begun while another has moves left to plan, whose room it might take."""
+        """Close nodes one by one, but none while another has moves left to plan, whose room it might take."""
         state, mover = self._state, self._mover
         for node in least_needed_first(state, among) if among.any() and not self._blocked() else ():
             moves = why_stay(state, node, mover.now) or self._moves_to_empty(node)
@@ -141,9 +134,6 @@ class Consolidation:
     def _reach(self, node: NodeRecord) -> Reach:
         return "pooled" if node.pool in self._state.pools else "unpooled"
 
-    def _idle(self, node: NodeRecord) -> Exclusions:
-        return {"that are not worth filling": ~within(self._state, self._reach(node))}
-
     def _moves_to_empty(self, node: NodeRecord) -> list[PlanMove] | str:
         """The moves that would empty an open node, or why there are none."""
         account, residents = self._state.accounts.of(node.name), oldest_first(self._state, node.name)
@@ -166,11 +156,10 @@ class Consolidation:
             if obstacle and not self._may_pass(node, workload):
                 return f"{workload.name} cannot leave: {obstacle}"
         if residents and mover.room.only_beside_devices(residents[0], self._reach(node)):
-            return (
-                f"{residents[0].name} cannot leave: it fits at most on nodes whose free devices need the room"
-            )
+            name = residents[0].name
+            return f"{name} cannot leave: it fits at most on nodes whose free devices need the room"
         moves: list[PlanMove] = []
-        idle = self._idle(node)
+        idle = {"that are not worth filling": ~within(state, self._reach(node))}
         with state.speculation():
             if node.drain is None:
                 state.put("nodes", node.name, replace(node, drain=Drain(by=self._by, reason="")))
@@ -214,7 +203,7 @@ class Consolidation:
         )
 
     def _carry_out(self, moves: list[PlanMove]) -> None:
-        """No more is disturbed while a workload is held up by anything but its own service's move."""
+        """Plan the moves, unless one of them is held up by anything but a move in its own service."""
         state, mover = self._state, self._mover
         free = [move for move in moves if not service_is_moving(state, state.workloads[move.workload])]
         if any(mover.why_not_now(state.workloads[move.workload], self._cause) for move in free):
@@ -230,6 +219,5 @@ def _note(node: str, reason: str) -> tuple[tuple[str, str], str]:
 
 def _why_pinned_down(state: State, node: str) -> str | None:
     """Why a node can never be emptied, if one of its workloads is of a kind that does not move."""
-    residents = map(state.workloads.__getitem__, state.accounts.of(node).residents)
-    oldest = min(filter(why_pinned, residents), key=age_of, default=None)
+    oldest = min(filter(why_pinned, state.residents(node)), key=age_of, default=None)
     return f"{oldest.name} cannot leave: {why_pinned(oldest)}" if oldest else None

@@ -1,4 +1,4 @@
-"""What needs room and has none yet: waiting workloads, and headroom."""
+"""Simulates placing the unmet demand, which is the waiting workloads and the headroom."""
 
 from collections.abc import Iterable
 from typing import TypeVar

@@ -127,11 +127,8 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
         elif obstacle := obstacles.pop(("workload", refusal.workload), None):
             refusal.reason += f"; {obstacle}"
     _accept(state, plan_pack_left(state).actions, now)
-    outcome.pack_left = [
-        NodeState(name, pack_state)
-        for name, node in sorted(state.nodes.items())
-        if (pack_state := strictest(node.marks))
-    ]
+    marked = {name: strictest(node.marks) for name, node in sorted(state.nodes.items())}
+    outcome.pack_left = [NodeState(name, pack_state) for name, pack_state in marked.items() if pack_state]
     outcome.notes = list(obstacles.values())
     return outcome
 
@@ -191,8 +188,7 @@ def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str,
             elif isinstance(action, Resize):
                 scale[action.pool].add += action.add
                 scale[action.pool].remove += action.remove
-        Ledger(now).judge(
-            state, now, [MoveFinish(id=move.id, outcome="succeeded") for move in state.active_moves()]
-        )
+        finishes = [MoveFinish(id=move.id, outcome="succeeded") for move in state.active_moves()]
+        Ledger(now).judge(state, now, finishes)
         _settle_grants(state, now)
         simulate_placements(state, waiting(state))

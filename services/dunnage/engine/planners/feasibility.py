@@ -1,6 +1,6 @@
-"""A count of the room that workloads could find, which spares most hopeless searches.
+"""Counts the room that workloads could find, so that planners can skip searches that must fail.
 
-It errs only toward hope, so it changes no plan.
+It may overestimate the room but never underestimates it, so it changes no plan.
 """
 
 from collections import Counter
@@ -20,10 +20,10 @@ from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import WorkloadRecord
 
-# Any node, or those worth filling from a pool's node, or from another.
+# The nodes that count: all, or those worth filling from a node in a pool, or from a node in none.
 Reach = Literal["any", "pooled", "unpooled"]
 
-# Each judges a node by that node alone, and never comes to pass it because workloads are added there.
+# Each of these judges a node by itself, and adding workloads to a node never makes it pass.
 _LOCAL: tuple[Filter, ...] = (
     filters.Readiness(),
     filters.Selectors(),
@@ -43,7 +43,7 @@ class Need(NamedTuple):
     """The part of what a workload asks of a node that other nodes have no say in."""
 
     shape: Shape
-    # The watermark counts.
+    # Whether the room ends at the watermark.
     soft: bool
     reach: Reach
 
@@ -66,30 +66,23 @@ def need_of(state: State, workload: WorkloadRecord, *, soft: bool = False, reach
 
 
 def _binding(state: State, group: Group, node: str | None) -> Group | None:
-    """Affinity binds a workload to where its group is, unless it or one beside it could lead the way."""
+    """The group, if it limits where a workload can go. Affinity does not if a member here can go first."""
     if group.policy != "affinity" or node is None:
         return group if group.policy == "anti-affinity" else None
-    here = {
-        stated: count
-        for stated, count in state.accounts.of(node).members.items()
-        if stated.name == group.name
-    }
+    members = state.accounts.of(node).members
+    here = {stated: count for stated, count in members.items() if stated.name == group.name}
     alone = sum(here.values()) == 1 and len(state.accounts.group_nodes.of(group.name)) == 1
     return None if alone or any(stated.policy != "affinity" for stated in here) else group
 
 
 def within(state: State, reach: Reach) -> Mask:
-    """A pool's node may unload onto any node in use or outside the pools; another only onto its like."""
+    """The rows in reach: from a pool, nodes in use or in no pool; from outside, only nodes that are both."""
     nodes, pools = state.columns, frozenset(state.pools)
     if reach == "any":
         return nodes.present
     fixed = nodes.where(("unpooled", pools), lambda node: node.pool not in pools, EVERY_ROW)
     in_use: Mask = nodes.population > 0
     return in_use | fixed if reach == "pooled" else in_use & fixed
-
-
-def drained(nodes: Columns) -> Mask:
-    return nodes.where("drained", lambda node: node.drain is not None, EVERY_ROW)
 
 
 def free(nodes: Columns, resource: str, *, soft: bool = False) -> Ints:
@@ -126,7 +119,7 @@ class Room:
             if not self._may_hold(charge(workload), soft and not workload.ballast, reach):
                 return True
         counts = Counter(need_of(state, workload, soft=soft, reach=reach) for workload in workloads)
-        # What has as many nodes to choose from as there are workloads finds one that the others left alone.
+        # A workload with as many nodes to choose from as there are workloads always finds one that is left.
         own = {self._nodes.row_of.get(node)}
         listed = ((need, rows - own) for need in counts if (rows := self._few(need)) is not None)
         scarce = {need: rows for need, rows in listed if len(rows) < len(workloads)}

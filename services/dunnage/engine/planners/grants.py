@@ -29,9 +29,7 @@ def _grantable(state: State, workload: WorkloadRecord, node: NodeRecord) -> Reso
         if wish != granted[name] and name not in node.devices:
             # What it is already charged for, such as a decrease that is unconfirmed, needs no room.
             charged = charge(workload)[name] + room_to_grow(state, workload, node, name)
-            room = (
-                max(int(charged * exact(workload.overcommit.get(name, 1))), occupied(workload)[name])
-                - granted[name]
-            )
+            most = max(int(charged * exact(workload.overcommit.get(name, 1))), occupied(workload)[name])
+            room = most - granted[name]
             granted[name] = min(wish, granted[name] + room // workload.step[name] * workload.step[name])
     return Resources(granted)

@@ -17,7 +17,7 @@ _COUNTABLE = (*map(type, CONSTRAINTS), *optional.BUILT_IN, OwnPipeline)
 
 
 def slots(state: State) -> list[Reservation]:
-    """Each is named for its entry in the policy. The largest come first, whatever the entries' order."""
+    """The headroom's slots, each named for its entry in the policy. The largest come first."""
     entries = sorted(
         enumerate(state.policy.headroom), key=lambda entry: list(entry[1].requests.items()), reverse=True
     )
@@ -47,10 +47,9 @@ def slots_without_room(state: State) -> int | None:
     if not all(isinstance(step, _COUNTABLE) for step in state.pipeline.filters):
         return None
     nodes, total = state.columns, sum(entry.count for entry in entries)
-    # Whichever slot is seated on a node, that node loses at most one place of this size.
-    size = {
-        name: amount for name, amount in largest(*(entry.requests for entry in entries)).items() if amount
-    }
+    # Whichever slot is placed on a node, that node loses at most one place of this size.
+    most = largest(*(entry.requests for entry in entries))
+    size = {name: amount for name, amount in most.items() if amount}
     divisible = nodes.device_resources.isdisjoint(size)
     places = np.full(len(nodes), total if divisible else 1)
     for name, amount in size.items():

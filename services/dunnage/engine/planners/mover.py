@@ -1,7 +1,7 @@
 """Finds a workload a destination. Every planner that moves workloads does it through here."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -9,17 +9,9 @@ from dunnage.engine.model.amounts import is_leaving
 from dunnage.engine.model.shape import Shape, satisfies
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.feasibility import Room
+from dunnage.engine.rules import mobility
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.availability import beside_itself, can_start_first, worse_spread
-from dunnage.engine.rules.mobility import (
-    CANCELLED_BY_OPERATOR,
-    SOURCE,
-    URGENT,
-    history,
-    overloaded_by,
-    why_cannot_move,
-    why_wait,
-)
 from dunnage.engine.rules.move_failures import FailureHistory, Penalties, back_off, exclusions
 from dunnage.engine.rules.rejections import rejections_of
 from dunnage.engine.scoring.explain import explained
@@ -32,6 +24,7 @@ from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import Explanation, Move, WorkloadRecord
 
+# Rows that are ruled out, each under a reason that can follow a count of nodes.
 Exclusions = Mapping[str, Mask]
 
 ALWAYS_MIGRATE = "always-migrate"
@@ -40,10 +33,8 @@ NO_DESTINATION = "it has no destination"
 
 def oldest_first(state: State, node: str) -> list[WorkloadRecord]:
     """The workloads on a node that are not leaving it."""
-    residents = map(state.workloads.__getitem__, state.accounts.of(node).residents)
-    return sorted(
-        [workload for workload in residents if not (workload.move or is_leaving(workload))], key=age_of
-    )
+    staying = [workload for workload in state.residents(node) if not (workload.move or is_leaving(workload))]
+    return sorted(staying, key=age_of)
 
 
 def age_of(workload: WorkloadRecord) -> tuple[object, ...]:
@@ -52,24 +43,22 @@ def age_of(workload: WorkloadRecord) -> tuple[object, ...]:
 
 
 def left_before(state: State, workload: WorkloadRecord) -> list[str]:
-    own = [move.source for move in history(state, workload.name) if move.state == "succeeded"]
+    own = [move.source for move in mobility.history(state, workload.name) if move.state == "succeeded"]
     return own + [move.source for move in workload.past_moves]
 
 
 def _less_preferred(state: State, workload: WorkloadRecord) -> Mask | None:
     """The rows outside an imposed preference that the workload's own node satisfies."""
-    own = state.nodes.get(workload.node or "")
+    nodes, own = state.columns, state.nodes.get(workload.node or "")
     imposed = (rule for rule in workload.node_affinity if rule.weight and rule.imposed_by)
-    kept = every(
-        satisfying(state.columns, rule, EVERY_ROW) for rule in imposed if own and satisfies(rule, own)
-    )
+    kept = every(satisfying(nodes, rule, EVERY_ROW) for rule in imposed if own and satisfies(rule, own))
     return None if kept is None else ~kept
 
 
 def _brief_refusal(fitting: Mask, excluded: Exclusions) -> str:
     causes = []
     for words, rows in excluded.items():
-        if words != SOURCE and (fitting & rows).any():
+        if words != mobility.SOURCE and (fitting & rows).any():
             causes.append(words)
         fitting = fitting & ~rows
     return f"it fits only on nodes {' or '.join(causes)}" if causes else "it fits on no other node"
@@ -113,10 +102,8 @@ class Mover:
 
     def why_not_now(self, workload: WorkloadRecord, cause: str) -> str | None:
         """Why a workload is not to be moved now, wherever to."""
-        first = can_start_first(workload)
-        return self.why_not_now_itself(workload, cause) or why_wait(
-            self.state, workload, cause, starts_first=first
-        )
+        own = self.why_not_now_itself(workload, cause)
+        return own or mobility.why_wait(self.state, workload, cause, starts_first=can_start_first(workload))
 
     def why_not_now_itself(self, workload: WorkloadRecord, cause: str) -> str | None:
         """The part of `why_not_now` that does not come from the workload's service."""
@@ -126,16 +113,15 @@ class Mover:
         if not (budget.per_fleet and budget.per_node and (budget.per_group or not workload.group)):
             return "the disruption budget allows no moves"
         has_moved = workload.past_moves or workload.name in self.state.moves_by_workload
-        if (obstacle := why_cannot_move(workload)) or not has_moved:
+        if (obstacle := mobility.why_cannot_move(workload)) or not has_moved:
             return obstacle
-        past = history(self.state, workload.name)
-        recent = [
-            move for move in past if move.finished_at and self.now - move.finished_at < budget.cool_down
-        ]
-        setbacks = [move for move in recent if move.state == "failed" or move.detail == CANCELLED_BY_OPERATOR]
-        if setbacks and (setbacks[-1].cause, setbacks[-1].detail) == (cause, CANCELLED_BY_OPERATOR):
+        past = mobility.history(self.state, workload.name)
+        recent = [move for move in past if self._ended_within(move, budget.cool_down)]
+        cancelled = mobility.CANCELLED_BY_OPERATOR
+        setbacks = [move for move in recent if move.state == "failed" or move.detail == cancelled]
+        if setbacks and (setbacks[-1].cause, setbacks[-1].detail) == (cause, cancelled):
             return f"an operator cancelled its move {setbacks[-1].id}"
-        urgent = cause in URGENT or cause == ALWAYS_MIGRATE
+        urgent = cause in mobility.URGENT or cause == ALWAYS_MIGRATE
         if (wait := back_off(self.state, workload, urgent=urgent)) and self.now < wait.until:
             count, last = len(wait.failures), wait.failures[-1]
             moves = f"its last {count} moves" if count > 1 else "its last move"
@@ -157,19 +143,21 @@ class Mover:
         return None
 
     def _undesirable(self, workload: WorkloadRecord, shape: Shape, cause: str) -> Exclusions:
-        """Where a workload, once off its node, should not go although it fits. What matters most is first."""
+        """Where a workload should not move although it fits, with the weightiest reason first."""
         assert workload.node is not None
-        nodes, past = self.state.columns, history(self.state, workload.name)
+        state = self.state
+        nodes, past = state.columns, mobility.history(state, workload.name)
         left = [] if cause == ALWAYS_MIGRATE else left_before(self.state, workload)
-        failed = [move.to for move in past if move.state == "failed" and self._is_recent(move)]
+        # Two cool-downs count, so that the first try after a cool-down goes elsewhere.
+        period = 2 * self.state.policy.moves.cool_down
+        failed = [move.to for move in past if move.state == "failed" and self._ended_within(move, period)]
+        worse = worse_spread(state, workload, workload.node, EVERY_ROW)
         masks = {
             "that a move has just failed to reach": nodes.named(failed),
-            "that have just rejected one like it": nodes.named(rejections_of(self.state, workload)),
-            "that its platform prefers less than its own": _less_preferred(self.state, workload),
-            "that would leave its service worse spread": worse_spread(
-                self.state, workload, workload.node, EVERY_ROW
-            ),
-            "that it would take above the watermark": overloaded_by(self.state, workload, EVERY_ROW),
+            "that have just rejected one like it": nodes.named(rejections_of(state, workload)),
+            "that its platform prefers less than its own": _less_preferred(state, workload),
+            "that would leave its service worse spread": worse,
+            "that it would take above the watermark": mobility.overloaded_by(state, workload, EVERY_ROW),
             "with high CPU steal": nodes.named(self.contended),
             "whose free devices need the room": crowds_devices(nodes, shape, EVERY_ROW),
             "that it has left before": nodes.named(left),
@@ -193,16 +181,17 @@ class Mover:
         assert workload.node is not None
         state = self.state
         # A move does without a barred node, and takes an avoided one only if it has no other choice.
-        barred, avoided = {SOURCE: state.columns.named([workload.node]), **excluded}, Penalties()
+        barred, avoided = {mobility.SOURCE: state.columns.named([workload.node]), **excluded}, Penalties()
         evidence, hints = self._failures.of(workload)
         early = workload.overlaps or can_start_first(workload)
         if early and (beside := beside_itself(state, workload, EVERY_ROW)) is not None:
-            must = workload.overlaps or why_wait(state, workload, cause, starts_first=False)
+            must = workload.overlaps or mobility.why_wait(state, workload, cause, starts_first=False)
             (barred if must else avoided)["where its successor could not start first"] = ~beside
 
         def search(shape: Shape) -> Explanation:
             ranking, penalties = state.pipeline.rank(shape), evidence | avoided
-            (penalties if cause in URGENT else barred).update(self._undesirable(workload, shape, cause))
+            undesirable = self._undesirable(workload, shape, cause)
+            (penalties if cause in mobility.URGENT else barred).update(undesirable)
             penalties |= hints | ({} if preferred is None else {"passed over": ~preferred})
             ruled_out = exclusions(ranking.passed, barred, penalties)
             decision = explained(state.pipeline, workload.name, shape, ranking, excluded=ruled_out)
@@ -222,9 +211,5 @@ class Mover:
             explanation=replace(explanation, reason=f"it was moved because {reason}; {explanation.reason}"),
         )
 
-    def _is_recent(self, move: Move) -> bool:
-        """Within two cool-downs, so that the first try after one goes elsewhere."""
-        return (
-            move.finished_at is not None
-            and self.now - move.finished_at < 2 * self.state.policy.moves.cool_down
-        )
+    def _ended_within(self, move: Move, period: timedelta) -> bool:
+        return move.finished_at is not None and self.now - move.finished_at < period

@@ -58,8 +58,7 @@ def note_changes(
         while key in wanted:
             key += "+"
         wanted[key] = Note(worker=worker, about=about, name=name, text=f"would {words}", proposed=action)
-    changed = [
-        key for key, note in wanted.items() if key not in state.notes or state.notes[key].text != note.text
-    ]
+    stored = state.notes
+    changed = [key for key, note in wanted.items() if key not in stored or stored[key].text != note.text]
     cleared = state.notes_by_worker.of(worker) - wanted.keys()
     return [SetNote(key=key, note=wanted.get(key)) for key in sorted((*changed, *cleared))]

@@ -16,6 +16,7 @@ from dunnage.engine.scoring.explain import explained, ranked_at
 from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.pipeline import Pipeline
 from dunnage.engine.scoring.ranking import Ranking
+from dunnage.engine.scoring.steps.filters import every
 from dunnage.engine.state import State
 from dunnage.engine.usage.accounts import Accounts
 from dunnage_schemas.constraints import NAME_KEY
@@ -40,7 +41,7 @@ class Offer:
     limited: bool = True
     # The most nodes to answer with, or 0 for all.
     most: int = 0
-    # So many of the best come in an order that `seed` decides.
+    # This many of the best nodes are shuffled, in an order that `seed` decides.
     shuffled: int = 0
     seed: str = ""
     # Where the workload is charged already. That node comes first if it fits, and needs no hold.
@@ -78,9 +79,8 @@ def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) ->
         if fenced := fenced.difference(order):
             reason += f"; it did remove {len(fenced)} fenced nodes from the offer"
         advice = Advise(explanation=replace(explanation, reason=reason), proposed=True)
-        return Answer(
-            [name for name in offer.weights if name not in fenced], advice if offer.logged else None
-        )
+        allowed = [name for name in offer.weights if name not in fenced]
+        return Answer(allowed, advice if offer.logged else None)
     duration = None if assume_empty or offer.in_place else offer.hold_for
     measured = bool(order) and order[0] in state.nodes and order[0] not in offer.unmeasured
     if duration and measured and order[0] != offer.charged_on:
@@ -91,15 +91,14 @@ def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) ->
 
 
 def _fenced(pipeline: Pipeline, shape: Shape, offered: Collection[str]) -> set[str]:
-    """The offered nodes that a fence shuts, or that cannot be held against one for lack of data."""
+    """The offered nodes that a fence refuses, or that a fence cannot judge for lack of data."""
     if not pipeline.fences:
         return set()
     nodes = pipeline.nodes
     nodes.refresh()
-    passed = nodes.where("sound", lambda node: not node.fault, EVERY_ROW)
-    for step in pipeline.fences:
-        if (mask := step.passes(nodes, shape, EVERY_ROW)) is not None:
-            passed = passed & mask
+    readable = nodes.where("sound", lambda node: not node.fault, EVERY_ROW)
+    fences = every(step.passes(nodes, shape, EVERY_ROW) for step in pipeline.fences)
+    passed = readable if fences is None else readable & fences
 
     def is_open(name: str) -> bool:
         if name in nodes.row_of:
@@ -127,9 +126,8 @@ def _ranked(
         fitting.sort(key=lambda name: name != offer.charged_on)
         why = f"it has its room on {offer.charged_on} already"
     elif (best := min(offer.shuffled, offer.most or len(fitting), len(fitting))) > 1:
-        fitting[:best] = sorted(
-            fitting[:best], key=lambda name: sha256(f"{offer.seed}/{name}".encode()).digest()
-        )
+        lots = {name: sha256(f"{offer.seed}/{name}".encode()).digest() for name in fitting[:best]}
+        fitting[:best] = sorted(lots, key=lots.__getitem__)
         why = f"{fitting[0]} was drawn from the best {best}"
     order = [*fitting, *sorted(trusted, key=lambda name: -offer.weights[name])][: offer.most or None]
 
@@ -147,13 +145,12 @@ def _ranked(
     places = [ranking.place_of(nodes.row_of[name]) for name in fitting[:2]]
     top: list[Ranked | None] = [ranked_at(pipeline, ranking, place) for place in places]
     winner, runner_up, *_ = *top, None, None
-    return order, replace(
-        explanation, reason=f"for {offer.purpose}, {reason}", winner=winner, runner_up=runner_up
-    )
+    reason = f"for {offer.purpose}, {reason}"
+    return order, replace(explanation, reason=reason, winner=winner, runner_up=runner_up)
 
 
 def _answer_with_fallback(state: State, offer: Offer, fallback: Claim, now: datetime, acting: bool) -> Answer:
-    """The form that has the best node leads, and only that one is held or logged."""
+    """Rank both forms of the workload. The one with the best node leads, and only it is held or logged."""
     forms = [dataclasses.replace(offer, claim=claim, fallback=None) for claim in (offer.claim, fallback)]
     answers = [answer(state, form, now) for form in forms]
     known = [[name for name in given.nodes if name in state.nodes] for given in answers]
@@ -182,16 +179,10 @@ def _in_order(pipeline: Pipeline, ranking: Ranking, weights: Mapping[str, float]
 
 def _trusted(pipeline: Pipeline, shape: Shape, node_name: str, in_place: bool, fenced: set[str]) -> bool:
     """Whether a node that is not ranked, since it is unknown or unmeasured, may be offered back."""
-    by_name = (
-        any(
-            meets([test for test in term if test.key == NAME_KEY], {NAME_KEY: node_name})
-            for term in rule.any_of
-        )
-        for rule in shape.node_affinity
-        if not rule.weight
-    )
-    if not all(by_name):
-        return False
+    for rule in shape.node_affinity:
+        by_name = ([test for test in term if test.key == NAME_KEY] for term in rule.any_of)
+        if not (rule.weight or any(meets(term, {NAME_KEY: node_name}) for term in by_name)):
+            return False
     others = (step for step in pipeline.filters if step not in pipeline.fences)
     trusted = node_name not in fenced and all(step.trusts(node_name) for step in others)
     return in_place or (trusted and _suits_group(pipeline.nodes.accounts, shape.group, node_name))

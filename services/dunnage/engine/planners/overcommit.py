@@ -55,9 +55,8 @@ def _plan_node(state: State, node: NodeRecord, plan: Plan, now: datetime) -> Non
     if (differs or node.overcommit_before.keys() - ratios.keys()) and not state.undecidable:
         plan.actions.append(SetRatios(node=node.name, ratios=ratios))
         rated = with_ratios(node, ratios, now)
-    if (concerned := node.overcommit | ratios) and (
-        over := [name for name in state.overloaded_resources(rated) if name in concerned]
-    ):
+    concerned = node.overcommit | ratios
+    if concerned and (over := [name for name in state.overloaded_resources(rated) if name in concerned]):
         plan.obstacles["node", node.name] = (
             f"{node.name} has more {' and '.join(over)} reserved than its overcommit ratio allows; "
             "that alone evicts nothing, and it takes no more"

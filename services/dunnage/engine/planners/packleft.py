@@ -98,13 +98,11 @@ def _open_for_waiting(state: State, denied: Mask) -> None:
     """Where a waiting workload fits only Deny nodes, one of them is no longer denied.
 
     Another scheduler cannot use a Deny node at all. So the destinations of its workloads' moves open too,
-    and what only Dunnage cannot model does not count against a workload of its.
+    and its workloads count even if they are `blocked` by a constraint that Dunnage cannot model.
     """
     nodes = state.columns
     denied &= ~nodes.named(move.to for move in state.active_moves() if holder_of(state, move).foreign)
-    waiting = (
-        replace(workload, blocked=None) if workload.foreign else workload for workload in worth_trying(state)
-    )
+    waiting = (replace(other, blocked=None) if other.foreign else other for other in worth_trying(state))
     for shape in dict.fromkeys(map(shape_of, waiting)):
         rows = np.flatnonzero(state.pipeline.fitting(shape))
         if len(rows) and denied[rows].all():
@@ -112,7 +110,7 @@ def _open_for_waiting(state: State, denied: Mask) -> None:
 
 
 def withdraw_marks(state: State) -> list[Action]:
-    """Marks that nobody keeps up would steer workloads wrongly for good."""
+    """Remove all marks, since marks that nobody updates would steer workloads wrongly for good."""
     return [SetMarks(node=name, marks={}) for name in _marked(state.columns)]
 
 

@@ -5,7 +5,6 @@ from datetime import datetime
 
 import numpy as np
 
-from dunnage.engine.planners.feasibility import drained
 from dunnage.engine.rules.pool_size import has_settled, timers_of
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask
@@ -37,15 +36,13 @@ def kept(state: State, now: datetime, *, occupied: bool) -> Iterator[tuple[str, 
             yield f"its pool {name} is growing, or has just grown", members
         elif occupied:
             least = timers_of(state, pool).use_below
-            yield (
-                f"at least {least:.0%} of it is used, which is its pool's useBelow",
-                members & (use >= least),
-            )
+            reason = f"at least {least:.0%} of it is used, which is its pool's useBelow"
+            yield reason, members & (use >= least)
 
 
 def dispensable(state: State, now: datetime, *, occupied: bool) -> Mask:
     """The open nodes that are not `kept`."""
-    rows = state.columns.present & ~drained(state.columns)
+    rows = state.columns.present & ~state.columns.drained()
     for _, staying in kept(state, now, occupied=occupied):
         rows = rows & ~staying
     return rows
@@ -72,7 +69,7 @@ def _why_no_slack(state: State, pool: PoolRecord, occupied: bool) -> str | None:
     if not pool.min:
         return None
     nodes = state.columns
-    staying = in_pool(nodes, pool.name) & ~drained(nodes)
-    # Emptying one more is no gain while those that are empty already use up the pool's slack.
+    staying = in_pool(nodes, pool.name) & ~nodes.drained()
+    # Emptying another node gains nothing if the pool's minimum would keep it beside those that are empty.
     count = np.count_nonzero(staying & (nodes.population > 0) if occupied else staying)
     return None if count > pool.min else f"its pool {pool.name} would fall below its min"

@@ -20,13 +20,8 @@ from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.model.stopwatch import Stopwatch
 from dunnage.engine.planners import ALONE, Plan, Share
 from dunnage.engine.planners.grants import grant
+from dunnage.engine.rules import placements
 from dunnage.engine.rules.admission import Applicant, why_refused_anywhere
-from dunnage.engine.rules.placements import (
-    awaits_predecessor,
-    fits_reservation,
-    fits_somewhere,
-    simulate_placement,
-)
 from dunnage.engine.rules.rejections import latest_rejection, why_back_off, with_rejections
 from dunnage.engine.rules.reservations import destination_of
 from dunnage.engine.rules.workloads import arriving
@@ -44,20 +39,17 @@ def try_placing(
     state: State, workload: WorkloadRecord, tie_break: float = 0, stopwatch: Stopwatch | None = None
 ) -> Place | Park:
     """Decide one waiting workload, and charge it to the winner in `state`, which is in a speculation."""
-    reserved = fits_reservation(state, workload) and destination_of(state, workload.name)
+    name, pipeline = workload.name, state.pipeline
+    reserved = placements.fits_reservation(state, workload) and destination_of(state, name)
 
     def search(shape: Shape) -> Explanation:
         shape = with_rejections(state, workload, shape)
         elsewhere = {"not reserved for it": ~state.columns.named([reserved])} if reserved else {}
-        return decide(
-            state.pipeline, workload.name, shape, tie_break=tie_break, excluded=elsewhere, stopwatch=stopwatch
-        )
+        return decide(pipeline, name, shape, tie_break=tie_break, excluded=elsewhere, stopwatch=stopwatch)
 
-    node, refusal, explanation = simulate_placement(state, workload, search)
+    node, refusal, explanation = placements.simulate_placement(state, workload, search)
     if explanation is None:
-        explanation = Explanation(
-            workload=workload.name, reason=refusal, pipeline=state.pipeline.name, nodes=0
-        )
+        explanation = Explanation(workload=name, reason=refusal, pipeline=pipeline.name, nodes=0)
     if node is None:
         return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
     if reserved and workload.move:
@@ -90,35 +82,33 @@ class _Misfit:
 
 
 class Scheduler:
-    """What it remembers only spares it from trying unschedulable shapes in vain."""
+    """Plans batches of placements. Its memory only saves it from retrying unschedulable shapes in vain."""
 
     def __init__(self, stopwatch: Stopwatch | None = None) -> None:
         self._stopwatch = stopwatch
-        self._bind(State())
-
-    def _bind(self, state: State) -> None:
-        self._state = state
+        self._state = State()
         self._misfits: dict[Shape, _Misfit] = {}
         self._reasons_checked = -1
 
-    def plan(self, state: State, now: datetime, share: Share = ALONE, sent: Sequence[Action] = ()) -> Plan:
-        """One batch. It follows the placements in `sent`, whether or not the state shows them yet."""
+    def _bind(self, state: State) -> None:
         if state is not self._state:
-            self._bind(state)
+            self._state, self._misfits, self._reasons_checked = state, {}, -1
+
+    def plan(self, state: State, now: datetime, share: Share = ALONE, sent: Sequence[Action] = ()) -> Plan:
+        """Plan one batch, which counts the placements in `sent` whether or not the state shows them yet."""
+        self._bind(state)
         plan = Plan()
         if state.undecidable:
             return plan
-        retries, reach = self._due_shapes(), BATCH + len(sent)
+        workloads, retries, reach = state.workloads, self._due_shapes(), BATCH + len(sent)
         fresh = list(islice(_ready(state, now), reach * share.count))
         one_priority = not fresh or fresh[0].negated_rank == fresh[-1].negated_rank
+        queue: Iterable[QueueKey] = ()
         if one_priority and not retries:
-            queue: Iterable[QueueKey] = [key for key in fresh if _is_in(share, state.workloads[key.name])]
+            queue = [key for key in fresh if share.owns(workloads[key.name].service or key.name)]
         elif share.index == 0:
-            queue = heapq.merge(
-                fresh, *(_while_due(state.backlog.unschedulable[s][:reach], s, retries) for s in retries)
-            )
-        else:
-            queue = ()
+            retried = [_while_due(state.backlog.unschedulable[due][:reach], due, retries) for due in retries]
+            queue = heapq.merge(fresh, *retried)
         with state.speculation():
             _assume(state, sent)
             grant(state, plan, now, share)
@@ -126,7 +116,7 @@ class Scheduler:
                 workload = state.workloads[key.name]
                 if workload.node or why_back_off(state, workload, now):
                     continue
-                if workload.state == "unschedulable" and not fits_somewhere(state, workload):
+                if workload.state == "unschedulable" and not placements.fits_somewhere(state, workload):
                     retries.discard(shape_of(workload))
                     continue
                 plan.actions.append(try_placing(state, workload, share.index / share.count, self._stopwatch))
@@ -143,8 +133,7 @@ class Scheduler:
         """
         if report.service:
             return None
-        if state is not self._state:
-            self._bind(state)
+        self._bind(state)
         known = report.name in state.workloads or report.node or report.foreign
         may_succeed = report.lineage and "running" in state.moves_by_state
         if state.undecidable or known or may_succeed or state.backlog.pending or self._due_shapes():
@@ -186,9 +175,8 @@ class Scheduler:
             for *_, arrival, name in queue:
                 if name not in state.explanations or _refusing_filters(state.explanations[name]) != current:
                     outdated = True
-                    yield Park(
-                        workload=name, arrival=arrival, explanation=replace(explanation, workload=name)
-                    )
+                    own = replace(explanation, workload=name)
+                    yield Park(workload=name, arrival=arrival, explanation=own)
         if not outdated:
             self._reasons_checked = state.generation("nodes", "policy")
 
@@ -206,15 +194,11 @@ def overtakes(plan: Plan, state: State, now: datetime) -> bool:
     return other is not None and any(rank_of(workload) < rank_of(other) for workload in planned)
 
 
-def _is_in(share: Share, workload: WorkloadRecord) -> bool:
-    return share.owns(workload.service or workload.name)
-
-
 def _ready(state: State, now: datetime) -> Iterator[QueueKey]:
     for key in state.backlog.pending:
         workload = state.workloads[key.name]
         backs_off = (workload.not_before or now) > now or why_back_off(state, workload, now)
-        if not (backs_off or awaits_predecessor(state, workload)):
+        if not (backs_off or placements.awaits_predecessor(state, workload)):
             yield key
 
 
@@ -224,7 +208,7 @@ def _assume(state: State, sent: Sequence[Action]) -> None:
         if isinstance(place, Place) and place.node in state.nodes:
             workload = state.workloads.get(place.workload)
             if workload and workload.arrival == place.arrival and workload.node is None:
-                simulate_placement(state, workload, partial(_decided, place))
+                placements.simulate_placement(state, workload, partial(_decided, place))
 
 
 def _decided(place: Place, _: Shape) -> str:

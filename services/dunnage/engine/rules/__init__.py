@@ -3,7 +3,7 @@
 A rule is a generator of facts. Each fact is applied before the rule resumes, so it reads the state that
 its own earlier facts have made, and every prefix of its facts is a valid state. An event may be judged again
 after only some of its facts were logged, so the fact that records the event itself comes last.
-`judge` is the way in.
+The entry points are in `judge`. This package may import `state`, `scoring`, `usage` and `model`.
 """
 
 from collections.abc import Iterator

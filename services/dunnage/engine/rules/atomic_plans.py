@@ -21,17 +21,16 @@ def commit(state: State, plan: AtomicPlan, now: datetime) -> Facts:
         for order, action in enumerate(plan.actions):
             # A successor gives up the room that it had, since a later action may count on it.
             reservations |= ended(state, action.workload)
-            placing = isinstance(action, Place)
-            rule = (
-                placements.place(state, action, now)
-                if isinstance(action, Place)
-                else moves.plan(state, action, now)
-            )
             try:
-                for fact in rule:
+                if isinstance(action, Place):
+                    facts = placements.place(state, action, now)
+                else:
+                    facts = moves.plan(state, action, now)
+                for fact in facts:
                     state.apply(fact)
             except Refused as refusal:
                 raise Refused(f"{action.workload}: {refusal}") from None
+            placing = isinstance(action, Place)
             room = state.workloads[action.workload] if placing else state.reservation("move", action.workload)
             assert room is not None
             reservation = reserve(room, "plan", room.node, devices=room.devices, action=action, order=order)

@@ -45,8 +45,7 @@ def beside_itself(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | 
     """The rows where its successor could run while the workload still does. None stands for all."""
     nodes, shape = state.columns, shape_of(workload)
     bound = workload.group is not None and workload.group.policy == "affinity"
-    masks = PeerAffinity().passes(nodes, shape, rows), nodes.named(())[rows] if bound else None
-    return every(mask for mask in masks if mask is not None)
+    return every((PeerAffinity().passes(nodes, shape, rows), nodes.named(())[rows] if bound else None))
 
 
 def why_never_stop_first(state: State, workload: WorkloadRecord) -> str | None:
@@ -78,14 +77,9 @@ def why_drain_waits(state: State, workload: WorkloadRecord, *, starts_first: boo
     """A drain stops no more of a service's replicas while the successor of one has not come up."""
     if starts_first or not workload.ready:
         return None
-    stranded = [
-        other.name
-        for other in other_replicas(state, workload)
-        if other.name in state.moves_by_workload
-        and not is_serving(state, other)
-        and _never_came_up(state, other)
-    ]
-    return f"the replica {min(stranded)} has not become ready since its move" if stranded else None
+    moved = (other for other in other_replicas(state, workload) if other.name in state.moves_by_workload)
+    down = [other.name for other in moved if not is_serving(state, other) and _never_came_up(state, other)]
+    return f"the replica {min(down)} has not become ready since its move" if down else None
 
 
 def _never_came_up(state: State, workload: WorkloadRecord) -> bool:
@@ -96,9 +90,9 @@ def _never_came_up(state: State, workload: WorkloadRecord) -> bool:
 
 
 def worse_spread(state: State, workload: WorkloadRecord, source: str, rows: Rows) -> Mask | None:
-    """The rows whose domain has more of a lifted workload's peers than the domain that it leaves.
+    """The rows whose domain has more of a workload's peers than the domain that it leaves.
 
-    Nodes without a label count as one domain, which is worse than any known one.
+    The workload must be out of the state. Nodes without the label are one domain, worse than any other.
     """
     nodes, worse = state.columns, None
     if source not in nodes.row_of:

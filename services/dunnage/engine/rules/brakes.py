@@ -18,16 +18,7 @@ from dunnage.engine.model.shape import shape_of
 from dunnage.engine.rules import Facts, nodes, workloads
 from dunnage.engine.rules.identity import KEYS_PER_FACT, are_namesakes, forget, is_older, removes
 from dunnage.engine.state import State
-from dunnage_schemas.facts import (
-    CURRENT,
-    Changes,
-    NodeRemoved,
-    NodeUpdated,
-    RecordsKept,
-    StatusChanged,
-    WorkloadRemoved,
-    WorkloadUpdated,
-)
+from dunnage_schemas import facts
 from dunnage_schemas.inbound import Listing, Removal, RemovalConfirmation, SyncListing, WorkloadRemoval
 from dunnage_schemas.model import Node, Workload
 from dunnage_schemas.records import Brake, HeldRemoval, Kind, NodeRecord, Peak, WorkloadRecord
@@ -130,18 +121,15 @@ def _hold_unlisted(state: State, kind: Kind, listing: Listing, removals: Sequenc
     old = state.status.brakes.get(kind)
     if old is None or _is_later(state, listing, old) or not state.held.of((kind, False)):
         reason = f"a listing lacked at least {len(removals):,} of {len(_records(state, kind)):,} {kind}"
-        until = old.until if old else None
-        yield _brake(
-            state,
-            kind,
-            Brake(reason=reason, revision=state.revision + 1, version=listing.version, until=until),
-        )
+        until, revision = old.until if old else None, state.revision + 1
+        brake = Brake(reason=reason, revision=revision, version=listing.version, until=until)
+        yield _brake(state, kind, brake)
     for first in range(0, len(removals), KEYS_PER_FACT):
         some = removals[first : first + KEYS_PER_FACT]
         held: dict[str, HeldRemoval | None] = {
             _key(kind, removal.name): _held(state, kind, removal, named=False) for removal in some
         }
-        yield RecordsKept(changes=Changes(removals=held))
+        yield facts.RecordsKept(changes=facts.Changes(removals=held))
 
 
 def _take_back(state: State, kind: Kind, listing: Listing, live: frozenset[str]) -> Facts:
@@ -165,15 +153,14 @@ def _settle_run(state: State, kind: Kind, listing: Listing, live: frozenset[str]
         return
     if any(f"{kind[:-1]}/{name}" in state.tombstones for name in live - _records(state, kind).keys()):
         until = now + state.policy.brakes.hold_for
-        yield _brake(
-            state, kind, replace(brake, revision=state.revision + 1, version=listing.version, until=until)
-        )
+        renewed = replace(brake, revision=state.revision + 1, version=listing.version, until=until)
+        yield _brake(state, kind, renewed)
     elif brake.until and not (isinstance(listing, SyncListing) and listing.stop is not None):
         yield _brake(state, kind, replace(brake, until=None))
 
 
 def _is_later(state: State, listing: Listing, earlier: Brake | HeldRemoval) -> bool:
-    """A repeat of one listing is no second opinion."""
+    """Whether a listing began after the brake or the held removal. A repeat of a listing confirms nothing."""
     sync = state.status.syncs.get(listing.id)
     if sync and sync.revision > earlier.revision:
         return True
@@ -181,7 +168,7 @@ def _is_later(state: State, listing: Listing, earlier: Brake | HeldRemoval) -> b
 
 
 def before_report(state: State, report: Node | Workload, now: datetime, *, asking: bool = False) -> Facts:
-    """A report of an object calls its held removal off, unless it is one of whatever came after it."""
+    """A report cancels an object's held removal, unless it is late or is about a new object of that name."""
     kind: Kind = "nodes" if isinstance(report, Node) else "workloads"
     key, record = _key(kind, report.name), _records(state, kind).get(report.name)
     if (held := state.removals.get(key)) is None:
@@ -247,7 +234,7 @@ def _carry_out(
     key = _key(kind, removal.name)
     for fact in _REMOVE[kind](state, removal, now):
         more: dict[str, Any] = {}
-        if isinstance(fact, NodeRemoved | WorkloadRemoved):
+        if isinstance(fact, facts.NodeRemoved | facts.WorkloadRemoved):
             more |= {"removals": {key: None}} if key in state.removals else {}
             more |= {"status": _with_peak(state, kind, peak).changes.status} if peak else {}
         yield replace(fact, changes=replace(fact.changes, **more)) if more else fact
@@ -257,9 +244,8 @@ def _carry_out(
 
 def _is_implausible(state: State, kind: Kind, lost: int, among: int) -> bool:
     small = kind == "workloads" and len(state.nodes) <= state.policy.brakes.nodes
-    return (
-        lost > _most(state, kind) * (_LENIENCE if small else 1) and lost > state.policy.brakes.share * among
-    )
+    plausible = _most(state, kind) * (_LENIENCE if small else 1)
+    return lost > plausible and lost > state.policy.brakes.share * among
 
 
 def _most(state: State, kind: Kind) -> int:
@@ -278,12 +264,12 @@ def _note_peak(state: State, kind: Kind, now: datetime) -> Facts:
         yield _with_peak(state, kind, Peak(count=count, at=now))
 
 
-def _with_peak(state: State, kind: Kind, peak: Peak) -> RecordsKept:
+def _with_peak(state: State, kind: Kind, peak: Peak) -> facts.RecordsKept:
     status = replace(state.status, peaks=state.status.peaks | {kind: peak})
-    return RecordsKept(changes=Changes(status={CURRENT: status}))
+    return facts.RecordsKept(changes=facts.Changes(status={facts.CURRENT: status}))
 
 
-def _brake(state: State, kind: Kind, brake: Brake | None) -> StatusChanged:
+def _brake(state: State, kind: Kind, brake: Brake | None) -> facts.StatusChanged:
     """Put a brake on, or with None end it and accept the fleet's size as it is."""
     status = state.status
     if brake:
@@ -293,23 +279,21 @@ def _brake(state: State, kind: Kind, brake: Brake | None) -> StatusChanged:
         peaks = {other: peak for other, peak in status.peaks.items() if other != kind}
         status = replace(status, brakes=brakes, peaks=peaks)
     reason = f"removals are held: {brake.reason}" if brake else f"removals of {kind} are no longer held"
-    return StatusChanged(reason=reason, changes=Changes(status={CURRENT: status}))
+    return facts.StatusChanged(reason=reason, changes=facts.Changes(status={facts.CURRENT: status}))
 
 
-def _updated(record: Record, held: HeldRemoval | None) -> NodeUpdated | WorkloadUpdated:
+def _updated(record: Record, held: HeldRemoval | None) -> facts.NodeUpdated | facts.WorkloadUpdated:
     name = record.name
     if isinstance(record, NodeRecord):
-        changes = Changes(nodes={name: record}, removals={_key("nodes", name): held})
-        return NodeUpdated(node=name, changes=changes)
-    changes = Changes(workloads={name: record}, removals={_key("workloads", name): held})
-    return WorkloadUpdated(workload=name, changes=changes)
+        changes = facts.Changes(nodes={name: record}, removals={_key("nodes", name): held})
+        return facts.NodeUpdated(node=name, changes=changes)
+    changes = facts.Changes(workloads={name: record}, removals={_key("workloads", name): held})
+    return facts.WorkloadUpdated(workload=name, changes=changes)
 
 
 def _held(state: State, kind: Kind, removal: Removal, *, named: bool) -> HeldRemoval:
-    name, uid, version = removal.name, removal.uid, removal.version
-    return HeldRemoval(
-        kind=kind, name=name, uid=uid, version=version, revision=state.revision + 1, named=named
-    )
+    name, uid, version, revision = removal.name, removal.uid, removal.version, state.revision + 1
+    return HeldRemoval(kind=kind, name=name, uid=uid, version=version, revision=revision, named=named)
 
 
 def _key(kind: Kind, name: str) -> str:

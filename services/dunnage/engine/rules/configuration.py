@@ -45,9 +45,8 @@ def configure(state: State, setup: Setup, now: datetime) -> Facts:
             yield from (
                 pools.observe(state, seed, now) if isinstance(seed, Pool) else set_policy(state, seed, now)
             )
-    yield from set_status(
-        state, replace(status, seeds=status.seeds | digests), "the settings seeded the fleet"
-    )
+    seeded = replace(status, seeds=status.seeds | digests)
+    yield from set_status(state, seeded, "the settings seeded the fleet")
 
 
 def set_policy(state: State, given: Policy | PolicyExtension, _now: datetime) -> Facts:

@@ -44,9 +44,8 @@ def check(state: State, data: Schema) -> None:
         case PoolSurvey(settings=Pool() as settings):
             check(state, settings)
         case SyncStart():
-            _within(
-                "open syncs", len(state.status.syncs), data.id not in state.status.syncs, limits.MAX_SYNCS
-            )
+            syncs = state.status.syncs
+            _within("open syncs", len(syncs), data.id not in syncs, limits.MAX_SYNCS)
         case Policy() | PolicyExtension():
             (key, part), stored = stored_as(data), state.tables["policy"]
             is_new = key not in (CURRENT, *stored) and part != Policy()
@@ -103,10 +102,8 @@ def _devices_wanted(state: State, report: Workload) -> int:
 
 
 def _check_policy(state: State, key: str, part: Policy) -> None:
-    before, after = (
-        limits.policy_sizes(state.policy),
-        limits.policy_sizes(in_force({**state.tables["policy"], key: part})),
-    )
+    before = limits.policy_sizes(state.policy)
+    after = limits.policy_sizes(in_force({**state.tables["policy"], key: part}))
     for (_, noun, had, limit), (_, _, has, _) in zip(before, after, strict=True):
         _within(noun, had, has - had, limit)
 

@@ -1,4 +1,4 @@
-"""Brings back stored times that lie in the future, because the clock that wrote them was ahead.
+"""Corrects stored times that lie in the future, because the clock that wrote them was ahead.
 
 A wait that seems to begin in the future begins now, and one that would end later than it possibly can is
 cut short. So no wait runs for more than its length from now.
@@ -88,9 +88,8 @@ def _holds(state: State, now: datetime) -> Iterator[tuple[str, Any]]:
 
 def _nodes(state: State, now: datetime) -> Iterator[tuple[str, Any]]:
     for name, node in _begun(state.nodes, now, "joining_since", "spared_at"):
-        rejections, writes = (
-            dict(_begun(records, now, "at")) for records in (node.rejections, node.overcommit_writes)
-        )
+        rejections = dict(_begun(node.rejections, now, "at"))
+        writes = dict(_begun(node.overcommit_writes, now, "at"))
         yield name, replace(node, rejections=rejections, overcommit_writes=writes)
 
 

@@ -40,7 +40,7 @@ def after_report(old: WorkloadRecord | None, report: Workload) -> tuple[Resource
 
 
 def confirm(state: State, report: GrantConfirmation, _now: datetime) -> Facts:
-    """For a grant that no observation will confirm, since it restores what was last observed."""
+    """Confirm a grant that no observation will confirm, since it restores what was last observed."""
     workload = state.workloads.get(report.workload)
     if workload is None or workload.held is None or report.uid not in (None, workload.uid):
         return
@@ -65,16 +65,11 @@ def grant(state: State, proposal: Grant, _now: datetime) -> Facts:
         ends = workload.reserved[name], workload.requests[name]
         if not min(ends) <= amount <= max(ends) or (name in node.devices and amount != ends[0]):
             raise Refused(f"the workload no longer asks for that much {name}")
-    record = replace(
-        workload, reserved=proposal.reserved, held=largest(occupied(workload), proposal.reserved)
-    )
+    reserved = proposal.reserved
+    record = replace(workload, reserved=reserved, held=largest(occupied(workload), reserved))
     admit(state, Applicant("grant", record), node.name).require()
-    if proposal.reserved != workload.reserved:
-        changes = Changes(workloads={workload.name: record})
+    if reserved != workload.reserved:
+        name, changes = workload.name, Changes(workloads={workload.name: record})
         yield WorkloadGranted(
-            workload=workload.name,
-            uid=workload.uid,
-            node=node.name,
-            reserved=proposal.reserved,
-            changes=changes,
+            workload=name, uid=workload.uid, node=node.name, reserved=reserved, changes=changes
         )

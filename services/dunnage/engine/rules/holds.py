@@ -43,7 +43,7 @@ def all_holds(state: State) -> list[Reservation]:
 
 @contextmanager
 def simulate_claim(state: State, claim: Claim, now: datetime) -> Iterator[Shape]:
-    """For a moment, take the workload and its hold away, and count its fellows as members of its group."""
+    """Give the shape of a claim, in a speculation without its workload and hold, and with its whole group."""
     workload = claim.workload
     with state.speculation():
         state.put("workloads", workload.name, None)
@@ -86,9 +86,8 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
     if (earlier := hold_of(state, name)) and earlier.key != hold.key:
         yield release(state, earlier, "the workload was asked about again")
     changes.reservations[hold.key] = with_devices(state, hold)
-    explanation = replace(
-        proposal.explanation, workload=shown_name(hold), revision=state.revision + 1, at=now
-    )
+    revision = state.revision + 1
+    explanation = replace(proposal.explanation, workload=shown_name(hold), revision=revision, at=now)
     yield HoldTaken(workload=name, node=node, until=until, explanation=explanation, changes=changes)
 
 
@@ -100,12 +99,8 @@ def advise(state: State, proposal: Advise, now: datetime) -> Facts:
     key = second_name(name) if name in state.workloads else name
     taken = key in state.workloads or state.reservation("second-hold", name)
     decision = replace(proposal.explanation, revision=state.revision + 1, at=now)
-    yield OfferAnswered(
-        workload=name,
-        proposed=proposal.proposed,
-        decision=decision,
-        changes=Changes(explanations={} if taken else {key: decision}),
-    )
+    changes = Changes(explanations={} if taken else {key: decision})
+    yield OfferAnswered(workload=name, proposed=proposal.proposed, decision=decision, changes=changes)
 
 
 def release(state: State, hold: Reservation, reason: str) -> HoldReleased:

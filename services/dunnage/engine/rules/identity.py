@@ -1,4 +1,4 @@
-"""Which report of an object is the newest.
+"""Decides which report of an object is the newest, and keeps tombstones against late reports.
 
 Versions are compared only where both sides have one; a report without one is as new as its place in the
 inbox. A different uid under the same name is a different object.
@@ -81,7 +81,7 @@ def tombstone_for(state: State, kind: str, now: datetime, *gone: Identity) -> di
 
 
 def keep_tombstone(state: State, kind: str, now: datetime, removal: Identity) -> Facts:
-    """For a removal that matches no record: what it removes may still arrive late."""
+    """Keep a tombstone for a removal that matches no record, since the report may still arrive late."""
     if tombstones := tombstone_for(state, kind, now, removal):
         yield RecordsKept(changes=Changes(tombstones=tombstones))
 

@@ -1,4 +1,4 @@
-"""The way into the rules. Each function applies the facts that it returns.
+"""The entry points of the rules. Each function applies the facts that it returns.
 
 Planners try their ideas with these functions inside a speculation, and the ledger commits with them, so the
 two cannot disagree.

@@ -66,11 +66,7 @@ class Ledger:
             yield Rule(upkeep.expire(state, until, self._started_at))
 
     def judge(
-        self,
-        state: State,
-        now: datetime,
-        events: Iterable[Schema] = (),
-        proposals: Iterable[Proposal] = (),
+        self, state: State, now: datetime, events: Iterable[Schema] = (), proposals: Iterable[Proposal] = ()
     ) -> Round:
         """Run a whole round on a state, with no event left waiting. Raises `Invalid` for a bad event."""
         done = Round([], [])

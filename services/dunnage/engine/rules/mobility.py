@@ -6,14 +6,8 @@ import numpy as np
 
 from dunnage.engine.model.amounts import charge, discounted, largest, planned_in
 from dunnage.engine.model.shape import Shape
+from dunnage.engine.rules import availability
 from dunnage.engine.rules.admission import Applicant, admit
-from dunnage.engine.rules.availability import (
-    beside_itself,
-    can_start_first,
-    why_drain_waits,
-    why_service_waits,
-    worse_spread,
-)
 from dunnage.engine.rules.reservations import ended, without_workload
 from dunnage.engine.scoring.node_rows import Mask, Rows
 from dunnage.engine.scoring.steps.weighers import above_watermark
@@ -60,22 +54,24 @@ def why_pinned(workload: WorkloadRecord) -> str | None:
 
 def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:
     """Whether a move to this node would start the workload's successor before it ends the workload."""
-    return can_start_first(workload) and to in state.nodes and _may_overlap(state, workload, to)
+    return availability.can_start_first(workload) and to in state.nodes and _may_overlap(state, workload, to)
 
 
 def _may_overlap(state: State, workload: WorkloadRecord, to: str) -> bool:
     """Whether its successor could run on a node while the workload still runs on its own."""
     with state.speculation():
         state.change(Changes(reservations=ended(state, workload.name)))
-        allowed = beside_itself(state, workload, _row_of(state, to))
+        allowed = availability.beside_itself(state, workload, _row_of(state, to))
         return allowed is None or bool(allowed[0])
 
 
 def why_wait(state: State, workload: WorkloadRecord, cause: str, *, starts_first: bool) -> str | None:
     """Why a move has to wait for the sake of the workload's service, if it does."""
+    if cause == "drain":
+        return availability.why_drain_waits(state, workload, starts_first=starts_first)
     if cause in ORDERED:
-        return why_drain_waits(state, workload, starts_first=starts_first) if cause == "drain" else None
-    return why_service_waits(state, workload, starts_first=starts_first)
+        return None
+    return availability.why_service_waits(state, workload, starts_first=starts_first)
 
 
 def _row_of(state: State, node: str) -> Rows:
@@ -114,12 +110,11 @@ def why_unfit(
 
 def spreads_worse(state: State, workload: WorkloadRecord, source: str, to: str) -> bool:
     """Whether more of the peers that a workload would rather avoid are near `to` than near `source`."""
-    if to not in state.nodes or not (
-        workload.service or workload.spread or workload.peer_affinity or workload.group
-    ):
+    has_peers = workload.service or workload.spread or workload.peer_affinity or workload.group
+    if to not in state.nodes or not has_peers:
         return False
     with without_workload(state, workload.name):
-        worse = worse_spread(state, workload, source, _row_of(state, to))
+        worse = availability.worse_spread(state, workload, source, _row_of(state, to))
     return worse is not None and bool(worse[0])
 
 
@@ -138,10 +133,9 @@ def why_cancel(
     source = state.nodes.get(workload.node or "")
     if cause in EMPTYING and source and source.drain is None:
         return f"{source.name} is no longer being emptied"
-    first = (
-        state.moves[workload.move].starts_first if workload.move else would_start_first(state, workload, to)
-    )
-    if first and not can_start_first(workload):
+    move = state.moves[workload.move] if workload.move else None
+    first = move.starts_first if move else would_start_first(state, workload, to)
+    if first and not availability.can_start_first(workload):
         return "its successor can no longer start first"
     if waiting := why_wait(state, workload, cause, starts_first=first):
         return waiting

@@ -1,4 +1,4 @@
-"""What failed moves teach: when to try again, and which destinations to try first.
+"""Decides from failed moves when to try again, and which destinations to try first.
 
 A platform seldom says whether it refused the workload, the destination or the way between them. So a failure
 holds back only its own workload, and never for good. To other workloads it is only a reason to prefer another
@@ -70,7 +70,7 @@ def back_off(state: State, workload: WorkloadRecord, *, urgent: bool) -> BackOff
 
 
 def _failed_in_a_row(moves: Iterable[Move]) -> list[Move]:
-    """Those that have failed since the last one that succeeded."""
+    """The moves that have failed since the last one that succeeded."""
     failed: list[Move] = []
     for move in moves:
         if move.state == "succeeded":
@@ -105,12 +105,12 @@ class FailureHistory:
         self._state = state
 
     def of(self, workload: WorkloadRecord) -> tuple[Penalties, Penalties]:
-        """What is well founded, and what is only a hint. In each, what matters most is first."""
+        """The penalties that rest on evidence, and mere hints. In each, the weightiest is first."""
         state, nodes = self._state, self._state.columns
         if "failed" not in state.moves_by_state or workload.node is None:
             return {}, {}
         own = Counter(move.to for move in history(state, workload.name) if move.state == "failed")
-        evidence: Penalties = {"that have refused it": self._by_row(own)}
+        evidence: Penalties = {"that have refused it": nodes.by_row(own)}
         hints: Penalties = {"that moves from several nodes have failed to reach": nodes.named(self._broken)}
         departures = _moves_from(state, workload.node)
         if not (failed := [move for move in departures if move.state == "failed"]):
@@ -120,12 +120,12 @@ class FailureHistory:
             routes.setdefault(move.to, []).append(move)
         refused = {to: len({move.holder for move in _failed_in_a_row(moves)}) for to, moves in routes.items()}
         closed = {to: count for to, count in refused.items() if count >= _ENOUGH_FAILURES}
-        evidence["that have refused several of its neighbours"] = self._by_row(closed)
+        evidence["that have refused several of its neighbours"] = nodes.by_row(closed)
         reached = {move.to for move in departures if move.state == "succeeded"} - closed.keys()
         under_way = Counter(move.to for move in departures if move.finished_at is None)
         # Workloads that search at once try different nodes.
         tried = {to: count + under_way[to] for to, count in refused.items() if to not in reached}
-        hints["that a neighbour has tried"] = self._by_row(tried)
+        hints["that a neighbour has tried"] = nodes.by_row(tried)
         if len(failed) >= _ENOUGH_FAILURES:
             hints["that no neighbour has reached"] = ~nodes.named(reached)
             refusers = {move.to for move in failed} - reached
@@ -143,13 +143,6 @@ class FailureHistory:
 
         suspects = {state.moves[move_id].to for move_id in state.moves_by_state.of("failed")}
         return [node for node in suspects if len(sources(node)) >= _ENOUGH_FAILURES]
-
-    def _by_row(self, counts: dict[str, int]) -> NDArray[np.int64]:
-        nodes = self._state.columns
-        column = np.zeros(len(nodes), np.int64)
-        for name in counts.keys() & nodes.row_of.keys():
-            column[nodes.row_of[name]] = counts[name]
-        return column
 
     def _likeness(self, source: str, refusers: set[str]) -> NDArray[np.int8]:
         """In how many labels and traits each row differs from the source, of those in which a refuser does.
@@ -169,7 +162,7 @@ def _features(node: NodeRecord) -> frozenset[object]:
 
 
 def exclusions(fitting: NDArray[np.bool_], barred: Penalties, avoided: Penalties) -> Penalties:
-    """The masks of what is barred, and of what is avoided in turn while a choice is left."""
+    """The rows to exclude: all `barred` ones, and then for each of `avoided` all but the best that remain."""
     excluded, left = dict(barred), fitting & ~np.logical_or.reduce(list(barred.values()))
     for words, penalties in avoided.items() if left.any() else ():
         worse = penalties > penalties[left].min()

@@ -1,4 +1,4 @@
-"""A move's life: planned, running, then succeeded, failed or cancelled."""
+"""The rules of a move, which is planned, then running, and ends as succeeded, failed or cancelled."""
 
 from datetime import datetime
 from typing import Any
@@ -6,16 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules import Facts, Refused, mobility
 from dunnage.engine.rules.admission import Applicant, admit
-from dunnage.engine.rules.mobility import (
-    CANCELLED_BY_OPERATOR,
-    SOURCE,
-    history,
-    why_cancel,
-    why_cannot_move,
-    would_start_first,
-)
 from dunnage.engine.rules.move_failures import FailureHistory, exclusions
 from dunnage.engine.rules.reservations import changes_for, departed, ended, reserve, with_devices
 from dunnage.engine.scoring.explain import decide
@@ -27,11 +19,12 @@ from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import PlanMove, StartMove
 from dunnage_schemas.records import Explanation, Move, Outcome, WorkloadRecord
 
-# For each workload.
+# A workload's history keeps this many moves.
 MOVES_KEPT = 50
 
 
 def head(move: Move) -> dict[str, Any]:
+    """The fields that every fact about a move has."""
     return {name: getattr(move, name) for name in ("id", "workload", "source", "to", "state", "reason")}
 
 
@@ -40,7 +33,7 @@ def _movable(state: State, name: str) -> WorkloadRecord:
         raise Refused("there is no such workload")
     if state.status.paused:
         raise Refused("the fleet is paused")
-    if obstacle := state.undecidable or why_cannot_move(state.workloads[name]):
+    if obstacle := state.undecidable or mobility.why_cannot_move(state.workloads[name]):
         raise Refused(obstacle)
     return state.workloads[name]
 
@@ -49,7 +42,7 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
     workload = _movable(state, proposal.workload)
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
-    if obstacle := why_cancel(state, workload, proposal.to, proposal.cause, new=True):
+    if obstacle := mobility.why_cancel(state, workload, proposal.to, proposal.cause, new=True):
         raise Refused(obstacle)
     yield planned(state, proposal, now, {})
 
@@ -71,13 +64,11 @@ def planned(state: State, proposal: PlanMove, now: datetime, devices: Devices) -
         planned_at=now,
         devices=devices,
         makes_room_for=proposal.makes_room_for,
-        starts_first=would_start_first(state, workload, to),
+        starts_first=mobility.would_start_first(state, workload, to),
         awaits_ready=bool(workload.lineage and workload.ready),
         explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
     )
-    forgotten: dict[str, Move | None] = {
-        old.id: None for old in history(state, workload.name)[: 1 - MOVES_KEPT]
-    }
+    forgotten = dict.fromkeys(old.id for old in mobility.history(state, workload.name)[: 1 - MOVES_KEPT])
     changes = Changes(
         moves=forgotten | {move.id: move},
         workloads={workload.name: replace(workload, move=move.id)},
@@ -102,7 +93,7 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
         evidence, hints = FailureHistory(state).of(workload)
 
         def search(shape: Shape) -> Explanation:
-            source = {SOURCE: state.columns.named([workload.node])}
+            source = {mobility.SOURCE: state.columns.named([workload.node])}
             excluded = exclusions(state.pipeline.fitting(shape), source, evidence | hints)
             return decide(state.pipeline, workload.name, shape, excluded=excluded)
 
@@ -125,7 +116,7 @@ def start(state: State, asked: MoveStart | StartMove, now: datetime) -> Facts:
     move = state.moves.get(asked.id)
     if move is None or move.state != "planned":
         return
-    if obstacle := why_cancel(state, state.workloads[move.workload], move.to, move.cause):
+    if obstacle := mobility.why_cancel(state, state.workloads[move.workload], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         yield _started(move)
@@ -141,7 +132,7 @@ def prepare(state: State, report: MovePreparation, now: datetime) -> Facts:
     move = state.moves.get(report.id)
     if move is None or move.state != "running" or move.bookmark is not None or departed(state, move.holder):
         return
-    if obstacle := why_cancel(state, state.workloads[move.holder], move.to, move.cause):
+    if obstacle := mobility.why_cancel(state, state.workloads[move.holder], move.to, move.cause):
         yield from end(state, move, "cancelled", obstacle, now)
     else:
         move = replace(move, bookmark=report.bookmark)
@@ -154,11 +145,11 @@ def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
         raise Refused("it has no move under way" if workload else "there is no such workload")
     if state.moves[workload.move].state == "running":
         raise Refused(f"its move {workload.move} has started, and only the platform can end it")
-    yield from end(state, state.moves[workload.move], "cancelled", CANCELLED_BY_OPERATOR, now)
+    yield from end(state, state.moves[workload.move], "cancelled", mobility.CANCELLED_BY_OPERATOR, now)
 
 
 def follow(state: State, move: Move, report: Workload, now: datetime) -> Facts:
-    """Draw the conclusion from where a moving workload is seen."""
+    """Start or end a move, according to the node on which its workload is reported."""
     if move.successor:
         return
     if report.node == move.to:
@@ -208,6 +199,6 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
 
 
 def passed_history(state: State, move: Move, heir: str) -> dict[str, Move | None]:
-    """A move, and the rest of its holder's history, as another workload's."""
-    past = {earlier.id: earlier for earlier in history(state, move.holder)} | {move.id: move}
+    """The changes that pass a move, and the rest of its holder's history, to another workload."""
+    past = {earlier.id: earlier for earlier in mobility.history(state, move.holder)} | {move.id: move}
     return {key: replace(entry, heir=None if heir == entry.workload else heir) for key, entry in past.items()}

@@ -19,6 +19,13 @@ def _known(state: State, name: str) -> NodeRecord:
     return state.nodes[name]
 
 
+def refuse_if_paused_or_braked(state: State) -> None:
+    if state.status.paused:
+        raise Refused("the fleet is paused")
+    if state.braked:
+        raise Refused(f"removals are held: {state.braked}")
+
+
 def _closed(node: NodeRecord, drain: Drain) -> NodeClosed:
     changes = Changes(nodes={node.name: replace(node, drain=drain)})
     return NodeClosed(node=node.name, by=drain.by, reason=drain.reason, changes=changes)
@@ -47,10 +54,7 @@ def undrain(state: State, request: UndrainRequest, now: datetime) -> Facts:
 
 def close(state: State, proposal: Close, _now: datetime) -> Facts:
     node = _known(state, proposal.node)
-    if state.status.paused:
-        raise Refused("the fleet is paused")
-    if state.braked:
-        raise Refused(f"removals are held: {state.braked}")
+    refuse_if_paused_or_braked(state)
     if node.drain or node.keep or state.accounts.of(node.name).reservations:
         raise Refused("the node is already closed, is to be kept, or has room reserved")
     yield _closed(node, proposal.drain)

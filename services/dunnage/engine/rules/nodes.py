@@ -1,20 +1,10 @@
-"""Observations of nodes."""
+"""The rules for reports and removals of nodes."""
 
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, moves, placements, pools, ratios, surveys
-from dunnage.engine.rules.identity import (
-    Identity,
-    are_namesakes,
-    forget,
-    is_stale,
-    keep_tombstone,
-    removes,
-    reported_fields,
-    tombstone_for,
-)
+from dunnage.engine.rules import Facts, identity, moves, placements, pools, ratios, surveys
 from dunnage.engine.rules.reservations import with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, RecordsKept, WorkloadUpdated
@@ -25,9 +15,9 @@ from dunnage_schemas.records import NodeRecord
 
 def observe(state: State, report: Node, now: datetime) -> Facts:
     old = state.nodes.get(report.name)
-    if is_stale(state, "node", report, old):
+    if identity.is_stale(state, "node", report, old):
         return
-    if old and are_namesakes(report, old):
+    if old and identity.are_namesakes(report, old):
         yield from remove(state, old, now)
         old = None
     if report.devices and (old is None or old.devices != report.devices):
@@ -40,7 +30,7 @@ def observe(state: State, report: Node, now: datetime) -> Facts:
 
 
 def _updated(state: State, old: NodeRecord | None, report: Node) -> NodeRecord:
-    fields = reported_fields(report, old)
+    fields = identity.reported_fields(report, old)
     if old is None:
         return NodeRecord(**fields, marks=report.shows.marks)
     # Marks that the platform had before Dunnage knew of them are its starting point.
@@ -68,19 +58,16 @@ def _assign_devices(state: State, node: Node) -> Facts:
             yield RecordsKept(changes=Changes(reservations={key: reservation}))
 
 
-def remove(state: State, removal: Identity, now: datetime) -> Facts:
+def remove(state: State, removal: identity.Identity, now: datetime) -> Facts:
     """Forget a node. Workloads that were seen running there stay until the platform says otherwise."""
     name = removal.name
     old = state.nodes.get(name)
-    if old is None or not removes(removal, old):
-        yield from keep_tombstone(state, "node", now, removal)
+    if old is None or not identity.removes(removal, old):
+        yield from identity.keep_tombstone(state, "node", now, removal)
         return
     yield from give_up(state, name, now)
-    yield from forget("metrics", state.metrics_by_owner.of(("node", name)))
-    changes = Changes(
-        nodes={name: None},
-        tombstones=tombstone_for(state, "node", now, old, removal),
-    )
+    yield from identity.forget("metrics", state.metrics_by_owner.of(("node", name)))
+    changes = Changes(nodes={name: None}, tombstones=identity.tombstone_for(state, "node", now, old, removal))
     yield NodeRemoved(node=name, changes=changes)
 
 

@@ -17,15 +17,8 @@ from dunnage.engine.rules.reservations import (
 )
 from dunnage.engine.state import State
 from dunnage.engine.usage.devices import assign
+from dunnage_schemas import facts
 from dunnage_schemas.base import Devices
-from dunnage_schemas.facts import (
-    Changes,
-    Fact,
-    NodeUpdated,
-    WorkloadPlaced,
-    WorkloadReleased,
-    WorkloadUnschedulable,
-)
 from dunnage_schemas.inbound import PlacementFailure, WorkloadRemoval
 from dunnage_schemas.proposals import Park, Place
 from dunnage_schemas.records import Explanation, Rejection, WorkloadRecord
@@ -106,20 +99,19 @@ def place(state: State, proposal: Place, now: datetime) -> Facts:
     yield placed(state, proposal, now, {})
 
 
-def placed(state: State, proposal: Place, now: datetime, devices: Devices) -> Fact:
+def placed(state: State, proposal: Place, now: datetime, devices: Devices) -> facts.Fact:
     """The fact of a placement that has been admitted."""
     record = _placed_on(state, state.workloads[proposal.workload], proposal.node, devices)
     return _logged(state, record, proposal.explanation, now)
 
 
-def _logged(state: State, record: WorkloadRecord, explanation: Explanation, now: datetime) -> Fact:
-    return decided(
-        record, replace(explanation, revision=state.revision + 1, at=now), changes_for(state, record)
-    )
+def _logged(state: State, record: WorkloadRecord, explanation: Explanation, now: datetime) -> facts.Fact:
+    explanation = replace(explanation, revision=state.revision + 1, at=now)
+    return decided(record, explanation, changes_for(state, record))
 
 
 def early_placement(state: State, explanation: Explanation) -> Place | None:
-    """The proposal for a decision that came with its workload, if that has just arrived and is first."""
+    """The proposal for a decision that came with its request, if the workload is new and first in line."""
     workload, waiting = state.workloads.get(explanation.workload), state.backlog.pending
     if not (workload and explanation.winner and workload.arrival == state.revision):
         return None
@@ -138,14 +130,16 @@ def park(state: State, proposal: Park, now: datetime) -> Facts:
         yield _logged(state, record, proposal.explanation, now)
 
 
-def decided(record: WorkloadRecord, explanation: Explanation, changes: Changes | None = None) -> Fact:
+def decided(
+    record: WorkloadRecord, explanation: Explanation, changes: facts.Changes | None = None
+) -> facts.Fact:
     """The fact that says where a workload is, or that it is nowhere."""
-    changes = changes or Changes(workloads={record.name: record})
+    changes = changes or facts.Changes(workloads={record.name: record})
     if record.node is None:
-        return WorkloadUnschedulable(
+        return facts.WorkloadUnschedulable(
             workload=record.name, reason=explanation.reason, explanation=explanation, changes=changes
         )
-    return WorkloadPlaced(
+    return facts.WorkloadPlaced(
         workload=record.name,
         uid=record.uid,
         node=record.node,
@@ -188,13 +182,13 @@ def reject(state: State, workload: WorkloadRecord, removal: WorkloadRemoval, now
     entries = node.rejections | {owner_of(workload): rejection}
     latest = sorted(entries.items(), key=lambda entry: entry[1].revision)[-_MAX_REJECTIONS:]
     record = replace(node, rejections=dict(latest))
-    yield NodeUpdated(node=node.name, changes=Changes(nodes={node.name: record}))
+    yield facts.NodeUpdated(node=node.name, changes=facts.Changes(nodes={node.name: record}))
 
 
-def released(state: State, workload: WorkloadRecord, reason: str) -> WorkloadReleased:
+def released(state: State, workload: WorkloadRecord, reason: str) -> facts.WorkloadReleased:
     """The fact that makes a placed or expected workload wait again."""
     node = as_expected(state, workload).node
     assert node is not None
     record = replace(workload, state="pending", node=None, devices={}, held=None, reason=reason)
     changes = changes_for(state, record, explanations={workload.name: None})
-    return WorkloadReleased(workload=workload.name, node=node, reason=reason, changes=changes)
+    return facts.WorkloadReleased(workload=workload.name, node=node, reason=reason, changes=changes)

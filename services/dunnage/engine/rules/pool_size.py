@@ -44,7 +44,7 @@ def has_settled(state: State, pool: PoolRecord, now: datetime) -> bool:
 
 
 def recent_resizes(state: State, now: datetime) -> Resizes:
-    """Those of the present period, which begins with its first resize."""
+    """The resizes of the present period, which begins with its first resize."""
     last = state.status.resizes
     current = last and last.since <= now < last.since + state.policy.brakes.period
     return last if last and current else Resizes(since=now, nodes=len(state.nodes))
@@ -94,7 +94,7 @@ def _overdue(state: State, pool: PoolRecord, now: datetime) -> list[str]:
 
 
 def why_frozen(state: State, pool: PoolRecord, now: datetime) -> str | None:
-    """Why a pool neither grows nor gives up machines: it has a fault, or they may well have nodes."""
+    """Why a pool neither grows nor gives up machines: a fault, or unjoined machines may be in use."""
     if pool.fault or not pool.unjoined:
         return pool.fault
     missing, joined = len(pool.unjoined), len(state.nodes_by_pool.of(pool.name))
@@ -116,7 +116,7 @@ def why_frozen(state: State, pool: PoolRecord, now: datetime) -> str | None:
 
 
 def lost_machines(state: State, pool: PoolRecord, now: datetime) -> list[str]:
-    """Those that have had their time to join, and are to be given up now."""
+    """The machines that have not joined in time, and are to be given up now."""
     kept = state.status.paused or state.braked or why_frozen(state, pool, now)
     return [] if kept else _overdue(state, pool, now)
 
@@ -149,22 +149,20 @@ def is_usable(node: NodeRecord, template: Template) -> bool:
 
 
 def delivered(node: NodeRecord, template: Template) -> Template | None:
-    """What a new node has of its template, if that is not all. More is then not expected of the next."""
+    """What a new node really has of its template, if that is less. The next is expected to be like it."""
     offered = Resources({name: count * WHOLE for name, count in node.devices.items()} | dict(node.capacity))
+    capacity = {name: min(amount, offered.get(name, 0)) for name, amount in template.capacity.items()}
+    devices = {name: min(count, offered.get(name, 0) // WHOLE) for name, count in template.devices.items()}
+    present = ((key, value) for key, value in template.labels.items() if key in node.labels)
+    labels = {key: value for key, value in present if value in (node.labels[key], OWN_NAME)}
+    traits = tuple(trait for trait in template.traits if trait in node.traits)
+    ratios = {name: min(ratio, node.overcommit.get(name, 1)) for name, ratio in template.overcommit.items()}
     real = replace(
         template,
-        capacity=Resources(
-            {name: min(amount, offered.get(name, 0)) for name, amount in template.capacity.items()}
-        ),
-        devices={name: min(count, offered.get(name, 0) // WHOLE) for name, count in template.devices.items()},
-        labels={
-            key: value
-            for key, value in template.labels.items()
-            if key in node.labels and value in (node.labels[key], OWN_NAME)
-        },
-        traits=tuple(trait for trait in template.traits if trait in node.traits),
-        overcommit={
-            name: min(ratio, node.overcommit.get(name, 1)) for name, ratio in template.overcommit.items()
-        },
+        capacity=Resources(capacity),
+        devices=devices,
+        labels=labels,
+        traits=traits,
+        overcommit=ratios,
     )
     return None if real == template else real

@@ -1,24 +1,13 @@
-"""Pools: their settings, their resizes, and the nodes that come of them."""
+"""The rules for pools: their settings, their resizes, and the new nodes that join them."""
 
 from collections.abc import Iterable
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules import Facts, Refused, pool_size
 from dunnage.engine.rules.identity import is_stale, removes, reported_fields, tombstone_for
-from dunnage.engine.rules.node_controls import reopened
-from dunnage.engine.rules.pool_size import (
-    delivered,
-    is_usable,
-    lost_machines,
-    may_add,
-    may_remove,
-    members,
-    recent_resizes,
-    size_of,
-    timers_of,
-)
+from dunnage.engine.rules.node_controls import refuse_if_paused_or_braked, reopened
 from dunnage.engine.state import State
 from dunnage_schemas.facts import CURRENT, Changes, PoolRemoved, PoolResized, PoolUpdated
 from dunnage_schemas.inbound import PoolConfirmation, PoolFailure, PoolRemoval
@@ -57,7 +46,7 @@ def _sized(state: State, pool: PoolRecord, size: int, now: datetime) -> PoolReco
     """A reported size is adopted, unless it may predate a resize that the provider has not confirmed."""
     if pool.target not in (None, size):
         return replace(pool, size=size)
-    missing = max(0, size - len(members(state, pool.name)) - len(pool.unjoined))
+    missing = max(0, size - len(pool_size.members(state, pool.name)) - len(pool.unjoined))
     return replace(pool, size=size, target=None, launches=(pool.launches + (now,) * missing)[:missing])
 
 
@@ -88,9 +77,9 @@ def started(
     """A node is joining until it is first usable. Its pool is returned if that is not as it is stored."""
     if pool is None:
         return replace(node, joining_since=None), {}
-    if node.joining_since and is_usable(node, pool.template):
+    if node.joining_since and pool_size.is_usable(node, pool.template):
         node = replace(node, joining_since=None)
-        pool = replace(pool, delivered=delivered(node, pool.template))
+        pool = replace(pool, delivered=pool_size.delivered(node, pool.template))
         if not pool.launches_failed:
             pool = replace(pool, failures=0)
     return node, {} if pool == state.pools[pool.name] else {pool.name: pool}
@@ -117,18 +106,19 @@ def _keep(state: State, names: Iterable[str], reason: str, now: datetime) -> Fac
 
 def resize(state: State, proposal: Resize, now: datetime) -> Facts:
     pool = state.pools.get(proposal.pool)
-    if pool is None or size_of(state, pool) != proposal.size or proposal.abandon > len(pool.launches):
+    size = pool_size.size_of(state, pool) if pool else None
+    if pool is None or size != proposal.size or proposal.abandon > len(pool.launches):
         raise Refused("the pool is gone or its size has changed")
     if pool.fault and (proposal.add or proposal.remove):
         raise Refused(pool.fault)
-    if proposal.machines and not set(proposal.machines) <= set(lost_machines(state, pool, now)):
+    if proposal.machines and not set(proposal.machines) <= set(pool_size.lost_machines(state, pool, now)):
         raise Refused("a machine has joined, or is to be kept")
     lost = {machine: pool.unjoined[machine] for machine in proposal.machines}
     target = proposal.size + proposal.add - len(proposal.remove) - proposal.abandon - len(lost)
     if (proposal.add and target > pool.max) or (proposal.remove and target < pool.min):
         raise Refused(f"a size of {target} is outside {pool.min} to {pool.max}")
     ended = len(proposal.remove) + len(lost)
-    if proposal.add > may_add(state, now) or ended > may_remove(state, now):
+    if proposal.add > pool_size.may_add(state, now) or ended > pool_size.may_remove(state, now):
         raise Refused("the pools would change faster than the policy's brakes allow")
     drain = Drain(by="autoscaler", reason=proposal.reason)
     leaving = [replace(_removable(state, pool, name), drain=drain, removing=True) for name in proposal.remove]
@@ -145,7 +135,7 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
     if proposal.add:
         record = replace(record, grew_at=now, error=None)
     if proposal.abandon or lost:
-        timers = timers_of(state, pool)
+        timers = pool_size.timers_of(state, pool)
         # The machines of one attempt are overdue one after another, and are one failure.
         counted = pool.failures and pool.back_off_until and now < pool.back_off_until
         failures = pool.failures if counted else pool.failures + 1
@@ -156,7 +146,7 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
         )
     changes = Changes(pools={pool.name: record}, nodes={node.name: node for node in leaving})
     if proposal.add or ended:
-        recent = recent_resizes(state, now)
+        recent = pool_size.recent_resizes(state, now)
         recent = replace(recent, added=recent.added + proposal.add, removed=recent.removed + ended)
         changes = replace(changes, status={CURRENT: replace(state.status, resizes=recent)})
     yield PoolResized(
@@ -171,10 +161,7 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
 
 def _removable(state: State, pool: PoolRecord, name: str) -> NodeRecord:
     node = state.nodes.get(name)
-    if state.status.paused:
-        raise Refused("the fleet is paused")
-    if state.braked:
-        raise Refused(f"removals are held: {state.braked}")
+    refuse_if_paused_or_braked(state)
     if node is None or node.pool != pool.name or node.removing or not state.accounts.of(name).empty:
         raise Refused(f"{name} is not an empty member of the pool")
     if node.fault:

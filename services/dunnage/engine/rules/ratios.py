@@ -13,13 +13,13 @@ from dunnage_schemas.model import Node
 from dunnage_schemas.proposals import SetRatios
 from dunnage_schemas.records import NodeRecord, RatioWrites
 
-# A ratio that had to be written this often, each time within this long of the last, is left alone that long.
+# After this many writes of a ratio, each within this time of the last, it is left alone for that time.
 MOST_WRITES = 3
 CONTESTED_FOR = timedelta(hours=24)
 
 
 def is_same(stored: float | None, other: float) -> bool:
-    """A platform may store only six digits."""
+    """Whether two ratios are equal to six digits, since a platform may store no more."""
     return stored is not None and isclose(stored, other, rel_tol=1e-5)
 
 
@@ -30,11 +30,8 @@ def writes_of(node: NodeRecord, resource: str, ratio: float, now: datetime) -> i
 
 def to_write(node: NodeRecord, ratios: dict[str, float], now: datetime) -> dict[str, float]:
     """What the platform has to be told, for these to be the only ratios of the node that Dunnage sets."""
-    restored = {
-        name: ratio
-        for name, ratio in (node.overcommit_due | node.overcommit_before).items()
-        if name not in ratios
-    }
+    earlier = node.overcommit_due | node.overcommit_before
+    restored = {name: ratio for name, ratio in earlier.items() if name not in ratios}
     return restored | {
         name: ratio
         for name, ratio in ratios.items()
@@ -44,7 +41,7 @@ def to_write(node: NodeRecord, ratios: dict[str, float], now: datetime) -> dict[
 
 
 def with_ratios(node: NodeRecord, ratios: dict[str, float], now: datetime) -> NodeRecord:
-    """Its record once these are the only ratios of it that Dunnage sets."""
+    """A node's record once these are the only ratios that Dunnage sets on it."""
     earlier = node.overcommit | node.overcommit_due | node.overcommit_before
     record = replace(node, overcommit_before={name: earlier.get(name, 1.0) for name in ratios})
     if node.writable_ratios is None:

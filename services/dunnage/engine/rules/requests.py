@@ -46,10 +46,6 @@ def _resize(state: State, running: WorkloadRecord, request: Workload, now: datet
     report = replace(as_reported(running, Workload), requests=requests, reserved=None, version=None)
     if charge(workloads.updated(running, report, now, 0)) != charge(running):
         moving = "it is moving" if running.move or running.migrating else None
-        if (
-            obstacle := state.undecidable
-            or moving
-            or workloads.why_no_longer_fits(state, running, report, now)
-        ):
+        if obstacle := state.undecidable or moving or workloads.why_misfit(state, running, report, now):
             raise Refused(f"it runs on {running.node} and cannot grow there: {obstacle}")
     yield from workloads.observe(state, report, now)

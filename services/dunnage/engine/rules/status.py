@@ -1,4 +1,4 @@
-"""What is said about a fleet as a whole: its status, such as an operator's pause, and the workers' notes."""
+"""The rules for a fleet's status, such as an operator's pause, and for the workers' notes."""
 
 from datetime import datetime
 
@@ -31,6 +31,5 @@ def set_note(state: State, proposal: SetNote, _now: datetime) -> Facts:
     if note is None:
         yield NoteCleared(changes=changes)
     else:
-        yield NoteRaised(
-            worker=note.worker, text=note.text, proposed=note.proposed is not None, changes=changes
-        )
+        proposed = note.proposed is not None
+        yield NoteRaised(worker=note.worker, text=note.text, proposed=proposed, changes=changes)

@@ -26,7 +26,7 @@ from dunnage_schemas.records import Move, WorkloadRecord
 
 
 def advance(state: State, move_id: str, now: datetime, judged_until: datetime) -> Facts:
-    """Draw the conclusions for a running move from the workloads of its lineage.
+    """Hand over or end a running move, according to the workloads of its lineage.
 
     Time-outs go by `judged_until`, before which every event has been judged.
     """
@@ -48,14 +48,9 @@ def _find_successor(state: State, move: Move, now: datetime, judged_until: datet
     holder, gone = holder_of(state, move), _is_gone(state, state.workloads.get(move.holder))
     if not (gone or (holder.lineage and (holder.ending or holder.migrating))):
         return
-    lineage = (state.workloads[name] for name in state.workloads_by_lineage.of(holder.lineage or ""))
-    fresh = [
-        other
-        for other in lineage
-        if other.arrival > planned_in(move.id)
-        and other.name not in state.moves_by_workload
-        and not other.ending
-    ]
+    names = state.workloads_by_lineage.of(holder.lineage or "")
+    unmoved = (state.workloads[name] for name in names if name not in state.moves_by_workload)
+    fresh = [other for other in unmoved if other.arrival > planned_in(move.id) and not other.ending]
     if fresh:
         yield hand_over(state, move, min(fresh, key=lambda other: (other.node is not None, other.arrival)))
     elif holder.overlaps and (gone or holder.ending):

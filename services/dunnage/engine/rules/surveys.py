@@ -1,7 +1,7 @@
-"""Pools whose provider knows each of its machines, and says which node is which.
+"""The rules for pools whose provider lists its machines, and says which node each one is.
 
-There, a node's own word on its pool counts for nothing, and a launch that has become a machine is waited for
-by name.
+In such a pool, the pool that a node reports for itself is ignored, and a launch that has become a machine is
+waited for by name.
 """
 
 from datetime import datetime, timedelta
@@ -86,11 +86,8 @@ def surveyed(state: State, report: PoolSurvey, now: datetime) -> PoolRecord | No
         if pool.target is None or report.settles or reached:
             pool = _adopted(state, pool, report.size, unjoined, now)
         else:
-            new = [
-                machine
-                for machine in unjoined
-                if machine not in pool.unjoined and machine not in pool.given_up
-            ]
+            known = pool.unjoined | pool.given_up
+            new = [machine for machine in unjoined if machine not in known]
             arrived = dict.fromkeys(new[: len(pool.launches)], now)
             pool = _awaiting(replace(pool, unjoined=pool.unjoined | arrived), pool.launches[len(arrived) :])
     if report.failure and pool.launches:
@@ -99,7 +96,7 @@ def surveyed(state: State, report: PoolSurvey, now: datetime) -> PoolRecord | No
 
 
 def _adopted(state: State, pool: PoolRecord, size: int, machines: list[str], now: datetime) -> PoolRecord:
-    """A machine that was given up and is still there gets its time again."""
+    """Take over the provider's size. A machine that was given up but is still there gets a new time-out."""
     unjoined = {machine: pool.unjoined.get(machine, now) for machine in machines}
     lacking = max(0, size - len(state.nodes_by_pool.of(pool.name)) - len(unjoined))
     launches = pool.launches[max(0, len(pool.launches) - lacking) :]

@@ -17,10 +17,8 @@ LONGEST_SYNC = timedelta(days=1)
 
 def start_sync(state: State, start: SyncStart, now: datetime) -> Facts:
     renewed = state.status.syncs.get(start.id)
-    sync = Sync(
-        revision=renewed.revision if renewed else state.revision + 1,
-        deadline=now + min(start.timeout, LONGEST_SYNC),
-    )
+    revision = renewed.revision if renewed else state.revision + 1
+    sync = Sync(revision=revision, deadline=now + min(start.timeout, LONGEST_SYNC))
     syncs = state.status.syncs | {start.id: sync}
     yield from set_status(state, replace(state.status, syncs=syncs), "a sync started")
 
@@ -33,10 +31,8 @@ def finish_sync(state: State, finish: SyncFinish, now: datetime) -> Facts:
         # They would drop the old origin's objects if the fleet went back to it.
         yield from forget("tombstones", state.tombstones)
     syncs = {name: other for name, other in status.syncs.items() if name != finish.id}
-    synced, origin = status.synced or not finish.id, finish.origin or status.origin
-    yield from set_status(
-        state, replace(status, syncs=syncs, synced=synced, origin=origin), "a sync finished"
-    )
+    status = replace(status, syncs=syncs, synced=status.synced or not finish.id)
+    yield from set_status(state, replace(status, origin=finish.origin or status.origin), "a sync finished")
 
 
 def sweep(state: State, listing: Listing, now: datetime) -> Facts:
@@ -52,10 +48,7 @@ def sweep(state: State, listing: Listing, now: datetime) -> Facts:
 
 
 def _unlisted(
-    state: State,
-    records: Mapping[str, NodeRecord | WorkloadRecord],
-    listing: Listing,
-    live: frozenset[str],
+    state: State, records: Mapping[str, NodeRecord | WorkloadRecord], listing: Listing, live: frozenset[str]
 ) -> Iterable[Removal]:
     start, stop = (listing.start, listing.stop) if isinstance(listing, SyncListing) else ("", None)
     sync = state.status.syncs.get(listing.id)

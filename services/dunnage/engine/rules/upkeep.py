@@ -19,21 +19,20 @@ TOMBSTONE_LIFE = timedelta(hours=1)
 REJECTION_LIFE = timedelta(minutes=10)
 METRIC_LIFE = timedelta(hours=1)
 MOVE_LIFE = timedelta(hours=24)
-# Of the explanation of an answer that no workload's record goes with.
+# How long the explanation of an answer is kept if no workload has its name.
 ANSWER_LIFE = timedelta(hours=24)
 
 
 def watch_clock(state: State, heard_at: datetime, now: datetime) -> Facts:
-    """`heard_at` is when the fleet's last event came."""
+    """Give up overdue syncs, and mark the fleet stale or fresh. `heard_at` is when its last event came."""
     status = state.status
     syncs = {name: sync for name, sync in status.syncs.items() if sync.deadline > now}
     if syncs != status.syncs:
         yield from set_status(state, status := replace(status, syncs=syncs), "a sync timed out")
     stale = status.stale_after is not None and now - heard_at > status.stale_after
     if stale != status.stale:
-        yield from set_status(
-            state, replace(status, stale=stale), "the fleet went stale" if stale else "the fleet is fresh"
-        )
+        reason = "the fleet went stale" if stale else "the fleet is fresh"
+        yield from set_status(state, replace(status, stale=stale), reason)
 
 
 def review_moves(state: State, now: datetime, judged_until: datetime) -> Facts:

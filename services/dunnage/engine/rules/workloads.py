@@ -1,23 +1,12 @@
-"""Observations of workloads. The platform is believed, even where that overloads a node."""
+"""The rules for reports and removals of workloads. The platform is believed, even if a node is overloaded."""
 
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from dunnage.engine.model.shape import shape_of
-from dunnage.engine.rules import Facts, grants, moves, placements, succession
+from dunnage.engine.rules import Facts, grants, identity, moves, placements, succession
 from dunnage.engine.rules.admission import Applicant, admit
-from dunnage.engine.rules.identity import (
-    Identity,
-    are_namesakes,
-    forget,
-    is_stale,
-    keep_tombstone,
-    removes,
-    reported_fields,
-    tombstone_for,
-    was_created_before,
-)
 from dunnage.engine.rules.reservations import as_expected, changes_for, departed, ended, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
@@ -33,10 +22,10 @@ _UNSEEN = ("placed", "expected")
 def observe(state: State, report: Workload, now: datetime, *, asking: bool = False) -> Facts:
     """With `asking`, the report is a user's wish: having no node does not say that it has stopped."""
     old = state.workloads.get(report.name)
-    if is_stale(state, "workload", report, old or departed(state, report.name)):
+    if identity.is_stale(state, "workload", report, old or departed(state, report.name)):
         return
-    if old and are_namesakes(report, old):
-        if was_created_before(report, old, min(old.arrived_at, now)):
+    if old and identity.are_namesakes(report, old):
+        if identity.was_created_before(report, old, min(old.arrived_at, now)):
             return
         yield from remove(state, old, now)
         old = state.workloads.get(report.name)
@@ -49,12 +38,7 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
             report = _repeated(state, old, report)
         if old.move:
             yield from moves.follow(state, state.moves[old.move], report, now)
-    elif (
-        old
-        and old.state in _UNSEEN
-        and not report.node
-        and (why := why_no_longer_fits(state, old, report, now))
-    ):
+    elif old and old.state in _UNSEEN and not report.node and (why := why_misfit(state, old, report, now)):
         yield placements.released(state, old, f"it changed before it started, and {why}")
     if departed(state, report.name):
         return
@@ -63,13 +47,9 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
     record = with_devices(state, updated(old, report, now, state.revision + 1))
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
-        record, explanations = (
-            replace(record, seen=state.revision + 1),
-            {report.name: None} if outdated else {},
-        )
-        yield WorkloadUpdated(
-            workload=report.name, changes=changes_for(state, record, explanations=explanations)
-        )
+        record = replace(record, seen=state.revision + 1)
+        changes = changes_for(state, record, explanations={report.name: None} if outdated else {})
+        yield WorkloadUpdated(workload=report.name, changes=changes)
 
 
 def _repeated(state: State, old: WorkloadRecord, report: Workload) -> Workload:
@@ -83,16 +63,15 @@ def _repeated(state: State, old: WorkloadRecord, report: Workload) -> Workload:
 
 
 def _succeed(state: State, room: Reservation, report: Workload, now: datetime) -> Facts:
-    """Make way for a report under the name of a departed workload, unless it is a late one of that."""
+    """Judge a report under a departed workload's name: it is late, from the successor, or unrelated."""
     (move,) = (move for move in state.active_moves() if move.holder == room.name)
     if report.uid is not None and report.uid == room.uid:
         return
-    if are_namesakes(report, room) and was_created_before(report, room, now):
+    if identity.are_namesakes(report, room) and identity.was_created_before(report, room, now):
         return
     if report.lineage == room.lineage:
-        yield succession.hand_over(
-            state, move, with_devices(state, updated(None, report, now, state.revision + 1))
-        )
+        successor = with_devices(state, updated(None, report, now, state.revision + 1))
+        yield succession.hand_over(state, move, successor)
     else:
         yield from moves.end(state, move, "failed", "something else took the workload's name", now)
 
@@ -104,13 +83,12 @@ def arriving(report: Workload, now: datetime) -> WorkloadRecord:
 
 def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revision: int) -> WorkloadRecord:
     """The record that a report makes of the stored one."""
-    fields = reported_fields(report, old)
+    fields = identity.reported_fields(report, old)
     fields["reserved"], fields["held"] = grants.after_report(old, report)
     if old is None:
         fields["devices"] = report.devices if report.node else {}
-        return WorkloadRecord(
-            **fields, state="running" if report.node else "pending", arrival=revision, arrived_at=now
-        )
+        fields["state"] = "running" if report.node else "pending"
+        return WorkloadRecord(**fields, arrival=revision, arrived_at=now)
     if report.node:
         fields["devices"] = report.devices or (old.devices if old.node == report.node else {})
         return replace(old, **fields, state="running", reason=None, failed_on=(), not_before=None)
@@ -122,7 +100,7 @@ def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisio
     return replace(record, state="pending", reason=None)
 
 
-def why_no_longer_fits(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
+def why_misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
     """Why the node that a workload has would not do for it as it is now reported, if so."""
     placed, reported = as_expected(state, placed), updated(placed, report, now, 0)
     assert placed.node is not None
@@ -137,12 +115,12 @@ def why_no_longer_fits(state: State, placed: WorkloadRecord, report: Workload, n
     return admit(state, Applicant("placement", reported), node.name).refusal or None
 
 
-def remove(state: State, removal: Identity, now: datetime) -> Facts:
+def remove(state: State, removal: identity.Identity, now: datetime) -> Facts:
     """Forget a workload, with its explanation, moves and metrics. Room that awaits its successor stays."""
     name = removal.name
     old = state.workloads.get(name)
-    if old is None or not removes(removal, old):
-        yield from keep_tombstone(state, "workload", now, removal)
+    if old is None or not identity.removes(removal, old):
+        yield from identity.keep_tombstone(state, "workload", now, removal)
         return
     if isinstance(removal, WorkloadRemoval):
         yield from placements.reject(state, old, removal, now)
@@ -152,12 +130,12 @@ def remove(state: State, removal: Identity, now: datetime) -> Facts:
         yield from moves.end(state, move, "failed", f"its successor {name} was removed", now)
     elif move and not awaited:
         yield from moves.end(state, move, "cancelled", "the workload was removed", now)
-    yield from forget("metrics", state.metrics_by_owner.of(("workload", name)))
+    yield from identity.forget("metrics", state.metrics_by_owner.of(("workload", name)))
     changes = Changes(
         workloads={name: None},
         reservations={} if awaited else ended(state, name),
         explanations={name: None} if name in state.explanations else {},
         moves={} if awaited else dict.fromkeys(sorted(state.moves_by_workload.of(name))),
-        tombstones=tombstone_for(state, "workload", now, old, removal),
+        tombstones=identity.tombstone_for(state, "workload", now, old, removal),
     )
     yield WorkloadRemoved(workload=name, changes=changes)

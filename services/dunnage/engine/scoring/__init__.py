@@ -1,1 +1,4 @@
-"""The placement pipeline, which filters and weighs all nodes at once as NumPy columns."""
+"""The placement pipeline, which filters and weighs all nodes at once as NumPy columns.
+
+This package may import `usage` and `model`.
+"""

@@ -41,6 +41,9 @@ class Columns(NodeRows):
         fullness: Scores = np.maximum(*(column.reserved / np.maximum(column.limit, 1) for column in both))
         return fullness
 
+    def drained(self, rows: Rows = EVERY_ROW) -> Mask:
+        return self.where("drained", lambda node: node.drain is not None, rows)
+
     def name(self, row: int) -> str:
         node = self.nodes[row]
         assert node is not None
@@ -101,6 +104,10 @@ class Columns(NodeRows):
         rows = np.array([row_of.get(name, -1) for name in counts], np.intp)
         known = rows >= 0
         return rows[known], np.fromiter(counts.values(), np.int64, len(counts))[known]
+
+    def by_row(self, counts: Mapping[str, int]) -> Scores:
+        """Each row's count, which is zero for a node that has none."""
+        return np.bincount(*self.counted(counts), len(self)).astype(np.float64)
 
     def of_group(self, group: str, value: Callable[[Account], int], rows: Rows) -> Ints:
         """A value of the account of each node that has members of a group, and zero for the others."""

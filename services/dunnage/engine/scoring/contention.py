@@ -62,7 +62,7 @@ class _Claim:
     rows: Mask
     needs: list[_Need] = field(default_factory=list)
     has_replicas: bool = False
-    # As it was last asked for, in parts.
+    # The pressure that was last computed, in parts.
     pressure: int = 0
 
     def usable(self) -> Mask:
@@ -95,7 +95,7 @@ class _Claim:
         return _parts(highest)
 
     def extra_after(self, charge: dict[str, int], pressure: int) -> Ints | None:
-        """What adds to its pressure where one row has most of its room, which would stack its replicas.
+        """The extra pressure if one row has most of the room, where the replicas would all end up.
 
         The other rows must then hold half of the need.
         """
@@ -132,7 +132,7 @@ def _parts(pressure: float) -> int:
 
 
 class Contention:
-    """It holds until a node's record changes."""
+    """Computes each row's contention. It is valid until a node's record changes."""
 
     def __init__(self, nodes: Columns) -> None:
         # The columns keep this object, and a cycle would keep them alive long after their state.
@@ -155,11 +155,8 @@ class Contention:
         amounts = dict(charge.items())
         pressures = [claim.pressure_after(amounts) for claim in self._claims.values()]
         pressed = list(zip(self._claims.values(), pressures, strict=True))
-        extras = [
-            extra
-            for claim, pressure in pressed
-            if (extra := claim.extra_after(amounts, pressure)) is not None
-        ]
+        possible = (claim.extra_after(amounts, pressure) for claim, pressure in pressed)
+        extras = [extra for extra in possible if extra is not None]
         if not extras and sum(pressures) <= above * _PARTS:
             return None
         for claim, pressure in pressed:
@@ -212,10 +209,8 @@ class Contention:
 
     def _supply(self, name: str) -> _Supply:
         if name not in self._supplies:
-            free, limit = (
-                self._free(name),
-                self._nodes.resource(name).limit.clip(0, _MAX_AMOUNT) * self._nodes.open,
-            )
+            free = self._free(name)
+            limit = self._nodes.resource(name).limit.clip(0, _MAX_AMOUNT) * self._nodes.open
             self._supplies[name] = _Supply(free, int(free.sum()), int(limit.sum()), int(limit.max()))
         return self._supplies[name]
 
@@ -235,7 +230,7 @@ class Contention:
                 self._measure(claim, selections.requests[selection], selection[1])
 
     def _rows_of(self, selection: Selection) -> Mask | None:
-        """None if it is not confined at all, or if it has nowhere to go."""
+        """The rows that a selection may use. It is None if that is every open row, or no row."""
         nodes, (shape, asked) = self._nodes, selection
         rows = confined(nodes, shape)
         if not (nodes.open & ~rows).any():

@@ -25,7 +25,7 @@ def decide(
     excluded: Mapping[str, Mask] = {},
     stopwatch: Stopwatch | None = None,
 ) -> Explanation:
-    """Choose the best node and say why. A move's `excluded` rows are under words that follow a count."""
+    """Choose the best node and say why. `excluded` rules out more rows, and its keys give the reasons."""
     lap = stopwatch.lap if stopwatch and stopwatch.start() else None
     explanation = explained(pipeline, workload, shape, pipeline.rank(shape, lap=lap), tie_break, excluded)
     if stopwatch:

@@ -81,12 +81,12 @@ class NodeRows:
         return len(self.nodes)
 
     def touch(self, node: str) -> None:
-        """A node without a row is either unknown, or noted already."""
+        """Note that a node's load has changed. A node without a row is either unknown or noted already."""
         if node in self.row_of:
             self._stale.add(node)
 
     def enter(self, node: str, present: bool) -> None:
-        """Its record comes or goes."""
+        """Note that a node's record was added or removed."""
         if present or node in self.row_of:
             self._stale.add(node)
         else:
@@ -111,9 +111,8 @@ class NodeRows:
     def refresh(self) -> None:
         if not self._stale:
             return
-        if len(self._source) > len(self) or (
-            self._omits and len(self.known_resources) <= MAX_FLEET_RESOURCES
-        ):
+        all_fit_again = self._omits and len(self.known_resources) <= MAX_FLEET_RESOURCES
+        if len(self._source) > len(self) or all_fit_again:
             self._allocate(len(self._source) * 9 // 8 + 8)
         self.generation += 1
         stale, self._stale = self._stale, set()
@@ -148,7 +147,7 @@ class NodeRows:
         self._omits = False
         # The resources that some node has had as devices.
         self.device_resources: set[str] = set()
-        # What is free on each partly used device, a line for each, padded with zeros. Stale without devices.
+        # What is free on each partly used device, a line for each. It is stale on rows without devices.
         self.device_gaps: dict[str, NDArray[np.int16]] = {}
         # The resources for which some node has had a `max_request`.
         self.capped_resources: set[str] = set()

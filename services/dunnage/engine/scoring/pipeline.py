@@ -1,4 +1,4 @@
-"""Filters and weighers run over the columns. Every node is considered, each time."""
+"""Runs a pipeline's filters and weighers over the columns. Every node is considered each time."""
 
 from collections.abc import Hashable
 from math import isnan
@@ -21,7 +21,7 @@ from dunnage.engine.scoring.steps.own import OwnPipeline
 
 class Pipeline:
     def __init__(self, nodes: Columns, name: str | None = None) -> None:
-        """The policy's pipeline, or a named one. The filters of the former, and the fences, apply to both."""
+        """Build the policy's pipeline, or a named one, which also gets that one's filters and the fences."""
         policy = nodes.policy
         self.name, self.nodes, self.spec = name or policy.pipeline, nodes, pipeline_spec(policy, name)
         chosen = distinct((*pipeline_spec(policy).filters, *self.spec.filters, *policy.fences))
@@ -47,15 +47,11 @@ class Pipeline:
         self._contexts = [step.context for step in self.filters if step.has_context()]
         self._yielding = [weigher for weigher in self.weighers if weigher.step.yielding]
         summed = [weigher for weigher in self.weighers if not weigher.step.yielding]
-        self._uncached = [
-            weigher for weigher in summed if weigher.step.relative or not weigher.step.cached_by
-        ]
+        self._uncached = [entry for entry in summed if entry.step.relative or not entry.step.cached_by]
         self._caches = []
         for basis in get_args(Basis):
             filters = {place: step for place, step in enumerate(self.filters) if step.cached_by == basis}
-            weighers = [
-                weigher for weigher in summed if weigher.step.cached_by == basis and not weigher.step.relative
-            ]
+            weighers = [each for each in summed if each.step.cached_by == basis and not each.step.relative]
             if filters or weighers:
                 self._caches.append(ScoreCache(nodes, basis, filters, weighers))
 
@@ -127,10 +123,8 @@ class Pipeline:
             parts = self._uncached_parts(shape, rows, lap)
         else:
             compared = np.logical_and.reduce([rivals, *(mask for _, mask in masks)]).nonzero()[0]
-            parts = {
-                name: part[passed[compared]]
-                for name, part in self._uncached_parts(shape, compared, lap).items()
-            }
+            parts = self._uncached_parts(shape, compared, lap)
+            parts = {name: part[passed[compared]] for name, part in parts.items()}
         cached_parts = {name: part for entry in entries for name, part in entry.parts.items()}
         totals, gaps = self._totals(entries, parts, rows), entries[0].gaps
         assert gaps is not None
@@ -190,11 +184,8 @@ class Pipeline:
     def _totals(self, entries: list[CacheEntry], parts: dict[str, Scores], rows: RowNumbers) -> Scores:
         by_size = entries[0].totals
         totals = np.zeros(len(rows)) if by_size is None else by_size.take(rows)
-        others = [
-            *(entry.totals.take(rows) for entry in entries[1:] if entry.totals is not None),
-            *parts.values(),
-        ]
-        if others:
+        others = [entry.totals.take(rows) for entry in entries[1:] if entry.totals is not None]
+        if others := [*others, *parts.values()]:
             totals = np.round(sum(others, totals), PLACES)
             if not np.isfinite(totals).all():
                 raise self.unusable_score()

@@ -1,4 +1,4 @@
-"""What a pipeline makes of the nodes for one shape."""
+"""The result of running a pipeline for one shape: which nodes passed, and their scores."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Removal(NamedTuple):
 
 @dataclass(slots=True)
 class Ranking:
-    """It holds until the state next changes. Its arrays may be a cache's own, and are only to be read."""
+    """A ranking is valid until the state changes. Its arrays may belong to a cache, so only read them."""
 
     # How many nodes were considered.
     nodes: int
@@ -32,7 +32,7 @@ class Ranking:
     # The rows that pass every filter, and those that pass all but the one for capacity.
     passed: Mask
     suited: Mask
-    # The numbers of the former in rising order, and their totals.
+    # The numbers of the `passed` rows in rising order, and their totals.
     rows: RowNumbers
     totals: Scores
     # Each weigher's share of the totals: on every row where it is cached, and else in the order of `rows`.

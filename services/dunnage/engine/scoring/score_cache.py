@@ -20,9 +20,9 @@ from dunnage.engine.scoring.steps.filters import Capacity, gaps
 
 # Totals are rounded to this many places, so that rounding errors do not break ties.
 PLACES = 9
-# Rows times entries. A cell takes about 30 bytes, since only the totals have double precision.
+# The most rows times entries in a cache. A cell takes about 30 bytes.
 _CACHED_CELLS = 10_000_000
-# Where the key is None, the steps have no opinion.
+# What each basis caches by. A shape whose key is None is of no concern to those steps.
 _KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
     "size": attrgetter("charge", "migratable", "alone", "is_spread"),
     "group": attrgetter("group"),
@@ -61,7 +61,7 @@ class Weighted(NamedTuple):
 
 @dataclass(slots=True)
 class CacheEntry:
-    """It holds until the state next changes, and has only the steps that have had an opinion."""
+    """The results for one key, valid until the state changes. Steps that returned None are left out."""
 
     context: list[Hashable]
     size: int

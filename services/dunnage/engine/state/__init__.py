@@ -3,7 +3,7 @@
 This package may import `scoring`, `usage` and `model`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -126,6 +126,10 @@ class State(Tables):
             return None
         return self.reservations.get(reservation_key(purpose, taker))
 
+    def residents(self, node: str) -> Iterator[WorkloadRecord]:
+        """The workloads on a node, daemons apart, in no particular order."""
+        return map(self.workloads.__getitem__, self.accounts.of(node).residents)
+
     def active_moves(self) -> list[Move]:
         ids = (*self.moves_by_state.of("planned"), *self.moves_by_state.of("running"))
         return [self.moves[move_id] for move_id in sorted(ids)]
@@ -232,7 +236,7 @@ class State(Tables):
         self.held.set_member((removal.kind, removal.named), removal.name, present)
 
 
-# Not bound to a state, which would then be part of a cycle, and outlive its use by much.
+# These are unbound, since bound methods would form a cycle that keeps a dropped state in memory.
 _INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
     "nodes": State._index_node,
     "workloads": State._index_workload,

@@ -8,7 +8,7 @@ from itertools import islice
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.records import Explanation
 
-# So many of the newest are left as they came.
+# This many of the newest explanations are kept uncompressed.
 _RECENT = 8192
 _WINDOW_BITS = -11
 _MODELS = 2
@@ -19,7 +19,7 @@ class Explanations(MutableMapping[str, Explanation]):
         self._stored: dict[str, Explanation | bytes] = {}
         # The keys last written, oldest first. No other key's explanation is unpacked.
         self._recent: deque[str] = deque()
-        # Some of the fleet's own explanations, which the packed ones are written in terms of.
+        # Some of the fleet's own explanations, which serve as the compression dictionary.
         self._models = b""
 
     def __setitem__(self, key: str, explanation: Explanation) -> None:

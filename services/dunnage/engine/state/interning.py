@@ -1,14 +1,14 @@
-"""Has the records of nodes and workloads share their equal parts, which halves what a large fleet takes."""
+"""Makes the records of nodes and workloads share their equal parts, which halves the memory of a fleet."""
 
 from collections.abc import Hashable, Mapping
 from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import force_setattr
+from msgspec.structs import fields, force_setattr
 
 from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
-# The replicas of a service have the same. Each map here has only text in it, so equal ones are written alike.
+# Replicas have equal values in these fields. The maps hold only text, so equal ones encode alike.
 _COMMON_MAPS = ("labels", "project_labels", "selector")
 _COMMON_VALUES = (
     "project",
@@ -24,15 +24,7 @@ _OWN_MAPS = ("devices", "overcommit", "details")
 _common_maps, _common_values, _own_maps = (
     attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
 )
-_NODE_MAPS = (
-    "devices",
-    "overcommit",
-    "annotations",
-    "marks",
-    "overcommit_before",
-    "overcommit_due",
-    "rejections",
-)
+_NODE_MAPS = tuple(field.name for field in fields(NodeRecord) if field.default_factory is dict)
 _MIN_PARTS = 1024
 _EMPTY: Mapping[str, Any] = {}
 
@@ -53,7 +45,7 @@ class Interner:
                 force_setattr(node, field, _EMPTY)
 
     def enter(self, key: str, workload: WorkloadRecord) -> None:
-        """Swap its parts for equal ones. Nobody can tell, since records are never changed."""
+        """Replace a workload's parts with equal, shared ones. This is safe, since records never change."""
         if workload.name == key:
             force_setattr(workload, "name", self.name(key))
         if workload.node is None:
@@ -64,9 +56,8 @@ class Interner:
         if len(parts) > max(_MIN_PARTS, len(self._workloads) // 8):
             parts.clear()
         for field, mapping in zip(_COMMON_MAPS, _common_maps(workload), strict=True):
-            force_setattr(
-                workload, field, parts.setdefault((dict, *mapping.items()), mapping) if mapping else _EMPTY
-            )
+            shared = parts.setdefault((dict, *mapping.items()), mapping) if mapping else _EMPTY
+            force_setattr(workload, field, shared)
         for field, value in zip(_COMMON_VALUES, _common_values(workload), strict=True):
             if value:
                 force_setattr(workload, field, parts.setdefault(value, value))

@@ -63,7 +63,7 @@ class Tables:
                     self.keep(table, key, record)
 
     def keep(self, table: str, key: str, record: Any) -> None:
-        """Like `put`, for a record that is there to stay, and so is worth making small."""
+        """Like `put`, for a record that will stay, so that a subclass may spend time on making it small."""
         self.put(table, key, record)
 
     def put(self, table: str, key: str, record: Any) -> None:

@@ -1,1 +1,4 @@
-"""Totals and indexes over the workloads and reservations, which the state keeps up with every change."""
+"""Totals and indexes over the workloads and reservations, which the state updates with every change.
+
+This package may import `model`.
+"""

@@ -43,7 +43,7 @@ class Account:
     ballast: dict[str, int] = field(default_factory=dict)
     # Thousandths in use, by resource and device number.
     devices: dict[tuple[str, int], int] = field(default_factory=dict)
-    # Members here by the group as each of them states it, and those of them that are not leaving by name.
+    # The counts of group members here: all of them by their own `Group`, and those that stay by its name.
     members: dict[Group, int] = field(default_factory=dict)
     staying: dict[str, int] = field(default_factory=dict)
 

@@ -21,15 +21,14 @@ class QueueKey(NamedTuple):
 
 
 def rank_of(workload: WorkloadRecord) -> int:
-    """Its priority, but a daemon goes before all other work, since it has no other node to go to."""
+    """A workload's priority, except that a daemon goes first, since it has no other node to go to."""
     return workload.priority + _DAEMON_RANK if workload.daemon else workload.priority
 
 
 def queue_key(workload: WorkloadRecord) -> QueueKey:
     """Sorts by rank and then age."""
-    return QueueKey(
-        -rank_of(workload), workload.created_at or workload.arrived_at, workload.arrival, workload.name
-    )
+    since = workload.created_at or workload.arrived_at
+    return QueueKey(-rank_of(workload), since, workload.arrival, workload.name)
 
 
 class Backlog:

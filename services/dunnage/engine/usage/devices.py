@@ -33,9 +33,8 @@ def assign(node: Node | None, account: Account, charged: Resources, held: Device
     for resource, amount in charged.items():
         needed = devices_needed(amount)
         kept = list(dict.fromkeys(held.get(resource, ())))[:needed]
-        others = [
-            number for number in range(node.devices.get(resource, 0) if node else 0) if number not in kept
-        ]
+        offered = node.devices.get(resource, 0) if node else 0
+        others = [number for number in range(offered) if number not in kept]
         left = {n: WHOLE - account.devices.get((resource, n), 0) - min(amount, WHOLE) for n in others}
         others.sort(key=lambda number: (left[number] < 0, abs(left[number])))
         if numbers := kept + others[: needed - len(kept)]:

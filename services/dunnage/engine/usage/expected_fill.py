@@ -22,12 +22,12 @@ _ENTRIES = 4096
 
 @lru_cache(maxsize=64)
 def device_fill(sizes: Sizes) -> NDArray[np.int64]:
-    """By the thousandths that are free on a device. Whole numbers add up alike in any order."""
+    """The expected fill of a device, by its free thousandths. It is rounded, so sums are exact."""
     return _fill(sizes, WHOLE + 1).round().astype(np.int64)
 
 
 def filled(sizes: Sizes, gaps: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
-    """For gaps of any width. All that are wider than the table lose as much as its last."""
+    """The expected fill of each gap. A gap beyond the table wastes as much as the table's widest."""
     grain, waste = _waste(sizes)
     grains = np.floor(gaps / grain)
     grains -= waste.take(grains.astype(np.intp), mode="clip")
@@ -56,9 +56,9 @@ def _fill(sizes: Sizes, entries: int) -> NDArray[np.float64]:
 
 
 def plentiful(shares: Mapping[int, int]) -> list[int]:
-    """The sizes, less those at the small end that all fit beside the shares of more than half a device.
+    """The sizes that can be expected to fill a new gap on a device.
 
-    Such shares leave their gaps whatever is decided, so another gap would wait for those sizes in vain.
+    The smallest are left out if they all fit in the gaps that shares of over half a device leave anyway.
     """
     gaps = Counter({WHOLE - size: number for size, number in shares.items() if 2 * size > WHOLE})
     widths, smallest = sorted(gaps), WHOLE // 2 + 1

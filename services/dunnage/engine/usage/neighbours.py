@@ -1,4 +1,4 @@
-"""Who is on which node, as far as peer rules, spread, services and ports ask.
+"""Counts workloads by node, for the steps that judge peer rules, spread, services and ports.
 
 A tally of some peers is made when it is first asked for, and then kept up with every change.
 """
@@ -15,7 +15,7 @@ from dunnage_schemas.records import WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Reservation
 
 _MAX_TALLIES = 4096
-# Labels by which workloads are indexed. Peers that go by any other are looked for in their projects.
+# At most this many labels are indexed. Peers that are selected by another are sought in their projects.
 _MAX_INDEXED_LABELS = 16
 _stamps = counter()
 
@@ -26,7 +26,7 @@ class Tally:
 
     present: dict[str, int] = field(default_factory=dict)
     staying: dict[str, int] = field(default_factory=dict)
-    # Never the same for two states of any tally, so it can stand for the counts in a cache's key.
+    # No two states of any tally have the same stamp, so it can stand for the counts in a cache key.
     stamp: int = field(default_factory=lambda: next(_stamps))
 
     def enter(self, occupant: Occupant, sign: int) -> None:
@@ -47,7 +47,7 @@ class Neighbours:
         self.replicas = Index[str]()
         self._of_service: dict[str, Tally] = {}
         self._workloads, self._reservations = workloads, reservations
-        # Those with a node, by their value of each label that has been asked about. None is for the project.
+        # The workloads on nodes, by their value of each label that was asked about. None is the project.
         self._by_label: dict[str | None, Index[str]] = {}
         # Least recently used first.
         self._tallies: dict[tuple[Peers, ...], Tally] = {}

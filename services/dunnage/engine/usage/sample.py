@@ -1,9 +1,9 @@
-"""A sample of workloads that depends only on which there are, and seldom changes.
+"""A sample of the workloads that depends only on which of them exist, and seldom changes.
 
-Each name draws a fixed ticket, and the lowest few tickets are the anchors. The sample is the workloads with a
-ticket up to a multiple of the highest anchor's, which bounds its size, that arrived no later than the newest
-anchor. So an arrival changes nothing unless it is an anchor, which happens some six times while their number
-doubles, and a departure changes nothing unless it was in the sample.
+Each name hashes to a fixed ticket, and the workloads with the lowest few tickets are the anchors. A workload
+is in the sample if its ticket is at most a fixed multiple of the highest anchor's, and it arrived no later
+than the newest anchor. So an arrival changes the sample only if it is an anchor, which happens about six
+times while the number of workloads doubles, and a departure changes it only if it was in the sample.
 """
 
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Sample:
         self._drawn = True
 
     def __bool__(self) -> bool:
-        """Whether any workload is entered, once it has settled."""
+        """Whether it knows of any workload. This is exact only after `settle`."""
         return bool(self._pool)
 
     def enter(self, workload: WorkloadRecord, sign: int) -> None:
@@ -68,9 +68,8 @@ class Sample:
         self._newest, self._drawn = max((arrival for _, arrival, *_ in anchors), default=-1), True
         reach, newest = self._anchor * _REACH, self._newest
         for ticket, arrival, _, workload in self._pool.values():
-            if sign := (ticket <= reach and arrival <= newest) - (
-                ticket <= old_reach and arrival <= old_newest
-            ):
+            was_in = ticket <= old_reach and arrival <= old_newest
+            if sign := (ticket <= reach and arrival <= newest) - was_in:
                 self._tally(workload, sign)
 
     def _trim(self) -> None:

@@ -42,7 +42,7 @@ class Requests:
 
 
 class Selections:
-    """It counts nothing until it is first asked, so a process that never scores does not pay for it."""
+    """Sums the requests by selection. It counts nothing until it is first asked, to spare other processes."""
 
     def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
         self.requests: dict[Selection, Requests] = {}
@@ -93,7 +93,7 @@ class Selections:
 
 
 def selection_of(workload: WorkloadRecord) -> Selection | None:
-    """A daemon that has its node says nothing about the demand to come, and a successor has its room."""
+    """A workload's selection. A placed daemon and a waiting successor have none, since they add no demand."""
     if (confinement := confinement_of(workload)) is None or workload.ballast or workload.blocked:
         return None
     if workload.daemon if workload.node else workload.move:

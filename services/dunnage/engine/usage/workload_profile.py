@@ -18,7 +18,7 @@ from dunnage_schemas.records import WorkloadRecord
 
 # Demand is counted in this many parts, and a size of CPU counts if one workload in this many has it.
 PARTS = 32
-# Fewer workloads without devices say too little. A device is worth guarding from its first user on.
+# A profile without devices needs this many workloads. One for a device needs only a single user.
 _FEWEST = 32
 
 
@@ -38,9 +38,9 @@ class Profile(NamedTuple):
     unit: float
     # The other resources that most of the workloads ask for.
     needs: tuple[Need, ...]
-    # The constraints on nodes, each with the parts of the demand for the lead that are under it.
+    # The workloads' constraints on nodes, each with the parts of the demand for the lead that it confines.
     constraints: frozenset[tuple[Shape, int]]
-    # The amounts of the lead that a gap can count on.
+    # The common amounts of the lead, which can be expected to fill a gap.
     sizes: Sizes
 
 
@@ -63,7 +63,7 @@ class _Tally:
         self._products: dict[str, int] = {}
         self._constraints: dict[Shape, int] = {}
         self._sizes: dict[int, int] = {}
-        # What has come or gone and is not yet in the sums, by charge and constraint.
+        # The workloads that have come or gone and are not yet in the sums, by charge and constraint.
         self.changes: dict[tuple[Resources, Shape | None], int] = {}
 
     def __call__(self, workload: WorkloadRecord, sign: int) -> None:
@@ -115,7 +115,7 @@ class _Tally:
 
 
 class WorkloadProfiles:
-    """It learns nothing until it is first asked, so a process that never scores does not pay for it."""
+    """Keeps the profiles. It learns nothing until it is first asked, so only a process that scores pays."""
 
     def __init__(self, workloads: Mapping[str, WorkloadRecord]) -> None:
         self._workloads = workloads
@@ -149,5 +149,5 @@ class WorkloadProfiles:
 
 
 def _coarse(value: float, steps: int) -> float:
-    """The nearest on a scale that doubles in so many steps."""
+    """Round a value to a geometric scale that doubles in so many steps."""
     return value and 2 ** (round(log2(value) * steps) / steps)

@@ -24,7 +24,7 @@ from dunnage_schemas.proposals import Action, Close, PlanMove, Proposal, Reopen,
 # A replica that needs no lease is `active`.
 Role = Literal["leading", "standby", "active"]
 
-# A worker that keeps failing does so again well within this time.
+# A fault is reported for this long. A worker that keeps failing does so again well within that time.
 _FAULT_SECONDS = 10.0
 # Timers run out with no fact to say so. So a pass is taken this often although nothing has changed or, if it
 # is costly, once in so many times its own length, up to a limit.
@@ -144,7 +144,7 @@ class FleetContext:
             self._wasted = 0.0
 
     async def _have_judged(self, proposals: Sequence[Proposal]) -> bool:
-        """Whether all were accepted."""
+        """Have the ledger judge proposals, and return whether it accepted them all."""
         verdict = await self.fleet.ledger.propose(proposals)
         self._report(proposals, verdict)
         if verdict:
@@ -160,10 +160,8 @@ class FleetContext:
         if log.is_enabled_for(logging.DEBUG) or not _LOGGED_ACTIONS.isdisjoint(map(type, proposals)):
             for place, proposal in enumerate(proposals):
                 if isinstance(proposal, Action):
-                    tell, words = (
-                        log.info if type(proposal) in _LOGGED_ACTIONS else log.debug,
-                        phrase(proposal)[2],
-                    )
+                    tell = log.info if type(proposal) in _LOGGED_ACTIONS else log.debug
+                    _, _, words = phrase(proposal)
                     if place in verdict.refused:
                         tell("a proposal was refused", to=words, cause=verdict.refused[place])
                     else:

@@ -1,4 +1,4 @@
-"""The ledger: a fleet's only writer.
+"""The ledger worker, which is a fleet's only writer. It may import `runtime` and `engine`, but no worker.
 
 Ordered: inbox events by sequence, and each request's proposals. One batch at a time is judged inside a
 speculation, which is committed only once its facts are logged; only then are requests answered. After any
@@ -20,7 +20,7 @@ from dunnage.workers.ledger.report import reporting
 
 async def run(context: FleetContext) -> None:
     fleet = context.fleet
-    # It has a mirror of its own, and keeps that when it loses the lease, since a large one is slow to load.
+    # The ledger has its own mirror, and keeps it when it loses the lease, since loading one is slow.
     mirror = fleet.new_mirror() if context.mirror is fleet.mirror else context.mirror
     loop = LeaderLoop(fleet, mirror)
     context.mirror, context.ready = mirror, lambda: mirror.live or loop.open

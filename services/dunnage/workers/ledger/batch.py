@@ -79,14 +79,13 @@ class Batch:
             self._place_early(decision)
 
     def _place_early(self, decision: Explanation) -> None:
-        """If it is refused, the workload waits for a scheduler like any other."""
-        if self._fleet.settings.modes.scheduler == "act" and (
-            proposal := early_placement(self._state, decision)
-        ):
+        """Place a workload as its request had decided. If that is refused, it waits for a scheduler."""
+        acting = self._fleet.settings.modes.scheduler == "act"
+        if acting and (proposal := early_placement(self._state, decision)):
             self._whole_or_nothing(partial(judge.accept, self._state, proposal, self._now))
 
     async def proposals(self, proposals: Iterable[Raw]) -> dict[int, str]:
-        """Why those that were refused were, by their place."""
+        """Judge proposals, and return the reason for each refusal by its place among them."""
         reasons = {}
         for place, proposal in enumerate(proposals):
             if self._is_full():
@@ -116,7 +115,7 @@ class Batch:
         self._begin_piece()
 
     async def _in_pieces(self, pieces: Iterator[Piece], cause: Msg | None = None) -> str | None:
-        """Why the work was given up, if it was. Its earlier pieces then stand."""
+        """Log work piece by piece, and return why it was given up, if it was. Earlier pieces then stand."""
         last = False
 
         def advance() -> list[Fact]:

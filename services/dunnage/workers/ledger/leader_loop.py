@@ -35,9 +35,9 @@ from dunnage_schemas.proposals import Request, Verdict
 _CONFIRM_EVERY = timedelta(seconds=30)
 _BEHIND_AFTER = timedelta(seconds=2)
 _REFUSALS_KEPT = 1000
-# For a log that takes one fact at a time, since proposals wait for the round.
+# A batch is this small if the log takes one fact at a time, since proposals wait for the round.
 _SLOW_BATCH = 32
-# Its sender has asked again, or given up, by then.
+# A request is dropped after this time, since its sender has asked again or given up by then.
 _REQUEST_LIFE = timedelta(seconds=10)
 
 
@@ -88,7 +88,7 @@ class LeaderLoop:
                     await subscription.unsubscribe()
 
     async def _take_over(self) -> None:
-        """Catch up, log the settings, and bring back stored times that lie in the future."""
+        """Catch up, log the settings, and correct stored times that lie in the future."""
         fleet, settings = self._fleet, self._fleet.settings
         await check_log(fleet)
         await self._position.take_over()
@@ -137,9 +137,8 @@ class LeaderLoop:
         for (message, request, _), refused in judged:
             asked = range(request.since, request.through + 1)
             events = {sequence: why for sequence, why in self._refused_events.items() if sequence in asked}
-            await message.respond(
-                encode(Verdict(revision=state.revision, refused=refused, refused_events=events))
-            )
+            verdict = Verdict(revision=state.revision, refused=refused, refused_events=events)
+            await message.respond(encode(verdict))
         await self._position.trim(self._lease)
 
     def _due_requests(self, moment: datetime) -> Iterator[_Asked]:

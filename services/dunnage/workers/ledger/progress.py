@@ -1,4 +1,4 @@
-"""Up to what time the ledger has judged its inbox.
+"""Tracks the time up to which the ledger has judged its inbox.
 
 Time-outs are measured against that time, since an event that still waits may be the one that prevents them.
 Under a lasting backlog they come as late as the events do, and so they still come.

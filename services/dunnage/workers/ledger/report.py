@@ -27,10 +27,8 @@ def reporting(fleet: Fleet, mirror: Mirror) -> Iterator[None]:
     DEAD_LETTERS.labels(fleet.name)
     for outcome in get_args(Outcome):
         MOVES_FINISHED.labels(fleet.name, outcome)
-    with (
-        exporting(fleet.name, of_state),
-        exporting(fleet.name, partial(worker_metrics.of_ledger, fleet, mirror)),
-    ):
+    of_ledger = partial(worker_metrics.of_ledger, fleet, mirror)
+    with exporting(fleet.name, of_state), exporting(fleet.name, of_ledger):
         yield
 
 
@@ -41,10 +39,8 @@ def report(fleet: str, batch: Batch) -> None:
     for entry in batch.entries if MoveFinished.TYPE in counts else ():
         if entry.type == MoveFinished.TYPE:
             MOVES_FINISHED.labels(fleet, decode(entry.payload, Event[MoveFinished]).data.outcome).inc()
-    for message, reason in batch.dead:
+    for message, why in batch.dead:
         DEAD_LETTERS.labels(fleet).inc()
-        log.warning(
-            "an event went to the dead letters", cause=reason[:500], **log_context.of_message(message)
-        )
+        log.warning("an event went to the dead letters", cause=why[:500], **log_context.of_message(message))
     for message, reason in batch.refused:
         log.info("a request was refused", cause=reason[:500], **log_context.of_message(message))

@@ -49,14 +49,14 @@ def test_workloads_of_one_size_share_their_scores_whatever_their_labels(monkeypa
     assert scored[1:] == [1, 1, 1, 1]
 
 
-def test_a_foreseen_decision_is_the_one_that_the_logged_workload_gets():
+def test_an_early_decision_is_the_one_that_the_logged_workload_gets():
     fleet, asked = Fleet(nodes(3), workload("there", on="n2")), workload("w")
     decision = Scheduler().decide_early(fleet.state, asked, fleet.now)
     fleet.see(asked)
     assert decision == decide(fleet.state.pipeline, "w", shape_of(fleet.state.workloads["w"]))
 
 
-def test_nothing_is_foreseen_ahead_of_a_workload_that_fits_again():
+def test_nothing_is_decided_early_ahead_of_a_workload_that_fits_again():
     fleet = Fleet(node("n1", cpu=1), workload("parked", cpu=2))
     fleet.schedule()
     assert Scheduler().decide_early(fleet.state, workload("w", cpu=1), fleet.now)

@@ -1,4 +1,7 @@
-"""The autoscaler: gives up lost launches, grows pools for what waits, and removes what is not needed."""
+"""The autoscaler: gives up lost launches, grows pools for waiting workloads, and removes unneeded nodes.
+
+This package may import the modules of `planners`, and every lower layer of the engine.
+"""
 
 from collections import defaultdict
 from datetime import datetime
@@ -29,7 +32,7 @@ class Autoscaler:
         self._overcommitting = overcommitting
         # These timers are all that it remembers and decides by, so a restart only delays a removal.
         self.unneeded_since: dict[str, datetime] = {}
-        # Why each node was last not emptied, for the notes.
+        # Why the last attempt to empty each node failed. Only the notes use this.
         self._reasons: dict[str, str] = {}
 
     def plan(self, state: State, now: datetime) -> Plan:
@@ -50,14 +53,11 @@ class Autoscaler:
         due = unneeded_for_long(state, self.unneeded_since, now)
         if not (emptied or due.any()):
             return
-        idle = due & (state.columns.population == 0)
+        idle = due & (state.columns.population == 0) & dispensable(state, now, occupied=False)
         leaving: dict[str, list[str]] = defaultdict(list)
         allowed, room, put_off = may_remove(state, now), _MOST_BYTES, set[str]()
         with state.speculation():
-            for node in [
-                *emptied,
-                *least_needed_first(state, idle & dispensable(state, now, occupied=False)),
-            ]:
+            for node in [*emptied, *least_needed_first(state, idle)]:
                 if node.pool not in state.pools or (not node.drain and why_stay(state, node, now)):
                     continue
                 if not allowed:

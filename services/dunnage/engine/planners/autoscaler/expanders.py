@@ -1,5 +1,6 @@
 """Chooses among the pools that could grow."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,39 +13,32 @@ from dunnage_schemas.reservations import Occupant
 
 @dataclass(frozen=True, slots=True)
 class Option:
-    """So many new nodes of a pool would take these workloads."""
+    """One way to grow: this many new nodes of the pool would take the `helped` workloads."""
 
     pool: PoolRecord
     template: Template
     nodes: int
     helped: list[Occupant]
 
-    def used(self) -> dict[str, int]:
-        return _total(self.helped)
-
 
 def _total(workloads: Sequence[Occupant]) -> dict[str, int]:
-    total: dict[str, int] = {}
+    total = Counter[str]()
     for workload in workloads:
-        for name, amount in charge(workload).items():
-            total[name] = total.get(name, 0) + amount
+        total.update(charge(workload))
     return total
 
 
 def _waste(option: Option) -> float:
     """The mean share of the new nodes' resources that would lie idle."""
-    used = option.used()
-    idle = [
-        1 - used.get(name, 0) / (limit * option.nodes)
-        for name, limit in limits(option.template).items()
-        if limit
-    ]
+    used = _total(option.helped)
+    offered = limits(option.template)
+    idle = [1 - used.get(name, 0) / (limit * option.nodes) for name, limit in offered.items() if limit]
     return sum(idle) / max(len(idle), 1)
 
 
 def _price(option: Option, demand: dict[str, int]) -> float:
     """The cost for each part of the demand that is met."""
-    met = sum(amount / demand[name] for name, amount in option.used().items() if amount)
+    met = sum(amount / demand[name] for name, amount in _total(option.helped).items() if amount)
     return (option.pool.cost or 0) * option.nodes / (met or 1)
 
 

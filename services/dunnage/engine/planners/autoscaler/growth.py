@@ -16,18 +16,9 @@ from dunnage.engine.planners.consolidation import CONSOLIDATORS, closed_by
 from dunnage.engine.planners.demand import simulate_placements, waiting, worth_trying
 from dunnage.engine.planners.headroom import slots, slots_without_room
 from dunnage.engine.planners.overcommit import mapped_ratios, plan_overcommit
+from dunnage.engine.rules import pool_size
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.rules.placements import simulate_placement
-from dunnage.engine.rules.pool_size import (
-    launched,
-    lost_machines,
-    may_add,
-    may_remove,
-    naming_labels,
-    size_of,
-    timers_of,
-    why_frozen,
-)
 from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.state import State
 from dunnage_schemas.model import Template
@@ -44,34 +35,30 @@ _SIMULATED = "\0"
 def give_up_launches(state: State, plan: Plan, now: datetime) -> None:
     """Restore the size of a pool whose launches failed or are overdue, which also makes it back off."""
     for name, pool in sorted(state.pools.items()):
-        timeout = timers_of(state, pool).provision_timeout
+        timeout = pool_size.timers_of(state, pool).provision_timeout
         lost = sum(pool.launches_failed or now - asked > timeout for asked in pool.launches)
-        machines = tuple(lost_machines(state, pool, now)[: may_remove(state, now)])
+        machines = tuple(pool_size.lost_machines(state, pool, now)[: pool_size.may_remove(state, now)])
         if lost or machines:
-            reason = (
-                f"launching failed: {pool.error}"
-                if pool.launches_failed
-                else "new nodes did not register in time"
-            )
-            size = size_of(state, pool)
-            plan.attempt(
-                state, Resize(pool=name, size=size, abandon=lost, machines=machines, reason=reason), now
-            )
+            failure = f"launching failed: {pool.error}"
+            reason = failure if pool.launches_failed else "new nodes did not register in time"
+            size = pool_size.size_of(state, pool)
+            resize = Resize(pool=name, size=size, abandon=lost, machines=machines, reason=reason)
+            plan.attempt(state, resize, now)
 
 
 class Growth:
-    """It lasts for one pass. With `overcommitting`, new nodes get the ratios that the policy maps."""
+    """Plans growth for one pass. With `overcommitting`, new nodes get the ratios that the policy maps."""
 
     def __init__(self, state: State, now: datetime, *, overcommitting: bool) -> None:
         self._state, self._now, self._overcommitting = state, now, overcommitting
-        # Imagined nodes are added to the state later.
+        # Simulated nodes are added to the state later.
         self._real_nodes = list(state.nodes.values())
         self._pools = [pool for _, pool in sorted(state.pools.items())]
-        self._sizes = {pool.name: size_of(state, pool) for pool in self._pools}
+        self._sizes = {pool.name: pool_size.size_of(state, pool) for pool in self._pools}
         self._added: Counter[str] = Counter()
         self._reasons: dict[str, str] = {}
         self._simulated = 0
-        self._may_add = may_add(state, now)
+        self._may_add = pool_size.may_add(state, now)
 
     @staticmethod
     def is_called_for(state: State) -> bool:
@@ -83,12 +70,12 @@ class Growth:
             return False
         if state.backlog or state.policy.headroom:
             return bool(state.pools)
-        return any(pool.min and size_of(state, pool) < pool.min for pool in state.pools.values())
+        return any(pool.min and pool_size.size_of(state, pool) < pool.min for pool in state.pools.values())
 
     @cached_property
     def _naming(self) -> set[str]:
         """The labels under which nodes have their own name, as each new node is expected to."""
-        return naming_labels(self._real_nodes)
+        return pool_size.naming_labels(self._real_nodes)
 
     @cached_property
     def _totals(self) -> tuple[int, dict[str, int]]:
@@ -144,28 +131,22 @@ class Growth:
         rows = nodes.where("joining", lambda node: bool(node.joining_since and not node.removing), EVERY_ROW)
         joining = [self._state.nodes[name] for name in nodes.names(rows)]
         for pool in self._pools:
-            timeout = timers_of(self._state, pool).provision_timeout
-            since = (
-                *pool.unjoined.values(),
-                *(node.joining_since for node in joining if node.pool == pool.name),
-            )
+            timeout = pool_size.timers_of(self._state, pool).provision_timeout
+            since = [node.joining_since for node in joining if node.pool == pool.name]
+            since += pool.unjoined.values()
             in_time = sum(asked is not None and self._now - asked <= timeout for asked in since)
             coming[pool.name] = len(pool.launches) + in_time + self._added[pool.name]
         return coming
 
     def _allowance(self, pool: PoolRecord) -> tuple[int, str]:
         """How many more nodes a pool may have, and what sets that bound."""
-        if why_not_now := why_frozen(self._state, pool, self._now):
+        if why_not_now := pool_size.why_frozen(self._state, pool, self._now):
             return 0, why_not_now
         if pool.back_off_until and self._now < pool.back_off_until:
             return 0, f"it is backing off ({pool.error})"
         rules = self._state.policy.autoscaler
-        bounds = [
-            (
-                pool.max - self._sizes[pool.name] - self._added[pool.name],
-                f"it is at its maximum of {pool.max}",
-            )
-        ]
+        left = pool.max - self._sizes[pool.name] - self._added[pool.name]
+        bounds = [(left, f"it is at its maximum of {pool.max}")]
         left = self._may_add - self._added.total()
         bounds.append((left, "the pools have grown as fast as the policy's brakes allow"))
         # Launches count toward the fleet's limits like real nodes.
@@ -198,7 +179,7 @@ class Growth:
         return [workload for workload in unplaced if id(workload) not in helped]
 
     def _pack(self, pool: PoolRecord, unplaced: list[Occupant], most: int) -> Option:
-        """First fit, in the scheduler's order: what it does as the nodes come up one by one."""
+        """Fill new nodes by first fit, as the scheduler will when they come up one by one."""
         state, helped, used = self._state, [], 0
         names = [self._simulate_node(pool)]
         # The nodes only fill up, so each shape's search goes on from where it last ended.
@@ -231,11 +212,10 @@ class Growth:
     def _simulate_node(self, pool: PoolRecord) -> str:
         self._simulated += 1
         template, name = pool.delivered or pool.template, f"{_SIMULATED}{self._simulated}"
-        node = NodeRecord(**asdict(launched(template, name, self._state.policy, self._naming)))
+        node = NodeRecord(**asdict(pool_size.launched(template, name, self._state.policy, self._naming)))
         if self._overcommitting:
-            node = replace(
-                node, overcommit=node.overcommit | mapped_ratios(node, self._state.policy.overcommit)
-            )
+            ratios = mapped_ratios(node, self._state.policy.overcommit)
+            node = replace(node, overcommit=node.overcommit | ratios)
         self._state.put("nodes", node.name, node)
         return node.name
 
@@ -250,10 +230,8 @@ class Growth:
                     f"{pool.name}: {self._obstacle(pool, shape, empty[pool.name])}" for pool in self._pools
                 )
             if isinstance(workload, Reservation):
-                entry = workload.name.partition("/")[0]
-                obstacles["headroom", entry] = (
-                    f"no pool can grow for headroom of {workload.requests} ({causes[shape]})"
-                )
+                words = f"no pool can grow for headroom of {workload.requests} ({causes[shape]})"
+                obstacles["headroom", workload.name.partition("/")[0]] = words
             else:
                 obstacles["workload", workload.name] = f"no pool can grow for it ({causes[shape]})"
         return obstacles
@@ -273,6 +251,5 @@ def _offered(template: Template, resource: str) -> int:
 def _need(helped: list[Occupant]) -> str:
     headroom = sum(isinstance(workload, Reservation) for workload in helped)
     counts = {"waiting workloads": len(helped) - headroom, "headroom slots": headroom}
-    return "it needs room for " + " and ".join(
-        f"{count} {what if count > 1 else what[:-1]}" for what, count in counts.items() if count
-    )
+    needs = (f"{count} {what if count > 1 else what[:-1]}" for what, count in counts.items() if count)
+    return "it needs room for " + " and ".join(needs)

@@ -1,8 +1,7 @@
-"""Since when each node of a pool has been empty, or with consolidation little used."""
+"""Tracks how long each node of a pool has been empty or, with consolidation, little used."""
 
 from datetime import datetime
 
-from dunnage.engine.planners.feasibility import drained
 from dunnage.engine.planners.removable import in_pool
 from dunnage.engine.rules.pool_size import has_settled, timers_of
 from dunnage.engine.scoring.node_rows import Mask
@@ -21,4 +20,4 @@ def unneeded_for_long(state: State, since: dict[str, datetime], now: datetime) -
         since.update({name: earlier.get(name, now) for name in names})
         if has_settled(state, pool, now):
             due += [name for name in names if now - since[name] >= timers.unneeded_for]
-    return nodes.named(due) & ~drained(nodes)
+    return nodes.named(due) & ~nodes.drained()

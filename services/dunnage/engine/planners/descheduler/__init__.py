@@ -1,4 +1,7 @@
-"""The descheduler: drains first, then the detectors in order of need, then consolidation."""
+"""The descheduler: plans moves for drains first, then for the detectors by urgency, then for consolidation.
+
+This package may import the modules of `planners`, and every lower layer of the engine.
+"""
 
 from datetime import datetime
 from typing import cast
@@ -29,7 +32,7 @@ def plan_drains(state: State, now: datetime) -> Plan:
 
 class Descheduler:
     def __init__(self) -> None:
-        # Why each node was last not emptied. It words the notes, and decides nothing.
+        # Why the last attempt to empty each node failed. Only the notes use this.
         self._reasons: dict[str, str] = {}
 
     def plan(self, state: State, now: datetime, drains: Plan | None = None) -> Plan:

@@ -16,7 +16,6 @@ class AlwaysMigrate(Detector, frozen=True):
 
     def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
         for name in sorted(state.flagged.of("always-migrate")):
-            if all(
-                move.finished_at and now - move.finished_at >= _REST for move in history(state, name)[-1:]
-            ):
+            last = history(state, name)[-1:]
+            if all(move.finished_at and now - move.finished_at >= _REST for move in last):
                 yield Candidate(state.workloads[name], "it is marked to be always migrated")

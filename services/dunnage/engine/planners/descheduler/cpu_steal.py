@@ -19,9 +19,8 @@ class HighSteal(Detector, frozen=True):
     samples: list[Metric]
 
     def detect(self, state: State, now: datetime) -> Iterator[Candidate]:
-        finished: dict[str, list[Move]] = {
-            sample.node: [] for sample in self.samples if sample.node and not sample.workload
-        }
+        nodes = (sample.node for sample in self.samples if sample.node and not sample.workload)
+        finished: dict[str, list[Move]] = {node: [] for node in nodes}
         for move in state.moves.values() if finished else ():
             if move.finished_at and move.source in finished:
                 finished[move.source].append(move)

@@ -1,4 +1,4 @@
-"""What a detector is. This is the interface for plug-ins too."""
+"""The base class of detectors, which name the workloads that should move. Plug-ins use it too."""
 
 from collections.abc import Iterator
 from datetime import datetime

@@ -20,16 +20,14 @@ _NODES_TO_CLEAR = 16
 
 
 def make_room(mover: Mover, stuck: Iterable[tuple[WorkloadRecord, str]]) -> WorkloadRecord | None:
-    """Plan a move off a node that would then suit one of these, and say which. It follows in a later plan."""
+    """Plan one move that frees room for a stuck workload, and return that workload, which moves later."""
     state = mover.state
     blockers: dict[str, list[WorkloadRecord]] = {}
     for workload, cause in stuck:
         soft = cause not in URGENT
         for node in _short_of_room(mover, workload, soft):
             if node not in blockers:
-                blockers[node] = [
-                    other for other in oldest_first(state, node) if _may_leave(mover, node, other)
-                ]
+                blockers[node] = _may_leave(mover, node)
             for blocker in _large_enough(state, blockers[node], workload, node, soft):
                 with without_workload(state, blocker.name):
                     if why_unfit(state, workload, node, soft=soft):
@@ -59,14 +57,15 @@ def _short_of_room(mover: Mover, workload: WorkloadRecord, soft: bool) -> list[s
     return [name for _, name in ranked[:_NODES_TO_CLEAR]]
 
 
-def _may_leave(mover: Mover, node: str, blocker: WorkloadRecord) -> bool:
-    return not (mover.why_not_now(blocker, _CAUSE) or mover.room.is_short(node, [blocker], soft=True))
+def _may_leave(mover: Mover, node: str) -> list[WorkloadRecord]:
+    free = (other for other in oldest_first(mover.state, node) if not mover.why_not_now(other, _CAUSE))
+    return [other for other in free if not mover.room.is_short(node, [other], soft=True)]
 
 
 def _large_enough(
     state: State, blockers: list[WorkloadRecord], workload: WorkloadRecord, node: str, soft: bool
 ) -> list[WorkloadRecord]:
-    """Those whose leaving would free as much as the node lacks."""
+    """The blockers whose leaving would free as much as the node lacks."""
     nodes = state.columns
     row = nodes.row_of[node]
     for name, amount in charge(workload).items() if blockers else ():
@@ -75,9 +74,6 @@ def _large_enough(
         if soft and not workload.ballast:
             lacking = max(lacking, column.load.item(row) - column.watermark.item(row) + amount)
         if amount and lacking > 0:
-            blockers = [
-                other
-                for other in blockers
-                if charge(other).get(name, 0) + unmet(other).get(name, 0) >= lacking
-            ]
+            freed = ((other, charge(other).get(name, 0) + unmet(other).get(name, 0)) for other in blockers)
+            blockers = [other for other, room in freed if room >= lacking]
     return blockers

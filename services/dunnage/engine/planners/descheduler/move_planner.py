@@ -13,14 +13,14 @@ from dunnage_schemas.records import WorkloadRecord
 _STUCK_TO_HELP = 16
 _HELPED = ("drain", "watermark")
 # These bound a pass. Each is divided by the number of nodes, so that a small fleet seldom meets it.
-# A pass says how every node refuses a workload for this many, and of the others only that they are stuck.
+# This many stuck workloads get a full explanation. Of the others a pass says only that they are stuck.
 _TO_EXPLAIN, _LEAST_EXPLAINED = 50_000, 8
-# A detector's turn ends once this many searches have found a node that is busy with other moves.
+# A detector gets no more searches once this many have found a node that is busy with other moves.
 _TO_WAIT_FOR = 250_000
 
 
 class MovePlanner:
-    """It lasts for one pass."""
+    """Runs detectors, and plans a move for each candidate. An instance serves one pass."""
 
     def __init__(self, mover: Mover) -> None:
         self._mover, self._state = mover, mover.state
@@ -44,7 +44,7 @@ class MovePlanner:
             del mover.plan.obstacles["workload", helped.name]
 
     def _try(self, candidate: Candidate, cause: str) -> str | None:
-        """Plan a move, or say why there is none. Waiting for a turn in the budget is no obstacle."""
+        """Plan a move, or say why there is none. Waiting for the disruption budget is no obstacle."""
         state, mover, workload = self._state, self._mover, self._state.workloads[candidate.workload.name]
         if workload.move or workload.migrating:
             return None

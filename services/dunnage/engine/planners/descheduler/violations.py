@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from dunnage.engine.model.amounts import is_leaving
-from dunnage.engine.model.shape import labels_of, satisfies, selects, taints_of, terms_of, untolerated
+from dunnage.engine.model.shape import (
+    has_traits,
+    labels_of,
+    satisfies,
+    selects,
+    taints_of,
+    terms_of,
+    untolerated,
+)
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import age_of
 from dunnage.engine.scoring.steps.filters import member_limit
@@ -26,7 +34,7 @@ def _on_node(state: State, node: NodeRecord) -> Iterator[Candidate]:
     evicting = any(taint.effect == "NoExecute" for taint in taints_of(node))
     suspects = [
         (workload, reason)
-        for workload in map(state.workloads.__getitem__, state.accounts.of(node.name).residents)
+        for workload in state.residents(node.name)
         if (reason := _mismatch(workload, node) or (evicting and _eviction(workload, node))) or workload.group
     ]
     for workload, reason in sorted(suspects, key=lambda suspect: age_of(suspect[0]), reverse=True):
@@ -42,10 +50,9 @@ def _mismatch(workload: WorkloadRecord, node: NodeRecord) -> str | None:
     for rule in workload.node_affinity:
         if not (rule.weight or satisfies(rule, node)):
             return f"{node.name} is outside its node affinity"
-    if workload.traits or workload.forbidden_traits:
-        traits = set(node.traits)
-        if not (traits.issuperset(workload.traits) and traits.isdisjoint(workload.forbidden_traits)):
-            return f"{node.name} does not have the traits that it needs"
+    required, forbidden = workload.traits, workload.forbidden_traits
+    if (required or forbidden) and not has_traits(required, forbidden, node):
+        return f"{node.name} does not have the traits that it needs"
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a filter and a weigher are. This is the interface for plug-ins too.
+"""The base classes of filters and weighers, for plug-ins too. Steps may import `scoring` and what it may.
 
 A step that declares nothing may depend on anything, and is run anew for every decision. One that sets
 `cached_by` promises that its result for a node depends only on that node's record, account and metrics, the
@@ -15,7 +15,7 @@ from dunnage.engine.model.shape import Shape
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import Mask, Rows, Scores
 
-# What of a shape a step reads: its charge, `migratable`, `alone` and `is_spread`; its group; or anything.
+# The part of a shape that a step reads: its size (with `migratable`, `alone`, `is_spread`), group, or all.
 Basis = Literal["size", "group", "shape"]
 
 

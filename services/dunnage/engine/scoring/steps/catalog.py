@@ -41,7 +41,7 @@ PIPELINES = {
     "spread": PipelineSpec(weighers=(WeightedStep(name="emptiness"),)),
     "peak": PipelineSpec(weighers=(WeightedStep(name="peak"),)),
 }
-# Every pipeline has these unless it names them itself. Each outweighs its own score, which spans about 1.
+# Every pipeline has these unless it names them itself. Each outweighs the pipeline's own score of about 1.
 PREFERENCES = tuple(
     WeightedStep(name=name, multiplier=multiplier)
     for name, multiplier in [
@@ -60,7 +60,7 @@ PREFERENCES = tuple(
     ]
 )
 
-# In one list.
+# The most steps in one list of a policy.
 MAX_STEPS = 100
 
 
@@ -68,9 +68,8 @@ def _unknown(what: str, name: str, known: Iterable[str]) -> UnknownStep:
     choices = sorted(known)
     if near := get_close_matches(name, choices, 1):
         return UnknownStep(f"there is no {what} named {name!r}; did you mean {near[0]!r}?")
-    return UnknownStep(
-        f"there is no {what} named {name!r}; there are: {', '.join(choices) or 'none installed'}"
-    )
+    listed = ", ".join(choices) or "none installed"
+    return UnknownStep(f"there is no {what} named {name!r}; there are: {listed}")
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from dunnage.engine.model.shape import Shape, Terms, labels_of, satisfies, selects, untolerated
+from dunnage.engine.model.shape import Shape, Terms, has_traits, labels_of, satisfies, selects, untolerated
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask, Rows, Scores
 from dunnage.engine.scoring.steps import Filter, QuickFilter
@@ -18,7 +18,7 @@ from dunnage_schemas.records import NodeRecord
 
 Causes = Iterable[tuple[str, Mask | None]]
 
-# A label's column takes a pass over the fleet to make. A rule on more labels than this is tested by node.
+# A label's column costs a pass over the fleet, so a rule on more labels than this is tested node by node.
 _FEW_KEYS = 16
 
 
@@ -53,7 +53,7 @@ class Readiness(QuickFilter, frozen=True):
         if shape.daemon and shape.tolerates_cordon:
             yield "being removed", nodes.where("removing", lambda node: node.removing, rows)
         else:
-            yield "being drained", nodes.where("drained", lambda node: node.drain is not None, rows)
+            yield "being drained", nodes.drained(rows)
         yield "with something that could not be read", nodes.where("faulty", lambda n: bool(n.fault), rows)
 
 
@@ -94,9 +94,8 @@ class NodeAffinity(QuickFilter, frozen=True):
         outside: dict[str | None, Mask] = {}
         for rule in shape.node_affinity:
             if not rule.weight:
-                outside[rule.imposed_by] = outside.get(rule.imposed_by, False) | ~satisfying(
-                    nodes, rule, rows
-                )
+                refused = ~satisfying(nodes, rule, rows)
+                outside[rule.imposed_by] = outside.get(rule.imposed_by, False) | refused
         for source, hit in outside.items():
             yield f"out of reach of {source}" if source else "outside its node affinity", hit
 
@@ -113,16 +112,17 @@ def satisfying(nodes: Columns, rule: NodeRule, rows: Rows) -> Mask:
     return nodes.derived(("rule", rule.any_of), derive)[rows]
 
 
-def _all(nodes: Columns, masks: Iterable[Mask]) -> Mask:
+def _all(nodes: Columns, masks: Iterable[Mask | None]) -> Mask:
     common = every(masks)
     return np.ones(len(nodes), np.bool_) if common is None else common
 
 
-def every(masks: Iterable[Mask]) -> Mask | None:
-    """The rows that are in all of the masks. With no masks it is None, which means all."""
+def every(masks: Iterable[Mask | None]) -> Mask | None:
+    """The rows that are in all of the masks. Here and in the result, None stands for all rows."""
     common: Mask | None = None
     for mask in masks:
-        common = mask if common is None else common & mask
+        if mask is not None:
+            common = mask if common is None else common & mask
     return common
 
 
@@ -142,17 +142,13 @@ class Traits(QuickFilter, frozen=True):
 
 
 def _with_traits(nodes: Columns, required: tuple[str, ...], forbidden: tuple[str, ...], rows: Rows) -> Mask:
-    def test(node: NodeRecord) -> bool:
-        traits = set(node.traits)
-        return traits.issuperset(required) and traits.isdisjoint(forbidden)
-
-    return nodes.where(("traits", required, forbidden), test, rows)
+    return nodes.where(("traits", required, forbidden), partial(has_traits, required, forbidden), rows)
 
 
 def confined(nodes: Columns, shape: Shape) -> Mask:
     """The rows that a shape's selector, traits and hard node rules leave it."""
     masks = (step.passes(nodes, shape, EVERY_ROW) for step in (Selectors(), NodeAffinity(), Traits()))
-    return _all(nodes, (mask for mask in masks if mask is not None))
+    return _all(nodes, masks)
 
 
 class Taints(QuickFilter, frozen=True):
@@ -184,9 +180,8 @@ class Groups(Filter, frozen=True):
         group = shape.group
         if group is None or not self.context(nodes, shape):
             return None
-        return nodes.of_group(group.name, lambda account: _admits(account, group), rows) > (
-            0 if group.policy == "affinity" else -1
-        )
+        least = 1 if group.policy == "affinity" else 0
+        return nodes.of_group(group.name, lambda account: _admits(account, group), rows) >= least
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         return shape.group is not None and shape.group.name in nodes.accounts.group_nodes
@@ -240,10 +235,8 @@ class MaxRequest(QuickFilter, frozen=True):
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         for name, amount in shape.charge.items():
-            yield (
-                f"too small for so much {name} in one piece",
-                nodes.resource(name).max_request[rows] < amount,
-            )
+            too_small = nodes.resource(name).max_request[rows] < amount
+            yield f"too small for so much {name} in one piece", too_small
 
 
 class Capacity(Filter, frozen=True):

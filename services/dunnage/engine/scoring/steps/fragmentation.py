@@ -1,4 +1,4 @@
-"""Prefers the node where placing leaves the least room that the fleet's mix of workloads cannot use.
+"""Prefers the node where placing leaves the least room that the fleet's usual workloads cannot use.
 
 A node's usable room is how much of a profile's lead resource such workloads can be expected to take there.
 Each row's score is computed apart from the others', so it is the same whichever rows are asked for.

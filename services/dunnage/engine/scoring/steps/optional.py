@@ -105,10 +105,8 @@ class LikeSource(QuickFilter, frozen=True):
         return self._likeness(_source(nodes, shape))
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
-        known = _source(nodes, shape) is not None
-        return [
-            (f"unlike {shape.source}" if known else f"not comparable with the unknown {shape.source}", None)
-        ]
+        relation = "unlike" if _source(nodes, shape) else "not comparable with the unknown"
+        return [(f"{relation} {shape.source}", None)]
 
     def _likeness(
         self, node: NodeRecord | None

@@ -1,4 +1,4 @@
-"""Makes a workload's own pipeline count wherever it is placed or moved."""
+"""Applies the filters of the pipeline that a workload names, wherever the workload is placed or moved."""
 
 from collections.abc import Hashable
 
@@ -18,8 +18,7 @@ class OwnPipeline(Filter, frozen=True):
     filters: dict[str | None, tuple[Filter, ...]]
 
     def passes(self, nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
-        masks = (step.passes(nodes, shape, rows) for step in self.filters.get(shape.pipeline, ()))
-        return every(mask for mask in masks if mask is not None)
+        return every(step.passes(nodes, shape, rows) for step in self.filters.get(shape.pipeline, ()))
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         return tuple(step.context(nodes, shape) for step in self.filters.get(shape.pipeline, ()))

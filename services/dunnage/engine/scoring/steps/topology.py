@@ -53,10 +53,10 @@ def _where(key: str) -> str:
 
 
 class PeerAffinity(QuickFilter, frozen=True):
-    """Its own hard rules, and the hard rules of others that keep apart from it.
+    """Applies a workload's own hard rules, and those of other workloads that must keep apart from it.
 
-    One workload has to match all its rules for staying together. The first of a kind that would itself match
-    them all may start in any domain.
+    A single peer has to match all of its affinity rules. If there is no such peer yet, and the workload
+    matches those rules itself, it may start in any domain.
     """
 
     name = "peer-affinity"
@@ -155,17 +155,16 @@ def _counted(nodes: Columns, shape: Shape, rule: Spread, keys: Iterable[str]) ->
     return counted, np.bincount(nodes.domains(rule.topology_key).of_row[counted]).nonzero()[0]
 
 
-def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask]:
+def _eligible(nodes: Columns, shape: Shape, rule: Spread) -> Iterator[Mask | None]:
     if rule.selected_only:
-        if (selected := Selectors().passes(nodes, shape, EVERY_ROW)) is not None:
-            yield selected
+        yield Selectors().passes(nodes, shape, EVERY_ROW)
         for node_rule in shape.node_affinity:
             if not node_rule.weight and not node_rule.imposed_by:
                 yield satisfying(nodes, node_rule, EVERY_ROW)
     if rule.tolerated_only:
         yield Taints().passes(nodes, shape, EVERY_ROW)
         if not any(tolerates(toleration, CLOSED) for toleration in shape.tolerations):
-            yield ~nodes.where("drained", lambda node: node.drain is not None, EVERY_ROW)
+            yield ~nodes.drained()
 
 
 class TopologySpread(QuickFilter, frozen=True):

@@ -1,5 +1,6 @@
 """The built-in preferences."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Annotated
 
@@ -26,7 +27,7 @@ _AMPLE = 0.5
 
 
 def weighted_mean(terms: list[tuple[Scores, Scores]]) -> Scores | None:
-    """Of scores and their weights, row by row. It is zero where no term has any weight."""
+    """The mean of pairs of scores and weights, row by row. It is zero where no term has any weight."""
     if not terms:
         return None
     scores, weights = np.array(terms).swapaxes(0, 1)
@@ -56,16 +57,15 @@ class Fullness(Weigher, frozen=True):
     def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         if not self.weights:
             return _mean_use(nodes, shape, rows)
-        return weighted_mean(
-            [
-                (_use_after(nodes, shape, name, rows), weight * (nodes.resource(name).limit[rows] > 0))
-                for name, weight in self.weights.items()
-            ]
-        )
+        terms = []
+        for name, weight in self.weights.items():
+            offered = nodes.resource(name).limit[rows] > 0
+            terms.append((_use_after(nodes, shape, name, rows), weight * offered))
+        return weighted_mean(terms)
 
 
 class Emptiness(Weigher, frozen=True):
-    """One less the fullness."""
+    """One minus the fullness."""
 
     name = "emptiness"
     cached_by = "size"
@@ -181,10 +181,8 @@ def _left_to_devices(nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
         total, idle = devices.limit[rows] * 1.0, (devices.limit[rows] - devices.reserved[rows]) * 1.0
         for name in filter(shape.charge.get, ("cpu", "memory")):
             column = nodes.resource(name)
-            free, owed = (
-                column.limit[rows] - column.reserved[rows] - shape.charge[name],
-                idle * column.limit[rows],
-            )
+            free = column.limit[rows] - column.reserved[rows] - shape.charge[name]
+            owed = idle * column.limit[rows]
             np.minimum(left, free * total / np.maximum(owed, 1), out=left, where=owed > 0)
         least = left if least is None else np.minimum(least, left)
     return least
@@ -313,11 +311,8 @@ class Failures(Weigher, frozen=True):
         suspect = _penalties(nodes, "rejecting", lambda node: len(node.rejections) > 1, rows)
         if not shape.failed_on:
             return None if suspect is None else suspect * _SUSPICION
-        failures = np.zeros(len(nodes))
-        for name in shape.failed_on:
-            if name in nodes.row_of:
-                failures[nodes.row_of[name]] -= 1
-        return failures[rows] if suspect is None else failures[rows] + suspect * _SUSPICION
+        failures = 0 - nodes.by_row(Counter(shape.failed_on))[rows]
+        return failures if suspect is None else failures + suspect * _SUSPICION
 
 
 BUILT_IN: tuple[type[Weigher], ...] = (
