@@ -72,8 +72,8 @@ class NodeRecord(Node, frozen=True, kw_only=True):
 
 
 class WorkloadRecord(Workload, frozen=True, kw_only=True):
-    # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there) or `running`.
-    # An `expected` workload is about to be placed by another scheduler, and has a hold on some node.
+    # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there), `running` or `expected`.
+    # Another scheduler is about to place an `expected` workload. Its hold is charged, and its record is not.
     # Only the facts that a log keeps from format 1 have `departed`, and no state holds such a record.
     state: Literal["pending", "unschedulable", "placed", "running", "expected", "departed"]
     # The revision and time at which it was first seen. The revision tells it from an older one of its name.

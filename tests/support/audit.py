@@ -30,7 +30,9 @@ def occupants(workloads, reservations):
     """The workloads, with those that have room on another node shown as `migrating`, and the reservations."""
     moving = {room.name for room in reservations.values() if room.purpose == "move"}
     shown = (
-        replace(one, migrating=True) if one.node and one.name in moving else one for one in workloads.values()
+        replace(one, migrating=True) if one.node and one.name in moving else one
+        for one in workloads.values()
+        if one.state != "expected"
     )
     return [*shown, *reservations.values()]
 
@@ -79,6 +81,8 @@ def assert_reservations_match_their_takers(state):
     assert {name for purpose, name in rooms if purpose == "hold"} == expected
     for (purpose, name), room in rooms.items():
         taker = state.workloads.get(name)
+        if purpose == "hold":
+            assert (room.node, room.devices) == (taker.node, taker.devices)
         if purpose == "move":
             assert room.node == moves[name].to
             assert not (moves[name].successor and taker.node), "a successor's room outlives its placement"
@@ -167,6 +171,8 @@ def assert_no_double_booking(facts):
                 assert all(
                     one < node.devices[resource] and devices[resource, one] <= 1000 for one in numbers
                 ), fact
+            # The later actions of an atomic plan were judged with this one in place, and not the other way.
+            everyone = [one for one in everyone if getattr(one, "purpose", None) != "plan"]
             others = [one for one, _ in tenants(everyone, node.name) if one.name != workload.name]
             assert not list(broken_constraints(workload, node, others)), fact
             everyone_else = [one for one in everyone if one.name != workload.name]

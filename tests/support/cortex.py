@@ -10,7 +10,6 @@ from dunnage.platforms.openstack.cortex.request import read_request
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.sources import read_objects
 from dunnage.platforms.openstack.cortex.translate import offer_of
-from dunnage.runtime.admin.views import shown_workloads
 from dunnage_schemas.codec import convert
 from tests.support.fleets import Fleet, node, workload
 
@@ -112,7 +111,3 @@ class Region(Fleet):
 
     def held(self):
         return {holds.shown_name(hold): hold.node for hold in holds.all_holds(self.state)}
-
-    def where(self, name=None):
-        placed = {shown.name: shown.node for shown in shown_workloads(self.state)}
-        return placed if name is None else placed[name]

@@ -42,6 +42,7 @@ class Recording:
             nodes={**dict(sorted(state.nodes.items()))},
             pools={**dict(sorted(state.pools.items()))},
             workloads={workload.name: workload for workload in workloads},
+            reservations={**state.reservations},
             metrics={**state.metrics},
         )
         self._note(Fact(changes=opening), opening=True)

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules.reservations import as_expected, departed
+from dunnage.engine.rules.reservations import departed
 from dunnage.engine.state import State
 from dunnage.files.tables.records import Stay
 from dunnage.simulation.scenario import Cue, Sighting
@@ -98,7 +98,7 @@ class Script:
         for name, pool in changes.pools.items():
             self._follow_pool(name, pool and as_reported(pool, Pool))
         for name, workload in changes.workloads.items():
-            self._follow_workload(name, workload and as_expected(self._state, workload), opening)
+            self._follow_workload(name, workload, opening)
         for metric in filter(None, changes.metrics.values()):
             self._add_event(replace(metric, at=None))
 

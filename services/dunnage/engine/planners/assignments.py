@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from dunnage.engine.model.amounts import scaled
 from dunnage.engine.model.shape import ASSIGNMENT_KEY, selects, terms_of, tolerates
+from dunnage.engine.rules.availability import is_serving
 from dunnage.engine.state import State
 from dunnage_schemas.model import Effect, Taint
 from dunnage_schemas.policy import Assignment, AssignmentGroup
@@ -110,9 +111,9 @@ class Allotment:
         state, names = self._state, {workload.name for workload in victims}
 
         def survives(name: str) -> bool:
-            replica = state.workloads[name]
-            serving = replica.state == "running" and replica.ready and not replica.ending
-            return serving and name not in names and name not in self._evicted
+            return (
+                is_serving(state, state.workloads[name]) and name not in names and name not in self._evicted
+            )
 
         services = {workload.service for workload in victims if workload.service}
         down = sum(not any(map(survives, state.accounts.neighbours.replicas.of(name))) for name in services)

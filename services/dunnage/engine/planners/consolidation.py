@@ -138,7 +138,7 @@ class Consolidation:
         """The moves that would empty an open node, or why there are none."""
         account, residents = self._state.accounts.of(node.name), oldest_first(self._state, node.name)
         if account.reservations or len(residents) < len(account.residents):
-            return "a workload is moving to or from it, or shutting down"
+            return "room is reserved on it, or a workload is leaving it"
         if self._mover.room.is_short(node.name, residents, soft=True, reach=self._reach(node)):
             return "its workloads do not all fit on the other nodes in use"
         return self._simulate_drain(node)

@@ -7,10 +7,11 @@ the log is a valid state, and a ledger that takes over in between finishes the p
 from datetime import datetime
 
 from dunnage.engine.rules import Facts, Refused, moves, placements
+from dunnage.engine.rules.mobility import why_cancel
 from dunnage.engine.rules.reservations import ended, reserve
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, PlanCommitted
-from dunnage_schemas.proposals import AtomicPlan, Place
+from dunnage_schemas.proposals import AtomicPlan, Place, PlanMove
 from dunnage_schemas.reservations import Reservation
 
 
@@ -35,6 +36,11 @@ def commit(state: State, plan: AtomicPlan, now: datetime) -> Facts:
             assert room is not None
             reservation = reserve(room, "plan", room.node, devices=room.devices, action=action, order=order)
             reservations[reservation.key] = reservation
+        # The next round reviews every planned move, and must not find that a later action has spoiled one.
+        for action in plan.actions:
+            workload = state.workloads[action.workload]
+            if isinstance(action, PlanMove) and (why := why_cancel(state, workload, action.to, action.cause)):
+                raise Refused(f"{action.workload}: {why}")
     names = tuple(action.workload for action in plan.actions)
     yield PlanCommitted(workloads=names, reason=plan.reason, changes=Changes(reservations=reservations))
     yield from finish(state, now)

@@ -14,7 +14,7 @@ from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.admission import Applicant, admit
-from dunnage.engine.rules.reservations import departed, destination_of, reserve, with_devices
+from dunnage.engine.rules.reservations import changes_for, departed, destination_of, reserve, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, HoldReleased, HoldTaken, OfferAnswered
 from dunnage_schemas.proposals import Advise, Claim, TakeHold
@@ -51,9 +51,7 @@ def simulate_claim(state: State, claim: Claim, now: datetime) -> Iterator[Shape]
             state.put("reservations", key, None)
         for name in claim.group_members if workload.group else ():
             if (member := state.workloads.get(name)) and member.group != workload.group:
-                state.put("workloads", name, replace(member, group=workload.group))
-            for key in sorted(state.reservations_by_taker.of(name)):
-                state.put("reservations", key, replace(state.reservations[key], group=workload.group))
+                state.change(changes_for(state, replace(member, group=workload.group)))
         yield shape_of(_record(state, claim, now))._replace(source=claim.source)
 
 
@@ -71,8 +69,8 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
             admit(state, Applicant("hold", record, source=claim.source), node).require()
     except UnknownStep as error:
         raise Refused(str(error)) from None
-    own, changes = state.workloads.get(name), Changes(workloads={}, reservations={})
-    if (own and (own.node or own.move)) or departed(state, name):
+    own = state.workloads.get(name)
+    if (own and own.state != "expected" and (own.node or own.move)) or departed(state, name):
         origin = Origin(node=own.node if own else None, requests=own.requests if own else NOTHING)
         hold = reserve(record, "second-hold", node, until=until, origin=origin)
         if origin.node == node:
@@ -81,11 +79,14 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
     else:
         if own and own.seen:
             # It waits again if the hold runs out, and must then have the constraints that were reported.
-            record = replace(own, requests=record.requests, state="expected", reason=None, not_before=None)
-        changes.workloads[name], hold = record, reserve(record, "hold", node, until=until)
+            record = replace(own, requests=record.requests, reserved=None, reason=None, not_before=None)
+        hold = reserve(record, "hold", node, until=until)
     if (earlier := hold_of(state, name)) and earlier.key != hold.key:
         yield release(state, earlier, "the workload was asked about again")
-    changes.reservations[hold.key] = with_devices(state, hold)
+    hold = with_devices(state, hold)
+    changes = Changes(workloads={}, reservations={hold.key: hold})
+    if not hold.origin:
+        changes.workloads[name] = replace(record, state="expected", node=node, devices=hold.devices)
     revision = state.revision + 1
     explanation = replace(proposal.explanation, workload=shown_name(hold), revision=revision, at=now)
     yield HoldTaken(workload=name, node=node, until=until, explanation=explanation, changes=changes)
@@ -109,7 +110,9 @@ def release(state: State, hold: Reservation, reason: str) -> HoldReleased:
     changes = Changes(reservations={hold.key: None}, explanations={shown_name(hold): None})
     if not hold.origin:
         record = state.workloads[hold.name]
-        waiting = replace(record, state="pending", reason=reason) if record.seen else None
+        waiting = (
+            replace(record, state="pending", node=None, devices={}, reason=reason) if record.seen else None
+        )
         changes = replace(changes, workloads={hold.name: waiting})
     return HoldReleased(workload=hold.name, node=hold.node, reason=reason, changes=changes)
 
@@ -120,16 +123,23 @@ def review(state: State, now: datetime) -> Facts:
         origin, own = hold.origin, state.workloads.get(hold.name)
         if hold.node not in state.nodes:
             yield release(state, hold, f"the node {hold.node} was removed")
-        elif own is None:
+        elif own is None and not departed(state, hold.name):
             yield release(state, hold, "the workload was removed")
-        elif origin and (
-            own.node != origin.node or (own.node == hold.node and own.requests != origin.requests)
-        ):
-            fact = release(state, hold, f"the workload was seen on {own.node or 'no node'}")
-            if own.node == hold.node and (decision := state.explanations.get(shown_name(hold))):
+        elif origin and _has_changed_places(own, origin, hold):
+            fact = release(state, hold, f"the workload was seen on {(own and own.node) or 'no node'}")
+            if own and own.node == hold.node and (decision := state.explanations.get(shown_name(hold))):
                 fact.changes.explanations[own.name] = replace(decision, workload=own.name)
             yield fact
-        elif destination_of(state, own.name) == hold.node:
-            yield release(state, hold, f"the move {own.move} has reserved the room")
-        elif hold.until and hold.until <= now and not (origin and own.migrating):
+        elif destination_of(state, hold.name) == hold.node:
+            yield release(state, hold, "a move has reserved the room")
+        elif hold.until and hold.until <= now and not (origin and own and own.migrating):
             yield release(state, hold, "the workload was not seen there in time")
+
+
+def _has_changed_places(workload: WorkloadRecord | None, origin: Origin, hold: Reservation) -> bool:
+    """Whether a workload has left its node since its second hold was taken, or has been resized there."""
+    if workload is None:
+        return origin.node is not None
+    return workload.node != origin.node or (
+        workload.node == hold.node and workload.requests != origin.requests
+    )

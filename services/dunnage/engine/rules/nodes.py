@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, identity, moves, placements, pools, ratios, surveys
-from dunnage.engine.rules.reservations import with_devices
+from dunnage.engine.rules.reservations import changes_for, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeRemoved, NodeUpdated, RecordsKept, WorkloadUpdated
 from dunnage_schemas.model import Node
@@ -48,10 +48,12 @@ def _updated(state: State, old: NodeRecord | None, report: Node) -> NodeRecord:
 
 def _assign_devices(state: State, node: Node) -> Facts:
     """Give devices to the workloads and reservations that were on a node before its devices were."""
-    for name in sorted(state.accounts.of(node.name).names):
+    account = state.accounts.of(node.name)
+    held = (state.reservations[key] for key in account.reservations)
+    for name in sorted(account.names | {hold.name for hold in held if hold.purpose == "hold"}):
         record = with_devices(state, state.workloads[name], node)
         if record != state.workloads[name]:
-            yield WorkloadUpdated(workload=name, changes=Changes(workloads={name: record}))
+            yield WorkloadUpdated(workload=name, changes=changes_for(state, record))
     for key in sorted(state.accounts.of(node.name).reservations):
         reservation = with_devices(state, state.reservations[key], node)
         if reservation != state.reservations[key]:

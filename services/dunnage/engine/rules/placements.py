@@ -8,13 +8,7 @@ from dunnage.engine.model.amounts import charge, occupied
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.admission import Admission, Applicant, Search, admit
 from dunnage.engine.rules.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
-from dunnage.engine.rules.reservations import (
-    as_expected,
-    changes_for,
-    destination_of,
-    with_devices,
-    without_workload,
-)
+from dunnage.engine.rules.reservations import changes_for, destination_of, with_devices, without_workload
 from dunnage.engine.state import State
 from dunnage.engine.usage.devices import assign
 from dunnage_schemas import facts
@@ -80,8 +74,8 @@ def _waiting(state: State, proposal: Place | Park) -> WorkloadRecord:
     workload = state.workloads.get(proposal.workload)
     if workload is None or workload.arrival != proposal.arrival:
         raise Refused("the workload is gone")
-    if node := as_expected(state, workload).node:
-        raise Refused(f"the workload is already on {node}")
+    if workload.node:
+        raise Refused(f"the workload is already on {workload.node}")
     if workload.foreign:
         raise Refused("another scheduler places the workload")
     reserved = destination_of(state, workload.name)
@@ -187,8 +181,7 @@ def reject(state: State, workload: WorkloadRecord, removal: WorkloadRemoval, now
 
 def released(state: State, workload: WorkloadRecord, reason: str) -> facts.WorkloadReleased:
     """The fact that makes a placed or expected workload wait again."""
-    node = as_expected(state, workload).node
-    assert node is not None
+    assert workload.node is not None
     record = replace(workload, state="pending", node=None, devices={}, held=None, reason=reason)
     changes = changes_for(state, record, explanations={workload.name: None})
-    return facts.WorkloadReleased(workload=workload.name, node=node, reason=reason, changes=changes)
+    return facts.WorkloadReleased(workload=workload.name, node=workload.node, reason=reason, changes=changes)

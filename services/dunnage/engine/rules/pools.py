@@ -6,7 +6,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.rules import Facts, Refused, pool_size
-from dunnage.engine.rules.identity import is_stale, removes, reported_fields, tombstone_for
+from dunnage.engine.rules.identity import is_stale, keep_tombstone, removes, reported_fields, tombstone_for
 from dunnage.engine.rules.node_controls import refuse_if_paused_or_braked, reopened
 from dunnage.engine.state import State
 from dunnage_schemas.facts import CURRENT, Changes, PoolRemoved, PoolResized, PoolUpdated
@@ -56,6 +56,8 @@ def remove(state: State, removal: PoolRemoval, now: datetime) -> Facts:
         yield from _keep(state, state.nodes_by_pool.of(old.name), "its pool was removed", now)
         changes = Changes(pools={old.name: None}, tombstones=tombstone_for(state, "pool", now, old, removal))
         yield PoolRemoved(pool=old.name, changes=changes)
+    else:
+        yield from keep_tombstone(state, "pool", now, removal)
 
 
 def register(

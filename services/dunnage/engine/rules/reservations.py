@@ -41,17 +41,12 @@ def holder_of(state: State, move: Move) -> Occupant:
     return departed(state, move.holder) or state.workloads[move.holder]
 
 
-def as_expected(state: State, workload: WorkloadRecord) -> WorkloadRecord:
-    """A record as users see it, in which an `expected` workload has the node and devices of its hold."""
-    hold = state.reservation("hold", workload.name) if workload.state == "expected" else None
-    return replace(workload, node=hold.node, devices=hold.devices) if hold else workload
-
-
 def changes_for(state: State, workload: WorkloadRecord, **more: Any) -> Changes:
     """The changes that store a workload's record, and renew or end its reservations to match."""
     reservations: dict[str, Reservation | None] = {}
     for old in _own(state, workload.name):
-        renewed = reserve(workload, old.purpose, old.node, devices=old.devices, until=old.until)
+        devices = workload.devices if old.purpose == "hold" else old.devices
+        renewed = reserve(workload, old.purpose, old.node, devices=devices, until=old.until)
         reservations[old.key] = with_devices(state, renewed) if _awaits(workload, old) else None
     return Changes(workloads={workload.name: workload}, reservations=reservations, **more)
 

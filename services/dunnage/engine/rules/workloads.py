@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.rules import Facts, grants, identity, moves, placements, succession
 from dunnage.engine.rules.admission import Applicant, admit
-from dunnage.engine.rules.reservations import as_expected, changes_for, departed, ended, with_devices
+from dunnage.engine.rules.reservations import changes_for, departed, ended, with_devices
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, WorkloadRemoved, WorkloadUpdated
 from dunnage_schemas.inbound import WorkloadRemoval
@@ -43,7 +43,6 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
     if departed(state, report.name):
         return
     old = state.workloads.get(report.name)
-    old = as_expected(state, old) if old and report.node else old
     record = with_devices(state, updated(old, report, now, state.revision + 1))
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
@@ -102,7 +101,7 @@ def updated(old: WorkloadRecord | None, report: Workload, now: datetime, revisio
 
 def why_misfit(state: State, placed: WorkloadRecord, report: Workload, now: datetime) -> str | None:
     """Why the node that a workload has would not do for it as it is now reported, if so."""
-    placed, reported = as_expected(state, placed), updated(placed, report, now, 0)
+    reported = updated(placed, report, now, 0)
     assert placed.node is not None
     before, after = shape_of(placed), shape_of(reported)
     if before == after:

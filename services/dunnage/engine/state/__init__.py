@@ -195,8 +195,10 @@ class State(Tables):
         if workload.state in ("placed", "expected"):
             self.flagged.set_member(workload.state, name, present)
         if workload.node is None:
-            if workload.state != "expected":
-                (self.backlog.add if present else self.backlog.remove)(workload)
+            (self.backlog.add if present else self.backlog.remove)(workload)
+            return
+        if workload.state == "expected":
+            # Its hold is charged in its place.
             return
         self.accounts.enter(workload, workload.node, 1 if present else -1)
         self._columns.touch(workload.node)

@@ -30,7 +30,7 @@ class Tally:
     stamp: int = field(default_factory=lambda: next(_stamps))
 
     def enter(self, occupant: Occupant, sign: int) -> None:
-        if occupant.node is not None:
+        if occupant.node is not None and occupant.state != "expected":
             self.stamp = next(_stamps)
             count(self.present, occupant.node, sign)
             if not is_leaving(occupant):
@@ -137,7 +137,7 @@ class Neighbours:
         if label not in self._by_label:
             index = self._by_label[label] = Index[str]()
             for workload in self._workloads.values():
-                if workload.node is not None:
+                if workload.node is not None and workload.state != "expected":
                     index.set_member(_value(workload, label), workload.name, True)
         return [self._workloads[name] for value in set(values) for name in self._by_label[label].of(value)]
 

@@ -60,7 +60,7 @@ class Selections:
             if amount:
                 size = 1 << amount.bit_length() - 1
                 count(requests.amounts.setdefault(name, {}), size, sign * amount)
-                if workload.node is None and workload.state != "expected":
+                if workload.node is None:
                     count(requests.waiting, (name, size), sign * amount)
         before, after = requests.workloads.bit_length(), (requests.workloads + sign).bit_length()
         requests.workloads += sign

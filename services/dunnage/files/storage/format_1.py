@@ -6,7 +6,6 @@ Format 1 kept reserved room in the workloads' records: a move's `target`, a `hol
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
 
 from msgspec import DecodeError, Struct
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules.holds import second_name
 from dunnage.engine.rules.reservations import reserve
 from dunnage_schemas.base import Devices
-from dunnage_schemas.codec import convert, decode, encode
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.quantities import NOTHING, Resources
 from dunnage_schemas.records import WorkloadRecord
 from dunnage_schemas.reservations import Origin, Reservation, reservation_key
@@ -63,14 +62,12 @@ def upgraded(records: Mapping[tuple[str, str], bytes]) -> dict[tuple[str, str], 
 
 
 def _split(record: bytes, room: _Room) -> tuple[WorkloadRecord | None, Reservation]:
-    fields = decode(record, dict[str, Any])
-    has_departed = fields.get("state") == "departed"
-    workload = convert(fields | {"state": "pending"} if has_departed else fields, WorkloadRecord)
+    workload = decode(record, WorkloadRecord)
     if (hold := room.hold) is None:
         destination = reserve(workload, "move", room.target, devices=room.target_devices)
-        return None if has_departed else workload, destination
+        return None if workload.state == "departed" else workload, destination
     kept = reserve(workload, "hold", workload.node, devices=workload.devices, until=hold.until)
     if hold.beside:
         origin = Origin(node=hold.source, requests=hold.requests)
         return None, replace(kept, name=hold.beside, purpose="second-hold", origin=origin)
-    return replace(workload, node=None, devices={}), kept
+    return workload, kept

@@ -46,7 +46,9 @@ def _nodes(records: list[NodeRecord]) -> Iterable[Node]:
 
 def _workloads(records: list[WorkloadRecord]) -> Iterable[Workload]:
     for workload in sorted(records, key=lambda record: record.arrival):
-        if workload.seen or workload.state != "expected":
+        if workload.state == "expected" and workload.seen:
+            yield replace(as_reported(workload, Workload), node=None, devices={})
+        elif workload.state != "expected":
             migrating = workload.migrating or workload.move is not None
             reserved = workload.held or workload.reserved
             yield replace(as_reported(workload, Workload), migrating=migrating, reserved=reserved)

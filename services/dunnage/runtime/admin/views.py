@@ -19,7 +19,6 @@ from dunnage.engine.rules.holds import second_name
 from dunnage.engine.rules.mobility import history, in_order
 from dunnage.engine.rules.pool_size import members, size_of, why_frozen
 from dunnage.engine.rules.rejections import why_back_off, with_rejections
-from dunnage.engine.rules.reservations import as_expected
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import now
@@ -124,11 +123,9 @@ def node_view(state: State, node: NodeRecord) -> View:
 
 
 def shown_workloads(state: State) -> list[WorkloadRecord]:
-    """The workloads as users see them. An `expected` one is on its held node, and so is a second hold."""
-    shown = state.workloads.copy()
-    shown.update({name: as_expected(state, shown[name]) for name in state.flagged.of("expected")})
+    """The workloads as users see them, among which a second hold is an `expected` workload of its own."""
     keys = state.reservations_by_purpose.of("second-hold")
-    return [*shown.values(), *(_as_workload(state.reservations[key]) for key in keys)]
+    return [*state.workloads.values(), *(_as_workload(state.reservations[key]) for key in keys)]
 
 
 def _hold_shown_as(state: State, name: str) -> Reservation | None:
@@ -259,7 +256,7 @@ def explanation_view(state: State, workload: str) -> View | None:
     decision = state.explanations.get(workload)
     view: View = {"workload": workload, "state": "asked", "node": None, "devices": {}}
     if workload in state.workloads:
-        record = as_expected(state, state.workloads[workload])
+        record = state.workloads[workload]
     elif hold := _hold_shown_as(state, workload):
         record = _as_workload(hold)
     else:

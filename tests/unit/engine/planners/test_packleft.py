@@ -195,3 +195,10 @@ def test_an_assignment_can_be_selected_and_its_taint_keeps_others_off():
     )
     fleet.schedule()
     assert fleet.where() == {"db": "n1", "web": "n2"}
+
+
+def test_a_replica_on_a_node_that_is_down_does_not_keep_its_service_up():
+    load = replicas("web", "n1", "down"), replicas("api", "n2", "n2", "n3", "n3", "n3")
+    fleet = Fleet(grouped(EVICTING | {"numDesired": 1}), nodes(3), node("down", ready=False), *load)
+    fleet.pack_left()
+    assert [name for name, record in fleet.state.nodes.items() if record.marks] == ["n2"]

@@ -386,3 +386,7 @@ def test_only_cpu_memory_and_devices_make_a_node_well_used(full, moves):
         workload("b", 6, on="n2"),
     ]
     assert len(moved(Fleet(policy(consolidate=True), pool(), machines, load).deschedule())) == moves
+
+
+def test_a_pool_s_removal_that_overtakes_its_report_keeps_the_pool_from_appearing():
+    assert Fleet(PoolRemoval(name="general", version=2), pool(version=1)).state.pools == {}

@@ -102,3 +102,12 @@ def test_a_successor_in_a_plan_is_never_charged_twice():
     fleet.accept(all_waiting(fleet))
     assert (fleet.where("new"), fleet.reserved("n2"), fleet.state.reservations) == ("n2", 4, {})
     audit.assert_no_double_booking(fleet.facts)
+
+
+def test_a_plan_whose_later_action_would_get_its_move_cancelled_is_refused():
+    spread = [{"peers": {"labels": [{"key": "app", "values": ["x"]}]}}]
+    mover = vm("a", 1, "n1", labels={"app": "x"}, spread=spread)
+    fleet = Fleet(nodes(2), workload("filler", 8, on="n1"), mover, workload("b", 3, labels={"app": "x"}))
+    plan = AtomicPlan(actions=(move("a", "n1", "n2"), *all_waiting(fleet).actions), reason="a test")
+    with pytest.raises(Refused, match=r"a: n2 .* would skew its spread"):
+        fleet.accept(plan)

@@ -48,7 +48,7 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     name = spec.instance_uuid or f"unnamed-{seed}"
     hold = hold_of(state, name)
     known = state.workloads.get(name)
-    known = known if known and known.node else None
+    known = known if known and known.node and known.state != "expected" else None
     group = unwrapped(spec.instance_group) or ServerGroup()
     zone = _zone(state, spec, known, offered)
     workload = _as_known_to(state, _server(name, spec, known, zone=zone), offered)
