@@ -1,1 +1,4 @@
-"""The plumbing that workers share: streams, the snapshot, mirrors, leases and settings."""
+"""The plumbing that workers share: streams, the snapshot, mirrors, leases and settings.
+
+It may import `dunnage.files`, the engine and the schemas.
+"""

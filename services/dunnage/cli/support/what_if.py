@@ -28,9 +28,9 @@ def policies_to_try(given: list[str]) -> dict[str, Policy | None]:
 
 
 async def record(start: Moment | None, end: Moment | None, cursor: LogCursor) -> tuple[str, Recording]:
-    image = await cursor.state_at("--since", start)
-    began = (start if isinstance(start, datetime) else image.at) if image.revision else None
-    recording = Recording(image.state(), began)
+    stored = await cursor.state_at("--since", start)
+    began = (start if isinstance(start, datetime) else stored.at) if stored.revision else None
+    recording = Recording(stored.state(), began)
     async for fact in cursor.through("--until", end):
         recording.read(fact.event)
     if cursor.upcoming and isinstance(end, datetime):

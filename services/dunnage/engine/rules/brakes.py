@@ -211,7 +211,7 @@ def _is_room_needed(state: State) -> bool:
     backlog = state.backlog
     if backlog.unschedulable or backlog.foreign:
         return True
-    first = state.workloads[backlog.pending[0][-1]] if backlog.pending else None
+    first = state.workloads[backlog.pending[0].name] if backlog.pending else None
     return first is not None and not state.pipeline.fitting(shape_of(first)).any()
 
 

@@ -28,11 +28,13 @@ class Rule(NamedTuple):
 
 class Round(NamedTuple):
     facts: list[Fact]
-    # Why each proposal that was refused was.
+    # The reason for each refused proposal.
     refusals: list[str]
 
 
 class Ledger:
+    """Holds the few timers that last from one round to the next."""
+
     def __init__(self, now: datetime, expire_every: timedelta | None = None) -> None:
         # When the fleet's platform was last heard from. Whoever delivers its events keeps this up.
         self.heard_at = now
@@ -45,25 +47,24 @@ class Ledger:
         events: Iterable[E],
         proposals: Iterable[P],
         now: datetime,
-        judged_until: datetime | None,
+        judged_until: datetime,
     ) -> Iterator[E | P | Rule]:
         """The steps of one round. Each must be judged before the next is asked for.
 
         Every event from before `judged_until` has been judged, and time-outs go by that time, since an event
-        that still waits may be the one that prevents them. It is None until the inbox has been looked at.
+        that still waits may be the one that prevents them. It is `LONG_AGO` while that is not known.
         """
-        until = judged_until or upkeep.LONG_AGO
         yield Rule(atomic_plans.finish(state, now))
         yield from events
-        if judged_until:
+        if judged_until > upkeep.LONG_AGO:
             yield Rule(upkeep.watch_clock(state, self.heard_at, judged_until))
-        yield Rule(upkeep.review_moves(state, now, until))
-        yield Rule(holds.review(state, until))
-        yield Rule(brakes.review(state, now, until))
+        yield Rule(upkeep.review_moves(state, now, judged_until))
+        yield Rule(holds.review(state, judged_until))
+        yield Rule(brakes.review(state, now, judged_until))
         yield from proposals
         if now - self._expired_at > self._expire_every:
             self._expired_at = now
-            yield Rule(upkeep.expire(state, until, self._started_at))
+            yield Rule(upkeep.expire(state, judged_until, self._started_at))
 
     def judge(
         self, state: State, now: datetime, events: Iterable[Schema] = (), proposals: Iterable[Proposal] = ()

@@ -1,4 +1,4 @@
-"""The table of explanations. One takes more memory than its workload and is seldom read, so it is packed."""
+"""The table of explanations, which are compressed since they are larger than workloads and seldom read."""
 
 import zlib
 from collections import deque
@@ -10,17 +10,18 @@ from dunnage_schemas.records import Explanation
 
 # This many of the newest explanations are kept uncompressed.
 _RECENT = 8192
+# A negative number makes zlib leave out its header.
 _WINDOW_BITS = -11
-_MODELS = 2
+_DICTIONARY_SAMPLES = 2
 
 
 class Explanations(MutableMapping[str, Explanation]):
     def __init__(self) -> None:
         self._stored: dict[str, Explanation | bytes] = {}
-        # The keys last written, oldest first. No other key's explanation is unpacked.
+        # The keys last written, oldest first. Every other key's explanation is compressed.
         self._recent: deque[str] = deque()
         # Some of the fleet's own explanations, which serve as the compression dictionary.
-        self._models = b""
+        self._dictionary = b""
 
     def __setitem__(self, key: str, explanation: Explanation) -> None:
         self._stored[key] = explanation
@@ -28,13 +29,13 @@ class Explanations(MutableMapping[str, Explanation]):
         if len(self._recent) > min(_RECENT, 2 * len(self._stored)):
             aged = self._recent.popleft()
             if isinstance(stored := self._stored.get(aged), Explanation):
-                self._stored[aged] = self._packed(stored)
+                self._stored[aged] = self._compressed(stored)
 
     def __getitem__(self, key: str) -> Explanation:
-        return self._unpacked(self._stored[key])
+        return self._decompressed(self._stored[key])
 
     def get(self, key: str, default: None = None, /) -> Explanation | None:  # type: ignore[override]
-        return self._unpacked(self._stored[key]) if key in self._stored else default
+        return self._decompressed(self._stored[key]) if key in self._stored else default
 
     def __delitem__(self, key: str) -> None:
         del self._stored[key]
@@ -53,13 +54,13 @@ class Explanations(MutableMapping[str, Explanation]):
     def __len__(self) -> int:
         return len(self._stored)
 
-    def _packed(self, explanation: Explanation) -> bytes:
-        if not self._models:
-            self._models = encode(list(islice(reversed(self._stored.values()), _MODELS)))
-        packer = zlib.compressobj(1, zlib.DEFLATED, _WINDOW_BITS, 3, zlib.Z_FIXED, self._models)
-        return packer.compress(encode(explanation)) + packer.flush()
+    def _compressed(self, explanation: Explanation) -> bytes:
+        if not self._dictionary:
+            self._dictionary = encode(list(islice(reversed(self._stored.values()), _DICTIONARY_SAMPLES)))
+        compressor = zlib.compressobj(1, zlib.DEFLATED, _WINDOW_BITS, 3, zlib.Z_FIXED, self._dictionary)
+        return compressor.compress(encode(explanation)) + compressor.flush()
 
-    def _unpacked(self, stored: Explanation | bytes) -> Explanation:
+    def _decompressed(self, stored: Explanation | bytes) -> Explanation:
         if isinstance(stored, bytes):
-            return decode(zlib.decompressobj(_WINDOW_BITS, self._models).decompress(stored), Explanation)
+            return decode(zlib.decompressobj(_WINDOW_BITS, self._dictionary).decompress(stored), Explanation)
         return stored

@@ -20,11 +20,13 @@ _COMMON_VALUES = (
     "peer_affinity",
     "spread",
 )
+# These differ among replicas, but are most often empty.
 _OWN_MAPS = ("devices", "overcommit", "details")
 _common_maps, _common_values, _own_maps = (
     attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
 )
 _NODE_MAPS = tuple(field.name for field in fields(NodeRecord) if field.default_factory is dict)
+# The shared values are forgotten once they outnumber both this and an eighth of the workloads.
 _MIN_PARTS = 1024
 _EMPTY: Mapping[str, Any] = {}
 

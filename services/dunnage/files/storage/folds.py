@@ -74,6 +74,8 @@ class StateBuilder(Fold):
 
 @dataclass
 class EncodedState(Fold):
+    """A state whose records are kept as the JSON that was stored."""
+
     # Records as JSON, by table and key. No table is empty.
     tables: dict[str, dict[str, bytes]] = field(default_factory=dict)
 

@@ -1,8 +1,8 @@
 """Leases in NATS key-value, which let one replica work while the others stand by.
 
-A lease prevents duels, and the log's fence stops whatever gets past it. Standbys announce how many fleets
-their process leads for that worker. The one with fewest takes a free lease first, and a holder with two more
-than that hands one over, so that fleets spread over the replicas.
+A lease keeps two replicas from working at once, and if that fails the log refuses the one that is behind.
+Standbys announce how many fleets their process leads for that worker. The one with fewest takes a free lease
+first, and a holder with two more than that hands one over, so that fleets spread over the replicas.
 """
 
 import asyncio

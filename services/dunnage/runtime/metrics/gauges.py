@@ -127,12 +127,12 @@ def _resources(state: State) -> Iterator[Sample]:
 
 def _workloads(state: State, now: datetime) -> Iterator[Sample]:
     backlog, workloads = state.backlog, state.workloads
-    parked = [turn for turns in backlog.unschedulable.values() for turn in turns]
-    waiting = {"pending": backlog.pending, "unschedulable": parked, "foreign": backlog.foreign}
-    for stage, turns in waiting.items():
-        first = min((workloads[turn[-1]].arrived_at for turn in turns), default=now)
+    unschedulable = [key for queue in backlog.unschedulable.values() for key in queue]
+    waiting = {"pending": backlog.pending, "unschedulable": unschedulable, "foreign": backlog.foreign}
+    for stage, queue in waiting.items():
+        first = min((workloads[key.name].arrived_at for key in queue), default=now)
         yield _OLDEST(max(0.0, (now - first).total_seconds()), state=stage)
-    counts = {stage: len(turns) for stage, turns in waiting.items()}
+    counts = {stage: len(queue) for stage, queue in waiting.items()}
     counts |= {stage: len(state.flagged.of(stage)) for stage in ("placed", "expected")}
     counts["running"] = len(workloads) - sum(counts.values())
     counts["expected"] += len(state.reservations_by_purpose.of("second-hold"))

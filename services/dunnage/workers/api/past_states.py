@@ -28,7 +28,7 @@ _Undo = tuple[int, list[tuple[str, str, Any]]]
 
 class PastStates:
     def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
-        self._fleet, self._pace = fleet, pacer
+        self._fleet, self._pacer = fleet, pacer
         self._state: State | None = None
         self._undo = deque[_Undo](maxlen=_UNDOABLE_FACTS)
         self._lock, self._readers = asyncio.Lock(), 0
@@ -57,7 +57,7 @@ class PastStates:
 
     async def _reach(self, revision: int) -> State:
         state = await self._start_for(revision)
-        async for _ in self._pace.over(range(revision, state.revision)):
+        async for _ in self._pacer.over(range(revision, state.revision)):
             state.inbox, records = self._undo.pop()
             for table, key, record in reversed(records):
                 state.put(table, key, record)
@@ -67,11 +67,11 @@ class PastStates:
                 fact = plain_fact(logged.event)
                 self._undo.append(_undo_of(state, fact))
                 state.apply(fact)
-                await self._pace.rest_if_due()
+                await self._pacer.rest_if_due()
         return state
 
     async def _start_for(self, revision: int) -> State:
-        """Returns the kept state, or a checkpoint's if that cannot reach the revision or is much further."""
+        """Returns the kept state, or a checkpoint if the kept one cannot reach the revision as cheaply."""
         listed, fleet, state = await self._fleet.checkpoints.listed(), self._fleet, self._state
         earlier = [checkpoint for checkpoint in listed if checkpoint.revision <= revision]
         if state and state.revision - len(self._undo) <= revision:
@@ -80,10 +80,10 @@ class PastStates:
                 return state
         del state
         self._forget()
-        image = await (fleet.checkpoints.load(earlier[-1]) if earlier else fleet.history.base())
-        if image.revision > revision:
+        stored = await (fleet.checkpoints.load(earlier[-1]) if earlier else fleet.history.base())
+        if stored.revision > revision:
             raise Interrupted(f"the log no longer reaches back to revision {revision}")
-        self._state = await asyncio.to_thread(image.state)
+        self._state = await asyncio.to_thread(stored.state)
         return self._state
 
 

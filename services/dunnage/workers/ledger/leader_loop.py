@@ -118,8 +118,8 @@ class LeaderLoop:
         judged: list[tuple[_Asked, dict[int, str]]] = []
         with state.speculation() as speculation:
             batch = Batch(self._fleet, state, moment, partial(self._commit_piece, speculation), behind=behind)
-            due, known_until = self._due_requests(moment), judged_until if judged_until > LONG_AGO else None
-            for step in self._ledger.steps(state, messages, due, moment, known_until):
+            due = self._due_requests(moment)
+            for step in self._ledger.steps(state, messages, due, moment, judged_until):
                 if isinstance(step, Rule):
                     await batch.rule(step.facts)
                 elif isinstance(step, Msg):

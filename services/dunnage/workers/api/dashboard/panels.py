@@ -55,7 +55,7 @@ def _brief(workload: WorkloadRecord) -> View:
 def _waiting(state: State, page: int) -> View:
     queues = (state.backlog.pending, state.backlog.foreign, *state.backlog.unschedulable.values())
     start, stop = _span(page, total := sum(map(len, queues)))
-    workloads = (state.workloads[turn[-1]] for turn in islice(merge(*queues), start, stop))
+    workloads = (state.workloads[key.name] for key in islice(merge(*queues), start, stop))
     rows = [_brief(workload) | {"reason": views.waiting_reason(state, workload)} for workload in workloads]
     return _page(rows, start, total)
 
