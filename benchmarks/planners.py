@@ -136,11 +136,16 @@ class Worker:
         return (process_time() - began) * 1000, plan, proposals
 
     def settle(self) -> None:
-        """Take passes until nothing is proposed."""
-        state = self._state
+        """Take passes until nothing is proposed. Where moves end, the budget is lifted to get there soon."""
+        state, policy = self._state, self._state.policy
+        if self._case.finishing:
+            judge.observe(
+                state, replace(policy, moves=replace(policy.moves, per_fleet=500, per_node=50)), NOW
+            )
         while any([judge.attempt(state, proposal, NOW) for proposal in self.take_pass()[2]]):  # noqa: C419
             for move in state.active_moves() if self._case.finishing else ():
                 judge.observe(state, MoveFinish(id=move.id, outcome="succeeded"), NOW)
+        judge.observe(state, policy, NOW)
 
 
 def _rows(case: Case, state: State) -> Iterator[tuple[object, ...]]:

@@ -155,7 +155,7 @@ class Consolidation:
             obstacle = mover.why_not_now(workload, self._cause)
             if obstacle and not self._may_pass(node, workload):
                 return f"{workload.name} cannot leave: {obstacle}"
-        if residents and mover.room.only_beside_devices(residents[0], self._reach(node)):
+        if residents and not node.drain and mover.room.only_beside_devices(residents[0], self._reach(node)):
             name = residents[0].name
             return f"{name} cannot leave: it fits at most on nodes whose free devices need the room"
         moves: list[PlanMove] = []
