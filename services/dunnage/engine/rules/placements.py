@@ -8,7 +8,13 @@ from dunnage.engine.model.amounts import charge, occupied
 from dunnage.engine.rules import Facts, Refused
 from dunnage.engine.rules.admission import Admission, Applicant, Search, admit
 from dunnage.engine.rules.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
-from dunnage.engine.rules.reservations import changes_for, destination_of, with_devices, without_workload
+from dunnage.engine.rules.reservations import (
+    changes_for,
+    destination_of,
+    ended,
+    with_devices,
+    without_workload,
+)
 from dunnage.engine.state import State
 from dunnage.engine.usage.devices import assign
 from dunnage_schemas import facts
@@ -42,7 +48,7 @@ def simulate_placement(state: State, workload: Occupant, search: Search) -> Admi
         state.put("reservations", workload.key, with_devices(state, replace(workload, node=admission.node)))
     else:
         record = _placed_on(state, workload, admission.node, {})
-        for key in changes_for(state, record).reservations if state.reservations else ():
+        for key in ended(state, record.name):
             state.put("reservations", key, None)
         state.put("workloads", record.name, record)
     return admission
