@@ -15,7 +15,7 @@ class Link:
         """It leads to the port `target`, and takes `delay` seconds each way."""
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
-        self._target, self._delay, self._sockets = target, delay, set()
+        self._target, self.delay, self._sockets = target, delay, set()
         self._passing, self._cuts = Event(), 0
         self._passing.set()
         Thread(target=self._accept, daemon=True).start()
@@ -67,7 +67,7 @@ class Link:
             while sources or waiting:
                 if select(sources, [], [], max(0, waiting[0][0] - monotonic()) if waiting else None)[0]:
                     data = source.recv(1 << 18)
-                    waiting.append((monotonic() + self._delay, data))
+                    waiting.append((monotonic() + self.delay, data))
                     sources = [source] if data else []
                 while waiting and waiting[0][0] <= monotonic():
                     self._passing.wait()

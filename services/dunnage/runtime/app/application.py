@@ -21,7 +21,7 @@ from nats.aio.client import Client
 from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.app.web import Site
 from dunnage.runtime.base.settings import FleetSettings
-from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe, supervise, task_group
+from dunnage.runtime.base.tasks import OUTAGES, Interrupted, describe, shielded, supervise, task_group
 from dunnage.runtime.base.telemetry import RESTARTS, log
 from dunnage.runtime.broker.endpoints import Endpoints
 from dunnage.runtime.broker.log_identity import Damaged
@@ -35,6 +35,8 @@ from dunnage.runtime.metrics.health import send_heartbeats
 from dunnage.runtime.metrics.scraping import Sample, exporting
 
 _PROBE_SECONDS = 2
+# Each step of closing has this long. It is more than NATS's client gets to flush, to finish and to drain.
+_CLOSING_SECONDS = 6
 # These jobs start at once. All others wait until the process has the fleet's time.
 _WITHOUT_CLOCK = ("mirror", "api")
 # A platform imports its SDK when it is built, and threads that import at once can see half a module.
@@ -121,13 +123,18 @@ class Application:
                 raise Interrupted(f"NATS has closed the connection: {nats.last_error}")
         finally:
             self._nats = None
-            await _disconnect(application, nats)
-            for context in self._contexts:
-                await context.requests.abandon()
-            await self._redis.aclose()
-            for fleet in self.fleets.values():
-                for close in fleet.platform.closers:
-                    await close()
+            # A cancellation is repeated until the task has ended, and would cut each slow step short.
+            await shielded(self._close(application, nats))
+
+    async def _close(self, application: FastStream, nats: Client) -> None:
+        steps: list[Callable[[], Awaitable[object]]] = [partial(_disconnect, application, nats)]
+        steps += (context.requests.abandon for context in self._contexts)
+        steps.append(self._redis.aclose)
+        steps += (close for fleet in self.fleets.values() for close in fleet.platform.closers)
+        for step in steps:
+            with suppress(*OUTAGES):
+                async with asyncio.timeout(_CLOSING_SECONDS):
+                    await step()
 
     def _writes(self) -> int:
         """Count the clock readings, each of which stores a message and so shows that NATS works."""

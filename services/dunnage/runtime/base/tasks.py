@@ -133,3 +133,4 @@ async def shielded(work: Awaitable[object]) -> None:
     while not task.done():
         with suppress(asyncio.CancelledError):
             await asyncio.wait([task])
+    task.result()
