@@ -84,7 +84,7 @@ async def test_a_critical_pod_starts_on_a_full_cluster_with_the_writes_of_kube_s
         "Pod", "kube-system/dns", lambda found: found["status"].get("nominatedNodeName")
     )
     assert (waiting["status"]["nominatedNodeName"], waiting["spec"].get("nodeName")) == ("n1", None)
-    assert refusal(waiting) == "it waits for the pods that are preempted on n1 to end"
+    assert refusal(waiting) == "room on n1 is kept for it: it waits for other workloads there to end"
 
     await cluster.create(pod("replacement", 2))
     cluster.kubelet()

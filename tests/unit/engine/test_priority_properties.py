@@ -1,12 +1,14 @@
 """Random tenants, gangs and priorities keep the promises, by a recount that uses nothing of the engine."""
 
 import os
+import re
 from collections import Counter
 from random import Random
 
 import pytest
 
 from dunnage.engine.planners.scheduler import Scheduler
+from dunnage.engine.rules.disclosure import why_moved
 from dunnage.engine.state import State
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Fact
@@ -67,7 +69,7 @@ class Oracle:
     def __init__(self):
         self.tables = {name: {} for name in ("nodes", "workloads", "reservations", "quotas")}
         self.nodes, self.workloads, self.reservations, self.quotas = self.tables.values()
-        self.seen = Counter()
+        self.seen, self.projects = Counter(), {}
 
     def placed(self, test=lambda _: True):
         return [each for each in self.workloads.values() if each.node and test(each)]
@@ -86,12 +88,22 @@ class Oracle:
             for name, records in self.tables.items():
                 for key, record in getattr(fact.changes, name).items():
                     records.pop(key, None) if record is None else records.update({key: record})
+            self.check_secrecy(fact.changes)
             if fact.TYPE == "workload.placed":
                 self.check_placement(self.workloads[fact.workload])
             if fact.TYPE in ("workload.placed", "workload.evicted") and (
                 not following or following.TYPE != fact.TYPE
             ):
                 self.check_gang(self.workloads[fact.workload])
+
+    def check_secrecy(self, changes):
+        """What a platform shows to a workload's owner names no workload of another project."""
+        shown = [(each.name, each.reason) for each in changes.workloads.values() if each and each.reason]
+        shown += [(move.workload, why_moved(move)) for move in changes.moves.values() if move]
+        self.projects |= {each.name: each.project for each in changes.workloads.values() if each}
+        for name, words in shown:
+            named = re.findall(r"w\d+-[-\d]*\d", words)
+            assert {self.projects.get(other) for other in named} <= {self.projects[name], None}
 
     def check_placement(self, workload):
         host, here = self.nodes[workload.node], self.placed(lambda each: each.node == workload.node)

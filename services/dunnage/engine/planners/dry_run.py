@@ -225,7 +225,7 @@ def _parts(action: Action) -> Sequence[Action]:
 
 def _why_waiting(state: State, workload: WorkloadRecord, reasons: dict[str, str]) -> str:
     if (room := state.reservation("freed", workload.name)) and room.freeing:
-        return f"room on {room.node} is kept for it: {room.freeing.reason}"
+        return freed_room.described(room)
     return reasons.get(workload.name) or workload.reason or "it was not decided"
 
 

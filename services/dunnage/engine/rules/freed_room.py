@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, Refused, evictions, gangs, quotas
+from dunnage.engine.rules import Facts, Refused, disclosure, evictions, gangs, quotas
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.evictions import Claimant
 from dunnage.engine.rules.mobility import why_cannot_move
@@ -193,16 +193,21 @@ def _deadline(
     )
 
 
+def described(room: Reservation) -> str:
+    """Why a taker waits, for operators. It names the workloads that are to leave."""
+    assert room.freeing is not None
+    return f"room on {room.node} is kept for it: {room.freeing.reason}"
+
+
 def _reserved(state: State, taker: WorkloadRecord, room: Reservation, now: datetime) -> RoomReserved:
     assert room.node is not None
-    assert room.freeing is not None
-    reason, revision = f"room on {room.node} is kept for it: {room.freeing.reason}", state.revision + 1
+    reason, revision = described(room), state.revision + 1
     explanation = Explanation(
         workload=taker.name, reason=reason, pipeline=state.policy.pipeline, nodes=0, revision=revision, at=now
     )
+    record = replace(taker, state="unschedulable", reason=disclosure.why_waiting(room), not_before=None)
     changes = Changes(
-        workloads={taker.name: replace(taker, state="unschedulable", reason=reason, not_before=None)},
-        reservations=ended(state, taker.name) | {room.key: room},
+        workloads={taker.name: record}, reservations=ended(state, taker.name) | {room.key: room}
     )
     return RoomReserved(
         workload=taker.name,

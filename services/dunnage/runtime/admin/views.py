@@ -17,6 +17,7 @@ from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.dry_run import strictest
 from dunnage.engine.planners.scheduler.ladder import Ladder
+from dunnage.engine.rules import freed_room
 from dunnage.engine.rules.holds import second_name
 from dunnage.engine.rules.mobility import history, in_order
 from dunnage.engine.rules.pool_size import members, size_of, why_frozen
@@ -164,6 +165,8 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
     outlook = obstacle.text if obstacle else None
     if (bought := state.reservation("purchase", workload.name)) and bought.party:
         outlook = f"room is reserved for it on {bought.node or f'a new node of {bought.party.pool}'}"
+    if (room := state.reservation("freed", workload.name)) and not workload.foreign:
+        reason = freed_room.described(room)
     if workload.eviction:
         reason = f"it is being evicted, since {workload.eviction.reason}"
         outlook = "it has not ended in time" if workload.overdue else None

@@ -6,6 +6,7 @@ call is repeated. A refusal is reported as a failure only once the pod shows tha
 
 from datetime import timedelta
 
+from dunnage.engine.rules.disclosure import why_moved
 from dunnage.platforms.kubernetes.act.device_allocator import DeviceAllocator
 from dunnage.platforms.kubernetes.act.marker import ClusterMarker
 from dunnage.platforms.kubernetes.act.replacer import detach, evict
@@ -98,7 +99,7 @@ class ClusterActuator:
                     raise NotYet(str(error)) from None
                 return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
         else:
-            message = f"Moving from {move.source} to {move.to}: {move.reason}"
+            message = f"Moving from {move.source} to {move.to}: {why_moved(move)}"
             await self._marker.record(workload, "Moving", message)
         return []
 

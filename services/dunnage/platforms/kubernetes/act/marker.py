@@ -50,12 +50,7 @@ class ClusterMarker:
 
     async def explain(self, workload: WorkloadRecord, nominated: str | None) -> Events:
         """Show why a pod fits nowhere. A gated pod is left alone, since the API server explains that."""
-        # The reason names the victims, which may be another tenant's.
-        message = (
-            f"it waits for the pods that are preempted on {nominated} to end"
-            if nominated
-            else workload.reason
-        )
+        message = workload.reason
 
         def patch(pod: Pod) -> dict[str, Any] | None:
             shown = pod.status.condition("PodScheduled")
