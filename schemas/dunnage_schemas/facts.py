@@ -16,6 +16,7 @@ from dunnage_schemas.records import (
     Drainer,
     Explanation,
     HeldRemoval,
+    Method,
     Move,
     NodeRecord,
     Outcome,
@@ -105,6 +106,7 @@ class _AboutMove(_AboutWorkload, frozen=True, kw_only=True):
     to: str
     state: str
     reason: str
+    method: Method = "live"
 
 
 class NodeUpdated(_AboutNode, frozen=True, kw_only=True):

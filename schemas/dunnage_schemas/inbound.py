@@ -215,9 +215,10 @@ class CancelRequest(Schema, frozen=True, kw_only=True):
 
 
 class DrainRequest(Schema, frozen=True, kw_only=True):
-    """Close a node and move its workloads away."""
+    """Close a node and move its workloads away. With `cold`, those that are stopped leave too."""
 
     node: Name
+    cold: bool = False
 
 
 class UndrainRequest(Schema, frozen=True, kw_only=True):

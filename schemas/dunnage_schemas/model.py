@@ -115,6 +115,8 @@ class Node(Template, frozen=True, kw_only=True):
     uid: Name | None = None
     version: Integer | None = None
     ready: bool = True
+    # The platform vouches that nothing runs here, and that nothing will. Such a node is never ready.
+    fenced: bool = False
     cordoned: bool = False
     pool: Name | None = None
     keep: bool = False
@@ -133,6 +135,11 @@ class Node(Template, frozen=True, kw_only=True):
     annotations: dict[str, str] = {}
     # Set where the platform holds the ratios: those that Dunnage may write, which count once reported.
     writable_ratios: tuple[Name, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fenced:
+            force_setattr(self, "ready", False)
 
 
 class PastMove(Schema, frozen=True, kw_only=True):
@@ -196,6 +203,12 @@ class Workload(Schema, frozen=True, kw_only=True):
     blocked: Text | None = None
     # Why it is not migratable.
     pinned: Text | None = None
+    # It is switched off and keeps its room. Unless it is `pinned`, an operator can have it moved cold.
+    stopped: bool = False
+    # Why it must not be restarted elsewhere when its node dies, such as that it would lose its disks.
+    no_restart: Text | None = None
+    # It has been brought to its node, and that can still be undone. A cold move lasts until it cannot.
+    unconfirmed: bool = False
     # Another scheduler places and resizes it.
     foreign: bool = False
     # It belongs to its node: it is never moved, and a node with only such workloads is empty.

@@ -67,6 +67,9 @@ class MoveLimits(Schema, frozen=True, kw_only=True):
     per_fleet: Count = 10
     per_node: Count = 2
     per_group: Count = 1
+    # Restarts have a budget of their own: how many may have their room, and how many start on one node.
+    restarts_per_fleet: Count = 100
+    restarts_per_node: Positive = 5
     cool_down: Duration = Duration(minutes=10)
     overrun_after: Duration = Duration(minutes=30)
     # How long a move waits for the platform to allow it, and then for a removed workload's successor.

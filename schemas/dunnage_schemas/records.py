@@ -11,8 +11,12 @@ from dunnage_schemas.model import Mark, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
+# A workload moves while it runs, or while it is stopped, or it is started anew because its node has died.
+Method = Literal["live", "cold", "restart"]
 Kind = Literal["workloads", "nodes"]
 Drainer = Literal["operator", "descheduler", "autoscaler"]
+# The cause of the restarts that Dunnage plans by itself.
+DEAD_NODE = "dead-node"
 
 
 class Drain(Schema, frozen=True, kw_only=True):
@@ -22,6 +26,8 @@ class Drain(Schema, frozen=True, kw_only=True):
     reason: str
     # A failed move that was planned up to this revision makes no workload of the node wait.
     retries_after: int = 0
+    # Its stopped workloads leave too, by cold moves.
+    cold: bool = False
 
 
 class RatioWrites(Schema, frozen=True, kw_only=True):
@@ -253,9 +259,10 @@ class Move(Schema, frozen=True, kw_only=True):
     to: str
     state: Literal["planned", "running", "succeeded", "failed", "cancelled"]
     reason: str
-    # A detector's name, or `operator`, `drain` or `scale-down`.
+    # A detector's name, or `operator`, `drain`, `scale-down` or `dead-node`.
     cause: str
     planned_at: datetime
+    method: Method = "live"
     devices: Devices = {}
     # The workload that is to take the room that this one leaves.
     makes_room_for: str | None = None

@@ -20,6 +20,7 @@ _WAIT_SECONDS = 3600.0
 
 def drain(
     node: str,
+    cold: Annotated[bool, Option("--cold", help="Move its stopped workloads too.")] = False,
     wait: Annotated[
         bool, Option("--wait", help="Wait until it is empty; exit 1 if something cannot move.")
     ] = False,
@@ -30,7 +31,7 @@ def drain(
     """Close a node until `undrain`, and move its workloads away. Works in any mode."""
 
     async def work(fleet: Fleet) -> None:
-        state = await request(fleet, inbound.DrainRequest(node=node), f"cannot drain {node}")
+        state = await request(fleet, inbound.DrainRequest(node=node, cold=cold), f"cannot drain {node}")
         say(f"{node} is closed, with {counted(len(state.accounts.of(node).residents), 'workload')} on it.")
         if wait:
             late = f"{node} is not empty after {timeout:g} s"

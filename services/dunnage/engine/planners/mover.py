@@ -114,7 +114,7 @@ class Mover:
         if not (budget.per_fleet and budget.per_node and (budget.per_group or not workload.group)):
             return "the disruption budget allows no moves"
         has_moved = workload.past_moves or workload.name in self.state.moves_by_workload
-        if (obstacle := mobility.why_cannot_move(workload)) or not has_moved:
+        if (obstacle := mobility.why_cannot_move(self.state, workload, cause)) or not has_moved:
             return obstacle
         past = mobility.history(self.state, workload.name)
         recent = [move for move in past if self._ended_within(move, budget.cool_down)]

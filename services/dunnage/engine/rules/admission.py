@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 from dunnage.engine.model.amounts import charge, limits
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.rules import Refused, gangs, quotas
-from dunnage.engine.rules.disruption_budget import over_budget
+from dunnage.engine.rules.disruption_budget import over_budget, over_restart_budget
 from dunnage.engine.rules.reservations import without_workload
 from dunnage.engine.state import State
-from dunnage_schemas.records import Explanation, NodeRecord, WorkloadRecord
+from dunnage_schemas.records import DEAD_NODE, Explanation, NodeRecord, WorkloadRecord
 from dunnage_schemas.reservations import Occupant
 
 # Looks for a node among those that pass the pipeline's filters. It returns the node, or None, or a decision
@@ -47,6 +47,8 @@ class Admission(NamedTuple):
 
 def _disruption_budget(state: State, applicant: Applicant, node: str | None) -> str | None:
     """An operator's own move uses the budget, but is not held back by it."""
+    if applicant.cause == DEAD_NODE:
+        return over_restart_budget(state)
     return None if applicant.cause in (None, "operator") else over_budget(state, applicant.workload, node)
 
 

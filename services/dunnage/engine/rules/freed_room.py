@@ -140,7 +140,8 @@ def _clear(state: State, proposal: FreeRoom, takers: Sequence[WorkloadRecord]) -
             raise Refused(obstacle)
         take_away(state, victims)
     for name in proposal.movers:
-        if obstacle := why_cannot_move(state.workloads[name]) if name in state.workloads else "it is gone":
+        mover = state.workloads.get(name)
+        if obstacle := why_cannot_move(state, mover) if mover else "it is gone":
             raise Refused(f"{name} cannot move aside: {obstacle}")
         take_away(state, [state.workloads[name]])
     for node in {spot.node for spot in proposal.spots}:

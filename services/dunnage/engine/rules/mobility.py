@@ -15,16 +15,17 @@ from dunnage.engine.scoring.steps.weighers import above_watermark
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes
 from dunnage_schemas.quantities import NOTHING
-from dunnage_schemas.records import Move, WorkloadRecord
+from dunnage_schemas.records import DEAD_NODE, Method, Move, WorkloadRecord
 
 # A workload that must leave for one of these causes may take its destination above the watermark.
-URGENT = frozenset({"operator", "drain", "violation"})
-# A move for one of these causes is an operator's order. Any other is Dunnage's own idea.
-ORDERED = frozenset({"operator", "drain"})
+URGENT = frozenset({"operator", "drain", "violation", DEAD_NODE})
+# A move for one of these causes is an operator's order, or ends an outage. Any other is Dunnage's own idea.
+ORDERED = frozenset({"operator", "drain", DEAD_NODE})
 # A move for one of these causes holds only while its source is closed.
 EMPTYING = frozenset({"drain", "consolidation", "scale-down"})
 SOURCE = "where it is now"
 CANCELLED_BY_OPERATOR = "an operator cancelled it"
+_STOPPED = "it is stopped, and leaves only by `dunnage drain --cold` or `dunnage move`"
 
 
 def in_order(moves: Iterable[Move]) -> list[Move]:
@@ -36,22 +37,54 @@ def history(state: State, workload: str) -> list[Move]:
     return in_order(state.moves[move_id] for move_id in state.moves_by_workload.of(workload))
 
 
-def why_cannot_move(workload: WorkloadRecord) -> str | None:
+def method_of(state: State, workload: WorkloadRecord, cause: str | None) -> Method:
+    """How a workload would move for a cause. Only an operator moves a stopped one, or asks for a restart."""
+    source = state.nodes.get(workload.node or "")
+    if cause == DEAD_NODE or (cause == "operator" and source and source.fenced):
+        return "restart"
+    if workload.stopped and not workload.migratable:
+        drains_cold = cause == "drain" and source and source.drain and source.drain.cold
+        return "cold" if drains_cold or cause == "operator" else "live"
+    return "live"
+
+
+def why_cannot_move(state: State, workload: WorkloadRecord, cause: str | None = None) -> str | None:
     """Why a workload cannot start a move, if it cannot."""
+    method = method_of(state, workload, cause)
+    return why_busy(workload) or why_pinned(workload, method) or _why_source_refuses(state, workload, method)
+
+
+def why_busy(workload: WorkloadRecord) -> str | None:
+    """Why a workload cannot start a move of any kind for now, if it cannot."""
     if workload.state != "running":
         return "it has not been seen running on a node"
     if workload.move or workload.migrating:
         return "it is already moving"
-    return "it is shutting down" if workload.ending else why_pinned(workload)
+    return "it is shutting down" if workload.ending else None
 
 
-def why_pinned(workload: WorkloadRecord) -> str | None:
-    """Why a workload is not of a kind that moves, if it is not."""
-    if workload.migratable and not (workload.blocked or workload.daemon):
+def why_pinned(workload: WorkloadRecord, method: Method = "live") -> str | None:
+    """Why a workload is not of a kind that moves by a method, if it is not."""
+    why = workload.blocked or ("it belongs to its node" if workload.daemon else None)
+    if method == "restart":
+        return why or workload.no_restart
+    movable = workload.stopped and not workload.pinned if method == "cold" else workload.migratable
+    if movable and not why:
         kept = next((claim for claim in claims_of(workload) if not claim.own), None)
         return f"it is not migratable: its claim {kept.name} would stay behind" if kept else None
-    why = workload.blocked or ("it belongs to its node" if workload.daemon else workload.pinned)
+    why = why or workload.pinned or (_STOPPED if workload.stopped else None)
     return f"it is not migratable: {why}" if why else "it is not migratable"
+
+
+def _why_source_refuses(state: State, workload: WorkloadRecord, method: Method) -> str | None:
+    """A restart must never run a workload twice, and a migration needs a source that takes part in it."""
+    source = state.nodes.get(workload.node or "")
+    if method == "restart":
+        return None if source and source.fenced else f"{workload.node} is not fenced"
+    is_replaced = workload.lineage and not workload.overlaps
+    if source is None or source.ready or is_replaced:
+        return None
+    return f"{source.name} is not ready, so nothing can be migrated off it"
 
 
 def would_start_first(state: State, workload: WorkloadRecord, to: str) -> bool:
@@ -101,7 +134,8 @@ def why_unfit(
     if refusal := admit(state, Applicant("move", workload, cause), to).refusal:
         return refusal
     above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
-    if workload.overlaps and not _may_overlap(state, workload, to):
+    source = state.nodes.get(workload.node or "")
+    if workload.overlaps and not (source and source.fenced) and not _may_overlap(state, workload, to):
         return f"its successor could not run on {to} while it still runs"
     if above is not None and above[0]:
         return f"{to} would be above its watermark"
@@ -130,13 +164,18 @@ def why_cancel(
     """
     if state.status.paused:
         return "the fleet was paused"
-    if why_pinned(workload):
-        return "the workload is no longer migratable"
+    move = state.moves[workload.move] if workload.move else None
+    method = move.method if move else method_of(state, workload, cause)
+    if pinned := why_pinned(workload, method):
+        return pinned if method == "restart" else "the workload is no longer migratable"
+    if refusal := _why_source_refuses(state, workload, method):
+        return refusal
     source = state.nodes.get(workload.node or "")
     if cause in EMPTYING and source and source.drain is None:
         return f"{source.name} is no longer being emptied"
-    move = state.moves[workload.move] if workload.move else None
-    first = move.starts_first if move else would_start_first(state, workload, to)
+    if method == "cold" and method_of(state, workload, cause) != method:
+        return "it is no longer to be moved cold"
+    first = move.starts_first if move else method == "live" and would_start_first(state, workload, to)
     if first and not availability.can_start_first(workload):
         return "its successor can no longer start first"
     if waiting := why_wait(state, workload, cause, starts_first=first):

@@ -26,21 +26,22 @@ MOVES_KEPT = 50
 
 def head(move: Move) -> dict[str, Any]:
     """The fields that every fact about a move has."""
-    return {name: getattr(move, name) for name in ("id", "workload", "source", "to", "state", "reason")}
+    names = "id", "workload", "source", "to", "state", "reason", "method"
+    return {name: getattr(move, name) for name in names}
 
 
-def _movable(state: State, name: str) -> WorkloadRecord:
+def _movable(state: State, name: str, cause: str) -> WorkloadRecord:
     if name not in state.workloads:
         raise Refused("there is no such workload")
     if state.status.paused:
         raise Refused("the fleet is paused")
-    if obstacle := state.undecidable or mobility.why_cannot_move(state.workloads[name]):
+    if obstacle := state.undecidable or mobility.why_cannot_move(state, state.workloads[name], cause):
         raise Refused(obstacle)
     return state.workloads[name]
 
 
 def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
-    workload = _movable(state, proposal.workload)
+    workload = _movable(state, proposal.workload, proposal.cause)
     if workload.node != proposal.source:
         raise Refused(f"it is no longer on {proposal.source}")
     if obstacle := mobility.why_cancel(state, workload, proposal.to, proposal.cause, new=True):
@@ -54,7 +55,7 @@ def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation |
     destination = reserve(workload, "move", to, devices=room.devices if room else {})
     destination = with_devices(state, keeping(destination, room) if room else destination)
     devices = destination.devices
-    revision = state.revision + 1
+    revision, method = state.revision + 1, mobility.method_of(state, workload, proposal.cause)
     move = Move(
         id=f"m{revision}",
         workload=workload.name,
@@ -64,9 +65,10 @@ def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation |
         reason=proposal.reason,
         cause=proposal.cause,
         planned_at=now,
+        method=method,
         devices=devices,
         makes_room_for=proposal.makes_room_for,
-        starts_first=mobility.would_start_first(state, workload, to),
+        starts_first=method == "live" and mobility.would_start_first(state, workload, to),
         awaits_ready=bool(workload.lineage and workload.ready),
         explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
     )
@@ -94,7 +96,7 @@ def simulate_move(state: State, move: PlanMove) -> None:
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
-    workload = _movable(state, asked.workload)
+    workload = _movable(state, asked.workload, "operator")
     assert workload.node is not None
     to, explanation = asked.to, None
     if to is None:
@@ -154,6 +156,13 @@ def cancel(state: State, asked: CancelRequest, now: datetime) -> Facts:
     if state.moves[workload.move].state == "running":
         raise Refused(f"its move {workload.move} has started, and only the platform can end it")
     yield from end(state, state.moves[workload.move], "cancelled", mobility.CANCELLED_BY_OPERATOR, now)
+
+
+def until_confirmed(move: Move, old: WorkloadRecord, report: Workload) -> Workload:
+    """A workload counts as leaving its source for as long as its cold move can be undone."""
+    if report.unconfirmed and (move.method, move.state, move.to) == ("cold", "running", report.node):
+        return replace(report, node=old.node, devices=old.devices, migrating=True)
+    return report
 
 
 def follow(state: State, move: Move, report: Workload, now: datetime) -> Facts:

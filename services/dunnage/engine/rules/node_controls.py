@@ -41,7 +41,10 @@ def drain(state: State, request: DrainRequest, _now: datetime) -> Facts:
     node = _known(state, name := request.node)
     moves = (state.moves[move_id] for move_id in state.moves_by_node.of(name))
     failed = (planned_in(move.id) for move in moves if move.source == name and move.state == "failed")
-    order = Drain(by="operator", reason="an operator drains it", retries_after=max(failed, default=0))
+    retries_after = max(failed, default=0)
+    order = Drain(
+        by="operator", reason="an operator drains it", retries_after=retries_after, cold=request.cold
+    )
     if not node.removing and node.drain != order:
         yield _closed(node, order)
 

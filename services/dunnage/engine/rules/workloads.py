@@ -38,6 +38,7 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
         elif report.version is not None and report.version == old.version:
             report = _repeated(state, old, report)
         if old.move:
+            report = moves.until_confirmed(state.moves[old.move], old, report)
             yield from moves.follow(state, state.moves[old.move], report, now)
     elif old and old.state in _UNSEEN and not report.node and (why := why_misfit(state, old, report, now)):
         yield placements.released(state, old, f"it changed before it started, and {why}")

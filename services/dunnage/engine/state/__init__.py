@@ -63,6 +63,7 @@ class State(Tables):
         # (unconfirmed), `always-migrate`, `detached` (so that a successor starts), `ending`, `evicted` or
         # `stranded` (they fit nowhere, and have been given devices). Also nodes that are `starting` (new and
         # unproven), and the keys of reservations that are `delivered` (their node has come) or `evicting`.
+        # Also nodes that are `unready`, and the ids of unfinished moves that are `restarting`.
         self.flagged = Index[str]()
         self.workloads_by_lineage = Index[str]()
         self.workloads_by_gang = Index[GangKey]()
@@ -196,6 +197,8 @@ class State(Tables):
         self.nodes_by_drainer.set_member(node.drain.by if node.drain else None, name, present)
         if node.joining_since or node.on_trial_since or node.unusable:
             self.flagged.set_member("starting", name, present)
+        if not node.ready:
+            self.flagged.set_member("unready", name, present)
         for owner in node.rejections:
             self.nodes_by_rejected.set_member(owner, name, present)
 
@@ -264,6 +267,8 @@ class State(Tables):
     def _index_move(self, move_id: str, move: Move, present: bool) -> None:
         self.moves_by_state.set_member(move.state, move_id, present)
         self.moves_by_workload.set_member(move.holder, move_id, present)
+        if move.method == "restart" and move.finished_at is None:
+            self.flagged.set_member("restarting", move_id, present)
         for node in (move.source, move.to):
             self.moves_by_node.set_member(node, move_id, present)
 

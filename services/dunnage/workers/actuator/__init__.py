@@ -9,6 +9,7 @@ from contextlib import aclosing
 from functools import partial
 from time import monotonic
 
+from dunnage.engine.rules.disruption_budget import due_to_start
 from dunnage.runtime.app.application import Worker
 from dunnage.runtime.base.tasks import supervise, task_group
 from dunnage.runtime.fleet.context import FleetContext
@@ -46,9 +47,8 @@ async def _work(context: FleetContext, peers: Peers, link: FleetLink, *, urgent:
             actions = urgent_actions(state, platform, link) if urgent else background_actions(state, platform)
             calls.want(action for action in actions if share.owns(action.name))
             listing = monotonic() - began
-            planned = sorted(state.moves_by_state.of("planned")) if urgent and platform.actuator else []
-            own = (move_id for move_id in planned if share.owns(state.moves[move_id].workload))
-            await context.propose([StartMove(id=move_id) for move_id in own])
+            due = due_to_start(state) if urgent and platform.actuator else []
+            await context.propose([StartMove(id=move.id) for move in due if share.owns(move.workload)])
             await calls.busy_for(listing * _BUSY_FACTOR)
 
 
