@@ -10,7 +10,7 @@ import pytest
 from dunnage.platforms.openstack.base import payloads
 from dunnage.platforms.openstack.translate import flavors
 from dunnage.platforms.openstack.translate.operators import matches
-from dunnage.platforms.openstack.translate.servers import why_pinned
+from dunnage.platforms.openstack.translate.mobility import why_pinned
 from tests.openstack.cloud.configuration import INSTALLED
 
 UEFI = {"hw_firmware_type": "uefi", "hw_machine_type": "q35"}
@@ -95,7 +95,7 @@ def test_exactly_the_servers_that_nova_refuses_to_live_migrate_are_pinned(nova):
     for asked, read in zip(FLAVORS, nova["flavors"], strict=True):
         flavor = payloads.Flavor(vcpus=4, ram=1024, extra_specs=asked["specs"])
         server = payloads.Server(id="s", status="ACTIVE", host="h", flavor=flavor)
-        assert (why_pinned(server, asked["image"]) is None) == read["migratable"], asked
+        assert (why_pinned(server, "live", asked["image"]) is None) == read["migratable"], asked
 
 
 def test_page_sizes_are_novas(nova):

@@ -48,7 +48,7 @@ def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:
 
 def platform(settings: CloudEntry) -> "Platform":
     _require_sdk()
-    from dunnage.platforms.openstack.act.migration import LiveMigrator
+    from dunnage.platforms.openstack.act.migration import Migrator
     from dunnage.platforms.openstack.act.ratios import CloudRatios
     from dunnage.platforms.openstack.client.cloud import Cloud
     from dunnage.platforms.openstack.watch.watcher import CloudWatcher
@@ -58,7 +58,7 @@ def platform(settings: CloudEntry) -> "Platform":
     clusters, cloud = _clusters(settings), Cloud(settings)
     return Platform(
         watcher=CloudWatcher(settings, clusters),
-        actuator=LiveMigrator(cloud),
+        actuator=Migrator(cloud),
         ratios=CloudRatios(cloud, clusters if settings.overcommit_in == "hypervisors" else None),
         closers=tuple(cluster.close for cluster in clusters.values()),
     )

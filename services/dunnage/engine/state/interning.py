@@ -19,6 +19,7 @@ _COMMON_VALUES = (
     "node_affinity",
     "peer_affinity",
     "spread",
+    "no_restart",
 )
 # These differ among replicas, but are most often empty.
 _OWN_MAPS = ("devices", "overcommit", "details", "shared")

@@ -97,7 +97,7 @@ async def test_a_round_that_fails_anywhere_loses_nothing(path):
     ("described", "ready", "cordoned"),
     [
         ({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}, True, False),
-        ({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}, False, False),
+        ({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}, True, True),
         ({"status": {"conditions": [{"type": "Terminating", "status": "True"}]}}, True, True),
         ({"spec": {"maintenance": "auto"}}, True, True),
         ({"spec": {"maintenance": ""}}, True, False),

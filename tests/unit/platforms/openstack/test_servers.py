@@ -25,7 +25,7 @@ async def test_a_server_takes_what_placement_has_for_it_and_else_its_flavor():
 @pytest.mark.parametrize(
     ("fields", "why"),
     [
-        ({"status": "SHUTOFF"}, "its status is SHUTOFF"),
+        ({"status": "PAUSED"}, "its status is PAUSED"),
         ({"status": "SOFT_DELETED"}, "its status is SOFT_DELETED"),
         ({TASK: "image_snapshot"}, "Nova is busy with it (image_snapshot)"),
         ({"locked": True}, "it is locked"),

@@ -16,6 +16,8 @@ CPU_ARCH = "cpu_arch"
 # Followed by an aggregate's uuid. The value is its name.
 AGGREGATE = "aggregate/"
 CELL = "cell"
+# The storage that holds its servers' disks, if other hosts share that.
+STORAGE = "storage"
 # Followed by a size in KiB, or by `large` for any size.
 HUGE_PAGES = "huge_pages/"
 # Labels of a node whose values are lists, with commas between the items.

@@ -65,6 +65,7 @@ class Server(Payload, frozen=True, kw_only=True):
     tenant_id: str = ""
     name: str | None = None
     task: str | None = field(name="OS-EXT-STS:task_state", default=None)
+    power_state: int | None = field(name="OS-EXT-STS:power_state", default=None)
     hypervisor: str | None = field(name="OS-EXT-SRV-ATTR:hypervisor_hostname", default=None)
     zone: str | None = field(name="OS-EXT-AZ:availability_zone", default=None)
     pinned_availability_zone: str | None = None
@@ -119,8 +120,7 @@ class Migration(Payload, frozen=True, kw_only=True):
 
     @property
     def ended(self) -> bool:
-        """Whether a live migration is over. Other kinds of migration have other statuses."""
-        return self.failed or self.status == "completed"
+        return self.failed or self.status in ("completed", "done", "confirmed", "reverted")
 
     def is_recent(self, now: datetime) -> bool:
         """Whether the record has just changed. Nova can leave one unfinished for ever, as after a restart."""
@@ -133,6 +133,8 @@ class ComputeService(Payload, frozen=True, kw_only=True):
     # In a cell that does not answer this is UNKNOWN, and the rest is missing.
     status: str
     state: str = "down"
+    # An operator or a monitor has told Nova that the host is fenced.
+    forced_down: bool = False
     zone: str | None = None
 
 

@@ -88,9 +88,11 @@ class Cloud:
                 return None
             raise
 
-    async def send(self, service: Service, method: str, path: str, body: object) -> None:
+    async def send(
+        self, service: Service, method: str, path: str, body: object, *, version: str = ""
+    ) -> None:
         """Send a write, with no retries, since after a time-out it may have taken effect."""
-        await self._run(lambda: self._request(service, method, path, json=body, connect_retries=0))
+        await self._run(lambda: self._request(service, method, path, version, json=body, connect_retries=0))
 
     async def version(self, service: Service) -> Version:
         return await self._run(lambda: self._version(service, getattr(self._connection(), service)))

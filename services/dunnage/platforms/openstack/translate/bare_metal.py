@@ -51,6 +51,7 @@ def on_bare_metal(workloads: Mapping[str, Workload], nodes: Mapping[str, Node]) 
             node_affinity=(),
             migratable=False,
             pinned="it is on bare metal",
+            no_restart="it is on bare metal",
         )
         for name, workload in workloads.items()
         if workload.node in nodes

@@ -23,7 +23,7 @@ HYPERVISOR_VERSION = "hypervisor_version"
 # An annotation: the cluster whose `Hypervisor` object holds the node's ratios.
 CLUSTER = "hypervisor_cluster"
 # Keys of an aggregate's metadata, for what Nova's API does not show of its hosts.
-CELL_KEY, HUGE_PAGES_KEY = "dunnage:cell", "dunnage:huge_pages"
+CELL_KEY, HUGE_PAGES_KEY, STORAGE_KEY = "dunnage:cell", "dunnage:huge_pages", "dunnage:storage"
 # The ratios that such an object has, and the range of those that Dunnage can hold.
 OBJECT_RATIOS = ("cpu", "memory")
 _LOWEST, _HIGHEST = 0.001, 1000.0
@@ -100,7 +100,7 @@ def _page_sizes(state: CloudState) -> dict[str, set[str]]:
 
 
 def _inferred_labels(host: Host) -> dict[str, str]:
-    """Labels for a host's cell and huge pages, as its aggregates state them or its servers show."""
+    """Labels for a host's cell, huge pages and storage, as its aggregates state them or its use shows."""
 
     def stated(key: str) -> set[str]:
         lists = (aggregate.metadata.get(key, "") for aggregate in host.aggregates)
@@ -108,7 +108,15 @@ def _inferred_labels(host: Host) -> dict[str, str]:
 
     sizes = host.page_sizes.union(filter(None, map(flavors.page_size, stated(HUGE_PAGES_KEY))))
     labels = {keys.HUGE_PAGES + size: "true" for size in sorted({*sizes, flavors.LARGE})} if sizes else {}
-    return labels | ({keys.CELL: ",".join(sorted(cells))} if (cells := stated(CELL_KEY)) else {})
+    lists = {keys.CELL: stated(CELL_KEY), keys.STORAGE: stated(STORAGE_KEY) or _disk_providers(host)}
+    return labels | {key: ",".join(sorted(items)) for key, items in lists.items() if items}
+
+
+def _disk_providers(host: Host) -> set[str]:
+    """The sharing providers that hold all the disks of a host's servers, since it has no disk of its own."""
+    if any("DISK_GB" in provider.inventories for provider in host.tree):
+        return set()
+    return {provider.uuid for provider in host.sharing if "DISK_GB" in provider.inventories}
 
 
 def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
@@ -150,8 +158,11 @@ def node_of(host: Host, *, ratios_in_objects: bool = False) -> Node:
         writable_ratios=writable,
         labels=labels,
         traits=tuple(sorted(traits)),
-        ready=host.service.state == "up" and conditions.get("Ready", "True") == "True",
+        ready=host.service.state == "up",
+        fenced=host.service.forced_down,
         cordoned=host.service.status == "disabled"
+        # The host still runs its servers, and they can be migrated off it.
+        or conditions.get("Ready", "True") != "True"
         or bool(custom.spec.maintenance)
         or "True" in (conditions.get("HypervisorDisabled"), conditions.get("Terminating")),
         fault=_fault(host),

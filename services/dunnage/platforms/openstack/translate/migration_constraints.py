@@ -104,6 +104,11 @@ def move_rules(
                 yield rule(_AGGREGATES, terms) if holds(terms) else preference(_AGGREGATES, terms)
 
 
+def storage_rule(storage: str) -> NodeRule:
+    """Keeps an evacuated server where its disks are. Anywhere else Nova would build it anew."""
+    return NodeRule(any_of=tuple(_labelled(keys.STORAGE, [storage])), imposed_by="the storage of its disks")
+
+
 def _alike(labels: Labels, older: bool) -> Iterator[Requirement]:
     """What a destination must have in common with the source."""
     for key in (keys.HYPERVISOR_TYPE, keys.CPU_ARCH, keys.CELL):

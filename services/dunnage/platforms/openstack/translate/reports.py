@@ -96,7 +96,7 @@ class Reporter:
             node, old = node_of(host, ratios_in_objects=in_objects), self.nodes.get(name)
             if node.fault and old:
                 # Its zone and traits are not known to have changed, so nothing is moved or restored for them.
-                node = replace(old, fault=node.fault, ready=node.ready)
+                node = replace(old, fault=node.fault, ready=node.ready, fenced=node.fenced)
             if self._with_objects:
                 node = fault_if_no_object(node, host.hypervisor_object is not None)
             if node != old and (cause := _why_rejected(node)):
@@ -141,6 +141,7 @@ class Reporter:
                 self._constraints,
                 unconfirmed_arrival(read, migrations, state.as_of) if read and migrations else None,
                 shares_disk=server.host in hosts and hosts[server.host].shares_disk,
+                host_is_down=server.host in nodes and not nodes[server.host].ready,
                 alone=members[group] == 1 if (group := state.membership.get(name)) else False,
             )
             workloads[name] = old if old and inputs == before else self._translated(inputs)

@@ -9,23 +9,30 @@ from msgspec.structs import replace
 from dunnage.platforms.openstack.base import keys
 from dunnage.platforms.openstack.base.payloads import Image, Migration, Server, ServerGroup, Unreadable
 from dunnage.platforms.openstack.translate import demands, flavors
+from dunnage.platforms.openstack.translate.hosts import STORAGE_KEY
 from dunnage.platforms.openstack.translate.migration_constraints import (
     MigrationConstraints,
     Needs,
     move_rules,
+    storage_rule,
+)
+from dunnage.platforms.openstack.translate.mobility import (
+    EVACUATE,
+    LIVE_MIGRATING,
+    STOPPED,
+    needs_host_disks,
+    why_pinned,
 )
 from dunnage_schemas.model import Group, PastMove, Workload
 from dunnage_schemas.quantities import Resources
 
-LIVE_MIGRATING = "migrating"
 # With the next task of a resize, Nova names the new host.
 _LEAVING = (LIVE_MIGRATING, "resize_prep", "resize_migrating")
 # How live migrations, cold ones and evacuations end well.
 _ARRIVED = ("completed", "finished", "confirming", "confirmed", "done")
 _MOVES_KEPT = 50
-# Extra specs that give a server something which does not travel with it.
-_FIXED = ("pci_passthrough:alias", "accel:device_profile")
-OPT_OUT = "dunnage:migratable"
+_UNCONFIRMED = ("RESIZE", "VERIFY_RESIZE", "REVERT_RESIZE")
+_LOST_DISKS = f"it would lose its local disks, unless {STORAGE_KEY} or {EVACUATE} says otherwise"
 # Nova allows far less by default. The bound keeps any server inside one event.
 _DETAIL_CHARACTERS = 16_000
 
@@ -48,6 +55,7 @@ class ServerInputs(NamedTuple):
     shares_disk: bool = False
     # Whether no other member of its group has a host.
     alone: bool = False
+    host_is_down: bool = False
 
 
 def unconfirmed_arrival(
@@ -96,7 +104,8 @@ def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
         volume_backed=volume_backed,
         group=_group(inputs.group),
     )
-    pinned = why_pinned(server, inputs.image) or _why_held(server, inputs)
+    stopped = server.status == STOPPED
+    pinned = why_pinned(server, "cold" if stopped else "live", inputs.image) or _why_held(server, inputs)
     workload = replace(
         workload,
         node=server.host,
@@ -105,8 +114,11 @@ def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
         # The rule for its layout of providers enforces the forbidden traits of nested providers.
         forbidden_traits=tuple(sorted(set(workload.forbidden_traits).difference(keys.nested_traits(labels)))),
         created_at=server.created,
-        migratable=pinned is None,
-        migrating=server.task in _LEAVING,
+        migratable=pinned is None and not stopped,
+        migrating=server.task in _LEAVING or _is_being_evacuated(server, inputs),
+        stopped=stopped,
+        unconfirmed=server.status in _UNCONFIRMED,
+        no_restart=_why_no_restart(server, inputs),
         ending=server.task == "deleting",
         pinned=pinned,
         blocked=_blocked(server, inputs.group),
@@ -122,27 +134,35 @@ def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
     pinning = keys.DEDICATED_CPU in workload.requests or not flavors.may_fall_back(specs, properties)
     groups = flavors.request_groups(flavor, properties, volume_backed=True, pinning=pinning)
     needs = Needs(specs, groups, flavors.huge_page_size(specs, properties))
-    rules = move_rules(inputs.constraints, workload, needs, labels, older=older)
+    # Only a live migration needs a hypervisor that is as new as its source's.
+    rules = [
+        *move_rules(
+            inputs.constraints, workload, needs, labels, older=older or stopped or inputs.host_is_down
+        )
+    ]
+    if inputs.host_is_down and keys.STORAGE in labels and needs_host_disks(server):
+        rules.append(storage_rule(labels[keys.STORAGE]))
     return replace(workload, node_affinity=(*workload.node_affinity, *rules))
 
 
-def why_pinned(server: Server, in_glance: Mapping[str, Any] | None = None) -> str | None:
-    """Return why a server must not be live-migrated, if so. A live migration under way is no reason."""
-    specs = server.flavor.extra_specs or {}
-    if server.task not in (None, LIVE_MIGRATING):
-        return f"Nova is busy with it ({server.task:.100})"
-    if server.status not in ("ACTIVE", "MIGRATING"):
-        return f"its status is {server.status:.100}"
-    if server.locked:
-        return "it is locked"
-    image = server.image_properties(in_glance)
-    if flavors.is_encrypted(specs, image):
-        return "Nova does not live-migrate a server with encrypted memory"
-    if flavors.tpm_secret(specs, image) not in (None, "host"):
-        return "Nova live-migrates a server with a vTPM only if hw:tpm_secret_security is host"
-    if choice := specs.get(OPT_OUT, "").lower():
-        return None if choice == "true" else f"its flavor's {OPT_OUT} is not true"
-    return next((f"its flavor has {key}" for key in _FIXED if key in specs), None)
+def _is_being_evacuated(server: Server, inputs: ServerInputs) -> bool:
+    """A rebuild in place has the same task states, but no migration."""
+    if not (server.task or "").startswith("rebuild"):
+        return False
+    last = max((inputs.migrations or {}).values(), key=_age, default=None)
+    return last is not None and last.migration_type == "evacuation" and not last.ended
+
+
+def _why_no_restart(server: Server, inputs: ServerInputs) -> str | None:
+    """An evacuation that finds no host leaves the server in ERROR, so none is tried in vain."""
+    labels, group = inputs.host_labels or {}, inputs.group
+    if "vmware" in labels.get(keys.HYPERVISOR_TYPE, ""):
+        return "Nova does not evacuate from VMware"
+    if isinstance(group, ServerGroup) and group.policy == "affinity":
+        return "it is in an affinity group, and Nova keeps such a group on its host"
+    loses_disks = keys.STORAGE not in labels and needs_host_disks(server)
+    why = why_pinned(server, "restart", inputs.image) or _why_held(server, inputs)
+    return why or (_LOST_DISKS if loses_disks else None)
 
 
 def _why_held(server: Server, inputs: ServerInputs) -> str | None:
