@@ -6,14 +6,8 @@ from dunnage.engine.model.amounts import largest
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.feasibility import free
 from dunnage.engine.rules.reservations import slot_of
-from dunnage.engine.scoring.steps import optional
-from dunnage.engine.scoring.steps.catalog import CONSTRAINTS
-from dunnage.engine.scoring.steps.own import OwnPipeline
 from dunnage.engine.state import State
 from dunnage_schemas.reservations import Reservation
-
-# A plug-in filter may judge a node by anything. A slot names no pipeline, so `OwnPipeline` passes it.
-_COUNTABLE = (*map(type, CONSTRAINTS), *optional.BUILT_IN, OwnPipeline)
 
 
 def slots(state: State) -> list[Reservation]:
@@ -33,7 +27,7 @@ def slots_without_room(state: State) -> int | None:
     entries = [entry for entry in state.policy.headroom if entry.count]
     if not entries:
         return 0
-    if not all(isinstance(step, _COUNTABLE) for step in state.pipeline.filters):
+    if state.pipeline.has_plugins:
         return None
     nodes, total = state.columns, sum(entry.count for entry in entries)
     # Whichever slot is placed on a node, that node loses at most one place of this size.

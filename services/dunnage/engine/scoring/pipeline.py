@@ -13,7 +13,7 @@ from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, RowNumbers, Rows, Scores
 from dunnage.engine.scoring.ranking import Ranking, Removal
 from dunnage.engine.scoring.score_cache import PLACES, CacheEntry, ScoreCache, Weighted
-from dunnage.engine.scoring.steps import Basis, Filter
+from dunnage.engine.scoring.steps import Basis, Filter, optional
 from dunnage.engine.scoring.steps.catalog import CONSTRAINTS, FILTERS, PREFERENCES, WEIGHERS, pipeline_spec
 from dunnage.engine.scoring.steps.filters import NodeAffinity
 from dunnage.engine.scoring.steps.own import OwnPipeline
@@ -39,6 +39,11 @@ class Pipeline:
         *first, capacity = CONSTRAINTS
         own = [OwnPipeline(others)] if others and name is None else []
         self.filters: tuple[Filter, ...] = (*first, *map(FILTERS.build, chosen), *own, capacity)
+        built_in = (*map(type, CONSTRAINTS), *optional.BUILT_IN, OwnPipeline)
+        # A plug-in's filter may judge a node by anything, so no count can stand in for running it.
+        self.has_plugins = not all(
+            isinstance(step, built_in) for steps in (self.filters, *others.values()) for step in steps
+        )
         named = {step.name for step in self.spec.weighers}
         steps = (*self.spec.weighers, *(step for step in PREFERENCES if step.name not in named))
         self.weighers = [
