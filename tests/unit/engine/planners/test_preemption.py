@@ -120,7 +120,7 @@ def test_all_victims_count_against_a_budget_together():
     assert sorted(fleet.state.flagged.of("evicted")) == ["other", "web3"]
     fleet.see(urgent("u3", 10))
     fleet.schedule()
-    assert "breaks a disruption budget" in fleet.state.workloads["u3"].reason
+    assert "breaks a disruption budget" in fleet.state.explanations["u3"].reason
 
 
 def test_it_waits_for_a_workload_that_is_shutting_down():
