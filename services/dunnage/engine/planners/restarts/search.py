@@ -5,8 +5,8 @@ to place those while the rest stay. With few restarts, that is all of them, and 
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from hashlib import blake2s
 from itertools import islice
-from random import Random
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Search:
         return next(self._trial.options(restart), None) is not None
 
     def run(self) -> Layout:
-        trial, chance = self._trial, Random(0)
+        trial = self._trial
         for order in self._orders() if self._cost else ():
             fill(trial, order, self._bonds, kept_first=False)
             self._consider()
@@ -49,7 +49,7 @@ class Search:
         if self._cost and len(self._restarts) <= _MOST_RESTARTS:
             self._search(self._restarts, self._end)
         while self._cost and len(self._restarts) > _MOST_RESTARTS and trial.steps < self._end:
-            self._search(self._part(chance), trial.steps + len(self.best) + _STEPS_A_PART)
+            self._search(self._part(), trial.steps + len(self.best) + _STEPS_A_PART)
         return self.best
 
     def _orders(self) -> Iterator[list[Restart]]:
@@ -69,17 +69,18 @@ class Search:
         if cost < self._cost and not any(is_broken(bond, layout) for bond in self._bonds):
             self.best, self._cost = dict(layout), cost
 
-    def _part(self, chance: Random) -> list[Restart]:
+    def _part(self) -> list[Restart]:
         """A few of the stranded, with the restarts on some nodes, the first of which one of them may use."""
-        stranded = [restart for restart in self._restarts if restart not in self.best]
-        part = chance.sample(stranded, min(len(stranded), _MOST_RESTARTS // 4))
+        salt = f" {self._trial.steps}"
+        shuffled = sorted(self._restarts, key=lambda each: _scrambled(each.workload.name + salt))
+        part = [restart for restart in shuffled if restart not in self.best][: _MOST_RESTARTS // 4]
         at: dict[int, list[Restart]] = {}
-        for restart, position in self.best.items():
-            at.setdefault(position, []).append(restart)
-        positions = chance.sample(sorted(at), len(at))
+        for restart in filter(self.best.__contains__, shuffled):
+            at.setdefault(self.best[restart], []).append(restart)
+        positions = list(at)
         first = next(([position] for position in positions if part[0].allowed[position]), [])
         for position in dict.fromkeys(first + positions[:_MOST_RESTARTS]):
-            part += chance.sample(at[position], min(len(at[position]), _MOST_RESTARTS // 3))
+            part += at[position][: _MOST_RESTARTS // 3]
         return sorted(part[:_MOST_RESTARTS], key=lambda restart: -restart.weight)
 
     def _search(self, part: Sequence[Restart], end: int) -> None:
@@ -140,6 +141,10 @@ class Search:
                     excess, count = excess - needs.pop(), count + 1
                 short = max(short, count)
         return cost + sum(sorted(restart.weight for restart in roomy)[:short])
+
+
+def _scrambled(text: str) -> bytes:
+    return blake2s(text.encode(errors="replace")).digest()
 
 
 def weigh(restarts: Sequence[Restart]) -> None:
