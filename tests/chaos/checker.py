@@ -192,6 +192,7 @@ class Contention:
         gangs = {"gangs started": len(self._started_gangs), "gangs kept waiting": len(self._waiting_gangs)}
         counted = ("evictions", "reclaims", "gangs evicted", "victims given up on", "waits for a quota")
         counted += tuple(f"{cause} rooms" for cause in ("eviction", "move", "queue"))
+        counted += ("moves aside", "starts after moves")
         return Counter({what: self._counts[what] for what in counted} | gangs)
 
     def before(self, kind, fact, revision):
@@ -205,6 +206,14 @@ class Contention:
         if kind == "room.reserved":
             causes = {_cause(room) for room in changes["reservations"].values() if room}
             self._counts.update(f"{cause} rooms" for cause in causes)
+        rooms = self._tables["reservations"].values()
+        if kind == "move.planned":
+            self._counts["moves aside"] += any(
+                name in room.get("freeing", {}).get("movers", ()) for room in rooms
+            )
+        if kind == "workload.placed":
+            own = (room for room in rooms if room["name"] == name and room.get("node") == fact["node"])
+            self._counts["starts after moves"] += "move" in map(_cause, own)
         if kind == "workload.unschedulable":
             self._counts["waits for a quota"] += "over its max" in fact["reason"]
         self._had = total(self._of_name(name)) if kind in _ADMISSIONS else None

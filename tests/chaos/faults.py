@@ -31,7 +31,7 @@ _DOWN_SECONDS = (0.0, 2.0)
 _TROUBLE_SECONDS = (2.0, 4.0)
 _READING_SECONDS = 1.0
 _LEAST_A_MINUTE = {"start": 120, "grant": 10, "move": 4, "resize": 2, "remove": 1, "evict": 6}
-_LEAST_A_MINUTE |= {"reclaims": 1, "gangs started": 4, "gangs kept waiting": 4}
+_LEAST_A_MINUTE |= {"reclaims": 1, "gangs started": 4, "gangs kept waiting": 4, "starts after moves": 2}
 _SIGNS = {"duplicate": "duplicates", "reorder": "overtaken"}
 # How many seconds a wrong clock is ahead.
 _SKEWS = (-8 * 86_400, -3600, -90, 90, 3600, 8 * 86_400)

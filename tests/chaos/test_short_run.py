@@ -37,6 +37,7 @@ def the_fleet_had_too_little_room(evidence):
     for revision, event in sorted({int(event["id"]): event for event in evidence.log}.items()):
         list(fold.apply(event["type"], event["data"], revision))
     assert (+fold.contention()).keys() >= {"evictions", "reclaims", "gangs started", "gangs kept waiting"}
+    assert (+fold.contention()).keys() >= {"move rooms", "moves aside", "starts after moves"}
 
 
 def the_checker_finds_broken_rules_that_are_put_into(evidence):

@@ -52,6 +52,11 @@ _PROBE = {
     "migratable": False,
     "preemptible": False,
 }
+# Only these two kinds need seats, so there is room to move however full the fleet is otherwise. Once a shard
+# has started, a large workload asks for that very node, and fits only if the shard moves aside.
+_SEATS, _SHARD_TICKS = 10, 15
+_SHARD = {"requests": {"seats": 4}, "migratable": True, "preemptible": False}
+_LARGE = {"requests": {"seats": 7}, "migratable": False, "preemptible": False}
 # What `red` and `blue` ask for: each kind's weight, its members, the GPUs of each, and its gang's fields.
 _TRAININGS = {
     "tune": (5, 1, 1, None),
@@ -90,8 +95,9 @@ class World:
         self._timers, self._booting, self._moves, self._failed_moves = [], [], set(), {}
         self._victims = set()
         for number in range(_FIXED_NODES):
-            labels = {"fixed": "yes", "rack": f"rack-{number // 2}"}
-            self._add_node(f"node-{number}", devices={"gpu": _GPUS}, labels=labels)
+            labels = {"fixed": "yes", "rack": f"rack-{number // 2}", "host": f"node-{number}"}
+            capacity = _MACHINE["capacity"] | {"seats": _SEATS}
+            self._add_node(f"node-{number}", capacity=capacity, devices={"gpu": _GPUS}, labels=labels)
         for name in _QUOTAS:
             self._report_quota(name)
         self._report_pool()
@@ -135,6 +141,10 @@ class World:
         self._change(name, node=node, devices=devices, **{"reserved": reserved} if reserved else {})
         if name in self.probes:
             self.probes[name][1] = time.monotonic()
+            self._after(_TICK, self._leave, name)
+        elif name.startswith("shard-"):
+            self._after(_TICK, self._ask_for_the_node_of, name)
+        elif name.startswith("large-"):
             self._after(_TICK, self._leave, name)
         elif reserved:
             self._after(1, self._wish, name, 5)
@@ -222,6 +232,9 @@ class World:
             self._after(_LIFETIME * chance.uniform(0.5, 1.5), self._leave, name)
         if chance.random() < _TRAINING_CHANCE:
             self._add_training(tick)
+        if tick % _SHARD_TICKS == 0:
+            self._change(name := f"shard-{tick}", **_SHARD)
+            self._after(_LIFETIME, self._leave, name)
         if tick % _SPIKE_TICKS == 0:
             self._report_quota("shop", max={"cpu": _SHOP_MAX[tick // _SPIKE_TICKS % len(_SHOP_MAX)]})
 
@@ -244,6 +257,11 @@ class World:
         for number in range(members):
             self._change(name := f"{kind}-{tick}-{number}", **fields)
             self._after(lifetime, self._leave, name)
+
+    def _ask_for_the_node_of(self, shard):
+        if self.loaded and shard in self.workloads:
+            self._change(name := f"large-{shard}", selector={"host": self.workloads[shard]["node"]}, **_LARGE)
+            self._after(_LIFETIME, self._leave, name)
 
     def _leave(self, name):
         if self.loaded and name in self.workloads and name not in self._victims:
