@@ -134,3 +134,28 @@ def test_members_that_succeeded_in_this_run_lower_the_minimum():
     assert lowered.gang.min == 3
     [lowered] = cluster.put(succeeded("ns/cousin", "loaders", "2027-01-01T10:30:00Z"))
     assert lowered.gang.min == 2
+
+
+def of_task(name, task, **fields):
+    item = volcano_member(f"ns/{name}", "train", **fields)
+    item["metadata"]["annotations"]["volcano.sh/task-spec"] = task
+    return item
+
+
+def in_the_gang(cluster):
+    return sorted(
+        name[3:] for name, each in cluster.state.workloads.items() if each.gang and not each.blocked
+    )
+
+
+@pytest.mark.parametrize(
+    ("least", "first"), [(3, ["w0", "w1"]), (4, ["w0", "w1", "w2"]), (2, ["w0", "w1", "w2", "w3"])]
+)
+def test_spare_workers_do_not_make_up_for_a_task_that_lacks_its_minimum(least, first):
+    group = pod_group("ns/train", least, VOLCANO, minTaskMember={"master": 1, "worker": 2})
+    cluster = Translation(group, *(of_task(f"w{number}", "worker") for number in range(4)))
+    assert in_the_gang(cluster) == first
+    cluster.put(of_task("x", "master"))
+    assert in_the_gang(cluster) == [*first, "x"]
+    cluster.put(of_task("x", "master", on="n1"), *(of_task(name, "worker", on="n1") for name in first[:2]))
+    assert in_the_gang(cluster) == ["w0", "w1", "w2", "w3", "x"]

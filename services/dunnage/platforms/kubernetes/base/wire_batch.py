@@ -31,8 +31,9 @@ class GroupConstraints(Wire, frozen=True):
 
 
 class PodGroupSpec(Wire, frozen=True):
-    # scheduler-plugins and Volcano have the first, and only Volcano the next two.
+    # scheduler-plugins and Volcano have the first, and only Volcano the next three.
     min_member: int = 0
+    min_task_member: dict[str, int] = {}
     network_topology: NetworkTopology | None = None
     sub_group_policy: tuple[SubGroup, ...] = ()
     # Kubernetes' own PodGroup has these.

@@ -1,5 +1,6 @@
 """Works out which gang a pod is in, by any of the APIs that say so, and how many must start together."""
 
+from collections import Counter
 from datetime import datetime
 from math import inf
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from dunnage_schemas.model import MAX_GANG, Gang
 
 _PLUGIN_LABEL = "scheduling.x-k8s.io/pod-group"
 _VOLCANO_ANNOTATION = "scheduling.k8s.io/group-name"
+_VOLCANO_TASK = "volcano.sh/task-spec"
 _KUEUE = "kueue.x-k8s.io/"
 # Kueue admits such a group before all its pods exist, and the later ones may wait for the first to run.
 _STARTS_IN_TURN = f"{_KUEUE}pod-group-fast-admission", f"{_KUEUE}pod-group-serving"
@@ -51,6 +53,8 @@ class _Terms(NamedTuple):
     min: int = 0
     topology_key: str | None = None
     obstacle: str | None = None
+    # The least number of members that each task must have among the first `min`.
+    tasks: tuple[tuple[str, int], ...] = ()
 
 
 def reference_of(pod: Pod | SucceededPod) -> Reference | None:
@@ -83,6 +87,8 @@ def membership_of(pod: Pod, cluster: ClusterReader) -> Membership:
     terms = cluster.cached(_described_terms, reference) if reference.kinds else _kueue_terms(pod)
     if terms.obstacle and not terms.min:
         return Membership(obstacle=terms.obstacle)
+    if terms.tasks and pod.key in cluster.cached(_spare_members, reference):
+        return Membership(obstacle=f"each task of its PodGroup {reference.name} must first have its minimum")
     topology_key = terms.topology_key or _common_topology(reference, cluster)
     if terms.min <= 1 and not topology_key:
         return Membership(obstacle=terms.obstacle)
@@ -131,7 +137,35 @@ def _pod_group_terms(group: PodGroup, subject: str) -> _Terms:
     if any(network and network.mode == "hard" for network in networks):
         obstacle = f"{subject} has a hard networkTopology, which Dunnage does not model"
     topology_key = next((constraint.key for constraint in spec.scheduling_constraints.topology), None)
-    return _Terms(max(spec.min_member, spec.scheduling_policy.gang.min_count, 0), topology_key, obstacle)
+    least = max(spec.min_member, spec.scheduling_policy.gang.min_count, 0)
+    tasks = {task: count for task, count in spec.min_task_member.items() if count > 0}
+    # Volcano disregards the tasks' minimums if together they are more than the group's.
+    return _Terms(least, topology_key, obstacle, tuple(tasks.items()) if sum(tasks.values()) <= least else ())
+
+
+def _spare_members(cluster: ClusterReader, reference: Reference) -> frozenset[str]:
+    """The waiting pods that stay out of a gang until each task has its minimum.
+
+    That leaves the oldest of each task, and as many others as the gang needs beyond the tasks' minimums.
+    So the gang cannot reach its own minimum unless every task does.
+    """
+    terms = _described_terms(cluster, reference)
+    living = [pod for pod in _living(cluster, reference.key) if not pod.metadata.deletion_timestamp]
+    started = [*_succeeded(cluster, reference.key), *(pod for pod in living if pod.spec.node_name)]
+    if not (lacking := Counter(dict(terms.tasks)) - Counter(map(_task, started))):
+        return frozenset()
+    others, spare = max(0, terms.min - len(started) - lacking.total()), []
+    waiting = (pod for pod in living if not pod.spec.node_name)
+    for pod in sorted(waiting, key=lambda pod: (_seconds(pod.metadata.creation_timestamp, inf), pod.key)):
+        if lacking[_task(pod)]:
+            lacking[_task(pod)] -= 1
+        else:
+            spare.append(pod.key)
+    return frozenset(spare[others:])
+
+
+def _task(pod: Object) -> str:
+    return pod.metadata.annotations.get(_VOLCANO_TASK) or pod.metadata.labels.get(_VOLCANO_TASK, "")
 
 
 def _common_topology(reference: Reference, cluster: ClusterReader) -> str | None:
@@ -141,19 +175,27 @@ def _common_topology(reference: Reference, cluster: ClusterReader) -> str | None
 
 
 def _count_succeeded(cluster: ClusterReader, key: str) -> int:
-    """Count the members that have done their part of the gang's present run.
+    return len(_succeeded(cluster, key))
+
+
+def _living(cluster: ClusterReader, key: str) -> list[Pod]:
+    return list(filter(None, (cluster.find_readable(PODS, name) for name in cluster.members_of(key))))
+
+
+def _succeeded(cluster: ClusterReader, key: str) -> list[SucceededPod]:
+    """Return the members that have done their part of the gang's present run.
 
     A group's name may be used again while the pods of an earlier run are still listed. The present run is
     that of the living members' controllers, and includes every pod that ended after it began.
     """
     listed = (cluster.find_readable(SUCCEEDED_PODS, name) for name in cluster.succeeded_in(key))
     if not (succeeded := list(filter(None, listed))):
-        return 0
-    living = list(filter(None, (cluster.find_readable(PODS, name) for name in cluster.members_of(key))))
+        return []
+    living = _living(cluster, key)
     controllers = set(map(_controller, living))
     run: list[Object] = [*living, *(pod for pod in succeeded if _controller(pod) in controllers)]
     began = min((_seconds(pod.metadata.creation_timestamp, inf) for pod in run), default=inf)
-    return sum(_controller(pod) in controllers or _ended_at(pod) > began for pod in succeeded)
+    return [pod for pod in succeeded if _controller(pod) in controllers or _ended_at(pod) > began]
 
 
 def _controller(pod: Object) -> str | None:
