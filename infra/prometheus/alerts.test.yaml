@@ -318,6 +318,19 @@ tests:
           - exp_labels: {severity: warning, fleet: a}
             exp_annotations: {summary: "More is reserved than there is on 2 of the nodes of a."}
 
+  - name: A node that stays dead alerts by name, but not one that is back or empty within a minute
+    interval: 1m
+    input_series:
+      - {series: 'dunnage_dead_node_workloads{fleet="a", node="h1"}', values: 3x10}
+      - {series: 'dunnage_dead_node_workloads{fleet="a", node="h2"}', values: 5 5 stale}
+    alert_rule_test:
+      - {alertname: DunnageNodeDead, eval_time: 1m}
+      - alertname: DunnageNodeDead
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, fleet: a, node: h1}
+            exp_annotations: {summary: "The node h1 of a is not ready, and holds 3 of its workloads."}
+
   - name: A victim that is overdue alerts, but not one that is ending
     interval: 1m
     input_series:

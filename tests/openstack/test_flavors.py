@@ -9,8 +9,8 @@ import pytest
 
 from dunnage.platforms.openstack.base import payloads
 from dunnage.platforms.openstack.translate import flavors
-from dunnage.platforms.openstack.translate.operators import matches
 from dunnage.platforms.openstack.translate.mobility import why_pinned
+from dunnage.platforms.openstack.translate.operators import matches
 from tests.openstack.cloud.configuration import INSTALLED
 
 UEFI = {"hw_firmware_type": "uefi", "hw_machine_type": "q35"}

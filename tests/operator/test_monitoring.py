@@ -15,7 +15,7 @@ from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime.base.telemetry import PERMITS
 from dunnage.runtime.metrics.health import MAX_BEHIND
 from tests.support.containers import ROOT
-from tests.support.fleets import quota
+from tests.support.fleets import node, quota, workload
 from tests.support.live import eventually
 from tests.support.metrics import Samples
 
@@ -74,6 +74,8 @@ async def test_every_expression_runs_on_what_workers_export_and_the_manual_lists
     live.settings.write_text(json.dumps({"fleets": fleets}))
     (worker,) = await live.spawn_ready("all")
     await live.publish(quota("team", guaranteed={"cpu": 8}))
+    await live.until(lambda state: state.nodes and not state.undecidable)
+    await live.publish(node("dead", ready=False), workload("down", on="dead"))
     port, job = free_port(), {"job_name": "any", "static_configs": [{"targets": [f"{HOST}:{worker.port}"]}]}
     pace = {"scrape_interval": "2s", "evaluation_interval": "1s"}
     (tmp_path / "config.yml").write_text(

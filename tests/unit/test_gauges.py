@@ -120,7 +120,13 @@ def test_names_that_users_choose_get_series_only_up_to_a_limit():
     )
     fleet.pack_left()
     found = gauges(fleet)
-    assert found.by("kind", "dunnage_omitted") == {"resources": 16, "pools": 30, "groups": 5, "quotas": 0}
+    assert found.by("kind", "dunnage_omitted") == {
+        "resources": 16,
+        "pools": 30,
+        "groups": 5,
+        "quotas": 0,
+        "dead_nodes": 0,
+    }
     for kind in "resources", "pools", "groups":
         assert len({one.labels.get(kind[:-1]) for one in found} - {None}) == MOST_NAMED[kind]
     assert {"cpu", "memory"} <= found.by("resource", "dunnage_fleet_resources").keys()

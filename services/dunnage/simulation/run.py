@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.descheduler import Descheduler, plan_drains
+from dunnage.engine.planners.evacuation import plan_evacuation
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler
@@ -115,6 +116,8 @@ class Run:
         if state.undecidable:
             return
         self._set_ratios()
+        if any(state.nodes[name].fenced for name in state.flagged.of("unready")):
+            self._carry_out(plan_evacuation(state, now).actions)
         if state.nodes_by_drainer.of("operator"):
             self._carry_out(plan_drains(state, now).actions)
         self._carry_out(self._descheduler.plan(state, now).actions)

@@ -62,7 +62,7 @@ class _NodeLife(_Life[Node]):
     # It came in a listing, or before any workload, so it may have been there all along.
     found: bool = False
     pool: str | None = None
-    drained: bool = False
+    drained: inbound.DrainRequest | None = None
     drains: list[tuple[_When, Schema]] = field(default_factory=list)
 
 
@@ -174,10 +174,12 @@ class Script:
             self._nodes.append(life)
         life.pool = record.pool or life.pool
         life.add(self._now(), _untouched(record))
-        if life.drained != (record.drain is not None and record.drain.by == "operator"):
-            life.drained = not life.drained
-            request = inbound.DrainRequest if life.drained else inbound.UndrainRequest
-            life.drains.append((self._now(), request(node=name)))
+        drain, request = record.drain, None
+        if drain and drain.by == "operator":
+            request = inbound.DrainRequest(node=name, cold=drain.cold)
+        if life.drained != request:
+            life.drained = request
+            life.drains.append((self._now(), request or inbound.UndrainRequest(node=name)))
 
     def _node_reports(self) -> Iterator[tuple[_When, Schema]]:
         """Yields the nodes' events. A pool gets only its first nodes, and the policy decides their fate."""
@@ -295,6 +297,7 @@ def _unplaced(record: WorkloadRecord, name: str, first: Workload | None = None) 
         node=None,
         reserved=(first or record).reserved,
         migrating=False,
+        unconfirmed=False,
         ending=False,
         foreign=False,
         nominated=None,

@@ -1,8 +1,13 @@
-"""The worker that moves workloads. It carries out an operator's drains in any mode."""
+"""The worker that moves workloads. It carries out an operator's drains in any mode.
+
+It also names dead nodes in any mode. Restarts have a mode of their own, and their room comes first.
+"""
 
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.consolidation import reopen_all
 from dunnage.engine.planners.descheduler import Descheduler, plan_drains
+from dunnage.engine.planners.evacuation import name_dead_nodes, plan_evacuation
+from dunnage.engine.rules.judge import attempt
 from dunnage.runtime.app.application import Worker
 from dunnage.runtime.base.tasks import now
 from dunnage.runtime.fleet.context import FleetContext
@@ -10,13 +15,18 @@ from dunnage.runtime.fleet.context import FleetContext
 
 async def run(context: FleetContext) -> None:
     async with context.lease():
-        descheduler = Descheduler()
+        descheduler, evacuation = Descheduler(), context.fleet.settings.modes.evacuation
         async for state in context.changes():
-            drains = plan_drains(state, now())
-            plan = Plan() if context.mode == "off" else descheduler.plan(state, now(), drains)
-            plan.obstacles |= drains.obstacles
+            dead = name_dead_nodes(state) if evacuation == "off" else plan_evacuation(state, now())
+            restarts, reported = (dead.actions, []) if evacuation == "act" else ([], dead.actions)
+            with state.speculation():
+                for restart in restarts:
+                    attempt(state, restart, now())
+                drains = plan_drains(state, now())
+                plan = Plan() if context.mode == "off" else descheduler.plan(state, now(), drains)
+            plan.obstacles |= drains.obstacles | dead.obstacles
             reopened = [] if context.mode == "act" else reopen_all(state, "descheduler")
-            await context.submit(plan, regardless=drains.actions + reopened)
+            await context.submit(plan, regardless=restarts + drains.actions + reopened, reported=reported)
 
 
 WORKER = Worker(run)

@@ -71,6 +71,8 @@ def _describe(fact: facts.Fact) -> tuple[str, str] | None:
             return "room given up", f"{fact.workload} no longer has room kept on {fact.node}: {fact.reason}"
         case facts.WorkloadGranted():
             return "granted", f"{fact.workload} has {fact.reserved}"
+        case facts.MovePlanned() if fact.method == "restart":
+            return "restarting", f"{fact.workload} on {fact.to}, because {fact.reason}"
         case facts.MovePlanned():
             return "moving", f"{fact.workload} from {fact.source} to {fact.to}, because {fact.reason}"
         case facts.MoveFinished() if fact.detail:

@@ -84,6 +84,7 @@ _COLUMNS: dict[str, Columns] = {
     "moves": {
         "id": lambda move: None if move["proposed"] else move["id"],
         **_fields("workload", "from", "to"),
+        "method": lambda move: move.get("method"),
         "state": lambda move: move["state"] + (", overrun" if move.get("overrun") else ""),
         **_fields("reason", "detail"),
     },

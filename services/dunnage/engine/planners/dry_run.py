@@ -13,11 +13,12 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dunnage.engine.model.policies import unbraked
-from dunnage.engine.planners import Plan
+from dunnage.engine.planners import Obstacles, Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.demand import simulate_placements, waiting
 from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.descheduler.waiting import make_room_for
+from dunnage.engine.planners.evacuation import plan_evacuation
 from dunnage.engine.planners.gang_placement import unit_of
 from dunnage.engine.planners.grants import grant
 from dunnage.engine.planners.mover import Mover
@@ -39,7 +40,7 @@ from dunnage_schemas.model import Mark, PackState, Scaling
 from dunnage_schemas.policy import MoveLimits, Policy
 from dunnage_schemas.proposals import Action, AtomicPlan, FreeRoom, Park, Place, PlanMove, Resize, SetRatios
 from dunnage_schemas.quantities import Duration, Resources
-from dunnage_schemas.records import PoolRecord, WorkloadRecord
+from dunnage_schemas.records import Method, PoolRecord, WorkloadRecord
 
 _UNLIMITED = 1_000_000
 _NO_WAIT: dict[str, Any] = {"unneeded_for": Duration(), "delay_after_growth": Duration()}
@@ -66,11 +67,12 @@ class Refusal(Struct):
     reason: str
 
 
-class NewMove(Struct):
+class NewMove(Struct, omit_defaults=True):
     workload: str
     source: str = field(name="from")
     to: str
     reason: str
+    method: Method = "live"
 
 
 class NewEviction(Struct):
@@ -137,8 +139,9 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
             state.put("nodes", held.name, written)
         outcome.overcommit.append(NewRatios(action.node, action.ratios))
     outcome.grants = [NewGrant(*granted) for granted in _settle_grants(state, now).items()]
+    dead = _restart(state, outcome, now)
     _place(state, outcome, now, progress)
-    obstacles = ratios.obstacles | _rearrange(state, outcome, now)
+    obstacles = ratios.obstacles | _rearrange(state, outcome, now) | dead
     for refusal in outcome.unschedulable:
         if node := state.workloads[refusal.workload].node:
             refusal.reason += f"; it fits on {node} once the moves are done"
@@ -153,7 +156,10 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
 
 def _without_waits(fleet: FleetFile) -> FleetFile:
     policy = fleet.policy or Policy()
-    moves = MoveLimits(per_fleet=_UNLIMITED, per_node=_UNLIMITED, per_group=_UNLIMITED, cool_down=Duration())
+    budgets: dict[str, Any] = dict.fromkeys(
+        ("per_fleet", "per_node", "per_group", "restarts_per_fleet"), _UNLIMITED
+    )
+    moves = MoveLimits(**budgets, cool_down=Duration())
     pools = tuple(
         replace(pool, scaling=replace(pool.scaling or Scaling(), **_NO_WAIT)) for pool in fleet.pools
     )
@@ -173,6 +179,19 @@ def _settle_grants(state: State, now: datetime) -> dict[str, Resources]:
             assert workload.reserved is not None
             granted[name] = workload.reserved
             Ledger(now).judge(state, now, [GrantConfirmation(workload=name, reserved=workload.reserved)])
+
+
+def _restart(state: State, outcome: Outcome, now: datetime) -> Obstacles:
+    """Restart the workloads of fenced nodes. Returns the notes on all dead nodes."""
+    plan = plan_evacuation(state, now)
+    if plan.actions:
+        _accept(state, plan.actions, now)
+        moves = (action for action in plan.actions if isinstance(action, PlanMove))
+        outcome.moves += [
+            NewMove(each.workload, each.source, each.to, each.reason, method="restart") for each in moves
+        ]
+        _finish_moves(state, now)
+    return plan.obstacles
 
 
 def _place(state: State, outcome: Outcome, now: datetime, progress: Callable[[int], None]) -> None:

@@ -6,6 +6,7 @@ from typing import assert_never
 from dunnage.engine.state import State
 from dunnage_schemas import proposals
 from dunnage_schemas.proposals import Action, Note, SetNote
+from dunnage_schemas.records import DEAD_NODE
 
 
 def phrase(action: Action) -> tuple[str, str, str]:
@@ -17,6 +18,8 @@ def phrase(action: Action) -> tuple[str, str, str]:
             return "workload", action.workload, f"find no node for {action.workload}"
         case proposals.Grant():
             return "workload", action.workload, f"grant {action.workload} {action.reserved}"
+        case proposals.PlanMove() if action.cause == DEAD_NODE:
+            return "workload", action.workload, f"restart {action.workload} on {action.to}: {action.reason}"
         case proposals.PlanMove():
             words = f"move {action.workload} from {action.source} to {action.to}: {action.reason}"
             return "workload", action.workload, words

@@ -1,11 +1,13 @@
 """Whether a workload may move, and where to. The ledger and the planners ask the same questions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from dunnage.engine.model.amounts import charge, discounted, largest, planned_in
 from dunnage.engine.model.claims import claims_of
+from dunnage.engine.model.matching import tags_of
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.rules import availability
 from dunnage.engine.rules.admission import Applicant, admit
@@ -67,7 +69,10 @@ def why_pinned(workload: WorkloadRecord, method: Method = "live") -> str | None:
     """Why a workload is not of a kind that moves by a method, if it is not."""
     why = workload.blocked or ("it belongs to its node" if workload.daemon else None)
     if method == "restart":
-        return why or workload.no_restart
+        # A claim that the platform has not given would be met anew, and so lose what it holds.
+        chosen = (claim for claim in claims_of(workload) if not (claim.own or claim.given))
+        lost = next((f"its claim {claim.name} would stay behind" for claim in chosen), None)
+        return why or workload.no_restart or lost
     movable = workload.stopped and not workload.pinned if method == "cold" else workload.migratable
     if movable and not why:
         kept = next((claim for claim in claims_of(workload) if not claim.own), None)
@@ -121,6 +126,27 @@ def overloaded_by(state: State, workload: WorkloadRecord, rows: Rows) -> Mask | 
     return above_watermark(state.columns, Shape(wished), rows)
 
 
+@contextmanager
+def without_fenced_peers(state: State, workload: WorkloadRecord) -> Iterator[None]:
+    """Take out, for a moment, the others on fenced nodes. They must not draw a restart or keep it away."""
+    source, group = state.nodes.get(workload.node or ""), workload.group
+    is_drawn = (
+        workload.gang or workload.spread or workload.peer_affinity or (group and group.policy == "affinity")
+    )
+    if not (
+        source
+        and source.fenced
+        and (is_drawn or any(state.accounts.neighbours.rules_about(tags_of(workload))))
+    ):
+        yield
+        return
+    fenced = (name for name in state.flagged.of("unready") if state.nodes[name].fenced)
+    with state.speculation():
+        for name in [name for node in fenced for name in state.accounts.of(node).residents - {workload.name}]:
+            state.put("workloads", name, None)
+        yield
+
+
 def why_unfit(
     state: State, workload: WorkloadRecord, to: str, *, soft: bool, cause: str | None = None
 ) -> str | None:
@@ -131,8 +157,9 @@ def why_unfit(
     """
     if to == workload.node:
         return f"it is already on {to}"
-    if refusal := admit(state, Applicant("move", workload, cause), to).refusal:
-        return refusal
+    with without_fenced_peers(state, workload):
+        if refusal := admit(state, Applicant("move", workload, cause), to).refusal:
+            return refusal
     above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
     source = state.nodes.get(workload.node or "")
     if workload.overlaps and not (source and source.fenced) and not _may_overlap(state, workload, to):

@@ -27,6 +27,8 @@ Penalties = dict[str, NDArray[Any]]
 # A workload that must leave gets this many tries between two waits. Those that fail on one node share theirs.
 _TRIES, _TRIES_PER_NODE = 3, 6
 _SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=1), timedelta(hours=4)
+# A workload that waits for a restart is down, so its waits are short.
+_FIRST_RESTART_WAIT, _LONGEST_RESTART_WAIT = timedelta(seconds=10), timedelta(minutes=10)
 # One workload's failure may be its own fault. This many point to the destination.
 _ENOUGH_FAILURES = 2
 
@@ -67,6 +69,19 @@ def back_off(state: State, workload: WorkloadRecord, *, urgent: bool) -> BackOff
     cool_down = state.policy.moves.cool_down
     doubled = max(min(cool_down, _LONGEST_WAIT), _SHORTEST_WAIT) * 2 ** min(rounds - 1, 20)
     return BackOff(failures, last.finished_at + max(cool_down, min(doubled, _LONGEST_WAIT)))
+
+
+def failed_restarts(state: State, workload: WorkloadRecord) -> list[Move]:
+    return [move for move in _failed_in_a_row(history(state, workload.name)) if move.method == "restart"]
+
+
+def restart_back_off(state: State, workload: WorkloadRecord) -> BackOff | None:
+    """The first tries follow each other at once. After that each wait is twice as long as the one before."""
+    failures = failed_restarts(state, workload)
+    if len(failures) < _TRIES or (ended := failures[-1].finished_at) is None:
+        return None
+    doubled = _FIRST_RESTART_WAIT * 2 ** min(len(failures) - _TRIES, 20)
+    return BackOff(failures, ended + min(doubled, _LONGEST_RESTART_WAIT))
 
 
 def _failed_in_a_row(moves: Iterable[Move]) -> list[Move]:

@@ -107,7 +107,8 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
             excluded = exclusions(state.pipeline.fitting(shape), source, evidence | hints)
             return decide(state.pipeline, workload.name, shape, excluded=excluded)
 
-        to, refusal, explanation = admit(state, Applicant("move", workload), search)
+        with mobility.without_fenced_peers(state, workload):
+            to, refusal, explanation = admit(state, Applicant("move", workload), search)
         if to is None:
             raise Refused(f"it has no destination: {refusal}")
     proposal = PlanMove(

@@ -105,7 +105,7 @@ NODES = Layout(
         "gpu": _numeric("devices", "gpu", cells.device_count),
         "pool": Column("pool", parse=cells.reference),
         "taints": Column("taints", parse=cells.taints),
-        **{field: Column(field, parse=cells.flag) for field in ("ready", "cordoned", "keep")},
+        **{field: Column(field, parse=cells.flag) for field in ("ready", "fenced", "cordoned", "keep")},
         # Alibaba's openb trace has these.
         "sn": Column("name"),
         "model": Column("labels", "model"),

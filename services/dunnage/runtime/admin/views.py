@@ -273,6 +273,7 @@ class MoveView(Struct):
     reason: str
     cause: str
     proposed: bool
+    method: records.Method = "live"
     detail: str | UnsetType = UNSET
     overrun: bool = False
 
@@ -285,6 +286,7 @@ def move_view(move: Move | tuple[str, Note]) -> View:
     key, plan = move[0], move[1].proposed
     assert isinstance(plan, PlanMove)
     where = {"id": key, "workload": plan.workload, "from": plan.source, "to": plan.to}
+    where |= {"method": "restart"} if plan.cause == records.DEAD_NODE else {}
     return where | {"state": "proposed", "reason": plan.reason, "cause": plan.cause, "proposed": True}
 
 

@@ -22,6 +22,8 @@ class Modes(Schema, frozen=True, kw_only=True):
     overcommit: Mode = "observe"
     packleft: Mode = "observe"
     autoscaler: Mode = "observe"
+    # This is no worker. It says whether the descheduler restarts the workloads of fenced nodes.
+    evacuation: Mode = "observe"
 
     def of(self, worker: str) -> Mode:
         """Return a worker's mode. A worker that has no such setting always acts."""

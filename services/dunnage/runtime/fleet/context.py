@@ -103,10 +103,16 @@ class FleetContext:
         self._began, self._began_working, self._planning = self._clock(), thread_time(), 0.0
         log_context.follow_fact(self.fleet.name, self.mirror.state.revision)
 
-    async def submit(self, plan: Plan, *, regardless: Sequence[Action] = ()) -> None:
-        """Carry out a plan or only report it, as the mode says. `regardless` is carried out in any mode."""
+    async def submit(
+        self, plan: Plan, *, regardless: Sequence[Action] = (), reported: Sequence[Action] = ()
+    ) -> None:
+        """Carry out a plan or only report it, as the mode says.
+
+        In any mode, `regardless` is carried out and `reported` is only reported.
+        """
         acting = self.mode == "act"
-        notes = note_changes(self.mirror.state, self.worker, plan.obstacles, () if acting else plan.actions)
+        proposed = [*reported, *(() if acting else plan.actions)]
+        notes = note_changes(self.mirror.state, self.worker, plan.obstacles, proposed)
         await self.propose([*regardless, *(plan.actions if acting else ()), *notes])
 
     async def submit_and_follow(self, plan: Plan, follow: Callable[[Plan], Awaitable[Plan]]) -> Plan | None:

@@ -1,7 +1,7 @@
 """A fleet's state as gauges. One process exports each, so that a sum counts nothing twice.
 
-No label holds a workload's name, and only the opt-in gauges hold a node's. Other names that users choose are
-labels up to a limit.
+No label holds a workload's name, and only the opt-in gauges hold every node's. Other names that users choose
+are labels up to a limit.
 """
 
 from collections import Counter, defaultdict
@@ -13,6 +13,7 @@ from typing import get_args
 import numpy as np
 
 from dunnage.engine.model.amounts import limits, total_charge, watermarks
+from dunnage.engine.planners.dead_nodes import dead_nodes
 from dunnage.engine.rules.freed_room import all_rooms
 from dunnage.engine.rules.pool_size import size_of, why_frozen
 from dunnage.engine.state import State
@@ -23,13 +24,14 @@ from dunnage_schemas.model import PackState
 from dunnage_schemas.quantities import WHOLE, counts_bytes
 from dunnage_schemas.records import Kind, NodeRecord
 
-MOST_NAMED = {"resources": 16, "pools": 100, "groups": 20, "quotas": 100}
+MOST_NAMED = {"resources": 16, "pools": 100, "groups": 20, "quotas": 100, "dead_nodes": 100}
 _NODE_STATES = ("open", "draining", "cordoned", "not_ready")
 _BANDS = 10
 
 _CONDITION = Gauge("dunnage_fleet_condition", "1 while the fleet is syncing, stale or paused.")
 _BRAKE = Gauge("dunnage_brake", "1 while removals of workloads or nodes are in doubt.")
 _NODES = Gauge("dunnage_nodes", "Nodes, by whether they take workloads.")
+_DEAD = Gauge("dunnage_dead_node_workloads", "The workloads of a node that is not ready.")
 _BY_FULLNESS = Gauge("dunnage_nodes_by_fullness", "Nodes, by the share of CPU or memory in use, in tenths.")
 _OVER = Gauge("dunnage_nodes_over", "Nodes that are above their limit, or their watermark.")
 _RESOURCES = Gauge("dunnage_fleet_resources", "The sum over all nodes, in cores, bytes or units.")
@@ -49,7 +51,7 @@ _PACKED = Gauge("dunnage_pack_left_nodes", "An assignment group's nodes, by pack
 _PACKED_FULLNESS = Gauge("dunnage_pack_left_mean_fullness", "The mean share of those nodes that is in use.")
 _NOTES = Gauge("dunnage_notes", "A worker's obstacles, and what it would do in act mode.")
 _OMITTED = Gauge(
-    "dunnage_omitted", "Resources, pools, groups and quotas past the limit, which have no series."
+    "dunnage_omitted", "Resources, pools, groups, quotas and dead nodes past the limit, which have no series."
 )
 _NODE_RESOURCES = Gauge("dunnage_node_resources", "A node's CPU in cores and memory in bytes.")
 _NODE_FULLNESS = Gauge("dunnage_pack_left_fullness", "The share of a packed node that is in use.")
@@ -62,6 +64,7 @@ def of_fleet(state: State, now: datetime) -> Iterator[Sample]:
     yield _CONDITION(status.paused, condition="paused")
     yield from (_BRAKE(kind in status.brakes, kind=kind) for kind in get_args(Kind))
     yield from _nodes(state)
+    yield from _dead_nodes(state)
     yield from _resources(state)
     yield from _workloads(state, now)
     yield from _quotas(state)
@@ -127,6 +130,13 @@ def _nodes(state: State) -> Iterator[Sample]:
     bands = np.minimum(shares * _BANDS, _BANDS - 1).astype(np.intp)
     for band, count in enumerate(np.bincount(bands, minlength=_BANDS).tolist()):
         yield _BY_FULLNESS(count, at_least=f"{band / _BANDS:.1f}")
+
+
+def _dead_nodes(state: State) -> Iterator[Sample]:
+    dead = dead_nodes(state)
+    names, omitted = _named("dead_nodes", dead)
+    yield omitted
+    yield from (_DEAD(len(dead[name]), node=name) for name in names)
 
 
 def _resources(state: State) -> Iterator[Sample]:

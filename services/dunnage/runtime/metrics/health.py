@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 from nats.js import api
 from nats.js.errors import NotFoundError
 
+from dunnage.engine.planners.dead_nodes import dead_nodes, describe
 from dunnage.engine.state import State
 from dunnage.runtime.base.settings import Mode
 from dunnage.runtime.base.tasks import OUTAGES, now
@@ -36,6 +37,8 @@ MAX_BEHIND = 5_000
 MAX_WAIT_SECONDS = 30
 MAX_SKEW_SECONDS = 5
 _REDIS_SECONDS = 2
+# So many dead nodes are named, each with so many of its workloads.
+_MOST_NAMED = 10
 # These workers are expected when no process is there to say what the fleet's settings want.
 _ALWAYS_WANTED = {"ledger": "act", "scheduler": "act"}
 
@@ -76,7 +79,10 @@ def _wanted(fleet: Fleet) -> dict[str, Literal["act", "observe"]]:
         wanted["watcher"] = "act"
     if platform.needs_actuator:
         wanted["actuator"] = "act"
-    return wanted | {name: mode for name, mode in asdict(modes).items() if mode != "off"}
+    deciding = asdict(modes)
+    if deciding.pop("evacuation") == "act":
+        deciding["descheduler"] = "act"
+    return wanted | {name: mode for name, mode in deciding.items() if mode != "off"}
 
 
 def _heartbeat(fleet: Fleet, contexts: Sequence[FleetContext], end: int) -> Heartbeat:
@@ -295,6 +301,14 @@ def _of_state(state: State) -> Findings:
         yield False, "the stored policy has more headroom than the limit, and the rest is ignored"
     if (names := len(state.resource_names)) > MAX_FLEET_RESOURCES:
         yield False, f"the fleet has {names:,} resource names, and only {MAX_FLEET_RESOURCES} can be used"
+    dead = dead_nodes(state)
+    for name in list(dead)[:_MOST_NAMED]:
+        yield False, describe(state, name, dead[name], _MOST_NAMED)
+    if len(dead) > _MOST_NAMED:
+        yield (
+            False,
+            f"{len(dead):,} nodes in all are not ready and hold workloads; `dunnage get notes` names them",
+        )
     if state.status.paused:
         yield False, "disruptive work is paused; `dunnage resume` ends that"
     if overrun := sum(move.overrun for move in state.active_moves()):

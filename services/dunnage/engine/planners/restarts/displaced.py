@@ -39,8 +39,9 @@ class Restart:
     allowed: Mask
     # The nodes on which room is kept for it. It tries those first.
     kept: list[str]
-    # Whether it is protected, and its priority. No number of a lower rank is worth one of a higher.
-    rank: tuple[bool, int]
+    # Whether it is protected, whether its node is fenced, whether it ran, and its priority. No number of a
+    # lower rank is worth one of a higher.
+    rank: tuple[bool, bool, bool, int]
     # `need` is exactly what it takes, on any node.
     is_counted: bool
     # It is counted, and no rule ties it to another workload, so the arrays alone say where it fits.
@@ -122,7 +123,7 @@ class Loss:
             or any(_counted_by(workload))
             or any(self._counted.concerning(shape.tags))
         )
-        moving_to = destination_of(state, workload.name)
+        moving_to, source = destination_of(state, workload.name), state.nodes.get(workload.node or "")
         return Restart(
             workload,
             shape,
@@ -130,7 +131,7 @@ class Loss:
             sum(amount / survey.largest.get(name, 1) for name, amount in need),
             survey.allowed(shape),
             [moving_to] if moving_to else [],
-            (False, workload.priority),
+            (False, bool(source and source.fenced), not workload.stopped, workload.priority),
             is_counted,
             is_counted and not (devices or is_ordered or self._is_seen(workload)),
             is_ordered,
@@ -188,8 +189,8 @@ class Loss:
             self._state.put("reservations", keeper.key, keeper)
 
 
-def _turn(restart: Restart) -> tuple[bool, int, float, str]:
-    return not restart.rank[0], -restart.rank[1], -restart.size, restart.workload.name
+def _turn(restart: Restart) -> tuple[list[int], float, str]:
+    return [-part for part in restart.rank], -restart.size, restart.workload.name
 
 
 def _counted_by(workload: WorkloadRecord) -> Iterator[Peers]:
