@@ -158,13 +158,6 @@ groups:
         annotations:
           summary: The node {{ $labels.node }} of {{ $labels.fleet }} is not ready, and holds {{ $value }} of its workloads.
 
-      - alert: DunnageNodeDead
-        expr: max by (fleet, node) (dunnage_dead_node_workloads) > 0
-        for: 2m
-        labels: {severity: critical}
-        annotations:
-          summary: The node {{ $labels.node }} of {{ $labels.fleet }} is not ready, and holds {{ $value }} of its workloads.
-
       - alert: DunnageMoveOverdue
         expr: max by (fleet) (dunnage_moves_overdue) > 0
         for: 5m

@@ -110,14 +110,13 @@ def _propose(state: State, plan: Plan, workload: WorkloadRecord, to: str, now: d
         return intended
     if obstacle := over_restart_budget(state) or _why_not_now(state, workload, now):
         return f"{intended}, but {obstacle}"
-    reason = f"{workload.node} is fenced"
     restart = PlanMove(
         workload=workload.name,
         source=workload.node,
         to=to,
         cause=DEAD_NODE,
-        reason=reason,
-        explanation=_explained(state, workload, to, reason),
+        reason=f"it is down with the fenced node {workload.node}",
+        explanation=_explained(state, workload, to),
     )
     try:
         accept(state, restart, now)
@@ -144,11 +143,13 @@ def _why_not_now(state: State, workload: WorkloadRecord, now: datetime) -> str |
     return None
 
 
-def _explained(state: State, workload: WorkloadRecord, to: str, reason: str) -> Explanation | None:
+def _explained(state: State, workload: WorkloadRecord, to: str) -> Explanation | None:
     def search(shape: Shape) -> Explanation:
         others = {"that the layout of all the restarts did not choose": ~state.columns.named([to])}
         return decide(state.pipeline, workload.name, shape, excluded=others)
 
     with mobility.without_fenced_peers(state, workload):
         found = admit(state, Applicant("move", workload, DEAD_NODE), search).explanation
-    return found and replace(found, reason=f"it was restarted because {reason}; {found.reason}")
+    return found and replace(
+        found, reason=f"it was restarted, since {workload.node} was fenced; {found.reason}"
+    )

@@ -26,12 +26,15 @@ from dunnage_schemas.proposals import Claim
 from dunnage_schemas.quantities import MAX_AMOUNT, Resources
 from dunnage_schemas.records import WorkloadRecord
 
+# To Nova a cold migration is a resize. One of ours is told apart, since it has its room already.
+_COLD = "cold_migrate"
 _PURPOSES = {
     "create": "a new server",
     "rebuild": "a rebuild",
     "resize": "a resize",
     "live_migrate": "a live migration",
     "evacuate": "an evacuation",
+    _COLD: "a cold migration",
 }
 # Where Cortex reads a host's zone.
 _TOPOLOGY_ZONE = "topology.kubernetes.io/zone"
@@ -190,16 +193,21 @@ def _is_stated(state: State, label: str) -> bool:
 
 def _intent(state: State, spec: Spec, workload: Workload, known: WorkloadRecord | None) -> str:
     """Stock Nova names only a rebuild. What else it does to a server that we know shows in the request."""
-    if (hinted := spec.hint("_nova_check_type")) and hinted in _PURPOSES:
+    hinted = spec.hint("_nova_check_type")
+    same_size = known is not None and _size(workload.requests) == _size(known.requests)
+    move = state.moves.get(known.move or "") if known else None
+    if move and move.method == "cold" and same_size and hinted in (None, "resize"):
+        return _COLD
+    if hinted and hinted in _PURPOSES and hinted != _COLD:
         return hinted
     if known is None or known.node is None:
         return "create"
     if known.node in (spec.ignore_hosts or ()):
         if known.node not in state.nodes or not state.nodes[known.node].ready:
             return "evacuate"
-        if destination_of(state, known.name) or _size(workload.requests) == _size(known.requests):
+        if destination_of(state, known.name) or same_size:
             return "live_migrate"
-    return "create" if _size(workload.requests) == _size(known.requests) else "resize"
+    return "create" if same_size else "resize"
 
 
 def _size(requests: Mapping[str, int]) -> tuple[int, int]:
