@@ -42,6 +42,8 @@ class PlanMove(_Tagged, frozen=True, kw_only=True, tag="move"):
     cause: str
     reason: str
     makes_room_for: str | None = None
+    # The rest of its affinity group. Room is reserved on `to` for those that are not there, and they follow.
+    companions: tuple[str, ...] = ()
     explanation: Explanation | None = None
 
 

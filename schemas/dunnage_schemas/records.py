@@ -266,6 +266,8 @@ class Move(Schema, frozen=True, kw_only=True):
     devices: Devices = {}
     # The workload that is to take the room that this one leaves.
     makes_room_for: str | None = None
+    # The rest of the affinity group that it leads, until they all share a node again.
+    companions: tuple[str, ...] = ()
     explanation: Explanation | None = None
     overrun: bool = False
     finished_at: datetime | None = None

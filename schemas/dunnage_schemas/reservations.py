@@ -12,6 +12,8 @@ from dunnage_schemas.records import Party, WorkloadRecord
 Purpose = Literal[
     # A move's destination. The workload or its successor takes it, and it ends with the move.
     "move",
+    # Room beside the leader of an affinity group, for a member whose own move is yet to be planned.
+    "companion",
     # The node that another scheduler was advised to take for a new or waiting workload.
     "hold",
     # The same for a workload that has a node already, and that the other scheduler moves or resizes.

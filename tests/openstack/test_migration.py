@@ -164,7 +164,7 @@ async def test_a_drain_plans_only_what_nova_accepts(cloud, live, dunnage):
     await live.publish(DrainRequest(node="c1"))
     move = await ended(live, golden)
     assert (move.state, move.to) == ("succeeded", "c3"), move.detail
-    await live.until(lambda state: any("only member" in note.text for note in state.notes.values()))
+    await live.until(lambda state: any("whole affinity group" in note.text for note in state.notes.values()))
     assert len(cloud.writes()) == 1
 
     # Nova itself refuses both of the moves that were not planned.

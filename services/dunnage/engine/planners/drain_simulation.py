@@ -11,6 +11,7 @@ from dunnage.engine.planners.drain_search import Claims
 from dunnage.engine.planners.feasibility import Reach, within
 from dunnage.engine.planners.mover import Exclusions, Mover, oldest_first
 from dunnage.engine.planners.repacking import Destinations
+from dunnage.engine.rules.group_moves import is_to_follow
 from dunnage.engine.rules.moves import simulate_move
 from dunnage.engine.scoring.node_rows import Mask
 from dunnage.engine.state import State
@@ -92,6 +93,10 @@ class DrainSimulation:
                 idle = self._idle(node, successor)
                 reason = f"{node.name} is being {'replaced by a cheaper node' if successor else 'emptied'}"
                 for workload in largest_first(state, node):
+                    # It has gone with its affinity group, or has room to follow that.
+                    has_left = state.workloads[workload.name].node != node.name
+                    if has_left or is_to_follow(state, workload):
+                        continue
                     preferred = {
                         "kept for other moves": claims.release(workload),
                         "other than the cheaper node": state.columns.named([successor]),

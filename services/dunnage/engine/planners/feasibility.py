@@ -55,7 +55,7 @@ def need_of(state: State, workload: WorkloadRecord, *, soft: bool = False, reach
         workload.traits,
         workload.forbidden_traits,
         workload.tolerations,
-        workload.group and _binding(state, workload.group, workload.node),
+        workload.group and _binding(workload.group),
         node_affinity=workload.node_affinity,
         ports=workload.ports,
         tolerates_cordon=workload.tolerates_cordon,
@@ -65,14 +65,9 @@ def need_of(state: State, workload: WorkloadRecord, *, soft: bool = False, reach
     return Need(shape, soft and not workload.ballast, reach)
 
 
-def _binding(state: State, group: Group, node: str | None) -> Group | None:
-    """The group, if it limits where a workload can go. Affinity does not if a member here can go first."""
-    if group.policy != "affinity" or node is None:
-        return group if group.policy == "anti-affinity" else None
-    members = state.accounts.of(node).members
-    here = {stated: count for stated, count in members.items() if stated.name == group.name}
-    alone = sum(here.values()) == 1 and len(state.accounts.group_nodes.of(group.name)) == 1
-    return None if alone or any(stated.policy != "affinity" for stated in here) else group
+def _binding(group: Group) -> Group | None:
+    """The group, if it limits where a workload can go. An affinity group can move as a whole."""
+    return group if group.policy == "anti-affinity" else None
 
 
 def within(state: State, reach: Reach) -> Mask:

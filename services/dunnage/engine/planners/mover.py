@@ -1,14 +1,15 @@
 """Finds a workload a destination. Every planner that moves workloads does it through here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from dunnage.engine.model.amounts import is_leaving
+from dunnage.engine.model.amounts import is_leaving, total_charge
 from dunnage.engine.model.shape import Shape, satisfies, shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.feasibility import Room
+from dunnage.engine.planners.together import Wish, with_company
 from dunnage.engine.rules import mobility
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.availability import beside_itself, can_start_first, worse_spread
@@ -18,11 +19,12 @@ from dunnage.engine.rules.reservations import without_workload
 from dunnage.engine.scoring.explain import explained
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask
 from dunnage.engine.scoring.steps.filters import every, satisfying
-from dunnage.engine.scoring.steps.weighers import crowds_devices
+from dunnage.engine.scoring.steps.weighers import above_watermark, crowds_devices
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import queue_key
 from dunnage_schemas.model import Metric
 from dunnage_schemas.proposals import PlanMove
+from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import Explanation, Move, WorkloadRecord
 
 # Rows that are ruled out, each under a reason that can follow a count of nodes.
@@ -165,6 +167,12 @@ class Mover:
         }
         return {words: mask for words, mask in masks.items() if mask is not None}
 
+    def undesirable_for_all(self, members: Sequence[WorkloadRecord]) -> Exclusions:
+        """Where workloads should not move together, although each of them alone might."""
+        total = Resources(total_charge(member for member in members if not member.ballast))
+        above = above_watermark(self.state.columns, Shape(total), EVERY_ROW)
+        return {} if above is None else {"that its affinity group would take above the watermark": above}
+
     def _ruled_out(
         self, workload: WorkloadRecord, cause: str, excluded: Exclusions
     ) -> tuple[Penalties, Penalties]:
@@ -202,9 +210,14 @@ class Mover:
 
         Each of `preferred` narrows the choice if it can, and its key describes the nodes that it leaves out.
         With `counting`, the reason for no move says how many nodes refuse the workload for each cause.
+        If others have to move with the workload, this is the move of whichever of them goes first.
         """
+        return with_company(self, workload, Wish(cause, reason, excluded, preferred, counting))
+
+    def proposal_alone(self, workload: WorkloadRecord, wish: Wish) -> PlanMove | str:
+        """Like `proposal`, whatever becomes of the workloads that need this one beside them."""
         assert workload.node is not None
-        state = self.state
+        state, (cause, reason, excluded, preferred, counting) = self.state, wish
         barred, avoided = self._ruled_out(workload, cause, excluded)
         evidence, hints = self._failures.of(workload)
 

@@ -14,6 +14,7 @@ from dunnage.engine.rules import (
     atomic_plans,
     brakes,
     freed_room,
+    group_moves,
     holds,
     judge,
     launches,
@@ -75,6 +76,7 @@ class Ledger:
         if judged_until > upkeep.LONG_AGO:
             yield Rule(upkeep.watch_clock(state, self.heard_at, judged_until))
         yield Rule(upkeep.review_moves(state, now, judged_until))
+        yield Rule(group_moves.review(state, now))
         yield Rule(holds.review(state, judged_until))
         if timed := abs(now - self._reviewed_at) >= _REVIEW_EVERY:
             self._reviewed_at = now

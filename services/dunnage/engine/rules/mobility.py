@@ -19,8 +19,10 @@ from dunnage_schemas.facts import Changes
 from dunnage_schemas.quantities import NOTHING
 from dunnage_schemas.records import DEAD_NODE, Method, Move, WorkloadRecord
 
+# The cause of the moves that bring an affinity group together again.
+AFFINITY = "affinity"
 # A workload that must leave for one of these causes may take its destination above the watermark.
-URGENT = frozenset({"operator", "drain", "violation", DEAD_NODE})
+URGENT = frozenset({"operator", "drain", "violation", AFFINITY, DEAD_NODE})
 # A move for one of these causes is an operator's order, or ends an outage. Any other is Dunnage's own idea.
 ORDERED = frozenset({"operator", "drain", DEAD_NODE})
 # A move for one of these causes holds only while its source is closed.

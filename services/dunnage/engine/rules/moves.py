@@ -52,6 +52,8 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
 def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation | None = None) -> MovePlanned:
     """The fact that reserves an admitted move's destination. It takes over what `room` has, if given."""
     workload, to = state.workloads[proposal.workload], proposal.to
+    if (kept := state.reservation("companion", workload.name)) and kept.node == to:
+        room = room or kept
     destination = reserve(workload, "move", to, devices=room.devices if room else {})
     destination = with_devices(state, keeping(destination, room) if room else destination)
     devices = destination.devices
@@ -68,6 +70,7 @@ def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation |
         method=method,
         devices=devices,
         makes_room_for=proposal.makes_room_for,
+        companions=proposal.companions,
         starts_first=method == "live" and mobility.would_start_first(state, workload, to),
         awaits_ready=bool(workload.lineage and workload.ready),
         explanation=proposal.explanation and replace(proposal.explanation, revision=revision, at=now),
@@ -90,9 +93,10 @@ def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation |
 
 
 def simulate_move(state: State, move: PlanMove) -> None:
-    """Show an admitted move as if it were over. `state` must be in a speculation."""
-    workload = replace(unassigned(state.workloads[move.workload]), node=move.to)
-    state.put("workloads", workload.name, with_devices(state, workload))
+    """Show an admitted move, and those of its companions, as over. `state` must be in a speculation."""
+    for name in (move.workload, *move.companions):
+        workload = replace(unassigned(state.workloads[name]), node=move.to)
+        state.put("workloads", name, with_devices(state, workload))
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:

@@ -90,6 +90,8 @@ def _awaits(workload: WorkloadRecord, reservation: Reservation, renewed: Reserva
     """Whether a workload is still to take a reservation. A placement consumes it, on whichever node."""
     if reservation.purpose == "move":
         return is_moving_away(workload) or (workload.move is not None and workload.state == "pending")
+    if reservation.purpose == "companion":
+        return workload.state == "running" and workload.node != reservation.node
     if reservation.freeing and reservation.freeing.cause == "nomination":
         return workload.node is None and workload.nominated == reservation.node
     if reservation.purpose == "freed":

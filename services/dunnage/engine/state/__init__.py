@@ -79,6 +79,8 @@ class State(Tables):
         self.moves_by_workload = Index[str]()
         # Each is under its source and its destination.
         self.moves_by_node = Index[str]()
+        # The moves that lead an affinity group, under each member. They are also flagged as `leading`.
+        self.moves_by_companion = Index[str]()
         self.metrics_by_owner = Index[tuple[str, str]]()
         self.notes_by_worker = Index[str]()
         # The names of the objects whose removal is held, by their kind and whether an event named them.
@@ -269,6 +271,10 @@ class State(Tables):
         self.moves_by_workload.set_member(move.holder, move_id, present)
         if move.method == "restart" and move.finished_at is None:
             self.flagged.set_member("restarting", move_id, present)
+        if move.companions:
+            self.flagged.set_member("leading", move_id, present)
+            for name in {move.holder, *move.companions}:
+                self.moves_by_companion.set_member(name, move_id, present)
         for node in (move.source, move.to):
             self.moves_by_node.set_member(node, move_id, present)
 

@@ -37,6 +37,8 @@ def is_counted(occupant: Occupant, *, staying: bool) -> bool:
         return not staying or occupant.overdue or not is_leaving(occupant)
     if occupant.is_for_queue:
         return not staying
+    if occupant.purpose == "companion":
+        return False
     if occupant.origin:
         return occupant.origin.node == occupant.node
     return staying or occupant.purpose != "move" or occupant.lineage is not None

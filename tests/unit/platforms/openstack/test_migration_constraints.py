@@ -56,12 +56,14 @@ async def test_a_vtpm_whose_host_keeps_the_secret_moves_to_hosts_that_can():
     assert (await why_not(cloud), await destinations(cloud)) == (None, {"able"})
 
 
-async def test_an_affinity_groups_only_member_stays_and_one_of_a_split_group_can_join_the_rest():
+async def test_an_affinity_group_on_one_host_stays_and_one_of_a_split_group_can_join_the_rest():
     cloud = Answers("home", "other", "third")
     cloud.groups["g"] = {"id": "g", "policy": "affinity", "members": ["s", "fellow"]}
     cloud.server("s", "home")
     cloud.server("fellow", None, status="SHELVED_OFFLOADED")
-    assert "the only member of an affinity group" in await why_not(cloud)
+    assert "Nova keeps such a group there" in await why_not(cloud)
+    cloud.servers["fellow"] |= {HOST: "home", "status": "ACTIVE"}
+    assert "Nova keeps such a group there" in await why_not(cloud)
     cloud.servers["fellow"] |= {HOST: "other", "status": "ACTIVE"}
     assert (await why_not(cloud), await destinations(cloud)) == (None, {"other"})
 

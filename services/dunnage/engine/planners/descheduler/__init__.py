@@ -13,6 +13,7 @@ from dunnage.engine.planners.descheduler.cpu_steal import HighSteal
 from dunnage.engine.planners.descheduler.detector import Detector
 from dunnage.engine.planners.descheduler.drains import Drained
 from dunnage.engine.planners.descheduler.move_planner import MovePlanner
+from dunnage.engine.planners.descheduler.regroup import regroup_all
 from dunnage.engine.planners.descheduler.violations import Violations
 from dunnage.engine.planners.descheduler.waiting import make_room_for
 from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, hot_nodes, too_high
@@ -24,11 +25,12 @@ from dunnage.engine.state import State
 
 
 def plan_drains(state: State, now: datetime) -> Plan:
-    """The moves that an operator's drains call for. They are carried out in any mode."""
+    """The moves that parted groups and an operator's drains call for. They are carried out in any mode."""
     plan = Plan()
-    if state.nodes_by_drainer.of("operator"):
+    if state.nodes_by_drainer.of("operator") or state.flagged.of("leading"):
         with state.speculation():
-            MovePlanner(Mover(state, plan, now)).run([Drained()])
+            regroup_all(mover := Mover(state, plan, now))
+            MovePlanner(mover).run([Drained()])
     return plan
 
 
@@ -43,6 +45,7 @@ class Descheduler:
             for action in drains.actions if drains else ():
                 attempt(state, action, now)
             mover = Mover(state, plan, now)
+            regroup_all(mover)
             if state.policy.make_room:
                 make_room_for(mover, first_units(state))
             MovePlanner(mover).run(_detectors(mover))

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import oldest_first
+from dunnage.engine.rules.group_moves import is_to_follow
 from dunnage.engine.rules.mobility import history
 from dunnage.engine.state import State
 from dunnage_schemas.model import Metric
@@ -37,7 +38,7 @@ class HighSteal(Detector, frozen=True):
                 for workload in oldest_first(state, sample.node):
                     if workload.migratable:
                         yield Candidate(workload, reason)
-                        if state.workloads[workload.name].move:
+                        if state.workloads[workload.name].move or is_to_follow(state, workload):
                             break
 
 

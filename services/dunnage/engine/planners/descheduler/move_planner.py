@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.descheduler.make_room import make_room
+from dunnage.engine.planners.descheduler.regroup import regroup
 from dunnage.engine.planners.mover import NO_DESTINATION, Mover
 from dunnage.engine.rules.disruption_budget import over_budget
+from dunnage.engine.rules.group_moves import leading_move
 from dunnage.engine.rules.mobility import URGENT
 from dunnage_schemas.records import WorkloadRecord
 
@@ -48,6 +50,8 @@ class MovePlanner:
         state, mover, workload = self._state, self._mover, self._state.workloads[candidate.workload.name]
         if workload.move or workload.migrating:
             return None
+        if leading := leading_move(state, workload.name):
+            return regroup(mover, leading).get(workload.name)
         obstacle = mover.why_not_now(workload, cause)
         if obstacle or mover.budget_is_used or not self._to_wait_for or over_budget(state, workload):
             return obstacle

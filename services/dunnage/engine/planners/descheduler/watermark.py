@@ -5,9 +5,10 @@ from datetime import datetime
 
 import numpy as np
 
-from dunnage.engine.model.amounts import watermarks
+from dunnage.engine.model.amounts import total_charge, watermarks
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
 from dunnage.engine.planners.mover import oldest_first
+from dunnage.engine.rules.group_moves import is_to_follow
 from dunnage.engine.state import State
 
 
@@ -18,7 +19,10 @@ def excess(state: State, name: str) -> list[str]:
     """
     node, account = state.nodes[name], state.accounts.of(name)
     marks = {} if node.drain else watermarks(node, state.policy.watermark)
-    return [resource for resource, mark in marks.items() if account.load(resource) > mark]
+    following = total_charge(each for each in state.residents(name) if is_to_follow(state, each))
+    return [
+        resource for resource, mark in marks.items() if account.load(resource) - following[resource] > mark
+    ]
 
 
 def too_high(node: str, resources: list[str]) -> str:
@@ -46,5 +50,5 @@ class AboveWatermark(Detector, frozen=True):
             for workload in oldest_first(state, node):
                 if workload.migratable and not workload.ballast and any(map(workload.requests.get, above)):
                     yield Candidate(workload, too_high(node, above))
-                    if state.workloads[workload.name].move:
+                    if state.workloads[workload.name].move or is_to_follow(state, workload):
                         above = excess(state, node)

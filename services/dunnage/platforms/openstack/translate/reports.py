@@ -115,8 +115,8 @@ class Reporter:
         self._constraints = self._constraints if constraints == self._constraints else constraints
         workloads: dict[str, Workload] = {}
         all_inputs: dict[str, ServerInputs] = {}
-        hosted = (name for name, server in state.servers.items() if server.host and not server.gone)
-        members = Counter(map(state.membership.get, hosted))
+        hosted = ((name, each.host) for name, each in state.servers.items() if each.host and not each.gone)
+        homes = Counter(group for group, _ in {(state.membership.get(name), host) for name, host in hosted})
         for name, server in state.servers.items():
             if server.gone:
                 continue
@@ -142,7 +142,7 @@ class Reporter:
                 unconfirmed_arrival(read, migrations, state.as_of) if read and migrations else None,
                 shares_disk=server.host in hosts and hosts[server.host].shares_disk,
                 host_is_down=server.host in nodes and not nodes[server.host].ready,
-                alone=members[group] == 1 if (group := state.membership.get(name)) else False,
+                group_on_one_host=homes[group] == 1 if (group := state.membership.get(name)) else False,
             )
             workloads[name] = old if old and inputs == before else self._translated(inputs)
         self._inputs = all_inputs

@@ -53,8 +53,8 @@ class ServerInputs(NamedTuple):
     arrival: Migration | None = None
     # Whether its host can take disk from a sharing provider, whose allocations are not read.
     shares_disk: bool = False
-    # Whether no other member of its group has a host.
-    alone: bool = False
+    # Whether no member of its group is on another host.
+    group_on_one_host: bool = False
     host_is_down: bool = False
 
 
@@ -170,8 +170,8 @@ def _why_held(server: Server, inputs: ServerInputs) -> str | None:
     labels, group = inputs.host_labels, inputs.group
     if labels is None:
         return "its host is not a node"
-    if inputs.alone and isinstance(group, ServerGroup) and group.policy == "affinity":
-        return "it is the only member of an affinity group, and Nova keeps such a group on its host"
+    if inputs.group_on_one_host and isinstance(group, ServerGroup) and group.policy == "affinity":
+        return "its whole affinity group is on its host, and Nova keeps such a group there"
     zone = server.pinned_availability_zone
     # Nova enforces a zone by its aggregates, and the default zone has none.
     zones = (aggregate.metadata.get("availability_zone") for aggregate in inputs.constraints.aggregates)
