@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from dunnage_schemas.quantities import Duration, Resources
+from dunnage_schemas.quantities import Duration, Moment, Resources
 
 T = TypeVar("T")
 
@@ -13,13 +13,13 @@ T = TypeVar("T")
 def _write(value: object) -> object:
     if isinstance(value, Resources):
         return value.written()
-    if isinstance(value, Duration):
+    if isinstance(value, Duration | Moment):
         return str(value)
     raise NotImplementedError(f"cannot write a {type(value).__name__}")
 
 
 def _read(kind: type, value: object) -> object:
-    if kind is Resources or kind is Duration:
+    if kind is Resources or kind is Duration or kind is Moment:
         return value if isinstance(value, kind) else kind.parse(value)
     raise NotImplementedError(f"cannot read a {kind.__name__}")
 

@@ -13,6 +13,7 @@ from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import (
+    CapacityReservationRecord,
     Drainer,
     Explanation,
     HeldRemoval,
@@ -49,6 +50,7 @@ class Changes(Schema, frozen=True, kw_only=True):
     volumes: dict[str, Volume | None] = {}
     quotas: dict[str, Quota | None] = {}
     budgets: dict[str, Budget | None] = {}
+    capacity_reservations: dict[str, CapacityReservationRecord | None] = {}
     metrics: dict[str, Metric | None] = {}
     notes: dict[str, Note | None] = {}
     tombstones: dict[str, Tombstone | None] = {}
@@ -325,6 +327,20 @@ class PoolResized(_AboutPool, frozen=True, kw_only=True):
     add: int
     remove: tuple[str, ...]
     reason: str
+
+
+class ReservationUpdated(Fact, frozen=True, kw_only=True):
+    """A capacity reservation appeared or changed, or its slots did."""
+
+    TYPE = "reservation.updated"
+    reservation: str
+
+
+class ReservationRemoved(Fact, frozen=True, kw_only=True):
+    """A capacity reservation is gone, and its unused room is free."""
+
+    TYPE = "reservation.removed"
+    reservation: str
 
 
 class PolicyChanged(Fact, frozen=True, kw_only=True):

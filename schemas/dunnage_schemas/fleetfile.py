@@ -3,7 +3,7 @@
 from dunnage_schemas.base import Schema
 from dunnage_schemas.claims import Volume
 from dunnage_schemas.kinds import KINDS, WORKLOADS
-from dunnage_schemas.model import Budget, Metric, Node, Pool, Quota, Workload
+from dunnage_schemas.model import Budget, CapacityReservation, Metric, Node, Pool, Quota, Workload
 from dunnage_schemas.policy import Policy
 
 
@@ -16,6 +16,7 @@ class FleetFile(Schema, frozen=True, kw_only=True):
     volumes: tuple[Volume, ...] = ()
     quotas: tuple[Quota, ...] = ()
     budgets: tuple[Budget, ...] = ()
+    reservations: tuple[CapacityReservation, ...] = ()
     metrics: tuple[Metric, ...] = ()
     policy: Policy | None = None
 

@@ -16,7 +16,7 @@ from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.facts import FACTS, FORMAT, DeadLetter, Error, WorkloadPlaced, WorkloadUnschedulable
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import INBOUND
-from dunnage_schemas.quantities import Duration, Resources
+from dunnage_schemas.quantities import Duration, Moment, Resources
 
 FOLDER = Path(__file__).parent / "generated"
 
@@ -37,6 +37,8 @@ def _custom(kind: type) -> Json:
         }
     if kind is Duration:
         return {"description": "Seconds, or a duration such as 90s, 10m or 1h30m.", **_AMOUNT}
+    if kind is Moment:
+        return {"description": "A date or a time, such as 2027-01-31T08:00:00Z.", "type": "string"}
     raise NotImplementedError(kind)
 
 

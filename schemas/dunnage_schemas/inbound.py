@@ -53,6 +53,10 @@ class BudgetRemoval(Removal, frozen=True, kw_only=True):
     """A budget is gone."""
 
 
+class ReservationRemoval(Removal, frozen=True, kw_only=True):
+    """A capacity reservation is gone. The workloads in its slots stay."""
+
+
 class SyncStart(Schema, frozen=True, kw_only=True):
     """Pauses decisions until the `sync.finished` with this `id`, or `timeout`. Repeat it to renew it."""
 
@@ -69,6 +73,7 @@ class Listing(Schema, frozen=True, kw_only=True):
     volumes: frozenset[str] | None = None
     quotas: frozenset[str] | None = None
     budgets: frozenset[str] | None = None
+    reservations: frozenset[str] | None = None
     version: Integer | None = None
     # What the versions are counted by, such as one cluster. When it changes, old versions protect nothing.
     origin: Text | None = None
@@ -267,6 +272,7 @@ INBOUND: dict[str, type[Schema]] = {
     "volume.removed": VolumeRemoval,
     "quota.removed": QuotaRemoval,
     "budget.removed": BudgetRemoval,
+    "reservation.removed": ReservationRemoval,
     "placement.failed": PlacementFailure,
     "grant.confirmed": GrantConfirmation,
     "overcommit.applied": RatiosApplied,

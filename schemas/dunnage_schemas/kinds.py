@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from dunnage_schemas.base import Schema
 from dunnage_schemas.claims import Volume
-from dunnage_schemas.model import Budget, Node, Pool, Quota, Workload
+from dunnage_schemas.model import Budget, CapacityReservation, Node, Pool, Quota, Workload
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,6 @@ POOLS = ObjectKind("pool", "pools", Pool, table="pools")
 VOLUMES = ObjectKind("volume", "volumes", Volume, table="volumes")
 QUOTAS = ObjectKind("quota", "quotas", Quota, table="quotas")
 BUDGETS = ObjectKind("budget", "budgets", Budget, table="budgets")
+RESERVATIONS = ObjectKind("reservation", "reservations", CapacityReservation, table="capacity_reservations")
 
-KINDS = (NODES, WORKLOADS, POOLS, VOLUMES, QUOTAS, BUDGETS)
+KINDS = (NODES, WORKLOADS, POOLS, VOLUMES, QUOTAS, BUDGETS, RESERVATIONS)

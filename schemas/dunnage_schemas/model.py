@@ -1,4 +1,4 @@
-"""What a platform reports: nodes, workloads, pools, quotas, budgets and metrics."""
+"""What a platform reports: nodes, workloads, pools, quotas, reservations, budgets and metrics."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -21,7 +21,7 @@ from dunnage_schemas.base import (
 )
 from dunnage_schemas.claims import Device, DeviceClaim, VolumeClaim
 from dunnage_schemas.constraints import NodeRule, PeerRule, Port, Spread
-from dunnage_schemas.quantities import MAX_AMOUNT, NOTHING, Duration, Resources
+from dunnage_schemas.quantities import MAX_AMOUNT, NOTHING, Duration, Moment, Resources
 
 PoolSize = Annotated[int, Meta(ge=0, le=10_000)]
 Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
@@ -178,6 +178,8 @@ class Workload(Schema, frozen=True, kw_only=True):
     preempts: bool = False
     # It may be evicted for another workload. A daemon never is.
     preemptible: bool = True
+    # Room is kept for it to restart in, for each of the policy's `failover` keys.
+    protected: bool = False
     gang: Gang | None = None
     # The longest that it will run, and the longest that it may take to shut down.
     runtime: Duration | None = None
@@ -277,6 +279,30 @@ class Quota(Schema, frozen=True, kw_only=True):
         for resource, amount in self.guaranteed.items():
             if amount > self.max.get(resource, amount):
                 raise ValueError(f"more {resource} is guaranteed than its max allows")
+
+
+class CapacityReservation(Schema, frozen=True, kw_only=True):
+    """Room for one project: `count` slots of one size on real nodes, all of them or none."""
+
+    name: Name
+    project: Name
+    requests: Resources
+    count: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    selector: Selector = {}
+    traits: tuple[str, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    start: Moment | None = field(name="from", default=None)
+    until: Moment | None = None
+    uid: Name | None = None
+    version: Integer | None = None
+    # The platform's object that it stands for. Only a reservation that has one is removed by a listing.
+    source: Name | None = None
+
+    def __post_init__(self) -> None:
+        if not any(self.requests.values()):
+            raise ValueError("a reservation must request something")
+        if self.start and self.until and self.until <= self.start:
+            raise ValueError(f"until ({self.until}) is not after from ({self.start})")
 
 
 class Budget(Schema, frozen=True, kw_only=True):

@@ -184,6 +184,12 @@ class Queue(Schema, frozen=True, kw_only=True):
     hold_after: Duration | None = None
 
 
+class Failover(Schema, frozen=True, kw_only=True):
+    """Room is kept so that the protected workloads of any one domain of this label fit on the others."""
+
+    topology_key: Name
+
+
 class Policy(Schema, frozen=True, kw_only=True):
     """Every key is optional. A feature whose key is absent is off, except for spreading and the brakes.
 
@@ -211,10 +217,12 @@ class Policy(Schema, frozen=True, kw_only=True):
     pack_left: PackLeft | None = None
     assignment_groups: tuple[AssignmentGroup, ...] = ()
     headroom: tuple[Headroom, ...] = ()
+    failover: Annotated[tuple[Failover, ...], Meta(max_length=4)] = ()
     autoscaler: Autoscaling = Autoscaling()
     brakes: Brakes = Brakes()
 
     def __post_init__(self) -> None:
+        _refuse_repeats("failover keys", (entry.topology_key for entry in self.failover))
         _refuse_repeats("assignment groups", (group.name for group in self.assignment_groups))
 
 

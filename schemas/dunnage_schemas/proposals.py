@@ -186,6 +186,8 @@ class Claim(Schema, frozen=True, kw_only=True):
     group_members: tuple[str, ...] = ()
     # The node that it leaves without being stopped.
     source: str | None = None
+    # It restarts after a failure, and so may use failover room.
+    urgent: bool = False
 
 
 class TakeHold(_Tagged, frozen=True, kw_only=True, tag="hold"):

@@ -1,8 +1,8 @@
-"""Parses and formats amounts and durations, which are held as exact values."""
+"""Parses and formats amounts, durations and dates, which are held as exact values."""
 
 import re
 from collections.abc import ItemsView, Iterator, Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil
@@ -155,3 +155,20 @@ class Duration(timedelta):
             if milliseconds and milliseconds % size == 0:
                 return f"{milliseconds // size}{unit}"
         return f"{milliseconds}ms" if milliseconds else "0s"
+
+
+class Moment(datetime):
+    """A time that people write, so a date alone will do. One without a zone is in UTC."""
+
+    @classmethod
+    def parse(cls, written: object) -> Self:
+        try:
+            moment = cls.fromisoformat(str(written))
+            return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"{written!r:.60} is not a time; write one like 2027-01-31 or 2027-01-31T08:00:00Z"
+            ) from None
+
+    def __str__(self) -> str:
+        return self.isoformat().replace("+00:00", "Z")

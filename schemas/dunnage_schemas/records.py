@@ -7,7 +7,7 @@ from msgspec import field
 
 from dunnage_schemas.base import Devices, Schema
 from dunnage_schemas.claims import Volume
-from dunnage_schemas.model import Mark, Node, Pool, Template, Workload
+from dunnage_schemas.model import CapacityReservation, Mark, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -137,6 +137,17 @@ class Eviction(Schema, frozen=True, kw_only=True):
     begun: bool = False
 
 
+class Standby(Schema, frozen=True, kw_only=True):
+    """The node on which a protected workload restarts if the `domain` of a topology `key` fails."""
+
+    key: str
+    # It is empty for the nodes that lack the label, which count as one domain.
+    domain: str
+    node: str
+    # The devices of which it has a share. A whole one is kept for each, since shares do not add up.
+    whole: tuple[str, ...] = ()
+
+
 class WorkloadRecord(Workload, frozen=True, kw_only=True):
     # `node` is set exactly when this is `placed` (by Dunnage, not yet seen there), `running` or `expected`.
     # Another scheduler is about to place an `expected` workload. Its hold is charged, and its record is not.
@@ -168,6 +179,23 @@ class WorkloadRecord(Workload, frozen=True, kw_only=True):
     overdue: bool = False
     # How often room that was being freed for it has not come.
     setbacks: int = 0
+    # The capacity reservation in whose slots it counts.
+    slot: str | None = None
+    # At most one for each failover key. While it moves, its move's reservation has them instead.
+    standby: tuple[Standby, ...] = ()
+
+
+class CapacityReservationRecord(CapacityReservation, frozen=True, kw_only=True):
+    # When it was first reported, which is its start unless it names one.
+    since: datetime
+    # The terms that were last met in full. They stay in force while a change to them cannot be met.
+    met: CapacityReservation | None = None
+    # What each slot takes, with a share of a device rounded up to an even part of one.
+    size: Resources = NOTHING
+    # How many slots each node has. They are fewer than `met` says only after room was lost.
+    nodes: dict[str, int] = {}
+    # Why it has fewer slots than it asks for, while it is in force.
+    reason: str | None = None
 
 
 class PoolRecord(Pool, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from dunnage_schemas.base import Schema
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import Place, PlanMove
 from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import Party, WorkloadRecord
+from dunnage_schemas.records import Party, Standby, WorkloadRecord
 
 Purpose = Literal[
     # A move's destination. The workload or its successor takes it, and it ends with the move.
@@ -24,8 +24,13 @@ Purpose = Literal[
     "purchase",
     # Room that is being freed for a waiting workload. Until it is free, its node is charged for both.
     "freed",
-    # One slot of the policy's headroom. Planners try these in speculations, and none is stored.
+    # The rest is room that is wanted. Planners try these in speculations, and none is stored.
+    # One slot of the policy's headroom.
     "headroom",
+    # One slot that a capacity reservation lacks.
+    "slot",
+    # Room to restart in that a protected workload lacks.
+    "failover",
 ]
 
 
@@ -68,6 +73,9 @@ class Reservation(Workload, frozen=True, kw_only=True):
     freeing: Freeing | None = None
     # Only a purchase has this.
     party: Party | None = None
+    # These are as in a workload's record, and pass to the taker.
+    slot: str | None = None
+    standby: tuple[Standby, ...] = ()
 
     # The engine reads these of a workload's record. A reservation is like one that has yet to start.
     state: ClassVar[str] = "pending"

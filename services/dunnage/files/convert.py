@@ -20,7 +20,7 @@ from dunnage.files.amounts import AmountReader
 from dunnage.files.errors import BadValue, suggest
 from dunnage.files.scalars import Reader, unexpected
 from dunnage_schemas.codec import convert
-from dunnage_schemas.quantities import Duration, Resources
+from dunnage_schemas.quantities import Duration, Moment, Resources
 
 _SCALARS: dict[object, Reader] = {
     str: scalars.read_string,
@@ -28,6 +28,7 @@ _SCALARS: dict[object, Reader] = {
     float: scalars.read_number,
     bool: scalars.read_boolean,
     datetime: scalars.read_time,
+    Moment: scalars.read_time,
     Duration: partial(scalars.read_string, expected="a duration"),
 }
 _BOUNDS = {">=": "at least", ">": "more than", "<=": "at most", "<": "less than"}

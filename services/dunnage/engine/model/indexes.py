@@ -1,9 +1,12 @@
-"""An index and a counter. Neither keeps an empty entry, so an undone change leaves no trace."""
+"""An index and counters. None keeps an empty entry, so an undone change leaves no trace."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
+L = TypeVar("L", bound=Hashable)
+# Amounts of resources under each key.
+AmountsBy = dict[K, dict[str, int]]
 _NO_NAMES: frozenset[str] = frozenset()
 
 
@@ -30,3 +33,11 @@ def count(counts: dict[K, int], key: K, change: int) -> None:
         counts[key] = total
     else:
         counts.pop(key, None)
+
+
+def count_all(table: dict[K, dict[L, int]], key: K, amounts: Mapping[L, int], sign: int) -> None:
+    counts = table.setdefault(key, {})
+    for name, amount in amounts.items():
+        count(counts, name, sign * amount)
+    if not counts:
+        del table[key]

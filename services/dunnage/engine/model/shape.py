@@ -16,6 +16,8 @@ from dunnage_schemas.reservations import Occupant
 ASSIGNMENT_KEY = "assignment/"
 # A spread that honours taints sees this one on a node that is being emptied.
 CLOSED = Taint(key="dunnage/closed")
+# No capacity reservation has this name.
+NO_SLOT = "\0"
 
 Terms = tuple[tuple[str, tuple[str, ...]], ...]
 
@@ -51,6 +53,12 @@ class Shape(NamedTuple):
     # The parts of `charge` that a node which has them already is not charged again.
     shared: Parts = ()
     gang: Gang | None = None
+    # The capacity reservation whose slots it may use. None stands for any of its project's.
+    slot: str | None = None
+    # It may use failover room, since it restarts after a failure or an operator has it moved.
+    urgent: bool = False
+    # The domains, as keys and values, whose failure it would not survive although it is protected.
+    uncovered: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_spread(self) -> bool:
@@ -84,7 +92,13 @@ def shape_of(workload: Occupant) -> Shape:
         open_claims(workload) if workload.volume_claims or workload.device_claims else (),
         shared_parts(workload) if workload.shared else (),
         workload.gang,
+        _slot_of(workload) if workload.project else None,
     )
+
+
+def _slot_of(workload: Occupant) -> str | None:
+    """A workload that runs outside the slots stays outside, so that moves do not use a reservation up."""
+    return workload.slot or NO_SLOT if workload.state == "running" else workload.slot
 
 
 def confinement_of(workload: WorkloadRecord) -> Shape | None:

@@ -9,8 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dunnage.engine.model.indexes import AmountsBy
 from dunnage.engine.scoring.domains import Domains
-from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask, NodeRows, RowNumbers, Rows, Scores
+from dunnage.engine.scoring.node_rows import (
+    CEILING,
+    EVERY_ROW,
+    Ints,
+    Mask,
+    NodeRows,
+    RowNumbers,
+    Rows,
+    Scores,
+)
 from dunnage.engine.usage.accounts import Account
 from dunnage_schemas.records import NodeRecord
 
@@ -18,6 +28,18 @@ T = TypeVar("T")
 
 _MAX_CACHED = 512
 _UNKNOWN = -1
+# A table with no more nodes than this is read anew each time.
+_FEW = 32
+
+
+class _Amounts:
+    def __init__(self, size: int) -> None:
+        self.column: Ints = np.zeros(size, np.int64)
+        self.generation = -1
+
+
+def _amount(by_node: AmountsBy[str], node: str | None, resource: str) -> int:
+    return min(by_node[node].get(resource, 0), CEILING) if node in by_node else 0
 
 
 class Columns(NodeRows):
@@ -33,7 +55,7 @@ class Columns(NodeRows):
             if name in ("cpu", "memory") or name in self.device_resources:
                 use, has_main = main, has_main | (column.limit > 0)
             left = np.maximum(column.limit - column.overhead, 1)
-            np.maximum(use, (column.reserved - column.overhead) / left, out=use)
+            np.maximum(use, (column.reserved - column.standby - column.overhead) / left, out=use)
         return np.where(has_main, main, other)
 
     def fullness(self) -> Scores:
@@ -117,6 +139,23 @@ class Columns(NodeRows):
     def by_row(self, counts: Mapping[str, int]) -> Scores:
         """Each row's count, which is zero for a node that has none."""
         return np.bincount(*self.counted(counts), len(self)).astype(np.float64)
+
+    def amounts(self, key: Hashable, by_node: AmountsBy[str], resource: str, rows: Rows) -> Ints:
+        """One resource of a table that the accounts keep by node. A large table is cached under `key`."""
+        if not isinstance(rows, slice) and len(rows) <= _FEW:
+            nodes = (self.nodes[row] for row in rows.tolist())
+            return np.array([_amount(by_node, node and node.name, resource) for node in nodes], np.int64)
+        is_large = len(by_node) > _FEW
+        known = self.kept((key, resource), lambda: _Amounts(len(self))) if is_large else _Amounts(len(self))
+        changed = np.flatnonzero(self.row_generations > known.generation) if is_large else None
+        if changed is None or len(changed) > len(by_node):
+            known.column[:] = 0
+            changed = self.counted(dict.fromkeys(by_node, 0))[0]
+        for row in changed.tolist():
+            node = self.nodes[row]
+            known.column[row] = _amount(by_node, node and node.name, resource)
+        known.generation = self.generation
+        return known.column[rows]
 
     def of_group(self, group: str, value: Callable[[Account], int], rows: Rows) -> Ints:
         """A value of the account of each node that has members of a group, and zero for the others."""

@@ -40,6 +40,9 @@ class Resource:
     # Capacity times ratio.
     limit: Ints
     reserved: Ints
+    # As in `Account`: the part of `reserved` that nothing uses, and the part of that which is failover room.
+    set_aside: Ints
+    standby: Ints
     # The part of `reserved` that daemons have.
     overhead: Ints
     # As `Account.load`, and the watermark that it is compared with: CEILING where none applies.
@@ -54,7 +57,7 @@ class Resource:
 
     @classmethod
     def blank(cls, size: int) -> "Resource":
-        blank = cls(*(np.zeros(size, np.int64) for _ in range(9)))
+        blank = cls(*(np.zeros(size, np.int64) for _ in range(11)))
         blank.watermark[:] = blank.max_request[:] = CEILING
         return blank
 
@@ -138,7 +141,7 @@ class NodeRows:
         self.present: Mask = np.zeros(size, np.bool_)
         # Ready, with no fault, and neither cordoned nor drained.
         self.open: Mask = np.zeros(size, np.bool_)
-        # How many workloads but daemons are charged there, and how many of those are migratable.
+        # How many slots and workloads but daemons are charged there, and how many of those are migratable.
         self.population: Ints = np.zeros(size, np.int64)
         self.movable: Ints = np.zeros(size, np.int64)
         self.row_generations: Ints = np.full(size, self.generation + 1, np.int64)
@@ -153,6 +156,8 @@ class NodeRows:
         self.device_gaps: dict[str, NDArray[np.int16]] = {}
         # The resources for which some node has had a `max_request`.
         self.capped_resources: set[str] = set()
+        # Whether some node has had slots or failover room.
+        self.sets_aside = False
         self._absent = Resource.blank(size)
         self._numbers = np.arange(size)
         self._spare = list(range(size - 1, -1, -1))
@@ -173,6 +178,7 @@ class NodeRows:
                     continue
                 column.limit[row] = column.reserved[row] = column.overhead[row] = column.load[row] = 0
                 column.devices[row] = column.unused[row] = column.widest[row] = 0
+                column.set_aside[row] = column.standby[row] = 0
                 column.watermark[row] = column.max_request[row] = CEILING
         self.nodes[row] = None
         self.present[row] = self.open[row] = False
@@ -190,10 +196,14 @@ class NodeRows:
             self._write_offer(row, node)
         account = self.accounts.of(node.name)
         self.row_generations[row] = self.generation
-        self.population[row] = len(account.residents) + len(account.reservations)
+        self.population[row] = len(account.residents) + len(account.reservations) + account.slots
         self.movable[row] = account.movable
+        self.sets_aside = self.sets_aside or bool(account.set_aside)
         for name in (*node.capacity, *node.devices):
             if column := self.resources.get(name):
+                if self.sets_aside:
+                    column.set_aside[row] = min(account.set_aside.get(name, 0), CEILING)
+                    column.standby[row] = min(account.standby.get(name, 0), CEILING)
                 column.reserved[row] = min(account.reserved.get(name, 0), CEILING)
                 column.overhead[row] = min(account.overhead.get(name, 0), CEILING)
                 column.load[row] = min(account.load(name), CEILING)

@@ -19,7 +19,7 @@ from dunnage.engine.scoring.steps.filters import NodeAffinity
 from dunnage.engine.scoring.steps.own import OwnPipeline
 
 # The filters, other than capacity, that may pass a node once some of its workloads are gone.
-_ABOUT_NEIGHBOURS = frozenset({"groups", "ports", "peer-affinity", "spread", "claims"})
+_ABOUT_NEIGHBOURS = frozenset({"groups", "ports", "peer-affinity", "spread", "claims", "failover"})
 
 
 class Pipeline:

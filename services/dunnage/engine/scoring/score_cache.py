@@ -24,7 +24,7 @@ PLACES = 9
 _CACHED_CELLS = 10_000_000
 # What each basis caches by. A shape whose key is None is of no concern to those steps.
 _KEYS: dict[Basis, Callable[[Shape], Hashable]] = {
-    "size": attrgetter("charge", "migratable", "alone", "is_spread"),
+    "size": attrgetter("charge", "migratable", "alone", "is_spread", "urgent"),
     "group": attrgetter("group"),
     "shape": lambda shape: shape,
 }

@@ -5,9 +5,9 @@ This package may import `scoring`, `usage` and `model`.
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
-from dunnage.engine.model.amounts import limits, resource_names
+from dunnage.engine.model.amounts import is_leaving, limits, resource_names
 from dunnage.engine.model.indexes import Index, count
 from dunnage.engine.model.policies import in_force
 from dunnage.engine.scoring.columns import Columns
@@ -25,6 +25,7 @@ from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
 from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import (
+    CapacityReservationRecord,
     HeldRemoval,
     Move,
     NodeRecord,
@@ -34,7 +35,9 @@ from dunnage_schemas.records import (
     Tombstone,
     WorkloadRecord,
 )
-from dunnage_schemas.reservations import Purpose, Reservation, reservation_key
+from dunnage_schemas.reservations import Occupant, Purpose, Reservation, reservation_key
+
+T = TypeVar("T")
 
 _NO_STATUS = Status()
 
@@ -50,6 +53,7 @@ class State(Tables):
         self.volumes: dict[str, Volume] = {}
         self.quotas: dict[str, Quota] = {}
         self.budgets: dict[str, Budget] = {}
+        self.capacity_reservations: dict[str, CapacityReservationRecord] = {}
         self.metrics: dict[str, Metric] = {}
         self.notes: dict[str, Note] = {}
         self.tombstones: dict[str, Tombstone] = {}
@@ -65,6 +69,8 @@ class State(Tables):
         # unproven), and the keys of reservations that are `delivered` (their node has come) or `evicting`.
         # Also nodes that are `unready`, and the ids of unfinished moves that are `restarting`.
         self.flagged = Index[str]()
+        # The protected workloads that stay on a node, by how many standby nodes they have.
+        self.protected = Index[int]()
         self.workloads_by_lineage = Index[str]()
         self.workloads_by_gang = Index[GangKey]()
         self.quotas_by_project = Index[str]()
@@ -91,6 +97,7 @@ class State(Tables):
         self._columns = Columns(self.nodes, self.accounts)
         self._interner = Interner(self.nodes, self.workloads)
         self._pipelines: dict[str | None, Pipeline] = {}
+        self._memories: dict[type, Any] = {}
 
     @property
     def status(self) -> Status:
@@ -136,6 +143,11 @@ class State(Tables):
         """Why removals are in doubt, so that no pool may shrink, if they are."""
         return " and ".join(brake.reason for _, brake in sorted(self.status.brakes.items())) or None
 
+    def memory(self, kind: type[T]) -> T:
+        """What a rule remembers of this state in order to save time. A speculation does not undo it."""
+        memory: T = self._memories.get(kind) or self._memories.setdefault(kind, kind())
+        return memory
+
     def reservation(self, purpose: Purpose, taker: str) -> Reservation | None:
         if taker not in self.reservations_by_taker:
             return None
@@ -152,7 +164,8 @@ class State(Tables):
     def overloaded_resources(self, node: NodeRecord) -> list[str]:
         """The resources of which more is reserved on a node, or on one of its devices, than there is.
 
-        Room that is being freed does not count, since its taker starts only once it is free.
+        Room that is being freed does not count, since its taker starts only once it is free. Nor does room
+        that is only set aside.
         """
         account, offered = self.accounts.of(node.name), limits(node)
         if freed := [key for key in account.reservations if self.reservations[key].freeing]:
@@ -160,9 +173,10 @@ class State(Tables):
                 for key in freed:
                     self.put("reservations", key, None)
                 return self.overloaded_resources(node)
-        over = {name for name, amount in account.reserved.items() if amount > offered.get(name, 0)}
-        for (name, number), used in account.devices.items():
-            if used > WHOLE or number >= node.devices.get(name, number + 1):
+        used = ((name, amount - account.set_aside.get(name, 0)) for name, amount in account.reserved.items())
+        over = {name for name, amount in used if amount > offered.get(name, 0)}
+        for (name, number), share in account.devices.items():
+            if share > WHOLE or number >= node.devices.get(name, number + 1):
                 over.add(name)
         return sorted(over)
 
@@ -231,8 +245,9 @@ class State(Tables):
         if workload.state == "expected":
             # Its hold is charged in its place.
             return
-        self.accounts.enter(workload, workload.node, 1 if present else -1)
-        self._columns.touch(workload.node)
+        self._charge(workload, workload.node, present)
+        if workload.protected and not (workload.daemon or is_leaving(workload)):
+            self.protected.set_member(len(workload.standby), name, present)
         if workload.reserved is not None and workload.reserved != workload.requests and not workload.foreign:
             self.flagged.set_member("resizing", name, present)
         if workload.held is not None:
@@ -256,8 +271,18 @@ class State(Tables):
             self.flagged.set_member("delivered", key, present)
         if reservation.freeing and reservation.freeing.victims:
             self.flagged.set_member("evicting", key, present)
-        self.accounts.enter(reservation, reservation.node, 1 if present else -1)
-        self._columns.touch(reservation.node)
+        self._charge(reservation, reservation.node, present)
+
+    def _charge(self, occupant: Occupant, node: str, present: bool) -> None:
+        self.accounts.enter(occupant, node, 1 if present else -1)
+        self._columns.touch(node)
+        for standby in occupant.standby:
+            self._columns.touch(standby.node)
+
+    def _index_slots(self, _name: str, record: CapacityReservationRecord, present: bool) -> None:
+        self.accounts.enter_slots(record, 1 if present else -1)
+        for node in record.nodes:
+            self._columns.touch(node)
 
     def _index_volume(self, _name: str, volume: Volume, present: bool) -> None:
         self.accounts.holdings.enter_volume(volume, present)
@@ -300,6 +325,7 @@ _INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
     "pools": State._index_pool,
     "volumes": State._index_volume,
     "quotas": State._index_quota,
+    "capacity_reservations": State._index_slots,
     "moves": State._index_move,
     "metrics": State._index_metric,
     "notes": State._index_note,

@@ -9,12 +9,14 @@ from dunnage.engine.usage.gangs import Gangs
 from dunnage.engine.usage.holdings import Holdings
 from dunnage.engine.usage.neighbours import Neighbours
 from dunnage.engine.usage.selections import Selections
+from dunnage.engine.usage.slots import Slots
+from dunnage.engine.usage.standby import Standbys
 from dunnage.engine.usage.tenancy import Tenancy
 from dunnage.engine.usage.workload_profile import WorkloadProfiles
 from dunnage_schemas.limits import MAX_DEVICES
 from dunnage_schemas.model import Group
 from dunnage_schemas.quantities import WHOLE, Resources
-from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.records import CapacityReservationRecord, WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Reservation
 
 # Most nodes' sets of daemons and reservations are empty, and share this one.
@@ -44,6 +46,11 @@ class Account:
     movable: int = 0
     # The charges of them all. It exceeds the node's limit only through overload that was observed.
     reserved: dict[str, int] = field(default_factory=dict)
+    # How many slots of capacity reservations are here.
+    slots: int = 0
+    # The part of `reserved` that nothing uses: unused slots and failover room. `standby` is the latter.
+    set_aside: dict[str, int] = field(default_factory=dict)
+    standby: dict[str, int] = field(default_factory=dict)
     # The part of `reserved` that daemons have.
     overhead: dict[str, int] = field(default_factory=dict)
     # The part of `reserved` that is leaving.
@@ -65,7 +72,8 @@ class Account:
 
     @property
     def empty(self) -> bool:
-        return not self.residents and not self.reservations
+        """Failover room does not count, since it can be kept on another node."""
+        return not (self.residents or self.reservations or self.slots)
 
     @property
     def names(self) -> set[str]:
@@ -75,7 +83,12 @@ class Account:
     def load(self, resource: str) -> int:
         """What the watermark is compared with: what will stay, at the size that it wishes."""
         staying = self.reserved.get(resource, 0) - self.migrating.get(resource, 0)
+        staying -= self.set_aside.get(resource, 0)
         return staying - self.ballast.get(resource, 0) + self.unmet.get(resource, 0)
+
+    def put_aside(self, change: Mapping[str, int]) -> None:
+        _count_all(self.reserved, change, 1)
+        _count_all(self.set_aside, change, 1)
 
     def member_count(self, group: str) -> int:
         return sum(number for stated, number in self.members.items() if stated.name == group)
@@ -145,13 +158,14 @@ class Accounts(dict[str, Account]):
         self.holdings = Holdings()
         self.gangs = Gangs()
         self.tenancy = Tenancy(workloads, reservations)
+        self.slots, self.standbys = Slots(), Standbys()
 
     def of(self, node: str) -> Account:
         """A node's account, to read only."""
         return self.get(node, _UNUSED)
 
     def enter(self, workload: Occupant, node: str, sign: int) -> None:
-        account = self.get(node) or self.setdefault(node, Account())
+        account = self._opened(node)
         account.enter(workload, sign)
         self.neighbours.enter(workload, node, sign)
         self.tenancy.enter(workload, node, sign)
@@ -163,5 +177,28 @@ class Accounts(dict[str, Account]):
             self.part_nodes.set_member(part, node, part in account.sharers)
         if workload.volume_claims or workload.device_claims:
             self.holdings.enter(workload, node, sign)
-        if account.empty and not account.daemons:
+        if workload.slot:
+            self.slots.enter_user(workload.slot, workload, node, sign)
+            account.put_aside(self.slots.renew(workload.slot, node))
+        self._close_if_unused(node)
+        for standby in workload.standby:
+            other, change = self._opened(standby.node), self.standbys.enter(workload, standby, sign)
+            other.put_aside(change)
+            _count_all(other.standby, change, 1)
+            self._close_if_unused(standby.node)
+
+    def enter_slots(self, record: CapacityReservationRecord, sign: int) -> None:
+        self.slots.enter_reservation(record, sign > 0)
+        for node, slots in record.nodes.items():
+            account = self._opened(node)
+            account.slots += sign * slots
+            account.put_aside(self.slots.renew(record.name, node))
+            self._close_if_unused(node)
+
+    def _opened(self, node: str) -> Account:
+        return self.get(node) or self.setdefault(node, Account())
+
+    def _close_if_unused(self, node: str) -> None:
+        account = self[node]
+        if account.empty and not (account.daemons or account.standby):
             del self[node]

@@ -11,7 +11,7 @@ from dunnage.engine.model.amounts import is_leaving
 from dunnage.engine.model.indexes import Index, count
 from dunnage.engine.model.matching import PeersIndex, Tags, anchor_of, is_among, tags_of
 from dunnage_schemas.constraints import PeerRule, Peers
-from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.records import Standby, WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Reservation
 
 _MAX_TALLIES = 4096
@@ -30,6 +30,8 @@ class Tally:
 
     present: dict[str, int] = field(default_factory=dict)
     staying: dict[str, int] = field(default_factory=dict)
+    # Where they would restart after a failure.
+    standby: dict[Standby, int] = field(default_factory=dict)
     # No two states of any tally have the same stamp, so it can stand for the counts in a cache key.
     stamp: int = field(default_factory=lambda: next(_stamps))
 
@@ -37,6 +39,8 @@ class Tally:
         if occupant.node is not None and occupant.state != "expected":
             self.stamp = next(_stamps)
             count(self.present, occupant.node, sign)
+            for standby in occupant.standby:
+                count(self.standby, standby, sign)
             if not (is_leaving(occupant) or (isinstance(occupant, Reservation) and occupant.party)):
                 count(self.staying, occupant.node, sign)
 
@@ -115,6 +119,10 @@ class Neighbours:
             if service in self.replicas:
                 self._of_service[service] = tally
         return tally
+
+    def of_project(self, project: str) -> list[WorkloadRecord]:
+        """A project's workloads that are on nodes, in no particular order."""
+        return self._having(None, [project])
 
     def rules_about(self, tags: Tags) -> list[tuple[PeerRule, Tally]]:
         """The rules of workloads on nodes that count this one among their peers, and where those are."""

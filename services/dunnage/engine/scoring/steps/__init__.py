@@ -15,7 +15,8 @@ from dunnage.engine.model.shape import Shape
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import Mask, Rows, Scores
 
-# The part of a shape that a step reads: its size (with `migratable`, `alone`, `is_spread`), group, or all.
+# The part of a shape that a step reads: its size (with `migratable`, `alone`, `is_spread`, `urgent`), its
+# group, or all of it.
 Basis = Literal["size", "group", "shape"]
 
 

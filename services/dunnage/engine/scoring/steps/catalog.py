@@ -12,6 +12,7 @@ from dunnage.engine.scoring.steps import Filter, Named, Weigher, filters, option
 from dunnage.engine.scoring.steps.claims import Claims
 from dunnage.engine.scoring.steps.fragmentation import Fragmentation
 from dunnage.engine.scoring.steps.gangs import GangDomain
+from dunnage.engine.scoring.steps.set_aside import Failover, OwnSlots
 from dunnage_schemas.codec import convert
 from dunnage_schemas.policy import PipelineSpec, Policy, Step, WeightedStep
 
@@ -31,6 +32,7 @@ CONSTRAINTS: tuple[Filter, ...] = (
     topology.PeerAffinity(),
     topology.TopologySpread(),
     Claims(),
+    Failover(),
     filters.MaxRequest(),
     filters.Capacity(),
 )
@@ -59,6 +61,7 @@ PREFERENCES = tuple(
         ("soft-node-affinity", 9),
         ("soft-taints", 12),
         ("watermark", 24),
+        ("own-slots", 400),
         ("ready-nodes", 500),
         ("failures", 1000),
     ]
@@ -118,6 +121,7 @@ WEIGHERS = Catalog[Weigher](
     (
         *weighers.BUILT_IN,
         Fragmentation,
+        OwnSlots,
         topology.SoftPeerAffinity,
         topology.SoftSpread,
         topology.SpreadReplicas,

@@ -8,6 +8,7 @@ import numpy as np
 from dunnage.engine.model.shape import Shape, Terms, has_traits, labels_of, satisfies, selects, untolerated
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask, Rows, Scores
+from dunnage.engine.scoring.slot_room import slot_room, usable
 from dunnage.engine.scoring.steps import Filter, QuickFilter
 from dunnage.engine.usage.accounts import Account
 from dunnage.engine.usage.devices import devices_needed
@@ -248,18 +249,29 @@ class Capacity(Filter, frozen=True):
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         """A part that no node has yet counts like the rest of the charge."""
-        return shape.shared and tuple(part for part in shape.shared if part in nodes.accounts.part_nodes)
+        parts = shape.shared and tuple(part for part in shape.shared if part in nodes.accounts.part_nodes)
+        return (parts, usable(nodes, shape)) if nodes.sets_aside else parts
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
-        for name, short in _shortfalls(nodes, shape, rows).items():
+        shortfalls, aside = _shortfalls(nodes, shape, rows), ~nodes.present[rows]
+        if nodes.sets_aside:
+            failover = _all_of(
+                short <= 0 for short in _shortfalls(nodes, shape._replace(urgent=True), rows).values()
+            )
+            aside = _all_of(
+                short <= nodes.resource(name).set_aside[rows] for name, short in shortfalls.items()
+            )
+            yield "whose room is kept for failover", failover
+            yield "whose room is reserved for a project", aside & ~failover
+        for name, short in shortfalls.items():
             offered = nodes.resource(name).limit[rows] > 0
-            yield f"short of {name}", offered & (short > 0)
+            yield f"short of {name}", offered & (short > 0) & ~aside
             yield f"without any {name}", ~offered & (short > 0)
 
 
 def lacking(nodes: Columns, shape: Shape, row: int) -> Resources:
-    shortfalls = _shortfalls(nodes, shape, row).items()
-    return Resources({name: min(int(short), MAX_AMOUNT) for name, short in shortfalls if short > 0})
+    shortfalls = _shortfalls(nodes, shape, np.array([row])).items()
+    return Resources({name: min(short.item(), MAX_AMOUNT) for name, short in shortfalls if short.item() > 0})
 
 
 def gaps(nodes: Columns, shape: Shape, rows: Rows) -> Scores:
@@ -279,19 +291,20 @@ def _without(nodes: Columns, resource: str) -> Mask | None:
     return without if without.any() else None
 
 
-def _shortfalls(nodes: Columns, shape: Shape, rows: Rows | int) -> dict[str, Ints]:
+def _shortfalls(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
     """How much more of each requested resource a row would need. Zero or less means that it fits."""
-    shortfalls = {}
+    shortfalls, sets_aside = {}, nodes.sets_aside and not shape.alone
+    own = slot_room(nodes, shape, rows) if sets_aside else {}
     for name, amount in shape.charge.items():
         if not amount:
             continue
         column = nodes.resource(name)
         short = (0 if shape.alone else column.reserved[rows]) - column.limit[rows] + amount
+        opened = own.get(name, 0) + (column.standby[rows] if shape.urgent else 0) if sets_aside else 0
+        if sets_aside:
+            short -= opened
         if name in nodes.device_resources and not shape.alone:
-            if amount < WHOLE:
-                on_devices = amount - column.widest[rows]
-            else:
-                on_devices = (devices_needed(amount) - column.unused[rows]) * WHOLE
+            on_devices = _short_on_devices(nodes, name, amount, rows, opened if sets_aside else None)
             short = np.where(column.devices[rows] > 0, np.maximum(short, on_devices), short)
         shortfalls[name] = short
     if shape.shared and not shape.alone:
@@ -301,7 +314,25 @@ def _shortfalls(nodes: Columns, shape: Shape, rows: Rows | int) -> dict[str, Int
     return shortfalls
 
 
-def _already_there(nodes: Columns, shape: Shape, rows: Rows | int) -> dict[str, Ints]:
+def _short_on_devices(
+    nodes: Columns, resource: str, amount: int, rows: Rows, opened: Ints | int | None
+) -> Ints:
+    """Room that is set aside keeps whole devices, but for what is `opened` to this workload."""
+    column = nodes.resource(resource)
+    unused, widest = column.unused[rows], column.widest[rows]
+    if opened is not None:
+        unused = unused + (opened - column.set_aside[rows]) // WHOLE
+        partly_used = nodes.device_gaps[resource][:, rows].max(axis=0, initial=0)
+        widest = np.where(unused > 0, widest, partly_used)
+    return amount - widest if amount < WHOLE else (devices_needed(amount) - unused) * WHOLE
+
+
+def _all_of(masks: Iterable[Mask]) -> Mask:
+    common: Mask = np.logical_and.reduce(list(masks))
+    return common
+
+
+def _already_there(nodes: Columns, shape: Shape, rows: Rows) -> dict[str, Ints]:
     """How much of each resource a row is charged already for the parts that a workload shares."""
     there: dict[str, Ints] = {}
     for part in shape.shared:

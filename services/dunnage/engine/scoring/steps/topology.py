@@ -116,6 +116,16 @@ class PeerAffinity(QuickFilter, frozen=True):
                 yield f"with no workload that it has affinity to {_where(key)}", joined
 
 
+def repelling(nodes: Columns, shape: Shape) -> Iterator[tuple[str, Tally]]:
+    """The workloads that a shape must keep apart from, each with the topology key of the rule."""
+    return ((rule.topology_key, tally) for rule, tally, _ in PeerAffinity._rules(nodes, shape) if rule.apart)
+
+
+def near(nodes: Columns, key: str, counts: Mapping[str, int]) -> Mask:
+    """The rows that share a domain with any of the counted nodes."""
+    return _on_rows(nodes, key, _by_domain(nodes, key, counts) > 0, EVERY_ROW)
+
+
 class SoftPeerAffinity(Weigher, frozen=True):
     """+1 or -1 for each peer in the domain, by its own soft rules and by others' about it.
 
