@@ -214,17 +214,17 @@ class Consolidation:
             for move in () if isinstance(moves, str) else moves:
                 simulate_move(state, move)
 
-    def is_spare(self, node: NodeRecord) -> bool:
-        """Whether waiting workloads and headroom do as well without an empty node.
+    def why_needed(self, node: NodeRecord) -> str | None:
+        """Why waiting workloads, headroom or failover cannot do without an empty node, if so.
 
         The moves of a replacement may yet drive the headroom onto it, so it stays until those are known.
         """
         state = self._state
         if state.policy.headroom and being_replaced(state, self._mover.now):
-            return False
-        if not (state.backlog or state.policy.headroom):
-            return True
-        return not isinstance(self.drains.moves([node], {}), str)
+            return "its room may be needed for headroom"
+        if not (state.backlog or state.policy.headroom or state.accounts.of(node.name).standby):
+            return None
+        return moves if isinstance(moves := self.drains.moves([node], {}), str) else None
 
     def _attempt(self, action: Action) -> bool:
         return self._mover.plan.attempt(self._state, action, self._mover.now)
@@ -266,6 +266,8 @@ def _note(node: str, reason: str) -> tuple[tuple[str, str], str]:
 
 
 def _why_pinned_down(state: State, node: str) -> str | None:
-    """Why a node can never be emptied, if one of its workloads is of a kind that does not move."""
+    """Why a node can never be emptied, if it has slots or a workload of a kind that does not move."""
+    if reservations := state.accounts.slots.on_node.of(node):
+        return f"it has slots of the reservation {min(reservations)}"
     oldest = min(filter(why_pinned, state.residents(node)), key=age_of, default=None)
     return f"{oldest.name} cannot leave: {why_pinned(oldest)}" if oldest else None

@@ -11,14 +11,13 @@ from dunnage.engine.planners.drain_search import Claims
 from dunnage.engine.planners.feasibility import Reach, within
 from dunnage.engine.planners.mover import Exclusions, Mover, oldest_first
 from dunnage.engine.planners.repacking import Destinations
+from dunnage.engine.rules.failover import simulate_closing
 from dunnage.engine.rules.group_moves import is_to_follow
 from dunnage.engine.rules.moves import simulate_move
 from dunnage.engine.scoring.node_rows import Mask
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import PlanMove
-from dunnage_schemas.records import Drain, NodeRecord, WorkloadRecord
-
-_CLOSED = Drain(by="descheduler", reason="")
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 
 def reach_of(state: State, node: NodeRecord) -> Reach:
@@ -46,7 +45,7 @@ class DrainSimulation:
     def why_busy(self, node: NodeRecord) -> str | None:
         """Why an open node cannot be closed now, if it cannot."""
         account = self._state.accounts.of(node.name)
-        if account.reservations or len(oldest_first(self._state, node.name)) < len(account.residents):
+        if account.reservations or account.slots or len(oldest_first(self._state, node.name)) < len(account.residents):
             return "room is reserved on it, or a workload is leaving it"
         return None
 
@@ -86,9 +85,8 @@ class DrainSimulation:
         state, mover, claims = self._state, self._mover, Claims(self._state, advice)
         moves: list[PlanMove] = []
         with state.speculation():
-            for node in nodes:
-                if node.drain is None:
-                    state.put("nodes", node.name, replace(node, drain=_CLOSED))
+            if isinstance(refusal := simulate_closing(state, [node.name for node in nodes]), str):
+                return refusal
             for node in nodes:
                 idle = self._idle(node, successor)
                 reason = f"{node.name} is being {'replaced by a cheaper node' if successor else 'emptied'}"

@@ -4,6 +4,7 @@ The planners' actions go through the ledger's own rules, and an ideal platform c
 Of the nodes that are bought, only those that replace others come up.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import count
@@ -31,6 +32,7 @@ from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.rules.pool_size import next_domain
 from dunnage.engine.rules.prediction import Predictor
 from dunnage.engine.rules.reservations import needs_room
+from dunnage.engine.rules.status import LEDGER
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import rank_of
 from dunnage_schemas.base import Devices
@@ -82,6 +84,11 @@ class NewEviction(Struct):
     reason: str
 
 
+class Slot(Struct):
+    name: str
+    node: str
+
+
 class Scale(Struct):
     pool: str
     add: int
@@ -102,6 +109,7 @@ class Outcome(Struct, rename="camel"):
     unschedulable: list[Refusal] = []
     moves: list[NewMove] = []
     evictions: list[NewEviction] = []
+    reservations: list[Slot] = []
     scale: list[Scale] = []
     pack_left: list[NodeState] = []
     # What stands in some worker's way.
@@ -150,7 +158,9 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
     _accept(state, plan_pack_left(state).actions, now)
     marked = {name: strictest(node.marks) for name, node in sorted(state.nodes.items())}
     outcome.pack_left = [NodeState(name, pack_state) for name, pack_state in marked.items() if pack_state]
-    outcome.notes = list(obstacles.values())
+    for name, reservation in sorted(state.capacity_reservations.items()):
+        outcome.reservations += [Slot(name, node) for node in Counter(reservation.nodes).elements()]
+    outcome.notes = [*(state.notes[key].text for key in sorted(state.notes_by_worker.of(LEDGER))), *obstacles.values()]
     return outcome
 
 

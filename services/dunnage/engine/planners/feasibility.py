@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from dunnage.engine.model.amounts import least_charge
-from dunnage.engine.model.shape import Shape, terms_of
+from dunnage.engine.model.matching import Tags
+from dunnage.engine.model.shape import Shape, shape_of, terms_of
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask
 from dunnage.engine.scoring.steps import Filter, filters
@@ -61,7 +62,10 @@ def need_of(state: State, workload: WorkloadRecord, *, soft: bool = False, reach
         tolerates_cordon=workload.tolerates_cordon,
         tolerates_unready=workload.tolerates_unready,
         daemon=workload.daemon,
+        urgent=bool(state.policy.failover),
     )
+    if workload.project in state.accounts.slots.sizes:
+        shape = shape._replace(tags=Tags(workload.project), slot=shape_of(workload).slot)
     return Need(shape, soft and not workload.ballast, reach)
 
 
@@ -156,7 +160,8 @@ class Room:
 
     def _free_of(self, resource: str, soft: bool) -> Ints:
         if (resource, soft) not in self._free:
-            self._free[resource, soft] = free(self._nodes, resource, soft=soft)
+            set_aside = self._nodes.resource(resource).set_aside
+            self._free[resource, soft] = free(self._nodes, resource, soft=soft) + set_aside
         return self._free[resource, soft]
 
     def _holding(self, size: Resources, soft: bool, reach: Reach) -> Mask:

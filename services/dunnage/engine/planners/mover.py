@@ -156,6 +156,9 @@ class Mover:
         failed = [move.to for move in past if move.state == "failed" and self._ended_within(move, period)]
         worse = worse_spread(state, workload, workload.node, EVERY_ROW)
         masks = {
+            "whose room is kept for failover": ~state.pipeline.fitting(shape._replace(urgent=False))
+            if shape.urgent
+            else None,
             "that a move has just failed to reach": nodes.named(failed),
             "that have just rejected one like it": nodes.named(rejections_of(state, workload)),
             "that its platform prefers less than its own": _less_preferred(state, workload),
@@ -232,7 +235,9 @@ class Mover:
                 return decision
             return replace(decision, reason=_brief_refusal(ranking.passed, ruled_out))
 
-        to, refusal, explanation = admit(state, Applicant("move", workload), search)
+        to, refusal, explanation, _ = admit(
+            state, Applicant("move", workload, urgent=cause in mobility.ORDERED), search
+        )
         if to is None or explanation is None:
             return f"{NO_DESTINATION}: {refusal}" if counting else refusal
         return PlanMove(

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.matching import meets
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.rules.holds import simulate_claim, why_refused
+from dunnage.engine.rules.admission import admit
+from dunnage.engine.rules.holds import applicant_for, simulate_claim, why_refused
 from dunnage.engine.scoring.explain import explained, ranked_at
 from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.pipeline import Pipeline
@@ -71,9 +72,20 @@ def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) ->
     pipeline = state.pipeline_named(offer.claim.workload.pipeline)
     assume_empty = offer.assume_empty or pipeline.spec.assume_empty
     refusal = None if offer.in_place else why_refused(state, offer.claim, now)
+    applicant = applicant_for(state, offer.claim, now)
     with simulate_claim(state, offer.claim, now) as shape:
         fenced = _fenced(pipeline, shape, offer.weights)
         order, explanation = _ranked(pipeline, offer, shape._replace(alone=assume_empty), fenced)
+
+        def search(narrowed: Shape) -> str | None:
+            """Admission narrows the shape until a protected workload could restart from the first node."""
+            nonlocal order, explanation
+            if narrowed.uncovered:
+                order, explanation = _ranked(pipeline, offer, narrowed, fenced)
+            return order[0] if order and order[0] in state.nodes else None
+
+        if applicant.workload.protected and not (refusal or assume_empty or offer.in_place):
+            refusal = admit(state, applicant, search).refusal
     if refusal:
         order, reason = [], f"for {offer.purpose}, {refusal}"
         explanation = replace(explanation, reason=reason, winner=None, runner_up=None)

@@ -9,16 +9,18 @@ from typing import Literal, NamedTuple
 
 from dunnage.engine.model.amounts import charge, limits
 from dunnage.engine.model.shape import Shape, shape_of
-from dunnage.engine.rules import Refused, gangs, quotas
+from dunnage.engine.rules import Refused, cover, gangs, quotas
 from dunnage.engine.rules.disruption_budget import over_budget, over_restart_budget
 from dunnage.engine.rules.reservations import without_workload
 from dunnage.engine.state import State
-from dunnage_schemas.records import DEAD_NODE, Explanation, NodeRecord, WorkloadRecord
+from dunnage_schemas.records import DEAD_NODE, Explanation, NodeRecord, Standby, WorkloadRecord
 from dunnage_schemas.reservations import Occupant
 
 # Looks for a node among those that pass the pipeline's filters. It returns the node, or None, or a decision
 # that explains either.
 Search = Callable[[Shape], Explanation | str | None]
+# A protected workload tries so many failure domains for one from which it could restart.
+_MOST_UNCOVERED = 8
 
 
 class Applicant(NamedTuple):
@@ -32,6 +34,8 @@ class Applicant(NamedTuple):
     source: str | None = None
     # The caller sees to it that enough of the workload's gang get room with it.
     together: bool = False
+    # It may use failover room, and needs no cover of its own. So may one whose move is planned already.
+    urgent: bool = False
 
 
 class Admission(NamedTuple):
@@ -39,6 +43,8 @@ class Admission(NamedTuple):
     # Why there is no node. A search that explains nothing leaves it empty.
     refusal: str = ""
     explanation: Explanation | None = None
+    # Where it would restart, if it had to have that.
+    standby: tuple[Standby, ...] | None = None
 
     def require(self) -> None:
         if self.node is None:
@@ -86,13 +92,38 @@ def admit(state: State, applicant: Applicant, where: str | Search) -> Admission:
         refusal = _why_cannot_grow(state, workload, state.nodes[where])
         return Admission(None, refusal) if refusal else Admission(where)
     shape = shape_of(workload)._replace(source=applicant.source) if applicant.source else shape_of(workload)
+    keys: list[str] = []
+    if state.policy.failover:
+        stored = state.workloads.get(workload.name)
+        shape = shape._replace(urgent=applicant.urgent or bool(stored and stored.move))
+        keys = [] if shape.urgent else _keys_to_cover(state, workload)
+    hints = cover.standbys_of(state, workload.name) if keys else []
     with without_workload(state, workload.name):
-        if isinstance(where, str):
-            pipeline = state.pipeline_named(workload.pipeline if applicant.purpose == "hold" else None)
-            refusal = pipeline.refusal(shape, where)
-            return Admission(None, refusal) if refusal else Admission(where)
-        found = where(shape)
-    if isinstance(found, Explanation):
+        while (admission := _filtered(state, applicant, shape, where)).node and keys:
+            standby = cover.find(state, workload, admission.node, hints)
+            covered, node = {each.key for each in standby}, state.nodes[admission.node]
+            if not (missing := [cover.domain_of(node, key) for key in keys if key not in covered]):
+                return admission._replace(standby=standby)
+            if missing[0] in shape.uncovered or len(shape.uncovered) >= _MOST_UNCOVERED:
+                return Admission(None, "it is protected, and would have no room to restart after a failure")
+            shape = shape._replace(uncovered=(*shape.uncovered, *missing))
+    return admission
+
+
+def _keys_to_cover(state: State, workload: Occupant) -> list[str]:
+    """A workload that runs needs no more cover than it has."""
+    keys, stored = cover.keys_for(state, workload), state.workloads.get(workload.name)
+    if keys and stored and stored.state == "running":
+        return [key for key in keys if any(standby.key == key for standby in stored.standby)]
+    return keys
+
+
+def _filtered(state: State, applicant: Applicant, shape: Shape, where: str | Search) -> Admission:
+    if isinstance(where, str):
+        pipeline = state.pipeline_named(applicant.workload.pipeline if applicant.purpose == "hold" else None)
+        refusal = pipeline.refusal(shape, where)
+        return Admission(None, refusal) if refusal else Admission(where)
+    if isinstance(found := where(shape), Explanation):
         return Admission(found.winner.node if found.winner else None, found.reason, found)
     return Admission(found)
 
@@ -101,7 +132,8 @@ def room_to_grow(state: State, workload: WorkloadRecord, node: NodeRecord, resou
     """Ballast uses nothing, so others may grow into its room. What runs on a node with a fault is unknown."""
     account = state.accounts.of(node.name)
     ballast = 0 if workload.ballast else account.ballast.get(resource, 0)
-    unreserved = limits(node).get(resource, 0) - account.reserved.get(resource, 0) + ballast
+    in_slots = state.accounts.slots.unused.get(workload.slot or "", {}).get(node.name, {}).get(resource, 0)
+    unreserved = limits(node).get(resource, 0) - account.reserved.get(resource, 0) + ballast + in_slots
     return 0 if node.fault else max(0, unreserved)
 
 

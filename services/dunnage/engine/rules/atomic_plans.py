@@ -49,7 +49,9 @@ def commit(state: State, plan: AtomicPlan, now: datetime) -> Facts:
             assert room is not None
             reservation = reserve(room, "plan", room.node, devices=room.devices, action=action, order=order)
             followers = len(plan.actions) - order - 1
-            reservations[reservation.key] = keeping(replace(reservation, followers=followers), room)
+            reservations[reservation.key] = keeping(
+                replace(reservation, followers=followers, slot=room.slot, standby=room.standby), room
+            )
         # The next round reviews every planned move, and must not find that a later action has spoiled one.
         for action in plan.actions:
             workload = state.workloads[action.workload]

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, Refused, disclosure, evictions, gangs, quotas
+from dunnage.engine.rules import Facts, Refused, disclosure, evictions, gangs, quotas, set_aside
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.evictions import Claimant
 from dunnage.engine.rules.mobility import why_cannot_move
@@ -91,10 +91,11 @@ def take_away(state: State, workloads: Iterable[WorkloadRecord]) -> None:
 
 def simulate_room(state: State, taker: WorkloadRecord, node: str) -> Reservation | str:
     """Reserve room in the caller's speculation, or say why the node would not admit its taker."""
-    if refusal := admit(state, Applicant("freed", taker), node).refusal:
-        return refusal
+    if (admission := admit(state, Applicant("freed", taker), node)).refusal:
+        return admission.refusal
     state.change(Changes(reservations=ended(state, taker.name)))
-    room = with_devices(state, reserve(taker, "freed", node))
+    room = reserve(taker, "freed", node, standby=admission.standby or ())
+    room = with_devices(state, set_aside.with_slot(state, room))
     state.put("reservations", room.key, room)
     return room
 

@@ -4,8 +4,8 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.model.amounts import largest, occupied
-from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.model.amounts import charge, largest, occupied
+from dunnage.engine.rules import Facts, Refused, set_aside
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.reservations import changes_for
 from dunnage.engine.state import State
@@ -68,6 +68,10 @@ def grant(state: State, proposal: Grant, _now: datetime) -> Facts:
     reserved = proposal.reserved
     record = replace(workload, reserved=reserved, held=largest(occupied(workload), reserved))
     admit(state, Applicant("grant", record), node.name).require()
+    if workload.standby and charge(record) != charge(workload):
+        record = set_aside.with_standby(state, record)
+        if len(record.standby) < len(workload.standby):
+            raise Refused("it would have no room to restart after a failure")
     if reserved != workload.reserved:
         name, changes = workload.name, Changes(workloads={workload.name: record})
         yield WorkloadGranted(

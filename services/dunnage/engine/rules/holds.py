@@ -12,8 +12,8 @@ from msgspec.structs import asdict, replace
 
 from dunnage.engine.model.claims import unassigned
 from dunnage.engine.model.errors import UnknownStep
-from dunnage.engine.model.shape import Shape, shape_of
-from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.model.shape import NO_SLOT, Shape, shape_of
+from dunnage.engine.rules import Facts, Refused, set_aside
 from dunnage.engine.rules.admission import Applicant, admit, why_refused_anywhere
 from dunnage.engine.rules.reservations import changes_for, departed, destination_of, reserve, with_devices
 from dunnage.engine.state import State
@@ -45,7 +45,7 @@ def all_holds(state: State) -> list[Reservation]:
 @contextmanager
 def simulate_claim(state: State, claim: Claim, now: datetime) -> Iterator[Shape]:
     """Give the shape of a claim, in a speculation without its workload and hold, and with its whole group."""
-    workload = claim.workload
+    workload, applicant = claim.workload, applicant_for(state, claim, now)
     with state.speculation():
         state.put("workloads", workload.name, None)
         for key in sorted(state.reservations_by_taker.of(workload.name)):
@@ -53,12 +53,21 @@ def simulate_claim(state: State, claim: Claim, now: datetime) -> Iterator[Shape]
         for name in claim.group_members if workload.group else ():
             if (member := state.workloads.get(name)) and member.group != workload.group:
                 state.change(changes_for(state, replace(member, group=workload.group)))
-        yield shape_of(_record(state, claim, now))._replace(source=claim.source)
+        yield shape_of(applicant.workload)._replace(source=claim.source, urgent=applicant.urgent)
 
 
 def _record(state: State, claim: Claim, now: datetime) -> WorkloadRecord:
     fields = asdict(replace(unassigned(claim.workload), node=None))
     return WorkloadRecord(**fields, state="expected", arrival=state.revision + 1, arrived_at=now)
+
+
+def applicant_for(state: State, claim: Claim, now: datetime) -> Applicant:
+    """A workload that runs takes no slot but its own, and needs no cover if it has none."""
+    record, stored = _record(state, claim, now), state.workloads.get(claim.workload.name)
+    if stored and stored.state == "running":
+        record = replace(record, slot=stored.slot or NO_SLOT, protected=bool(stored.standby))
+    urgent = bool(state.policy.failover) and (claim.urgent or bool(stored and stored.move))
+    return Applicant("hold", record, source=claim.source, urgent=urgent)
 
 
 def why_refused(state: State, claim: Claim, now: datetime) -> str | None:
@@ -72,15 +81,16 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
     record, until = _record(state, claim, now), now + proposal.duration
     if refusal := why_refused(state, claim, now):
         raise Refused(refusal)
+    applicant = applicant_for(state, claim, now)
     try:
         with simulate_claim(state, claim, now):
-            admit(state, Applicant("hold", record, source=claim.source), node).require()
+            (admission := admit(state, applicant, node)).require()
     except UnknownStep as error:
         raise Refused(str(error)) from None
     own = state.workloads.get(name)
     if (own and own.state != "expected" and (own.node or own.move)) or departed(state, name):
         origin = Origin(node=own.node if own else None, requests=own.requests if own else NOTHING)
-        hold = reserve(record, "second-hold", node, until=until, origin=origin)
+        hold = reserve(record, "second-hold", node, until=until, origin=origin, slot=own and own.slot)
         if origin.node == node:
             growth = {key: max(0, size - origin.requests.get(key, 0)) for key, size in hold.requests.items()}
             hold = replace(hold, requests=Resources(growth), group=None)
@@ -88,7 +98,8 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
         if own and own.seen:
             # It waits again if the hold runs out, and must then have the constraints that were reported.
             record = replace(own, requests=record.requests, reserved=None, reason=None, not_before=None)
-        hold = reserve(record, "hold", node, until=until)
+        hold = set_aside.with_slot(state, reserve(record, "hold", node, until=until))
+        hold = set_aside.with_standby(state, hold, admission.standby)
     if (earlier := hold_of(state, name)) and earlier.key != hold.key:
         yield release(state, earlier, "the workload was asked about again")
     hold = with_devices(state, hold)

@@ -32,6 +32,7 @@ from dunnage.engine.rules import (
     purchases,
     ratios,
     requests,
+    slots,
     status,
     surveys,
     syncs,
@@ -42,7 +43,7 @@ from dunnage.engine.state import State
 from dunnage_schemas import inbound, proposals
 from dunnage_schemas.base import Schema
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
-from dunnage_schemas.model import Metric, Node, Pool, Workload
+from dunnage_schemas.model import CapacityReservation, Metric, Node, Pool, Workload
 from dunnage_schemas.policy import Policy, PolicyExtension
 
 _Rules = dict[type, Callable[[State, Any, datetime], Facts]]
@@ -52,6 +53,7 @@ _EVENT_RULES: _Rules = {
     Workload: workloads.observe,
     Node: nodes.observe,
     Pool: pools.observe,
+    CapacityReservation: slots.observe,
     Policy: configuration.set_policy,
     PolicyExtension: configuration.set_policy,
     inbound.WorkloadRemoval: brakes.remove,

@@ -13,12 +13,14 @@ from dunnage.engine.rules import (
     Refused,
     atomic_plans,
     brakes,
+    failover,
     freed_room,
     group_moves,
     holds,
     judge,
     launches,
     purchases,
+    slots,
     upkeep,
 )
 from dunnage.engine.state import State
@@ -64,11 +66,14 @@ class Ledger:
         proposals: Iterable[P],
         now: datetime,
         judged_until: datetime,
+        *,
+        bounded: bool = True,
     ) -> Iterator[E | P | Rule]:
         """The steps of one round. Each must be judged before the next is asked for.
 
         Every event from before `judged_until` has been judged, and time-outs go by that time, since an event
         that still waits may be the one that prevents them. It is `LONG_AGO` while that is not known.
+        With `bounded`, room that takes long to set aside is left to the next rounds.
         """
         yield Rule(atomic_plans.finish(state, now))
         yield Rule(freed_room.finish(state, now))
@@ -86,6 +91,8 @@ class Ledger:
             yield Rule(freed_room.review(state, now, judged_until))
             self._reviewed = state.generation("nodes", "pools")
         yield Rule(brakes.review(state, now, judged_until))
+        yield Rule(slots.review(state, now, bounded=bounded))
+        yield Rule(failover.review(state, now, bounded=bounded))
         yield from proposals
         if now - self._expired_at > self._expire_every:
             self._expired_at = now
@@ -96,7 +103,7 @@ class Ledger:
     ) -> Round:
         """Run a whole round on a state, with no event left waiting. Raises `Invalid` for a bad event."""
         done = Round([], [])
-        for step in self.steps(state, events, proposals, now, now):
+        for step in self.steps(state, events, proposals, now, now, bounded=False):
             if isinstance(step, Rule):
                 done.facts.extend(judge.settle(state, step.facts))
             elif not isinstance(step, Proposal):

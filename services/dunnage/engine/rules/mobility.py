@@ -160,7 +160,7 @@ def why_unfit(
     if to == workload.node:
         return f"it is already on {to}"
     with without_fenced_peers(state, workload):
-        if refusal := admit(state, Applicant("move", workload, cause), to).refusal:
+        if refusal := admit(state, Applicant("move", workload, cause, urgent=cause in ORDERED), to).refusal:
             return refusal
     above = overloaded_by(state, workload, _row_of(state, to)) if soft else None
     source = state.nodes.get(workload.node or "")

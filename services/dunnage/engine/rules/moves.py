@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.claims import claims_of, keeping, unassigned, with_claims
 from dunnage.engine.model.shape import Shape
-from dunnage.engine.rules import Facts, Refused, mobility
+from dunnage.engine.rules import Facts, Refused, failover, mobility, set_aside
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.move_failures import FailureHistory, exclusions
 from dunnage.engine.rules.reservations import changes_for, departed, ended, reserve, with_devices
@@ -52,9 +52,12 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
 def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation | None = None) -> MovePlanned:
     """The fact that reserves an admitted move's destination. It takes over what `room` has, if given."""
     workload, to = state.workloads[proposal.workload], proposal.to
+    standby = room.standby if room else None
     if (kept := state.reservation("companion", workload.name)) and kept.node == to:
         room = room or kept
-    destination = reserve(workload, "move", to, devices=room.devices if room else {})
+    destination = reserve(workload, "move", to, devices=room.devices if room else {}, slot=workload.slot)
+    destination = set_aside.with_standby(state, destination, standby)
+    failover.note_arrival(state, destination)
     destination = with_devices(state, keeping(destination, room) if room else destination)
     devices = destination.devices
     revision, method = state.revision + 1, mobility.method_of(state, workload, proposal.cause)
@@ -78,7 +81,7 @@ def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation |
     forgotten = dict.fromkeys(old.id for old in mobility.history(state, workload.name)[: 1 - MOVES_KEPT])
     changes = Changes(
         moves=forgotten | {move.id: move},
-        workloads={workload.name: replace(workload, move=move.id)},
+        workloads={workload.name: replace(workload, move=move.id, standby=())},
         reservations=ended(state, workload.name) | {destination.key: destination},
     )
     return MovePlanned(
@@ -96,7 +99,7 @@ def simulate_move(state: State, move: PlanMove) -> None:
     """Show an admitted move, and those of its companions, as over. `state` must be in a speculation."""
     for name in (move.workload, *move.companions):
         workload = replace(unassigned(state.workloads[name]), node=move.to)
-        state.put("workloads", name, with_devices(state, workload))
+        state.put("workloads", name, with_devices(state, set_aside.with_standby(state, workload)))
 
 
 def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
@@ -112,7 +115,7 @@ def request(state: State, asked: MoveRequest, now: datetime) -> Facts:
             return decide(state.pipeline, workload.name, shape, excluded=excluded)
 
         with mobility.without_fenced_peers(state, workload):
-            to, refusal, explanation = admit(state, Applicant("move", workload), search)
+            to, refusal, explanation, _ = admit(state, Applicant("move", workload, urgent=True), search)
         if to is None:
             raise Refused(f"it has no destination: {refusal}")
     proposal = PlanMove(
@@ -214,6 +217,7 @@ def end(state: State, move: Move, outcome: Outcome, detail: str | None, now: dat
         devices = (destination and destination.devices) or move.devices
         record = replace(workload, move=None, state="running", node=move.to, devices=devices, migrating=False)
         record = with_claims(record, claims_of(destination or unassigned(workload)))
+        record = replace(record, standby=destination.standby if destination else ())
         changes.workloads[workload.name] = with_devices(state, record)
         changes = replace(changes, explanations={workload.name: move.explanation})
     else:

@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import planned_in
-from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules import Facts, Refused, failover
 from dunnage.engine.state import State
 from dunnage_schemas.facts import Changes, NodeClosed, NodeMarked, NodeReopened
 from dunnage_schemas.inbound import DrainRequest, UndrainRequest
@@ -58,8 +58,10 @@ def undrain(state: State, request: UndrainRequest, now: datetime) -> Facts:
 def close(state: State, proposal: Close, _now: datetime) -> Facts:
     node = _known(state, proposal.node)
     refuse_if_paused_or_braked(state)
-    if node.drain or node.keep or state.accounts.of(node.name).reservations:
+    account = state.accounts.of(node.name)
+    if node.drain or node.keep or account.reservations or account.slots:
         raise Refused("the node is already closed, is to be kept, or has room reserved")
+    yield from failover.vacate(state, [node.name])
     yield _closed(node, proposal.drain)
 
 

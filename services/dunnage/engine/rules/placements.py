@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import occupied
 from dunnage.engine.model.claims import claims_of, keeping, unassigned
-from dunnage.engine.rules import Facts, Refused
+from dunnage.engine.rules import Facts, Refused, set_aside
 from dunnage.engine.rules.admission import Admission, Applicant, Search, admit
 from dunnage.engine.rules.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
 from dunnage.engine.rules.reservations import (
@@ -22,7 +22,7 @@ from dunnage.engine.usage.assignment import assigned
 from dunnage_schemas import facts
 from dunnage_schemas.inbound import PlacementFailure, WorkloadRemoval
 from dunnage_schemas.proposals import Park, Place
-from dunnage_schemas.records import Explanation, Rejection, WorkloadRecord
+from dunnage_schemas.records import Explanation, Rejection, Standby, WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Reservation
 
 # A node remembers the rejections of this many owners, each with this much of its reason.
@@ -30,13 +30,19 @@ _MAX_REJECTIONS, _MAX_REASON = 32, 300
 
 
 def _placed_on(
-    state: State, workload: WorkloadRecord, node: str, room: Reservation | None = None
+    state: State,
+    workload: WorkloadRecord,
+    node: str,
+    room: Reservation | None = None,
+    standby: tuple[Standby, ...] | None = None,
 ) -> WorkloadRecord:
-    """A waiting workload's record once it is placed. It gets the devices and volumes of `room`, if given."""
+    """A waiting workload's record once it is placed. It gets what `room` has, or else `standby`."""
     reserved = occupied(workload) if workload.step else None
     record = replace(workload, state="placed", node=node, reserved=reserved, reason=None, not_before=None)
     if room:
-        record = keeping(replace(record, devices=room.devices), room)
+        record = keeping(replace(record, devices=room.devices, slot=room.slot, standby=room.standby), room)
+    else:
+        record = set_aside.with_standby(state, set_aside.with_slot(state, record), standby)
     if claims_of(record) or (state.nodes[node].devices and not record.devices):
         with without_workload(state, workload.name):
             return assigned(state.accounts, state.nodes[node], record)
@@ -51,7 +57,7 @@ def simulate_placement(state: State, workload: Occupant, search: Search, togethe
     if isinstance(workload, Reservation):
         state.put("reservations", workload.key, with_devices(state, replace(workload, node=admission.node)))
     else:
-        record = _placed_on(state, workload, admission.node)
+        record = _placed_on(state, workload, admission.node, standby=admission.standby)
         for key in ended(state, record.name):
             state.put("reservations", key, None)
         state.put("workloads", record.name, record)
@@ -110,19 +116,28 @@ def place(state: State, proposal: Place, now: datetime, together: bool = False) 
     if refusal := why_back_off(state, workload, now, proposal.node):
         raise Refused(refusal)
     applicant = Applicant("placement", workload, together=together)
+
+    def admitted() -> facts.Fact:
+        (admission := admit(state, applicant, proposal.node)).require()
+        return placed(state, proposal, now, standby=admission.standby)
+
     if workload.runtime:
         with state.speculation(), backfilling(state, workload, now):
-            admit(state, applicant, proposal.node).require()
-            fact = placed(state, proposal, now)
+            fact = admitted()
     else:
-        admit(state, applicant, proposal.node).require()
-        fact = placed(state, proposal, now)
+        fact = admitted()
     yield fact
 
 
-def placed(state: State, proposal: Place, now: datetime, room: Reservation | None = None) -> facts.Fact:
+def placed(
+    state: State,
+    proposal: Place,
+    now: datetime,
+    room: Reservation | None = None,
+    standby: tuple[Standby, ...] | None = None,
+) -> facts.Fact:
     """The fact of a placement that has been admitted."""
-    record = _placed_on(state, state.workloads[proposal.workload], proposal.node, room)
+    record = _placed_on(state, state.workloads[proposal.workload], proposal.node, room, standby)
     if record.volume_claims:
         record = replace(record, placed_at=now)
     if record.runtime or record.setbacks:
@@ -231,7 +246,12 @@ def released(state: State, workload: WorkloadRecord, reason: str) -> facts.Workl
     """The fact that makes a placed or expected workload wait again."""
     assert workload.node is not None
     record = replace(
-        unassigned(workload), state="pending", node=None, held=None, placed_at=None, reason=reason
+        set_aside.without(unassigned(workload)),
+        state="pending",
+        node=None,
+        held=None,
+        placed_at=None,
+        reason=reason,
     )
     if record.eviction:
         record = replace(record, eviction=None, ending=False, overdue=False)

@@ -1,5 +1,6 @@
 """Stores and removes the objects of any kind that has no rules of its own. The record is the report."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -23,11 +24,18 @@ KIND_OF = {INBOUND[f"{kind.name}.{verb}"]: kind for kind in KINDS for verb in ("
 
 
 def judge(state: State, data: Any, now: datetime) -> Facts:
-    rule = _remove if isinstance(data, Removal) else _observe
+    rule = _remove if isinstance(data, Removal) else observe
     return rule(state, KIND_OF[type(data)], data, now)
 
 
-def _observe(state: State, kind: ObjectKind, report: Any, now: datetime) -> Facts:
+def observe(
+    state: State,
+    kind: ObjectKind,
+    report: Any,
+    now: datetime,
+    record_of: Callable[[Any, Any], Any] = lambda report, _old: report,
+) -> Facts:
+    """A kind whose record has more than its report gives `record_of`, which also gets the stored record."""
     records = state.tables[kind.table]
     old = records.get(report.name)
     if is_stale(state, kind.name, report, old):
@@ -35,8 +43,10 @@ def _observe(state: State, kind: ObjectKind, report: Any, now: datetime) -> Fact
     if old is None and len(records) >= (MAX_VOLUMES if kind is VOLUMES else MAX_PLAIN_OBJECTS):
         raise Invalid(f"the fleet has {len(records):,} {kind.plural}, which is the limit")
     if old and are_namesakes(report, old):
-        yield _fact(kind, "updated", report.name, report, tombstone_for(state, kind.name, now, old))
-    elif (record := kind.report(**reported_fields(report, old))) != old:
+        yield _fact(
+            kind, "updated", report.name, record_of(report, None), tombstone_for(state, kind.name, now, old)
+        )
+    elif (record := record_of(kind.report(**reported_fields(report, old)), old)) != old:
         yield _fact(kind, "updated", report.name, record, {})
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dunnage.engine.rules import Facts, Refused, misfits, pool_size, purchases, specimens
+from dunnage.engine.rules import Facts, Refused, failover, misfits, pool_size, purchases, specimens
 from dunnage.engine.rules.back_off import backed_off
 from dunnage.engine.rules.identity import is_stale, keep_tombstone, removes, reported_fields, tombstone_for
 from dunnage.engine.rules.node_controls import refuse_if_paused_or_braked, reopened
@@ -119,6 +119,7 @@ def resize(state: State, proposal: Resize, now: datetime) -> Facts:
         raise Refused("the pools would change faster than the policy's brakes allow")
     drain = Drain(by="autoscaler", reason=proposal.reason)
     leaving = [replace(_removable(state, pool, name), drain=drain, removing=True) for name in proposal.remove]
+    yield from failover.vacate(state, proposal.remove)
     launches = pool.launches[proposal.abandon :] + (now,) * proposal.add
     record = replace(pool, target=target, launches=launches, sized=state.revision + 1)
     if pool.surveyed:

@@ -104,9 +104,10 @@ def deliver(state: State, party: Party, node: NodeRecord, now: datetime) -> Fact
         _serve_first(state, node.name, min(map(rank_of, takers)))
         for taker in takers:
             room = replace(room_of(state, taker.name), node=node.name, until=now + PATIENCE)
-            # The peers that a taker needs beside it or in other domains may be on their way too.
+            # The peers that a taker needs, and its standby node, may be on their way too.
             apart = tuple(rule for rule in taker.peer_affinity if rule.apart)
-            applicant = Applicant("placement", replace(taker, spread=(), peer_affinity=apart), together=True)
+            alone = replace(taker, spread=(), peer_affinity=apart, protected=False)
+            applicant = Applicant("placement", alone, together=True)
             if admit(state, applicant, node.name).node:
                 rooms[room.key] = with_devices(state, room)
                 state.put("reservations", room.key, rooms[room.key])
@@ -125,7 +126,7 @@ def _judge_trial(state: State, node: NodeRecord, taker: WorkloadRecord, now: dat
     idle = node.on_trial_since and not (node.drain or state.accounts.of(node.name).residents)
     if not (pool and idle) or pool.changed_at or misfits.misfit_like(pool, taker):
         return
-    applicant = Applicant("placement", taker, together=True)
+    applicant = Applicant("placement", replace(taker, protected=False), together=True)
     if not why_refused_anywhere(state, applicant) and (refusal := admit(state, applicant, node.name).refusal):
         yield in_vain(state, node, f"{taker.name} cannot run there, since {refusal}", now)
 

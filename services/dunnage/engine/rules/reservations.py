@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import charge, is_moving_away
 from dunnage.engine.model.claims import claims_of, keeping, unassigned
-from dunnage.engine.model.shape import shape_of
+from dunnage.engine.model.shape import NO_SLOT, shape_of
 from dunnage.engine.state import State
 from dunnage.engine.usage.assignment import assigned
 from dunnage.engine.usage.devices import is_assigned
 from dunnage.engine.usage.gangs import gang_of
 from dunnage_schemas.facts import Changes
-from dunnage_schemas.model import Workload
+from dunnage_schemas.model import CapacityReservation, Workload
 from dunnage_schemas.policy import Headroom
-from dunnage_schemas.quantities import NOTHING
+from dunnage_schemas.quantities import NOTHING, Resources
 from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Purpose, Reservation
 
@@ -41,6 +41,19 @@ def slot_of(headroom: Headroom, name: str) -> Reservation:
         selector=headroom.selector,
         traits=headroom.traits,
         tolerations=headroom.tolerations,
+    )
+
+
+def wanted_slot(terms: CapacityReservation, size: Resources, name: str) -> Reservation:
+    return Reservation(
+        name=name,
+        purpose="slot",
+        project=terms.project,
+        slot=NO_SLOT,
+        requests=size,
+        selector=terms.selector,
+        traits=terms.traits,
+        tolerations=terms.tolerations,
     )
 
 
@@ -81,7 +94,7 @@ def changes_for(state: State, workload: WorkloadRecord, **more: Any) -> Changes:
             continue
         devices = workload.devices if old.purpose == "hold" else old.devices
         renewed = reserve(workload, old.purpose, old.node, devices=devices, until=old.until, party=old.party)
-        renewed = keeping(replace(renewed, freeing=old.freeing), old)
+        renewed = keeping(replace(renewed, freeing=old.freeing, slot=old.slot, standby=old.standby), old)
         reservations[old.key] = with_devices(state, renewed) if _awaits(workload, old, renewed) else None
     return Changes(workloads={workload.name: workload}, reservations=reservations, **more)
 

@@ -82,7 +82,8 @@ def hand_over(state: State, move: Move, successor: WorkloadRecord) -> MoveAdvanc
         else:
             with state.speculation():
                 state.put("reservations", room.key, None)
-                room = with_devices(state, reserve(successor, "move", move.to, devices=room.devices))
+                kept = {"devices": room.devices, "slot": room.slot, "standby": room.standby}
+                room = with_devices(state, reserve(successor, "move", move.to, **kept))
         reservations[room.key] = room
     old = state.workloads.get(move.holder)
     move = replace(move, successor=successor.name)

@@ -14,6 +14,7 @@ from dunnage_schemas.inbound import (
     Listing,
     QuotaRemoval,
     Removal,
+    ReservationRemoval,
     SyncFinish,
     SyncListing,
     SyncStart,
@@ -56,10 +57,12 @@ def sweep(state: State, listing: Listing, now: datetime) -> Facts:
         yield from brakes.sweep(state, "nodes", listing, lacking, now)
     # Forgetting one of these wrongly removes no workload and no node, so no brake is needed.
     from_platform = {name for name, quota in state.quotas.items() if quota.source}
+    reservations = {name for name, record in state.capacity_reservations.items() if record.source}
     for removal, known, listed in (
         (VolumeRemoval, state.volumes.keys(), listing.volumes),
         (QuotaRemoval, from_platform, listing.quotas),
         (BudgetRemoval, state.budgets.keys(), listing.budgets),
+        (ReservationRemoval, reservations, listing.reservations),
     ):
         for name in () if listed is None else _covered(listing, known - listed):
             yield from plain_objects.judge(state, removal(name=name), now)

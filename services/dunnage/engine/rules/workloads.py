@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.claims import keeping, unassigned
 from dunnage.engine.model.shape import shape_of
-from dunnage.engine.rules import Facts, freed_room, grants, identity, moves, placements, succession
+from dunnage.engine.rules import Facts, freed_room, grants, identity, moves, placements, set_aside, succession
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.reservations import changes_for, departed, ended, with_devices
 from dunnage.engine.state import State
@@ -46,6 +46,7 @@ def observe(state: State, report: Workload, now: datetime, *, asking: bool = Fal
         return
     old = state.workloads.get(report.name)
     record = with_devices(state, updated(old, report, now, state.revision + 1))
+    record = set_aside.after_report(state, old, record)
     if record != old:
         outdated = old and old.node != record.node and report.name in state.explanations
         record = replace(record, seen=state.revision + 1)

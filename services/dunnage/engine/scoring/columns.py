@@ -38,8 +38,8 @@ class _Amounts:
         self.generation = -1
 
 
-def _amount(by_node: AmountsBy[str], node: str | None, resource: str) -> int:
-    return min(by_node[node].get(resource, 0), CEILING) if node in by_node else 0
+def _amount(by_node: AmountsBy[str], node: NodeRecord | None, resource: str) -> int:
+    return min(by_node[node.name].get(resource, 0), CEILING) if node and node.name in by_node else 0
 
 
 class Columns(NodeRows):
@@ -144,7 +144,7 @@ class Columns(NodeRows):
         """One resource of a table that the accounts keep by node. A large table is cached under `key`."""
         if not isinstance(rows, slice) and len(rows) <= _FEW:
             nodes = (self.nodes[row] for row in rows.tolist())
-            return np.array([_amount(by_node, node and node.name, resource) for node in nodes], np.int64)
+            return np.array([_amount(by_node, node, resource) for node in nodes], np.int64)
         is_large = len(by_node) > _FEW
         known = self.kept((key, resource), lambda: _Amounts(len(self))) if is_large else _Amounts(len(self))
         changed = np.flatnonzero(self.row_generations > known.generation) if is_large else None
@@ -152,8 +152,7 @@ class Columns(NodeRows):
             known.column[:] = 0
             changed = self.counted(dict.fromkeys(by_node, 0))[0]
         for row in changed.tolist():
-            node = self.nodes[row]
-            known.column[row] = _amount(by_node, node and node.name, resource)
+            known.column[row] = _amount(by_node, self.nodes[row], resource)
         known.generation = self.generation
         return known.column[rows]
 

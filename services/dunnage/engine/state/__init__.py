@@ -5,7 +5,7 @@ This package may import `scoring`, `usage` and `model`.
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from dunnage.engine.model.amounts import is_leaving, limits, resource_names
 from dunnage.engine.model.indexes import Index, count
@@ -36,8 +36,6 @@ from dunnage_schemas.records import (
     WorkloadRecord,
 )
 from dunnage_schemas.reservations import Occupant, Purpose, Reservation, reservation_key
-
-T = TypeVar("T")
 
 _NO_STATUS = Status()
 
@@ -97,7 +95,6 @@ class State(Tables):
         self._columns = Columns(self.nodes, self.accounts)
         self._interner = Interner(self.nodes, self.workloads)
         self._pipelines: dict[str | None, Pipeline] = {}
-        self._memories: dict[type, Any] = {}
 
     @property
     def status(self) -> Status:
@@ -142,11 +139,6 @@ class State(Tables):
     def braked(self) -> str | None:
         """Why removals are in doubt, so that no pool may shrink, if they are."""
         return " and ".join(brake.reason for _, brake in sorted(self.status.brakes.items())) or None
-
-    def memory(self, kind: type[T]) -> T:
-        """What a rule remembers of this state in order to save time. A speculation does not undo it."""
-        memory: T = self._memories.get(kind) or self._memories.setdefault(kind, kind())
-        return memory
 
     def reservation(self, purpose: Purpose, taker: str) -> Reservation | None:
         if taker not in self.reservations_by_taker:

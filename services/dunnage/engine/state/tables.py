@@ -6,13 +6,15 @@ their generation is the same, and whatever does not say which tables it reads de
 
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import astuple
 
 from dunnage_schemas.facts import TABLES, Changes, Fact
+
+T = TypeVar("T")
 
 # Nothing that is planned depends on these tables. Any other table counts, also one that is added later.
 _BOOKKEEPING = frozenset({"explanations", "notes", "receipts", "tombstones"})
@@ -27,6 +29,8 @@ class Speculation:
     undo: list[tuple[str, str, Any]]
     position: tuple[int, int, dict[str, int]]
     committed: bool = False
+    # The memories that were used in it.
+    remembered: set[type] = field(default_factory=set)
 
     def commit(self) -> None:
         """Keep the changes when the block ends. An enclosing speculation can still abandon them."""
@@ -42,7 +46,8 @@ class Tables:
         # The inbox sequence up to which events have been judged.
         self.inbox = 0
         self._generations: dict[str, int] = {}
-        self._undo: list[tuple[str, str, Any]] | None = None
+        self._open: Speculation | None = None
+        self._memories: dict[type, Any] = {}
 
     def generation(self, *tables: str) -> int:
         """A number that differs after any change to these tables or, with none named, to any table."""
@@ -69,28 +74,37 @@ class Tables:
     def put(self, table: str, key: str, record: Any) -> None:
         """Store a record, or with None delete it."""
         old = self._replace(table, key, record)
-        if self._undo is not None:
-            self._undo.append((table, key, old))
+        if self._open is not None:
+            self._open.undo.append((table, key, old))
         if table not in _BOOKKEEPING:
             self._generations[table] = self._generations[_ANY] = next(_generations)
 
     @contextmanager
     def speculation(self) -> Iterator[Speculation]:
         """Try changes, which vanish at the end of the block unless committed. Blocks can be nested."""
-        outer = self._undo
-        undo = self._undo = []
-        speculation, ended = Speculation(undo, self._position()), False
+        outer, ended = self._open, False
+        speculation = self._open = Speculation([], self._position())
         try:
             yield speculation
             ended = True
         finally:
-            self._undo = outer
+            self._open = outer
             if not (ended and speculation.committed):
-                for table, key, old in reversed(undo):
+                for table, key, old in reversed(speculation.undo):
                     self._replace(table, key, old)
                 self.revision, self.inbox, self._generations = speculation.position
+                for kind in speculation.remembered:
+                    self._memories.pop(kind, None)
             elif outer is not None:
-                outer.extend(undo)
+                outer.undo.extend(speculation.undo)
+                outer.remembered |= speculation.remembered
+
+    def memory(self, kind: type[T]) -> T:
+        """What a rule remembers in order to save time. It is lost with a speculation in which it was used."""
+        if self._open is not None:
+            self._open.remembered.add(kind)
+        memory: T = self._memories.get(kind) or self._memories.setdefault(kind, kind())
+        return memory
 
     def keep_so_far(self, speculation: Speculation) -> None:
         """Keep what the outermost speculation has changed until now, whatever becomes of the rest of it."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dunnage.engine.model.amounts import charge, is_leaving, shared_parts, unmet
 from dunnage.engine.model.indexes import Index, K, count
+from dunnage.engine.model.shape import NO_SLOT
 from dunnage.engine.usage.gangs import Gangs
 from dunnage.engine.usage.holdings import Holdings
 from dunnage.engine.usage.neighbours import Neighbours
@@ -177,7 +178,7 @@ class Accounts(dict[str, Account]):
             self.part_nodes.set_member(part, node, part in account.sharers)
         if workload.volume_claims or workload.device_claims:
             self.holdings.enter(workload, node, sign)
-        if workload.slot:
+        if workload.slot and workload.slot != NO_SLOT:
             self.slots.enter_user(workload.slot, workload, node, sign)
             account.put_aside(self.slots.renew(workload.slot, node))
         self._close_if_unused(node)

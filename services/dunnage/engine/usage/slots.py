@@ -26,6 +26,7 @@ class Slots:
         # These two hold amounts by reservation and then by node.
         self.used: dict[str, AmountsBy[str]] = {}
         self.unused: dict[str, AmountsBy[str]] = {}
+        self.used_in_all: AmountsBy[str] = {}
         # The workloads that count in each reservation, and the reservations that have slots on each node.
         self.users = Index[str]()
         self.on_node = Index[str]()
@@ -46,6 +47,7 @@ class Slots:
 
     def enter_user(self, reservation: str, user: Occupant, node: str, sign: int) -> None:
         count_all(self.used.setdefault(reservation, {}), node, charge(user), sign)
+        count_all(self.used_in_all, reservation, charge(user), sign)
         if not self.used[reservation]:
             del self.used[reservation]
         if isinstance(user, WorkloadRecord):
@@ -56,10 +58,9 @@ class Slots:
         record, unused = self._records.get(reservation), self.unused.setdefault(reservation, {})
         change = {name: -amount for name, amount in unused.get(node, {}).items()}
         used = self.used.get(reservation, {}).get(node, {})
-        for name, amount in record.size.items() if record else ():
-            assert record is not None
-            left = max(amount * record.nodes.get(node, 0) - used.get(name, 0), 0)
-            change[name] = change.get(name, 0) + left
+        if record and (slots := record.nodes.get(node)):
+            for name, amount in record.size.items():
+                change[name] = change.get(name, 0) + max(amount * slots - used.get(name, 0), 0)
         count_all(unused, node, change, 1)
         if not unused:
             del self.unused[reservation]

@@ -45,7 +45,8 @@ def is_counted(occupant: Occupant, *, staying: bool) -> bool:
 
 
 def may_be_evicted(workload: WorkloadRecord) -> bool:
-    busy = workload.ending or workload.move or workload.migrating or workload.detached_for
+    """One that is in a slot never is, since its room would only go back to the slot."""
+    busy = workload.ending or workload.move or workload.migrating or workload.detached_for or workload.slot
     return workload.preemptible and workload.state in ("placed", "running") and not (workload.daemon or busy)
 
 

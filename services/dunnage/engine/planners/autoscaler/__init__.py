@@ -6,8 +6,6 @@ This package may import the modules of `planners`, and every lower layer of the 
 from collections import defaultdict
 from datetime import datetime
 
-from msgspec.structs import replace
-
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler.growth import Growth, give_up_launches
 from dunnage.engine.planners.autoscaler.replacement import Replacer, Searches
@@ -15,14 +13,14 @@ from dunnage.engine.planners.autoscaler.unneeded import unneeded_for_long
 from dunnage.engine.planners.consolidation import Consolidation, Memory, least_needed_first
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.removable import dispensable, why_kept, why_stay
+from dunnage.engine.rules.failover import simulate_closing
 from dunnage.engine.rules.pool_size import may_remove, size_of
 from dunnage.engine.scoring.node_rows import Mask
 from dunnage.engine.state import State
 from dunnage_schemas.codec import encode
 from dunnage_schemas.proposals import Resize
-from dunnage_schemas.records import Drain, NodeRecord
+from dunnage_schemas.records import NodeRecord
 
-_LEAVING = Drain(by="autoscaler", reason="")
 # A resize is one fact with the record of each node that goes, and must fit in a message of 1 MiB.
 _MOST_BYTES = 400_000
 _TOO_FAST = "more nodes may go later: the pools have shrunk as fast as the policy's brakes allow"
@@ -84,10 +82,13 @@ class Autoscaler:
                     put_off.add(node.name)
                     if not node.drain:
                         break
-                elif node.drain or consolidation.is_spare(node):
+                elif not node.drain and (need := consolidation.why_needed(node)):
+                    if state.accounts.of(node.name).standby:
+                        plan.obstacles["node", node.name] = f"{node.name} is not removed, because {need}"
+                else:
                     allowed, room = allowed - 1, room - len(encode(node)) - 4 * len(node.name)
                     leaving[node.pool].append(node.name)
-                    state.put("nodes", node.name, replace(node, drain=_LEAVING))
+                    simulate_closing(state, [node.name])
         for pool, names in sorted(leaving.items()):
             size = size_of(state, state.pools[pool])
             remove = tuple(names[: max(0, size - state.pools[pool].min)])

@@ -45,7 +45,7 @@ def try_placing(
         return decide(pipeline, name, shape, tie_break=tie_break, excluded=elsewhere, stopwatch=stopwatch)
 
     with backfilling(state, workload, now) if now and workload.runtime else nullcontext():
-        node, refusal, explanation = placements.simulate_placement(state, workload, search, together)
+        node, refusal, explanation, _ = placements.simulate_placement(state, workload, search, together)
     if explanation is None:
         explanation = without_nodes(state, name, refusal)
     if node is None:

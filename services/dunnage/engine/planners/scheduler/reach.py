@@ -132,7 +132,7 @@ class Reach:
         rooms = (room for room in self._rooms if room.is_for_queue or class_of(room) in classes_of(prey))
         for occupant in (*map(state.workloads.__getitem__, state.flagged.of("ending")), *rooms):
             gains[occupant.node] += charge(occupant).get(resource, 0)
-        free, row_of = (column.limit - column.reserved).tolist(), nodes.row_of
+        free, row_of = (column.limit - column.reserved + column.set_aside).tolist(), nodes.row_of
         for name, amount in gains.items():
             if name in row_of:
                 free[row_of[name]] += amount

@@ -261,8 +261,8 @@ class Capacity(Filter, frozen=True):
             aside = _all_of(
                 short <= nodes.resource(name).set_aside[rows] for name, short in shortfalls.items()
             )
-            yield "whose room is kept for failover", failover
-            yield "whose room is reserved for a project", aside & ~failover
+            yield "full but for failover room", failover
+            yield "full but for reserved slots", aside & ~failover
         for name, short in shortfalls.items():
             offered = nodes.resource(name).limit[rows] > 0
             yield f"short of {name}", offered & (short > 0) & ~aside

@@ -39,9 +39,15 @@ class Failover(QuickFilter, frozen=True):
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
         if shape.uncovered:
             masks = (in_domain(nodes, domain)[rows] for domain in shape.uncovered)
-            yield "whose failure would leave it no room to restart", np.logical_or.reduce(list(masks))
+            yield (
+                "in a domain whose failure would leave it no room to restart",
+                np.logical_or.reduce(list(masks)),
+            )
         if clashing := [mask[rows] for mask in clashes(nodes, shape)]:
-            yield "where a protected workload could not restart beside it", np.logical_or.reduce(clashing)
+            yield (
+                "kept for a protected workload that could not restart beside it",
+                np.logical_or.reduce(clashing),
+            )
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
         if not nodes.policy.failover:

@@ -1,0 +1,278 @@
+"""Keeps every protected workload's standbys true, and says which domains have lost their cover.
+
+Whatever Dunnage decides keeps the cover, through `admission`. The review mends what was only observed, and
+what an operator has ordered. It runs before a round's proposals, so lost cover has the first claim on room.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from datetime import datetime
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from msgspec.structs import replace
+
+from dunnage.engine.model.amounts import charge, total_charge
+from dunnage.engine.model.shape import labels_of, shape_of, taints_of
+from dunnage.engine.rules import Facts, Refused, cover
+from dunnage.engine.rules.retries import Retries
+from dunnage.engine.rules.status import set_obstacles
+from dunnage.engine.scoring.steps.set_aside import clashes
+from dunnage.engine.scoring.steps.topology import repelling
+from dunnage.engine.state import State
+from dunnage.engine.usage.standby import Domain
+from dunnage_schemas.constraints import NAME_KEY
+from dunnage_schemas.facts import Changes, RecordsKept
+from dunnage_schemas.quantities import WHOLE
+from dunnage_schemas.records import Drain, NodeRecord, WorkloadRecord
+from dunnage_schemas.reservations import Occupant
+
+# The table and the key of a workload or a reservation.
+Holder = tuple[str, str]
+
+# A round of the service renews this many workloads, and tries again for this many that had found no room.
+_RENEWALS, _RETRIES = 512, 32
+# A node that is the standby of more workloads than this is not given up to save cost.
+_MOST_REHOMED = 256
+_NAMED = 3
+_CLOSED = Drain(by="autoscaler", reason="")
+
+
+class _Memory:
+    """A ledger that starts without it checks every standby once."""
+
+    def __init__(self) -> None:
+        self.keys: list[str] | None = None
+        self.generations = -1, -1
+        self.nodes: dict[str, NodeRecord] = {}
+        # The holders of standbys that may no longer be true.
+        self.suspects: dict[Holder, None] = {}
+        # The workloads that were found no room, and whether the notes say so yet.
+        self.tried: set[str] = set()
+        self.is_noted = False
+        self.retries = Retries()
+
+
+def standby_nodes(state: State, workload: str) -> dict[str, str]:
+    """Where room is kept for a workload, by topology key."""
+    return {standby.key: standby.node for standby in cover.standbys_of(state, workload)}
+
+
+def lacking(state: State) -> set[str]:
+    """The protected workloads that lack a standby."""
+    return set[str]().union(*map(state.protected.of, range(len(state.policy.failover))))
+
+
+def missing(state: State, occupant: Occupant) -> list[Domain]:
+    """The domains whose failure a workload would not survive."""
+    node, covered = state.nodes.get(occupant.node or ""), {standby.key for standby in occupant.standby}
+    keys = cover.keys_for(state, occupant)
+    return [cover.domain_of(node, key) for key in keys if key not in covered] if node else []
+
+
+def uncovered(state: State) -> dict[Domain, list[str]]:
+    """The domains that have lost their cover, each with the workloads that have no room to restart."""
+    domains = defaultdict[Domain, list[str]](list)
+    for name in sorted(lacking(state)):
+        for domain in missing(state, state.workloads[name]):
+            domains[domain].append(name)
+    return dict(sorted(domains.items()))
+
+
+def holder_of(occupant: Occupant) -> Holder:
+    return (
+        ("workloads", occupant.name)
+        if isinstance(occupant, WorkloadRecord)
+        else ("reservations", occupant.key)
+    )
+
+
+def renewed(state: State, holder: Holder) -> Occupant | None:
+    """A holder's record with the standbys that it should have now, if those differ from its own."""
+    occupant: Occupant | None = state.tables[holder[0]].get(holder[1])
+    if occupant is None or occupant.node is None or occupant.state == "expected":
+        return None
+    if isinstance(occupant, WorkloadRecord) and state.reservation("move", occupant.name):
+        return None
+    if occupant.node in state.nodes:
+        with state.speculation():
+            state.put(*holder, None)
+            standby = cover.find(state, occupant, occupant.node, occupant.standby)
+    else:
+        # Its node is gone, so it is about to need what it has.
+        keys = cover.keys_for(state, occupant)
+        standby = tuple(each for each in occupant.standby if each.key in keys and each.node in state.nodes)
+    return None if standby == occupant.standby else replace(occupant, standby=standby)
+
+
+def _kept(occupant: Occupant) -> RecordsKept:
+    if isinstance(occupant, WorkloadRecord):
+        return RecordsKept(changes=Changes(workloads={occupant.name: occupant}))
+    return RecordsKept(changes=Changes(reservations={occupant.key: occupant}))
+
+
+def _hosted(state: State, node: str) -> Iterator[Holder]:
+    standbys = state.accounts.standbys
+    for key in (entry.topology_key for entry in state.policy.failover):
+        yield from (("workloads", name) for name in standbys.workloads.of((node, key)))
+        yield from (("reservations", name) for name in standbys.reservations.of((node, key)))
+
+
+def precedence(state: State, holder: Holder) -> tuple[object, ...]:
+    """Sorts by priority and then the largest first. Those that may need a peer come after their peers."""
+    if (occupant := state.tables[holder[0]].get(holder[1])) is None:
+        return ()
+    size = [-amount for amount in charge(occupant).values()]
+    return bool(occupant.peer_affinity), -occupant.priority, size, holder
+
+
+def simulate_closing(state: State, nodes: Collection[str]) -> list[Occupant] | str:
+    """Close nodes in the caller's speculation, and keep their failover room elsewhere.
+
+    Returns the records that this changes, or else why it cannot be done.
+    """
+    for name in nodes:
+        if state.nodes[name].drain is None:
+            state.put("nodes", name, replace(state.nodes[name], drain=_CLOSED))
+    holders, records = {holder for node in nodes for holder in _hosted(state, node)}, []
+    if len(holders) > _MOST_REHOMED:
+        return "it keeps failover room for many workloads"
+    for holder in sorted(holders, key=partial(precedence, state)):
+        if record := renewed(state, holder):
+            if len(record.standby) < len(state.tables[holder[0]][holder[1]].standby):
+                return "its room is needed for failover"
+            state.put(*holder, record)
+            records.append(record)
+    return records
+
+
+def vacate(state: State, nodes: Collection[str]) -> Facts:
+    """Keep elsewhere the failover room of nodes that are about to be closed to save cost, or refuse."""
+    if not any(state.accounts.of(name).standby for name in nodes):
+        return
+    with state.speculation():
+        records = simulate_closing(state, nodes)
+    if isinstance(records, str):
+        raise Refused(records)
+    yield from map(_kept, records)
+
+
+def note_arrival(state: State, occupant: Occupant) -> None:
+    """Have the review check the standbys that may clash with a workload which the filters did not judge."""
+    if not state.accounts.standbys.needs or occupant.node not in state.nodes:
+        return
+    nodes, shape = state.columns, shape_of(occupant)
+    if any(rows[nodes.row_of[occupant.node]] for rows in clashes(nodes, shape)):
+        hosts = {
+            occupant.node,
+            *(each.node for _, tally in repelling(nodes, shape) for each in tally.standby),
+        }
+        _suspect(state, (holder for host in hosts for holder in _hosted(state, host)))
+
+
+def _suspect(state: State, holders: Iterable[Holder]) -> None:
+    state.memory(_Memory).suspects |= dict.fromkeys(sorted(holders, key=partial(precedence, state)))
+
+
+def review(state: State, now: datetime, *, bounded: bool) -> Facts:
+    """With `bounded`, it leaves the rest of a long job to the next rounds."""
+    memory, keys = state.memory(_Memory), [entry.topology_key for entry in state.policy.failover]
+    if state.undecidable or not (keys or memory.keys or state.accounts.standbys.needs or not memory.is_noted):
+        return
+    _find_suspects(state, memory, keys)
+    waiting = lacking(state)
+    memory.is_noted = memory.is_noted and memory.tried <= waiting
+    memory.tried &= waiting
+    _suspect(state, {("workloads", name) for name in waiting - memory.tried} - memory.suspects.keys())
+    failed = set[Hashable]()
+    again = memory.retries.due(
+        state, set(memory.tried), lambda name: precedence(state, ("workloads", name)), now
+    )
+    retried = [("workloads", name) for name in islice(again, _RETRIES if bounded else None)]
+    for holder in (*islice(memory.suspects, _RENEWALS if bounded else None), *retried):
+        yield from _renew(state, memory, holder, failed)
+    if memory.tried:
+        memory.retries.note_room(state)
+    if not (memory.suspects or memory.is_noted):
+        yield from set_obstacles(state, "failover", _obstacles(state))
+        memory.is_noted = True
+
+
+def _renew(state: State, memory: _Memory, holder: Holder, failed: set[Hashable]) -> Facts:
+    """`failed` has the kinds of workload that found no standby at all, which spares their like a search."""
+    name, memory.is_noted = holder[1], False
+    memory.suspects.pop(holder, None)
+    bare = holder[0] == "workloads" and name in state.protected.of(0) and state.workloads[name]
+    kind = bare and (shape_of(bare), bare.node if bare.group or bare.spread else (*missing(state, bare),))
+    if not (kind and kind in failed) and (record := renewed(state, holder)):
+        yield _kept(record)
+    elif kind:
+        failed.add(kind)
+    if holder[0] == "workloads" and any(name in state.protected.of(n) for n in range(len(memory.keys or ()))):
+        memory.tried.add(name)
+
+
+def _find_suspects(state: State, memory: _Memory, keys: list[str]) -> None:
+    standbys = state.accounts.standbys
+    generations = state.generation("policy"), state.generation("nodes")
+    if (memory.keys, memory.generations[0]) != (keys, generations[0]):
+        indexes = ("workloads", standbys.workloads), ("reservations", standbys.reservations)
+        _suspect(state, {(table, key) for table, index in indexes for held in index.values() for key in held})
+        memory.keys, memory.tried, memory.is_noted, memory.nodes = keys, set(), False, dict(state.nodes)
+    elif memory.generations != generations:
+        known, memory.nodes = memory.nodes, dict(state.nodes)
+        for name, old in known.items():
+            if (node := state.nodes.get(name)) is not old and (not node or _offer(node) != _offer(old)):
+                _suspect(state, _hosted(state, name))
+                if node and labels_of(node) != labels_of(old):
+                    _suspect(state, (holder_of(each) for each in state.residents(name) if each.standby))
+    memory.generations = generations
+    _suspect(state, set(_squeezed(state)) - memory.suspects.keys())
+
+
+def _offer(node: NodeRecord) -> tuple[object, ...]:
+    """What the filters read of a node, but for its room."""
+    is_open = node.ready and not (node.cordoned or node.drain or node.fault)
+    return is_open, labels_of(node), node.traits, list(taints_of(node)), node.max_request, node.inventory
+
+
+def _squeezed(state: State) -> Iterator[Holder]:
+    """Yield the holders of the standbys that no longer fit on their nodes."""
+    if not state.accounts.standbys.needs:
+        return
+    nodes = state.columns
+    for resource, column in nodes.resources.items():
+        over = column.reserved > column.limit
+        if resource in nodes.device_resources:
+            over |= (column.devices > 0) & (column.set_aside > column.unused * WHOLE)
+        for row in np.flatnonzero(over & (column.standby > 0)).tolist():
+            node = nodes.name(row)
+            # Room that is being freed is charged on top of those that still have it.
+            rooms = map(state.reservations.__getitem__, state.accounts.of(node).reservations)
+            freed = total_charge(room for room in rooms if room.freeing)[resource]
+            room = cover.room_for(nodes, ("", ""), resource, np.array([row])).item() + freed
+            needs = state.accounts.standbys.needs
+            for holder in _hosted(state, node) if room < column.standby[row] else ():
+                own = (each for each in state.tables[holder[0]][holder[1]].standby if each.node == node)
+                if any(needs[each.key, each.domain].get(node, {}).get(resource, 0) > room for each in own):
+                    yield holder
+
+
+def _obstacles(state: State) -> dict[str, str]:
+    by_key = defaultdict[str, dict[str, str]](dict)
+    for (key, value), names in uncovered(state).items():
+        by_key[key][describe((key, value))] = names[0]
+    obstacles = {}
+    for key, domains in by_key.items():
+        named = [f"{name} if {domain} fails" for domain, name in islice(domains.items(), _NAMED)]
+        more = ", and others" if len(domains) > _NAMED else ""
+        obstacles[key] = f"failover cover is lost: there is no room to restart {', or '.join(named)}{more}"
+    return obstacles
+
+
+def describe(domain: Domain) -> str:
+    key, value = domain
+    if key == NAME_KEY:
+        return value
+    return f"{key}={value}" if value else f"the group of nodes without the label {key}"
