@@ -45,7 +45,11 @@ class DrainSimulation:
     def why_busy(self, node: NodeRecord) -> str | None:
         """Why an open node cannot be closed now, if it cannot."""
         account = self._state.accounts.of(node.name)
-        if account.reservations or account.slots or len(oldest_first(self._state, node.name)) < len(account.residents):
+        if (
+            account.reservations
+            or account.slots
+            or len(oldest_first(self._state, node.name)) < len(account.residents)
+        ):
             return "room is reserved on it, or a workload is leaving it"
         return None
 

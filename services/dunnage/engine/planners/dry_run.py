@@ -160,7 +160,10 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
     outcome.pack_left = [NodeState(name, pack_state) for name, pack_state in marked.items() if pack_state]
     for name, reservation in sorted(state.capacity_reservations.items()):
         outcome.reservations += [Slot(name, node) for node in Counter(reservation.nodes).elements()]
-    outcome.notes = [*(state.notes[key].text for key in sorted(state.notes_by_worker.of(LEDGER))), *obstacles.values()]
+    outcome.notes = [
+        *(state.notes[key].text for key in sorted(state.notes_by_worker.of(LEDGER))),
+        *obstacles.values(),
+    ]
     return outcome
 
 

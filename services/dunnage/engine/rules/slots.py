@@ -59,6 +59,15 @@ def is_in_force(record: CapacityReservationRecord, now: datetime) -> bool:
     return not (record.start and now < record.start) and not (record.until and record.until <= now)
 
 
+def phase_of(record: CapacityReservationRecord, now: datetime) -> str:
+    """A `pending` reservation is in force, and the ledger has yet to look for its slots."""
+    if not is_in_force(record, now):
+        return "scheduled" if record.start and now < record.start else "expired"
+    if record.reason:
+        return "short" if record.met else "unmet"
+    return "held" if record.met else "pending"
+
+
 def wanted_terms(record: CapacityReservationRecord) -> CapacityReservation:
     """What a reservation asks of the nodes."""
     terms = as_reported(record, CapacityReservation)

@@ -11,8 +11,9 @@ from dunnage.runtime.admin.views import by_key
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.kinds import KINDS
-from dunnage_schemas.model import Node, Pool, Workload
-from dunnage_schemas.records import NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.model import CapacityReservation, Node, Pool, Workload
+from dunnage_schemas.quantities import Moment
+from dunnage_schemas.records import CapacityReservationRecord, NodeRecord, PoolRecord, WorkloadRecord
 
 
 def exported(state: State) -> FleetFile:
@@ -63,9 +64,18 @@ def _pools(records: list[PoolRecord]) -> Iterable[Pool]:
     return (replace(as_reported(pool, Pool), size=None) for pool in records)
 
 
+def _reservations(records: list[CapacityReservationRecord]) -> Iterable[CapacityReservation]:
+    """Each gets its start, which tells the workloads that count in it from those that ran before."""
+    for record in records:
+        is_void = record.until and record.until <= record.since
+        start = record.start or (None if is_void else Moment.parse(record.since))
+        yield replace(as_reported(record, CapacityReservation), start=start)
+
+
 # The records of any other section are exported as they are.
 _REPORTS: dict[str, Callable[[list[Any]], Iterable[Schema]]] = {
     "nodes": _nodes,
     "workloads": _workloads,
     "pools": _pools,
+    "reservations": _reservations,
 }

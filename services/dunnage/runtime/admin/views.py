@@ -3,6 +3,7 @@
 A view is a dict. The struct above each function lists its fields for the OpenAPI document.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
@@ -23,6 +24,7 @@ from dunnage.engine.rules.mobility import history, in_order
 from dunnage.engine.rules.pool_size import members, size_of, why_frozen
 from dunnage.engine.rules.rejections import why_back_off, with_rejections
 from dunnage.engine.rules.reservations import without_workload
+from dunnage.engine.rules.slots import phase_of
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import now
@@ -32,11 +34,18 @@ from dunnage_schemas import records
 from dunnage_schemas.base import Devices, Schema, as_reported
 from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.facts import DeadLetter
-from dunnage_schemas.kinds import KINDS, NODES, POOLS, ObjectKind
-from dunnage_schemas.model import Mark, Node, PackState, Pool, Quota, Workload
+from dunnage_schemas.kinds import KINDS, NODES, POOLS, RESERVATIONS, ObjectKind
+from dunnage_schemas.model import CapacityReservation, Mark, Node, PackState, Pool, Quota, Workload
 from dunnage_schemas.proposals import Note, PlanMove
 from dunnage_schemas.quantities import Resources
-from dunnage_schemas.records import Explanation, Move, NodeRecord, PoolRecord, WorkloadRecord
+from dunnage_schemas.records import (
+    CapacityReservationRecord,
+    Explanation,
+    Move,
+    NodeRecord,
+    PoolRecord,
+    WorkloadRecord,
+)
 from dunnage_schemas.reservations import Reservation
 
 T = TypeVar("T")
@@ -80,7 +89,11 @@ def _plain_view(_: State, record: Schema) -> View:
     return {"name": view["name"], **view}
 
 
-def _view(record: NodeRecord | WorkloadRecord | PoolRecord, kind: type[Schema], **more: object) -> View:
+def _view(
+    record: NodeRecord | WorkloadRecord | PoolRecord | CapacityReservationRecord,
+    kind: type[Schema],
+    **more: object,
+) -> View:
     given = {key: value for key, value in more.items() if value is not None}
     return {"name": record.name, **to_builtins(as_reported(record, kind)), **given}
 
@@ -93,6 +106,9 @@ class NodeView(Node, frozen=True, kw_only=True):
     workloads: Natural
     # Room that is kept for waiting workloads and may not be free yet. It is no part of `reserved`.
     freeing: Resources | UnsetType = UNSET
+    # The parts of `reserved` that nothing uses yet: free slots of reservations, and failover room.
+    free_slots: Resources | UnsetType = UNSET
+    failover: Resources | UnsetType = UNSET
     watermark: Resources | UnsetType = UNSET
     drain: records.Drain | UnsetType = UNSET
     machine: str | UnsetType = UNSET
@@ -120,6 +136,8 @@ def node_view(state: State, node: NodeRecord) -> View:
         limit=Resources(offered),
         reserved=Resources(nothing | tenancy.reserved_on(state, node.name)),
         freeing=Resources(tenancy.being_freed(state, node.name)) or None,
+        freeSlots=Resources(Counter(account.set_aside) - Counter(account.standby)) or None,
+        failover=Resources(account.standby) or None,
         migrating=Resources(nothing | account.migrating),
         watermark=Resources(watermarks(node, state.policy.watermark)) or None,
         overBudget=bool(state.overloaded_resources(node)),
@@ -155,6 +173,9 @@ class WorkloadView(Workload, frozen=True, kw_only=True):
     held: Resources | UnsetType = UNSET
     move: str | UnsetType = UNSET
     held_until: _Time | UnsetType = UNSET
+    # The reservation in whose slots it counts, and the node on which it would restart for each failover key.
+    reservation: str | UnsetType = UNSET
+    standby: dict[str, str] | UnsetType = UNSET
     eviction: records.Eviction | UnsetType = UNSET
 
 
@@ -182,6 +203,8 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
         migratable=workload.migratable,
         migrating=workload.migrating or workload.move is not None,
         move=workload.move,
+        reservation=workload.slot,
+        standby={each.key: each.node for each in workload.standby} or None,
         heldUntil=hold.until if hold else None,
         eviction=workload.eviction,
     )
@@ -232,6 +255,32 @@ def quota_view(use: tenancy.QuotaUse) -> View:
         **{key: Resources(nothing | amount) for key, amount in amounts.items()},
         "waitingWorkloads": use.waiting_workloads,
     }
+
+
+class ReservationView(CapacityReservation, frozen=True, kw_only=True):
+    state: Literal["scheduled", "pending", "held", "short", "unmet", "expired"]
+    # How many slots it has, in all and on each node, and what its workloads use of them.
+    slots: Natural
+    nodes: dict[str, int]
+    used: Resources
+    workloads: Natural
+    reason: str | UnsetType = UNSET
+
+
+def reservation_view(state: State, record: CapacityReservationRecord) -> View:
+    slots = state.accounts.slots
+    used = slots.used_in_all.get(record.name, {})
+    return _view(
+        record,
+        CapacityReservation,
+        count=record.count,
+        state=phase_of(record, now()),
+        slots=sum(record.nodes.values()),
+        nodes=record.nodes,
+        used=Resources({name: used.get(name, 0) for name in record.requests}),
+        workloads=len(slots.users.of(record.name)),
+        reason=record.reason,
+    )
 
 
 class GangView(Struct, rename="camel"):
@@ -421,6 +470,7 @@ LISTS = {kind.plural: _list_of(kind, kind.report, _plain_view) for kind in KINDS
         lambda state: tenancy.quota_uses(state, sorted(state.quotas)),
         lambda _, use: quota_view(use),
     ),
+    "reservations": _list_of(RESERVATIONS, ReservationView, reservation_view),
     "gangs": ListType("The gangs, by name and then by project.", GangView, tenancy.gang_statuses, gang_view),
     "workloads": ListType(
         "The workloads, by name.",

@@ -1,4 +1,4 @@
-"""Scale-up: places waiting workloads and headroom on real nodes, on those on their way, then on new ones.
+"""Scale-up: places what lacks room on real nodes, then on those on their way, and then on new ones.
 
 For the new ones, `selection` finds the `candidates` for each of the `items`, narrows them by the `expanders`
 and by `zones`, and has the packer pack their `kinds`. `arrivals` then tries the result with the real filters.
@@ -20,6 +20,7 @@ from dunnage.engine.planners.autoscaler.growth.candidates import Candidate, cand
 from dunnage.engine.planners.autoscaler.growth.eligibility import Demand
 from dunnage.engine.planners.autoscaler.growth.obstacles import obstacles_of
 from dunnage.engine.planners.autoscaler.growth.selection import Selection
+from dunnage.engine.planners.autoscaler.growth.set_aside import SetAside, is_lacking
 from dunnage.engine.planners.autoscaler.simulated_nodes import SimulatedNodes
 from dunnage.engine.planners.consolidation import CONSOLIDATORS, closed_by
 from dunnage.engine.planners.demand import simulate_placements, waiting, worth_trying
@@ -30,7 +31,7 @@ from dunnage.engine.rules.back_off import retry_at
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import Reserve, Resize
-from dunnage_schemas.reservations import Occupant, Reservation
+from dunnage_schemas.reservations import Occupant, Reservation, reservation_key
 
 # A pass packs what is left over at most so many times, and leaves the rest to the next pass.
 _ROUNDS = 12
@@ -70,7 +71,7 @@ class Growth:
         """
         if any(named for _, named in state.held):
             return False
-        if state.backlog or state.policy.headroom:
+        if state.backlog or state.policy.headroom or is_lacking(state):
             return bool(state.pools)
         return any(pool.min and pool_size.size_of(state, pool) < pool.min for pool in state.pools.values())
 
@@ -83,7 +84,9 @@ class Growth:
                 self._allowance.take(pool.name, min(lacking, self._allowance.of(pool)[0]))
                 self._reasons[pool.name] = f"it is below its minimum of {pool.min}"
         with state.speculation():
-            if (state.backlog or state.policy.headroom) and (left := self._place_on_real_nodes()):
+            lacks_room = is_lacking(state)
+            left = self._place_on_real_nodes() if lacks_room or state.backlog or state.policy.headroom else []
+            if left or lacks_room:
                 reservations = self._grow_for(left, plan)
         for name, count in sorted((+self._allowance.added).items()):
             plan.attempt(
@@ -114,34 +117,30 @@ class Growth:
     def _grow_for(self, waiters: list[Occupant], plan: Plan) -> list[Reserve]:
         """A plan that would leave a gang short of members is made again, without it or with it elsewhere."""
         state, demand = self._state, Demand(self._state, waiters, self._now)
-        real = set(state.nodes) if demand.has_gangs else ()
+        real, aside = set(state.nodes) if demand.has_gangs else (), SetAside(state)
+        may_be_redone = demand.has_gangs or state.policy.failover or state.capacity_reservations
         while True:
-            before = deepcopy(self._allowance) if demand.has_gangs else self._allowance, dict(self._reasons)
+            before = deepcopy(self._allowance) if may_be_redone else self._allowance, dict(self._reasons)
             with state.speculation():
-                draft, left = Plan(), demand.waiters()
-                if demand.has_gangs:
-                    members = [each for each in left if each.gang]
-                    unplaced = {each.name for each in simulate_placements(state, members, piecemeal=True)}
-                    left = [each for each in left if not each.gang or each.name in unplaced]
-                reservations = self._place_on_new_nodes(left, draft) if left else []
-                if demand.is_settled():
-                    plan.obstacles |= draft.obstacles | demand.obstacles
+                draft, left = Plan(), aside.waiters(demand.waiters())
+                if untried := aside.may_fit_already(left):
+                    tried = [each for each in left if each.name in untried]
+                    unplaced = {each.name for each in simulate_placements(state, tried, piecemeal=True)}
+                    left = [each for each in left if each.name not in untried or each.name in unplaced]
+                is_needed = left or state.policy.failover
+                reservations = self._place_on_new_nodes(left, aside, draft) if is_needed else []
+                if demand.is_settled() and aside.is_settled():
+                    plan.obstacles |= draft.obstacles | aside.obstacles | demand.obstacles
                     return list(demand.with_real_room(reservations, real))
             (self._allowance, self._reasons), self._out_of_reach = before, set()
 
-    def _place_on_new_nodes(self, left: list[Occupant], plan: Plan) -> list[Reserve]:
+    def _place_on_new_nodes(self, left: list[Occupant], aside: SetAside, plan: Plan) -> list[Reserve]:
         state = self._state
         simulator = SimulatedNodes(state, overcommitting=self._overcommitting)
         candidates = candidates_of(state, simulator, self._pools)
         arrivals = Arrivals(state, simulator, self._allowance, self._now)
-        if arrivals.parties:
-            left = self._fill(left)
-        unhelped: list[Occupant] = []
-        # Headroom gets what the workloads leave.
-        for is_slot in (False, True):
-            rest = [waiter for waiter in left if isinstance(waiter, Reservation) == is_slot]
-            if arrivals.bought:
-                rest = self._fill(rest)
+
+        def buy_for(rest: list[Occupant]) -> list[Occupant]:
             for _ in range(_ROUNDS):
                 bought, missed = len(arrivals.bought), len(self._out_of_reach)
                 self._buy_for(rest, candidates, simulator, arrivals)
@@ -149,7 +148,27 @@ class Growth:
                     rest = self._fill([each for each in rest if not self._has_room(each)])
                 elif len(self._out_of_reach) == missed:
                     break
-            unhelped += rest
+            return rest
+
+        def serve(purpose: str | None) -> list[Occupant]:
+            rest = [
+                each for each in left if (each.purpose if isinstance(each, Reservation) else None) == purpose
+            ]
+            return buy_for(self._fill(rest) if arrivals.bought else rest)
+
+        if arrivals.parties:
+            left = self._fill(left)
+        unhelped = [*serve(None), *serve("slot")]
+        for _ in range(_ROUNDS if state.policy.failover else 0):
+            if not (wanted := aside.lacking_cover()):
+                break
+            if len(rest := buy_for(wanted)) == len(wanted):
+                unhelped += rest
+                aside.give_up_cover()
+            for room in wanted:
+                state.put("reservations", reservation_key("failover", room.name), None)
+        # Headroom gets what the others leave.
+        unhelped += serve("headroom")
         for pool, nodes in _by_pool(arrivals).items():
             self._reasons[pool] = _need(state, nodes)
         reach = self._out_of_reach
@@ -208,8 +227,10 @@ def _by_pool(arrivals: Arrivals) -> dict[str, list[str]]:
 def _need(state: State, nodes: Sequence[str]) -> str:
     counts = Counter[str]()
     for account in map(state.accounts.of, nodes):
-        counts.update(
-            {"waiting workloads": len(account.residents), "headroom slots": len(account.reservations)}
-        )
-    needs = (f"{count} {what if count > 1 else what[:-1]}" for what, count in counts.items() if count)
+        counts["waiting workloads"] += len(account.residents)
+        for key in sorted(account.reservations):
+            counts["reserved slots" if state.reservations[key].purpose == "slot" else "headroom slots"] += 1
+    needs = [f"{count} {what if count > 1 else what[:-1]}" for what, count in counts.items() if count]
+    if not needs or any(state.accounts.of(node).standby for node in nodes):
+        needs.append("failover")
     return "it needs room for " + " and ".join(needs)

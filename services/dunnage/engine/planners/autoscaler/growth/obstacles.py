@@ -1,4 +1,4 @@
-"""Says why no pool can grow for a workload or for headroom."""
+"""Says why no pool can grow for a workload, a reservation, failover or headroom."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
@@ -7,6 +7,7 @@ from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Obstacles
 from dunnage.engine.planners.autoscaler.allowance import Allowance
 from dunnage.engine.planners.autoscaler.growth.candidates import Candidate, probes, why_barred
+from dunnage.engine.planners.autoscaler.growth.set_aside import subject_of
 from dunnage.engine.planners.autoscaler.simulated_nodes import SimulatedNodes
 from dunnage.engine.rules.misfits import differences
 from dunnage.engine.rules.pool_size import templates_of
@@ -51,7 +52,13 @@ def obstacles_of(
     obstacles: Obstacles = {}
     for waiter, shape in zip(waiters, shapes, strict=True):
         causes = "; ".join(f"{pool}: {cause(pool, waiter, shape)}" for pool in refusals)
-        if isinstance(waiter, Reservation):
+        if isinstance(waiter, Reservation) and waiter.purpose != "headroom":
+            name = subject_of(waiter)
+            about, what = (
+                ("reservation", "reservation") if waiter.purpose == "slot" else ("workload", "restart of")
+            )
+            obstacles[about, name] = f"no pool can grow for the {what} {name} ({causes})"
+        elif isinstance(waiter, Reservation):
             words = f"no pool can grow for headroom of {waiter.requests} ({causes})"
             obstacles["headroom", waiter.name.partition("/")[0]] = words
         else:
