@@ -18,7 +18,7 @@ from dunnage_schemas.claims import Volume
 from dunnage_schemas.codec import convert
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.inbound import MoveFinish, MoveStart, NodeRemoval, PoolConfirmation, WorkloadRemoval
-from dunnage_schemas.model import Node, Pool, Quota, Workload
+from dunnage_schemas.model import CapacityReservation, Node, Pool, Quota, Workload
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import AtomicPlan, Place, PlanMove
 
@@ -73,6 +73,11 @@ def device_claim(name, *selectors, count=1, **fields):
 def quota(name, **fields):
     """Its one project has its name."""
     return convert({"name": name, "projects": [name], **fields}, Quota)
+
+
+def reservation(name="launch", cpu=1, memory=None, gpu=None, project="shop", **fields):
+    requests = _amounts(cpu=cpu, memory=memory, gpu=gpu)
+    return convert({"name": name, "project": project, "requests": requests, **fields}, CapacityReservation)
 
 
 def gang(name, size, cpu=1, *, least=None, key=None, **fields):

@@ -121,7 +121,7 @@ class SetAside:
             ):
                 self._slots = [slot for slot in self._slots if subject_of(slot) != name]
                 self.obstacles["reservation", name] = (
-                    f"no pool grows for the reservation {name}, since the pools cannot make room for all of it"
+                    f"no pool grows for the reservation {name}, since they cannot make room for all of it"
                 )
                 return False
         records = [state.workloads[name] for name in self._protected]
