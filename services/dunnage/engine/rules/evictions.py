@@ -20,6 +20,7 @@ from dunnage.engine.usage.tenancy import may_be_evicted
 from dunnage_schemas.facts import Changes, EvictionCancelled, WorkloadEvicted, WorkloadUpdated
 from dunnage_schemas.model import CRITICAL, Quota, Workload
 from dunnage_schemas.proposals import Disband
+from dunnage_schemas.quantities import NOTHING
 from dunnage_schemas.records import Eviction, Explanation, WorkloadRecord
 
 # A gang is disbanded once a member's placement has failed so often in a row, and then rests for a while.
@@ -64,29 +65,58 @@ def may_take(
         return outranked or (ours.is_guaranteed and highest == claimant.priority)
     freed = total_charge(victims)
     if quota is ours.quota:
-        # Victims that would be guaranteed beside the taker would reclaim other room, and start a circle.
-        owed = freed.keys() & quota.guaranteed.keys()
-        return outranked and (ours.is_guaranteed or not owed or not ours.borrowing.isdisjoint(owed))
+        return outranked and not _would_be_guaranteed_beside(ours, quota, freed)
     before = _used_without(state, quota, taken)
-    named = _guarantees_at_stake(quota, freed, short_of)
-    within = [name for name in named if before[name] <= quota.guaranteed[name]]
-    if named and within == named:
+    at_stake = _guarantees_at_stake(quota, freed, short_of)
+    if _is_shielded(state, ours, quota, before, at_stake, short_of):
         return False
-    # What it borrows of one resource does not cost a tenant its devices, or what the claimant is not owed.
-    for name in set(within) & set(short_of):
-        if name in state.columns.device_resources or not (ours.quota and name in ours.quota.guaranteed):
-            return False
     if ours.is_guaranteed:
         return True
-    after = before - freed
-    # If a guarantee that is contested fell short, its tenant would reclaim the room at once.
-    kept = [after[name] >= quota.guaranteed[name] for name in named]
-    if kept and not (all(kept) if set(named) <= set(short_of) else any(kept)):
+    if not _keeps_guarantee(quota, before - freed, at_stake, short_of):
         return False
-    if outranked or highest > claimant.priority or ours.quota is None:
-        return outranked
-    theirs = quotas.share_of(state, quota, after)
-    return ours.share <= theirs and ours.share < quotas.share_of(state, quota, before)
+    return outranked or (highest == claimant.priority and _is_fairer(state, ours, quota, before, freed))
+
+
+def _would_be_guaranteed_beside(ours: Standing, quota: Quota, freed: Counter[str]) -> bool:
+    """Victims of a borrowing taker's own tenant would then reclaim other room, and start a circle."""
+    owed = freed.keys() & quota.guaranteed.keys()
+    return bool(owed) and not ours.is_guaranteed and ours.borrowing.isdisjoint(owed)
+
+
+def _is_shielded(
+    state: State,
+    ours: Standing,
+    quota: Quota,
+    used: Counter[str],
+    at_stake: Sequence[str],
+    short_of: Collection[str],
+) -> bool:
+    """Whether another tenant's guarantee covers what a claimant would take from it.
+
+    What it borrows of one resource does not cost a tenant its devices, or what the claimant is not owed.
+    """
+    within = [name for name in at_stake if used[name] <= quota.guaranteed[name]]
+    if at_stake and len(within) == len(at_stake):
+        return True
+    owed = ours.quota.guaranteed if ours.quota else NOTHING
+    contested = (name for name in within if name in short_of)
+    return any(name in state.columns.device_resources or name not in owed for name in contested)
+
+
+def _keeps_guarantee(
+    quota: Quota, left: Counter[str], at_stake: Sequence[str], short_of: Collection[str]
+) -> bool:
+    """If a guarantee that is contested fell short, its tenant would reclaim the room at once."""
+    kept = [left[name] >= quota.guaranteed[name] for name in at_stake]
+    return all(kept) if set(at_stake) <= set(short_of) else any(kept)
+
+
+def _is_fairer(state: State, ours: Standing, quota: Quota, used: Counter[str], freed: Counter[str]) -> bool:
+    """Whether the victims' tenant has the larger share, and would still have as large a one as ours."""
+    if ours.quota is None:
+        return False
+    left = quotas.share_of(state, quota, used - freed)
+    return ours.share <= left and ours.share < quotas.share_of(state, quota, used)
 
 
 def undercuts(

@@ -259,32 +259,55 @@ def nomination(state: State, workload: WorkloadRecord, now: datetime) -> dict[st
 
 def review(state: State, now: datetime, judged_until: datetime) -> Facts:
     """Give up the room that has not come in time, or whose node has closed."""
-    patience = timers_of(state).patience
+    yield from _review_gangs(state)
+    for key in sorted(state.reservations_by_purpose.of("freed")):
+        # A gang's rooms end together, so this one may have gone with an earlier one.
+        if room := state.reservations.get(key):
+            yield from _review_room(state, room, now, judged_until)
+    yield from evictions.review(state, judged_until, timers_of(state).patience)
+
+
+def _review_gangs(state: State) -> Facts:
     ours = (room for room in all_rooms(state) if room.gang and not room.foreign)
     for taker in {gang_of(room): state.workloads[room.name] for room in ours}.values():
         if len(rooms_of(state, taker)) < gangs.lacking(state, taker):
             yield from _give_up(state, taker, "too few of its gang have room")
-    for key in sorted(state.reservations_by_purpose.of("freed")):
-        if (room := state.reservations.get(key)) is None:
-            continue
-        taker = state.workloads[room.name]
-        assert room.freeing is not None
-        assert room.until is not None
-        node, cause = state.nodes.get(room.node or ""), room.freeing.cause
-        moving = any(each and each.move for each in map(state.workloads.get, room.freeing.movers))
-        if node is None and cause == "nomination" and room.until > judged_until:
-            continue
-        if node is None or (not room.daemon and (node.drain or node.cordoned or not node.ready)):
-            yield from _give_up(state, taker, f"{room.node} is gone or closed")
-        elif cause == "queue" and state.policy.queue.hold_after is None:
-            yield from _give_up(state, taker, "the policy no longer keeps room for the queue")
-        elif cause == "queue" and room.until <= judged_until and (why := _why_never(state, room, taker)):
-            yield from _give_up(state, taker, why)
-        elif moving and room.until - now < patience / 2:
-            yield from (_kept(replace(each, until=now + patience)) for each in rooms_of(state, taker))
-        elif room.until <= judged_until and cause != "queue":
-            yield from _lapse(state, taker)
-    yield from evictions.review(state, judged_until, patience)
+
+
+def _review_room(state: State, room: Reservation, now: datetime, judged_until: datetime) -> Facts:
+    """Room lasts for as long as workloads are moving out of it."""
+    assert room.until is not None
+    taker, patience, is_due = (
+        state.workloads[room.name],
+        timers_of(state).patience,
+        room.until <= judged_until,
+    )
+    if why := _why_useless(state, room, is_due=is_due):
+        yield from _give_up(state, taker, why)
+    elif room.until - now < patience / 2 and _has_movers_under_way(state, room):
+        yield from (_kept(replace(each, until=now + patience)) for each in rooms_of(state, taker))
+    elif is_due and not room.is_for_queue:
+        yield from _lapse(state, taker)
+
+
+def _has_movers_under_way(state: State, room: Reservation) -> bool:
+    movers = map(state.workloads.get, room.freeing.movers if room.freeing else ())
+    return any(mover and mover.move for mover in movers)
+
+
+def _why_useless(state: State, room: Reservation, *, is_due: bool) -> str | None:
+    """A nomination may be seen before its node is."""
+    assert room.freeing is not None
+    node = state.nodes.get(room.node or "")
+    if node is None and room.freeing.cause == "nomination" and not is_due:
+        return None
+    if node is None or (not room.daemon and (node.drain or node.cordoned or not node.ready)):
+        return f"{room.node} is gone or closed"
+    if not room.is_for_queue:
+        return None
+    if state.policy.queue.hold_after is None:
+        return "the policy no longer keeps room for the queue"
+    return _why_never(state, room, state.workloads[room.name]) if is_due else None
 
 
 def _why_never(state: State, room: Reservation, taker: WorkloadRecord) -> str | None:

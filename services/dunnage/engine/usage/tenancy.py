@@ -72,19 +72,16 @@ class Tenancy:
         self._workloads, self._reservations = workloads, reservations
         # The amounts by project and by whether only those that stay are meant.
         self._used: dict[tuple[str, bool], dict[str, int]] | None = None
-        self._evictable: dict[int, dict[str, int]] | None = None
-        self._by_class: dict[Class, dict[str, int]] | None = None
+        self._evictable: dict[int, dict[Class, dict[str, int]]] | None = None
         self._fingerprint: int | None = None
 
     def enter(self, occupant: Occupant, node: str, sign: int) -> None:
         if self._fingerprint is not None:
             self._fingerprint += sign * _print_of(occupant)
-        if self._by_class is not None and isinstance(occupant, WorkloadRecord) and may_be_evicted(occupant):
-            _count_in(self._by_class, class_of(occupant), {node: 1}, sign)
         if self._used is not None:
             self._enter_use(self._used, occupant, sign)
         if self._evictable is not None and isinstance(occupant, WorkloadRecord) and may_be_evicted(occupant):
-            _count_in(self._evictable, occupant.priority, {node: 1}, sign)
+            self._enter_evictable(self._evictable, occupant, node, sign)
 
     def used(self, projects: Iterable[str], *, staying: bool) -> dict[str, int]:
         if self._used is None:
@@ -98,22 +95,13 @@ class Tenancy:
         return total
 
     @property
-    def evictable(self) -> Mapping[int, Mapping[str, int]]:
-        """How many workloads may be evicted, by priority and then by node."""
+    def evictable(self) -> Mapping[int, Mapping[Class, Mapping[str, int]]]:
+        """How many workloads may be evicted, by priority, by class and then by node."""
         if self._evictable is None:
             self._evictable = {}
             for workload in filter(may_be_evicted, self._workloads.values()):
-                _count_in(self._evictable, workload.priority, {workload.node or "": 1}, 1)
+                self._enter_evictable(self._evictable, workload, workload.node or "", 1)
         return self._evictable
-
-    @property
-    def by_class(self) -> Mapping[Class, Mapping[str, int]]:
-        """How many workloads may be evicted, by class and then by node."""
-        if self._by_class is None:
-            self._by_class = {}
-            for workload in filter(may_be_evicted, self._workloads.values()):
-                _count_in(self._by_class, class_of(workload), {workload.node or "": 1}, 1)
-        return self._by_class
 
     @property
     def fingerprint(self) -> int:
@@ -125,6 +113,15 @@ class Tenancy:
     def _occupants(self) -> Iterator[Occupant]:
         yield from self._workloads.values()
         yield from self._reservations.values()
+
+    @staticmethod
+    def _enter_evictable(
+        evictable: dict[int, dict[Class, dict[str, int]]], workload: WorkloadRecord, node: str, sign: int
+    ) -> None:
+        classes = evictable.setdefault(workload.priority, {})
+        _count_in(classes, class_of(workload), {node: 1}, sign)
+        if not classes:
+            del evictable[workload.priority]
 
     @staticmethod
     def _enter_use(used: dict[tuple[str, bool], dict[str, int]], occupant: Occupant, sign: int) -> None:

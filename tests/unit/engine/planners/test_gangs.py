@@ -2,8 +2,10 @@
 
 import pytest
 
+from dunnage.engine.planners import Plan
 from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.engine.planners.scheduler import Scheduler
+from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.rules import Refused
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import PlacementFailure, WorkloadRemoval
@@ -161,6 +163,29 @@ def test_evictions_do_not_wait_for_a_pool_that_cannot_hold_the_gang():
         policy(preemption={"after": "5m"}), pool(max=1), nodes(2), low, gang("g", 2, 10, **URGENT)
     )
     assert len(fleet.end_victims()) == 2
+
+
+@pytest.mark.parametrize(("size", "needs_both"), [(2, True), (3, False)])
+def test_a_gang_that_needs_evictions_and_new_nodes_is_told_so(size, needs_both):
+    fleet = scheduled(pool(max=1), nodes(1), workload("low", 10, on="n1"), gang("g", size, 10, **URGENT))
+    assert (fleet.scale().actions, fleet.end_victims()) == ([], [])
+    _, _, evict, *_ = Ladder(fleet.state, Plan(), fleet.now).rungs(fleet.state.workloads["g0"])
+    both = (
+        "its gang would fit if the pool general adds a node and low is evicted, but a gang does not get both"
+    )
+    assert (evict.taken, evict.reason.startswith(both)) == (False, needs_both)
+
+
+def test_nothing_is_evicted_for_a_workload_that_a_gangs_spare_member_would_then_evict():
+    running = [workload(f"low{number}", 10, on=f"n{number}", priority=number) for number in (1, 2, 3)]
+    middling = workload("middling", 10, priority=5, preempts=True)
+    fleet = scheduled(nodes(3), running, middling, gang("g", 3, 10, least=2, **URGENT))
+    while fleet.end_victims():
+        fleet.schedule()
+    assert sorted((fact.workload, fact.taker[0]) for fact in fleet.logged("workload.evicted")) == [
+        (each.name, "g") for each in running
+    ]
+    assert sorted(started(fleet)) == ["g0", "g1", "g2"]
 
 
 def test_a_gangs_room_on_a_present_node_is_kept_while_the_other_is_bought():

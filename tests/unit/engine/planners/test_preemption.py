@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dunnage.engine.planners import Plan
+from dunnage.engine.planners.notes import note_changes
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.rules import Refused
@@ -244,9 +245,31 @@ def test_a_ledger_that_takes_over_logs_the_remaining_evictions():
     assert successor.state.tables == fleet.state.tables
 
 
-@pytest.mark.parametrize(("most", "waits"), [(10, True), (0, False)])
-def test_evictions_wait_only_for_a_pool_that_can_help(most, waits):
-    fleet = Fleet(policy(preemption={"after": "2m"}), pool(max=most), nodes(1), workload("low", 10, on="n1"))
+def test_evictions_do_not_wait_for_an_autoscaler_that_only_observes():
+    fleet = Fleet(
+        policy(preemption={"after": "2m"}), pool(), nodes(1), workload("low", 10, on="n1"), urgent()
+    )
+    fleet.schedule()
+    fleet.accept(
+        note_changes(fleet.state, "autoscaler", {}, fleet.autoscaler.plan(fleet.state, fleet.now).actions)
+    )
+    fleet.schedule()
+    assert fleet.end_victims() == ["low"]
+
+
+@pytest.mark.parametrize(
+    ("most", "rules", "waits"),
+    [
+        (10, {}, True),
+        (0, {}, False),
+        (10, {"autoscaler": {"maxNodes": 1}}, False),
+        (10, {"autoscaler": {"maxResources": {"cpu": 15}}}, False),
+        (10, {"brakes": {"addNodes": 0, "addShare": 0}}, False),
+    ],
+)
+def test_evictions_wait_only_for_a_pool_that_can_help(most, rules, waits):
+    patient = policy(preemption={"after": "2m"}, **rules)
+    fleet = Fleet(patient, pool(max=most), nodes(1), workload("low", 10, on="n1"))
     fleet.see(urgent())
     fleet.schedule()
     assert len(fleet.scale().actions) == 2 * waits

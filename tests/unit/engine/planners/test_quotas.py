@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 from msgspec import ValidationError
 
+from dunnage.engine.planners import Plan
 from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.engine.planners.scheduler import Scheduler
+from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.rules import Refused
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import DrainRequest, QuotaRemoval, SyncFinish, SyncStart, WorkloadRemoval
@@ -224,3 +226,16 @@ def test_kept_room_does_not_go_round_among_tenants():
         fleet.carry_out(fleet.scheduler.plan(fleet.state, fleet.now))
     assert fleet.scheduler.plan(fleet.state, fleet.now).actions == []
     assert len(fleet.state.reservations) == 1
+
+
+def test_nothing_is_reclaimed_for_a_workload_that_its_own_tenant_would_then_evict():
+    lent = workload("lent", 10, on="n1", project="b", priority=9)
+    owed = workload("owed", 4, project="a", preempts=True)
+    larger = workload("larger", 10, project="a", priority=5, preempts=True)
+    fleet = Fleet(nodes(1), quota("a", guaranteed={"cpu": 4}), quota("b"), lent, owed, larger)
+    fleet.schedule()
+    _, _, evict, *_ = Ladder(fleet.state, Plan(), fleet.now).rungs(fleet.state.workloads["owed"])
+    assert (fleet.end_victims(), evict.reason.startswith("larger would evict it")) == ([], True)
+    fleet.see(WorkloadRemoval(name="larger"))
+    fleet.schedule()
+    assert fleet.end_victims() == ["lent"]

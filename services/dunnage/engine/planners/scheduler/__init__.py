@@ -6,7 +6,7 @@ matters, because priorities differ or a retry is due, the first replica decides 
 all workloads of a service, since it must know where each went in order to spread them, and all of a gang.
 Tenants take turns in `fair_order`, and the `ladder` decides each workload.
 
-This package may import the modules of `planners`, and every lower layer of the engine.
+This package may import the modules of `planners`, the autoscaler, and every lower layer of the engine.
 """
 
 import heapq
@@ -91,8 +91,9 @@ class Scheduler:
     def _unsettled(self) -> Queues:
         """The queues of unschedulable workloads, except those for which nothing can be done or said now."""
         state, queues = self._state, self._state.backlog.unschedulable
-        if not queues or (reach := self._reaches.of(state)) is None:
+        if not (queues and state.quotas) or state.policy.queue.hold_after is not None:
             return list(queues.items())
+        reach = self._reaches.of(state)
         return [
             (shape, queue)
             for shape, queue in queues.items()

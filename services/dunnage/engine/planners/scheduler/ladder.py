@@ -7,7 +7,7 @@ are only reasons to wait.
 
 from collections.abc import Hashable, Iterable, Iterator
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,18 +15,17 @@ from msgspec.structs import replace
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.model.stopwatch import Stopwatch
 from dunnage.engine.planners import Plan
-from dunnage.engine.planners.gang_placement import Unit, place_member, place_together, place_within, unit_of
+from dunnage.engine.planners.gang_placement import Unit, place_together, unit_of
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.moving_aside import awaits_moves, moves_for
+from dunnage.engine.planners.scheduler.growing import only_observes, pool_for, why_two_rungs
 from dunnage.engine.planners.scheduler.holding import hold_for
 from dunnage.engine.planners.scheduler.parties import Parties
 from dunnage.engine.planners.scheduler.placing import briefly_if_many, try_placing, without_nodes
-from dunnage.engine.planners.scheduler.preemption import Preemptor
+from dunnage.engine.planners.scheduler.preemption import NO_VICTIMS, Preemptor
 from dunnage.engine.planners.scheduler.reach import Reaches, is_plain
-from dunnage.engine.rules import evictions, freed_room, gangs, placements, pool_size, quotas
-from dunnage.engine.rules.back_off import retry_at
-from dunnage.engine.rules.misfits import misfit_like
-from dunnage.engine.rules.prediction import SIMULATED, Predictor
+from dunnage.engine.planners.scheduler.rivals import Rivals
+from dunnage.engine.rules import evictions, freed_room, gangs, placements, quotas
 from dunnage.engine.rules.rejections import is_backing_off, rejections_of
 from dunnage.engine.rules.reservations import backfilling, needs_room
 from dunnage.engine.scoring.node_rows import Mask
@@ -68,10 +67,12 @@ class Ladder:
         self.decided: set[str] = set()
         # The kinds of workload that the ladder has not helped in this pass.
         self._hopeless: set[Hashable] = set()
+        self._pools: dict[Hashable, str | None] = {}
+        self._rivals = Rivals(state, now, self._reaches, lambda unit: not self._why_not_evict(unit))
 
     @cached_property
     def _preemptor(self) -> Preemptor:
-        return Preemptor(self._state)
+        return Preemptor(self._state, self._reaches)
 
     def decide(self, workload: WorkloadRecord) -> bool:
         """Returns whether the workload, or enough of its gang, was placed."""
@@ -85,6 +86,7 @@ class Ladder:
             parks = [park for park in parks if not state.reservation("freed", park.workload)]
         elif stranding:
             self._plan.attempt(state, Disband(workload=workload.name), self._now)
+        self._rivals.note(unit)
         self._plan.actions += parks
         return False
 
@@ -189,7 +191,7 @@ class Ladder:
         if evicting or any(
             room.priority <= first.priority or state.quotas for room in freed_room.all_rooms(state)
         ):
-            proposal = self._preemptor.plan(unit, evicting=evicting)
+            proposal = self._plan_evictions(unit, evicting=evicting)
         if isinstance(proposal, FreeRoom) and proposal.victims and self._why_wait(unit):
             return False
         if isinstance(proposal, str) and all(needs_room(state, name) for name in _names(unit)):
@@ -201,10 +203,15 @@ class Ladder:
         return False
 
     def _is_out_of_reach(self, workload: WorkloadRecord, shape: Shape) -> bool:
-        if workload.name in self._state.reservations_by_taker or not is_plain(shape):
+        state = self._state
+        if (
+            not state.quotas
+            or state.policy.queue.hold_after is not None
+            or workload.name in state.reservations_by_taker
+            or not is_plain(shape)
+        ):
             return False
-        reach = self._reaches.of(self._state)
-        return reach is not None and reach.outlook(workload, shape.charge).is_hopeless
+        return self._reaches.of(state).outlook(workload, shape.charge).is_hopeless
 
     def _why_not_evict(self, unit: Unit) -> str | None:
         if not all(member.preempts for member in unit.members):
@@ -228,31 +235,26 @@ class Ladder:
         return None
 
     def _pool_for(self, unit: Unit) -> str | None:
-        """A pool that is buying a node for the unit, or that could."""
-        state, first = self._state, unit.members[0]
-        for room in (state.reservation("purchase", name) for name in _names(unit)):
-            if room and room.party:
-                return room.party.pool
-        for _, pool in sorted(state.pools.items()) if not quotas.why_over(state, [first]) else ():
-            resting = max(retry_at(state, pool) or self._now, pool.back_off_until or self._now) > self._now
-            most = min(pool.max - pool_size.size_of(state, pool), unit.need)
-            if (
-                resting
-                or most <= 0
-                or pool_size.why_frozen(state, pool, self._now)
-                or misfit_like(pool, first)
-            ):
-                continue
-            for domain in range(len(pool.domains) or 1):
-                with state.speculation():
-                    prediction = Predictor(state).of(pool, domain)
-                    names = [
-                        prediction.simulate(state, f"{SIMULATED}{number}").name for number in range(most)
-                    ]
-                    rows = None if unit.need > 1 else state.columns.named(names)
-                    if place_within(state, unit, rows, partial(place_member, state)):
-                        return pool.name
-        return None
+        """Like workloads get one answer in a pass, unless a node is being bought for one already."""
+        state = self._state
+        if not all(needs_room(state, name) for name in _names(unit)):
+            return pool_for(state, unit, self._now)
+        if (kind := (tuple(map(shape_of, unit.members)), unit.need)) not in self._pools:
+            self._pools[kind] = pool_for(state, unit, self._now)
+        return self._pools[kind]
+
+    def _why_no_pool(self, unit: Unit) -> str:
+        if not self._state.pools:
+            return "the fleet has no pools"
+        if only_observes(self._state):
+            return "the autoscaler only observes"
+        return "moves can make room" if awaits_moves(self._state, unit, self._now) else "no pool can help it"
+
+    def _plan_evictions(self, unit: Unit, *, evicting: bool = True) -> FreeRoom | str:
+        found = self._preemptor.plan(unit, evicting=evicting)
+        if isinstance(found, FreeRoom) and found.victims and (rival := self._rivals.who_would_take(found)):
+            return f"{rival} would evict it as soon as it had started, so evictions for it would be in vain"
+        return found
 
     def rungs(self, workload: WorkloadRecord) -> Iterator[Rung]:
         """Yield each rung for a waiting workload, with why it is or is not taken. This changes nothing."""
@@ -278,11 +280,13 @@ class Ladder:
             )
         unmoved = coming or (None if state.policy.make_room else "the policy has no makeRoom")
         yield rung("move", "move", unmoved or moves_for(Mover(state, Plan(), self._now), unit))
-        found = coming or self._why_not_evict(unit) or self._preemptor.plan(unit, evicting=True)
-        yield rung("evict", "eviction", found, None if isinstance(found, str) else self._why_wait(unit))
+        found = coming or self._why_not_evict(unit) or self._plan_evictions(unit)
         note = state.notes.get(f"autoscaler/obstacle/workload/{workload.name}")
         pool = None if coming or note else self._pool_for(unit)
-        refusal = note.text if note else "no pool can help it" if state.pools else "the fleet has no pools"
+        if found == NO_VICTIMS and unit.need > 1 and not pool:
+            found = why_two_rungs(state, unit, self._now) or found
+        yield rung("evict", "eviction", found, None if isinstance(found, str) else self._why_wait(unit))
+        refusal = note.text if note else self._why_no_pool(unit)
         yield Rung("grow", pool is not None, coming or (f"the pool {pool} can help" if pool else refusal))
         held = coming or ("a node is being bought for it" if bought else hold_for(state, unit, self._now))
         yield rung("hold", "queue", held)

@@ -17,7 +17,7 @@ from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.gang_placement import Unit, core_of, domains_of, place_within
 from dunnage.engine.planners.moving_aside import abridged
 from dunnage.engine.planners.scheduler.holding import held_rooms
-from dunnage.engine.planners.scheduler.reach import Reach, classes_of, is_plain
+from dunnage.engine.planners.scheduler.reach import Reaches, classes_of, is_plain
 from dunnage.engine.planners.scheduler.victims import Chooser, Cost, Losses, Pick, may_put_back, victims_of
 from dunnage.engine.rules import freed_room, quotas
 from dunnage.engine.rules.admission import Applicant, admit
@@ -44,8 +44,8 @@ class _Option(NamedTuple):
 class Preemptor:
     """Serves one pass. It keeps each kind of workload's ranking, since a pass changes few nodes."""
 
-    def __init__(self, state: State) -> None:
-        self._state, self._losses = state, Losses(state)
+    def __init__(self, state: State, reaches: Reaches) -> None:
+        self._state, self._losses, self._reaches = state, Losses(state), reaches
         self._rankings: dict[Hashable, list[_Option]] = {}
 
     def has_victims(self, workload: WorkloadRecord) -> bool:
@@ -74,7 +74,7 @@ class Preemptor:
                 shared = (
                     self._rankings if lone and not quotas.excess(state, unit.members, staying=True) else {}
                 )
-                spots = _Trial(state, self._losses, chooser, shared, evicting=evicting).run(unit, rows)
+                spots = _Trial(state, self._losses, chooser, self._reaches, shared).run(unit, rows)
             if spots and (best is None or self._losses.cost(chooser.taken) < self._losses.cost(best[1])):
                 best = spots, chooser.taken
         return self._proposal(*best) if best else quotas.why_over(state, unit.members) or NO_VICTIMS
@@ -112,12 +112,11 @@ class _Trial:
         state: State,
         losses: Losses,
         chooser: Chooser,
+        reaches: Reaches,
         rankings: dict[Hashable, list[_Option]],
-        *,
-        evicting: bool,
     ) -> None:
         self._state, self._losses, self._chooser = state, losses, chooser
-        self._rankings, self._evicting = rankings, evicting
+        self._reaches, self._rankings, self._evicting = reaches, rankings, chooser.evicting
 
     def run(self, unit: Unit, rows: Mask | None) -> list[Spot]:
         if not self._free_quota(unit.members):
@@ -149,9 +148,9 @@ class _Trial:
         state, claimant = self._state, self._chooser.claimant
         seen = {room.node for room in freed_room.all_rooms(state) if room.node in state.nodes}
         yield from sorted(filter(None, seen))
-        for priority, nodes in sorted(state.accounts.tenancy.evictable.items()) if self._evicting else ():
+        for priority, classes in sorted(state.accounts.tenancy.evictable.items()) if self._evicting else ():
             if priority < claimant.priority or claimant.standing.quota:
-                further = sorted(nodes.keys() - seen)
+                further = sorted(set[str]().union(*classes.values()) - seen)
                 seen.update(further)
                 yield from further
 
@@ -200,7 +199,7 @@ class _Trial:
         state, chooser, shape = self._state, self._chooser, shape_of(taker)
         nodes, prey = state.columns, None
         if is_plain(shape):
-            found = (reach := Reach(state)).prey(chooser.claimant)
+            found = (reach := self._reaches.of(state)).prey(chooser.claimant)
             prey = classes_of(found)
             if not (suitable := suitable & (reach.slots(shape.charge, found) > 0)).any():
                 return []

@@ -68,7 +68,8 @@ class Reach:
     @cached_property
     def _tenants(self) -> list[_Tenant]:
         state, by_project, by_quota = self._state, defaultdict(list), defaultdict[str, list[Class]](list)
-        for each in dict.fromkeys((*state.accounts.tenancy.by_class, *map(class_of, self._rooms))):
+        evictable = (each for classes in state.accounts.tenancy.evictable.values() for each in classes)
+        for each in dict.fromkeys((*evictable, *map(class_of, self._rooms))):
             by_project[each.project].append(each)
         for project, classes in by_project.items():
             by_quota[min(state.quotas_by_project.of(project or ""), default="")] += classes
@@ -125,7 +126,9 @@ class Reach:
             own = defaultdict[str, int](int)
             for each in classes:
                 amount = each.charge.get(resource, 0)
-                for node, count in state.accounts.tenancy.by_class.get(each, {}).items():
+                for node, count in (
+                    state.accounts.tenancy.evictable.get(each.priority, {}).get(each, {}).items()
+                ):
                     own[node] += amount * count
             for node, amount in own.items():
                 gains[node] += min(amount, limit[1]) if limit and limit[0] == resource else amount
@@ -181,10 +184,10 @@ class Reaches:
     def __init__(self) -> None:
         self._kept: dict[Hashable, Reach] = {}
 
-    def of(self, state: State) -> Reach | None:
-        """There is none without quotas, or if the queue may keep room that is not free for any workload."""
-        if not state.quotas or state.policy.queue.hold_after is not None:
-            return None
+    def of(self, state: State) -> Reach:
+        """Without quotas a bound is seldom asked for, and so is not worth the upkeep of a fingerprint."""
+        if not state.quotas:
+            return Reach(state)
         version = state.accounts.tenancy.fingerprint, state.generation("nodes", "policy", "quotas")
         reach = self._kept.pop(version) if version in self._kept else Reach(state)
         self._kept[version] = reach

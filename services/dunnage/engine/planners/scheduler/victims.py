@@ -140,7 +140,7 @@ class Chooser:
     def __init__(
         self, state: State, losses: Losses, takers: Sequence[WorkloadRecord], *, evicting: bool
     ) -> None:
-        self._state, self._losses, self._takers, self._evicting = state, losses, takers, evicting
+        self._state, self._losses, self._takers, self.evicting = state, losses, takers, evicting
         self.claimant = evictions.claimant_of(state, takers)
         self.taken: list[Pick] = []
         rules = {rule for taker in takers for rule in taker.peer_affinity}
@@ -162,7 +162,7 @@ class Chooser:
         """What might be taken on a node. Whether it may be depends on what else is."""
         state, account = self._state, self._state.accounts.of(node)
         rooms = [room for key in sorted(account.reservations) if (room := state.reservations[key]).freeing]
-        residents = (state.workloads[name] for name in sorted(account.residents)) if self._evicting else ()
+        residents = (state.workloads[name] for name in sorted(account.residents)) if self.evicting else ()
         if prey is not None:
             residents = (each for each in residents if class_of(each) in prey)
         return [*rooms, *filter(self._is_candidate, residents)]

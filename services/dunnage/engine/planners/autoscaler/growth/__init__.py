@@ -95,6 +95,11 @@ class Growth:
         for reservation in reservations:
             plan.attempt(state, reservation, self._now)
 
+    def pool_for(self, waiters: Sequence[Occupant]) -> str | None:
+        """A pool whose new nodes would take some workloads, if no others were waiting. Nothing is planned."""
+        with self._state.speculation():
+            return next((each.party.pool for each in self._grow_for(list(waiters), Plan())), None)
+
     def _place_on_real_nodes(self) -> list[Occupant]:
         """Returns the workloads and slots that are left."""
         state = self._state
