@@ -31,6 +31,8 @@ _LONGEST_WAIT = timedelta(minutes=10)
 _LONGEST_GRACE = timedelta(hours=6)
 # A taker's patience doubles with each setback, so that victims which never end cost few further evictions.
 _MOST_DOUBLINGS = 6
+# The lower comes first: what is critical, then what is guaranteed, and then by the queue's order.
+Precedence = tuple[bool, bool, QueueKey]
 
 
 def timers_of(state: State) -> Preemption:
@@ -67,16 +69,20 @@ def may_displace(
     if room.gang and gang_of(room) == gang_of(takers[0]):
         return False
     rooms = rooms_of(state, state.workloads[room.name]) or [room]
-    holders = [state.workloads[each.name] for each in rooms]
-    ours = _precedence(claimant, max(map(queue_key, takers)))
-    if ours >= _precedence(evictions.claimant_of(state, holders), min(map(queue_key, holders))):
+    if precedence(claimant, max(map(queue_key, takers))) >= precedence_of(state, rooms):
         return False
     return room.is_for_queue or evictions.may_take(state, claimant, rooms, ())
 
 
-def _precedence(claimant: Claimant, key: QueueKey) -> tuple[bool, bool, QueueKey]:
+def precedence(claimant: Claimant, key: QueueKey) -> Precedence:
     is_ordinary = claimant.priority < CRITICAL
     return is_ordinary, is_ordinary and not claimant.standing.is_guaranteed, key
+
+
+def precedence_of(state: State, rooms: Sequence[Reservation]) -> Precedence:
+    """The precedence of the workload or gang for which some rooms are kept."""
+    holders = [state.workloads[room.name] for room in rooms]
+    return precedence(evictions.claimant_of(state, holders), min(map(queue_key, holders)))
 
 
 def on_their_way_out(state: State, node: str) -> list[WorkloadRecord]:

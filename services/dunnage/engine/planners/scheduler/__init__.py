@@ -26,11 +26,13 @@ from dunnage.engine.planners.grants import grant
 from dunnage.engine.planners.scheduler import batches
 from dunnage.engine.planners.scheduler.batches import BATCH, Queues
 from dunnage.engine.planners.scheduler.fair_order import in_fair_order
+from dunnage.engine.planners.scheduler.holding import held_rooms
 from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.planners.scheduler.placing import without_nodes
 from dunnage.engine.planners.scheduler.reach import Reaches
 from dunnage.engine.rules import placements, quotas
 from dunnage.engine.rules.admission import Applicant, why_refused_anywhere
+from dunnage.engine.rules.freed_room import precedence_of
 from dunnage.engine.rules.gangs import why_not_alone
 from dunnage.engine.rules.rejections import with_rejections
 from dunnage.engine.rules.workloads import arriving
@@ -91,13 +93,14 @@ class Scheduler:
     def _unsettled(self) -> Queues:
         """The queues of unschedulable workloads, except those for which nothing can be done or said now."""
         state, queues = self._state, self._state.backlog.unschedulable
-        if not (queues and state.quotas) or state.policy.queue.hold_after is not None:
+        if not (queues and state.quotas):
             return list(queues.items())
-        reach = self._reaches.of(state)
+        reach, held = self._reaches.of(state), held_rooms(state)
+        holder = precedence_of(state, held) if held else None
         return [
             (shape, queue)
             for shape, queue in queues.items()
-            if not reach.is_settled(shape, state.workloads[queue[0].name], len(queue))
+            if not reach.is_settled(shape, state.workloads[queue[0].name], len(queue), holder)
         ]
 
     def plan(

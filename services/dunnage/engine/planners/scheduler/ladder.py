@@ -183,15 +183,7 @@ class Ladder:
             return False
         if (kind := (shape_of(first), first.priority, first.preempts)) in self._hopeless:
             return False
-        if unit.need == 1 and self._is_out_of_reach(first, kind[0]):
-            self._hopeless.add(kind)
-            return False
-        evicting = self._why_not_evict(unit) is None
-        proposal: FreeRoom | str = ""
-        if evicting or any(
-            room.priority <= first.priority or state.quotas for room in freed_room.all_rooms(state)
-        ):
-            proposal = self._plan_evictions(unit, evicting=evicting)
+        proposal = "" if unit.need == 1 and self._is_out_of_reach(first, kind[0]) else self._take_room(unit)
         if isinstance(proposal, FreeRoom) and proposal.victims and self._why_wait(unit):
             return False
         if isinstance(proposal, str) and all(needs_room(state, name) for name in _names(unit)):
@@ -202,14 +194,17 @@ class Ladder:
         self._hopeless.add(kind)
         return False
 
+    def _take_room(self, unit: Unit) -> FreeRoom | str:
+        """A unit that may not evict may still take room that is kept for one which comes after it."""
+        state, evicting = self._state, self._why_not_evict(unit) is None
+        rooms = () if evicting else freed_room.all_rooms(state)
+        if evicting or any(room.priority <= unit.members[0].priority or state.quotas for room in rooms):
+            return self._plan_evictions(unit, evicting=evicting)
+        return ""
+
     def _is_out_of_reach(self, workload: WorkloadRecord, shape: Shape) -> bool:
         state = self._state
-        if (
-            not state.quotas
-            or state.policy.queue.hold_after is not None
-            or workload.name in state.reservations_by_taker
-            or not is_plain(shape)
-        ):
+        if not state.quotas or workload.name in state.reservations_by_taker or not is_plain(shape):
             return False
         return self._reaches.of(state).outlook(workload, shape.charge).is_hopeless
 

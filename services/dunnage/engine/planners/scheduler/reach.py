@@ -7,7 +7,7 @@ A bound rules most of them out, and most nodes for the rest, at a small part of 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from functools import cached_property
-from math import ceil, inf
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,12 @@ from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.rules import evictions, freed_room, quotas
 from dunnage.engine.rules.evictions import Claimant
+from dunnage.engine.rules.freed_room import Precedence
 from dunnage.engine.scoring.node_rows import Ints
 from dunnage.engine.state import State
+from dunnage.engine.usage.backlog import queue_key
 from dunnage.engine.usage.tenancy import Class, class_of
-from dunnage_schemas.model import MAX_GANG, Quota
+from dunnage_schemas.model import CRITICAL, MAX_GANG, Quota
 from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import WorkloadRecord
 
@@ -39,20 +41,25 @@ class _Tenant(NamedTuple):
     lowest: int
     borrowed: dict[str, int]
     share: float
+    # The classes that its guarantee does not shield from other tenants.
+    exposed: list[Class]
+    # Those of which it could lose one and still have a guarantee, each with the share that would be left.
+    spare: dict[Class, float]
 
 
 class Prey(NamedTuple):
     """Classes of one tenant from which a claimant might take something."""
 
     classes: tuple[Class, ...]
-    # A resource, and the most of it that the tenant can lose before its share falls below the claimant's.
-    limit: tuple[str, int] | None = None
+    # Resources, each with the most of it that the tenant can lose to the claimant.
+    limits: tuple[tuple[str, int], ...] = ()
 
 
 class Outlook(NamedTuple):
     is_hopeless: bool
     # Whether a quota's max is in the way.
     is_over: bool
+    claimant: Claimant
 
 
 class Reach:
@@ -73,41 +80,36 @@ class Reach:
             by_project[each.project].append(each)
         for project, classes in by_project.items():
             by_quota[min(state.quotas_by_project.of(project or ""), default="")] += classes
-        tenants = []
-        for name, classes in by_quota.items():
-            quota, lowest = state.quotas.get(name), min(each.priority for each in classes)
-            use = quotas.used(state, quota, staying=True) if quota else {}
-            borrowed = quotas.borrowed(quota, use) if quota else {}
-            share = quotas.share_of(state, quota, use) if quota and borrowed else 0
-            tenants.append(_Tenant(quota, classes, lowest, borrowed, share))
-        return tenants
-
-    @cached_property
-    def _lowest(self) -> float:
-        """No claimant with this priority or less can take anything."""
-        if any(tenant.quota is None or tenant.borrowed for tenant in self._tenants):
-            return -inf
-        return min((tenant.lowest for tenant in self._tenants), default=inf)
+        return [_tenant(state, state.quotas.get(name), classes) for name, classes in by_quota.items()]
 
     def prey(self, claimant: Claimant) -> tuple[Prey, ...]:
         """It covers all that `evictions.may_take` would allow a claimant, and may cover more."""
         found = (self._prey_in(tenant, claimant) for tenant in self._tenants)
-        return tuple(prey for prey in found if prey and prey.classes)
+        return tuple(prey for prey in found if prey.classes)
 
-    def _prey_in(self, tenant: _Tenant, claimant: Claimant) -> Prey | None:
-        ours, quota = claimant.standing, tenant.quota
-        if ours.is_guaranteed and quota is not ours.quota and (quota is None or tenant.borrowed):
-            return Prey(tuple(tenant.classes))
-        by_share = quota is not ours.quota and ours.quota is not None and ours.share < tenant.share
-        highest = claimant.priority if by_share else claimant.priority - 1
-        if tenant.lowest > highest:
-            return None
-        classes = tuple(each for each in tenant.classes if each.priority <= highest)
-        if tenant.lowest < claimant.priority or len(tenant.borrowed) > 1:
-            return Prey(classes)
-        ((name, borrowed),) = tenant.borrowed.items()
-        most = ceil(borrowed * (1 - ours.share / tenant.share))
-        return Prey(tuple(each for each in classes if each.charge.get(name, 0) <= most), (name, most))
+    def _prey_in(self, tenant: _Tenant, claimant: Claimant) -> Prey:
+        ours, quota, priority = claimant.standing, tenant.quota, claimant.priority
+        if quota is None and ours.is_guaranteed:
+            return Prey(tuple(each for each in tenant.classes if each.priority <= priority))
+        if quota is None or quota is ours.quota or priority >= CRITICAL:
+            return Prey(tuple(each for each in tenant.classes if each.priority < priority))
+        if ours.is_guaranteed:
+            return Prey(tuple(tenant.exposed))
+        by_share = ours.quota is not None and ours.share < tenant.share
+        classes = tuple(
+            each
+            for each, left in tenant.spare.items()
+            if each.priority < priority or (by_share and each.priority == priority and ours.share <= left)
+        )
+        if not classes:
+            return Prey(())
+        limits = {
+            name: tenant.borrowed.get(name, 0) for name in quota.guaranteed if len(quota.guaranteed) == 1
+        }
+        if tenant.lowest >= priority and len(tenant.borrowed) == 1:
+            ((name, borrowed),) = tenant.borrowed.items()
+            limits[name] = ceil(borrowed * (1 - ours.share / tenant.share))
+        return Prey(classes, tuple(limits.items()))
 
     def slots(self, asked: Resources, prey: tuple[Prey, ...]) -> Ints:
         """For each row, how many workloads of one size it could take at most, once all the prey are gone."""
@@ -122,7 +124,8 @@ class Reach:
             return known
         state, nodes = self._state, self._state.columns
         column, gains = nodes.resource(resource), defaultdict[str | None, int](int)
-        for classes, limit in prey:
+        for classes, limits in prey:
+            most = dict(limits).get(resource)
             own = defaultdict[str, int](int)
             for each in classes:
                 amount = each.charge.get(resource, 0)
@@ -131,7 +134,7 @@ class Reach:
                 ):
                     own[node] += amount * count
             for node, amount in own.items():
-                gains[node] += min(amount, limit[1]) if limit and limit[0] == resource else amount
+                gains[node] += amount if most is None else min(amount, most)
         rooms = (room for room in self._rooms if room.is_for_queue or class_of(room) in classes_of(prey))
         for occupant in (*map(state.workloads.__getitem__, state.flagged.of("ending")), *rooms):
             gains[occupant.node] += charge(occupant).get(resource, 0)
@@ -147,10 +150,13 @@ class Reach:
             left = self._left[first.project] = quotas.room_left(self._state, first, staying=True)
         return [quota for name, (room, quota) in left.items() if asked.get(name, 0) * need > max(room, 0)]
 
-    def is_settled(self, shape: Shape, first: WorkloadRecord, waiting: int) -> bool:
+    def is_settled(
+        self, shape: Shape, first: WorkloadRecord, waiting: int, holder: Precedence | None
+    ) -> bool:
         """Whether a shape's unschedulable workloads can get no room, and their reason is still true.
 
         `first` is the first of the `waiting` in their queue. A gang is judged only if all of it is there.
+        `holder` is the precedence of the unit for which the queue keeps room.
         """
         state, need = self._state, shape.gang.min if shape.gang else 1
         if first.name in state.reservations_by_taker or not is_plain(shape):
@@ -160,22 +166,42 @@ class Reach:
             if not need <= waiting == len(members) or any(map(state.reservations_by_taker.of, members)):
                 return False
         outlook = self.outlook(first, shape.charge, need)
-        return outlook.is_hopeless and outlook.is_over == (quotas.OVER in (first.reason or ""))
+        if not outlook.is_hopeless or outlook.is_over != (quotas.OVER in (first.reason or "")):
+            return False
+        if state.policy.queue.hold_after is None or outlook.is_over:
+            return True
+        return holder is not None and holder <= freed_room.precedence(outlook.claimant, queue_key(first))
 
     def outlook(self, first: WorkloadRecord, asked: Resources, need: int = 1) -> Outlook:
         """For `need` workloads like the first, which is plain and has no reservation."""
         if (known := self._outlooks.get(key := (first.project, first.priority, asked, need))) is None:
             passed = self._limits_passed(first, asked, need)
-            known = self._outlooks[key] = Outlook(self._is_hopeless(first, asked, need, passed), bool(passed))
+            claimant = evictions.claimant_of(self._state, [first] * need)
+            prey = self.prey(claimant)
+            is_capped = any(
+                all(each.project not in quota.projects for each in classes_of(prey)) for quota in passed
+            )
+            is_hopeless = is_capped or int(self.slots(asked, prey).sum()) < need
+            known = self._outlooks[key] = Outlook(is_hopeless, bool(passed), claimant)
         return known
 
-    def _is_hopeless(self, first: WorkloadRecord, asked: Resources, need: int, passed: list[Quota]) -> bool:
-        prey: tuple[Prey, ...] = ()
-        if first.priority > self._lowest:
-            prey = self.prey(evictions.claimant_of(self._state, [first] * need))
-        if any(all(each.project not in quota.projects for each in classes_of(prey)) for quota in passed):
-            return True
-        return int(self.slots(asked, prey).sum()) < need
+
+def _tenant(state: State, quota: Quota | None, classes: list[Class]) -> _Tenant:
+    """A class may go with a gang that holds other resources, so each test looks at all that is guaranteed."""
+    lowest = min(each.priority for each in classes)
+    if quota is None:
+        return _Tenant(None, classes, lowest, {}, 0, classes, {})
+    use, owed = quotas.used(state, quota, staying=True), quota.guaranteed
+    borrowed, exposed, spare = quotas.borrowed(quota, use), [], {}
+    for each in classes:
+        is_named = any(each.charge.get(name) for name in owed)
+        if is_named and borrowed.keys().isdisjoint(owed):
+            continue
+        exposed.append(each)
+        left = {name: amount - each.charge.get(name, 0) for name, amount in use.items()}
+        if not is_named or any(left.get(name, 0) >= amount for name, amount in owed.items()):
+            spare[each] = quotas.share_of(state, quota, left)
+    return _Tenant(quota, classes, lowest, borrowed, quotas.share_of(state, quota, use), exposed, spare)
 
 
 class Reaches:
