@@ -8,6 +8,7 @@ from msgspec import defstruct, field
 from dunnage_schemas.base import Devices, Schema
 from dunnage_schemas.claims import DeviceClaim, Volume, VolumeClaim
 from dunnage_schemas.kinds import KINDS, ObjectKind
+from dunnage_schemas.maintenance import Stage, Turn
 from dunnage_schemas.model import Budget, Mark, Metric, Quota
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
@@ -57,6 +58,7 @@ class Changes(Schema, frozen=True, kw_only=True):
     # When an event with a source and id was applied.
     receipts: dict[str, datetime | None] = {}
     removals: dict[str, HeldRemoval | None] = {}
+    turns: dict[str, Turn | None] = {}
 
 
 TABLES: tuple[str, ...] = Changes.__struct_fields__
@@ -136,6 +138,14 @@ class NodeReopened(_AboutNode, frozen=True, kw_only=True):
 
     TYPE = "node.reopened"
     reason: str
+
+
+class MaintenanceAdvanced(_AboutNode, frozen=True, kw_only=True):
+    """A node has reached a stage of a rolling maintenance. One that is `out` is the operator's to work on."""
+
+    TYPE = "maintenance.advanced"
+    stage: Stage
+    reason: str | None = None
 
 
 class NodeMarked(_AboutNode, frozen=True, kw_only=True):

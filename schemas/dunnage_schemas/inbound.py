@@ -1,12 +1,12 @@
 """The events that platforms, operators and other systems publish to a fleet's inbox."""
 
 from datetime import datetime
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
 from msgspec import Meta, Raw, defstruct
 from msgspec.structs import force_setattr
 
-from dunnage_schemas.base import Integer, Name, Ratio, Schema, Text, with_zone
+from dunnage_schemas.base import Integer, Name, Positive, Ratio, Schema, Text, with_zone
 from dunnage_schemas.codec import encode
 from dunnage_schemas.kinds import KINDS, ObjectKind
 from dunnage_schemas.model import Metric, Pool, PoolSize, Workload
@@ -223,6 +223,8 @@ class DrainRequest(Schema, frozen=True, kw_only=True):
     """Close a node and move its workloads away. With `cold`, those that are stopped leave too."""
 
     node: Name
+    # Further nodes. They are all closed together, so that no workload moves from one to another.
+    also: tuple[Name, ...] = ()
     cold: bool = False
 
 
@@ -230,6 +232,31 @@ class UndrainRequest(Schema, frozen=True, kw_only=True):
     """Open a drained node again."""
 
     node: Name
+
+
+class MaintenanceRequest(Schema, frozen=True, kw_only=True):
+    """Maintain in waves the nodes whose label `key` has this `value`. A repeat goes on from where that is."""
+
+    key: Name
+    value: Text
+    # What a repeat leaves out stays as it was. At first, a wave has one node and stopped workloads stay.
+    at_once: Positive | None = None
+    cold: bool | None = None
+
+    @property
+    def selection(self) -> str:
+        return f"{self.key}={self.value}"
+
+
+class MaintenanceReport(Schema, frozen=True, kw_only=True):
+    """The operator has finished with a node, or leaves it out of the maintenance."""
+
+    node: Name
+    outcome: Literal["done", "skipped"]
+
+
+class MaintenanceEnd(Schema, frozen=True, kw_only=True):
+    """End the maintenance and forget its progress. The nodes that are with the operator stay drained."""
 
 
 class PauseRequest(Schema, frozen=True, kw_only=True):
@@ -283,6 +310,9 @@ INBOUND: dict[str, type[Schema]] = {
     "cancel.requested": CancelRequest,
     "drain.requested": DrainRequest,
     "undrain.requested": UndrainRequest,
+    "maintenance.requested": MaintenanceRequest,
+    "maintenance.reported": MaintenanceReport,
+    "maintenance.ended": MaintenanceEnd,
     "pause.requested": PauseRequest,
     "resume.requested": ResumeRequest,
     "removals.confirmed": RemovalConfirmation,

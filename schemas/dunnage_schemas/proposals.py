@@ -6,6 +6,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta
 
 from dunnage_schemas.base import Schema
+from dunnage_schemas.maintenance import Stage
 from dunnage_schemas.model import Mark, Workload
 from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Drain, Drainer, Explanation, Party
@@ -118,6 +119,15 @@ class Reopen(_Tagged, frozen=True, kw_only=True, tag="reopen"):
     reason: str
 
 
+class AdvanceTurn(_Tagged, frozen=True, kw_only=True, tag="turn"):
+    """Take a node to another stage of the maintenance, if it is still at the stage `was`."""
+
+    node: str
+    was: Stage
+    stage: Stage
+    reason: str | None = None
+
+
 class Resize(_Tagged, frozen=True, kw_only=True, tag="resize"):
     """Add nodes to a pool, remove empty ones, or give up its oldest launches, if its size is still `size`."""
 
@@ -155,6 +165,7 @@ Action = (
     | SetMarks
     | Close
     | Reopen
+    | AdvanceTurn
     | Resize
     | Reserve
 )

@@ -7,6 +7,7 @@ from msgspec import field
 
 from dunnage_schemas.base import Devices, Schema
 from dunnage_schemas.claims import Volume
+from dunnage_schemas.maintenance import Maintenance
 from dunnage_schemas.model import CapacityReservation, Mark, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
@@ -384,6 +385,7 @@ class Status(Schema, frozen=True, kw_only=True):
     peaks: dict[Kind, Peak] = {}
     brakes: dict[Kind, Brake] = {}
     resizes: Resizes | None = None
+    maintenance: Maintenance | None = None
 
 
 class Tombstone(Schema, frozen=True, kw_only=True):

@@ -4,8 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import asdict, replace
 
+from dunnage.engine.planners import Plan
 from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.descheduler import Descheduler, plan_drains
+from dunnage.engine.planners.maintenance import plan_maintenance
 from dunnage.engine.planners.overcommit import plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
 from dunnage.engine.planners.scheduler import Scheduler
@@ -156,6 +158,12 @@ class Fleet:
 
     def drain(self):
         return self.carry_out(plan_drains(self.state, self.now))
+
+    def maintain(self):
+        """One pass of the drains and of the maintenance, as the descheduler takes it."""
+        drains = plan_drains(self.state, self.now)
+        turns = plan_maintenance(self.state, self.now, drains)
+        return self.carry_out(Plan(drains.actions + turns.actions, drains.obstacles | turns.obstacles))
 
     def scale(self):
         return self.carry_out(self.autoscaler.plan(self.state, self.now))

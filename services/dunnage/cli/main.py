@@ -26,6 +26,7 @@ _COMMANDS = {
     "apply": ("Use", ("apply",)),
     "read": ("Use", ("get", "explain", "export")),
     "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume", "confirm")),
+    "maintain": ("Operate", ("maintain",)),
     "dead": ("Operate", ("dead", "resend")),
     "backup": ("Operate", ("backup", "restore", "recover")),
     "events": ("Use", ("events",)),

@@ -1,4 +1,4 @@
-"""The worker that moves workloads. It carries out an operator's drains in any mode.
+"""The worker that moves workloads. It carries out an operator's drains and maintenance in any mode.
 
 It also names dead nodes in any mode. Restarts have a mode of their own, and their room comes first.
 """
@@ -7,6 +7,7 @@ from dunnage.engine.planners import Plan
 from dunnage.engine.planners.consolidation import reopen_all
 from dunnage.engine.planners.descheduler import Descheduler, plan_drains
 from dunnage.engine.planners.evacuation import name_dead_nodes, plan_evacuation
+from dunnage.engine.planners.maintenance import plan_maintenance
 from dunnage.engine.rules.judge import attempt
 from dunnage.runtime.app.application import Worker
 from dunnage.runtime.base.tasks import now
@@ -23,10 +24,12 @@ async def run(context: FleetContext) -> None:
                 for restart in restarts:
                     attempt(state, restart, now())
                 drains = plan_drains(state, now())
+                turns = plan_maintenance(state, now(), drains)
                 plan = Plan() if context.mode == "off" else descheduler.plan(state, now(), drains)
-            plan.obstacles |= drains.obstacles | dead.obstacles
+            plan.obstacles |= drains.obstacles | turns.obstacles | dead.obstacles
             reopened = [] if context.mode == "act" else reopen_all(state, "descheduler")
-            await context.submit(plan, regardless=restarts + drains.actions + reopened, reported=reported)
+            ordered = restarts + drains.actions + turns.actions + reopened
+            await context.submit(plan, regardless=ordered, reported=reported)
 
 
 WORKER = Worker(run)

@@ -19,6 +19,10 @@ FleetName = Annotated[
 ]
 Output = Annotated[Format, Option("--output", "-o", help="A table for people, or JSON for programs.")]
 Timeout = Annotated[float, Option(min=0.1, max=1e7, help="How long to wait, in seconds.")]
+AtOnce = Annotated[
+    int | None, Option(min=1, max=1_000_000, help="The most nodes in one wave of a maintenance.", metavar="N")
+]
+Cold = Annotated[bool, Option("--cold", help="Move stopped workloads too.")]
 FleetPath = Annotated[
     Path | None, Argument(help="A fleet file, YAML or JSON; - for standard input.", metavar="FILE")
 ]

@@ -2,12 +2,13 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from dunnage.cli.base.errors import Failure
-from dunnage.cli.base.options import Config, FleetName, Timeout
+from dunnage.cli.base.options import Cold, Config, FleetName, Timeout
 from dunnage.cli.base.terminal import counted, say
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, request, with_fleet, within
+from dunnage.cli.output.move_reporter import MoveReporter
 from dunnage.engine.planners.descheduler import plan_drains
 from dunnage.engine.rules.mobility import in_order
 from dunnage.engine.state import State
@@ -16,71 +17,79 @@ from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas import inbound
 
 _WAIT_SECONDS = 3600.0
+_Nodes = Annotated[list[str], Argument(metavar="NODE...")]
 
 
 def drain(
-    node: str,
-    cold: Annotated[bool, Option("--cold", help="Move its stopped workloads too.")] = False,
+    nodes: _Nodes,
+    cold: Cold = False,
     wait: Annotated[
-        bool, Option("--wait", help="Wait until it is empty; exit 1 if something cannot move.")
+        bool, Option("--wait", help="Wait until they are empty; exit 1 if something cannot move.")
     ] = False,
     timeout: Timeout = _WAIT_SECONDS,
     config: Config = None,
     fleet: FleetName = None,
 ) -> None:
-    """Close a node until `undrain`, and move its workloads away. Works in any mode."""
+    """Close nodes until `undrain`, and move their workloads away. Works in any mode."""
+    first, *others = names = list(dict.fromkeys(nodes))
 
     async def work(fleet: Fleet) -> None:
-        state = await request(fleet, inbound.DrainRequest(node=node, cold=cold), f"cannot drain {node}")
-        say(f"{node} is closed, with {counted(len(state.accounts.of(node).residents), 'workload')} on it.")
+        event = inbound.DrainRequest(node=first, also=tuple(others), cold=cold)
+        state = await request(fleet, event, f"cannot drain {', '.join(names)}")
+        for node in names:
+            say(
+                f"{node} is closed, with {counted(len(state.accounts.of(node).residents), 'workload')} on it."
+            )
         if wait:
-            late = f"{node} is not empty after {timeout:g} s"
+            late = f"{', '.join(names)} {'are not all' if others else 'is not'} empty after {timeout:g} s"
             async with within(timeout, late), task_group(fleet.mirror.follow()):
-                await _until_empty(fleet, node, state.revision)
+                await _until_empty(fleet, names, state.revision)
 
     with_fleet(config, fleet, work)
 
 
-async def _until_empty(fleet: Fleet, node: str, revision: int) -> None:
-    reported = {move.id: move.state for move in fleet.mirror.state.moves.values() if move.finished_at}
+async def _until_empty(fleet: Fleet, nodes: list[str], revision: int) -> None:
+    moves, left = MoveReporter(fleet.mirror.state), list(nodes)
 
     def advanced(state: State) -> bool:
         return state.revision >= revision and not state.undecidable
 
-    while True:
+    while left:
         state = await fleet.mirror.until(advanced)
-        revision, account = state.revision + 1, state.accounts.of(node)
-        for move in state.moves.values():
-            if move.source == node and reported.get(move.id) != move.state:
-                reported[move.id] = move.state
-                say(f"{move.workload} to {move.to}: {move.state} ({len(account.residents)} left)")
-        if account.empty:
-            say(f"{node} is empty.")
-            return
-        if node not in state.nodes or state.nodes[node].drain is None:
-            raise Failure(f"{node} is no longer being drained")
-        if stuck := _why_stuck(state, node):
-            left = counted(len(stuck), "workload")
-            raise Failure(f"{left} cannot leave {node}, which stays closed:", *stuck)
+        revision = state.revision + 1
+        moves.report(state, left)
+        for node in list(left):
+            if state.accounts.of(node).empty:
+                say(f"{node} is empty.")
+                left.remove(node)
+            elif node not in state.nodes or state.nodes[node].drain is None:
+                raise Failure(f"{node} is no longer being drained")
+        if stuck := _why_stuck(state, left):
+            places = f"{', '.join(left)}, which {'stays' if len(left) == 1 else 'stay'} closed"
+            raise Failure(f"{counted(len(stuck), 'workload')} cannot leave {places}:", *stuck)
 
 
-def _why_stuck(state: State, node: str) -> list[str]:
+def _why_stuck(state: State, nodes: list[str]) -> list[str]:
     """Returns why each workload that is left cannot move, once that holds for all of them."""
-    account = state.accounts.of(node)
-    if account.reservations or any(move.makes_room_for in account.residents for move in state.active_moves()):
+    residents = [name for node in nodes for name in sorted(state.accounts.of(node).residents)]
+    if any(state.accounts.of(node).reservations for node in nodes):
         return []
-    # Planning takes workloads off the node for a moment, and an account that becomes empty is not used again.
-    residents = sorted(account.residents)
+    if any(move.source in nodes or move.makes_room_for in residents for move in state.active_moves()):
+        return []
     plan = plan_drains(state, now())
     reasons = [plan.obstacles.get(("workload", name)) for name in residents]
     return [reason for reason in reasons if reason] if all(reasons) else []
 
 
-def undrain(node: str, config: Config = None, fleet: FleetName = None) -> None:
-    """Open a drained node again. Its moves that have not started are cancelled."""
-    event = inbound.UndrainRequest(node=node)
-    with_fleet(config, fleet, lambda fleet: request(fleet, event, f"cannot undrain {node}"))
-    say(f"{node} is no longer drained.")
+def undrain(nodes: _Nodes, config: Config = None, fleet: FleetName = None) -> None:
+    """Open drained nodes again. Their moves that have not started are cancelled."""
+
+    async def work(fleet: Fleet) -> None:
+        for node in nodes:
+            await request(fleet, inbound.UndrainRequest(node=node), f"cannot undrain {node}")
+            say(f"{node} is no longer drained.")
+
+    with_fleet(config, fleet, work)
 
 
 def move(

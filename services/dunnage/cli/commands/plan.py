@@ -1,5 +1,6 @@
 """`plan`: shows what every worker would do to a fleet, with no servers."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Annotated
 from typer import Option
 
 from dunnage.cli.base import options
+from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.terminal import counted, print_json, print_table, progress, say, warn
 from dunnage.cli.config.inputs import fleet_to_plan
 from dunnage.cli.output.tables import devices_text, ratios_text
+from dunnage.cli.support.maintenance import maintenance_request
 from dunnage.engine.planners.dry_run import Outcome, plan_fleet
 from dunnage.platforms.kubernetes.base.settings import Access
+from dunnage_schemas.inbound import MaintenanceRequest
 
 
 def plan(
@@ -27,9 +31,17 @@ def plan(
     cloud: Annotated[
         str | None, Option(help="Read this OpenStack cloud of clouds.yaml; envvars for OS_*.", metavar="NAME")
     ] = None,
+    maintain: Annotated[
+        str | None, Option(help="Plan the maintenance of the nodes with this label.", metavar="KEY=VALUE")
+    ] = None,
+    at_once: options.AtOnce = None,
+    cold: options.Cold = False,
     output: options.Output = options.Format.table,
 ) -> None:
     """Show what every worker would do to a fleet file, a kubectl dump, a cluster or a cloud. Only reads."""
+    if maintain is None and (at_once or cold):
+        raise BadInput("--at-once and --cold go with --maintain")
+    request = None if maintain is None else maintenance_request(maintain, at_once, cold)
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     fleet = fleet_to_plan(file, nodes, workloads, policy, cluster, cloud)
     known = {None, *(node.name for node in fleet.nodes)}
@@ -37,11 +49,20 @@ def plan(
         first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
         warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
     with progress("Placing", sum(workload.node is None for workload in fleet.workloads)) as done:
-        outcome = plan_fleet(fleet, datetime.now(UTC), done)
+        outcome = plan_fleet(fleet, datetime.now(UTC), done, request)
     if output == options.Format.json:
         print_json(outcome)
     else:
         _print(outcome)
+        if request and outcome.waves:
+            _print_how_to_run(request, outcome.waves)
+
+
+def _print_how_to_run(request: MaintenanceRequest, waves: list[list[str]]) -> None:
+    most = max(map(len, waves))
+    flags = ["--at-once", str(most)] * (most > 1) + ["--cold"] * bool(request.cold)
+    command = shlex.join(["dunnage", "maintain", request.selection, *flags])
+    say(f"`{command}` maintains {counted(sum(map(len, waves)), 'node')} in {counted(len(waves), 'wave')}.")
 
 
 def _print(outcome: Outcome) -> None:
@@ -59,8 +80,10 @@ def _print(outcome: Outcome) -> None:
     section("Placements", ["workload", "node", "devices"], places)
     reasons = ((waiting.workload, waiting.reason) for waiting in outcome.unschedulable)
     section("Unschedulable", ["workload", "reason"], reasons)
-    moves = ((move.workload, move.source, move.to, move.reason) for move in outcome.moves)
-    section("Moves", ["workload", "from", "to", "reason"], moves)
+    waves = ((number, " ".join(nodes)) for number, nodes in enumerate(outcome.waves, 1))
+    section("Maintenance", ["wave", "nodes"], waves)
+    moves = ((move.wave or None, move.workload, move.source, move.to, move.reason) for move in outcome.moves)
+    section("Moves", ["wave", "workload", "from", "to", "reason"], moves)
     victims = ((victim.workload, victim.node, victim.taker, victim.reason) for victim in outcome.evictions)
     section("Evictions", ["workload", "node", "for", "reason"], victims)
     resizes = ((resize.pool, resize.add, " ".join(resize.remove)) for resize in outcome.scale)

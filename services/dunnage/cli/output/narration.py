@@ -87,6 +87,8 @@ def _describe(fact: facts.Fact) -> tuple[str, str] | None:
             return "overcommit", f"{fact.node}: {ratios}"
         case facts.NodeClosed():
             return "closed", f"{fact.node}, by the {fact.by}: {fact.reason}"
+        case facts.MaintenanceAdvanced():
+            return "maintenance", ": ".join(filter(None, (f"{fact.node} is {fact.stage}", fact.reason)))
         case facts.NodeRemoved():
             return "node left", fact.node
         case facts.NodeUpdated():

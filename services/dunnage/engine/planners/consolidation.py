@@ -17,6 +17,7 @@ from dunnage.engine.planners.mover import Mover, age_of, oldest_first
 from dunnage.engine.planners.removable import being_replaced, costs, kept, why_kept, why_stay
 from dunnage.engine.planners.repacking import Destinations
 from dunnage.engine.rules.disruption_budget import service_is_moving
+from dunnage.engine.rules.maintenance import is_under_way
 from dunnage.engine.rules.mobility import why_pinned
 from dunnage.engine.rules.moves import simulate_move
 from dunnage.engine.scoring.node_rows import Mask
@@ -234,6 +235,8 @@ class Consolidation:
             return "the fleet was paused"
         if self._state.braked:
             return "removals are held"
+        if node.name in self._state.turns and is_under_way(self._state):
+            return "it is part of a rolling maintenance"
         if node.keep or not self._state.policy.consolidate:
             return "it is no longer to be emptied"
         return None

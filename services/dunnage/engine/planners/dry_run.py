@@ -10,7 +10,7 @@ from datetime import datetime
 from itertools import count
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from dunnage.engine.model.policies import unbraked
@@ -22,6 +22,7 @@ from dunnage.engine.planners.descheduler.waiting import make_room_for
 from dunnage.engine.planners.evacuation import plan_evacuation
 from dunnage.engine.planners.gang_placement import unit_of
 from dunnage.engine.planners.grants import grant
+from dunnage.engine.planners.maintenance import simulate_maintenance
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.overcommit import mapped_ratios, plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
@@ -37,7 +38,7 @@ from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import rank_of
 from dunnage_schemas.base import Devices
 from dunnage_schemas.fleetfile import FleetFile
-from dunnage_schemas.inbound import GrantConfirmation, MoveFinish
+from dunnage_schemas.inbound import GrantConfirmation, MaintenanceRequest, MoveFinish
 from dunnage_schemas.model import Mark, PackState, Scaling
 from dunnage_schemas.policy import MoveLimits, Policy
 from dunnage_schemas.proposals import Action, AtomicPlan, FreeRoom, Park, Place, PlanMove, Resize, SetRatios
@@ -69,12 +70,14 @@ class Refusal(Struct):
     reason: str
 
 
-class NewMove(Struct, omit_defaults=True):
+class NewMove(Struct):
     workload: str
     source: str = field(name="from")
     to: str
     reason: str
     method: Method = "live"
+    # The wave of the maintenance that it belongs to, counted from 1.
+    wave: int | UnsetType = UNSET
 
 
 class NewEviction(Struct):
@@ -112,6 +115,7 @@ class Outcome(Struct, rename="camel"):
     reservations: list[Slot] = []
     scale: list[Scale] = []
     pack_left: list[NodeState] = []
+    waves: list[list[str]] = []
     # What stands in some worker's way.
     notes: list[str] = []
 
@@ -135,7 +139,12 @@ def _accept(state: State, actions: list[Action], now: datetime) -> None:
         raise Refused(refusal)
 
 
-def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] = lambda _: None) -> Outcome:
+def plan_fleet(
+    fleet: FleetFile,
+    now: datetime,
+    progress: Callable[[int], None] = lambda _: None,
+    maintain: MaintenanceRequest | None = None,
+) -> Outcome:
     """`progress` is told how many pending workloads have been decided."""
     state, outcome = load(_without_waits(fleet), now), Outcome()
     ratios = plan_overcommit(state, now)
@@ -149,6 +158,7 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
     outcome.grants = [NewGrant(*granted) for granted in _settle_grants(state, now).items()]
     dead = _restart(state, outcome, now)
     _place(state, outcome, now, progress)
+    troubles = _maintain(state, maintain, outcome, now) if maintain else []
     obstacles = ratios.obstacles | _rearrange(state, outcome, now) | dead
     for refusal in outcome.unschedulable:
         if node := state.workloads[refusal.workload].node:
@@ -162,6 +172,7 @@ def plan_fleet(fleet: FleetFile, now: datetime, progress: Callable[[int], None] 
         outcome.reservations += [Slot(name, node) for node in Counter(reservation.nodes).elements()]
     outcome.notes = [
         *(state.notes[key].text for key in sorted(state.notes_by_worker.of(LEDGER))),
+        *troubles,
         *obstacles.values(),
     ]
     return outcome
@@ -291,6 +302,18 @@ def _finish_moves(state: State, now: datetime) -> None:
     Ledger(now).judge(
         state, now, [MoveFinish(id=move.id, outcome="succeeded") for move in state.active_moves()]
     )
+
+
+def _maintain(state: State, request: MaintenanceRequest, outcome: Outcome, now: datetime) -> list[str]:
+    """Returns the notes on the nodes that are stuck, and on the waves that have a price."""
+    waves, notes = simulate_maintenance(state, replace(request, at_once=request.at_once or _UNLIMITED), now)
+    for number, wave in enumerate(waves, 1):
+        outcome.waves.append(sorted(wave.nodes))
+        outcome.moves += [
+            NewMove(each.workload, each.source, each.to, each.reason, each.method, number)
+            for each in wave.moves
+        ]
+    return notes
 
 
 def _boot(state: State, pool: PoolRecord, now: datetime) -> None:

@@ -155,6 +155,8 @@ class Mover:
         period = 2 * self.state.policy.moves.cool_down
         failed = [move.to for move in past if move.state == "failed" and self._ended_within(move, period)]
         worse = worse_spread(state, workload, workload.node, EVERY_ROW)
+        # To any other move, such a node is only less attractive.
+        shuns_due = cause in mobility.URGENT or cause in mobility.EMPTYING
         masks = {
             "whose room is kept for failover": ~state.pipeline.fitting(shape._replace(urgent=False))
             if shape.urgent
@@ -166,6 +168,7 @@ class Mover:
             "that it would take above the watermark": mobility.overloaded_by(state, workload, EVERY_ROW),
             "with high CPU steal": nodes.named(self.contended),
             "whose free devices need the room": crowds_devices(nodes, shape, EVERY_ROW),
+            "that are still to be maintained": nodes.due if shuns_due and nodes.due_nodes else None,
             "that it has left before": nodes.named(left),
         }
         return {words: mask for words, mask in masks.items() if mask is not None}

@@ -47,6 +47,8 @@ def phrase(action: Action) -> tuple[str, str, str]:
             return "node", action.node, f"close {action.node}: {action.drain.reason}"
         case proposals.Reopen():
             return "node", action.node, f"reopen {action.node}: {action.reason}"
+        case proposals.AdvanceTurn():
+            return "node", action.node, f"take {action.node} to the stage {action.stage} of the maintenance"
         case proposals.Resize():
             change = action.add - len(action.remove) - action.abandon - len(action.machines)
             return "pool", action.pool, f"resize {action.pool} by {change:+}: {action.reason}"

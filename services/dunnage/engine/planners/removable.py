@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
+from dunnage.engine.rules.maintenance import is_under_way
 from dunnage.engine.rules.pool_size import coming, has_settled, timers_of
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask, Scores
@@ -52,6 +53,8 @@ def kept(state: State, now: datetime, *, occupied: bool, any_use: bool = False) 
     nodes = state.columns
     yield _KEEP, nodes.where("kept", lambda node: node.keep, EVERY_ROW)
     yield _FAULT, nodes.where("faulty", lambda node: bool(node.fault), EVERY_ROW)
+    if is_under_way(state):
+        yield "it is part of a rolling maintenance", nodes.named(state.turns)
     well_used = ~little_used(state) if occupied and not any_use else None
     for name, pool in state.pools.items():
         members = in_pool(nodes, name)

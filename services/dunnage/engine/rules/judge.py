@@ -22,6 +22,7 @@ from dunnage.engine.rules import (
     grants,
     group_moves,
     holds,
+    maintenance,
     metrics,
     moves,
     node_controls,
@@ -78,7 +79,10 @@ _EVENT_RULES: _Rules = {
     inbound.MoveFinish: moves.finish,
     inbound.CancelRequest: moves.cancel,
     inbound.DrainRequest: node_controls.drain,
-    inbound.UndrainRequest: node_controls.undrain,
+    inbound.UndrainRequest: maintenance.undrain,
+    inbound.MaintenanceRequest: maintenance.request,
+    inbound.MaintenanceReport: maintenance.report,
+    inbound.MaintenanceEnd: maintenance.end,
     inbound.PauseRequest: status.pause,
     inbound.ResumeRequest: status.pause,
 }
@@ -89,6 +93,8 @@ _REQUESTS: dict[type, str] = {
     inbound.CancelRequest: "workload",
     inbound.DrainRequest: "node",
     inbound.UndrainRequest: "node",
+    inbound.MaintenanceRequest: "selection",
+    inbound.MaintenanceReport: "node",
 }
 _PROPOSAL_RULES: _Rules = {
     proposals.Place: placements.place,
@@ -103,6 +109,7 @@ _PROPOSAL_RULES: _Rules = {
     proposals.SetMarks: node_controls.set_marks,
     proposals.Close: node_controls.close,
     proposals.Reopen: node_controls.reopen,
+    proposals.AdvanceTurn: maintenance.advance,
     proposals.Resize: pools.resize,
     proposals.Reserve: purchases.join,
     proposals.TakeHold: holds.take,

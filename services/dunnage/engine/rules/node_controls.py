@@ -26,7 +26,7 @@ def refuse_if_paused_or_braked(state: State) -> None:
         raise Refused(f"removals are held: {state.braked}")
 
 
-def _closed(node: NodeRecord, drain: Drain) -> NodeClosed:
+def closed(node: NodeRecord, drain: Drain) -> NodeClosed:
     changes = Changes(nodes={node.name: replace(node, drain=drain)})
     return NodeClosed(node=node.name, by=drain.by, reason=drain.reason, changes=changes)
 
@@ -38,15 +38,18 @@ def reopened(node: NodeRecord, reason: str, spared_at: datetime | None) -> NodeR
 
 def drain(state: State, request: DrainRequest, _now: datetime) -> Facts:
     """Draining a node again ends the waits of the workloads whose moves have failed."""
-    node = _known(state, name := request.node)
-    moves = (state.moves[move_id] for move_id in state.moves_by_node.of(name))
-    failed = (planned_in(move.id) for move in moves if move.source == name and move.state == "failed")
-    retries_after = max(failed, default=0)
-    order = Drain(
-        by="operator", reason="an operator drains it", retries_after=retries_after, cold=request.cold
-    )
-    if not node.removing and node.drain != order:
-        yield _closed(node, order)
+    names = dict.fromkeys((request.node, *request.also))
+    if unknown := [name for name in names if name not in state.nodes]:
+        raise Refused(f"there is no node {unknown[0]}" if request.also else "there is no such node")
+    for name in names:
+        node, moves = state.nodes[name], (state.moves[move_id] for move_id in state.moves_by_node.of(name))
+        failed = (planned_in(move.id) for move in moves if move.source == name and move.state == "failed")
+        retries_after = max(failed, default=0)
+        order = Drain(
+            by="operator", reason="an operator drains it", retries_after=retries_after, cold=request.cold
+        )
+        if not node.removing and node.drain != order:
+            yield closed(node, order)
 
 
 def undrain(state: State, request: UndrainRequest, now: datetime) -> Facts:
@@ -62,7 +65,7 @@ def close(state: State, proposal: Close, _now: datetime) -> Facts:
     if node.drain or node.keep or account.reservations or account.slots:
         raise Refused("the node is already closed, is to be kept, or has room reserved")
     yield from failover.vacate(state, [node.name])
-    yield _closed(node, proposal.drain)
+    yield closed(node, proposal.drain)
 
 
 def reopen(state: State, proposal: Reopen, _now: datetime) -> Facts:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dunnage.engine.rules import (
     Facts,
     identity,
+    maintenance,
     moves,
     placements,
     pools,
@@ -49,7 +50,7 @@ def _has_new_inventory(old: NodeRecord | None, report: Node) -> bool:
 def _updated(state: State, old: NodeRecord | None, report: Node) -> NodeRecord:
     fields = identity.reported_fields(report, old)
     if old is None:
-        return NodeRecord(**fields, marks=report.shows.marks)
+        return NodeRecord(**fields, marks=report.shows.marks, drain=maintenance.drain_for(state, report.name))
     # Marks that the platform had before Dunnage knew of them are its starting point.
     found = {group: mark for group, mark in report.shows.marks.items() if group not in old.shows.marks}
     # Those that it no longer has go with it, unless they are of a group of the policy.

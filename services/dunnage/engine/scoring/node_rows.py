@@ -77,6 +77,8 @@ class NodeRows:
         self.metrics: dict[tuple[str, str | None], dict[str, float]] = {}
         # The state counts here the resources that its nodes and pools name, also before a refresh.
         self.known_resources: dict[str, int] = {}
+        # The nodes that wait for their turn in a maintenance.
+        self.due_nodes: set[str] = set()
         self._source = nodes
         self._stale: set[str] = set()
         self._allocate(0)
@@ -105,6 +107,10 @@ class NodeRows:
             values.pop(node, None)
             if not values:
                 del self.metrics[metric.name, metric.project]
+        self.touch(node)
+
+    def set_due(self, node: str, due: bool) -> None:
+        (self.due_nodes.add if due else self.due_nodes.discard)(node)
         self.touch(node)
 
     def follow(self, policy: Policy) -> None:
@@ -141,6 +147,7 @@ class NodeRows:
         self.present: Mask = np.zeros(size, np.bool_)
         # Ready, with no fault, and neither cordoned nor drained.
         self.open: Mask = np.zeros(size, np.bool_)
+        self.due: Mask = np.zeros(size, np.bool_)
         # How many slots and workloads but daemons are charged there, and how many of those are migratable.
         self.population: Ints = np.zeros(size, np.int64)
         self.movable: Ints = np.zeros(size, np.int64)
@@ -181,7 +188,7 @@ class NodeRows:
                 column.set_aside[row] = column.standby[row] = 0
                 column.watermark[row] = column.max_request[row] = CEILING
         self.nodes[row] = None
-        self.present[row] = self.open[row] = False
+        self.present[row] = self.open[row] = self.due[row] = False
         self.population[row] = self.movable[row] = 0
         self.row_generations[row] = self.generation
         self.node_generation += 1
@@ -199,6 +206,7 @@ class NodeRows:
         self.population[row] = len(account.residents) + len(account.reservations) + account.slots
         self.movable[row] = account.movable
         self.sets_aside = self.sets_aside or bool(account.set_aside)
+        self.due[row] = node.name in self.due_nodes
         for name in (*node.capacity, *node.devices):
             if column := self.resources.get(name):
                 if self.sets_aside:

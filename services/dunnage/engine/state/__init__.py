@@ -20,6 +20,7 @@ from dunnage.engine.usage.backlog import Backlog
 from dunnage.engine.usage.gangs import GangKey, gang_of
 from dunnage_schemas.claims import Volume
 from dunnage_schemas.facts import CURRENT, TABLES
+from dunnage_schemas.maintenance import Stage, Turn
 from dunnage_schemas.model import Budget, Metric, Quota, Template
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
@@ -57,6 +58,7 @@ class State(Tables):
         self.tombstones: dict[str, Tombstone] = {}
         self.receipts: dict[str, datetime] = {}
         self.removals: dict[str, HeldRemoval] = {}
+        self.turns: dict[str, Turn] = {}
         super().__init__({name: vars(self).get(name, {}) for name in TABLES})
 
         self.accounts = Accounts(self.workloads, self.reservations)
@@ -79,6 +81,7 @@ class State(Tables):
         self.nodes_by_pool = Index[str]()
         self.nodes_by_drainer = Index[str]()
         self.nodes_by_rejected = Index[str]()
+        self.turns_by_stage = Index[Stage]()
         self.moves_by_state = Index[str]()
         self.moves_by_workload = Index[str]()
         # Each is under its source and its destination.
@@ -302,6 +305,11 @@ class State(Tables):
             self.metrics_by_owner.set_member(("node", metric.node), key, present)
             self._columns.measure(metric.node, metric, present)
 
+    def _index_turn(self, node: str, turn: Turn, present: bool) -> None:
+        self.turns_by_stage.set_member(turn.stage, node, present)
+        if turn.stage == "due":
+            self._columns.set_due(node, present)
+
     def _index_note(self, key: str, note: Note, present: bool) -> None:
         self.notes_by_worker.set_member(note.worker, key, present)
 
@@ -320,6 +328,7 @@ _INDEXERS: dict[str, Callable[[State, str, Any, bool], None]] = {
     "capacity_reservations": State._index_slots,
     "moves": State._index_move,
     "metrics": State._index_metric,
+    "turns": State._index_turn,
     "notes": State._index_note,
     "removals": State._index_removal,
 }

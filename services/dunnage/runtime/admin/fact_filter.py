@@ -54,4 +54,9 @@ def _named(fact: Fact) -> Iterable[tuple[str, str | None]]:
         yield from (("workload", metric.workload), ("node", metric.node))
     yield from ((note.about, note.name) for note in changes.notes.values() if note)
     if isinstance(fact, facts.RequestRefused):
-        yield "node" if fact.request.startswith(("node.", "drain.", "undrain.")) else "workload", fact.name
+        yield (
+            "node"
+            if fact.request.startswith(("node.", "drain.", "undrain.", "maintenance."))
+            else "workload",
+            fact.name,
+        )

@@ -48,6 +48,32 @@ async def is_held(fleet: Fleet, worker: str) -> bool:
     return False
 
 
+@asynccontextmanager
+async def alone(fleet: Fleet, name: str) -> AsyncIterator[bool]:
+    """Hold a name for a command, and say whether that worked. It waits out a holder that was killed."""
+    bucket, key = await open_leases(fleet), f"{fleet.name}.{name}"
+    until = monotonic() + LEASE_SECONDS + 2 * _RENEW_SECONDS
+    while not await create_key(bucket, key, b"command"):
+        if monotonic() > until:
+            yield False
+            return
+        await asyncio.sleep(_POLL_SECONDS)
+
+    async def keep() -> None:
+        while True:
+            await asyncio.sleep(_RENEW_SECONDS)
+            with suppress(*OUTAGES):
+                await bucket.put(key, b"command")
+
+    try:
+        async with task_group(keep()):
+            yield True
+    finally:
+        if fleet.nats.is_connected:
+            with suppress(*OUTAGES):
+                await bucket.delete(key)
+
+
 class _LeaseCounts:
     """Counts the leases that this process holds for each worker. Each fleet may have a thread of its own."""
 

@@ -18,6 +18,7 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 
 from dunnage.engine.planners.dead_nodes import dead_nodes, describe
+from dunnage.engine.rules.maintenance import progress_of
 from dunnage.engine.state import State
 from dunnage.runtime.base.settings import Mode
 from dunnage.runtime.base.tasks import OUTAGES, now
@@ -311,5 +312,8 @@ def _of_state(state: State) -> Findings:
         )
     if state.status.paused:
         yield False, "disruptive work is paused; `dunnage resume` ends that"
+    if roll := state.status.maintenance:
+        text = f"the maintenance of {roll.selection} has {progress_of(state)}"
+        yield False, f"{text}; `dunnage maintain --status` lists them"
     if overrun := sum(move.overrun for move in state.active_moves()):
         yield False, f"{overrun:,} of the moves have taken too long"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
+from dunnage.engine.planners.descheduler.drains import Drained, past_busy_nodes
 from dunnage.engine.planners.descheduler.make_room import make_room
 from dunnage.engine.planners.descheduler.regroup import regroup
 from dunnage.engine.planners.mover import NO_DESTINATION, Mover
@@ -26,6 +27,8 @@ class MovePlanner:
 
     def __init__(self, mover: Mover) -> None:
         self._mover, self._state = mover, mover.state
+        # Why each candidate that was not moved cannot move.
+        self.reasons: dict[str, str] = {}
         self._to_help: list[tuple[WorkloadRecord, str]] = []
         nodes = max(len(mover.state.nodes), 1)
         self._to_explain = max(_LEAST_EXPLAINED, _TO_EXPLAIN // nodes)
@@ -39,6 +42,7 @@ class MovePlanner:
             for candidate in detector.detect(self._state, mover.now):
                 if obstacle := self._try(candidate, detector.name):
                     name = candidate.workload.name
+                    self.reasons[name] = obstacle
                     words = f"{name} should move because {candidate.reason}, but {obstacle}"
                     mover.plan.obstacles["workload", name] = words
         # A move under way may free the room by itself.
@@ -68,6 +72,8 @@ class MovePlanner:
         elsewhere = {"that would not help": ~state.columns.named([candidate.to])} if candidate.to else {}
         proposal = mover.proposal(workload, cause, candidate.reason, elsewhere)
         if not isinstance(proposal, str):
+            if cause == Drained.name:
+                proposal = past_busy_nodes(mover, proposal)
             self._to_wait_for -= not mover.plan.attempt(state, proposal, mover.now)
             return None
         if not self._to_explain:

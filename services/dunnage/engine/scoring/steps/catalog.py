@@ -54,6 +54,7 @@ PREFERENCES = tuple(
         ("spare-devices", 1.5),
         ("spare-domains", 2),
         ("pack-left", 3),
+        ("maintenance", 3.5),
         ("spread-replicas", 4),
         ("soft-groups", 6),
         ("soft-peer-affinity", 6),

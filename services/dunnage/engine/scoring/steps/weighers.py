@@ -284,6 +284,15 @@ def pack_penalty(node: NodeRecord) -> int:
     return max((_PACK_PENALTY[mark.pack_left] for mark in node.marks.values()), default=0)
 
 
+class Maintained(Weigher, frozen=True):
+    """-1 where the node waits for its turn in a maintenance, since the workload would have to leave again."""
+
+    name = "maintenance"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        return nodes.due[rows] * -1.0 if nodes.due_nodes else None
+
+
 class ReadyNodes(Weigher, frozen=True):
     """-1 where the node is not ready, for a workload that tolerates that."""
 
@@ -327,6 +336,7 @@ BUILT_IN: tuple[type[Weigher], ...] = (
     SoftNodeAffinity,
     SoftTaints,
     PackLeft,
+    Maintained,
     ReadyNodes,
     Failures,
 )
