@@ -141,3 +141,10 @@ def test_each_node_has_its_own_gauges_for_cpu_and_memory_alone():
     assert [(one.labels, one.value) for one in samples] == [
         (own | {"field": field}, value) for field, value in expected.items()
     ]
+
+
+def test_a_dead_node_has_a_series_for_as_long_as_it_holds_workloads():
+    fleet = Fleet(nodes(2, ready=False), workload("a", on="n1"), workload("agent", on="n2", daemon=True))
+    assert gauges(fleet).by("node", "dunnage_dead_node_workloads") == {"n1": 1}
+    fleet.see(node("n1"))
+    assert not any(one.name == "dunnage_dead_node_workloads" for one in gauges(fleet))

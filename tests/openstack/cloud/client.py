@@ -231,6 +231,19 @@ class Cloud:
         (service,) = (await self.compute("GET", f"/os-services?binary=nova-compute&host={host}"))["services"]
         await self.compute("PUT", f"/os-services/{service['id']}", fields)
 
+    @asynccontextmanager
+    async def silent(self, host):
+        """Nova takes the host for down, as if its reports had stopped. They go on, but are not recorded."""
+        seen = f"UPDATE services SET last_seen_up = {{}} WHERE host = '{host}';"
+        forget = seen.format("'2000-01-01 00:00:00.000000'")
+        await self._edit_cell(f"CREATE TRIGGER silence AFTER UPDATE ON services BEGIN {forget} END")
+        try:
+            await self._edit_cell(forget)
+            yield
+        finally:
+            await self._edit_cell("DROP TRIGGER silence")
+            await self._edit_cell(seen.format("datetime('now')"))
+
     async def bring_up(self, host):
         # Nova lets an evacuated host come up only after this, which its service does at a restart.
         await self._edit_cell("UPDATE migrations SET status = 'completed' WHERE status = 'done'")

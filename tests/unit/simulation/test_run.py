@@ -205,3 +205,16 @@ def test_counting_the_room_before_rehearsing_changes_no_decision(monkeypatch):
     monkeypatch.setattr(Room, "is_short", lambda *_, **__: False)
     assert counted.moves > 10
     assert run(MIXED_FLEET, mixed_trace(4), {"consolidate": True}, until=3 * HOUR) == counted
+
+
+def test_a_fenced_node_is_evacuated_and_a_silent_one_is_not():
+    fleet, places = nodes(3), {}
+    fleet["nodes"][0] |= {"fenced": True}
+    fleet["nodes"][1] |= {"ready": False}
+    trace = [stay("down", 2, node="n1", migratable=False), stay("maybe", 2, node="n2")]
+    run(
+        fleet,
+        trace,
+        watch=lambda _, state: places.update({k: one.node for k, one in state.workloads.items()}),
+    )
+    assert places == {"down": "n3", "maybe": "n2"}
