@@ -149,7 +149,7 @@ def _explained(state: State, workload: WorkloadRecord, to: str) -> Explanation |
         return decide(state.pipeline, workload.name, shape, excluded=others)
 
     with mobility.without_fenced_peers(state, workload):
-        found = admit(state, Applicant("move", workload, DEAD_NODE), search).explanation
+        found = admit(state, Applicant("move", workload, DEAD_NODE, urgent=True), search).explanation
     return found and replace(
         found, reason=f"it was restarted, since {workload.node} was fenced; {found.reason}"
     )

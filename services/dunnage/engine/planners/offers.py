@@ -47,6 +47,8 @@ class Offer:
     seed: str = ""
     # Where the workload is charged already. That node comes first if it fits, and needs no hold.
     charged_on: str | None = None
+    # Where failover room is kept for it. The first of these nodes that fits comes next.
+    standbys: tuple[str, ...] = ()
     # The workload stays where it is and takes no more room, so only its node affinity is checked.
     in_place: bool = False
     # Judge room as if the nodes were empty.
@@ -141,6 +143,9 @@ def _ranked(
     if offer.charged_on and offer.charged_on in fitting:
         fitting.sort(key=lambda name: name != offer.charged_on)
         why = f"it has its room on {offer.charged_on} already"
+    elif standby := next((name for name in offer.standbys if name in fitting), None):
+        fitting.sort(key=lambda name: name != standby)
+        why = f"failover room is kept for it on {standby}"
     elif (best := min(offer.shuffled, offer.most or len(fitting), len(fitting))) > 1:
         lots = {name: sha256(f"{offer.seed}/{name}".encode()).digest() for name in fitting[:best]}
         fitting[:best] = sorted(lots, key=lots.__getitem__)

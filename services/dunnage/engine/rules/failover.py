@@ -59,6 +59,22 @@ def standby_nodes(state: State, workload: str) -> dict[str, str]:
     return {standby.key: standby.node for standby in cover.standbys_of(state, workload)}
 
 
+def standbys_for_restart(state: State, workload: str) -> tuple[str, ...]:
+    """A workload's standbys. The one for the widest domain that is down as a whole comes first."""
+    nodes, source = state.columns, state.workloads[workload].node
+    row, down = nodes.row_of.get(source or ""), nodes.named(state.flagged.of("unready") | {source or ""})
+
+    def nodes_down(key: str) -> int:
+        domains = nodes.domains(key).of_row
+        members = nodes.present & (domains == domains[row])
+        return int(members.sum()) if down[members].all() else 0
+
+    standbys = standby_nodes(state, workload)
+    return tuple(
+        standbys[key] for key in (standbys if row is None else sorted(standbys, key=nodes_down, reverse=True))
+    )
+
+
 def lacking(state: State) -> set[str]:
     """The protected workloads that lack a standby."""
     return set[str]().union(*map(state.protected.of, range(len(state.policy.failover))))

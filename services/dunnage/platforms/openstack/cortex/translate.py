@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.planners.offers import Offer
+from dunnage.engine.rules.failover import standbys_for_restart
 from dunnage.engine.rules.holds import hold_of
 from dunnage.engine.rules.reservations import destination_of
 from dunnage.engine.scoring.node_rows import EVERY_ROW
@@ -81,11 +82,13 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
             others = set(group.hosts) - {source, repeated.node if repeated else None}
             rules += _hosts("NotIn", others, "its anti-affinity group")
 
-    members = group.members or ()
+    # A user can give any hint, so a new server gets no failover room by it.
+    members, restarts = group.members or (), intent == "evacuate" and known is not None
     claim = Claim(
         workload=replace(workload, node_affinity=tuple(rules), pipeline=_pipeline(state, request)),
         group_members=tuple(member for member in members if member != name and member in state.workloads),
         source=source if intent == "live_migrate" else None,
+        urgent=restarts,
     )
     if found := excess(claim, encode(claim)):
         raise Malformed("spec", f"its constraints are beyond a limit: {': '.join(filter(None, found))}")
@@ -102,6 +105,7 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
         shuffled=settings.evacuation_shuffle_k if intent == "evacuate" else 0,
         seed=seed,
         charged_on=charged_on,
+        standbys=standbys_for_restart(state, name) if restarts else (),
         in_place=in_place,
         assume_empty=bool(options.assume_empty_hosts),
         hold_for=settings.hold_for if holding else None,

@@ -4,6 +4,7 @@ import pytest
 
 from dunnage.engine.planners.offers import answer
 from dunnage.engine.rules import Refused
+from dunnage.engine.rules.failover import standby_nodes
 from dunnage.platforms.openstack.cortex.request import read_request
 from dunnage.platforms.openstack.cortex.translate import offer_of
 from dunnage.runtime.admin.fleet_export import exported
@@ -156,3 +157,35 @@ def test_export_leaves_holds_out():
         region.ask("b", name, ignore_hosts=["a"])
     assert len(region.held()) == 3
     assert {one.name: one.node for one in exported(region.state).workloads} == {"x": "a", "waiting": None}
+
+
+def test_an_evacuation_by_someone_else_gets_the_failover_room_that_a_new_server_does_not():
+    region = Region(hosts("a b", cpu=4), policy(failover=[{"topologyKey": "@name"}]))
+    region.see(server("s", "a", 4, protected=True))
+    evacuation = {"vcpus": 4, "hints": {"_nova_check_type": "evacuate"}}
+    assert region.ask("b", "new", **evacuation) == ""
+    region.see(host("0-other", 4), host("a", 4, fenced=True))
+    assert region.ask("0-other b", "s", **evacuation) == "b 0-other"
+    assert region.held() == {"s/hold": "b"}
+
+
+@pytest.mark.parametrize(("down", "key"), [("a1", "@name"), ("a1 a2", "rack")])
+def test_an_evacuation_gets_the_standby_for_the_domain_that_has_failed(down, key):
+    def racked(name, **fields):
+        return host(name, labels={"rack": name[0]}, **fields)
+
+    keys = [{"topologyKey": "@name"}, {"topologyKey": "rack"}]
+    region = Region(racked("a1"), racked("a2"), policy(failover=keys), server("s", "a1", protected=True))
+    region.see([racked(name) for name in ("b1", "b2")])
+    region.wait(minutes=1)
+    standbys = standby_nodes(region.state, "s")
+    assert standbys["@name"] == "a2"
+    region.see([racked(name, ready=False) for name in down.split()])
+    assert region.ask("a2 b1 b2", "s", ignore_hosts=["a1"]).split()[0] == standbys[key]
+
+
+@pytest.mark.parametrize("hints", [{}, {"_nova_check_type": "resize"}])
+def test_a_cold_move_of_ours_is_answered_with_its_reserved_host(hints):
+    region = Region(hosts("a b c", cpu=1), server("s", "a", stopped=True), MoveRequest(workload="s", to="c"))
+    assert region.ask("b c", "s", hints=hints, ignore_hosts=["a"]) == "c b"
+    assert "for a cold migration" in region.logged("offer.answered")[0].decision.reason
