@@ -224,3 +224,13 @@ def test_a_cold_move_charges_both_nodes_until_it_is_confirmed():
     assert (ends(fleet), fleet.reserved("n1"), fleet.reserved("n2")) == ([], 2, 2)
     fleet.see(replace(off, node="n2"))
     assert (ends(fleet), fleet.reserved("n1"), fleet.reserved("n2")) == ([("succeeded", None)], 0, 2)
+
+
+def test_a_protected_workload_restarts_first_and_in_its_failover_room():
+    fleet = Fleet(node("h", 20), node("n"), policy(failover=[{"topologyKey": "@name"}]))
+    fleet.see(workload("db", 6, on="h", protected=True), workload("large", 9, on="h", priority=9))
+    fleet.see(workload("small", 4, on="h"), node("h", 20, fenced=True))
+    assert moved(evacuate(fleet)) == [("db", "h", "n"), ("small", "h", "n")]
+    fleet.wait(seconds=5)
+    fleet.finish_moves()
+    assert fleet.where() == {"db": "n", "small": "n", "large": "h"}
