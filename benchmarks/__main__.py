@@ -17,6 +17,7 @@ NAMES = (
     "latency",
     "scale",
     "planners",
+    "capacity",
     "growth",
     "consolidation",
     "takeover",

@@ -357,3 +357,28 @@ async def test_it_shows_quotas_and_gangs_and_why_each_waits_or_was_evicted(live)
             await page.locator("#find").fill("sweep")
             await page.locator("#detail").get_by_role("button", name="sweep").click()
             await expect(page.locator("#detail")).to_contain_text("It was evicted for train-")
+
+
+async def test_it_answers_questions_about_capacity_and_names_stay_text(live):
+    async with served(live) as api:
+        hosts = [node("n1", labels={"rack": MARKUP}), node("n2", labels={"rack": "b"})]
+        await live.publish(hosts, vm(MARKUP, 8, "n1"), vm("small", 3, "n2"))
+        async with dashboard(api.base_url) as page:
+            panel = page.locator("#capacity")
+            await page.locator("#asked").fill("cpu=2")
+            await page.keyboard.press("Enter")
+            await expect(panel).to_contain_text("4 more of 2 cpu fit.")
+            await page.locator("#fit-selector").fill("rack=b")
+            await page.keyboard.press("Enter")
+            await expect(panel.locator("tbody tr")).to_have_text(
+                ["short of cpu13", "without the label rack=b10"]
+            )
+
+            await page.locator("#question").select_option("loseEach")
+            await expect(page.locator("#fit-selector")).to_be_hidden()
+            await page.locator("#asked").fill("rack")
+            await page.get_by_role("button", name="Ask", exact=True).click()
+            await expect(panel).to_contain_text(f"The worst is {MARKUP}, which strands 1 (8 cpu).")
+            await expect(panel.locator("img")).to_have_count(0)
+            await panel.get_by_role("button", name=MARKUP).click()
+            await expect(page.locator("#detail h2")).to_have_text(MARKUP)

@@ -32,6 +32,7 @@ _COMMANDS = {
     "events": ("Use", ("events",)),
     "replay": ("Operate", ("replay",)),
     "check": ("Without servers", ("check",)),
+    "capacity": ("Use", ("capacity",)),
     "plan": ("Without servers", ("plan",)),
     "simulate": ("Without servers", ("simulate",)),
     "release": ("Without servers", ("release",)),

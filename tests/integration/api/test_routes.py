@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from functools import partial
 from itertools import count
 
@@ -13,7 +14,7 @@ from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.platforms.openstack.cortex.routes import CortexApi
 from dunnage.runtime.admin import fleet_export, views
 from dunnage.runtime.base.access import ApiSettings
-from dunnage.workers.api import build_router, openapi_document, pacing, replies
+from dunnage.workers.api import build_router, capacity_line, openapi_document, pacing, replies
 from dunnage.workers.api.fleets import ServedFleets
 from dunnage.workers.api.publishing import MAX_BATCH
 from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE
@@ -324,3 +325,40 @@ async def test_with_several_fleets_a_request_names_its_own(live):
             return [one["worker"] for one in status["workers"]] == ["api", "ledger"]
 
         await eventually(workers)
+
+
+async def test_capacity_follows_the_fleet_and_answers_for_an_earlier_one(live):
+    async with served(live) as api:
+
+        async def ask(**params):
+            return as_described(await api.get("/v1/capacity", params=params))
+
+        await live.publish(nodes(2, labels={"rack": ODD}), vm("a", 6, "n1"))
+        before = (await live.state()).revision
+        assert (await ask(fit="cpu=4", selector=f"rack={ODD}"))["fit"] == 3
+        await live.publish(WorkloadRemoval(name="a"), vm("b", 7, "n1"), vm("c", 7, "n2"))
+        assert [(await ask(fit="cpu=4", **when))["fit"] for when in ({}, {"at": before})] == [0, 3]
+        assert (await ask(lose=f"rack={ODD}"))["stranded"] == ["b", "c"]
+        assert [each["stranded"] for each in (await ask(loseEach="@name"))["domains"]] == [["b"], ["c"]]
+        assert (await ask())["resources"][0]["free"] == 6000
+        assert (await ask(loseEach="zone"))["error"].startswith("no node has the label 'zone'")
+        assert (await ask(fit="cpu=1", loseEach="rack"))["error"] == "give either fit or loseEach"
+
+
+async def test_a_long_question_holds_up_no_other_route_and_its_caller_must_wait(live, monkeypatch):
+    begun = threading.Event()
+
+    def endless(state, question, tick):
+        begun.set()
+        while True:
+            tick(0, 1)
+
+    monkeypatch.setattr(capacity_line, "answer", endless)
+    async with served(live) as api:
+        first = asyncio.create_task(api.get("/v1/capacity"))
+        await eventually(begun.is_set)
+        assert (await api.get("/v1/nodes")).json() == []
+        second = await api.get("/v1/capacity")
+        assert (second.status_code, "your earlier question" in second.text) == (503, True)
+        monkeypatch.setattr(capacity_line, "MAX_SECONDS", 0)
+        assert "there was no answer within" in (await first).text

@@ -41,3 +41,9 @@ KubeContext = Annotated[
     str | None,
     Option("--context", help="A context of the kubeconfig, if not the current one.", metavar="NAME"),
 ]
+PolicyPath = Annotated[
+    Path | None, Option(help="A policy file, in place of the fleet's own.", metavar="FILE")
+]
+Cloud = Annotated[
+    str | None, Option(help="Read this OpenStack cloud of clouds.yaml; envvars for OS_*.", metavar="NAME")
+]

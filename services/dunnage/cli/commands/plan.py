@@ -3,14 +3,13 @@
 import shlex
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from dunnage.cli.base import options
 from dunnage.cli.base.errors import BadInput
-from dunnage.cli.base.terminal import counted, print_json, print_table, progress, say, warn
+from dunnage.cli.base.terminal import counted, print_json, print_table, progress, say
 from dunnage.cli.config.inputs import fleet_to_plan
 from dunnage.cli.output.tables import devices_text, ratios_text
 from dunnage.cli.support.maintenance import maintenance_request
@@ -23,14 +22,10 @@ def plan(
     file: options.FleetPath = None,
     nodes: options.NodeTables = None,
     workloads: options.WorkloadTables = None,
-    policy: Annotated[
-        Path | None, Option(help="A policy file, in place of the fleet's own.", metavar="FILE")
-    ] = None,
+    policy: options.PolicyPath = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.KubeContext = None,
-    cloud: Annotated[
-        str | None, Option(help="Read this OpenStack cloud of clouds.yaml; envvars for OS_*.", metavar="NAME")
-    ] = None,
+    cloud: options.Cloud = None,
     maintain: Annotated[
         str | None, Option(help="Plan the maintenance of the nodes with this label.", metavar="KEY=VALUE")
     ] = None,
@@ -44,10 +39,6 @@ def plan(
     request = None if maintain is None else maintenance_request(maintain, at_once, cold)
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     fleet = fleet_to_plan(file, nodes, workloads, policy, cluster, cloud)
-    known = {None, *(node.name for node in fleet.nodes)}
-    if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
-        first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
-        warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
     with progress("Placing", sum(workload.node is None for workload in fleet.workloads)) as done:
         outcome = plan_fleet(fleet, datetime.now(UTC), done, request)
     if output == options.Format.json:

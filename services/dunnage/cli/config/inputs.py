@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dunnage.cli.base.errors import BadInput
-from dunnage.cli.base.terminal import warn
+from dunnage.cli.base.terminal import counted, warn
 from dunnage.cli.config.kubernetes import read_cluster
 from dunnage.cli.config.openstack import with_cloud
 from dunnage.engine.rules import fleet_limits
@@ -37,6 +37,22 @@ def fleet_to_plan(
     cloud: str | None,
 ) -> FleetFile:
     """Reads files, a cluster or a cloud. A fleet file's own objects are added to those of the platform."""
+    fleet = _read(file, nodes, workloads, policy, cluster, cloud)
+    known = {None, *(node.name for node in fleet.nodes)}
+    if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
+        first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
+        warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
+    return fleet
+
+
+def _read(
+    file: Path | None,
+    nodes: list[Path] | None,
+    workloads: list[Path] | None,
+    policy: Path | None,
+    cluster: Access | None,
+    cloud: str | None,
+) -> FleetFile:
     if not (file or nodes or workloads or cluster or cloud):
         raise BadInput(
             "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, --cloud, "

@@ -147,19 +147,11 @@ def plan_fleet(
 ) -> Outcome:
     """`progress` is told how many pending workloads have been decided."""
     state, outcome = load(_without_waits(fleet), now), Outcome()
-    ratios = plan_overcommit(state, now)
-    _accept(state, ratios.actions, now)
-    for action in ratios.actions:
-        assert isinstance(action, SetRatios)
-        if (held := state.nodes[action.node]).overcommit_due:
-            written = replace(held, overcommit=held.overcommit | held.overcommit_due, overcommit_due={})
-            state.put("nodes", held.name, written)
-        outcome.overcommit.append(NewRatios(action.node, action.ratios))
-    outcome.grants = [NewGrant(*granted) for granted in _settle_grants(state, now).items()]
+    obstacles = _settle(state, outcome, now)
     dead = _restart(state, outcome, now)
     _place(state, outcome, now, progress)
     troubles = _maintain(state, maintain, outcome, now) if maintain else []
-    obstacles = ratios.obstacles | _rearrange(state, outcome, now) | dead
+    obstacles |= _rearrange(state, outcome, now) | dead
     for refusal in outcome.unschedulable:
         if node := state.workloads[refusal.workload].node:
             refusal.reason += f"; it fits on {node} once the moves are done"
@@ -176,6 +168,27 @@ def plan_fleet(
         *obstacles.values(),
     ]
     return outcome
+
+
+def load_settled(fleet: FleetFile, now: datetime) -> State:
+    """A fleet file's state with its ratios and grants settled, as `plan_fleet` begins with."""
+    state = load(_without_waits(fleet), now)
+    _settle(state, Outcome(), now)
+    return state
+
+
+def _settle(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str, str], str]:
+    """Set the nodes' ratios and the workloads' grants. Returns what is in the way."""
+    ratios = plan_overcommit(state, now)
+    _accept(state, ratios.actions, now)
+    for action in ratios.actions:
+        assert isinstance(action, SetRatios)
+        if (held := state.nodes[action.node]).overcommit_due:
+            written = replace(held, overcommit=held.overcommit | held.overcommit_due, overcommit_due={})
+            state.put("nodes", held.name, written)
+        outcome.overcommit.append(NewRatios(action.node, action.ratios))
+    outcome.grants = [NewGrant(*granted) for granted in _settle_grants(state, now).items()]
+    return ratios.obstacles
 
 
 def _without_waits(fleet: FleetFile) -> FleetFile:

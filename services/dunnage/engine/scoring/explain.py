@@ -57,7 +57,8 @@ def explained(
     elif shape.blocked:
         reason, miss = shape.blocked, None
     else:
-        reason = _refusal(ranking.nodes, [*_causes(pipeline, shape, ranking), *unsuited], miss)
+        counts = (f"{count} {text}" for count, text in causes(pipeline, shape, ranking))
+        reason = _refusal(ranking.nodes, [*counts, *unsuited], miss)
     return Explanation(
         workload=workload,
         reason=reason,
@@ -101,11 +102,12 @@ def _nearest_miss(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Miss | 
     return Miss(node=nodes.name(row), filter=step.name, short=lacking(nodes, shape, row))
 
 
-def _causes(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Iterator[str]:
+def causes(pipeline: Pipeline, shape: Shape, ranking: Ranking) -> Iterator[tuple[int, str]]:
+    """How many nodes were refused for each cause."""
     for removal in ranking.removals:
         for text, hit in removal.step.causes(pipeline.nodes, shape, removal.rows):
             if count := removal.removed if hit is None else int(np.count_nonzero(hit)):
-                yield f"{count} {text}"
+                yield count, text
 
 
 def _refusal(nodes: int, causes: list[str], miss: Miss | None) -> str:

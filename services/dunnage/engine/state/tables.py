@@ -17,7 +17,7 @@ from dunnage_schemas.facts import TABLES, Changes, Fact
 T = TypeVar("T")
 
 # Nothing that is planned depends on these tables. Any other table counts, also one that is added later.
-_BOOKKEEPING = frozenset({"explanations", "notes", "receipts", "tombstones"})
+BOOKKEEPING = frozenset({"explanations", "notes", "receipts", "tombstones"})
 _ANY = "any"
 # No number is used twice, so a change that was undone is never mistaken for a later one.
 _generations = count(1)
@@ -76,7 +76,7 @@ class Tables:
         old = self._replace(table, key, record)
         if self._open is not None:
             self._open.undo.append((table, key, old))
-        if table not in _BOOKKEEPING:
+        if table not in BOOKKEEPING:
             self._generations[table] = self._generations[_ANY] = next(_generations)
 
     @contextmanager

@@ -8,6 +8,7 @@ from litestar.exceptions import NotFoundException
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import Interrupted
 from dunnage.runtime.fleet.handles import Fleet
+from dunnage.workers.api.capacity_line import CapacityLine
 from dunnage.workers.api.pacing import Pacer
 from dunnage.workers.api.past_states import PastStates
 
@@ -28,6 +29,7 @@ def connected(fleet: Fleet) -> Fleet:
 class ServedFleets:
     def __init__(self, names: Iterable[str]) -> None:
         self.names, self.pacer = list(names), Pacer()
+        self.capacity_lines = {name: CapacityLine() for name in self.names}
         self._started: dict[str, Fleet] = {}
         self._past_states: dict[str, PastStates] = {}
 

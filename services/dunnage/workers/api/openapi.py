@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from inspect import getdoc
-from typing import Any, Self
+from types import UnionType
+from typing import Any, Self, get_args
 
 import litestar
 from litestar.handlers import HTTPRouteHandler
@@ -60,7 +61,8 @@ class Route:
 
 
 def document(routes: Sequence[Route]) -> dict[str, Any]:
-    types: list[Any] = [Failure, *INBOUND.values(), *FACTS.values(), *(route.reply for route in routes)]
+    types: list[Any] = [Failure, *INBOUND.values(), *FACTS.values()]
+    types += [choice for route in routes for choice in _choices(route.reply)]
     types += [body for route in routes for bodies in route.body.values() for body in bodies]
     references, schemas = components(types, "#/components/schemas/")
     schema_of = dict(zip(types, references, strict=True))
@@ -84,6 +86,15 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
     }
 
 
+def _choices(reply: Any) -> Sequence[Any]:
+    return get_args(reply) if isinstance(reply, UnionType) else [reply]
+
+
+def _any_of(types: Sequence[Any], schema_of: Mapping[Any, JsonSchema]) -> JsonSchema:
+    choices = [schema_of[choice] for choice in types]
+    return {"schema": {"anyOf": choices} if len(choices) > 1 else choices[0]}
+
+
 def _operation(route: Route, schema_of: Mapping[Any, JsonSchema]) -> dict[str, object]:
     parameters, headers, body = [], {}, {}
     for name, meaning, schema, place, required in route.parameters:
@@ -93,9 +104,8 @@ def _operation(route: Route, schema_of: Mapping[Any, JsonSchema]) -> dict[str, o
         else:
             parameters.append({"name": name, "in": place, **described})
     for media_type, types in route.body.items():
-        choices = [schema_of[choice] for choice in types]
-        body[media_type] = {"schema": {"anyOf": choices} if len(choices) > 1 else choices[0]}
-    reply = {"headers": headers, "content": {route.media_type: {"schema": schema_of[route.reply]}}}
+        body[media_type] = _any_of(types, schema_of)
+    reply = {"headers": headers, "content": {route.media_type: _any_of(_choices(route.reply), schema_of)}}
     replies = {str(status): {"description": meaning, **reply} for status, meaning in route.statuses.items()}
     summary, _, description = route.summary.partition("\n\n")
     operation = {

@@ -12,9 +12,11 @@ from litestar import Response
 from litestar.exceptions import NotFoundException
 from litestar.response import Stream
 
+from dunnage.engine.planners.capacity import Answer
 from dunnage.engine.state import State
 from dunnage.files.errors import BadValue
 from dunnage.runtime.admin import fleet_export, views
+from dunnage.runtime.admin.capacity_question import Words, read_question
 from dunnage.runtime.admin.fact_filter import FactFilter, named_types
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
@@ -46,9 +48,20 @@ _OF_LIST = [
 ]
 _PROJECT = Parameter("project", "Only those of this project or namespace")
 _WORKLOAD = Parameter("workload", "Its name", TEXT | {"minLength": 1}, required=True)
+_TEXTS = {"type": "array", "items": TEXT}
+_OF_CAPACITY = [
+    *_OF_STATE,
+    Parameter("fit", "How many more of this size fit, such as cpu=16,memory=64Gi"),
+    Parameter("selector", "With fit: only on nodes with this label, such as zone=a", _TEXTS),
+    Parameter("trait", "With fit: only on nodes with this trait, or with a leading ! without it", _TEXTS),
+    Parameter("toleration", "With fit: also on nodes with this taint, as KEY or KEY=VALUE", _TEXTS),
+    Parameter("project", "With fit: for this project, with its quota, slots and fences"),
+    Parameter("lose", "What losing the nodes with this label strands, such as rack=b", _TEXTS),
+    Parameter("loseEach", "The same for each value of this label, or with @name for each node"),
+]
 _OF_FACTS = [
     FLEET,
-    Parameter("type", "Such as move.planned, or move for all of those", {"type": "array", "items": TEXT}),
+    Parameter("type", "Such as move.planned, or move for all of those", _TEXTS),
     Parameter("workload", "Only facts about this workload"),
     Parameter("node", "Only facts that name this node"),
     Parameter("pool", "Only facts that change this pool"),
@@ -125,6 +138,24 @@ async def _export(fleets: ServedFleets, query: Query) -> Stream:
     return Stream(chunks, media_type=JSON_TYPE, headers=headers)
 
 
+@Route("getCapacity", "/v1/capacity", Answer, _OF_CAPACITY)
+async def _capacity(fleets: ServedFleets, query: Query) -> Reply:
+    """How many more workloads fit, or what the loss of some nodes would strand.
+
+    Give one of fit, lose and loseEach, or none for an overview. A caller may ask one question at a time.
+    """
+    fit, project, lose_each = map(query.text, ("fit", "project", "loseEach"))
+    selector, trait, toleration, lose = map(query.texts, ("selector", "trait", "toleration", "lose"))
+    words = Words(fit, selector, trait, toleration, project, lose, lose_each)
+    question, warnings = read_question(words, lambda name: name.replace("_each", "Each"))
+    line, client = fleets.capacity_lines[fleets.choose(query.fleet)], query.request.client
+    async with _asked_state(fleets, query) as (state, headers):
+        tables = line.tables_of(state)
+    found = await line.ask(client.host if client else "", tables, question)
+    found.summary += warnings
+    return reply(found, headers=headers)
+
+
 @Route("listDeadLetters", "/v1/dead", list[views.DeadLetterView], [FLEET])
 async def _dead_letters(fleets: ServedFleets, query: Query) -> Reply:
     """The events that were rejected, and why."""
@@ -142,7 +173,16 @@ async def _events(fleets: ServedFleets, query: Query) -> Reply:
     return Response(_array(found), media_type=BATCH_TYPE, headers={_NEXT.name: str(following)})
 
 
-ROUTES = [_fleets, _status, *map(_list_route, views.LISTS), _explain, _export, _dead_letters, _events]
+ROUTES = [
+    _fleets,
+    _status,
+    *map(_list_route, views.LISTS),
+    _explain,
+    _export,
+    _capacity,
+    _dead_letters,
+    _events,
+]
 
 
 @asynccontextmanager

@@ -37,7 +37,7 @@ def restarts(*events):
 def planned(state):
     before = {table: dict(records) for table, records in state.tables.items()}
     plan = plan_restarts(state, ["lost"])
-    displaced, stranded = who_is_stranded(Survey(state), ["lost"])
+    displaced, stranded, _ = who_is_stranded(Survey(state), ["lost"])
     assert displaced == sorted([*plan.destinations, *plan.stranded])
     assert len(stranded) == len(plan.stranded)
     assert {table: dict(records) for table, records in state.tables.items()} == before

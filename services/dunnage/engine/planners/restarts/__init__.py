@@ -28,13 +28,10 @@ class Restarts:
     stranded: dict[str, str]
 
 
-def plan_restarts(state: State, lost: Collection[str], *, by_hand: bool = False) -> Restarts:
-    """The weighers choose the destinations, unless another layout strands fewer.
-
-    A workload that must not be restarted is stranded, unless an operator is to start it `by_hand`.
-    """
+def plan_restarts(state: State, lost: Collection[str]) -> Restarts:
+    """The weighers choose the destinations, unless another layout strands fewer."""
     survey = Survey(state)
-    loss = Loss(survey, lost, by_hand=by_hand)
+    loss = Loss(survey, lost, by_hand=False)
     with state.speculation():
         trial = Trial(survey, loss, scored=True)
         bonds = bonds_of(state, loss.restarts)
@@ -47,26 +44,32 @@ def plan_restarts(state: State, lost: Collection[str], *, by_hand: bool = False)
         trial.repeat((restart, layout[restart]) for restart in loss.restarts if restart in layout)
         if len(trial.layout) < len(layout):
             trial.repeat(layout.items())
-        trial.write_everything()
         return Restarts(
             {restart.workload.name: trial.name(position) for restart, position in trial.layout.items()},
             _reasons(trial, [restart for restart in loss.restarts if restart not in trial.layout], bonds),
         )
 
 
-def who_is_stranded(survey: Survey, lost: Collection[str]) -> tuple[list[str], list[str]]:
-    """The displaced and the stranded, without the cost of scores and reasons.
+def who_is_stranded(
+    survey: Survey, lost: Collection[str], explained: int = 0
+) -> tuple[list[str], list[str], dict[str, str]]:
+    """The displaced, the stranded, and the reasons for the first of those. It spares the cost of scores.
 
-    `plan_restarts` with `by_hand` tries the same layout, so it never does worse.
+    `plan_restarts` also tries this layout, so it does no worse, but for the workloads with `no_restart`.
     """
     loss = Loss(survey, lost, by_hand=True)
     if not loss.restarts:
-        return [], []
+        return [], [], {}
     with survey.state.speculation():
         trial = Trial(survey, loss, scored=False)
-        layout = _lay_out(trial, loss.restarts, bonds_of(survey.state, loss.restarts))
-    names = {restart: restart.workload.name for restart in loss.restarts}
-    return sorted(names.values()), sorted(name for restart, name in names.items() if restart not in layout)
+        bonds, reasons = bonds_of(survey.state, loss.restarts), {}
+        layout = _lay_out(trial, loss.restarts, bonds)
+        stranded = [restart for restart in loss.restarts if restart not in layout]
+        if stranded and explained:
+            trial.repeat(layout.items())
+            reasons = _reasons(trial, stranded[:explained], bonds)
+    displaced = sorted(restart.workload.name for restart in loss.restarts)
+    return displaced, sorted(restart.workload.name for restart in stranded), reasons
 
 
 def _lay_out(trial: Trial, restarts: Sequence[Restart], bonds: Sequence[Bond]) -> Layout:
@@ -78,6 +81,7 @@ def _lay_out(trial: Trial, restarts: Sequence[Restart], bonds: Sequence[Bond]) -
 
 
 def _reasons(trial: Trial, stranded: Sequence[Restart], bonds: Sequence[Bond]) -> dict[str, str]:
+    trial.write_everything()
     pipeline, among = trial.state.pipeline, trial.surviving & trial.survey.nodes.present
     bond_of = {member: bond for bond in bonds if bond.need for member in bond.members}
     by_shape, reasons = {}, {}

@@ -4,7 +4,7 @@ The arrays list the nodes from the fullest to the emptiest, so the first that fi
 index in that order is its position.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -32,8 +32,9 @@ _ABOUT_THE_NODE: tuple[type[Filter], ...] = (
 class Survey:
     """It holds until the state changes other than in a speculation."""
 
-    def __init__(self, state: State) -> None:
-        self.state, self.nodes = state, state.columns
+    def __init__(self, state: State, tick: Callable[[], None] = lambda: None) -> None:
+        """Trials call `tick` for each step, and it may raise to stop them."""
+        self.state, self.nodes, self.tick = state, state.columns, tick
         nodes = self.nodes
         rows = np.flatnonzero(nodes.present)
         # The most of each resource that any node offers.

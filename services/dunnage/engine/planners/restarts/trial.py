@@ -67,6 +67,7 @@ class Trial:
     def options(self, restart: Restart, within: Mask | None = None) -> Iterator[int]:
         """Yield the positions where a restart fits, the fullest first."""
         self.steps += 1
+        self.survey.tick()
         roomy = self.roomy(restart) if within is None else self.roomy(restart) & within
         if restart.is_plain:
             while roomy.size and roomy[position := int(roomy.argmax())]:

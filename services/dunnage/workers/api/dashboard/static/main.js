@@ -1,5 +1,6 @@
 // Keeps the page in step with the server and the reader's choices, and says so when it is not.
 
+import { watchCapacity } from "./capacity.js";
 import { showCharts } from "./charts.js";
 import { choices, choose, onChoice, written } from "./choices.js";
 import { $, fill, offer } from "./dom.js";
@@ -172,3 +173,4 @@ $("login").addEventListener("submit", (event) => {
 });
 
 watchTheme(redrawMap);
+watchCapacity();
