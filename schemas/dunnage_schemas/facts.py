@@ -9,7 +9,7 @@ from dunnage_schemas.base import Devices, Schema
 from dunnage_schemas.claims import DeviceClaim, Volume, VolumeClaim
 from dunnage_schemas.kinds import KINDS, ObjectKind
 from dunnage_schemas.maintenance import Stage, Turn
-from dunnage_schemas.model import Budget, Mark, Metric, Quota
+from dunnage_schemas.model import Budget, Mark, Quota
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import Note
 from dunnage_schemas.quantities import Resources
@@ -19,6 +19,7 @@ from dunnage_schemas.records import (
     Explanation,
     HeldRemoval,
     Method,
+    MetricRecord,
     Move,
     NodeRecord,
     Outcome,
@@ -52,7 +53,7 @@ class Changes(Schema, frozen=True, kw_only=True):
     quotas: dict[str, Quota | None] = {}
     budgets: dict[str, Budget | None] = {}
     capacity_reservations: dict[str, CapacityReservationRecord | None] = {}
-    metrics: dict[str, Metric | None] = {}
+    metrics: dict[str, MetricRecord | None] = {}
     notes: dict[str, Note | None] = {}
     tombstones: dict[str, Tombstone | None] = {}
     # When an event with a source and id was applied.

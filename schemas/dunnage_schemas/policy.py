@@ -61,6 +61,19 @@ class Steal(Schema, frozen=True, kw_only=True):
     max_age: Duration = Duration(minutes=5)
 
 
+class Balance(Schema, frozen=True, kw_only=True):
+    """Move workloads off the nodes whose measured use stays above a percentage of their capacity."""
+
+    # A node's value is a percentage of its capacity, and a workload's of its request.
+    metric: Name = "cpu_used_pct"
+    above: Annotated[float, Meta(gt=0, le=100)] = 80
+    # What the metric is about. By default that is `memory` or `gpu` if its name says so, and otherwise `cpu`.
+    resource: Name | None = None
+    # How long every sample of a node has to be above the mark.
+    after: Duration = Duration(minutes=5)
+    max_age: Duration = Duration(minutes=5)
+
+
 class MoveLimits(Schema, frozen=True, kw_only=True):
     """The disruption budget, as moves under way at once, and the timers of a move."""
 
@@ -206,6 +219,7 @@ class Policy(Schema, frozen=True, kw_only=True):
     watermark: Share | None = None
     consolidate: bool = False
     steal: Steal | None = None
+    balance: Balance | None = None
     fix_violations: bool = False
     # The descheduler moves workloads aside for one that fits nowhere.
     make_room: bool = False

@@ -8,7 +8,7 @@ from msgspec import field
 from dunnage_schemas.base import Devices, Schema
 from dunnage_schemas.claims import Volume
 from dunnage_schemas.maintenance import Maintenance
-from dunnage_schemas.model import CapacityReservation, Mark, Node, Pool, Template, Workload
+from dunnage_schemas.model import CapacityReservation, Mark, Metric, Node, Pool, Template, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -238,6 +238,15 @@ class PoolRecord(Pool, frozen=True, kw_only=True):
     given_up: dict[str, datetime] = {}
     basis: str | None = None
     doubt: str | None = None
+
+
+class MetricRecord(Metric, frozen=True, kw_only=True):
+    """The newest sample. Only those of the metric that the policy balances have anything more."""
+
+    # The values of the last few samples before it, newest first.
+    earlier: tuple[float, ...] = ()
+    # Since when every sample of a node has been above the mark.
+    above_since: datetime | None = None
 
 
 class Filtered(Schema, frozen=True, kw_only=True):

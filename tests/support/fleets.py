@@ -20,12 +20,13 @@ from dunnage_schemas.claims import Volume
 from dunnage_schemas.codec import convert
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.inbound import MoveFinish, MoveStart, NodeRemoval, PoolConfirmation, WorkloadRemoval
-from dunnage_schemas.model import CapacityReservation, Node, Pool, Quota, Workload
+from dunnage_schemas.model import CapacityReservation, Metric, Node, Pool, Quota, Workload
 from dunnage_schemas.policy import Policy
 from dunnage_schemas.proposals import AtomicPlan, Place, PlanMove
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 GI = 2**30
+USE = "cpu_used_pct"
 
 
 def _amounts(**amounts):
@@ -201,6 +202,21 @@ class Fleet:
     def finish_moves(self, outcome="succeeded"):
         for move in self.state.active_moves():
             self.see(MoveFinish(id=move.id, outcome=outcome))
+
+    def measure(self, use, **nodes):
+        """Report each workload's CPU use in percent, and each node's as their sum unless it is given."""
+        used = dict.fromkeys(self.state.nodes, 0.0)
+        for name, one in self.state.workloads.items():
+            if one.node in used and name in use:
+                used[one.node] += use[name] * one.requests["cpu"] / self.state.nodes[one.node].capacity["cpu"]
+        self.see(
+            [Metric(name=USE, value=value, workload=name) for name, value in use.items()],
+            [
+                Metric(name=USE, value=value, node=name)
+                for name, value in (used | nodes).items()
+                if value is not None
+            ],
+        )
 
     def provide(self, **fields):
         """Bring up the nodes that pools were asked for, and take away those that they were told to remove."""

@@ -73,6 +73,7 @@ any_relations = st.just({}) | fields(
     peerAffinity=st.lists(any_peer_rule, max_size=2),
     spread=st.none() | st.lists(any_spread, max_size=1),
     ports=rarely([{"number": 80}], [{"number": 80, "address": "10.0.0.1"}]),
+    nodeAffinity=rarely([{"anyOf": [[{"key": "zone", "values": ["b"]}]], "weight": 10}]),
     lineage=one_of([None, "web"]),
     service=one_of([None, "web", "web", "db"]),
     toleratesUnready=rarely(True),

@@ -36,6 +36,11 @@ def limits(node: Template) -> dict[str, int]:
     return offered
 
 
+def size_in(node: Template, resource: str) -> int:
+    """How much of a resource a node really has, whatever its overcommit."""
+    return node.capacity.get(resource, 0) or node.devices.get(resource, 0) * WHOLE
+
+
 def resource_names(node: Template) -> tuple[str, ...]:
     return (*node.capacity, *node.devices)
 

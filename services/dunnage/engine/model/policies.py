@@ -1,5 +1,6 @@
 """The policy in force: the fleet's own, with what other sources add to it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import reduce
 
@@ -8,16 +9,24 @@ from msgspec.structs import replace
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.facts import CURRENT
 from dunnage_schemas.limits import MAX_HEADROOM_ENTRIES, MAX_SLOTS
-from dunnage_schemas.policy import Autoscaling, Brakes, PipelineSpec, Policy, PolicyExtension, Step
+from dunnage_schemas.policy import Autoscaling, Balance, Brakes, PipelineSpec, Policy, PolicyExtension, Step
 from dunnage_schemas.quantities import Resources
 
 # The filters that keep tenants apart.
 TENANT_FILTERS = ("listed-projects", "label-needs-trait")
+# The resource that each word in the name of a metric stands for.
+_MEASURED = {"cpu": "cpu", "memory": "memory", "mem": "memory", "ram": "memory", "gpu": "gpu"}
 
 
 def spread_keys(policy: Policy) -> tuple[str, ...]:
     """The topology keys over which a service's replicas are spread, unless they have rules of their own."""
     return ("zone", NAME_KEY) if policy.spread_over is None else policy.spread_over
+
+
+def measured_resource(balance: Balance) -> str:
+    """The resource that the balanced metric is about."""
+    words = re.split("[^a-z]+", balance.metric.lower())
+    return balance.resource or next((_MEASURED[word] for word in words if word in _MEASURED), "cpu")
 
 
 def tenant_filters(pipelines: Iterable[PipelineSpec]) -> tuple[Step, ...]:

@@ -40,7 +40,7 @@ from dunnage_schemas.base import Devices
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import GrantConfirmation, MaintenanceRequest, MoveFinish
 from dunnage_schemas.model import Mark, PackState, Scaling
-from dunnage_schemas.policy import MoveLimits, Policy
+from dunnage_schemas.policy import Balance, MoveLimits, Policy
 from dunnage_schemas.proposals import Action, AtomicPlan, FreeRoom, Park, Place, PlanMove, Resize, SetRatios
 from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Method, PoolRecord, WorkloadRecord
@@ -146,7 +146,7 @@ def plan_fleet(
     maintain: MaintenanceRequest | None = None,
 ) -> Outcome:
     """`progress` is told how many pending workloads have been decided."""
-    state, outcome = load(_without_waits(fleet), now), Outcome()
+    state, outcome = load(_without_waits(fleet, now), now), Outcome()
     obstacles = _settle(state, outcome, now)
     dead = _restart(state, outcome, now)
     _place(state, outcome, now, progress)
@@ -172,7 +172,7 @@ def plan_fleet(
 
 def load_settled(fleet: FleetFile, now: datetime) -> State:
     """A fleet file's state with its ratios and grants settled, as `plan_fleet` begins with."""
-    state = load(_without_waits(fleet), now)
+    state = load(_without_waits(fleet, now), now)
     _settle(state, Outcome(), now)
     return state
 
@@ -191,7 +191,7 @@ def _settle(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str, st
     return ratios.obstacles
 
 
-def _without_waits(fleet: FleetFile) -> FleetFile:
+def _without_waits(fleet: FleetFile, now: datetime) -> FleetFile:
     policy = fleet.policy or Policy()
     budgets: dict[str, Any] = dict.fromkeys(
         ("per_fleet", "per_node", "per_group", "restarts_per_fleet"), _UNLIMITED
@@ -200,7 +200,22 @@ def _without_waits(fleet: FleetFile) -> FleetFile:
     pools = tuple(
         replace(pool, scaling=replace(pool.scaling or Scaling(), **_NO_WAIT)) for pool in fleet.pools
     )
-    return replace(fleet, policy=replace(unbraked(policy), moves=moves), pools=pools)
+    fleet = replace(fleet, policy=replace(unbraked(policy), moves=moves), pools=pools)
+    return _as_lasting(fleet, policy.balance, now) if policy.balance else fleet
+
+
+def _as_lasting(fleet: FleetFile, balance: Balance, now: datetime) -> FleetFile:
+    """A file has no history, so a fresh sample counts as lasting, and as showing the file's workloads."""
+    assert fleet.policy is not None
+    metrics = tuple(
+        replace(metric, at=None)
+        if metric.name == balance.metric and metric.at and now - metric.at <= balance.max_age
+        else metric
+        for metric in sorted(fleet.metrics, key=lambda metric: metric.at or now)
+    )
+    return replace(
+        fleet, policy=replace(fleet.policy, balance=replace(balance, after=Duration())), metrics=metrics
+    )
 
 
 def _settle_grants(state: State, now: datetime) -> dict[str, Resources]:

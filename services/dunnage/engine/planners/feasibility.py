@@ -177,14 +177,18 @@ class Room:
             known = self._has_size[size, soft, reach] = bool(self._holding(size, soft, reach).any())
         return known
 
+    def meeting(self, need: Need) -> Mask:
+        fits = self._holding(need.shape.charge, need.soft, need.reach)
+        for step in _LOCAL:
+            passed = step.passes(self._nodes, need.shape, EVERY_ROW)
+            if passed is not None and not (fits := fits & passed).any():
+                break
+        return fits
+
     def _few(self, need: Need) -> frozenset[int] | None:
         """The rows that meet a need, unless they are plenty."""
         if need not in self._few_rows:
-            fits = self._holding(need.shape.charge, need.soft, need.reach)
-            for step in _LOCAL:
-                passed = step.passes(self._nodes, need.shape, EVERY_ROW)
-                if passed is not None and not (fits := fits & passed).any():
-                    break
+            fits = self.meeting(need)
             few = np.count_nonzero(fits) <= _FEW
             self._few_rows[need] = frozenset(fits.nonzero()[0].tolist()) if few else None
         return self._few_rows[need]

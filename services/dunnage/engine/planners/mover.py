@@ -9,6 +9,7 @@ from dunnage.engine.model.amounts import is_leaving, total_charge
 from dunnage.engine.model.shape import Shape, satisfies, shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.feasibility import Room
+from dunnage.engine.planners.heat import Heat
 from dunnage.engine.planners.together import Wish, with_company
 from dunnage.engine.rules import mobility
 from dunnage.engine.rules.admission import Applicant, admit
@@ -90,6 +91,7 @@ class Mover:
         self.contended = [sample.node for sample in self.high_steal if sample.node and not sample.workload]
         self._room: tuple[int, Room] | None = None
         self._failures = FailureHistory(state)
+        self.heat = Heat(state, state.policy.balance, now) if state.policy.balance else None
 
     @property
     def room(self) -> Room:
@@ -166,6 +168,7 @@ class Mover:
             "that its platform prefers less than its own": _less_preferred(state, workload),
             "that would leave its service worse spread": worse,
             "that it would take above the watermark": mobility.overloaded_by(state, workload, EVERY_ROW),
+            "that it would take above the mark for measured use": self._heated_by([workload]),
             "with high CPU steal": nodes.named(self.contended),
             "whose free devices need the room": crowds_devices(nodes, shape, EVERY_ROW),
             "that are still to be maintained": nodes.due if shuns_due and nodes.due_nodes else None,
@@ -176,8 +179,18 @@ class Mover:
     def undesirable_for_all(self, members: Sequence[WorkloadRecord]) -> Exclusions:
         """Where workloads should not move together, although each of them alone might."""
         total = Resources(total_charge(member for member in members if not member.ballast))
-        above = above_watermark(self.state.columns, Shape(total), EVERY_ROW)
-        return {} if above is None else {"that its affinity group would take above the watermark": above}
+        marks = {
+            "watermark": above_watermark(self.state.columns, Shape(total), EVERY_ROW),
+            "mark for measured use": self._heated_by(members),
+        }
+        return {
+            f"that its group would take above the {mark}": rows
+            for mark, rows in marks.items()
+            if rows is not None
+        }
+
+    def _heated_by(self, workloads: Sequence[WorkloadRecord]) -> Mask | None:
+        return self.heat.heated_by(workloads) if self.heat else None
 
     def _ruled_out(
         self, workload: WorkloadRecord, cause: str, excluded: Exclusions

@@ -101,6 +101,17 @@ def lead(
     return obstacle
 
 
+def destinations_of(mover: SingleMover, company: Sequence[WorkloadRecord], cause: str) -> Mask:
+    """The rows that `lead` chooses among for a move that is not urgent."""
+    state, (first, *others) = mover.state, company
+    if not others:
+        return mover.destinations(first, cause, {})
+    if isinstance(wish := _for_all(mover, company, company, Wish(cause, "", {}), None), str):
+        return state.columns.named([])
+    with _without(state, others):
+        return mover.destinations(beside(state, first, company), cause, wish.excluded)
+
+
 def _for_all(
     mover: SingleMover,
     members: Sequence[WorkloadRecord],

@@ -83,6 +83,11 @@ def company_of(state: State, workload: WorkloadRecord, *, with_peers: bool = Fal
     return company
 
 
+def is_free_of_company(state: State, workload: WorkloadRecord) -> bool:
+    """Whether a workload can leave its node by itself."""
+    return workload.name not in state.moves_by_companion and len(company_of(state, workload)) == 1
+
+
 def _is_left_alone(
     state: State, workload: WorkloadRecord, leaver: WorkloadRecord, staying: dict[str, WorkloadRecord]
 ) -> bool:

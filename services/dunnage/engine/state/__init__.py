@@ -28,6 +28,7 @@ from dunnage_schemas.quantities import WHOLE
 from dunnage_schemas.records import (
     CapacityReservationRecord,
     HeldRemoval,
+    MetricRecord,
     Move,
     NodeRecord,
     Party,
@@ -53,7 +54,7 @@ class State(Tables):
         self.quotas: dict[str, Quota] = {}
         self.budgets: dict[str, Budget] = {}
         self.capacity_reservations: dict[str, CapacityReservationRecord] = {}
-        self.metrics: dict[str, Metric] = {}
+        self.metrics: dict[str, MetricRecord] = {}
         self.notes: dict[str, Note] = {}
         self.tombstones: dict[str, Tombstone] = {}
         self.receipts: dict[str, datetime] = {}

@@ -11,7 +11,7 @@ from dunnage.runtime.admin.views import by_key
 from dunnage_schemas.base import Schema, as_reported
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.kinds import KINDS
-from dunnage_schemas.model import CapacityReservation, Node, Pool, Workload
+from dunnage_schemas.model import CapacityReservation, Metric, Node, Pool, Workload
 from dunnage_schemas.quantities import Moment
 from dunnage_schemas.records import CapacityReservationRecord, NodeRecord, PoolRecord, WorkloadRecord
 
@@ -78,4 +78,5 @@ _REPORTS: dict[str, Callable[[list[Any]], Iterable[Schema]]] = {
     "workloads": _workloads,
     "pools": _pools,
     "reservations": _reservations,
+    "metrics": lambda records: (as_reported(record, Metric) for record in records),
 }

@@ -9,11 +9,14 @@ from typing import cast
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.consolidation import Consolidation, Memory
 from dunnage.engine.planners.descheduler.always_migrate import AlwaysMigrate
+from dunnage.engine.planners.descheduler.balance import Balancer
 from dunnage.engine.planners.descheduler.cpu_steal import HighSteal
 from dunnage.engine.planners.descheduler.detector import Detector
 from dunnage.engine.planners.descheduler.drains import Drained
 from dunnage.engine.planners.descheduler.move_planner import MovePlanner
+from dunnage.engine.planners.descheduler.preferred_nodes import return_to_preferred
 from dunnage.engine.planners.descheduler.regroup import regroup_all
+from dunnage.engine.planners.descheduler.skew import Skews, mend_skews
 from dunnage.engine.planners.descheduler.violations import Violations
 from dunnage.engine.planners.descheduler.waiting import make_room_for
 from dunnage.engine.planners.descheduler.watermark import AboveWatermark, excess, hot_nodes, too_high
@@ -49,6 +52,11 @@ class Descheduler:
             if state.policy.make_room:
                 make_room_for(mover, first_units(state))
             MovePlanner(mover).run(_detectors(mover))
+            skews = Skews(state)
+            if state.policy.fix_violations:
+                mend_skews(mover, skews)
+            if mover.heat:
+                Balancer(mover, mover.heat).run()
             if state.policy.watermark is not None and not state.active_moves():
                 for node in hot_nodes(state):
                     words = f"{too_high(node, excess(state, node))}, and no move was found to relieve it"
@@ -58,6 +66,8 @@ class Descheduler:
                 consolidation.reopen(empty, "it is empty")
             if state.policy.consolidate:
                 consolidation.begin(state.columns.present)
+            if state.policy.fix_violations and not consolidation.is_blocked():
+                return_to_preferred(mover, skews)
         return plan
 
 

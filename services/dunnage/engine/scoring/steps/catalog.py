@@ -62,6 +62,7 @@ PREFERENCES = tuple(
         ("soft-node-affinity", 9),
         ("soft-taints", 12),
         ("watermark", 24),
+        ("balance", 24),
         ("own-slots", 400),
         ("ready-nodes", 500),
         ("failures", 1000),
@@ -128,6 +129,7 @@ WEIGHERS = Catalog[Weigher](
         topology.SpreadReplicas,
         scales.Smallness,
         scales.MetricScale,
+        scales.MeasuredUse,
     ),
 )
 DETECTORS = Catalog[Named]("detector")

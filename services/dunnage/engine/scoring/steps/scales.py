@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from dunnage.engine.model.amounts import size_in
+from dunnage.engine.model.policies import measured_resource
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import Rows, Scores
 from dunnage.engine.scoring.steps import Weigher
 from dunnage.engine.scoring.steps.weighers import Weights, weighted_mean
 from dunnage_schemas.base import Name, Number
+from dunnage_schemas.records import NodeRecord
 
 
 class Smallness(Weigher, frozen=True):
@@ -24,6 +27,26 @@ class Smallness(Weigher, frozen=True):
             if len(sizes := limit[limit > 0]) and (spread := sizes.max() - sizes.min()):
                 terms.append(((sizes.max() - limit) / spread, weight * (limit > 0)))
         return weighted_mean(terms)
+
+
+class MeasuredUse(Weigher, frozen=True):
+    """-1 where the balanced metric is above the mark, and -0.1 where the full request would put it."""
+
+    name = "balance"
+    cached_by = "size"
+
+    def scores(self, nodes: Columns, shape: Shape, rows: Rows) -> Scores | None:
+        if (balance := nodes.policy.balance) is None:
+            return None
+        resource, measured = measured_resource(balance), nodes.metrics.get((balance.metric, None), {})
+
+        def score(node: NodeRecord | None) -> float:
+            if node is None or node.name not in measured:
+                return 0
+            left = (balance.above - measured[node.name]) / 100
+            return -1 if left < 0 else -0.1 * (shape.charge.get(resource, 0) > left * size_in(node, resource))
+
+        return np.array([score(nodes.nodes[row]) for row in np.arange(len(nodes))[rows].tolist()], np.float64)
 
 
 class MetricScale(Weigher, frozen=True):

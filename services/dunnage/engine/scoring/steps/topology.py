@@ -6,7 +6,7 @@ All is worked out by domain, and only then spread over the rows.
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -151,8 +151,16 @@ class SoftPeerAffinity(Weigher, frozen=True):
         return own + [held for held in neighbours.rules_about(shape.tags) if held[0].weight]
 
 
-def _peers(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[tuple[Spread, Ints, RowNumbers]]:
-    """Each rule, how many peers each domain has, and the domains that count."""
+class SpreadCount(NamedTuple):
+    rule: Spread
+    # How many peers each domain has.
+    peers: Ints
+    # The domains that count, and the rows that do.
+    domains: RowNumbers
+    counted: Mask
+
+
+def spread_counts(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[SpreadCount]:
     rules = [rule for rule in shape.spread if rule.soft == soft]
     keys = tuple(rule.topology_key for rule in rules)
     for rule in rules:
@@ -162,18 +170,20 @@ def _peers(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[tuple[Spread
             partial(_counted, nodes, shape, rule, keys),
         )
         staying = nodes.accounts.neighbours.tally(rule.peers).staying
-        yield rule, _by_domain(nodes, rule.topology_key, staying, counted), domains
+        yield SpreadCount(rule, _by_domain(nodes, rule.topology_key, staying, counted), domains, counted)
 
 
 def _skews(nodes: Columns, shape: Shape, *, soft: bool) -> Iterator[tuple[Spread, Ints]]:
     """Each rule, and how many more peers each domain has than the emptiest one."""
-    for rule, counts, domains in _peers(nodes, shape, soft=soft):
+    for rule, counts, domains, _ in spread_counts(nodes, shape, soft=soft):
         yield rule, counts - (counts[domains].min() if len(domains) >= rule.min_domains else 0)
 
 
 def fewest_peers(nodes: Columns, shape: Shape, rule: Spread) -> int | None:
     """How many peers the emptiest domain has under one of a shape's hard rules, if there is any domain."""
-    counts, domains = next(found for each, *found in _peers(nodes, shape, soft=False) if each == rule)
+    _, counts, domains, _ = next(
+        each for each in spread_counts(nodes, shape, soft=False) if each.rule == rule
+    )
     return int(counts[domains].min()) if len(domains) else None
 
 
