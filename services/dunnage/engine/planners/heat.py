@@ -139,10 +139,11 @@ class Heat:
         """The rows that have no fresh sample."""
         return self._renewed().sampled_at < self._now.timestamp() - self.balance.max_age.total_seconds()
 
-    def heated_by(self, workloads: Sequence[WorkloadRecord]) -> Mask | None:
-        """The rows that these workloads would take above the mark, or further above it."""
-        burden = sum(map(self.burden, workloads))
-        return self.room() < burden if burden else None
+    def heated_by(self, workloads: Sequence[WorkloadRecord], *, with_margin: bool) -> Mask | None:
+        """The rows that these workloads would take above the mark, or `with_margin` close to it."""
+        if not (burden := sum(map(self.burden, workloads))):
+            return None
+        return ~self.comfortable_for(burden) if with_margin else self.room() < burden
 
     def _renewed(self) -> _Rows:
         nodes = self._state.columns

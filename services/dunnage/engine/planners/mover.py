@@ -14,6 +14,7 @@ from dunnage.engine.planners.together import Wish, with_company
 from dunnage.engine.rules import mobility
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.availability import beside_itself, can_start_first, worse_spread
+from dunnage.engine.rules.companions import is_free_of_company
 from dunnage.engine.rules.move_failures import FailureHistory, Penalties, back_off, exclusions
 from dunnage.engine.rules.rejections import rejections_of
 from dunnage.engine.rules.reservations import without_workload
@@ -32,6 +33,9 @@ from dunnage_schemas.records import Explanation, Move, WorkloadRecord
 Exclusions = Mapping[str, Mask]
 
 ALWAYS_MIGRATE = "always-migrate"
+PREFERENCE = "preference"
+# These moves relieve nothing, so they stay well below the mark for measured use, lest noise undo them.
+_OPTIONAL = frozenset({"consolidation", "scale-down", PREFERENCE})
 NO_DESTINATION = "it has no destination"
 
 
@@ -110,6 +114,12 @@ class Mover:
         own = self.why_not_now_itself(workload, cause)
         return own or mobility.why_wait(self.state, workload, cause, starts_first=can_start_first(workload))
 
+    def why_not_alone(self, workload: WorkloadRecord, cause: str) -> str | None:
+        """Like `why_not_now`, for a move that is not worth moving others along."""
+        if (obstacle := self.why_not_now(workload, cause)) or is_free_of_company(self.state, workload):
+            return obstacle
+        return "its affinity group would have to move too"
+
     def why_not_now_itself(self, workload: WorkloadRecord, cause: str) -> str | None:
         """The part of `why_not_now` that does not come from the workload's service."""
         budget = self.state.policy.moves
@@ -168,7 +178,7 @@ class Mover:
             "that its platform prefers less than its own": _less_preferred(state, workload),
             "that would leave its service worse spread": worse,
             "that it would take above the watermark": mobility.overloaded_by(state, workload, EVERY_ROW),
-            "that it would take above the mark for measured use": self._heated_by([workload]),
+            "whose measured use it would take too high": self._heated_by([workload], cause),
             "with high CPU steal": nodes.named(self.contended),
             "whose free devices need the room": crowds_devices(nodes, shape, EVERY_ROW),
             "that are still to be maintained": nodes.due if shuns_due and nodes.due_nodes else None,
@@ -176,21 +186,18 @@ class Mover:
         }
         return {words: mask for words, mask in masks.items() if mask is not None}
 
-    def undesirable_for_all(self, members: Sequence[WorkloadRecord]) -> Exclusions:
+    def undesirable_for_all(self, members: Sequence[WorkloadRecord], cause: str) -> Exclusions:
         """Where workloads should not move together, although each of them alone might."""
         total = Resources(total_charge(member for member in members if not member.ballast))
-        marks = {
-            "watermark": above_watermark(self.state.columns, Shape(total), EVERY_ROW),
-            "mark for measured use": self._heated_by(members),
+        above = above_watermark(self.state.columns, Shape(total), EVERY_ROW)
+        masks = {
+            "that its affinity group would take above the watermark": above,
+            "whose measured use its affinity group would take too high": self._heated_by(members, cause),
         }
-        return {
-            f"that its group would take above the {mark}": rows
-            for mark, rows in marks.items()
-            if rows is not None
-        }
+        return {words: mask for words, mask in masks.items() if mask is not None}
 
-    def _heated_by(self, workloads: Sequence[WorkloadRecord]) -> Mask | None:
-        return self.heat.heated_by(workloads) if self.heat else None
+    def _heated_by(self, workloads: Sequence[WorkloadRecord], cause: str) -> Mask | None:
+        return self.heat.heated_by(workloads, with_margin=cause in _OPTIONAL) if self.heat else None
 
     def _ruled_out(
         self, workload: WorkloadRecord, cause: str, excluded: Exclusions

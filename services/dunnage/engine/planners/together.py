@@ -43,7 +43,7 @@ class SingleMover(Protocol):
 
     def destinations(self, workload: WorkloadRecord, cause: str, excluded: Mapping[str, Mask]) -> Mask: ...
 
-    def undesirable_for_all(self, members: Sequence[WorkloadRecord]) -> Mapping[str, Mask]: ...
+    def undesirable_for_all(self, members: Sequence[WorkloadRecord], cause: str) -> Mapping[str, Mask]: ...
 
     def proposal_alone(self, workload: WorkloadRecord, wish: Wish) -> PlanMove | str: ...
 
@@ -138,7 +138,7 @@ def _for_all(
             state.put("reservations", room.key, None)
         for name in {name for charge in charges for name in charge}:
             roomy = roomy & (free(state.columns, name) >= sum(charge.get(name, 0) for charge in charges))
-        undesirable = mover.undesirable_for_all(movers)
+        undesirable = mover.undesirable_for_all(movers, wish.cause)
     excluded = {
         **wish.excluded,
         "away from its affinity group" if to else "that its affinity group is leaving": ~own if to else own,

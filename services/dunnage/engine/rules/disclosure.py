@@ -15,7 +15,7 @@ _AWAITED = {
     "nomination": "another scheduler has nominated it there",
 }
 # The reasons for these causes speak only of the workload and its node. A plug-in's may speak of anything.
-_OWN_CAUSES = URGENT | EMPTYING | {"watermark", "steal", "always-migrate"}
+_OWN_CAUSES = URGENT | EMPTYING | {"watermark", "steal", "balance", "spread", "preference", "always-migrate"}
 
 
 def why_waiting(room: Reservation) -> str:

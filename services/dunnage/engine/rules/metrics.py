@@ -40,5 +40,8 @@ def _with_past(new: MetricRecord, old: MetricRecord | None, balance: Balance | N
     since = new.at
     if old and old.at and new.at and new.at - old.at <= balance.max_age:
         earlier = (old.value, *old.earlier)[:_EARLIER] if new.at > old.at else old.earlier
-        new, since = replace(new, earlier=earlier), old.above_since or since
+        new = replace(new, earlier=earlier)
+        # The mark may have been raised since the older sample, and its clock may have been ahead.
+        if old.above_since and old.value > balance.above:
+            since = min(old.above_since, old.at)
     return replace(new, above_since=since) if new.value > balance.above and not new.workload else new

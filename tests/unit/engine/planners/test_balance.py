@@ -14,7 +14,7 @@ from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import DrainRequest, WorkloadRemoval
 from dunnage_schemas.model import Metric, Workload
 from tests.support import audit
-from tests.support.fleets import Fleet, anti, moved, node, nodes, policy, vm, workload
+from tests.support.fleets import Fleet, anti, moved, node, nodes, policy, reservation, vm, workload
 
 BALANCE, AT_ONCE = policy(balance={}), policy(balance={"after": 0})
 
@@ -186,6 +186,57 @@ def test_consolidation_makes_no_node_hot_and_a_drain_only_if_it_must():
     for count, last in ((3, "n3"), (2, "n2")):
         fleet = measured(BALANCE, nodes(count), load, DrainRequest(node="n1"))
         assert [to for *_, to in moved(fleet.drain())] == ["n2", last]
+
+
+def test_consolidation_stays_so_far_below_the_mark_that_noise_does_not_undo_it():
+    load, rules = [vm("a", 2, "n1"), workload("fixed", 6, on="n2")], policy(balance={}, consolidate=True)
+    assert settle(measured(rules, nodes(2), load, n2=56)) == []
+    assert settle(measured(rules, nodes(2), load, n2=55)) == [("a", "n1", "n2")]
+
+
+def test_one_busy_workload_goes_to_the_idle_node_and_the_idle_workload_stays():
+    load = [vm("idle", 2, "n1"), vm("busy", 16, "n1"), vm("less", 14, "n1"), vm("x", 16, "n2")]
+    fleet = measured(BALANCE, nodes(3, cpu=32), load, use={"idle": 5})
+    moves = plan_fleet(exported(fleet.state), fleet.now).moves
+    assert [(move.workload, move.to) for move in moves] == [("less", "n3")]
+
+
+def test_a_policy_whose_metric_never_comes_gets_a_note():
+    fleet = measured(policy(balance={"metric": "cpu_usage"}), nodes(2))
+    words = "nothing is balanced, since no node with cpu has a sample of cpu_usage from the last 5m"
+    assert fleet.deschedule().obstacles == {("policy", "balance"): words}
+    assert measured(BALANCE, nodes(2)).deschedule().obstacles == {}
+
+
+def test_time_above_a_lower_mark_does_not_count_for_a_higher_one():
+    fleet = Fleet(policy(balance={"above": 50}), nodes(2), vm("a", 4, "n1"), vm("b", 4, "n1"))
+    for _ in range(20):
+        fleet.measure(fully_used(fleet), n1=60)
+        fleet.wait(seconds=30)
+    fleet.see(BALANCE)
+    assert live(fleet, [95] * 12) == 5
+
+
+@pytest.mark.parametrize("project", ["other", "shop"])
+def test_a_reserved_slot_is_no_room_for_load_that_runs_already(project):
+    fleet = Fleet(AT_ONCE, nodes(2), workload("fixed", 6, on="n1"), vm("a", 4, "n1", project=project))
+    fleet.wait(seconds=1)
+    fleet.see(reservation(cpu=4, count=2))
+    assert fleet.reserved("n2") == 8
+    fleet.measure(fully_used(fleet))
+    assert settle(fleet) == []
+
+
+@pytest.mark.parametrize(("failover", "moves"), [([], 1), ([{"topologyKey": "@name"}], 0)])
+def test_failover_room_is_no_room_for_load(failover, moves):
+    load = workload("vital", 7, on="n1", protected=True), vm("a", 4, "n3"), workload("fixed", 6, on="n3")
+    fleet = measured(policy(balance={"after": 0}, failover=failover), nodes(3), list(load))
+    assert len(settle(fleet)) == moves
+
+
+def test_a_service_is_not_left_worse_spread_to_cool_a_node():
+    load = vm("a", 3, "n1", service="web"), vm("b", 1, "n2", service="web"), workload("fixed", 6, on="n1")
+    assert "no moves would cool it" in note(measured(AT_ONCE, nodes(2), list(load)))
 
 
 def test_a_new_workload_goes_to_a_hot_node_only_if_it_must():

@@ -6,7 +6,7 @@ import pytest
 
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from tests.support import audit
-from tests.support.fleets import Fleet, moved, node, policy, vm, workload
+from tests.support.fleets import Fleet, moved, node, policy, reservation, vm, workload
 
 FIX = policy(fixViolations=True)
 WEB = {"labels": [{"key": "app", "values": ["web"]}]}
@@ -72,6 +72,27 @@ def test_a_spread_is_not_mended_above_the_watermark_or_while_a_replica_is_yet_to
     rules = policy(fixViolations=True, watermark=0.8)
     assert settle(Fleet(rules, zones(*"ab"), load, workload("most", 8, on="b"))) == []
     assert settle(Fleet(FIX, zones(*"ab"), load, replicas({None: 1}))) == []
+
+
+def test_a_replica_that_another_scheduler_never_places_holds_up_the_mending_only_for_a_while():
+    fleet = Fleet(FIX, zones(*"ab"), replicas({"a": 2}), replicas({None: 1}, foreign=True))
+    assert settle(fleet) == []
+    fleet.wait(minutes=3)
+    assert settle(fleet) == [("a-1", "a", "b")]
+
+
+@pytest.mark.parametrize("kept", ["nothing", "slot", "failover"])
+@pytest.mark.parametrize(
+    "load",
+    [replicas({"a": 2}), [vm("wisher", 1, "a", nodeAffinity=[prefers()])]],
+    ids=["spread", "preference"],
+)
+def test_mending_takes_no_room_that_is_kept(load, kept):
+    rules = policy(fixViolations=True, failover=[{"topologyKey": "@name"}] * (kept == "failover"))
+    machines = node("a", labels={"zone": "a"}), node("b", labels={"zone": "b", "kind": "spot"}), node("c")
+    fleet = Fleet(rules, list(machines), load, workload("vital", 10, on="c", protected=True))
+    fleet.see([reservation(cpu=10, count=1)] * (kept == "slot"))
+    assert len(settle(fleet)) == (kept == "nothing")
 
 
 def test_replicas_mend_their_spread_one_at_a_time_and_only_while_the_others_serve():

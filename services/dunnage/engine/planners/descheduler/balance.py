@@ -12,6 +12,7 @@ from itertools import islice
 import numpy as np
 
 from dunnage.engine.model.amounts import total_charge
+from dunnage.engine.model.policies import measured_resource
 from dunnage.engine.planners.descheduler.cooling import Cooling, HotNode, Load, fewest_moves
 from dunnage.engine.planners.descheduler.rationing import Ration
 from dunnage.engine.planners.feasibility import free
@@ -45,6 +46,12 @@ class Balancer:
 
     def run(self) -> None:
         state, limits = self._state, self._state.policy.moves
+        if state.nodes and self._heat.unmeasured().all():
+            balance = self._heat.balance
+            self._mover.plan.obstacles["policy", _CAUSE] = (
+                f"nothing is balanced, since no node with {measured_resource(balance)} has a sample of "
+                f"{balance.metric} from the last {balance.max_age}"
+            )
         if not (excesses := dict(self._hot())):
             return
         begun = {move.source for move in state.active_moves()} | self._last_relieved(list(excesses))

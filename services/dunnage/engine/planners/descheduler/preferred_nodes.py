@@ -13,9 +13,8 @@ from dunnage.engine.planners.demand import demand_met
 from dunnage.engine.planners.descheduler.rationing import Ration
 from dunnage.engine.planners.descheduler.skew import Skews, worsened
 from dunnage.engine.planners.feasibility import Room, need_of
-from dunnage.engine.planners.mover import Mover, age_of
+from dunnage.engine.planners.mover import PREFERENCE, Mover, age_of
 from dunnage.engine.planners.together import Wish
-from dunnage.engine.rules.companions import is_free_of_company
 from dunnage.engine.rules.disruption_budget import over_budget
 from dunnage.engine.rules.mobility import why_cannot_move
 from dunnage.engine.rules.moves import simulate_move
@@ -23,17 +22,17 @@ from dunnage.engine.rules.reservations import without_workload
 from dunnage.engine.scoring.node_rows import EVERY_ROW, Ints, Mask
 from dunnage.engine.scoring.steps.filters import satisfying
 from dunnage.engine.scoring.steps.topology import SoftPeerAffinity
-from dunnage.engine.scoring.steps.weighers import PackLeft, SoftGroups, SoftTaints
+from dunnage.engine.scoring.steps.weighers import Maintained, PackLeft, SoftGroups, SoftTaints
 from dunnage.engine.state import State
 from dunnage_schemas.constraints import NodeRule
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.records import WorkloadRecord
 
-_CAUSE = "preference"
 _REASON = "a node that it prefers has room"
 # No move for a preference may lower one of these scores.
 _OTHER_WISHES = {
     "that pack-left is emptying": PackLeft(),
+    "that are still to be maintained": Maintained(),
     "with a taint that it would rather avoid": SoftTaints(),
     "that suit its group less": SoftGroups(),
     "that suit its peer rules less": SoftPeerAffinity(),
@@ -44,11 +43,9 @@ def return_to_preferred(mover: Mover, skews: Skews) -> None:
     state, ration = mover.state, Ration(mover)
     hopeful = _Hopes(state)
     for workload in ration.serve(sorted(filter(hopeful.has_hope, state.workloads.values()), key=age_of)):
-        if over_budget(state, workload) or not is_free_of_company(state, workload):
+        if over_budget(state, workload) or not hopeful.has_hope(state.workloads[workload.name]):
             continue
-        if not hopeful.has_hope(state.workloads[workload.name]):
-            continue
-        found: PlanMove | str | None = mover.why_not_now(workload, _CAUSE)
+        found: PlanMove | str | None = mover.why_not_alone(workload, PREFERENCE)
         if found is None:
             found = _proposal(mover, skews, workload)
             if isinstance(found, PlanMove) and mover.plan.attempt(state, found, mover.now):
@@ -104,9 +101,9 @@ def _proposal(mover: Mover, skews: Skews, workload: WorkloadRecord) -> PlanMove 
         for words, weigher in _OTHER_WISHES.items():
             if (scores := weigher.scores(state.columns, shape, EVERY_ROW)) is not None:
                 excluded[words] = scores < scores[own]
-    rows = mover.destinations(workload, _CAUSE, excluded)
+    rows = mover.destinations(workload, PREFERENCE, excluded)
     best = {"that it prefers less": preference == preference[rows].max(initial=0)}
-    found = mover.proposal_alone(workload, Wish(_CAUSE, _REASON, excluded, best, counting=False))
+    found = mover.proposal_alone(workload, Wish(PREFERENCE, _REASON, excluded, best, counting=False))
     if isinstance(found, PlanMove) and (state.backlog or state.policy.headroom):
         met = demand_met(state)
         with state.speculation():

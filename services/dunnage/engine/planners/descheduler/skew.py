@@ -15,7 +15,6 @@ from dunnage.engine.model.shape import shape_of, terms_of
 from dunnage.engine.planners.descheduler.rationing import Ration
 from dunnage.engine.planners.mover import NO_DESTINATION, Mover, age_of
 from dunnage.engine.planners.together import Wish
-from dunnage.engine.rules.companions import is_free_of_company
 from dunnage.engine.rules.disruption_budget import over_budget
 from dunnage.engine.scoring.node_rows import Ints, Mask
 from dunnage.engine.scoring.steps.topology import SpreadCount, spread_counts
@@ -115,12 +114,17 @@ def worsened(changes: dict[Skew, Ints]) -> dict[str, Mask]:
 def mend_skews(mover: Mover, skews: Skews) -> None:
     """Rules with few domains come first, since a move between zones can mend a skew among nodes as well."""
     ration = Ration(mover)
-    # A workload that has yet to be placed may mend its rule by itself.
-    settled = (skew for skew in skews.every if all(holder.state != "pending" for holder in skew.holders))
+    settled = (skew for skew in skews.every if not any(_is_coming(mover, each) for each in skew.holders))
     broken = sorted(filter(Skew.is_broken, settled), key=lambda skew: len(skew.count().domains))
     for skew in ration.serve(broken, _TO_TRY):
         while not mover.budget_is_used and _mend_by_one(mover, skews, skew, ration):
             pass
+
+
+def _is_coming(mover: Mover, workload: WorkloadRecord) -> bool:
+    """Whether it may soon be placed, and so mend its rule. Another scheduler does not say that it gave up."""
+    is_overdue = workload.foreign and mover.now - workload.arrived_at > mover.state.policy.moves.patience
+    return workload.state == "pending" and not is_overdue
 
 
 def _mend_by_one(mover: Mover, skews: Skews, skew: Skew, ration: Ration) -> bool:
@@ -131,9 +135,7 @@ def _mend_by_one(mover: Mover, skews: Skews, skew: Skew, ration: Ration) -> bool
     for workload in _in_excess(state, skews, skew):
         if over_budget(state, workload):
             return False
-        obstacle = mover.why_not_now(workload, _CAUSE)
-        if not (obstacle or is_free_of_company(state, workload)):
-            obstacle = "its affinity group would have to move too"
+        obstacle = mover.why_not_alone(workload, _CAUSE)
         if not obstacle:
             found = mover.proposal_alone(workload, _wish(mover, skews, skew, workload, reason))
             if not isinstance(found, str):
