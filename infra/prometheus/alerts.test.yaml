@@ -331,6 +331,34 @@ tests:
           - exp_labels: {severity: critical, fleet: a, node: h1}
             exp_annotations: {summary: "The node h1 of a is not ready, and holds 3 of its workloads."}
 
+  - name: Lost cover alerts for its key, unless it is soon regained
+    interval: 1m
+    input_series:
+      - {series: 'dunnage_failover_uncovered_workloads{fleet="a", key="rack"}', values: 4x10}
+      - {series: 'dunnage_failover_uncovered_workloads{fleet="a", key="@name"}', values: 2 2 2 0x8}
+    alert_rule_test:
+      - {alertname: DunnageFailoverCoverLost, eval_time: 4m}
+      - alertname: DunnageFailoverCoverLost
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, fleet: a, key: rack}
+            exp_annotations: {summary: 4 protected workloads of a have no room to restart if their rack domain fails.}
+
+  - name: A reservation that lacks slots alerts, but not one that has yet to begin
+    interval: 1m
+    input_series:
+      - {series: 'dunnage_reservation_slots{fleet="a", reservation="launch", field="wanted"}', values: 10x20}
+      - {series: 'dunnage_reservation_slots{fleet="a", reservation="launch", field="held"}', values: 7x20}
+      - {series: 'dunnage_reservation_slots{fleet="a", reservation="later", field="wanted"}', values: 0x20}
+      - {series: 'dunnage_reservation_slots{fleet="a", reservation="later", field="held"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: DunnageReservationShort, eval_time: 10m}
+      - alertname: DunnageReservationShort
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, fleet: a, reservation: launch}
+            exp_annotations: {summary: The reservation launch of a lacks 3 of its slots.}
+
   - name: A victim that is overdue alerts, but not one that is ending
     interval: 1m
     input_series:

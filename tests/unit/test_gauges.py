@@ -5,7 +5,7 @@ from prometheus_client.samples import Sample
 from dunnage.runtime.base.settings import NodeMetrics
 from dunnage.runtime.metrics.gauges import MOST_NAMED, of_each_node, of_fleet
 from dunnage_schemas.inbound import NodeRemoval, SyncStart, WorkloadRemoval
-from tests.support.fleets import GI, Fleet, node, nodes, policy, pool, vm, workload
+from tests.support.fleets import GI, Fleet, node, nodes, policy, pool, reservation, vm, workload
 from tests.support.metrics import Samples
 
 
@@ -148,3 +148,21 @@ def test_a_dead_node_has_a_series_for_as_long_as_it_holds_workloads():
     assert gauges(fleet).by("node", "dunnage_dead_node_workloads") == {"n1": 1}
     fleet.see(node("n1"))
     assert not any(one.name == "dunnage_dead_node_workloads" for one in gauges(fleet))
+
+
+def test_room_that_is_set_aside_is_counted_and_overloads_no_node():
+    fleet = Fleet(nodes(2), policy(failover=[{"topologyKey": "@name"}]))
+    fleet.see(workload("db", 4, on="n1", protected=True), reservation(count=2, cpu=3))
+    fleet.see(reservation("vast", count=9, cpu=9))
+    found = gauges(fleet)
+    amounts = found.by("field", "dunnage_fleet_resources", resource="cpu")
+    assert amounts == {"total": 20, "reserved": 14, "failover": 4, "free_slots": 6}
+    assert found.by("reservation", "dunnage_reservation_slots", field="wanted") == {"launch": 2, "vast": 9}
+    assert found.by("reservation", "dunnage_reservation_slots", field="held") == {"launch": 2, "vast": 0}
+    assert found.by("key", "dunnage_failover_uncovered_workloads") == {"@name": 0}
+
+    fleet.see(workload("squatter", 9, on="n2"))
+    found = gauges(fleet)
+    assert found.by("key", "dunnage_failover_uncovered_workloads") == {"@name": 1}
+    assert found.by("key", "dunnage_failover_uncovered_domains") == {"@name": 1}
+    assert found.value("dunnage_nodes_over", bound="limit") == 0

@@ -158,6 +158,22 @@ groups:
         annotations:
           summary: The node {{ $labels.node }} of {{ $labels.fleet }} is not ready, and holds {{ $value }} of its workloads.
 
+      - alert: DunnageFailoverCoverLost
+        expr: max by (fleet, key) (dunnage_failover_uncovered_workloads) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} protected workloads of {{ $labels.fleet }} have no room to restart if their {{ $labels.key }} domain fails."
+
+      - alert: DunnageReservationShort
+        expr: >
+          max by (fleet, reservation) (dunnage_reservation_slots{field="wanted"})
+          - max by (fleet, reservation) (dunnage_reservation_slots{field="held"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The reservation {{ $labels.reservation }} of {{ $labels.fleet }} lacks {{ $value }} of its slots.
+
       - alert: DunnageMoveOverdue
         expr: max by (fleet) (dunnage_moves_overdue) > 0
         for: 5m

@@ -1,6 +1,7 @@
 """`plan`: shows what every worker would do to a fleet, with no servers."""
 
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Annotated
@@ -11,7 +12,7 @@ from dunnage.cli.base import options
 from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.terminal import counted, print_json, print_table, progress, say
 from dunnage.cli.config.inputs import fleet_to_plan
-from dunnage.cli.output.tables import devices_text, ratios_text
+from dunnage.cli.output.tables import devices_text, ratios_text, slots_text
 from dunnage.cli.support.maintenance import maintenance_request
 from dunnage.engine.planners.dry_run import Outcome, plan_fleet
 from dunnage.platforms.kubernetes.base.settings import Access
@@ -67,6 +68,11 @@ def _print(outcome: Outcome) -> None:
     section("Overcommit", ["node", "ratios"], ratios)
     grants = ((grant.workload, grant.reserved) for grant in outcome.grants)
     section("Grants", ["workload", "reserved"], grants)
+    slots = defaultdict[str, Counter[str]](Counter)
+    for slot in outcome.reservations:
+        slots[slot.name][slot.node] += 1
+    held = ((name, nodes.total(), slots_text(nodes)) for name, nodes in slots.items())
+    section("Reservations", ["reservation", "slots", "nodes"], held)
     places = ((placed.workload, placed.node, devices_text(placed.devices)) for placed in outcome.placements)
     section("Placements", ["workload", "node", "devices"], places)
     reasons = ((waiting.workload, waiting.reason) for waiting in outcome.unschedulable)

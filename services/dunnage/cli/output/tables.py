@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from operator import methodcaller
 
 from dunnage.cli.base.terminal import print_table
@@ -12,6 +13,7 @@ from dunnage.runtime.base.tasks import now
 from dunnage_schemas.quantities import WHOLE, Resources, counts_bytes
 
 Columns = Mapping[str, Callable[[View], object]]
+_MOST_NODES = 6
 
 
 def devices_text(devices: Mapping[str, Sequence[int]]) -> str:
@@ -20,6 +22,12 @@ def devices_text(devices: Mapping[str, Sequence[int]]) -> str:
 
 def ratios_text(ratios: Mapping[str, float]) -> str:
     return " ".join(f"{name}:{ratio:g}" for name, ratio in ratios.items())
+
+
+def slots_text(slots: Mapping[str, int]) -> str:
+    """Shows how many slots each node has, for the first few nodes."""
+    named = [f"{node}:{count}" for node, count in islice(slots.items(), _MOST_NODES)]
+    return " ".join(named) + (f" and {len(slots) - len(named):,} more" if len(slots) > len(named) else "")
 
 
 def _amount(resource: str, amount: int) -> str:
@@ -62,11 +70,13 @@ def _fields(*names: str) -> Columns:
 def _node_columns(nodes: Sequence[View]) -> Columns:
     offered = {name for node in nodes for name in node["limit"]}
     resources = sorted(offered, key=lambda name: (name not in ("cpu", "memory"), name))
+    set_aside = ("of that, free slots", "freeSlots"), ("of that, failover", "failover")
     return {
         **_fields("name"),
         "status": _status,
         **_fields("workloads"),
         **{f"{resource} reserved": partial(_use, resource) for resource in resources},
+        **{title: methodcaller("get", key) for title, key in set_aside if any(key in node for node in nodes)},
         "overcommit": lambda node: ratios_text(node["overcommit"]),
         "pack-left": lambda node: node.get("packLeft"),
         **_fields("pool"),
@@ -103,6 +113,15 @@ _COLUMNS: dict[str, Columns] = {
         "projects": lambda quota: " ".join(quota["projects"]),
         "weight": lambda quota: f"{quota['weight']:g}",
         **{key: partial(_quota_amounts, key) for key in ("guaranteed", "max", "used", "borrowed", "waiting")},
+    },
+    "reservations": {
+        **_fields("name", "project", "state"),
+        "slots": lambda reservation: f"{reservation['slots']}/{reservation['count']}",
+        "each": lambda reservation: Resources.parse(reservation["requests"]),
+        "used": lambda reservation: reservation["used"],
+        **_fields("workloads"),
+        "nodes": lambda reservation: slots_text(reservation["nodes"]),
+        **_fields("from", "until", "reason"),
     },
     "gangs": {
         **_fields("name", "project", "state", "members", "min", "started"),

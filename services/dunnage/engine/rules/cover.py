@@ -27,7 +27,7 @@ from dunnage_schemas.reservations import Occupant
 
 
 def keys_for(state: State, occupant: Occupant) -> list[str]:
-    if not occupant.protected or occupant.daemon:
+    if not occupant.protected or occupant.daemon or occupant.ending:
         return []
     return [entry.topology_key for entry in state.policy.failover]
 

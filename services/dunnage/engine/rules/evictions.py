@@ -162,6 +162,7 @@ def evicted(
         ending=True,
         eviction=Eviction(taker=taker, reason=reason, revision=revision, at=now),
         overdue=False,
+        standby=(),
     )
     words = f"it was evicted from {victim.node}, since {reason}"
     pipeline = state.policy.pipeline

@@ -169,7 +169,8 @@ def free(state: State, proposal: FreeRoom, now: datetime) -> Facts:
         for taker, spot in zip(takers, proposal.spots, strict=True):
             if isinstance(room := simulate_room(state, taker, spot.node), str):
                 raise Refused(f"{taker.name} would not fit even so: {room}")
-            rooms.append(room)
+            # Unless they are evicted, the node's workloads keep the failover room that this took as free.
+            rooms.append(room if proposal.cause == "eviction" else replace(room, standby=()))
     for room in displaced:
         yield released(state, room, f"{takers[0].name} comes first")
     victims = tuple(name for unit in proposal.victims for name in unit.workloads)

@@ -50,7 +50,7 @@ def after_report(state: State, old: WorkloadRecord | None, record: WorkloadRecor
     slot = before.slot if before and before.project == record.project else None
     if not (slot or is_in_place or (old and old.state == "running")):
         slot = slots.joined_by(state, record, has_waited=old is not None)
-    is_alike = bool(before and is_in_place and _needs(before) == _needs(record))
+    is_alike = bool(before and is_in_place and not record.ending and _needs(before) == _needs(record))
     record = replace(record, slot=slot, standby=before.standby if before and is_alike else ())
     if not is_alike:
         failover.note_arrival(state, record)

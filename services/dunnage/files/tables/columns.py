@@ -134,7 +134,7 @@ WORKLOADS = Layout(
         "groupPolicy": Column("group", "policy", lambda cell: re.sub(r"[\s_]", "-", cell.lower())),
         "maxPerNode": _numeric("group", "maxPerNode"),
         **{field: Column(field, parse=cells.flag) for field in ("migratable", "migrating", "alwaysMigrate")},
-        **{field: Column(field, parse=cells.flag) for field in ("preempts", "preemptible")},
+        **{field: Column(field, parse=cells.flag) for field in ("preempts", "preemptible", "protected")},
         "project": Column("project", parse=cells.reference),
         "gang": Column("gang", "name", cells.reference),
         "gangMin": _numeric("gang", "min"),

@@ -1,12 +1,14 @@
 """What watchers share: the check of a report, the events that end a listing of any size, and a heartbeat."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from dunnage_schemas import limits
 from dunnage_schemas.base import Schema
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import SyncFinish, SyncListing, SyncStart
+
+ListedKind = Literal["nodes", "workloads", "volumes", "quotas", "budgets", "reservations"]
 
 # This ends a sync that nobody started. It changes nothing, but keeps a quiet fleet from going stale.
 HEARTBEAT = SyncFinish(id="heartbeat")
@@ -28,13 +30,13 @@ def origin_events(origin: str, *, forget: bool) -> list[SyncStart | SyncFinish]:
     object that came from the previous cluster.
     """
     live = frozenset[str]() if forget else None
-    lists: dict[str, Any] = dict.fromkeys(("nodes", "workloads", "volumes", "quotas", "budgets"), live)
+    lists: dict[str, Any] = dict.fromkeys(get_args(ListedKind), live)
     finish = SyncFinish(id="origin", **lists, origin=origin, confirmed=forget)
     return [SyncStart(id="origin"), finish]
 
 
 def sweep_events(
-    kind: Literal["nodes", "workloads", "volumes", "quotas", "budgets"],
+    kind: ListedKind,
     names: Iterable[str],
     version: int | None = None,
     origin: str | None = None,

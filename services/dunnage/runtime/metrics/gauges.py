@@ -14,8 +14,10 @@ import numpy as np
 
 from dunnage.engine.model.amounts import limits, total_charge, watermarks
 from dunnage.engine.planners.dead_nodes import dead_nodes
+from dunnage.engine.rules.failover import uncovered
 from dunnage.engine.rules.freed_room import all_rooms
 from dunnage.engine.rules.pool_size import size_of, why_frozen
+from dunnage.engine.rules.slots import is_in_force
 from dunnage.engine.state import State
 from dunnage.runtime.base.settings import NodeMetrics
 from dunnage.runtime.metrics import tenancy
@@ -24,7 +26,14 @@ from dunnage_schemas.model import PackState
 from dunnage_schemas.quantities import WHOLE, counts_bytes
 from dunnage_schemas.records import Kind, NodeRecord
 
-MOST_NAMED = {"resources": 16, "pools": 100, "groups": 20, "quotas": 100, "dead_nodes": 100}
+MOST_NAMED = {
+    "resources": 16,
+    "pools": 100,
+    "groups": 20,
+    "quotas": 100,
+    "reservations": 100,
+    "dead_nodes": 100,
+}
 _NODE_STATES = ("open", "draining", "cordoned", "not_ready")
 _BANDS = 10
 
@@ -41,6 +50,15 @@ _QUOTA_RESOURCES = Gauge(
     "dunnage_quota_resources", "What a quota has and waits for, in cores, bytes or units."
 )
 _QUOTA_WAITING = Gauge("dunnage_quota_waiting_workloads", "A quota's workloads that have no node.")
+_SLOTS = Gauge(
+    "dunnage_reservation_slots", "The slots that a reservation wants and holds, and its workloads."
+)
+_UNCOVERED_DOMAINS = Gauge(
+    "dunnage_failover_uncovered_domains", "Failure domains that have lost their cover."
+)
+_UNCOVERED_WORKLOADS = Gauge(
+    "dunnage_failover_uncovered_workloads", "Protected workloads for which no room to restart is kept."
+)
 _GANGS = Gauge("dunnage_gangs", "Gangs, by state.")
 _VICTIMS = Gauge("dunnage_victims", "Evicted workloads that have not ended yet.")
 _MOVES = Gauge("dunnage_moves", "Moves that have not ended.")
@@ -51,7 +69,7 @@ _PACKED = Gauge("dunnage_pack_left_nodes", "An assignment group's nodes, by pack
 _PACKED_FULLNESS = Gauge("dunnage_pack_left_mean_fullness", "The mean share of those nodes that is in use.")
 _NOTES = Gauge("dunnage_notes", "A worker's obstacles, and what it would do in act mode.")
 _OMITTED = Gauge(
-    "dunnage_omitted", "Resources, pools, groups, quotas and dead nodes past the limit, which have no series."
+    "dunnage_omitted", "The objects of each kind that are past its limit, and so have no series."
 )
 _NODE_RESOURCES = Gauge("dunnage_node_resources", "A node's CPU in cores and memory in bytes.")
 _NODE_FULLNESS = Gauge("dunnage_pack_left_fullness", "The share of a packed node that is in use.")
@@ -68,6 +86,8 @@ def of_fleet(state: State, now: datetime) -> Iterator[Sample]:
     yield from _resources(state)
     yield from _workloads(state, now)
     yield from _quotas(state)
+    yield from _reservations(state, now)
+    yield from _failover(state)
     gangs = Counter(gang.state for gang in tenancy.gang_statuses(state))
     yield from (_GANGS(gangs[stage], state=stage) for stage in get_args(tenancy.GangState))
     overdue = Counter(state.workloads[name].overdue for name in state.flagged.of("evicted"))
@@ -143,7 +163,7 @@ def _resources(state: State) -> Iterator[Sample]:
     columns = state.columns
     overloaded, above = np.zeros((2, len(columns)), np.bool_)
     for column in columns.resources.values():
-        overloaded |= column.reserved > column.limit
+        overloaded |= column.reserved - column.set_aside > column.limit
         above |= column.load > column.watermark
     rooms = [room for room in all_rooms(state) if room.node in state.nodes]
     for node in {room.node or "" for room in rooms}:
@@ -156,7 +176,9 @@ def _resources(state: State) -> Iterator[Sample]:
     for name in names:
         column = columns.resource(name)
         total, reserved = column.limit.sum(dtype=float), column.reserved.sum(dtype=float) - freeing[name]
-        for field, amount in ("total", total), ("reserved", reserved):
+        failover = column.standby.sum(dtype=float)
+        aside = {"failover": failover, "free_slots": column.set_aside.sum(dtype=float) - failover}
+        for field, amount in {"total": total, "reserved": reserved, **aside}.items():
             yield _RESOURCES(_in_units(name, amount), resource=name, field=field)
 
 
@@ -177,6 +199,27 @@ def _quotas(state: State) -> Iterator[Sample]:
             for field, amounts in (fields | {"max": quota.max} if name in quota.max else fields).items():
                 value = _in_units(name, amounts.get(name, 0))
                 yield _QUOTA_RESOURCES(value, quota=quota.name, resource=name, field=field)
+
+
+def _reservations(state: State, now: datetime) -> Iterator[Sample]:
+    records = state.capacity_reservations
+    names, omitted = _named("reservations", records, first={name for name in records if records[name].reason})
+    yield omitted
+    for record in map(records.__getitem__, names):
+        wanted = record.count if is_in_force(record, now) else 0
+        yield _SLOTS(wanted, reservation=record.name, field="wanted")
+        yield _SLOTS(sum(record.nodes.values()), reservation=record.name, field="held")
+        yield _SLOTS(
+            len(state.accounts.slots.users.of(record.name)), reservation=record.name, field="workloads"
+        )
+
+
+def _failover(state: State) -> Iterator[Sample]:
+    lost = uncovered(state)
+    for key in (entry.topology_key for entry in state.policy.failover):
+        domains = [names for (own, _), names in lost.items() if own == key]
+        yield _UNCOVERED_DOMAINS(len(domains), key=key)
+        yield _UNCOVERED_WORKLOADS(sum(map(len, domains)), key=key)
 
 
 def _workloads(state: State, now: datetime) -> Iterator[Sample]:

@@ -19,6 +19,7 @@ from nats.js.errors import NotFoundError
 
 from dunnage.engine.planners.dead_nodes import dead_nodes, describe
 from dunnage.engine.rules.maintenance import progress_of
+from dunnage.engine.rules.status import LEDGER
 from dunnage.engine.state import State
 from dunnage.runtime.base.settings import Mode
 from dunnage.runtime.base.tasks import OUTAGES, now
@@ -310,6 +311,12 @@ def _of_state(state: State) -> Findings:
             False,
             f"{len(dead):,} nodes in all are not ready and hold workloads; `dunnage get notes` names them",
         )
+    unkept = [state.notes[key].text for key in sorted(state.notes_by_worker.of(LEDGER))]
+    yield from ((False, text) for text in unkept[:_MOST_NAMED])
+    if len(unkept) > _MOST_NAMED:
+        yield False, "more reservations are short; `dunnage get reservations` lists them"
+    if state.policy.failover and state.workloads and not state.protected:
+        yield False, "the policy has `failover`, but no room is kept, since no running workload is protected"
     if state.status.paused:
         yield False, "disruptive work is paused; `dunnage resume` ends that"
     if roll := state.status.maintenance:
