@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Changes(Schema, frozen=True, kw_only=True):
-    """New records by table and key. Null deletes one."""
+    """New records by table and key. Null deletes one. A table has one name here, in Python and in Redis."""
 
     status: dict[str, Status | None] = {}
     policy: dict[str, Policy | None] = {}
@@ -52,7 +52,9 @@ class Changes(Schema, frozen=True, kw_only=True):
     volumes: dict[str, Volume | None] = {}
     quotas: dict[str, Quota | None] = {}
     budgets: dict[str, Budget | None] = {}
-    capacity_reservations: dict[str, CapacityReservationRecord | None] = {}
+    capacity_reservations: dict[str, CapacityReservationRecord | None] = field(
+        name="capacity_reservations", default={}
+    )
     metrics: dict[str, MetricRecord | None] = {}
     notes: dict[str, Note | None] = {}
     tombstones: dict[str, Tombstone | None] = {}

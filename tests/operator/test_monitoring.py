@@ -15,7 +15,7 @@ from dunnage.platforms.openstack.cortex.request import ROUTE
 from dunnage.runtime.base.telemetry import PERMITS
 from dunnage.runtime.metrics.health import MAX_BEHIND
 from tests.support.containers import ROOT
-from tests.support.fleets import node, quota, workload
+from tests.support.fleets import node, quota, reservation, workload
 from tests.support.live import eventually
 from tests.support.metrics import Samples
 
@@ -69,11 +69,12 @@ def labels_by_metric(samples):
 async def test_every_expression_runs_on_what_workers_export_and_the_manual_lists_just_that(live, tmp_path):
     busy = yaml.safe_load((ROOT / "services/dunnage/cli/demo.yaml").read_text())["fleets"]["default"]
     busy["simulated"]["arrivalsPerSecond"] = 20
+    busy["policy"]["failover"] = [{"topologyKey": "@name"}]
     # The second fleet gives each a thread of its own, and a worker that observes leaves notes.
     fleets = {live.name: busy | {"nodeMetrics": {}, "modes": {"packleft": "act"}}, f"{live.name}-idle": {}}
     live.settings.write_text(json.dumps({"fleets": fleets}))
     (worker,) = await live.spawn_ready("all")
-    await live.publish(quota("team", guaranteed={"cpu": 8}))
+    await live.publish(quota("team", guaranteed={"cpu": 8}), reservation())
     await live.until(lambda state: state.nodes and not state.undecidable)
     await live.publish(node("dead", ready=False), workload("down", on="dead"))
     port, job = free_port(), {"job_name": "any", "static_configs": [{"targets": [f"{HOST}:{worker.port}"]}]}

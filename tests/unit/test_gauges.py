@@ -125,12 +125,13 @@ def test_names_that_users_choose_get_series_only_up_to_a_limit():
         "pools": 30,
         "groups": 5,
         "quotas": 0,
+        "reservations": 0,
         "dead_nodes": 0,
     }
     for kind in "resources", "pools", "groups":
         assert len({one.labels.get(kind[:-1]) for one in found} - {None}) == MOST_NAMED[kind]
     assert {"cpu", "memory"} <= found.by("resource", "dunnage_fleet_resources").keys()
-    assert len(found) <= 700
+    assert len(found) <= 750
 
 
 def test_each_node_has_its_own_gauges_for_cpu_and_memory_alone():

@@ -57,7 +57,8 @@ class Platform:
         given = [*fleet.nodes, *(cue.report for cue in scenario.cues if isinstance(cue.report, Node))]
         self._given_names = {node.name for node in given}
         metrics = (replace(metric, at=None) for metric in fleet.metrics)
-        objects = *fleet.nodes, *fleet.pools, *fleet.volumes, *fleet.quotas, *fleet.budgets
+        reservations = (replace(each, start=None, until=None) for each in fleet.reservations)
+        objects = *fleet.nodes, *fleet.pools, *fleet.volumes, *fleet.quotas, *fleet.budgets, *reservations
         for report in (policy if scenario.cues else unbraked(policy), *objects, *metrics):
             self.observe(report)
         for pool in fleet.pools:

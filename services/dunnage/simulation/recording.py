@@ -44,6 +44,7 @@ class Recording:
             volumes={**dict(sorted(state.volumes.items()))},
             quotas={**dict(sorted(state.quotas.items()))},
             budgets={**dict(sorted(state.budgets.items()))},
+            capacity_reservations={**dict(sorted(state.capacity_reservations.items()))},
             workloads={workload.name: workload for workload in workloads},
             reservations={**state.reservations},
             metrics={**state.metrics},

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.claims import unassigned
 from dunnage.engine.rules.reservations import departed
+from dunnage.engine.rules.slots import wanted_terms
 from dunnage.engine.state import State
 from dunnage.files.tables.records import Stay
 from dunnage.simulation.scenario import Cue, Expendable, Sighting
@@ -125,6 +126,14 @@ class Script:
         for name, budget in changes.budgets.items():
             self._add_event(
                 replace(budget, uid=None, version=None) if budget else inbound.BudgetRemoval(name=name)
+            )
+        for name, reservation in changes.capacity_reservations.items():
+            # The run has a calendar of its own, so the reservation comes and goes as its dates made it.
+            is_in_force = reservation and (reservation.met or reservation.reason)
+            self._add_event(
+                wanted_terms(reservation)
+                if reservation and is_in_force
+                else inbound.ReservationRemoval(name=name)
             )
         for name, workload in changes.workloads.items():
             self._follow_workload(name, workload, opening)

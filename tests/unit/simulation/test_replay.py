@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -14,7 +15,7 @@ from dunnage_schemas.codec import convert
 from dunnage_schemas.facts import FACTS
 from dunnage_schemas.model import Metric
 from dunnage_schemas.policy import PolicyExtension
-from tests.support.fleets import Fleet, node, nodes, policy, pool, quota, vm, workload
+from tests.support.fleets import Fleet, node, nodes, policy, pool, quota, reservation, vm, workload
 
 
 class LoggingFleet(Fleet):
@@ -358,3 +359,14 @@ def test_victim_and_its_replacement_are_one_workload(fleet, what_if, name, overl
     actual, logged, gentle, told = what_if(real.end(30), preemption=False)
     waits = [run["tenants"]["b"]["waiting"]["max"] for run in (actual, logged, gentle)]
     assert (told["workloads"], waits) == (2, [1200, 1200, 0])
+
+
+def test_a_reservation_begins_and_ends_in_the_run_when_it_really_did(fleet, what_if):
+    real = fleet(node("n"))
+    dates = {"from": str(real.now + timedelta(minutes=10)), "until": str(real.now + timedelta(minutes=40))}
+    real.after(0, reservation(cpu=10, **dates))
+    real.after(10)
+    real.after(10, workload("other", 10))
+    real.after(20)
+    actual, logged, *_ = what_if(real.end(20))
+    assert actual["waiting"]["max"] == logged["waiting"]["max"] == 1200

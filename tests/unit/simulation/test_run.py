@@ -218,3 +218,10 @@ def test_a_fenced_node_is_evacuated_and_a_silent_one_is_not():
         watch=lambda _, state: places.update({k: one.node for k, one in state.workloads.items()}),
     )
     assert places == {"down": "n3", "maybe": "n2"}
+
+
+def test_a_reservation_keeps_its_room_throughout_whatever_its_dates():
+    kept = {"name": "r", "project": "shop", "requests": {"cpu": 4}, "until": "1999-01-01"}
+    trace = [stay("other", 4, 0, 600), stay("own", 4, 900, project="shop")]
+    result = run(nodes(1) | {"reservations": [kept]}, trace)
+    assert (result.waiting.max, result.busy_node_hours) == (600, 0.75)
