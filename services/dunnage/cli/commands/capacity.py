@@ -38,6 +38,9 @@ def capacity(
     trait: Annotated[list[str] | None, _for_fit("only on nodes with this trait.", "NAME")] = None,
     toleration: Annotated[list[str] | None, _for_fit("also on nodes with this taint.", "KEY[=VALUE]")] = None,
     project: Annotated[str | None, _for_fit("for this project, with its quota and its slots.", "ID")] = None,
+    protected: Annotated[
+        bool, Option("--protected", help="With --fit: protected ones, which need failover room too.")
+    ] = False,
     lose: Annotated[
         list[str] | None, Option(help="What losing the nodes with this label strands.", metavar="KEY=VALUE")
     ] = None,
@@ -55,7 +58,9 @@ def capacity(
     fleet: options.FleetName = None,
 ) -> None:
     """Say how many more fit, or what a loss would strand, in a running fleet or whatever `plan` reads."""
-    words = Words(fit, selector or (), trait or (), toleration or (), project, lose or (), lose_each)
+    words = Words(
+        fit, selector or (), trait or (), toleration or (), project, protected, lose or (), lose_each
+    )
     question, warnings = read_question(words, lambda name: f"--{name.replace('_', '-')}")
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     if file or nodes or workloads or cluster or cloud:
@@ -122,10 +127,17 @@ def _print_domains(found: EachLoss) -> None:
 
 
 def _print_overview(found: Overview) -> None:
-    header = ["resource", "total", "used", "on closed nodes", "free", "most on one node"]
+    header = ["resource", "total", "used", "set aside", "on closed nodes", "free", "most on one node"]
     rows = []
     for room in found.resources:
-        amounts = room.total, room.used, room.closed or None, room.free, room.most_on_one_node
+        amounts = (
+            room.total,
+            room.used,
+            room.set_aside or None,
+            room.closed or None,
+            room.free,
+            room.most_on_one_node,
+        )
         rows.append(
             [room.resource, *(None if each is None else rounded(room.resource, each) for each in amounts)]
         )

@@ -4,8 +4,9 @@ The review runs before a round's proposals, so a reservation has the first claim
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import asdict, replace
@@ -111,12 +112,7 @@ def review(state: State, now: datetime, *, bounded: bool) -> Facts:
     memory, records = state.memory(_Memory), state.capacity_reservations
     if state.undecidable or not (records or memory.records or state.accounts.slots.users):
         return
-
-    def precedence(name: str) -> tuple[object, ...]:
-        """Room that was promised comes first, and then the oldest request."""
-        return records[name].met is None, start_of(records[name]), name
-
-    due = _due(state, memory, now)
+    precedence, due = partial(_precedence, state), _due(state, memory, now)
     memory.lacking &= records.keys()
     due.update(
         islice(memory.retries.due(state, memory.lacking, precedence, now), _RETRIES if bounded else None)
@@ -138,6 +134,24 @@ def review(state: State, now: datetime, *, bounded: bool) -> Facts:
     memory.rows, memory.policy = state.columns.generation, state.generation("policy")
     if memory.lacking:
         memory.retries.note_room(state)
+
+
+def _precedence(state: State, name: str) -> tuple[object, ...]:
+    """Room that was promised comes first, and then the oldest request."""
+    record = state.capacity_reservations[name]
+    return record.met is None, start_of(record), name
+
+
+def simulate_moving(state: State, reservations: Iterable[str]) -> set[str]:
+    """Move slots off closed nodes as the review would, in a speculation. Returns the nodes that changed."""
+    changed = set[str]()
+    for name in sorted(reservations, key=partial(_precedence, state)):
+        record = state.capacity_reservations[name]
+        assert record.met is not None
+        layout = slot_layout.lay_out(state, record, record.met, record.size)
+        changed.update(node for node, _ in layout.items() ^ record.nodes.items())
+        state.put("capacity_reservations", name, replace(record, nodes=layout))
+    return changed
 
 
 def _due(state: State, memory: _Memory, now: datetime) -> set[str]:

@@ -17,18 +17,19 @@ _MOST_ITEMS = 100
 
 
 class Words(NamedTuple):
-    fit: str | None
-    selector: Sequence[str]
-    trait: Sequence[str]
-    toleration: Sequence[str]
-    project: str | None
-    lose: Sequence[str]
-    lose_each: str | None
+    fit: str | None = None
+    selector: Sequence[str] = ()
+    trait: Sequence[str] = ()
+    toleration: Sequence[str] = ()
+    project: str | None = None
+    protected: bool = False
+    lose: Sequence[str] = ()
+    lose_each: str | None = None
 
 
 def read_question(words: Words, spelt: Callable[[str], str]) -> tuple[Question, list[str]]:
     """Returns the question and any warnings. `spelt` gives the caller's name for a field of `Words`."""
-    given = [name for name, value in words._asdict().items() if value is not None and value not in ((), [])]
+    given = [name for name, value in words._asdict().items() if value or value == ""]
     asked = [name for name in given if name in ("fit", "lose", "lose_each")]
     if len(asked) > 1:
         raise BadValue(f"give either {spelt(asked[0])} or {spelt(asked[1])}")
@@ -51,6 +52,7 @@ def read_question(words: Words, spelt: Callable[[str], str]) -> tuple[Question, 
         "name": NEWCOMER,
         "requests": requests.written(),
         "project": words.project,
+        "protected": words.protected,
         "selector": {key: values.split("|") for key, values in terms.items()},
         "traits": [trait for trait in traits if not trait.startswith("!")],
         "forbiddenTraits": [trait[1:] for trait in traits if trait.startswith("!")],

@@ -56,6 +56,7 @@ _OF_CAPACITY = [
     Parameter("trait", "With fit: only on nodes with this trait, or with a leading ! without it", _TEXTS),
     Parameter("toleration", "With fit: also on nodes with this taint, as KEY or KEY=VALUE", _TEXTS),
     Parameter("project", "With fit: for this project, with its quota, slots and fences"),
+    Parameter("protected", "With fit: protected ones, which need failover room too", {"type": "boolean"}),
     Parameter("lose", "What losing the nodes with this label strands, such as rack=b", _TEXTS),
     Parameter("loseEach", "The same for each value of this label, or with @name for each node"),
 ]
@@ -146,7 +147,7 @@ async def _capacity(fleets: ServedFleets, query: Query) -> Reply:
     """
     fit, project, lose_each = map(query.text, ("fit", "project", "loseEach"))
     selector, trait, toleration, lose = map(query.texts, ("selector", "trait", "toleration", "lose"))
-    words = Words(fit, selector, trait, toleration, project, lose, lose_each)
+    words = Words(fit, selector, trait, toleration, project, query.flag("protected"), lose, lose_each)
     question, warnings = read_question(words, lambda name: name.replace("_each", "Each"))
     line, client = fleets.capacity_lines[fleets.choose(query.fleet)], query.request.client
     async with _asked_state(fleets, query) as (state, headers):

@@ -1,11 +1,12 @@
 """Counts how many more workloads of one kind can be placed, and says what limits that.
 
 The pipeline says which nodes take one. They are all alike and have no rules about each other, so each of
-those nodes takes as many as its room holds, in whatever order they come.
+those nodes takes as many as its room holds, in whatever order they come. Where that is not so, they are
+placed one by one.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
 import numpy as np
@@ -15,11 +16,12 @@ from msgspec.structs import asdict, replace
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners.capacity.loss import Tick
 from dunnage.engine.planners.capacity.wording import amounts_text, counted
-from dunnage.engine.rules import quotas
+from dunnage.engine.rules import Invalid, quotas
 from dunnage.engine.rules.placements import simulate_placement
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.explain import causes
-from dunnage.engine.scoring.node_rows import CEILING, Ints, RowNumbers
+from dunnage.engine.scoring.node_rows import CEILING, EVERY_ROW, Ints, Mask, RowNumbers
+from dunnage.engine.scoring.slot_room import usable
 from dunnage.engine.state import State
 from dunnage.engine.usage.devices import devices_needed
 from dunnage_schemas.model import Workload
@@ -30,7 +32,7 @@ from dunnage_schemas.records import WorkloadRecord
 NEWCOMER = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Where nodes limit how many workloads they hold, each workload takes one of this resource.
 _COUNT = "pods"
-# Where a plug-in has a say, workloads are placed one by one, but no more than this many.
+# No more than this many workloads are placed one by one.
 MOST_TRIED = 10_000
 
 
@@ -65,26 +67,42 @@ def count_fitting(state: State, asked: Workload, tick: Tick) -> Fit:
         [Limit(text, count, 0) for count, text in causes(state.pipeline, shape, ranking)],
     )
     names = [name for name, amount in shape.charge.items() if amount]
-    places = np.array([_places(nodes, shape, name, rows) for name in names]).clip(1)
+    own, has_several = _own_slots(nodes, shape)
+    places = np.array([_places(nodes, shape, name, rows, own[name]) for name in names]).clip(1)
     counts, scarcest, tried = places.min(axis=0), places.argmin(axis=0), 0
-    if state.pipeline.has_plugins:
-        counts = _by_placing(state, workload, rows, tick)
-        tried, scarcest = int(counts.sum()), np.where(counts < places.min(axis=0), len(names), scarcest)
-    early = "not counted to the end" if tried == MOST_TRIED else "refused by a plug-in's filter"
+    one_by_one = has_several[rows] | state.pipeline.has_plugins | workload.protected
+    if one_by_one.any():
+        placed = _by_placing(state, workload, rows[one_by_one], tick)
+        tried, counted_first = int(placed.sum()), counts.copy()
+        counts[one_by_one] = placed
+        scarcest[counts < counted_first] = len(names)
+    early = "not counted to the end" if tried == MOST_TRIED else _why_early(state, workload)
     for place, cause in enumerate([*(f"short of {name}" for name in names), early]):
         if (bound := scarcest == place).any():
             limits.append(Limit(cause, int(bound.sum()), sum(counts[bound].tolist())))
     limits.sort(key=lambda limit: (-limit.fit, -limit.nodes, limit.cause))
     by_nodes, (by_quota, quota) = sum(counts.tolist()), _by_quota(state, workload, shape)
     most = by_nodes if by_quota is None else min(by_nodes, by_quota)
-    found = Fit(most, workload.requests, by_nodes, by_quota, most == tried == MOST_TRIED, limits, [])
-    found.summary += [_headline(found), *_about_quota(found, quota)]
-    if found.fit == by_nodes and not found.at_least:
-        found.summary += _about_room(nodes, shape, ranking.suited.nonzero()[0], rows, counts)
+    at_least = tried == MOST_TRIED and most != by_quota
+    found = Fit(most, workload.requests, by_nodes, by_quota, at_least, limits, [])
+    found.summary += [_headline(found, workload), *_about_quota(found, quota)]
+    if found.fit == by_nodes and not at_least:
+        found.summary += _about_set_aside(nodes, ranking.suited, own)
+        if not workload.protected:
+            found.summary += _about_room(nodes, shape, ranking.suited, own, by_nodes)
+        found.summary += _about_watermark(nodes, shape, rows, counts)
     return found
 
 
+def _why_early(state: State, workload: WorkloadRecord) -> str:
+    if workload.protected:
+        return "more would have no room to restart, or would take the room of others"
+    return "refused by a plug-in's filter" if state.pipeline.has_plugins else "short of room in any one slot"
+
+
 def _as_pending(state: State, workload: Workload) -> WorkloadRecord:
+    if workload.protected and not state.policy.failover:
+        raise Invalid("the policy has no `failover`, so no room is kept for protected workloads")
     if _COUNT in state.columns.resources and _COUNT not in workload.requests:
         running = (other for other in state.workloads.values() if other.node)
         if all(_COUNT in other.requests for other in running):
@@ -98,13 +116,25 @@ def _as_pending(state: State, workload: Workload) -> WorkloadRecord:
     )
 
 
-def _places(nodes: Columns, shape: Shape, resource: str, rows: RowNumbers) -> Ints:
-    """How many workloads each row has enough of one resource for."""
+def _own_slots(nodes: Columns, shape: Shape) -> tuple[dict[str, Ints], Mask]:
+    """What each row has unused in the slots that a shape may take, and the rows with several reservations."""
+    own = {name: np.zeros(len(nodes), np.int64) for name, amount in shape.charge.items() if amount}
+    reservations = np.zeros(len(nodes), np.int64)
+    for reservation in usable(nodes, shape):
+        unused = nodes.accounts.slots.unused.get(reservation, {})
+        reservations += nodes.named(unused)
+        for name, amounts in own.items():
+            amounts += nodes.amounts(("unused", reservation), unused, name, EVERY_ROW)
+    return own, reservations > 1
+
+
+def _places(nodes: Columns, shape: Shape, resource: str, rows: RowNumbers, own: Ints) -> Ints:
+    """How many workloads each row has enough of one resource for, with their `own` slots."""
     column, amount = nodes.resource(resource), shape.charge[resource]
-    places: Ints = (column.limit[rows] - column.reserved[rows]) // amount
+    places: Ints = (column.limit - column.reserved + own)[rows] // amount
     if resource not in nodes.device_resources:
         return places
-    unused = column.unused[rows]
+    unused = (column.unused + (own - column.set_aside) // WHOLE)[rows].clip(0)
     if amount < WHOLE:
         on_devices = unused * (WHOLE // amount) + (nodes.device_gaps[resource][:, rows] // amount).sum(axis=0)
     else:
@@ -142,9 +172,10 @@ def _by_quota(state: State, workload: WorkloadRecord, shape: Shape) -> tuple[int
     return min(allowed) if allowed else (None, "")
 
 
-def _headline(found: Fit) -> str:
+def _headline(found: Fit, workload: WorkloadRecord) -> str:
     count = f"At least {found.fit:,}" if found.at_least else f"{found.fit:,}" if found.fit else "No"
-    return f"{count} more of {found.requests} {'fits' if found.fit == 1 else 'fit'}."
+    how = ", with failover room for each" if workload.protected else ""
+    return f"{count} more of {found.requests} {'fits' if found.fit == 1 else 'fit'}{how}."
 
 
 def _about_quota(found: Fit, quota: str) -> Iterator[str]:
@@ -154,23 +185,41 @@ def _about_quota(found: Fit, quota: str) -> Iterator[str]:
         yield f"The quota {quota}, allows {found.by_quota:,}."
 
 
+def _sums(columns: Mapping[str, Ints], rows: Mask) -> dict[str, int]:
+    return {name: sum(amounts[rows].clip(0).tolist()) for name, amounts in columns.items()}
+
+
+def _about_set_aside(nodes: Columns, suited: Mask, own: Mapping[str, Ints]) -> Iterator[str]:
+    """`suited` are the rows that lack nothing but room."""
+    standby = {name: nodes.resource(name).standby for name in own}
+    others = {name: nodes.resource(name).set_aside - standby[name] - own[name] for name in own}
+    parts = (
+        ("This counts {} in the project's unused slots.", own),
+        ("It leaves {} in reserved slots that it may not use.", others),
+        ("It leaves {} that is kept for failover already.", standby),
+    )
+    for sentence, columns in parts:
+        if amounts := {name: amount for name, amount in _sums(columns, suited).items() if amount}:
+            yield sentence.format(amounts_text(amounts))
+
+
 def _about_room(
-    nodes: Columns, shape: Shape, suited: RowNumbers, rows: RowNumbers, counts: Ints
+    nodes: Columns, shape: Shape, suited: Mask, own: Mapping[str, Ints], fit: int
 ) -> Iterator[str]:
-    """`suited` are the rows that lack nothing but room, and `rows` those that take their `counts`."""
-    columns = {name: nodes.resource(name) for name, amount in shape.charge.items() if amount}
-    free = {
-        name: sum((each.limit - each.reserved)[suited].clip(0).tolist()) for name, each in columns.items()
-    }
-    total, in_one_piece = sum(counts.tolist()), min(free[name] // shape.charge[name] for name in free)
-    if in_one_piece > total:
+    left = {name: nodes.resource(name).limit - nodes.resource(name).reserved + own[name] for name in own}
+    free = _sums(left, suited)
+    if (in_one_piece := min(free[name] // shape.charge[name] for name in free)) > fit:
         yield (
-            f"Free on the {counted(len(suited), 'node')} that it may use: {amounts_text(free)}. "
+            f"Free on the {counted(int(suited.sum()), 'node')} that it may use: {amounts_text(free)}. "
             f"That would hold {in_one_piece:,} if it were all in one piece."
         )
+
+
+def _about_watermark(nodes: Columns, shape: Shape, rows: RowNumbers, counts: Ints) -> Iterator[str]:
     below = counts
-    for name, column in columns.items():
+    for name in (name for name, amount in shape.charge.items() if amount):
+        column = nodes.resource(name)
         room = (column.watermark - column.load)[rows].clip(0) // shape.charge[name]
         below = np.where(column.watermark[rows] < CEILING, np.minimum(below, room), below)
-    if (calm := sum(below.tolist())) < total:
+    if (calm := sum(below.tolist())) < sum(counts.tolist()):
         yield f"With more than {calm:,}, some nodes go above their watermark."

@@ -21,6 +21,8 @@ class Room(Struct, rename="camel"):
     resource: str
     total: int
     used: int
+    # Unused slots of reservations, and failover room.
+    set_aside: int
     closed: int
     free: int
     most_on_one_node: int
@@ -44,9 +46,10 @@ def overview_of(state: State, tick: Tick) -> Overview:
     nodes, rooms = state.columns, []
     for name, column in sorted(nodes.resources.items()):
         left = (column.limit - column.reserved).clip(0)
-        parts = column.limit, column.reserved, left[~nodes.open], left[nodes.open]
-        total, used, closed, free = (sum(part.tolist()) for part in parts)
-        rooms.append(Room(name, total, used, closed, free, int(left[nodes.open].max(initial=0))))
+        parts = column.limit, column.reserved, column.set_aside, left[~nodes.open], left[nodes.open]
+        total, reserved, aside, closed, free = (sum(part.tolist()) for part in parts)
+        most = int(left[nodes.open].max(initial=0))
+        rooms.append(Room(name, total, reserved - aside, aside, closed, free, most))
     counts = Counter(charge(each) for each in state.workloads.values() if not each.daemon)
     sizes = sorted(
         (size for size in counts if any(size.values())), key=lambda size: (-counts[size], str(size))

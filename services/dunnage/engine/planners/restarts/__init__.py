@@ -2,6 +2,7 @@
 
 Every destination passes the pipeline's filters, given the restarts before it. A restart adds nothing to what
 its project has, so no quota holds it back. Nothing is evicted or moved aside for it, and no node is bought.
+Protected workloads take their standby nodes first, and any restart may use the failover room that is left.
 """
 
 from collections.abc import Collection, Sequence

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import least_charge
@@ -12,9 +13,10 @@ from dunnage.engine.model.claims import claims_of, is_met, unassigned, with_clai
 from dunnage.engine.model.matching import PeersIndex, is_among, tags_of
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners.restarts.survey import Survey
-from dunnage.engine.rules import gangs
+from dunnage.engine.rules import failover, gangs, slots
 from dunnage.engine.rules.reservations import destination_of, ended
 from dunnage.engine.scoring.node_rows import Mask
+from dunnage.engine.scoring.slot_room import usable
 from dunnage.engine.state import State
 from dunnage.engine.usage.gangs import gang_of
 from dunnage_schemas.claims import DeviceClaim
@@ -32,7 +34,7 @@ class Restart:
 
     workload: WorkloadRecord
     shape: Shape
-    # The least that it takes of each resource, and its shares of the largest node's resources, summed.
+    # The least that it takes of each resource's free room, and its shares of the largest node's, summed.
     need: list[tuple[str, int]]
     size: float
     # The positions that it could take if they were empty.
@@ -75,8 +77,8 @@ def displaced_from(state: State, lost: Collection[str]) -> list[WorkloadRecord]:
 
 def _as_restarted(state: State, workload: WorkloadRecord) -> WorkloadRecord:
     """The record without its move and its devices. A claim that outlasts it must still reach what it has."""
-    if workload.move or workload.migrating:
-        workload = replace(workload, move=None, migrating=False)
+    if workload.move or workload.migrating or workload.standby:
+        workload = replace(workload, move=None, migrating=False, standby=())
     claims, rules, blocked = [], list(workload.node_affinity), workload.blocked
     for claim in claims_of(workload):
         if not claim.own and is_met(claim) and claim.requests:
@@ -95,6 +97,26 @@ def _as_restarted(state: State, workload: WorkloadRecord) -> WorkloadRecord:
     return unassigned(workload)
 
 
+def _kept_room(state: State, lost: Collection[str], names: Sequence[str]) -> dict[str, list[str]]:
+    """Each protected workload's standby nodes, with the failover keys in one order for all.
+
+    Only the standbys of a single domain are sure to fit together. So a key comes first if few of its domains
+    hold the lost nodes, then if it covers many of the workloads, and then if those domains are small.
+    """
+    nodes, standbys = state.columns, {name: failover.standby_nodes(state, name) for name in names}
+
+    def misfit(key: str) -> tuple[int, int, int]:
+        of_row = nodes.domains(key).of_row
+        failing = np.unique(of_row[nodes.named(lost)])
+        lacking = sum(key not in each for each in standbys.values())
+        return len(failing), lacking, int(np.isin(of_row[nodes.present], failing).sum())
+
+    keys = [entry.topology_key for entry in state.policy.failover]
+    if standbys and len(keys) > 1:
+        keys.sort(key=misfit)
+    return {name: [each[key] for key in keys if key in each] for name, each in standbys.items()}
+
+
 class Loss:
     """The restarts that the loss of some nodes calls for, in the order of their rank and then their size."""
 
@@ -108,14 +130,16 @@ class Loss:
         self._counted = PeersIndex[Peers]()
         for peers in {peers for workload in workloads for peers in _counted_by(workload)}:
             self._counted.set_member(peers, peers, True)
+        self._standbys = _kept_room(self._state, lost, [each.name for each in workloads if each.protected])
         self.restarts = sorted(map(self._restart, workloads), key=_turn)
 
     def _restart(self, workload: WorkloadRecord) -> Restart:
-        state, survey, shape = self._state, self._survey, shape_of(workload)
+        state, survey, shape = self._state, self._survey, shape_of(workload)._replace(urgent=True)
         need = [(name, amount) for name, amount in least_charge(workload).items() if amount]
         devices = [amount for name, amount in need if name in survey.nodes.device_resources]
         unknown = state.pipeline.has_plugins
-        is_counted = not (unknown or shape.shared or shape.claims)
+        has_slots = bool(usable(survey.nodes, shape))
+        is_counted = not (unknown or shape.shared or shape.claims or has_slots)
         is_ordered = (
             unknown
             or any(amount < WHOLE for amount in devices)
@@ -127,11 +151,11 @@ class Loss:
         return Restart(
             workload,
             shape,
-            need,
+            [] if has_slots else need,
             sum(amount / survey.largest.get(name, 1) for name, amount in need),
             survey.allowed(shape),
-            [moving_to] if moving_to else [],
-            (False, bool(source and source.fenced), not workload.stopped, workload.priority),
+            [*filter(None, [moving_to]), *self._standbys.get(workload.name, ())],
+            (workload.protected, bool(source and source.fenced), not workload.stopped, workload.priority),
             is_counted,
             is_counted and not (devices or is_ordered or self._is_seen(workload)),
             is_ordered,
@@ -146,11 +170,18 @@ class Loss:
         return any(not rule.weight for rule, _ in rules) or any(self._counted.concerning(tags))
 
     def carry_out(self, *, wholly: bool) -> set[str]:
-        """Take out of the state, in a speculation, what the lost nodes had. Returns the nodes that gain room.
+        """Take out of the state, in a speculation, what the lost nodes had. Returns the nodes affected.
 
         Unless it is done `wholly`, what no filter looks at is left there, which saves time.
         """
-        state, relieved = self._state, set[str]()
+        state = self._state
+        slotted = set[str]().union(*map(state.accounts.slots.on_node.of, self.lost))
+        # A platform taints a node that has died. One that is only supposed lost has to be marked here.
+        if slotted or any(rule.tolerated_only for restart in self.restarts for rule in restart.shape.spread):
+            for node in (state.nodes[name] for name in self.lost if name in state.nodes):
+                if node.ready and not node.drain:
+                    state.put("nodes", node.name, replace(node, drain=_LOST))
+        relieved = slots.simulate_moving(state, slotted)
         wholly = wholly or state.pipeline.has_plugins
         plain = {restart.workload.name for restart in self.restarts if restart.is_plain and not wholly}
         accounts = [state.accounts.of(name) for name in self.lost]
@@ -169,11 +200,6 @@ class Loss:
         for key in (key for restart in self.restarts for key in ended(state, restart.workload.name)):
             relieved.add(state.reservations[key].node or "")
             state.put("reservations", key, None)
-        # A platform taints a node that has died. One that is only supposed lost has to be marked here.
-        if any(rule.tolerated_only for restart in self.restarts for rule in restart.shape.spread):
-            for node in (state.nodes[name] for name in self.lost if name in state.nodes):
-                if node.ready and not node.drain:
-                    state.put("nodes", node.name, replace(node, drain=_LOST))
         return relieved
 
     def _keep_volumes(self, workload: WorkloadRecord) -> None:

@@ -56,8 +56,9 @@ class Survey:
         self._allowed: dict[Hashable, Mask] = {}
 
     def free_now(self, resource: str, rows: Rows) -> Ints:
+        """Failover room counts as free, since it is kept for restarts."""
         column = self.nodes.resource(resource)
-        return column.limit[rows] - column.reserved[rows]
+        return column.limit[rows] - column.reserved[rows] + column.standby[rows]
 
     def positions(self, rows: Mask) -> Mask:
         return rows.take(self.rows)

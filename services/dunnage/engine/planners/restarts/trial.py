@@ -84,7 +84,10 @@ class Trial:
         among = self.surviving & self.survey.nodes.present
         if within is not None:
             among[self.survey.rows[~within]] = False
-        node = self.state.pipeline.choose(restart.shape, among)
+        # The failover room of other domains is a last resort.
+        pipeline, sparing = self.state.pipeline, restart.shape._replace(urgent=False)
+        node = pipeline.choose(sparing, among) if self.state.accounts.standbys.needs else None
+        node = node or pipeline.choose(restart.shape, among)
         return None if node is None else self.positions_of([node])[0]
 
     def place(self, restart: Restart, position: int) -> None:
