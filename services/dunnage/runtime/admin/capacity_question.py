@@ -48,6 +48,7 @@ def read_question(words: Words, spelt: Callable[[str], str]) -> tuple[Question, 
         raise BadValue(f"{spelt('fit')}: {fault.cause}") from None
     if not any(requests.values()):
         raise BadValue(f"{spelt('fit')}: ask for more than 0 of something")
+    tolerations = [toleration for text in words.toleration for toleration in cells.tolerations(text)]
     fields = {
         "name": NEWCOMER,
         "requests": requests.written(),
@@ -56,9 +57,9 @@ def read_question(words: Words, spelt: Callable[[str], str]) -> tuple[Question, 
         "selector": {key: values.split("|") for key, values in terms.items()},
         "traits": [trait for trait in traits if not trait.startswith("!")],
         "forbiddenTraits": [trait[1:] for trait in traits if trait.startswith("!")],
-        "tolerations": [toleration for text in words.toleration for toleration in cells.tolerations(text)],
+        "tolerations": tolerations,
     }
-    if max(len(traits), len(fields["tolerations"] or ())) > _MOST_ITEMS:
+    if max(len(traits), len(tolerations)) > _MOST_ITEMS:
         raise BadValue(f"give no more than {_MOST_ITEMS} traits, and as many tolerations")
     try:
         return Question(convert(fields, Workload)), [cause for *_, cause in reader.warnings]

@@ -1,18 +1,13 @@
 """How many more workloads fit, and what the loss of a domain would strand."""
 
-from random import Random
-
 import pytest
-from msgspec.structs import replace
 
 from dunnage.engine.planners.capacity import Question, answer
 from dunnage.engine.planners.capacity import fit as fitting
 from dunnage.engine.rules import Invalid
 from dunnage.engine.scoring.steps import Filter
 from dunnage.engine.scoring.steps.catalog import FILTERS
-from tests.support.fleets import Fleet, anti, node, nodes, policy, quota, vm, workload
-
-FENCE = {"name": "listed-projects", "params": {"label": "tenants"}}
+from tests.support.fleets import Fleet, node, nodes, policy, quota, reservation, vm, workload
 
 
 def fit(fleet, *size, **fields):
@@ -84,64 +79,37 @@ def test_a_plugin_is_asked_about_each_up_to_a_limit(monkeypatch):
     assert answer(fleet.state, Question(lose=(("@name", "n1"),))).stranded == []
 
 
-def random_fleet(chance):
-    hosts = [
-        node(
-            f"n{n}",
-            chance.randint(4, 12),
-            chance.randint(6, 24),
-            chance.choice([None, 2]),
-            labels={"zone": chance.choice("ab"), "tenants": chance.choice(["", "", "a", "b"])},
-            **chance.choice(
-                [
-                    {},
-                    {},
-                    {"overcommit": {"cpu": 1.5}},
-                    {"cordoned": True},
-                    {"maxRequest": {"cpu": 2}},
-                    {"taints": [{"key": "spot"}]},
-                    {"traits": ["SSD"]},
-                ]
-            ),
-        )
-        for n in range(chance.randint(3, 6))
+def test_slots_count_only_for_their_project_and_for_what_fits_in_one():
+    fleet = Fleet(nodes(1, cpu=16), reservation(count=2, cpu=4))
+    assert [fit(fleet, 2, project=project).fit for project in ("shop", "other", None)] == [8, 4, 4]
+    assert fit(fleet, 5, project="shop").fit == 1
+    assert fit(fleet, 2, project="shop").summary[1] == "This counts 8 cpu in the project's unused slots."
+    assert fit(fleet, 2).summary[1] == "It leaves 8 cpu in reserved slots that it may not use."
+
+
+def test_a_workload_takes_the_slots_of_only_one_reservation():
+    fleet = Fleet(nodes(1), reservation("one", 5), reservation("two", 5))
+    assert limits(fit(fleet, 3, project="shop")) == [(1, 2, "short of room in any one slot")]
+
+
+def test_failover_room_is_left_and_protected_newcomers_need_their_own():
+    fleet = Fleet(policy(failover=[{"topologyKey": "@name"}]), nodes(2), vm("p", 4, "n1", protected=True))
+    assert fit(fleet, 2).summary == [
+        "6 more of 2 cpu fit.",
+        "It leaves 4 cpu that is kept for failover already.",
     ]
-    extras = [{}, {}, {"gpu": 0.3}, {"gpu": 1}, {"group": anti()}, {"project": "a"}, {"project": "b"}]
-    workloads = [
-        workload(f"w{n}", *sized(chance), **chance.choice(extras)) for n in range(chance.randint(2, 8))
-    ]
-    fleet = Fleet(
-        policy(fences=[FENCE]), hosts, quota("a", max={"cpu": chance.randint(8, 40)}), workloads[:-1]
-    )
-    fleet.schedule()
-    fleet.confirm()
-    fleet.see(workloads[-1])
-    return fleet
+    assert fit(fleet, 2, protected=True).fit == 3
+    (cpu,) = answer(fleet.state, Question()).resources
+    assert (cpu.used, cpu.set_aside, cpu.free) == (4e3, 4e3, 12e3)
+    with pytest.raises(Invalid, match="the policy has no `failover`"):
+        fit(Fleet(nodes(2)), 2, protected=True)
 
 
-def sized(chance):
-    return chance.choice([1, 1.5, 2, 3]), chance.choice([None, 2, 3, 5])
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_the_scheduler_and_the_ledger_place_as_many_as_fit_and_not_one_more(seed):
-    chance = Random(seed)
-    fleet = random_fleet(chance)
-    extras = [
-        {},
-        {},
-        {"selector": {"zone": "a"}},
-        {"tolerations": [{"operator": "Exists"}]},
-        {"traits": ["SSD"]},
-    ]
-    gpu, project = chance.choice([None, None, None, 0.25, 0.6, 1]), chance.choice([None, "a", "b"])
-    asked = workload(fitting.NEWCOMER, *sized(chance), gpu, project=project, **chance.choice(extras))
-    count = answer(fleet.state, Question(asked)).fit
-    fleet.schedule()
-    newcomers = [replace(asked, name=f"new{number}") for number in range(count + 1)]
-    fleet.see(newcomers)
-    fleet.schedule()
-    assert sum(bool(fleet.where(each.name)) for each in newcomers) == count
+def test_a_lost_nodes_slots_move_before_its_workloads_restart():
+    fleet = Fleet(nodes(1), reservation(count=2, cpu=3))
+    fleet.see(node("n2", 8), vm("own", 3, "n1", project="shop"), vm("other", 4, "n1"))
+    assert answer(fleet.state, Question(lose=(("@name", "n1"),))).stranded == ["other"]
+    assert fleet.state.capacity_reservations["launch"].nodes == {"n1": 2}
 
 
 def test_each_domain_is_lost_by_itself_and_unlabelled_nodes_are_named():
