@@ -74,8 +74,8 @@ async def test_webhook_refuses_a_bad_pipeline_and_warns_of_what_is_skipped(clust
         assert "there is no filter named 'filter_corect_az'" in await eventually(refusal)
 
         await cluster.kubectl("apply", "--warnings-as-errors", f"--filename={EXAMPLES}/cortex")
-        doubtful = manifest("doubtful", createHistory=False, weighers=[step("kvm_failover_evacuation")])
+        doubtful = manifest("doubtful", createHistory=False, weighers=[step("kvm_other")])
         response = await cluster.http.post(PIPELINES, json=doubtful)
         assert response.status_code == 201
         assert "spec.createHistory: this field is unknown" in response.headers["Warning"]
-        assert "kvm_failover_evacuation is skipped" in response.headers["Warning"]
+        assert "so it is skipped" in response.headers["Warning"]

@@ -8,6 +8,7 @@ from dunnage.cli.config.openstack import CloudEntry, verify
 from dunnage_schemas.codec import convert
 from dunnage_schemas.inbound import MoveRequest
 from tests.openstack.cloud.objects import PATH, create, start_cluster
+from tests.support.cortex import slot
 
 
 @pytest.fixture
@@ -60,6 +61,11 @@ async def test_objects_describe_hosts_and_take_their_ratios(clusters, cloud, liv
     assert await spec(west, "c2") == {"overcommit": {"cpu": 4}, "allowedProjects": ["other"]}
     assert state.nodes["c2"].labels["features"] == "sev,sgx"
     assert [state.nodes[host].fault for host in ("c2", "c3")] == [None, "it has no Hypervisor object"]
+
+    await west.call("POST", "/apis/cortex.cloud/v1alpha1/reservations", slot("s", "c1"))
+    await live.until(
+        lambda state: [each.nodes for each in state.capacity_reservations.values()] == [{"c1": 1}]
+    )
 
     # A cluster that is away keeps its last word, so its host stays closed to this project.
     relay.cut()

@@ -65,6 +65,24 @@ def manifest(name=GENERAL, **spec):
     return head | {"spec": {"schedulingDomain": "nova", "type": kind} | spec}
 
 
+def cortex_object(kind, name, spec, **status):
+    head = {"apiVersion": "cortex.cloud/v1alpha1", "kind": kind}
+    metadata = {"name": name, "creationTimestamp": "2020-06-01T00:00:00Z"}
+    return head | {"metadata": metadata, "spec": spec, "status": status}
+
+
+def slot(name, on, cpu=4, *, project="blue", commitment="u1", servers=(), **spec):
+    """One of Cortex's `Reservation` objects for a commitment."""
+    owner = {"projectID": project, "commitmentUUID": commitment, "allocations": {key: {} for key in servers}}
+    usual = {"type": "CommittedResourceReservation", "schedulingDomain": "nova", "targetHost": on}
+    usual |= {"resources": {"cpu": str(cpu), "memory": "4Gi"}, "committedResourceReservation": owner}
+    return cortex_object("Reservation", name, usual | spec, host=on)
+
+
+def commitment(state, **spec):
+    return cortex_object("CommittedResource", "shop", {"commitmentUUID": "u1", "state": state} | spec)
+
+
 def host(name, cpu=16, gb=64, **fields):
     return node(name, cpu, f"{gb}Gi", **fields)
 
@@ -80,8 +98,9 @@ def server(name, on, cpu=1, gb=1, **fields):
 class Region(Fleet):
     """Answers as the api does. Once it has been given a pipeline, requests name that one."""
 
-    def __init__(self, *events, **settings):
+    def __init__(self, *events, protected_flavors=(), **settings):
         super().__init__(*events)
+        self._protected_flavors = protected_flavors
         self.settings, self.named, self._seeds = convert(settings, CortexSettings), {}, count()
 
     def load(self, *manifests):
@@ -95,9 +114,8 @@ class Region(Fleet):
         return self.load(manifest("chosen", **spec))
 
     def answer(self, body, acting=True):
-        offer = offer_of(
-            read_request(json.dumps(body).encode()), self.state, self.settings, str(next(self._seeds))
-        )
+        asked, seed = read_request(json.dumps(body).encode()), str(next(self._seeds))
+        offer = offer_of(asked, self.state, self.settings, seed, self._protected_flavors)
         order, proposal = answer(self.state, offer, self.now, acting=acting)
         self.accept([proposal] if proposal else [])
         return " ".join(order)

@@ -9,6 +9,7 @@ from dunnage.engine.rules.mobility import why_unfit
 from dunnage.platforms.openstack.base.errors import CloudError
 from dunnage.platforms.openstack.base.settings import OpenStackSettings
 from dunnage.platforms.openstack.translate.reports import Reporter
+from dunnage.platforms.openstack.translate.reservations import CortexObjects
 from dunnage.platforms.openstack.watch.listing import catch_up, list_cloud
 from tests.support.fleets import START, Fleet
 
@@ -30,6 +31,7 @@ class Answers:
 
     def __init__(self, *hosts, with_objects=False, **settings):
         self.time, self.fleet, self.cloud_state, self.objects = START, Fleet(), None, {}
+        self.cortex = CortexObjects()
         self.reports = Reporter(OpenStackSettings(**settings), with_objects=with_objects)
         self.services, self.hypervisors, self.providers, self.servers, self.groups = {}, {}, {}, {}, {}
         self.aggregates, self.migrations, self.images = [], [], {}
@@ -75,7 +77,7 @@ class Answers:
         if resync or self.cloud_state is None:
             self.cloud_state = await list_cloud(self, self.cloud_state)
         await catch_up(self, self.cloud_state)
-        self.events = self.reports.changes(self.cloud_state, self.objects)
+        self.events = self.reports.changes(self.cloud_state, self.objects, self.cortex)
         self.fleet.see(*self.events)
         return self.fleet.state
 

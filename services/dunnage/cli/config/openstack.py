@@ -37,16 +37,18 @@ def _require_sdk() -> None:
         raise Failure(advice)
 
 
-def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:
-    if not settings.hypervisor_clusters:
-        return {}
+def _cluster(access: Access) -> "ClusterObjects":
     kubernetes.require_sdk()
     from dunnage.platforms.kubernetes.client.custom_objects import ClusterObjects
 
-    return {name: ClusterObjects(access) for name, access in settings.hypervisor_clusters.items()}
+    return ClusterObjects(access)
 
 
-def platform(settings: CloudEntry) -> "Platform":
+def _clusters(settings: CloudEntry) -> dict[str, "ClusterObjects"]:
+    return {name: _cluster(access) for name, access in settings.hypervisor_clusters.items()}
+
+
+def platform(settings: CloudEntry, cortex_cluster: Access | None) -> "Platform":
     _require_sdk()
     from dunnage.platforms.openstack.act.migration import Migrator
     from dunnage.platforms.openstack.act.ratios import CloudRatios
@@ -56,24 +58,26 @@ def platform(settings: CloudEntry) -> "Platform":
 
     # The watcher has a connection of its own, so that a resync never holds up a migration.
     clusters, cloud = _clusters(settings), Cloud(settings)
+    # Cortex keeps its reservations beside its pipelines, or else in the cluster of their zone's hypervisors.
+    every_cluster = [*clusters.values(), *([_cluster(cortex_cluster)] if cortex_cluster else ())]
     return Platform(
-        watcher=CloudWatcher(settings, clusters),
+        watcher=CloudWatcher(settings, clusters, every_cluster),
         actuator=Migrator(cloud),
         ratios=CloudRatios(cloud, clusters if settings.overcommit_in == "hypervisors" else None),
-        closers=tuple(cluster.close for cluster in clusters.values()),
+        closers=tuple(cluster.close for cluster in every_cluster),
     )
 
 
-async def verify(settings: CloudEntry) -> list[tuple[bool, str]]:
+async def verify(settings: CloudEntry, cortex_cluster: Access | None = None) -> list[tuple[bool, str]]:
     """Returns whether each check of the credentials and endpoints passed, with a line about it."""
     _require_sdk()
     from dunnage.platforms.openstack.verify import verify
 
-    clusters = _clusters(settings)
+    clusters, cortex = _clusters(settings), _cluster(cortex_cluster) if cortex_cluster else None
     try:
-        return await verify(settings, clusters)
+        return await verify(settings, clusters, cortex)
     finally:
-        for cluster in clusters.values():
+        for cluster in filter(None, (*clusters.values(), cortex)):
             await cluster.close()
 
 

@@ -102,7 +102,8 @@ def _cortex(entry: FleetEntry) -> CortexFleet:
     sources = (
         manifest_sources(entry.cortex, lacks_hypervisors=entry.lacks_hypervisors) if entry.cortex else {}
     )
-    return CortexFleet(entry.cortex or CortexEntry(), sources, entry.lacks_hypervisors)
+    protected = entry.openstack.protected_flavors
+    return CortexFleet(entry.cortex or CortexEntry(), sources, entry.lacks_hypervisors, protected)
 
 
 def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
@@ -116,7 +117,8 @@ def _platform(fleet: str, entry: FleetEntry, nats: Client) -> Platform:
     own = Platform()
     if entry.platform == "kubernetes":
         own = kubernetes.platform(entry, entry.kubernetes, (ANNOTATION_PREFIX,) if provider == "oci" else ())
-    own = openstack.platform(entry.openstack) if entry.platform == "openstack" else own
+    if entry.platform == "openstack":
+        own = openstack.platform(entry.openstack, entry.cortex.cluster if entry.cortex else None)
     own = replace(own, pools=pools, feeds=(*feeds, pools) if pools else feeds)
     return oci.with_pools(own, entry.oci) if provider == "oci" and entry.oci else own
 

@@ -54,7 +54,9 @@ def _own_url(settings: Settings) -> str:
 async def _findings(settings: Settings, name: str, entry: FleetEntry, url: str) -> AsyncIterator[Finding]:
     identity = None
     if entry.platform == "openstack":
-        for finding in await openstack.verify(entry.openstack):
+        for finding in await openstack.verify(
+            entry.openstack, entry.cortex.cluster if entry.cortex else None
+        ):
             yield finding
     if entry.platform == "kubernetes":
         finding, identity = await _cluster(entry.kubernetes)

@@ -12,18 +12,23 @@ from dunnage.platforms.openstack.client import nova, placement
 from dunnage.platforms.openstack.client.cloud import Cloud
 from dunnage.platforms.openstack.client.notifications import subscription
 from dunnage.platforms.openstack.translate.hypervisors import HYPERVISORS
-from dunnage.runtime.fleet.ports import Objects
+from dunnage.platforms.openstack.watch.cortex_objects import COMMITMENTS, RESERVATIONS
+from dunnage.runtime.fleet.ports import ObjectKind, Objects
 
 Finding = tuple[bool, str]
 
 
-async def verify(settings: OpenStackSettings, clusters: Mapping[str, Objects] = {}) -> list[Finding]:
+async def verify(
+    settings: OpenStackSettings, clusters: Mapping[str, Objects] = {}, cortex: Objects | None = None
+) -> list[Finding]:
     """Return whether each check passed, with a line about it. If the login fails, no other check is made."""
     cloud = Cloud(settings)
     if not (login := await _finding(_login(cloud)))[0]:
         return [login]
     checks = [_hosts(cloud), _servers(cloud), _placement(cloud), *map(_broker, settings.notifications)]
-    checks += [_cluster(name, clusters[name], settings.timeout.total_seconds()) for name in clusters]
+    seconds = settings.timeout.total_seconds()
+    checks += [_cluster(name, clusters[name], seconds) for name in clusters]
+    checks += [_reservations("Cortex's cluster", cortex, seconds)] if cortex else []
     return [login, *await asyncio.gather(*map(_finding, checks))]
 
 
@@ -71,11 +76,22 @@ async def _broker(broker: Broker) -> str:
 
 
 async def _cluster(name: str, cluster: Objects, seconds: float) -> str:
+    where = f"the cluster {name}"
+    if not (found := await _count(where, cluster, HYPERVISORS, "Hypervisor", seconds)):
+        raise CloudError(f"{where} has no Hypervisor objects")
+    await _reservations(where, cluster, seconds)
+    return f"{where} has {found} Hypervisor objects"
+
+
+async def _reservations(where: str, cluster: Objects, seconds: float) -> str:
+    slots = await _count(where, cluster, RESERVATIONS, "Reservation", seconds)
+    commitments = await _count(where, cluster, COMMITMENTS, "CommittedResource", seconds)
+    return f"{where} has {slots} Reservation and {commitments} CommittedResource objects"
+
+
+async def _count(where: str, cluster: Objects, kind: ObjectKind, title: str, seconds: float) -> int:
     try:
-        async with asyncio.timeout(seconds), aclosing(cast(Any, cluster.follow(HYPERVISORS))) as listings:
-            found = len(await anext(listings))
+        async with asyncio.timeout(seconds), aclosing(cast(Any, cluster.follow(kind))) as listings:
+            return len(await anext(listings))
     except TimeoutError:
-        raise CloudError(f"the cluster {name} did not list its Hypervisor objects") from None
-    if not found:
-        raise CloudError(f"the cluster {name} has no Hypervisor objects")
-    return f"the cluster {name} has {found} Hypervisor objects"
+        raise CloudError(f"{where} did not list its {title} objects") from None

@@ -52,6 +52,11 @@ def test_only_a_long_grace_period_is_reported_and_a_deadline_is_the_runtime():
     assert (endless.blocked, endless.runtime) == (None, None)
 
 
+@pytest.mark.parametrize(("value", "protected"), [("true", True), ("false", False)])
+def test_an_annotation_protects_a_pod(value, protected):
+    assert translated(pod("ns/p", annotations={"dunnage/protected": value})).protected is protected
+
+
 def test_only_another_schedulers_waiting_pod_is_nominated():
     assert translated(pod("ns/p", schedulerName="other") | NOMINATED).nominated == "n1"
     assert translated(pod("ns/p", schedulerName="other", on="n1") | NOMINATED).nominated is None

@@ -1,11 +1,12 @@
-# Lets the api follow Pipeline objects. The account is the one in ../kubernetes/rbac.yaml.
+# Lets the api follow Pipeline objects, and the watcher Cortex's reservations.
+# The account is the one in ../kubernetes/rbac.yaml.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: dunnage-pipelines
 rules:
   - apiGroups: [cortex.cloud]
-    resources: [pipelines]
+    resources: [pipelines, reservations, committedresources]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -8,6 +8,9 @@ rules:
   - apiGroups: [kvm.cloud.sap]
     resources: [hypervisors]
     verbs: [list, watch, patch]
+  - apiGroups: [cortex.cloud]
+    resources: [reservations, committedresources]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -22,6 +22,7 @@ from dunnage_schemas.model import Taint, Workload
 from dunnage_schemas.quantities import NOTHING, Duration, Resources
 
 _NOT_READY = Taint(key="node.kubernetes.io/not-ready")
+_PROTECTED = "dunnage/protected"
 _DEFAULT_GRACE_SECONDS = 30
 _YEAR_SECONDS = 365 * 86400
 
@@ -79,6 +80,7 @@ def workload_of(pod: Pod, cluster: ClusterReader, options: ClusterOptions) -> Wo
         priority=spec.priority,
         preempts=spec.preemption_policy != "Never",
         preemptible=not daemon,
+        protected=not daemon and metadata.annotations.get(_PROTECTED) == "true",
         gang=membership.gang,
         runtime=_runtime(pod),
         grace_period=_grace_period(pod),

@@ -42,6 +42,9 @@ class OpenStackSettings(Schema, frozen=True, kw_only=True):
     overcommit_in: Literal["placement", "hypervisors"] = "placement"
     # For a cloud whose Nova has `skip_hypervisor_version_check_on_lm`.
     move_to_older_hypervisors: bool = False
+    # A server is protected if its flavor's name matches a pattern, or this key of its metadata is true.
+    protected_flavors: tuple[Name, ...] = ()
+    protected_key: Name | None = "HA_Enabled"
 
     def __post_init__(self) -> None:
         if self.secret_folder and (self.cloud or self.clouds_file):

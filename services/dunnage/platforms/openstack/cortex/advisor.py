@@ -6,6 +6,7 @@ may choose the same room, and then the ledger refuses all but one, which the oth
 """
 
 import asyncio
+from collections.abc import Sequence
 from uuid import uuid4
 
 from dunnage.engine.planners.offers import answer
@@ -25,9 +26,16 @@ _PATIENCE_SECONDS = 1.0
 
 
 class Advisor:
-    def __init__(self, context: FleetContext, settings: CortexSettings, pipelines: Pipelines) -> None:
+    def __init__(
+        self,
+        context: FleetContext,
+        settings: CortexSettings,
+        pipelines: Pipelines,
+        protected_flavors: Sequence[str],
+    ) -> None:
         self.mode = context.fleet.settings.modes.scheduler
         self._context, self._settings, self._pipelines = context, settings, pipelines
+        self._protected_flavors = protected_flavors
         self._deciding = asyncio.Lock()
 
     def fences(self) -> set[str]:
@@ -91,7 +99,7 @@ class Advisor:
             raise HintNeeded(DOMAIN, "the fleet's tenant filters need this hint")
         revision = state.revision
         with PLANNING.labels(fleet.name, worker).time():
-            offer = offer_of(request, state, self._settings, seed)
+            offer = offer_of(request, state, self._settings, seed, self._protected_flavors)
             hosts, proposal = answer(state, offer, now(), acting=self.mode == "act")
         if offer.doubt:
             log.warning("a tenant filter lacks its data", server=offer.claim.workload.name, cause=offer.doubt)

@@ -16,42 +16,58 @@ class Alias(Struct, frozen=True, rename="camel"):
         """Returns the engine's step, or None if every pipeline does this anyway."""
         return None
 
-
-class Unsupported(Alias, frozen=True):
-    """A step that is skipped, since it needs a service of Cortex's that Dunnage does not have."""
-
-    needs: ClassVar[str] = "reservations"
+    def caveat(self) -> str | None:
+        """Returns what the step asks for that Dunnage does not do, to follow its name in a warning."""
+        return None
 
 
-class _QuotaEnforcement(Unsupported, frozen=True):
-    needs = "quotas"
+class _QuotaEnforcement(Alias, frozen=True):
+    """Admission checks the fleet's quotas, whatever the pipeline says."""
+
     enforce: bool = False
 
-    def __post_init__(self) -> None:
-        if self.enforce:
-            raise ValueError("enforce: Dunnage has no quota service, so it cannot enforce quotas")
+    def caveat(self) -> str | None:
+        return (
+            "enforces only the fleet's own quotas: ProjectQuota objects are not read"
+            if self.enforce
+            else None
+        )
 
 
-class _Evacuation(Unsupported, frozen=True):
+class _Evacuation(Alias, frozen=True):
+    """An evacuation gets the server's standby host first, whatever the weights."""
+
     failover_host_weight: Number | None = None
     default_host_weight: Number | None = None
 
 
-class _Consolidation(Unsupported, frozen=True):
+class _Consolidation(Alias, frozen=True):
+    """Cortex weighs with this where to keep failover room. Here the ledger chooses that."""
+
     total_count_weight: Number | None = None
     same_spec_penalty: Number | None = None
 
 
-class _Commitment(Unsupported, frozen=True):
+class _Commitment(Alias, frozen=True):
+    """Every pipeline has the preference `own-slots`, whatever the weights."""
+
     reservation_host_weight: Number | None = None
     default_host_weight: Number | None = None
 
 
 class EnoughCapacity(Alias, frozen=True):
     ignore_allocations: bool = False
-    # There are no reservations for these two to change.
     lock_reserved: bool = False
     ignored_reservation_types: tuple[str, ...] = ()
+
+    def caveat(self) -> str | None:
+        if self.ignore_allocations:
+            return None
+        if self.lock_reserved:
+            return "ignores lockReserved: a project may always use its own slots"
+        if self.ignored_reservation_types:
+            return "ignores ignoredReservationTypes: reserved room is always kept"
+        return None
 
 
 class _ExcludeHosts(Alias, frozen=True):

@@ -168,8 +168,8 @@ def _resolve_steps(
             warn(route, f"{unknown}, so it is skipped{suggest(step.name, known)}")
             continue
         alias = _with_params(known[step.name], step, route)
-        if isinstance(alias, aliases.Unsupported):
-            warn(route, f"{step.name} is skipped, since Dunnage has no {alias.needs}")
+        if caveat := alias.caveat():
+            warn(route, f"{step.name} {caveat}")
         yield step, alias
 
 

@@ -49,6 +49,7 @@ def unwrapped(wrapped: MaybeWrapped[T] | None) -> T | None:
 class FlavorSpec(Struct):
     vcpus: Size
     memory_mb: Size
+    name: str | None = None
     root_gb: Size | None = None
     ephemeral_gb: Size | None = None
     swap: Size | None = None

@@ -34,6 +34,7 @@ class CortexFleet(NamedTuple):
     sources: Mapping[str, Source | None]
     # Whether the fleet is a cloud whose `Hypervisor` objects are not read.
     lacks_hypervisors: bool
+    protected_flavors: Sequence[str]
 
 
 class CortexApi:
@@ -44,9 +45,9 @@ class CortexApi:
         self._advisors: dict[str, Advisor] = {}
 
     async def run(self, context: FleetContext) -> None:
-        settings, sources, lacks_hypervisors = self._fleets[context.fleet.name]
+        settings, sources, lacks_hypervisors, protected_flavors = self._fleets[context.fleet.name]
         pipelines = Pipelines(context, sources, lacks_hypervisors=lacks_hypervisors)
-        self._advisors[context.fleet.name] = Advisor(context, settings, pipelines)
+        self._advisors[context.fleet.name] = Advisor(context, settings, pipelines, protected_flavors)
         if sources:
             await pipelines.keep_loaded()
 

@@ -19,6 +19,7 @@ from dunnage.platforms.openstack.cortex.request import Malformed, Request, Serve
 from dunnage.platforms.openstack.cortex.settings import CortexSettings
 from dunnage.platforms.openstack.cortex.tenancy import DOMAINS, fence_kinds
 from dunnage.platforms.openstack.translate import demands, flavors
+from dunnage.platforms.openstack.translate.protection import is_protected_flavor
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import NAME_KEY, NodeRule, Requirement
 from dunnage_schemas.limits import excess
@@ -46,7 +47,9 @@ def wanted_pipeline(request: Request) -> str | None:
     return request.pipeline or demands.inferred_pipeline(request.spec.data.flavor.data.specs())
 
 
-def offer_of(request: Request, state: State, settings: CortexSettings, seed: str) -> Offer:
+def offer_of(
+    request: Request, state: State, settings: CortexSettings, seed: str, protected_flavors: Iterable[str] = ()
+) -> Offer:
     """`seed` is unique to the request. Raises `Malformed`."""
     spec, options, offered = request.spec.data, request.options or nova.Options(), request.offered()
     name = spec.instance_uuid or f"unnamed-{seed}"
@@ -56,6 +59,8 @@ def offer_of(request: Request, state: State, settings: CortexSettings, seed: str
     group = unwrapped(spec.instance_group) or ServerGroup()
     zone = _zone(state, spec, known, offered)
     workload = _as_known_to(state, _server(name, spec, known, zone=zone), offered)
+    if known is None and is_protected_flavor(spec.flavor.data.name, protected_flavors):
+        workload = replace(workload, protected=True)
 
     intent = _intent(state, spec, workload, known)
     source = spec.hint("source_host") if intent not in ("create", "rebuild") else None

@@ -14,17 +14,20 @@ from dunnage.platforms.openstack.translate.bare_metal import bare_metal_nodes, o
 from dunnage.platforms.openstack.translate.hosts import Host, aggregates_of, hosts_of, node_of
 from dunnage.platforms.openstack.translate.hypervisors import fault_if_no_object
 from dunnage.platforms.openstack.translate.migration_constraints import constraints_of
+from dunnage.platforms.openstack.translate.protection import is_protected
+from dunnage.platforms.openstack.translate.reservations import CortexObjects, covered_servers, reservations_of
 from dunnage.platforms.openstack.translate.servers import ServerInputs, unconfirmed_arrival, workload_of
 from dunnage.runtime.fleet.listing import require_acceptable, sweep_events
 from dunnage_schemas.base import Schema
-from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
-from dunnage_schemas.model import Node, Workload
+from dunnage_schemas.inbound import NodeRemoval, ReservationRemoval, SyncFinish, SyncStart, WorkloadRemoval
+from dunnage_schemas.model import CapacityReservation, Node, Workload
 from dunnage_schemas.quantities import NOTHING
 
 # This, followed by a host's name, names the workload for allocations there that no server explains.
 LEFTOVER = "allocations/"
 # After a resync everything is reported again, this many objects a round, so that the inbox is not clogged.
 _REPEATS = 1000
+_NO_OBJECTS = CortexObjects()
 
 
 class Reporter:
@@ -34,6 +37,7 @@ class Reporter:
         # What was last reported.
         self.nodes: dict[str, Node] = {}
         self.workloads: dict[str, Workload] = {}
+        self._reservations: dict[str, CapacityReservation] = {}
         self._inputs: dict[str, ServerInputs] = {}
         self._constraints = constraints_of((), ())
         # The servers that Nova listed as deleted in the last round.
@@ -41,7 +45,7 @@ class Reporter:
         # By host and consumer, what was unexplained in the last round. None before the first.
         self._unexplained: set[tuple[str, str]] | None = None
         # This is set once a complete state has removed what the fleet had from before.
-        self._swept = False
+        self._swept = self._reservations_swept = False
         # Whether the last round saw something half done, of whose end Nova sends no notification.
         self.unsettled = False
         self._repeats: Iterator[str] = iter(())
@@ -50,12 +54,15 @@ class Reporter:
         self._repeats = iter([*self.nodes, *self.workloads])
 
     def changes(
-        self, state: CloudState, objects: Mapping[str, HypervisorObject | Unreadable]
+        self,
+        state: CloudState,
+        objects: Mapping[str, HypervisorObject | Unreadable],
+        cortex: CortexObjects = _NO_OBJECTS,
     ) -> list[Schema]:
         """Return one round's events. The first round is a sync, and so is the first with a complete state."""
         first, hosts = self._unexplained is None, hosts_of(state, objects)
         nodes, unexplained = self._nodes(state, hosts), self._unexplained
-        workloads = self._servers(state, hosts, nodes)
+        workloads = self._servers(state, hosts, nodes, covered_servers(cortex))
         workloads |= self._leftovers(state, hosts, workloads)
         self.unsettled = (not first and unexplained != self._unexplained) or any(
             inputs.arrival and not inputs.arrival.ended for inputs in self._inputs.values()
@@ -77,12 +84,24 @@ class Reporter:
             *(NodeRemoval(name=name) for name in sorted(self.nodes.keys() - nodes.keys())),
         ]
         self.nodes, self.workloads, self._gone = nodes, workloads, gone
+        events += self._reservation_changes(cortex) if cortex.complete else ()
         if not self._swept and state.complete and state.gap is None:
             self._swept = True
             living = (state.servers.keys() - gone) | workloads.keys()
             sweep = [*sweep_events("workloads", living), *sweep_events("nodes", state.services)]
             return [SyncStart(), *events, *sweep, SyncFinish()]
         return [SyncStart(), *events, SyncFinish()] if first else events
+
+    def _reservation_changes(self, cortex: CortexObjects) -> list[Schema]:
+        """Removals come first, so that a reservation which replaces another finds its room."""
+        earlier, found = self._reservations, reservations_of(cortex, self.nodes, self.workloads)
+        events: list[Schema] = [
+            *(() if self._reservations_swept else sweep_events("reservations", found)),
+            *(ReservationRemoval(name=name) for name in sorted(earlier.keys() - found.keys())),
+            *(reservation for name, reservation in found.items() if reservation != earlier.get(name)),
+        ]
+        self._reservations, self._reservations_swept = found, True
+        return events
 
     def _nodes(self, state: CloudState, hosts: Mapping[str, Host]) -> dict[str, Node]:
         in_objects = self._settings.overcommit_in == "hypervisors"
@@ -108,7 +127,7 @@ class Reporter:
         return nodes
 
     def _servers(
-        self, state: CloudState, hosts: Mapping[str, Host], nodes: Mapping[str, Node]
+        self, state: CloudState, hosts: Mapping[str, Host], nodes: Mapping[str, Node], covered: set[str]
     ) -> dict[str, Workload]:
         aggregates = (aggregate for aggregate, _ in aggregates_of(state))
         constraints = constraints_of(aggregates, nodes.values(), (host.layout for host in hosts.values()))
@@ -142,6 +161,7 @@ class Reporter:
                 unconfirmed_arrival(read, migrations, state.as_of) if read and migrations else None,
                 shares_disk=server.host in hosts and hosts[server.host].shares_disk,
                 host_is_down=server.host in nodes and not nodes[server.host].ready,
+                protected=name in covered or bool(read and is_protected(read, self._settings)),
                 group_on_one_host=homes[group] == 1 if (group := state.membership.get(name)) else False,
             )
             workloads[name] = old if old and inputs == before else self._translated(inputs)

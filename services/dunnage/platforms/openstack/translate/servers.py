@@ -56,6 +56,7 @@ class ServerInputs(NamedTuple):
     # Whether no member of its group is on another host.
     group_on_one_host: bool = False
     host_is_down: bool = False
+    protected: bool = False
 
 
 def unconfirmed_arrival(
@@ -117,6 +118,7 @@ def workload_of(inputs: ServerInputs, *, older: bool = False) -> Workload:
         migratable=pinned is None and not stopped,
         migrating=server.task in _LEAVING or _is_being_evacuated(server, inputs),
         stopped=stopped,
+        protected=inputs.protected,
         unconfirmed=server.status in _UNCONFIRMED,
         no_restart=_why_no_restart(server, inputs),
         ending=server.task == "deleting",

@@ -6,7 +6,7 @@ so the fleet keeps what it has and in time goes stale.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
 from time import monotonic
 
@@ -17,6 +17,7 @@ from dunnage.platforms.openstack.client.cloud import Cloud
 from dunnage.platforms.openstack.client.notifications import Topic, listen
 from dunnage.platforms.openstack.translate.hypervisors import HypervisorCache
 from dunnage.platforms.openstack.translate.reports import Reporter
+from dunnage.platforms.openstack.watch.cortex_objects import CortexCache
 from dunnage.platforms.openstack.watch.listing import catch_up, list_cloud
 from dunnage.runtime.base.tasks import end, supervise, wait
 from dunnage.runtime.base.telemetry import log
@@ -32,7 +33,11 @@ _ROUNDS_TO_RETRY = 6
 
 
 class CloudWatcher:
-    def __init__(self, settings: OpenStackSettings, clusters: Mapping[str, Objects]) -> None:
+    def __init__(
+        self, settings: OpenStackSettings, clusters: Mapping[str, Objects], cortex_clusters: Sequence[Objects]
+    ) -> None:
+        """The first clusters have `Hypervisor` objects, and the others may have Cortex's reservations."""
+        self._cortex_clusters = cortex_clusters
         self._settings, self._clusters, self._cloud = settings, clusters, Cloud(settings)
         self._interval = settings.interval.total_seconds()
         # The state outlives a watch, so that trouble with NATS does not have the cloud listed again and
@@ -46,12 +51,20 @@ class CloudWatcher:
 
     async def watch(self) -> AsyncIterator[Events]:
         reporter = Reporter(self._settings, with_objects=bool(self._clusters))
-        objects = HypervisorCache(self._clusters)
+        objects, cortex = (
+            HypervisorCache(self._clusters),
+            CortexCache(self._cortex_clusters, self._changed.set),
+        )
         sources = [partial(listen, broker, self._on_notification) for broker in self._settings.notifications]
         sources += [partial(objects.follow, name, self._changed.set) for name in self._clusters]
-        listeners = [asyncio.create_task(supervise("a source of changes", source)) for source in sources]
+        listeners = [
+            asyncio.create_task(supervise("a source of changes", source))
+            for source in (*sources, *cortex.followers())
+        ]
         self._hosts_at = 0.0
         try:
+            # Or the first round would report servers as unprotected. A cluster that is away delays no more.
+            await wait(cortex.listed, self._interval)
             while True:
                 self._changed.clear()
                 began = monotonic()
@@ -66,7 +79,8 @@ class CloudWatcher:
                     self._report(f"the Hypervisor objects of {', '.join(awaited)} have not been listed yet")
                 else:
                     self._report(state.gap)
-                    yield [*await asyncio.to_thread(reporter.changes, state, objects.by_host()), HEARTBEAT]
+                    read = state, objects.by_host(), cortex.objects()
+                    yield [*await asyncio.to_thread(reporter.changes, *read), HEARTBEAT]
                 await asyncio.sleep(max(_REST_SECONDS, min(monotonic() - began, self._interval)))
                 due = self._hosts_at - monotonic()
                 await wait(self._changed, min(due, _SETTLING_SECONDS) if reporter.unsettled else due)

@@ -4,9 +4,8 @@ from math import tanh
 
 import pytest
 
-from dunnage.platforms.openstack.cortex import aliases
 from dunnage_schemas.model import Metric
-from tests.support.cortex import Region, binpack, group, host, hosts, manifest, server, step, wrapped
+from tests.support.cortex import Region, group, host, hosts, manifest, server, step, wrapped
 from tests.support.fleets import moved, policy
 
 LIVE = {"_nova_check_type": "live_migrate", "source_host": "a"}
@@ -272,10 +271,3 @@ def test_moves_keep_to_the_tenant_filters_of_the_servers_pipeline():
     region.see(server("x", "a", migratable=True, project="blue", pipeline="own"))
     region.see(Metric(name="cpu_steal_pct", workload="x", value=30))
     assert moved(region.deschedule()) == [("x", "a", "c")]
-
-
-def test_steps_that_need_reservations_or_quotas_change_nothing():
-    lacking = [step(name) for name, kind in aliases.WEIGHERS.items() if issubclass(kind, aliases.Unsupported)]
-    region = Region(hosts("a b"), server("x", "b"))
-    region.using(filters=[step("filter_quota_enforcement")], weighers=[*lacking, binpack()])
-    assert (len(lacking), region.peek("a b")) == (3, "b a")
