@@ -15,12 +15,15 @@ async def test_three_hosts_are_maintained_in_turn_and_each_server_moves_once(clo
         state = await live.until(lambda state, host=host: host in at_stage(state, "out"))
         assert at_stage(state, "emptying", "out", "returning") == [host]
         assert host not in [await cloud.host_of(server) for server in servers]
-        await cloud.set_service(host, status="disabled")
-        await live.until(lambda state, host=host: state.nodes[host].cordoned)
+        # The next wave waits for a host that is given back while its service is still disabled.
+        if is_disabled := host == HOSTS[0]:
+            await cloud.set_service(host, status="disabled")
+            await live.until(lambda state, host=host: state.nodes[host].cordoned)
         await live.publish(MaintenanceReport(node=host, outcome="done"))
-        await cloud.rounds_pass(1)
-        assert at_stage(await live.state(), "emptying", "out", "returning") == [host]
-        await cloud.set_service(host, status="enabled")
+        if is_disabled:
+            await cloud.rounds_pass(1)
+            assert at_stage(await live.state(), "emptying", "out", "returning") == [host]
+            await cloud.set_service(host, status="enabled")
 
     assert await command.exited() == 0, command.output.read_text()
     for server in servers:

@@ -197,8 +197,9 @@ def _settled(
 def _join(
     state: State, record: CapacityReservationRecord, terms: CapacityReservation, size: Resources
 ) -> Iterator[WorkloadRecord]:
-    """Count in a reservation, oldest first, the workloads that came since it began."""
-    free = (each for each in state.accounts.neighbours.of_project(terms.project) if not each.slot)
+    """Count in a reservation, oldest first, the workloads that came since it began and count in no other."""
+    own = state.accounts.neighbours.of_project(terms.project)
+    free = (each for each in own if each.slot not in state.capacity_reservations)
     for workload in sorted((each for each in free if _is_new(each, record)), key=lambda each: each.arrival):
         if _may_join(state, workload, terms, size):
             state.put("workloads", workload.name, joined := replace(workload, slot=record.name))
