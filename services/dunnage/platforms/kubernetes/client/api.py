@@ -4,16 +4,16 @@ Whatever goes wrong is raised as `Interrupted`: an `ApiError` if the server answ
 effect all the same, unless its error is an `ApiError` that is not `is_transient`.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from copy import copy
 from time import monotonic
 from typing import TypeVar
 
-import aiohttp
 import msgspec
 
-from dunnage.platforms.kubernetes.access.connections import Connection, NotConnected, Pool, Request
+from dunnage.platforms.kubernetes.access.connections import Connection, NotConnected, Pool, Request, Response
 from dunnage.platforms.kubernetes.access.credentials import Credential, Credentials
 from dunnage.platforms.kubernetes.base.kinds import NAMESPACES, PODS, Kind
 from dunnage.platforms.kubernetes.base.settings import Access
@@ -34,6 +34,8 @@ _IDENTITY = Request("GET", NAMESPACES.path(), {"fieldSelector": "metadata.name=k
 # A proxy that ends TLS can change its target under an open connection, so a busy one is asked again.
 _IDENTITY_SECONDS = 10.0
 _CONFLICT_TRIES = 20
+# A stream that keeps up pauses after each read, so that its reader does not wake for every line.
+_SMALL_CHUNK, _GATHER_SECONDS = 65_536, 0.02
 
 
 class _Namespaces(Wire, frozen=True):
@@ -136,11 +138,13 @@ class Api:
     async def stream(self, path: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """Open a response, and yield its whole lines, as many at a time as have come."""
 
-        async def lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
+        async def lines(response: Response) -> AsyncIterator[list[bytes]]:
             rest = b""
             async for chunk in response.content.iter_any():
                 *whole, rest = (rest + chunk).split(b"\n")
                 yield whole
+                if len(chunk) < _SMALL_CHUNK:
+                    await asyncio.sleep(_GATHER_SECONDS)
 
         async with self._response(Request("GET", path, query), self._guard) as response:
             yield lines(response)
@@ -151,10 +155,10 @@ class Api:
 
     async def _read(self, request: Request, guard: Guard | None) -> bytes:
         async with self._response(request, guard) as response:
-            return await response.read()
+            return await response.content.read()
 
     @asynccontextmanager
-    async def _response(self, request: Request, guard: Guard | None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _response(self, request: Request, guard: Guard | None) -> AsyncIterator[Response]:
         for last_try in (False, True):
             credential = await self._credentials.get()
             async with self._pool.connection(credential) as connection:
@@ -166,14 +170,13 @@ class Api:
                     if last_try or error.status != 401:
                         raise
                 else:
-                    async with response:
-                        yield response
+                    yield response
                     return
 
 
 async def _send(
     connection: Connection, credential: Credential, request: Request, guard: Guard | None
-) -> aiohttp.ClientResponse:
+) -> Response:
     """Send a request. A guarded one first asks a new connection which cluster it has reached."""
     if guard:
         if connection.identity and monotonic() - connection.identified_at < _IDENTITY_SECONDS:
@@ -187,8 +190,8 @@ async def _send(
 
 async def _identify(connection: Connection, credential: Credential) -> str:
     try:
-        async with await _accepted(await connection.send(credential, _IDENTITY)) as response:
-            return _identity_in(await response.read())
+        response = await _accepted(await connection.send(credential, _IDENTITY))
+        return _identity_in(await response.content.read())
     except ApiError as error:
         if error.status == 401:
             raise
@@ -196,11 +199,10 @@ async def _identify(connection: Connection, credential: Credential) -> str:
         raise Interrupted(f"cannot tell which cluster this is: {error}") from None
 
 
-async def _accepted(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+async def _accepted(response: Response) -> Response:
     if response.status < 300:
         return response
-    async with response:
-        raise ApiError.of(await response.read(), response.status)
+    raise ApiError.of(await response.content.read(), response.status)
 
 
 def _identity_in(listing: bytes) -> str:
