@@ -35,8 +35,9 @@ from dunnage_schemas.model import Node
 T = TypeVar("T")
 Update = Listed[Any] | Changed[Any] | Lost
 _QUEUED = 256
-# After a batch, changes gather for this long. Each batch costs every worker some work, whatever its size.
-_GATHER_SECONDS = 0.04
+# Each batch costs every worker some work, whatever its size, and a pod that changes twice in one is reported
+# once. So after a batch, changes gather for so many times as long as it took, within these bounds.
+_GATHER_FACTOR, _MIN_GATHER_SECONDS, _MAX_GATHER_SECONDS = 20, 0.04, 0.25
 _EVENTS_AT_ONCE = 1000
 
 
@@ -90,6 +91,7 @@ class ClusterWatcher:
             while True:
                 seconds = None if progress.syncing else progress.state.startup_taints.seconds_left()
                 items = await _take(queue, seconds)
+                began = monotonic()
                 if error := next((item for item in items if isinstance(item, Exception)), None):
                     raise error
                 updates = [item for item in items if isinstance(item, tuple)]
@@ -100,7 +102,8 @@ class ClusterWatcher:
                     regrouped = any(isinstance(event, Node | NodeRemoval | SyncFinish) for event in events)
                     housekeeper.update(groups=regrouped or any(kind is GROUPS for kind, _ in updates))
                 if not queue.full():
-                    await asyncio.sleep(_GATHER_SECONDS)
+                    gathering = (monotonic() - began) * _GATHER_FACTOR
+                    await asyncio.sleep(min(max(gathering, _MIN_GATHER_SECONDS), _MAX_GATHER_SECONDS))
         finally:
             await end(*tasks)
 
