@@ -11,7 +11,7 @@ from nats.js.kv import KeyValue
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.files.storage.formats import NewerFormat
 from dunnage.runtime.base.tasks import Interrupted, now, task_group
-from dunnage.runtime.broker.reader import foreign_consumers
+from dunnage.runtime.broker.reader import foreign_consumers, stored
 from dunnage.runtime.broker.streams import BATCHING_SINCE, reconfigure, server_version
 from dunnage.runtime.broker.tail import Tip
 from dunnage.runtime.store.log import Entry
@@ -104,8 +104,25 @@ async def test_a_plain_subscriber_hears_of_a_fact_only_once_it_is_stored(live):
     # On an older server the shipped permissions have to keep plain subscribers out.
     assert heard.pending_msgs == (2 if server_version(live.nats) >= BATCHING_SINCE else 29)
     assert await live.jetstream.find_stream_name_by_subject(f"dunnage.log.{live.name}.records.kept")
-    stored = await live.jetstream.stream_info(f"dunnage-log-{live.name}", ">")
-    assert stored.state.subjects == {f"dunnage.log.{live.name}.records.kept": 2}
+    info = await live.jetstream.stream_info(f"dunnage-log-{live.name}", ">")
+    assert info.state.subjects == {f"dunnage.log.{live.name}.records.kept": 2}
+
+
+async def test_the_inbox_gives_each_event_of_racing_bursts_its_own_sequence(live):
+    bursts = [[workload(f"{side}{number}") for number in range(20)] for side in "ab"]
+    answers = await asyncio.gather(*map(live.fleet.inbox.publish, bursts))
+    messages = [message async for message in stored(live.nats, live.fleet.inbox.stream)]
+    events = {each.metadata.sequence.stream: live.fleet.inbox.parse(each).data for each in messages}
+    assert [[events[sequence] for sequence in sequences] for sequences in answers] == bursts
+    assert ("Nats-Batch-Id" in (messages[0].headers or {})) == (server_version(live.nats) >= BATCHING_SINCE)
+
+
+async def test_an_inbox_with_room_for_part_of_a_burst_stores_that_part_once(live):
+    await reconfigure(live.nats, live.fleet.inbox.stream, lambda _: {"max_msgs": 12})
+    with pytest.raises(Interrupted, match="maximum messages exceeded"):
+        await live.fleet.inbox.publish(nodes(20))
+    messages = stored(live.nats, live.fleet.inbox.stream)
+    assert [live.fleet.inbox.parse(message).data async for message in messages] == nodes(12)
 
 
 async def test_judged_events_are_trimmed_from_the_inbox(live):

@@ -73,13 +73,16 @@ def other_streams(fleet: str) -> list[api.StreamConfig]:
 async def ensure_streams(nats: Client, fleet: str, replicas: int | None) -> None:
     """Create what is missing. A stream that exists keeps whatever limits an operator gave it."""
     found = await ensure_stream(nats, log_stream(fleet), replicas)
-    for config in other_streams(fleet):
-        await ensure_stream(nats, config, replicas)
-    if server_version(nats) >= BATCHING_SINCE and not (found.allow_atomic and found.subject_transform):
-        try:
+    _, inbox = [await ensure_stream(nats, config, replicas) for config in other_streams(fleet)]
+    if server_version(nats) < BATCHING_SINCE:
+        return
+    try:
+        if not (found.allow_atomic and found.subject_transform):
             await reconfigure(nats, stream_name("log", fleet), lambda config: _batching(fleet, config))
-        except errors.APIError as error:
-            log.warning("the log cannot be set to take atomic batches", cause=describe(error))
+        if not inbox.allow_atomic:
+            await reconfigure(nats, stream_name("in", fleet), lambda _: {"allow_atomic": True})
+    except errors.APIError as error:
+        log.warning("a stream cannot be set to take atomic batches", cause=describe(error))
 
 
 def server_version(nats: Client) -> tuple[int, int, int]:
@@ -197,6 +200,10 @@ async def create_replicated(nats: Client, replicas: int | None, create: Callable
         ) from None
 
 
+class NotStored(Interrupted):
+    """NATS has refused a message. Of an atomic batch it has then stored nothing."""
+
+
 class _Refusal(Struct):
     description: str = ""
 
@@ -235,6 +242,15 @@ class _Bursts(dict[str, _Burst]):
 _BURSTS = WeakKeyDictionary[Client, _Bursts]()
 
 
+def _as_batch(messages: Sequence[Outgoing]) -> list[Outgoing]:
+    batch_id, batch = uuid4().hex, list[Outgoing]()
+    for place, (subject, payload, own) in enumerate(messages, 1):
+        headers = {**(own or {}), "Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": str(place)}
+        batch.append((subject, payload, headers))
+    headers["Nats-Batch-Commit"] = "1"
+    return batch
+
+
 async def publish_burst(nats: Client, messages: Sequence[Outgoing], *, atomic: bool = False) -> list[int]:
     """Send without waiting in between, and return the stored sequences. Raises `Interrupted` at any refusal.
 
@@ -249,7 +265,7 @@ async def publish_burst(nats: Client, messages: Sequence[Outgoing], *, atomic: b
         _BURSTS[nats] = bursts
     address = f"{bursts.address}.{next(bursts.numbers)}"
     seconds = ACK_SECONDS if len(messages) > 1 else API_SECONDS
-    silent = len(messages) - 1 if atomic else 0
+    messages, silent = (_as_batch(messages), len(messages) - 1) if atomic else (messages, 0)
     burst = bursts[address] = _Burst(len(messages) - silent, asyncio.get_running_loop().create_future())
     try:
         async with asyncio.timeout(seconds):
@@ -261,5 +277,5 @@ async def publish_burst(nats: Client, messages: Sequence[Outgoing], *, atomic: b
     finally:
         del bursts[address]
     if refusal is not None:
-        raise Interrupted(f"NATS refused a message: {refusal}")
+        raise NotStored(f"NATS refused a message: {refusal}")
     return sorted(burst.sequences)

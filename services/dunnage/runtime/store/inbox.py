@@ -17,7 +17,7 @@ from nats.js.errors import NotFoundError
 
 from dunnage.engine.rules import Invalid
 from dunnage.runtime.broker.reader import Reader
-from dunnage.runtime.broker.streams import BURST, Outgoing, publish_burst, stream_name
+from dunnage.runtime.broker.streams import BURST, NotStored, Outgoing, publish_burst, stream_name
 from dunnage_schemas import subjects
 from dunnage_schemas.base import Schema, with_zone
 from dunnage_schemas.codec import convert, decode, encode
@@ -31,6 +31,8 @@ _DECISION = "Dunnage-Decision"
 _MAX_DECISION = 16_384
 # The client reads a message's time in two ways, which round differently.
 ROUNDING = timedelta(microseconds=10)
+# A batch of fewer events costs NATS more than it saves.
+_SMALLEST_BATCH = 8
 _LISTINGS = ("sync.listed", "sync.finished")
 
 
@@ -108,6 +110,8 @@ class Inbox:
         self._nats, self._jetstream, self._fleet = nats, nats.jetstream(), fleet
         self.stream = stream_name("in", fleet)
         self._prefix = subjects.inbox(fleet, "")
+        # Whether the stream takes atomic batches, and the number of reconnections when that was read.
+        self._is_atomic, self._read_after = False, -1
 
     async def publish(self, events: Sequence[Schema], *, asking: bool = False) -> list[int]:
         """Store events in order, and return their sequences. `asking` is for all but a platform's reports."""
@@ -121,10 +125,25 @@ class Inbox:
         for kind, payload in events:
             # A sync must not be finished unless all of its listing was stored.
             if len(burst) == BURST or kind in _LISTINGS:
-                sequences += await publish_burst(self._nats, burst)
+                sequences += await self._store(burst)
                 burst = []
             burst.append((self._prefix + kind, payload, {_ASKING: "true"} if asking else None))
-        return sequences + await publish_burst(self._nats, burst)
+        return sequences + await self._store(burst)
+
+    async def _store(self, burst: list[Outgoing]) -> list[int]:
+        """NATS syncs an atomic batch to disk once, and other messages one by one."""
+        if len(burst) >= _SMALLEST_BATCH and await self._takes_batches():
+            # The inbox may still have room for some of them.
+            with suppress(NotStored):
+                [last] = await publish_burst(self._nats, burst, atomic=True)
+                return list(range(last - len(burst) + 1, last + 1))
+        return await publish_burst(self._nats, burst)
+
+    async def _takes_batches(self) -> bool:
+        """After a reconnection, the server may be an older one."""
+        if (reconnections := self._nats.stats["reconnects"]) != self._read_after:
+            self._is_atomic, self._read_after = bool((await self.info()).config.allow_atomic), reconnections
+        return self._is_atomic and self._nats.is_connected
 
     async def ask(self, kind: str, payload: bytes, decision: Explanation | None) -> int:
         """Store a placement request's event, with the decision that the ledger is to judge along with it."""

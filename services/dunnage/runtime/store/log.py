@@ -209,14 +209,12 @@ class Log:
         tips = [Tip(revision, fact_id) for revision, fact_id in enumerate(ids, tip.revision + 1)]
         burst: list[Outgoing] = []
         fence = {"Nats-Expected-Last-Sequence": str(tip.revision)}
-        for place, (entry, after) in enumerate(zip(entries, tips, strict=True), 1):
+        for entry, after in zip(entries, tips, strict=True):
             headers = fact_headers(after, FORMAT) | fence
-            if atomic:
-                headers |= {"Nats-Batch-Id": attempt, "Nats-Batch-Sequence": str(place)}
             subject = (append_subject if private else subjects.log)(self.fleet, entry.type)
             burst.append((subject, entry.payload, headers))
             fence = {} if atomic else {"Nats-Expected-Last-Msg-Id": after.id}
-        headers |= ({"Nats-Batch-Commit": "1"} if atomic else {}) | ({_JUDGED: str(judged)} if judged else {})
+        headers |= {_JUDGED: str(judged)} if judged else {}
         if (await publish_burst(self._nats, burst, atomic=atomic))[-1] != tips[-1].revision:
             raise Interrupted("the log did not store a burst where it belongs")
         for entry, after in zip(entries, tips, strict=True):
