@@ -2,8 +2,8 @@
 
 import pytest
 
+from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
 from dunnage.platforms.kubernetes.act.evictor import PodEvictor
-from dunnage.platforms.kubernetes.act.marker import ClusterMarker
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.kubernetes.client.api import Api
 from dunnage.runtime.base.tasks import now
@@ -112,7 +112,7 @@ async def test_an_eviction_spares_a_namesake_and_can_be_repeated(cluster):
         return WorkloadRecord(name="default/db-0", requests=NOTHING, arrival=1, arrived_at=now(), **fields)
 
     api = Api(Access(kubeconfig=await cluster.kubeconfig()))
-    evictor = PodEvictor(api, marker := ClusterMarker(api, "dunnage"), "dunnage")
+    evictor, recorder = PodEvictor(api, "dunnage"), EventRecorder(api, "dunnage")
     try:
         old = record(await cluster.create(pod("db-0", on="n1")))
         await cluster.delete("Pod", "db-0")
@@ -122,8 +122,8 @@ async def test_an_eviction_spares_a_namesake_and_can_be_repeated(cluster):
         assert await cluster.get("Pod", "db-0") == namesake
         for _ in range(2):
             await evictor.evict(record(namesake), None)
+            await recorder.evicted(record(namesake), None, now())
     finally:
-        await marker.close()
         await api.close()
     assert await terminating(cluster) == ["db-0"]
     assert len(await cluster.list("Event", fieldSelector="reason=Preempted")) == 1

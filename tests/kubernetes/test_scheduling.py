@@ -2,6 +2,7 @@
 
 import pytest
 
+from dunnage.runtime.store.positions import StoredPosition
 from tests.support import audit
 from tests.support.kubernetes.cluster import refusal
 from tests.support.kubernetes.objects import (
@@ -66,6 +67,23 @@ async def test_it_binds_only_its_own_pods_and_kubectl_describe_explains(cluster,
     assert (theirs["spec"].get("nodeName"), refusal(theirs)) == (None, None)
     assert not [one for one in cluster.requests() if one[2] == 403]
     audit.assert_no_double_booking(await live.facts())
+
+
+async def test_a_binding_gets_its_event_from_the_next_actuator(cluster, live, dunnage):
+    await cluster.create(node("n1"))
+    stop_watcher = await dunnage("ledger", "watcher")
+    await cluster.create(pod("early"))
+    await live.until(lambda state: state.workloads)
+    await stop_watcher()
+    stop = await live.start("ledger", "scheduler", "actuator")
+    await cluster.bound("early")
+    await eventually(StoredPosition(live.nats, live.name, "recording", None).load)
+    await stop()
+    await dunnage("ledger", "watcher")
+    await live.until(lambda state: state.workloads["default/early"].state == "running")
+    assert await cluster.list("Event", fieldSelector="reason=Scheduled") == []
+    await live.start("actuator")
+    assert await events(cluster, "early", "Scheduled") == ["Successfully assigned default/early to n1"]
 
 
 async def test_higher_priority_is_served_first_and_may_be_forbidden_to_preempt(cluster, dunnage):

@@ -37,6 +37,7 @@ def platform(
     require_sdk()
     from dunnage.platforms.kubernetes.act.actuator import ClusterActuator
     from dunnage.platforms.kubernetes.act.device_allocator import DeviceAllocator
+    from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
     from dunnage.platforms.kubernetes.act.evictor import PodEvictor
     from dunnage.platforms.kubernetes.act.marker import ClusterMarker
     from dunnage.platforms.kubernetes.act.replacer import PodReplacer
@@ -52,17 +53,18 @@ def platform(
         settings, scheduling=modes.scheduler == "act", marking=modes.packleft == "act", annotated=annotated
     )
     beat = min(_BEAT_SECONDS, fleet.stale_after.total_seconds() / 4) if fleet.stale_after else _BEAT_SECONDS
-    marker = ClusterMarker(acting, settings.scheduler_names[0])
+    recorder = EventRecorder(acting, settings.scheduler_names[0])
     return Platform(
         watcher=ClusterWatcher(api, guard, options, beat),
-        actuator=ClusterActuator(acting, marker, settings.volume_timeout),
+        actuator=ClusterActuator(acting, recorder, settings.volume_timeout),
         deallocator=DeviceAllocator(acting),
-        evictor=PodEvictor(acting, marker, settings.scheduler_names[0]),
+        evictor=PodEvictor(acting, settings.scheduler_names[0]),
         replacer=PodReplacer(acting),
-        marker=marker,
+        marker=ClusterMarker(acting, recorder),
+        recorder=recorder,
         listener=AgentListener(acting, neonvm, scheduling=options.scheduling) if neonvm else None,
         guard=guard,
-        closers=(marker.close, api.close),
+        closers=(api.close,),
     )
 
 

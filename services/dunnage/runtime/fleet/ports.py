@@ -6,6 +6,7 @@ events that it can already report, such as a failure; the rest is seen by a watc
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dunnage.engine.state import State
@@ -83,6 +84,19 @@ class Marker(Protocol):
         """Show the `reason` why a workload waits, and the node where others are evicted for it, if any."""
 
 
+class Recorder(Protocol):
+    """Tells a platform's users what was done to their workloads, once the platform has reported it as done.
+
+    `at` is when that report was logged. A call that raises `Interrupted` is repeated, and holds up the rest.
+    """
+
+    async def placed(self, workload: WorkloadRecord, revision: int, at: datetime) -> None:
+        """Tell of the placement that was logged at `revision`."""
+
+    async def evicted(self, victim: WorkloadRecord, taker: WorkloadRecord | None, at: datetime) -> None:
+        """Tell of a victim's `eviction`. There is no `taker` if that has gone meanwhile."""
+
+
 class RatioWriter(Protocol):
     """Writes overcommit ratios to a platform that holds them, and so reports `writable_ratios`."""
 
@@ -158,6 +172,7 @@ class Platform:
     evictor: Evictor | None = None
     deallocator: Deallocator | None = None
     marker: Marker | None = None
+    recorder: Recorder | None = None
     ratios: RatioWriter | None = None
     pools: PoolProvider | None = None
     surveyor: Surveyor | None = None

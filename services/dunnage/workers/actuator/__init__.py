@@ -2,7 +2,7 @@
 
 It works from the state and not from single facts, so whatever is unfinished after a restart is picked up.
 Replicas share the work by name. Background actions, such as marking a node, have a loop of their own, and so
-never hold up a placement.
+never hold up a placement. Those that only inform also give way while the urgent calls are congested.
 """
 
 from contextlib import aclosing
@@ -16,7 +16,9 @@ from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.peers import Peers
 from dunnage.runtime.fleet.ports import FleetLink
 from dunnage.workers.actuator.calls import Calls
+from dunnage.workers.actuator.congestion import Congestion
 from dunnage.workers.actuator.platform_actions import background_actions, urgent_actions
+from dunnage.workers.actuator.recording import Recording
 from dunnage_schemas.proposals import StartMove
 
 # A long list of actions is worked on for this many times as long as it took to make, and only then made
@@ -30,18 +32,22 @@ async def run(context: FleetContext) -> None:
         background = FleetContext(context.fleet, context.worker)
         link, listener, name = FleetLink(context.fleet), platform.listener, context.fleet.name
         serving = [supervise("the listener", partial(listener.serve, name, link))] if listener else []
-        async with (
-            task_group(*serving),
-            context.peers() as peers,
-            task_group(_work(background, peers, link, urgent=False)),
-        ):
-            await _work(context, peers, link, urgent=True)
+        async with task_group(*serving), context.peers() as peers:
+            work = partial(_work, peers=peers, link=link, congestion=(congestion := Congestion()))
+            others = [work(background, urgent=False)]
+            if platform.recorder:
+                recording = Recording(context.fleet, platform.recorder, peers, congestion)
+                others.append(supervise("recording", recording.run))
+            async with task_group(*others):
+                await work(context, urgent=True)
 
 
-async def _work(context: FleetContext, peers: Peers, link: FleetLink, *, urgent: bool) -> None:
+async def _work(
+    context: FleetContext, peers: Peers, link: FleetLink, congestion: Congestion, *, urgent: bool
+) -> None:
     """After each change of the state, make this replica's share of the calls that it asks for."""
     platform = context.fleet.platform
-    async with aclosing(Calls(context.fleet)) as calls:
+    async with aclosing(Calls(context.fleet, congestion, urgent=urgent)) as calls:
         async for state in context.changes(paced=not urgent):
             share, began = peers.share(), monotonic()
             actions = urgent_actions(state, platform, link) if urgent else background_actions(state, platform)

@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from math import inf
+from time import monotonic
 from typing import NamedTuple
 
 from dunnage.engine.state import State
@@ -17,12 +18,14 @@ from dunnage.runtime.base.tasks import end, wait
 from dunnage.runtime.base.telemetry import CALLING, CALLS, log
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.ports import Events, NotYet, Underway
+from dunnage.workers.actuator.congestion import Congestion
 
 _AT_ONCE = 32
 _CALL_SECONDS = 30.0
 _REPEAT_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
 _QUICK_RETRIES = 3
+_LOOK_AGAIN_SECONDS = 0.25
 
 
 class PlatformAction(NamedTuple):
@@ -44,6 +47,9 @@ class PlatformAction(NamedTuple):
     # This says whether a later state still asks for the call. By default, any change drops the action from
     # the queue until it is listed again.
     holds: Callable[[State], bool] = lambda _: False
+    # A call that only informs gives way to congested urgent calls for up to this many seconds. The state may
+    # well overtake it meanwhile.
+    gives_way: float = 0.0
 
 
 class _LastCall(NamedTuple):
@@ -57,19 +63,27 @@ class _LastCall(NamedTuple):
 
 
 class Calls:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, congestion: Congestion | None = None, *, urgent: bool = False) -> None:
+        """`urgent` calls report to `congestion`, and the others heed it."""
+        self._congestion, self._urgent = congestion or Congestion(), urgent
         self.running: dict[str, asyncio.Task[None]] = {}
         self._fleet, self._clock = fleet, asyncio.get_running_loop().time
         self._queue: deque[PlatformAction] = deque()
         self._revision = -1
         self._drained = asyncio.Event()
         self._last_calls: dict[Hashable, _LastCall] = {}
+        # The actions that give way at present, the timer that queues them again, and how long each may wait.
+        self._waiting: list[PlatformAction] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadlines: dict[Hashable, float] = {}
 
     def want(self, actions: Iterable[PlatformAction]) -> None:
         """Replace the queue with all the actions of the mirror's present state."""
         self._queue, self._revision = deque(actions), self._fleet.mirror.state.revision
         keys = {action.key for action in self._queue}
         self._last_calls = {key: last for key, last in self._last_calls.items() if key in keys}
+        self._deadlines = {key: deadline for key, deadline in self._deadlines.items() if key in keys}
+        self._waiting.clear()
         self._drained.clear()
         self._start_more()
 
@@ -80,6 +94,8 @@ class Calls:
 
     async def aclose(self) -> None:
         self.want(())
+        if self._timer:
+            self._timer.cancel()
         await end(*self.running.values())
 
     def _start_more(self) -> None:
@@ -91,11 +107,28 @@ class Calls:
             last = self._last_calls.get(action.key)
             if action.name in self.running or (last and last.due_again_at > self._clock()):
                 continue
-            if state.revision == self._revision or action.holds(state):
+            if action.gives_way and self._gives_way(action):
+                self._waiting.append(action)
+            elif state.revision == self._revision or action.holds(state):
                 ending = action.give_up(last.refusal if last else None)
                 self.running[action.name] = asyncio.create_task(self._perform(action, ending))
         if not self._queue:
             self._drained.set()
+        elif self._urgent:
+            self._congestion.note()
+        if self._waiting and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_LOOK_AGAIN_SECONDS, self._queue_again)
+
+    def _gives_way(self, action: PlatformAction) -> bool:
+        """An action's deadline comes closer if a later state allows it less time."""
+        deadline = min(self._deadlines.get(action.key, inf), monotonic() + action.gives_way)
+        self._deadlines[action.key] = deadline
+        return self._congestion.seconds_left(deadline) > 0
+
+    def _queue_again(self) -> None:
+        self._queue.extend(self._waiting)
+        self._waiting, self._timer = [], None
+        self._start_more()
 
     async def _perform(self, action: PlatformAction, ending: Events) -> None:
         last, pause, refusal, backoff = self._last_calls.get(action.key), _RETRY_SECONDS, None, None

@@ -17,6 +17,7 @@ from dunnage.runtime.fleet.ports import (
     Events,
     Evictor,
     FleetLink,
+    Marker,
     NotYet,
     Platform,
     PoolProvider,
@@ -25,6 +26,9 @@ from dunnage.runtime.fleet.ports import (
 from dunnage.workers.actuator.calls import PlatformAction
 from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.records import Move, NodeRecord, WorkloadRecord
+
+# Why a workload waits is shown within the first time, or the second while a victim has yet to be ended.
+_PROMPT_SECONDS, _EARLY_SECONDS = 2.0, 20.0
 
 
 def urgent_actions(state: State, platform: Platform, link: FleetLink) -> Iterator[PlatformAction]:
@@ -55,12 +59,20 @@ def background_actions(state: State, platform: Platform) -> Iterator[PlatformAct
             if node.marks != node.shows.marks or not _closure_is_shown(node):
                 key = ("mark", node.name, node.version, node.drain is None, *sorted(node.marks.items()))
                 yield PlatformAction(node.name, key, partial(marker.mark, node), kind="mark")
-        for turns in state.backlog.unschedulable.values():
-            for *_, arrival, name in turns:
-                workload = state.workloads[name]
-                nominated = _nominated(state, name)
-                call, shown = partial(marker.explain, workload, nominated), (workload.reason, nominated)
-                yield PlatformAction(name, (arrival, name, *shown), call, once=True, kind="explain")
+        yield from _explanations(state, marker)
+
+
+def _explanations(state: State, marker: Marker) -> Iterator[PlatformAction]:
+    """Other schedulers and autoscalers act on these. A nomination matters only once the victims go."""
+    evictions = filter(None, (state.workloads[name].eviction for name in state.flagged.of("evicted")))
+    early = {eviction.taker for eviction in evictions if not eviction.begun}
+    for turns in state.backlog.unschedulable.values():
+        for *_, arrival, name in turns:
+            workload, nominated = state.workloads[name], _nominated(state, name)
+            key = (arrival, name, workload.reason, nominated)
+            call = partial(marker.explain, workload, nominated)
+            seconds = _EARLY_SECONDS if name in early else _PROMPT_SECONDS
+            yield PlatformAction(name, key, call, once=True, kind="explain", gives_way=seconds)
 
 
 def _nominated(state: State, taker: str) -> str | None:

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 from dunnage.runtime.fleet.ports import Platform
 from dunnage.workers.actuator.platform_actions import background_actions, urgent_actions
+from dunnage_schemas.inbound import WorkloadRemoval
 from tests.support.fleets import Fleet, node, nodes, workload
 
 PLATFORM = Platform(actuator=Mock(), evictor=Mock(), marker=Mock())
@@ -35,3 +36,16 @@ def test_a_takers_victims_go_together_and_stay_queued_while_others_end():
     assert all(action.holds(fleet.state) for action in actions)
     fleet.end_victims()
     assert not any(action.holds(fleet.state) for action in actions)
+
+
+def test_a_nomination_gives_way_for_less_time_once_its_victims_are_ending():
+    def gives_way():
+        [shown] = (action for action in background_actions(fleet.state, PLATFORM) if action.kind == "explain")
+        return shown.gives_way
+
+    victims = [workload(name, 5, on="n1") for name in "ab"]
+    fleet = Fleet(node("n1"), victims, workload("high", 10, priority=1, preempts=True))
+    fleet.schedule()
+    assert gives_way() == 20
+    fleet.see(workload("a", 5, on="n1", ending=True), WorkloadRemoval(name="b"))
+    assert gives_way() == 2

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from dunnage.engine.rules.disclosure import why_moved
 from dunnage.platforms.kubernetes.act.device_allocator import DeviceAllocator
-from dunnage.platforms.kubernetes.act.marker import ClusterMarker
+from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
 from dunnage.platforms.kubernetes.act.replacer import detach, evict
 from dunnage.platforms.kubernetes.act.volume_binder import ClaimFailure, VolumeBinder
 from dunnage.platforms.kubernetes.base.kinds import PODS
@@ -24,8 +24,8 @@ from dunnage_schemas.records import Move, WorkloadRecord
 
 
 class ClusterActuator:
-    def __init__(self, api: Api, marker: ClusterMarker, volume_timeout: timedelta) -> None:
-        self._api, self._marker, self._migrations = api, marker, Migrations(api)
+    def __init__(self, api: Api, recorder: EventRecorder, volume_timeout: timedelta) -> None:
+        self._api, self._recorder, self._migrations = api, recorder, Migrations(api)
         self._volumes, self._devices = VolumeBinder(api, volume_timeout), DeviceAllocator(api)
 
     async def place(self, workload: WorkloadRecord) -> Events:
@@ -40,8 +40,6 @@ class ClusterActuator:
             if isinstance(error, ApiError) and error.is_transient:
                 raise
             return await self._give_up(workload, str(error))
-        message = f"Successfully assigned {workload.name} to {workload.node}"
-        self._marker.record_later(workload, "Scheduled", message)
         return []
 
     async def _give_up(self, workload: WorkloadRecord, reason: str) -> Events:
@@ -55,7 +53,7 @@ class ClusterActuator:
             if error.is_transient:
                 raise
         if pod:
-            await self._marker.record(
+            await self._recorder.record(
                 workload, "FailedScheduling", f"Binding to {workload.node} failed: {reason}"
             )
         return [PlacementFailure(workload=workload.name, node=workload.node, reason=reason)]
@@ -100,7 +98,7 @@ class ClusterActuator:
                 return [MoveFinish(id=move.id, outcome="failed", reason=str(error))]
         else:
             message = f"Moving from {move.source} to {move.to}: {why_moved(move)}"
-            await self._marker.record(workload, "Moving", message)
+            await self._recorder.record(workload, "Moving", message)
         return []
 
     async def _movable_pod(self, workload: WorkloadRecord) -> Pod | None:

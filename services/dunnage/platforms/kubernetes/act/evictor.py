@@ -4,7 +4,7 @@ A victim is deleted, and not evicted through the API, since the decision has alr
 budgets. Both writes name the pod's uid, so a new pod of the same name is never touched.
 """
 
-from dunnage.platforms.kubernetes.act.marker import ClusterMarker, timestamp
+from dunnage.platforms.kubernetes.act.event_recorder import timestamp
 from dunnage.platforms.kubernetes.base.kinds import PODS
 from dunnage.platforms.kubernetes.client.api import STRATEGIC, Api, ApiError
 from dunnage.runtime.fleet.ports import Events
@@ -15,13 +15,13 @@ _DISRUPTION = {"type": "DisruptionTarget", "status": "True", "reason": "Preempti
 
 
 class PodEvictor:
-    def __init__(self, api: Api, marker: ClusterMarker, scheduler_name: str) -> None:
-        self._api, self._marker, self._scheduler_name = api, marker, scheduler_name
+    def __init__(self, api: Api, scheduler_name: str) -> None:
+        self._api, self._scheduler_name = api, scheduler_name
 
     async def evict(self, victim: WorkloadRecord, taker: WorkloadRecord | None) -> Events:
         if "/" not in victim.name or victim.uid is None:
             return []
-        purpose, message = _words(victim, taker)
+        purpose = _purpose(victim, taker)
         condition = {"message": f"{self._scheduler_name}: {purpose}", "lastTransitionTime": timestamp()}
         patch = {"metadata": {"uid": victim.uid}, "status": {"conditions": [_DISRUPTION | condition]}}
         try:
@@ -34,17 +34,14 @@ class PodEvictor:
             if error.status == 404 or (error.status in (409, 422) and not await self._api.pod_of(victim)):
                 return []
             raise
-        self._marker.record_later(victim, "Preempted", message, action="Preempting")
         return []
 
 
-def _words(victim: WorkloadRecord, taker: WorkloadRecord | None) -> tuple[str, str]:
-    """Return the condition's text and the event's. Neither has the name of another tenant's pod."""
+def _purpose(victim: WorkloadRecord, taker: WorkloadRecord | None) -> str:
+    """Return the condition's text, which never has the name of another tenant's pod."""
     assert victim.eviction is not None
     if victim.eviction.taker is None:
-        reason = victim.eviction.reason
-        return f"preempting, since {reason}", f"Preempted on node {victim.node}, since {reason}"
+        return f"preempting, since {victim.eviction.reason}"
     is_reclaimed = taker is not None and taker.priority <= victim.priority
     whom = "a pod whose quota is owed the room" if is_reclaimed else "a higher priority pod"
-    by = f" by pod {taker.uid}" if taker else ""
-    return f"preempting to accommodate {whom}", f"Preempted{by} on node {victim.node}"
+    return f"preempting to accommodate {whom}"
