@@ -140,6 +140,7 @@ def _score(state, workload, node, everyone, profiles):
         sign = {"soft-affinity": 6, "soft-anti-affinity": -6}.get(workload.group.policy, 0)
         score += sign * len(_fellows(workload, _staying(everyone, node.name)))
     score += 6 * topology.preference(workload, node, state.nodes, everyone)
+    score += 9 * bool(workload.node_affinity and node.labels.get("zone") == "b")
     score -= 0 if node.ready else 500
     score -= 12 * len(untolerated(workload, node))
     movable = workload.migratable or any(one.migratable for one, _ in tenants(everyone, node.name))

@@ -1,6 +1,6 @@
 """Hypothesis strategies for fleets and events. Names are few, so that events often meet."""
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 from dunnage_schemas import inbound
@@ -18,6 +18,8 @@ def seeded(examples):
         derandomize=True,
         database=None,
         deadline=None,
+        # Shrinking a fleet takes longer than a test is given.
+        phases=[Phase.explicit, Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
 

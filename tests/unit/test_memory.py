@@ -43,6 +43,7 @@ from tests.support.fleets import (
     policy,
     pool,
     quota,
+    reservation,
     vm,
     volume,
     volume_claim,
@@ -125,6 +126,7 @@ def comings(tag):
         workload(f"{tag}-disk", 0, **own, volumeClaims=[volume_claim(tag, storageClass=tag)]),
         workload(f"{tag}-kit", 0.1, **own, deviceClaims=[device_claim(tag)], shared={tag: {"cpu": 0.1}}),
         quota(tag, max={"cpu": 99}),
+        reservation(tag, 0.1, project=tag, count=1),
         Budget(name=tag, allowed=1),
         node(f"{tag}-c", 1, labels={"own": tag}, taints=[{"key": tag}]),
         workload(f"{tag}-victim", on=f"{tag}-c", project=tag, budgets=[tag], priority=-int(tag[1:]) - 1),
@@ -148,6 +150,7 @@ def goings(state, tag):
         inbound.PoolRemoval(name=tag),
         inbound.VolumeRemoval(name=tag),
         inbound.QuotaRemoval(name=tag),
+        inbound.ReservationRemoval(name=tag),
         inbound.BudgetRemoval(name=tag),
         PolicyExtension(source=tag),
         inbound.NodeRemoval(name=f"{tag}-never-seen", version=1),
@@ -216,6 +219,7 @@ def test_ledger_planners_and_idle_mirror_stop_growing(monkeypatch):
         "request.refused",
         "room.released",
         "eviction.cancelled",
+        "maintenance.advanced",
     }
 
 

@@ -80,7 +80,8 @@ def test_room_that_is_being_freed_overbooks_no_node(fleet, cli):
     assert (shown["reserved"], shown["freeing"], shown["overBudget"]) == ({"cpu": 10}, {"cpu": 10}, False)
     found = gauges(fleet)
     assert found.by("bound", "dunnage_nodes_over")["limit"] == 0
-    assert found.by("field", "dunnage_fleet_resources", resource="cpu") == {"total": 30, "reserved": 20}
+    cpu = found.by("field", "dunnage_fleet_resources", resource="cpu")
+    assert (cpu["total"], cpu["reserved"]) == (30, 20)
     assert found.by("state", "dunnage_victims") == {"ending": 1, "overdue": 0}
 
 

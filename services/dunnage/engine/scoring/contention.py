@@ -46,7 +46,6 @@ class _Need:
 
     name: str
     supply: _Supply
-    is_device: bool
     # What a typical workload asks for, and what the placed and the waiting ones do in all.
     size: int
     placed: int
@@ -60,6 +59,8 @@ class _Claim:
     """One selection's claim on the rows that it may use."""
 
     rows: Mask
+    # The kinds of device that its workloads ask for.
+    devices: frozenset[str]
     needs: list[_Need] = field(default_factory=list)
     has_replicas: bool = False
     # The pressure that was last computed, in parts.
@@ -117,10 +118,10 @@ class _Claim:
 
         It is None if they use a device that the charge has none of, since `spare-devices` then guards them.
         """
+        if self.devices and not all(map(charge.get, self.devices)):
+            return None
         growth = _MAX_GROWTH
         for need in self.needs:
-            if need.is_device and not charge.get(need.name):
-                return None
             free = need.supply.total_free
             if (own := free / (need.supply.total_limit - free or 1)) < growth:
                 growth = own
@@ -224,7 +225,9 @@ class Contention:
                 self._set_pressure(claim, 0)
         for selection in (new := self._common - known):
             if (rows := self._rows_of(selection)) is not None:
-                self._claims[selection] = _Claim(rows)
+                self._claims[selection] = _Claim(
+                    rows, selection[1].intersection(self._nodes.device_resources)
+                )
         for selection in changed | new:
             if claim := self._claims.get(selection):
                 self._measure(claim, selections.requests[selection], selection[1])
@@ -245,7 +248,7 @@ class Contention:
         for name in sorted(asked):
             supply = self._supply(name)
             if (summary := requests.summary(name, supply.largest)) is not None:
-                claim.needs.append(_Need(name, supply, name in self._nodes.device_resources, *summary))
+                claim.needs.append(_Need(name, supply, *summary))
         if [(need.name, need.size) for need in old] != [(need.name, need.size) for need in claim.needs]:
             claim.recount()
         else:

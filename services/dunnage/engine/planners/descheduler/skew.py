@@ -48,6 +48,12 @@ class Skew:
         count = self.count()
         return self._excess(count.peers[count.domains]) > 0
 
+    def can_be_undone(self) -> bool:
+        """Whether emptying a node could break it: it counts no closed node, or binds only some peers."""
+        count, peers = self.count(), self.rule.peers
+        bound = sum(bool(each.node) and is_among(peers, tags_of(each)) for each in self.holders)
+        return self.rule.tolerated_only or int(count.peers[count.domains].sum()) > bound
+
     def peers_by_row(self) -> tuple[Ints, int]:
         """The peers in each row's domain, or none if the row does not count, and the most allowed."""
         count, of_row = self.count(), self._state.columns.domains(self.rule.topology_key).of_row
@@ -171,8 +177,7 @@ def _in_excess(state: State, skews: Skews, skew: Skew) -> Iterator[WorkloadRecor
 def _wish(mover: Mover, skews: Skews, skew: Skew, workload: WorkloadRecord, reason: str) -> Wish:
     state, changes, peers = mover.state, skews.changes(workload), skew.peers_by_row()[0]
     excluded = {"that would not help": changes[skew] >= 0, **worsened(changes)}
-    if state.policy.consolidate and skew.rule.tolerated_only:
-        # Such a rule does not count a closed node, so consolidation could undo the move.
+    if state.policy.consolidate and skew.can_be_undone():
         excluded["that are not in use"] = state.columns.population == 0
     rows = mover.destinations(workload, _CAUSE, excluded)
     for worth in (peers, np.sum(list(changes.values()), 0)) if rows.any() else ():

@@ -68,7 +68,7 @@ class Ladder:
         # The kinds of workload that the ladder has not helped in this pass.
         self._hopeless: set[Hashable] = set()
         self._pools: dict[Hashable, str | None] = {}
-        self._rivals = Rivals(state, now, self._reaches, lambda unit: not self._why_not_evict(unit))
+        self._rivals = Rivals(state, now, self._reaches)
 
     @cached_property
     def _preemptor(self) -> Preemptor:
@@ -247,7 +247,9 @@ class Ladder:
 
     def _plan_evictions(self, unit: Unit, *, evicting: bool = True) -> FreeRoom | str:
         found = self._preemptor.plan(unit, evicting=evicting)
-        if isinstance(found, FreeRoom) and found.victims and (rival := self._rivals.who_would_take(found)):
+        if not (isinstance(found, FreeRoom) and found.victims):
+            return found
+        if rival := self._rivals.who_would_take(found, self._why_not_evict):
             return f"{rival} would evict it as soon as it had started, so evictions for it would be in vain"
         return found
 

@@ -25,15 +25,14 @@ from dunnage_schemas.records import WorkloadRecord
 
 # So many of the rivals that could evict a taker are tried.
 _TRIED = 16
+_Objection = Callable[[Unit], str | None]
 
 
 class Rivals:
     """Serves one pass."""
 
-    def __init__(
-        self, state: State, now: datetime, reaches: Reaches, may_evict: Callable[[Unit], bool]
-    ) -> None:
-        self._state, self._now, self._reaches, self._may_evict = state, now, reaches, may_evict
+    def __init__(self, state: State, now: datetime, reaches: Reaches) -> None:
+        self._state, self._now, self._reaches = state, now, reaches
         # One of each kind that this pass has left waiting. The state may still show them as pending.
         self._passed_over: dict[Hashable, str] = {}
 
@@ -43,7 +42,7 @@ class Rivals:
             if member.preempts and needs_room(self._state, member.name):
                 self._passed_over[shape_of(member), member.priority] = member.name
 
-    def who_would_take(self, proposal: FreeRoom) -> str | None:
+    def who_would_take(self, proposal: FreeRoom, why_not_evict: _Objection) -> str | None:
         """The rival that would evict one of a proposal's takers, if there is one."""
         state = self._state
         takers = [state.workloads[spot.workload] for spot in proposal.spots]
@@ -56,7 +55,8 @@ class Rivals:
             freed_room.take_away(state, map(state.workloads.__getitem__, victims))
             _start(state, takers[0])
             able = (rival for rival in rivals if _could_evict(state, rival, takers))
-            return next((each.name for each in islice(able, _TRIED) if self._evicts(each, takers)), None)
+            tried = islice(able, _TRIED)
+            return next((each.name for each in tried if self._evicts(each, takers, why_not_evict)), None)
 
     def _waiting(self, takers: Sequence[WorkloadRecord]) -> Iterator[WorkloadRecord]:
         """Yield the first of each kind that waits for room, and has a higher priority or may be owed it."""
@@ -78,12 +78,14 @@ class Rivals:
             if is_free and rival.preempts and may_outrank(rival) and not (own and gang_of(rival) == own):
                 yield rival
 
-    def _evicts(self, rival: WorkloadRecord, takers: Sequence[WorkloadRecord]) -> bool:
+    def _evicts(
+        self, rival: WorkloadRecord, takers: Sequence[WorkloadRecord], why_not_evict: _Objection
+    ) -> bool:
         state = self._state
         with state.speculation():
             _start(state, rival)
             unit = unit_of(state, state.workloads[rival.name])
-            if state.workloads[rival.name].node or not self._may_evict(unit):
+            if state.workloads[rival.name].node or why_not_evict(unit):
                 return False
             if not all(needs_room(state, member.name) for member in unit.members):
                 return False

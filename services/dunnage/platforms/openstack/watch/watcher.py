@@ -55,12 +55,10 @@ class CloudWatcher:
             HypervisorCache(self._clusters),
             CortexCache(self._cortex_clusters, self._changed.set),
         )
-        sources = [partial(listen, broker, self._on_notification) for broker in self._settings.notifications]
+        sources = cortex.followers()
+        sources += [partial(listen, broker, self._on_notification) for broker in self._settings.notifications]
         sources += [partial(objects.follow, name, self._changed.set) for name in self._clusters]
-        listeners = [
-            asyncio.create_task(supervise("a source of changes", source))
-            for source in (*sources, *cortex.followers())
-        ]
+        listeners = [asyncio.create_task(supervise("a source of changes", source)) for source in sources]
         self._hosts_at = 0.0
         try:
             # Or the first round would report servers as unprotected. A cluster that is away delays no more.
