@@ -174,12 +174,9 @@ class Columns(NodeRows):
         """The row whose name comes first."""
         return rows.item(self.place_by_name(rows))
 
-    def place_by_name(self, rows: RowNumbers, rank: int = 0) -> int:
-        """The place in `rows` of the one that would stand at `rank` in the order of their names."""
-        if len(rows) == 1:
-            return 0
-        order = self.name_order(rows)
-        return int(np.argpartition(order, rank)[rank] if rank else order.argmin())
+    def place_by_name(self, rows: RowNumbers) -> int:
+        """The place in `rows` of the one whose name comes first."""
+        return 0 if len(rows) == 1 else int(self.name_order(rows).argmin())
 
     def name_order(self, rows: RowNumbers) -> Ints:
         """Numbers that sort as the rows' names do."""

@@ -14,6 +14,8 @@ from dunnage.engine.scoring.steps.filters import Capacity, lacking
 from dunnage_schemas.records import Explanation, Filtered, Miss, Ranked
 
 _MAX_REASON = 1000
+# This outweighs what starting on an empty node costs a packing score, but not a poor fit or a preference.
+_OWN_SHARE = 0.125
 
 
 def decide(
@@ -21,13 +23,20 @@ def decide(
     workload: str,
     shape: Shape,
     *,
-    tie_break: float = 0,
+    own_rows: Mask | None = None,
     excluded: Mapping[str, Mask] = {},
     stopwatch: Stopwatch | None = None,
 ) -> Explanation:
-    """Choose the best node and say why. `excluded` rules out more rows, and its keys give the reasons."""
+    """Choose the best node and say why. `excluded` rules out more rows, and its keys give the reasons.
+
+    A scheduler that has replicas gives its `own_rows`, which it packs first so as not to collide with them.
+    """
     lap = stopwatch.lap if stopwatch and stopwatch.start() else None
-    explanation = explained(pipeline, workload, shape, pipeline.rank(shape, lap=lap), tie_break, excluded)
+    ranking = pipeline.rank(shape, lap=lap)
+    if own_rows is not None:
+        part = ranking.parts["own-share"] = own_rows[ranking.rows] * _OWN_SHARE
+        ranking.totals = ranking.totals + part
+    explanation = explained(pipeline, workload, shape, ranking, excluded)
     if stopwatch:
         stopwatch.stop()
     return explanation
@@ -38,7 +47,6 @@ def explained(
     workload: str,
     shape: Shape,
     ranking: Ranking,
-    tie_break: float = 0,
     excluded: Mapping[str, Mask] = {},
 ) -> Explanation:
     filtered = [Filtered(filter=removal.step.name, removed=removal.removed) for removal in ranking.removals]
@@ -51,7 +59,7 @@ def explained(
             unsuited.append(f"{count} {words}")
     if unsuited:
         filtered.append(Filtered(filter="destination", removed=len(ranking.rows) - passed))
-    winner, miss = _take_best(pipeline, ranking, totals, tie_break), _nearest_miss(pipeline, shape, ranking)
+    winner, miss = _take_best(pipeline, ranking, totals), _nearest_miss(pipeline, shape, ranking)
     if winner:
         reason = f"{passed} of {ranking.nodes} nodes fit, and {winner.node} scored highest"
     elif shape.blocked:
@@ -66,13 +74,13 @@ def explained(
         nodes=ranking.nodes,
         filters=tuple(filtered),
         winner=winner,
-        runner_up=_take_best(pipeline, ranking, totals, 0) if passed > 1 else None,
+        runner_up=_take_best(pipeline, ranking, totals) if passed > 1 else None,
         nearest_miss=miss,
     )
 
 
-def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores, tie_break: float) -> Ranked | None:
-    place = pipeline.best(ranking, totals, tie_break)
+def _take_best(pipeline: Pipeline, ranking: Ranking, totals: Scores) -> Ranked | None:
+    place = pipeline.best(ranking, totals)
     if place is None:
         return None
     totals[place] = -np.inf

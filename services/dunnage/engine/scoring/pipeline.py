@@ -153,17 +153,14 @@ class Pipeline:
                 lap(weigher.step.name)
         return Ranking(considered, removals, passed, suited, rows, totals, cached_parts, parts, gaps)
 
-    def best(self, ranking: Ranking, totals: Scores, tie_break: float = 0) -> int | None:
-        """The place in a ranking of the highest of these totals, if any is above minus infinity.
-
-        Ties go to the first name or, with a `tie_break` between 0 and 1, to the one that far through them.
-        """
+    def best(self, ranking: Ranking, totals: Scores) -> int | None:
+        """The place in a ranking of the highest total above minus infinity. Ties go to the first name."""
         if not len(totals) or (top := totals[totals.argmax()]) == -np.inf:
             return None
         if isnan(top):
             raise self.unusable_score()
         tied = (totals == top).nonzero()[0]
-        return int(tied[self.nodes.place_by_name(ranking.rows[tied], int(len(tied) * tie_break))])
+        return int(tied[self.nodes.place_by_name(ranking.rows[tied])])
 
     def unusable_score(self) -> ValueError:
         return ValueError(f"a weigher of the pipeline {self.name} gave a score that is NaN or beyond ±3e38")

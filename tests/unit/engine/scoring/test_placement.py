@@ -4,6 +4,7 @@ from msgspec import ValidationError
 from dunnage.engine.planners import Share
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.rules import Invalid, Refused
+from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.scoring.steps.catalog import WEIGHERS
 from dunnage.plugin import Weigher
 from dunnage_schemas.codec import decode, encode
@@ -328,6 +329,41 @@ def test_a_workload_is_not_parked_once_it_fits():
 def shares(fleet):
     plans = (Scheduler().plan(fleet.state, fleet.now, Share(index, 3)) for index in range(3))
     return [[action.workload for action in plan.actions] for plan in plans]
+
+
+def decide_together(fleet):
+    """Three replicas decide on the same state until nothing waits. Returns the ledger's refusals."""
+    refusals, ledger = [], Ledger(fleet.now)
+    while plans := [
+        a for n in range(3) for a in Scheduler().plan(fleet.state, fleet.now, Share(n, 3)).actions
+    ]:
+        refusals += ledger.judge(fleet.state, fleet.now, proposals=plans).refusals
+    return refusals
+
+
+def test_replicas_do_not_collide_in_a_burst():
+    spread = [{"peers": {"labels": [{"key": "app", "values": ["x"]}]}, "topologyKey": "zone"}]
+    fleet = Fleet(
+        [node(f"n{number}", labels={"zone": "ab"[number % 2]}) for number in range(60)],
+        [workload(f"plain{number}") for number in range(90)],
+        [workload(f"spread{number}", labels={"app": "x"}, spread=spread) for number in range(20)],
+        [workload(f"apart{number}", group=anti()) for number in range(5)],
+    )
+    assert decide_together(fleet) == []
+    assert all(fleet.where().values())
+    assert fleet.state.explanations["plain0"].winner.scores["own-share"] == 0.125
+
+
+def test_a_replica_falls_back_on_the_nodes_of_the_others():
+    fleet = Fleet(nodes(1, cpu=40), [workload(f"w{number}") for number in range(40)])
+    assert decide_together(fleet) == []
+    assert set(fleet.where().values()) == {"n1"}
+
+
+def test_replicas_pack_a_few_workloads_as_one_scheduler_would():
+    fleet = Fleet(nodes(9), [workload(f"w{number}") for number in range(10)])
+    decide_together(fleet)
+    assert set(fleet.where().values()) == {"n1"}
 
 
 def test_replicas_share_new_workloads_without_overlap():

@@ -3,7 +3,7 @@
 A workload is due when it is pending, or when it is unschedulable and a node now fits it. That follows from
 the state alone, so replicas agree on it. They share out new workloads of one priority; wherever order
 matters, because priorities differ or a retry is due, the first replica decides alone. One replica decides
-all workloads of a service, since it must know where each went in order to spread them, and all of a gang.
+all workloads that are spread or kept together, since it must know where each went.
 Tenants take turns in `fair_order`, and the `ladder` decides each workload.
 
 This package may import the modules of `planners`, the autoscaler, and every lower layer of the engine.
@@ -123,7 +123,8 @@ class Scheduler:
         unsettled = [(shape, list(queue)) for shape, queue in self._unsettled()]
         workloads, retries, reach = state.workloads, self._due_shapes(unsettled), BATCH + len(sent)
         takers, gangs = batches.due_takers(state, reach), batches.waiting_gangs(unsettled)
-        fresh = batches.pending_for(state, now, share, reach, gangs, in_order=bool(retries or takers))
+        in_order = bool(retries or takers)
+        fresh, is_shared = batches.pending_for(state, now, share, reach, gangs, in_order=in_order)
         parked = [queue[:1] for queue in state.backlog.unschedulable.values()] if fresh else []
         waiting = (workloads[key.name] for queue in (*fresh, *parked) for key in queue)
         queues: list[Iterable[QueueKey]] = [*fresh]
@@ -133,7 +134,7 @@ class Scheduler:
                 plan,
                 now,
                 waiting,
-                tie_break=share.index / share.count,
+                own_rows=batches.own_rows(state, share) if is_shared else None,
                 stopwatch=self._stopwatch,
                 frees_room=share.index == 0,
                 reaches=self._reaches,

@@ -10,22 +10,27 @@ from dunnage.engine.planners import Share
 from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.rules import freed_room, placements, purchases
 from dunnage.engine.rules.rejections import is_backing_off
+from dunnage.engine.scoring.node_rows import EVERY_ROW, Mask
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import QueueKey, queue_key
+from dunnage_schemas.constraints import PeerRule, Spread
 from dunnage_schemas.records import WorkloadRecord
 from dunnage_schemas.reservations import Reservation
 
 BATCH = 128
+# With fewer workloads waiting, replicas seldom collide, and a refused one is soon decided again.
+_BURST = 32
 # Shapes, each with its unschedulable workloads.
 Queues = list[tuple[Shape, list[QueueKey]]]
 
 
 def pending_for(
     state: State, now: datetime, share: Share, most: int, gangs: list[QueueKey], *, in_order: bool
-) -> list[list[QueueKey]]:
-    """A replica's first pending workloads. With quotas there is a queue for each project, and otherwise one.
+) -> tuple[list[list[QueueKey]], bool]:
+    """A replica's first pending workloads, and whether other replicas are deciding theirs.
 
-    The first replica has them all if their ranks differ, if a waiting gang outranks them, or with `in_order`.
+    With quotas there is a queue for each project, and otherwise one. The first replica has them all if their
+    ranks differ, if a waiting gang outranks them, or with `in_order`.
     """
 
     def first(queue: Iterable[QueueKey]) -> list[QueueKey]:
@@ -33,11 +38,18 @@ def pending_for(
         return list(islice(keys, most * share.count))
 
     if not (fresh := first(state.backlog.pending)):
-        return []
+        return [], False
     queues = list(map(first, state.backlog.by_project.values())) if state.quotas else [fresh]
     if share.count == 1 or in_order or min([fresh[0], *gangs]).negated_rank != fresh[-1].negated_rank:
-        return [] if share.index else queues
-    return [[key for key in queue if share.owns(_owner(state.workloads[key.name]))] for queue in queues]
+        return [] if share.index else queues, False
+    return [[key for key in queue if share.owns(_owner(state.workloads[key.name]))] for queue in queues], True
+
+
+def own_rows(state: State, share: Share) -> Mask | None:
+    """The nodes that a replica packs first in a burst. Otherwise it packs as a lone scheduler would."""
+    if len(state.backlog.pending) < _BURST:
+        return None
+    return state.columns.where(("share", share), lambda node: share.owns(node.name), EVERY_ROW).copy()
 
 
 def ready(state: State, now: datetime) -> Iterator[QueueKey]:
@@ -50,7 +62,12 @@ def is_ready(state: State, workload: WorkloadRecord, now: datetime) -> bool:
 
 def _owner(workload: WorkloadRecord) -> str:
     """The name by which the workloads that one replica must decide are shared out."""
-    return workload.gang.name if workload.gang else workload.service or workload.name
+    if workload.gang:
+        return workload.gang.name
+    if name := workload.service or (workload.group and workload.group.name):
+        return name
+    rules: tuple[Spread | PeerRule, ...] = (*workload.spread, *workload.peer_affinity)
+    return repr(rules[0].peers) if rules else workload.name
 
 
 def waiting_gangs(queues: Queues) -> list[QueueKey]:

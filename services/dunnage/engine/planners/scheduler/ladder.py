@@ -54,14 +54,14 @@ class Ladder:
         now: datetime,
         waiting: Iterable[WorkloadRecord] = (),
         *,
-        tie_break: float = 0,
+        own_rows: Mask | None = None,
         stopwatch: Stopwatch | None = None,
         frees_room: bool = True,
         reaches: Reaches | None = None,
     ) -> None:
         """`waiting` are those that will be decided. Only one replica `frees_room`, so that budgets add up."""
         self._state, self._plan, self._now = state, plan, now
-        self._tie_break, self._stopwatch, self._frees_room = tie_break, stopwatch, frees_room
+        self._own_rows, self._stopwatch, self._frees_room = own_rows, stopwatch, frees_room
         self._reaches = reaches or Reaches()
         self._parties = Parties(state, waiting)
         self.decided: set[str] = set()
@@ -100,7 +100,7 @@ class Ladder:
         return try_placing(
             self._state,
             workload,
-            self._tie_break,
+            self._own_rows,
             self._stopwatch,
             now=self._now,
             within=rows,

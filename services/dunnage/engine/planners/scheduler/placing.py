@@ -24,7 +24,7 @@ _MOST_EXPLAINED = 128
 def try_placing(
     state: State,
     workload: WorkloadRecord,
-    tie_break: float = 0,
+    own_rows: Mask | None = None,
     stopwatch: Stopwatch | None = None,
     *,
     now: datetime | None = None,
@@ -42,7 +42,7 @@ def try_placing(
         elsewhere = {"not reserved for it": ~state.columns.named([reserved])} if reserved else {}
         if within is not None and not reserved:
             elsewhere["that do not suit the workloads which go with it"] = ~within
-        return decide(pipeline, name, shape, tie_break=tie_break, excluded=elsewhere, stopwatch=stopwatch)
+        return decide(pipeline, name, shape, own_rows=own_rows, excluded=elsewhere, stopwatch=stopwatch)
 
     with backfilling(state, workload, now) if now and workload.runtime else nullcontext():
         node, refusal, explanation, _ = placements.simulate_placement(state, workload, search, together)

@@ -154,10 +154,20 @@ def _has_other_room(nodes: Columns, shape: Shape) -> bool:
     """Whether there are devices that a workload does not use, and it has room where none of them is free."""
     if not (unused := [device for device in nodes.device_resources if not shape.charge.get(device)]):
         return False
+    # A row that had the room when it was last looked for still has it, unless that row has changed.
+    found = nodes.kept(("other room", shape.charge, shape.alone), lambda: [-1, -1])
+    is_plain = not (nodes.sets_aside or shape.shared)
+    if is_plain and found[0] >= 0 and nodes.row_generations.item(found[0]) == found[1]:
+        return True
     others = nodes.open
     for device in unused:
         others = others & (nodes.resource(device).widest <= 0)
-    return not gaps(nodes, shape, np.flatnonzero(others)).all()
+    rows = np.flatnonzero(others)
+    rows = rows[gaps(nodes, shape, rows) == 0]
+    if is_plain and len(rows):
+        row = rows.item(nodes.population[rows].argmin())
+        found[:] = row, nodes.row_generations.item(row)
+    return bool(len(rows))
 
 
 def crowds_devices(nodes: Columns, shape: Shape, rows: Rows) -> Mask | None:
