@@ -70,7 +70,8 @@ def discounted(workload: Workload, amounts: Resources) -> Resources:
 
 def charge(workload: Workload) -> Resources:
     """What a workload counts for on its node."""
-    return discounted(workload, occupied(workload))
+    amounts = occupied(workload)
+    return discounted(workload, amounts) if workload.overcommit or workload.min_charge else amounts
 
 
 def shared_parts(workload: Workload) -> Parts:

@@ -3,39 +3,43 @@
 import zlib
 from collections import deque
 from collections.abc import Iterator, KeysView, MutableMapping
-from itertools import islice
+
+from msgspec import Raw
 
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.records import Explanation
 
-# This many of the newest explanations are kept uncompressed.
+# This many of the newest explanations are kept as they came.
 _RECENT = 8192
-# A negative number makes zlib leave out its header.
-_WINDOW_BITS = -11
-_DICTIONARY_SAMPLES = 2
+# So many are compressed together. A block lasts as long as any of them, and is about as large as two.
+_BLOCK = 16
+# A small window makes zlib quicker to start, and a negative one leaves out its header.
+_WINDOW_BITS = -12
+
+# An explanation, its JSON, or a compressed map of keys to explanations that has it.
+_Stored = Explanation | Raw | bytes
 
 
 class Explanations(MutableMapping[str, Explanation]):
     def __init__(self) -> None:
-        self._stored: dict[str, Explanation | bytes] = {}
+        self._stored: dict[str, _Stored] = {}
         # The keys last written, oldest first. Every other key's explanation is compressed.
         self._recent: deque[str] = deque()
-        # Some of the fleet's own explanations, which serve as the compression dictionary.
-        self._dictionary = b""
 
-    def __setitem__(self, key: str, explanation: Explanation) -> None:
+    def __setitem__(self, key: str, explanation: Explanation | Raw) -> None:
         self._stored[key] = explanation
         self._recent.append(key)
-        if len(self._recent) > min(_RECENT, 2 * len(self._stored)):
-            aged = self._recent.popleft()
-            if isinstance(stored := self._stored.get(aged), Explanation):
-                self._stored[aged] = self._compressed(stored)
+        if len(self._recent) >= _BLOCK + min(_RECENT, 2 * len(self._stored)):
+            self._compress([self._recent.popleft() for _ in range(_BLOCK)])
 
     def __getitem__(self, key: str) -> Explanation:
-        return self._decompressed(self._stored[key])
+        stored = self._stored[key]
+        if isinstance(stored, bytes):
+            stored = decode(zlib.decompress(stored, _WINDOW_BITS), dict[str, Raw])[key]
+        return decode(stored, Explanation) if isinstance(stored, Raw) else stored
 
     def get(self, key: str, default: None = None, /) -> Explanation | None:  # type: ignore[override]
-        return self._decompressed(self._stored[key]) if key in self._stored else default
+        return self[key] if key in self._stored else default
 
     def __delitem__(self, key: str) -> None:
         del self._stored[key]
@@ -54,13 +58,7 @@ class Explanations(MutableMapping[str, Explanation]):
     def __len__(self) -> int:
         return len(self._stored)
 
-    def _compressed(self, explanation: Explanation) -> bytes:
-        if not self._dictionary:
-            self._dictionary = encode(list(islice(reversed(self._stored.values()), _DICTIONARY_SAMPLES)))
-        compressor = zlib.compressobj(1, zlib.DEFLATED, _WINDOW_BITS, 3, zlib.Z_FIXED, self._dictionary)
-        return compressor.compress(encode(explanation)) + compressor.flush()
-
-    def _decompressed(self, stored: Explanation | bytes) -> Explanation:
-        if isinstance(stored, bytes):
-            return decode(zlib.decompressobj(_WINDOW_BITS, self._dictionary).decompress(stored), Explanation)
-        return stored
+    def _compress(self, keys: list[str]) -> None:
+        stored = self._stored
+        if plain := {key: stored[key] for key in keys if not isinstance(stored.get(key, b""), bytes)}:
+            stored.update(dict.fromkeys(plain, zlib.compress(encode(plain), 1, _WINDOW_BITS)))

@@ -1,6 +1,7 @@
 """Makes the records of nodes and workloads share their equal parts, which halves the memory of a fleet."""
 
 from collections.abc import Hashable, Mapping
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -23,9 +24,7 @@ _COMMON_VALUES = (
 )
 # These differ among replicas, but are most often empty.
 _OWN_MAPS = ("devices", "overcommit", "details", "shared")
-_common_maps, _common_values, _own_maps = (
-    attrgetter(*names) for names in (_COMMON_MAPS, _COMMON_VALUES, _OWN_MAPS)
-)
+_common_values = attrgetter(*_COMMON_VALUES)
 _NODE_MAPS = tuple(field.name for field in fields(NodeRecord) if field.default_factory is dict)
 # The shared values are forgotten once they outnumber both this and an eighth of the workloads.
 _MIN_PARTS = 1024
@@ -58,14 +57,15 @@ class Interner:
         parts = self._parts
         if len(parts) > max(_MIN_PARTS, len(self._workloads) // 8):
             parts.clear()
-        for field, mapping in zip(_COMMON_MAPS, _common_maps(workload), strict=True):
+        for field in _COMMON_MAPS:
+            mapping = getattr(workload, field)
             shared = parts.setdefault((dict, *mapping.items()), mapping) if mapping else _EMPTY
             force_setattr(workload, field, shared)
-        for field, value in zip(_COMMON_VALUES, _common_values(workload), strict=True):
-            if value:
-                force_setattr(workload, field, parts.setdefault(value, value))
+        for field in compress(_COMMON_VALUES, _common_values(workload)):
+            value = getattr(workload, field)
+            force_setattr(workload, field, parts.setdefault(value, value))
         for resource, numbers in workload.devices.items():
             workload.devices[resource] = parts.setdefault(numbers, numbers)
-        for field, mapping in zip(_OWN_MAPS, _own_maps(workload), strict=True):
-            if not mapping:
+        for field in _OWN_MAPS:
+            if not getattr(workload, field):
                 force_setattr(workload, field, _EMPTY)

@@ -26,7 +26,10 @@ _EMPTY = frozenset[str]()
 
 def _count_all(counts: dict[str, int], amounts: Mapping[str, int], sign: int) -> None:
     for resource, amount in amounts.items():
-        count(counts, resource, sign * amount)
+        if total := counts.get(resource, 0) + sign * amount:
+            counts[resource] = total
+        else:
+            counts.pop(resource, None)
 
 
 def _is_first_or_last(users: dict[K, int], key: K, sign: int) -> bool:

@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import get_args, get_type_hints
 from weakref import finalize
 
-from msgspec import DecodeError
+from msgspec import DecodeError, Raw
 
 from dunnage.engine.state import State
 from dunnage.files.storage.formats import Records, effect_of
@@ -62,8 +62,15 @@ class StateBuilder(Fold):
             self.put(table, key, record)
 
     def put(self, table: str, key: str, record: bytes) -> None:
+        state = self._state
+        # Only `explain` reads why a workload that runs was placed, so that is decoded when it is asked for.
+        is_past = (
+            table == "explanations" and key in state.workloads and state.workloads[key].state == "running"
+        )
         try:
-            self._state.keep(table, key, decode(record, _RECORD_TYPES[table]) if record else None)
+            state.keep(
+                table, key, decode(record, Raw if is_past else _RECORD_TYPES[table]) if record else None
+            )
         except DecodeError as error:
             raise DamagedRecord(f"the record {key!r:.80} of {table} is damaged: {error}") from None
 

@@ -9,6 +9,7 @@ from dunnage.engine.scoring.explain import decide
 from dunnage.engine.scoring.steps.weighers import Fullness
 from dunnage.engine.state import explanations
 from dunnage.engine.usage import neighbours
+from dunnage.files.storage.folds import EncodedState
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import Peers, Requirement
 from tests.support.fleets import Fleet, node, nodes, workload
@@ -22,9 +23,17 @@ def test_a_packed_explanation_reads_as_it_was_logged(monkeypatch):
 
     plain = placed()
     monkeypatch.setattr(explanations, "_RECENT", 1)
+    monkeypatch.setattr(explanations, "_BLOCK", 2)
     packed = placed()
     assert sum(isinstance(one, bytes) for one in packed._stored.values()) == 4
     assert dict(packed) == dict(plain)
+
+
+def test_a_loaded_state_has_the_explanations_of_running_and_of_waiting_workloads():
+    fleet = Fleet(nodes(1, cpu=4), workload("runs", cpu=3), workload("waits", cpu=3))
+    fleet.schedule()
+    fleet.confirm()
+    assert dict(EncodedState.of(fleet.state).state().explanations) == dict(fleet.state.explanations)
 
 
 def test_replicas_share_their_parts_and_keep_their_own_order_of_labels():
