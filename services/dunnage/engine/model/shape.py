@@ -55,6 +55,8 @@ class Shape(NamedTuple):
     gang: Gang | None = None
     # The capacity reservation whose slots it may use. None stands for any of its project's.
     slot: str | None = None
+    # It also needs standbys, so it may have to wait where a workload that is otherwise alike need not.
+    protected: bool = False
     # It may use failover room, since it restarts after a failure or an operator has it moved.
     urgent: bool = False
     # The domains, as keys and values, whose failure it would not survive although it is protected.
@@ -93,6 +95,7 @@ def shape_of(workload: Occupant) -> Shape:
         shared_parts(workload) if workload.shared else (),
         workload.gang,
         _slot_of(workload) if workload.project else None,
+        workload.protected,
     )
 
 

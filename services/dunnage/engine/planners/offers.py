@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.matching import meets
 from dunnage.engine.model.shape import Shape
+from dunnage.engine.rules import rearranging
 from dunnage.engine.rules.admission import admit
-from dunnage.engine.rules.holds import applicant_for, simulate_claim, why_refused
+from dunnage.engine.rules.holds import applicant_for, is_newcomer, simulate_claim, why_refused
 from dunnage.engine.scoring.explain import explained, ranked_at
 from dunnage.engine.scoring.node_rows import EVERY_ROW
 from dunnage.engine.scoring.pipeline import Pipeline
@@ -71,6 +72,29 @@ def answer(state: State, offer: Offer, now: datetime, *, acting: bool = True) ->
     """Unless `acting`, only fenced nodes are taken from the offer, and our own choice is only logged."""
     if offer.fallback:
         return _answer_with_fallback(state, offer, offer.fallback, now, acting)
+    given = _answer_as_things_are(state, offer, now, acting)
+    if acting and not given.nodes and (way := _way_for(state, offer, now)):
+        with state.speculation():
+            way.shifts.simulate(state)
+            only = dataclasses.replace(offer, weights={way.node: offer.weights[way.node]}, limited=True)
+            cleared = _answer_as_things_are(state, only, now, acting)
+        # Room is rearranged only by the ledger, when it takes the hold.
+        if isinstance(cleared.proposal, TakeHold):
+            return cleared
+    return given
+
+
+def _way_for(state: State, offer: Offer, now: datetime) -> rearranging.Way | None:
+    if not (offer.hold_for and rearranging.may_help(state) and is_newcomer(state, offer.claim.workload.name)):
+        return None
+    applicant = applicant_for(state, offer.claim, now)
+    with simulate_claim(state, offer.claim, now):
+        return rearranging.way_for(
+            state, applicant, state.columns.named(offer.weights.keys() - offer.unmeasured)
+        )
+
+
+def _answer_as_things_are(state: State, offer: Offer, now: datetime, acting: bool) -> Answer:
     pipeline = state.pipeline_named(offer.claim.workload.pipeline)
     assume_empty = offer.assume_empty or pipeline.spec.assume_empty
     refusal = None if offer.in_place else why_refused(state, offer.claim, now)

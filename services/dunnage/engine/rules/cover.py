@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dunnage.engine.model.amounts import charge
+from dunnage.engine.model.amounts import charge, total_charge
 from dunnage.engine.model.matching import is_among
 from dunnage.engine.model.shape import NO_SLOT, Shape, shape_of, topology_of
 from dunnage.engine.scoring.columns import Columns
@@ -21,9 +21,67 @@ from dunnage.engine.usage.devices import devices_needed
 from dunnage.engine.usage.gangs import gang_of
 from dunnage.engine.usage.standby import Domain
 from dunnage_schemas.constraints import NAME_KEY
+from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.quantities import WHOLE
-from dunnage_schemas.records import NodeRecord, Standby
+from dunnage_schemas.records import NodeRecord, Standby, WorkloadRecord
 from dunnage_schemas.reservations import Occupant
+
+# The table and the key of a workload or a reservation.
+Holder = tuple[str, str]
+
+
+def holder_of(occupant: Occupant) -> Holder:
+    return (
+        ("workloads", occupant.name)
+        if isinstance(occupant, WorkloadRecord)
+        else ("reservations", occupant.key)
+    )
+
+
+def kept(occupant: Occupant) -> RecordsKept:
+    if isinstance(occupant, WorkloadRecord):
+        return RecordsKept(changes=Changes(workloads={occupant.name: occupant}))
+    return RecordsKept(changes=Changes(reservations={occupant.key: occupant}))
+
+
+def hosted(state: State, node: str) -> Iterator[Holder]:
+    """Yield the holders that have a standby on a node."""
+    standbys = state.accounts.standbys
+    for key in (entry.topology_key for entry in state.policy.failover):
+        yield from (("workloads", name) for name in standbys.workloads.of((node, key)))
+        yield from (("reservations", name) for name in standbys.reservations.of((node, key)))
+
+
+def precedence(state: State, holder: Holder) -> tuple[object, ...]:
+    """Sorts by priority and then the largest first. Those that may need a peer come after their peers."""
+    if (occupant := state.tables[holder[0]].get(holder[1])) is None:
+        return ()
+    size = [-amount for amount in charge(occupant).values()]
+    return bool(occupant.peer_affinity), -occupant.priority, size, holder
+
+
+def held(state: State, holder: Holder) -> Occupant:
+    occupant: Occupant = state.tables[holder[0]][holder[1]]
+    return occupant
+
+
+def is_moving(state: State, occupant: Occupant) -> bool:
+    """A workload that moves keeps its standbys until it has arrived."""
+    return isinstance(occupant, WorkloadRecord) and state.reservation("move", occupant.name) is not None
+
+
+def squeezed_on(state: State, node: str) -> Iterator[Holder]:
+    """Yield the holders of the standbys on a node whose domains need more there than it has left."""
+    nodes, account, needs = state.columns, state.accounts.of(node), state.accounts.standbys.needs
+    # Room that is being freed is charged on top of those that still have it.
+    rooms = map(state.reservations.__getitem__, account.reservations)
+    freed, rows = total_charge(room for room in rooms if room.freeing), np.array([nodes.row_of[node]])
+    for resource, kept_there in account.standby.items():
+        room = room_for(nodes, ("", ""), resource, rows).item() + freed[resource]
+        for holder in hosted(state, node) if room < kept_there else ():
+            own = (each for each in held(state, holder).standby if each.node == node)
+            if any(needs[each.key, each.domain].get(node, {}).get(resource, 0) > room for each in own):
+                yield holder
 
 
 def keys_for(state: State, occupant: Occupant) -> list[str]:
@@ -67,12 +125,9 @@ def find(state: State, occupant: Occupant, node: str, hints: Sequence[Standby] =
     """
     found: list[Standby] = []
     for key in keys_for(state, occupant):
-        search = _Search(state, occupant, state.nodes[node], key)
         known = [*(hint.node for hint in hints if hint.key == key), *(standby.node for standby in found)]
-        if chosen := search.first_of(known) or search.best():
-            shares = (name for name, amount in charge(occupant).items() if amount % WHOLE)
-            whole = tuple(name for name in shares if name in state.nodes[chosen].devices)
-            found.append(Standby(key=key, domain=search.domain[1], node=chosen, whole=whole))
+        if standby := Search(state, occupant, node, key).standby(known):
+            found.append(standby)
     return tuple(found)
 
 
@@ -91,27 +146,38 @@ def _needed(nodes: Columns, domain: Domain, resource: str, rows: Rows) -> Ints:
     return nodes.amounts(domain, nodes.accounts.standbys.needs.get(domain, {}), resource, rows)
 
 
-class _Search:
-    def __init__(self, state: State, occupant: Occupant, source: NodeRecord, key: str) -> None:
+class Search:
+    """Looks for one standby of a workload on `node`. The state must not count the workload."""
+
+    def __init__(self, state: State, occupant: Occupant, node: str, key: str) -> None:
+        source = state.nodes[node]
         self._state, self._nodes, self._occupant, self._source = state, state.columns, occupant, source
         self.domain, self._shape = domain_of(source, key), restart_shape(occupant)
         self._asked = {name: amount for name, amount in self._shape.charge.items() if amount}
         # Whether others will follow it to its standby node.
         self._leads = False
 
-    def first_of(self, names: Sequence[str]) -> str | None:
+    def standby(self, known: Sequence[str]) -> Standby | None:
+        """It is on the first of the `known` nodes that will do, or else on the best."""
+        if not (chosen := self._first_of(known) or self._best()):
+            return None
+        shares = (name for name, amount in charge(self._occupant).items() if amount % WHOLE)
+        whole = tuple(name for name in shares if name in self._state.nodes[chosen].devices)
+        return Standby(key=self.domain[0], domain=self.domain[1], node=chosen, whole=whole)
+
+    def _first_of(self, names: Sequence[str]) -> str | None:
         row_of = self._nodes.row_of
-        rows = self._allowed(np.array([row_of[name] for name in names if name in row_of], np.intp))
+        rows = self.allowed(np.array([row_of[name] for name in names if name in row_of], np.intp))
         return self._nodes.name(rows[0]) if len(rows) else None
 
-    def best(self) -> str | None:
-        rows = self._allowed(EVERY_ROW)
+    def _best(self) -> str | None:
+        rows = self.allowed(EVERY_ROW)
         for cost in self._costs():
             if len(rows) > 1 and (costs := cost(rows)) is not None:
                 rows = rows[costs == costs.min()]
         return self._nodes.name(self._nodes.by_name(rows)) if len(rows) else None
 
-    def _allowed(self, rows: Rows) -> RowNumbers:
+    def allowed(self, rows: Rows) -> RowNumbers:
         nodes = self._nodes
         if not (isinstance(rows, slice) or len(rows)):
             return rows

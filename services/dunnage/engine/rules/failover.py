@@ -13,9 +13,9 @@ from itertools import islice
 import numpy as np
 from msgspec.structs import replace
 
-from dunnage.engine.model.amounts import charge, total_charge
 from dunnage.engine.model.shape import labels_of, shape_of, taints_of
-from dunnage.engine.rules import Facts, Refused, cover
+from dunnage.engine.rules import Facts, Refused, cover, rearranging
+from dunnage.engine.rules.cover import Holder
 from dunnage.engine.rules.retries import Retries
 from dunnage.engine.rules.status import set_obstacles
 from dunnage.engine.scoring.steps.set_aside import clashes
@@ -23,16 +23,14 @@ from dunnage.engine.scoring.steps.topology import repelling
 from dunnage.engine.state import State
 from dunnage.engine.usage.standby import Domain
 from dunnage_schemas.constraints import NAME_KEY
-from dunnage_schemas.facts import Changes, RecordsKept
 from dunnage_schemas.quantities import WHOLE
-from dunnage_schemas.records import Drain, NodeRecord, WorkloadRecord
+from dunnage_schemas.records import Drain, NodeRecord
 from dunnage_schemas.reservations import Occupant
-
-# The table and the key of a workload or a reservation.
-Holder = tuple[str, str]
 
 # A round of the service renews this many workloads, and tries again for this many that had found no room.
 _RENEWALS, _RETRIES = 512, 32
+# It searches for another arrangement for this many domains, and any other round for this many.
+_SEARCHES, _MOST_SEARCHES = 1, 64
 # A node that is the standby of more workloads than this is not given up to save cost.
 _MOST_REHOMED = 256
 _NAMED = 3
@@ -51,6 +49,8 @@ class _Memory:
         # The workloads that were found no room, and whether the notes say so yet.
         self.tried: set[str] = set()
         self.is_noted = False
+        # The domains that lack cover and await a search.
+        self.to_search: dict[Domain, None] = {}
         self.retries = Retries()
 
 
@@ -96,20 +96,12 @@ def uncovered(state: State) -> dict[Domain, list[str]]:
     return dict(sorted(domains.items()))
 
 
-def holder_of(occupant: Occupant) -> Holder:
-    return (
-        ("workloads", occupant.name)
-        if isinstance(occupant, WorkloadRecord)
-        else ("reservations", occupant.key)
-    )
-
-
 def renewed(state: State, holder: Holder) -> Occupant | None:
     """A holder's record with the standbys that it should have now, if those differ from its own."""
     occupant: Occupant | None = state.tables[holder[0]].get(holder[1])
     if occupant is None or occupant.node is None or occupant.state == "expected":
         return None
-    if isinstance(occupant, WorkloadRecord) and state.reservation("move", occupant.name):
+    if cover.is_moving(state, occupant):
         return None
     if occupant.node in state.nodes:
         with state.speculation():
@@ -122,27 +114,6 @@ def renewed(state: State, holder: Holder) -> Occupant | None:
     return None if standby == occupant.standby else replace(occupant, standby=standby)
 
 
-def _kept(occupant: Occupant) -> RecordsKept:
-    if isinstance(occupant, WorkloadRecord):
-        return RecordsKept(changes=Changes(workloads={occupant.name: occupant}))
-    return RecordsKept(changes=Changes(reservations={occupant.key: occupant}))
-
-
-def _hosted(state: State, node: str) -> Iterator[Holder]:
-    standbys = state.accounts.standbys
-    for key in (entry.topology_key for entry in state.policy.failover):
-        yield from (("workloads", name) for name in standbys.workloads.of((node, key)))
-        yield from (("reservations", name) for name in standbys.reservations.of((node, key)))
-
-
-def precedence(state: State, holder: Holder) -> tuple[object, ...]:
-    """Sorts by priority and then the largest first. Those that may need a peer come after their peers."""
-    if (occupant := state.tables[holder[0]].get(holder[1])) is None:
-        return ()
-    size = [-amount for amount in charge(occupant).values()]
-    return bool(occupant.peer_affinity), -occupant.priority, size, holder
-
-
 def simulate_closing(state: State, nodes: Collection[str]) -> list[Occupant] | str:
     """Close nodes in the caller's speculation, and keep their failover room elsewhere.
 
@@ -151,10 +122,10 @@ def simulate_closing(state: State, nodes: Collection[str]) -> list[Occupant] | s
     for name in nodes:
         if state.nodes[name].drain is None:
             state.put("nodes", name, replace(state.nodes[name], drain=_CLOSED))
-    holders, records = {holder for node in nodes for holder in _hosted(state, node)}, []
+    holders, records = {holder for node in nodes for holder in cover.hosted(state, node)}, []
     if len(holders) > _MOST_REHOMED:
         return "it keeps failover room for many workloads"
-    for holder in sorted(holders, key=partial(precedence, state)):
+    for holder in sorted(holders, key=partial(cover.precedence, state)):
         if record := renewed(state, holder):
             if len(record.standby) < len(state.tables[holder[0]][holder[1]].standby):
                 return "its room is needed for failover"
@@ -171,7 +142,7 @@ def vacate(state: State, nodes: Collection[str]) -> Facts:
         records = simulate_closing(state, nodes)
     if isinstance(records, str):
         raise Refused(records)
-    yield from map(_kept, records)
+    yield from map(cover.kept, records)
 
 
 def note_arrival(state: State, occupant: Occupant) -> None:
@@ -184,11 +155,11 @@ def note_arrival(state: State, occupant: Occupant) -> None:
             occupant.node,
             *(each.node for _, tally in repelling(nodes, shape) for each in tally.standby),
         }
-        _suspect(state, (holder for host in hosts for holder in _hosted(state, host)))
+        _suspect(state, (holder for host in hosts for holder in cover.hosted(state, host)))
 
 
 def _suspect(state: State, holders: Iterable[Holder]) -> None:
-    state.memory(_Memory).suspects |= dict.fromkeys(sorted(holders, key=partial(precedence, state)))
+    state.memory(_Memory).suspects |= dict.fromkeys(sorted(holders, key=partial(cover.precedence, state)))
 
 
 def review(state: State, now: datetime, *, bounded: bool) -> Facts:
@@ -203,11 +174,13 @@ def review(state: State, now: datetime, *, bounded: bool) -> Facts:
     _suspect(state, {("workloads", name) for name in waiting - memory.tried} - memory.suspects.keys())
     failed = set[Hashable]()
     again = memory.retries.due(
-        state, set(memory.tried), lambda name: precedence(state, ("workloads", name)), now
+        state, set(memory.tried), lambda name: cover.precedence(state, ("workloads", name)), now
     )
     retried = [("workloads", name) for name in islice(again, _RETRIES if bounded else None)]
     for holder in (*islice(memory.suspects, _RENEWALS if bounded else None), *retried):
         yield from _renew(state, memory, holder, failed)
+    if not memory.suspects:
+        yield from _search(state, memory, _SEARCHES if bounded else _MOST_SEARCHES)
     if memory.tried:
         memory.retries.note_room(state)
     if not (memory.suspects or memory.is_noted):
@@ -222,11 +195,26 @@ def _renew(state: State, memory: _Memory, holder: Holder, failed: set[Hashable])
     bare = holder[0] == "workloads" and name in state.protected.of(0) and state.workloads[name]
     kind = bare and (shape_of(bare), bare.node if bare.group or bare.spread else (*missing(state, bare),))
     if not (kind and kind in failed) and (record := renewed(state, holder)):
-        yield _kept(record)
+        yield cover.kept(record)
     elif kind:
         failed.add(kind)
     if holder[0] == "workloads" and any(name in state.protected.of(n) for n in range(len(memory.keys or ()))):
         memory.tried.add(name)
+        memory.to_search |= dict.fromkeys(missing(state, state.workloads[name]))
+
+
+def _search(state: State, memory: _Memory, most: int) -> Facts:
+    """Look for another arrangement for each domain whose workloads found no standbys one at a time."""
+    if not (memory.to_search and rearranging.may_help(state)):
+        memory.to_search.clear()
+        return
+    domains = uncovered(state)
+    for domain in list(islice(memory.to_search, most)):
+        del memory.to_search[domain]
+        holders = [("workloads", name) for name in domains.get(domain, ())]
+        if holders and (shifts := rearranging.shifts_for_cover(state, domain, holders)):
+            memory.is_noted = False
+            yield from shifts.facts(state)
 
 
 def _find_suspects(state: State, memory: _Memory, keys: list[str]) -> None:
@@ -240,9 +228,9 @@ def _find_suspects(state: State, memory: _Memory, keys: list[str]) -> None:
         known, memory.nodes = memory.nodes, dict(state.nodes)
         for name, old in known.items():
             if (node := state.nodes.get(name)) is not old and (not node or _offer(node) != _offer(old)):
-                _suspect(state, _hosted(state, name))
+                _suspect(state, cover.hosted(state, name))
                 if node and labels_of(node) != labels_of(old):
-                    _suspect(state, (holder_of(each) for each in state.residents(name) if each.standby))
+                    _suspect(state, (cover.holder_of(each) for each in state.residents(name) if each.standby))
     memory.generations = generations
     _suspect(state, set(_squeezed(state)) - memory.suspects.keys())
 
@@ -263,16 +251,7 @@ def _squeezed(state: State) -> Iterator[Holder]:
         if resource in nodes.device_resources:
             over |= (column.devices > 0) & (column.set_aside > column.unused * WHOLE)
         for row in np.flatnonzero(over & (column.standby > 0)).tolist():
-            node = nodes.name(row)
-            # Room that is being freed is charged on top of those that still have it.
-            rooms = map(state.reservations.__getitem__, state.accounts.of(node).reservations)
-            freed = total_charge(room for room in rooms if room.freeing)[resource]
-            room = cover.room_for(nodes, ("", ""), resource, np.array([row])).item() + freed
-            needs = state.accounts.standbys.needs
-            for holder in _hosted(state, node) if room < column.standby[row] else ():
-                own = (each for each in state.tables[holder[0]][holder[1]].standby if each.node == node)
-                if any(needs[each.key, each.domain].get(node, {}).get(resource, 0) > room for each in own):
-                    yield holder
+            yield from cover.squeezed_on(state, nodes.name(row))
 
 
 def _obstacles(state: State) -> dict[str, str]:

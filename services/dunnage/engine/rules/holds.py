@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from dunnage.engine.model.claims import unassigned
 from dunnage.engine.model.errors import UnknownStep
 from dunnage.engine.model.shape import NO_SLOT, Shape, shape_of
-from dunnage.engine.rules import Facts, Refused, set_aside
+from dunnage.engine.rules import Facts, Refused, rearranging, set_aside
 from dunnage.engine.rules.admission import Applicant, admit, why_refused_anywhere
 from dunnage.engine.rules.reservations import changes_for, departed, destination_of, reserve, with_devices
 from dunnage.engine.state import State
@@ -70,6 +70,12 @@ def applicant_for(state: State, claim: Claim, now: datetime) -> Applicant:
     return Applicant("hold", record, source=claim.source, urgent=urgent)
 
 
+def is_newcomer(state: State, workload: str) -> bool:
+    """Whether a workload has no node but that of a hold."""
+    own = state.workloads.get(workload)
+    return not ((own and own.state != "expected" and (own.node or own.move)) or departed(state, workload))
+
+
 def why_refused(state: State, claim: Claim, now: datetime) -> str | None:
     """Why no node may be held for a claim. This is asked while the workload's present room still counts."""
     return why_refused_anywhere(state, Applicant("placement", _record(state, claim, now), together=True))
@@ -81,14 +87,21 @@ def take(state: State, proposal: TakeHold, now: datetime) -> Facts:
     record, until = _record(state, claim, now), now + proposal.duration
     if refusal := why_refused(state, claim, now):
         raise Refused(refusal)
-    applicant = applicant_for(state, claim, now)
+    applicant, is_new = applicant_for(state, claim, now), is_newcomer(state, name)
     try:
         with simulate_claim(state, claim, now):
-            (admission := admit(state, applicant, node)).require()
+            admission = admit(state, applicant, node)
+            way = rearranging.way_on(state, applicant, node) if is_new and not admission.node else None
+            if way:
+                way.shifts.simulate(state)
+                admission = admit(state, applicant, node)
     except UnknownStep as error:
         raise Refused(str(error)) from None
+    admission.require()
+    if way:
+        yield from way.shifts.facts(state)
     own = state.workloads.get(name)
-    if (own and own.state != "expected" and (own.node or own.move)) or departed(state, name):
+    if not is_new:
         origin = Origin(node=own.node if own else None, requests=own.requests if own else NOTHING)
         hold = reserve(record, "second-hold", node, until=until, origin=origin, slot=own and own.slot)
         if origin.node == node:

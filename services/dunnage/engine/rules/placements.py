@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dunnage.engine.model.amounts import occupied
 from dunnage.engine.model.claims import claims_of, keeping, unassigned
-from dunnage.engine.rules import Facts, Refused, set_aside
+from dunnage.engine.rules import Facts, Refused, rearranging, set_aside
 from dunnage.engine.rules.admission import Admission, Applicant, Search, admit
 from dunnage.engine.rules.rejections import BACK_OFF, owner_of, rejections_of, wait_after, why_back_off
 from dunnage.engine.rules.reservations import (
@@ -62,6 +62,12 @@ def simulate_placement(state: State, workload: Occupant, search: Search, togethe
             state.put("reservations", key, None)
         state.put("workloads", record.name, record)
     return admission
+
+
+def simulate_way(state: State, workload: WorkloadRecord, way: rearranging.Way) -> None:
+    """Place a waiting workload where room that is set aside makes way for it, in the caller's speculation."""
+    way.shifts.simulate(state)
+    simulate_placement(state, workload, lambda _: way.node)
 
 
 def fits_somewhere(state: State, workload: WorkloadRecord) -> bool:
@@ -121,10 +127,17 @@ def place(state: State, proposal: Place, now: datetime, together: bool = False) 
         (admission := admit(state, applicant, proposal.node)).require()
         return placed(state, proposal, now, standby=admission.standby)
 
-    if workload.runtime:
-        with state.speculation(), backfilling(state, workload, now):
+    try:
+        if workload.runtime:
+            with state.speculation(), backfilling(state, workload, now):
+                fact = admitted()
+        else:
             fact = admitted()
-    else:
+    except Refused:
+        # An atomic plan logs only its own reservations, so nothing makes way for it.
+        if together or not (way := rearranging.way_on(state, applicant, proposal.node)):
+            raise
+        yield from way.shifts.facts(state)
         fact = admitted()
     yield fact
 

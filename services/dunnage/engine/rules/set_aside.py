@@ -61,4 +61,4 @@ def _needs(occupant: WorkloadRecord | Reservation) -> tuple[object, ...]:
     """All that decides where a workload can restart but its size, since the review sees to amounts."""
     shape = cover.restart_shape(occupant)._replace(charge=NOTHING, shared=(), migratable=False)
     ties = occupant.group, occupant.gang, occupant.spread, occupant.peer_affinity
-    return occupant.protected, occupant.daemon, occupant.devices, shape, ties
+    return occupant.devices, shape, ties

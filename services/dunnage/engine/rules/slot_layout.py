@@ -36,16 +36,24 @@ def shape_for(terms: CapacityReservation, size: Resources) -> Shape:
 
 
 def lay_out(
-    state: State, record: CapacityReservationRecord, terms: CapacityReservation, size: Resources
+    state: State,
+    record: CapacityReservationRecord,
+    terms: CapacityReservation,
+    size: Resources,
+    *,
+    yielding: bool = False,
 ) -> dict[str, int]:
-    """How many slots each node gets under these terms. They are fewer than `count` if room is short."""
+    """How many slots each node gets under these terms. They are fewer than `count` if room is short.
+
+    Failover room gives way to the slots that a node has already, unless those are `yielding`.
+    """
     nodes, pipeline, shape = state.columns, state.pipeline, shape_for(terms, size)
     is_open = pipeline.fitting(shape._replace(alone=True))
     # A cordon keeps new workloads off a node, so only the slots that are in use may stay there.
     may_stay = pipeline.fitting(shape._replace(alone=True, tolerates_cordon=True))
     present = nodes.by_row(record.nodes).astype(np.int64) * (size == record.size)
-    in_use, fitting, keepable = _counts(state, record.name, size)
-    keepable = np.maximum(fitting, np.minimum(present, keepable))
+    needed, fitting, keepable = _counts(state, record.name, size)
+    keepable = fitting if yielding else np.maximum(fitting, np.minimum(present, keepable))
     layout = np.zeros(len(nodes), np.int64)
 
     def add(wanted: Ints, preference: Ints | Scores) -> None:
@@ -54,8 +62,8 @@ def lay_out(
         left = terms.count - int(layout.sum())
         layout[rows] += np.diff(np.minimum(np.cumsum(wanted[rows] - layout[rows]), left), prepend=0)
 
-    add(np.minimum(in_use, present) * may_stay, in_use)
-    add(np.minimum(in_use, keepable) * may_stay, in_use)
+    add(np.minimum(needed, present) * may_stay, needed)
+    add(np.minimum(needed, keepable) * may_stay, needed)
     add(np.minimum(present, keepable) * is_open, present)
     if layout.sum() < terms.count:
         ranking, scores = pipeline.rank(shape), np.full(len(nodes), -np.inf)
@@ -64,10 +72,26 @@ def lay_out(
     return dict(sorted((nodes.name(row), layout.item(row)) for row in np.flatnonzero(layout).tolist()))
 
 
+def in_use(state: State, record: CapacityReservationRecord) -> dict[str, int]:
+    """The part of a layout that the reservation's workloads need."""
+    needed, row_of = _counts(state, record.name, record.size)[0], state.columns.row_of
+    layout = {
+        node: min(count, needed.item(row_of[node])) for node, count in record.nodes.items() if node in row_of
+    }
+    return {node: count for node, count in layout.items() if count}
+
+
+def room_to_spare(state: State, record: CapacityReservationRecord) -> int:
+    """For how many more slots than it has the nodes that suit a reservation have room."""
+    assert record.met is not None
+    is_open = state.pipeline.fitting(shape_for(record.met, record.size)._replace(alone=True))
+    return int(_counts(state, record.name, record.size)[1][is_open].sum()) - sum(record.nodes.values())
+
+
 def _counts(state: State, name: str, size: Resources) -> tuple[Ints, Ints, Ints]:
     """How many slots each row's users need, how many fit there, and how many if failover room gives way."""
     nodes, slots = state.columns, state.accounts.slots
-    in_use, fitting, keepable = [], [], []
+    needed, fitting, keepable = [], [], []
     for resource, amount in size.items():
         column = nodes.resource(resource)
         used = nodes.amounts(("used", name), slots.used.get(name, {}), resource, EVERY_ROW)
@@ -76,10 +100,10 @@ def _counts(state: State, name: str, size: Resources) -> tuple[Ints, Ints, Ints]
         if resource in nodes.device_resources:
             devices = column.unused + (unused - column.set_aside) // WHOLE - (-used // WHOLE)
             room = np.where(column.devices > 0, np.minimum(room, devices * WHOLE), room)
-        in_use.append(-(-used // amount))
+        needed.append(-(-used // amount))
         fitting.append(room // amount)
         keepable.append((room + column.standby + _being_freed(state, resource)) // amount)
-    return np.max(in_use, axis=0), np.min(fitting, axis=0).clip(0), np.min(keepable, axis=0).clip(0)
+    return np.max(needed, axis=0), np.min(fitting, axis=0).clip(0), np.min(keepable, axis=0).clip(0)
 
 
 def _being_freed(state: State, resource: str) -> Ints:

@@ -5,7 +5,7 @@ The review runs before a round's proposals, so a reservation has the first claim
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
 
@@ -13,7 +13,8 @@ from msgspec.structs import asdict, replace
 
 from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import has_traits, labels_of, selects, shape_of, terms_of
-from dunnage.engine.rules import Facts, plain_objects, quotas, slot_layout
+from dunnage.engine.rules import Facts, plain_objects, quotas, rearranging, slot_layout
+from dunnage.engine.rules.reservations import wanted_slot
 from dunnage.engine.rules.retries import Retries
 from dunnage.engine.rules.status import set_obstacles
 from dunnage.engine.scoring import slot_room
@@ -29,6 +30,8 @@ from dunnage_schemas.records import CapacityReservationRecord, WorkloadRecord
 
 # A round of the service tries again for this many reservations that lack slots.
 _RETRIES = 8
+# Other room makes way for at most this many slots, and the service looks into that no more often than this.
+_MOST_SOUGHT, _SEARCH_EVERY = 32, timedelta(seconds=10)
 # A reservation's record is one fact, which must fit in a message of 1 MiB.
 _MOST_BYTES = 400_000
 
@@ -41,6 +44,7 @@ class _Memory:
         self.next_change: datetime | None = None
         self.lacking: set[str] = set()
         self.retries = Retries()
+        self.searched_at: dict[str, datetime] = {}
 
 
 def observe(state: State, report: CapacityReservation, now: datetime) -> Facts:
@@ -119,6 +123,9 @@ def review(state: State, now: datetime, *, bounded: bool) -> Facts:
     )
     for name in sorted(due & records.keys(), key=precedence):
         record, joining = _settled(state, records[name], now)
+        if record.reason and (shifts := _shifts_for(state, memory, records[name], now, bounded=bounded)):
+            yield from shifts.facts(state)
+            record, joining = _settled(state, records[name], now)
         for workload in joining:
             yield RecordsKept(changes=Changes(workloads={workload.name: workload}))
         if record != records[name]:
@@ -192,6 +199,28 @@ def _settled(
     if lost := _why_short(state, record, record.met, record.size, layout):
         reason = f"it has lost room: {lost}"
     return replace(record, nodes=layout, reason=reason), []
+
+
+def _shifts_for(
+    state: State, memory: _Memory, record: CapacityReservationRecord, now: datetime, *, bounded: bool
+) -> rearranging.Shifts | None:
+    """How other room that is set aside could make way for the slots that a reservation lacks."""
+    terms, last = wanted_terms(record), memory.searched_at.get(record.name)
+    if not rearranging.may_help(state) or (bounded and last and abs(now - last) < _SEARCH_EVERY):
+        return None
+    memory.searched_at = {name: at for name, at in memory.searched_at.items() if name in memory.lacking}
+    memory.searched_at[record.name] = now
+    size = record.size if terms == record.met else slot_layout.size_of(state, terms)
+    with state.speculation():
+        list(_join(state, record, terms, size))
+        layout = slot_layout.lay_out(state, record, terms, size)
+        if not 0 < (lacking := terms.count - sum(layout.values())) <= _MOST_SOUGHT:
+            return None
+        if terms != record.met and why_over_quota(state, terms):
+            return None
+        state.put("capacity_reservations", record.name, slot_layout.holding(record, terms, size, layout))
+        slots = [wanted_slot(terms, size, f"{record.name}/{number}") for number in range(lacking)]
+        return rearranging.shifts_for_slots(state, slots, record.name)
 
 
 def _join(

@@ -153,7 +153,7 @@ def quota_left(state):
 
 
 def promises(state):
-    slots = {name: record.nodes for name, record in state.capacity_reservations.items()}
+    slots = {name: sum(record.nodes.values()) for name, record in state.capacity_reservations.items()}
     return slots, failover.uncovered(state)
 
 

@@ -6,22 +6,11 @@ from dunnage_schemas.inbound import DrainRequest, WorkloadRemoval
 from dunnage_schemas.proposals import Claim, Resize
 from dunnage_schemas.quantities import Duration
 from tests.support.fleets import Fleet, anti, node, nodes, policy, pool, vm, workload
-
-
-def covering(*keys, **fields):
-    return policy(failover=[{"topologyKey": key} for key in keys or ["@name"]], **fields)
-
-
-def protected(name, cpu, on=None, **fields):
-    return vm(name, cpu, on, protected=True, **fields)
+from tests.support.set_aside import covering, protected, standby
 
 
 def racks(*names, cpu=10):
     return [node(name, cpu, labels={"rack": name[0]}) for name in names]
-
-
-def standby(fleet, name, key="@name"):
-    return failover.standby_nodes(fleet.state, name).get(key)
 
 
 def running(fleet, prefix=""):

@@ -4,22 +4,12 @@ import pytest
 from msgspec import ValidationError
 
 from dunnage.engine.planners.dry_run import plan_fleet
-from dunnage.engine.planners.offers import Offer, answer
 from dunnage.runtime.admin.fleet_export import exported
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import DrainRequest, NodeRemoval, ReservationRemoval, WorkloadRemoval
 from dunnage_schemas.model import CapacityReservation
-from dunnage_schemas.proposals import Claim
-from dunnage_schemas.quantities import Duration
 from tests.support.fleets import START, Fleet, node, nodes, policy, pool, quota, reservation, vm, workload
-
-
-def slots(fleet, name="launch"):
-    return fleet.state.capacity_reservations[name].nodes
-
-
-def reason(fleet, name="launch"):
-    return fleet.state.capacity_reservations[name].reason
+from tests.support.set_aside import hold, reason, slots
 
 
 def how_many(fleet, project, **size):
@@ -30,14 +20,6 @@ def how_many(fleet, project, **size):
     placed = sum(fleet.where(name) is not None for name in names)
     fleet.see([WorkloadRemoval(name=name) for name in names])
     return placed
-
-
-def hold(fleet, wish):
-    weights = dict.fromkeys(fleet.state.nodes, 0.0)
-    offer = Offer(claim=Claim(workload=wish), purpose="a boot", weights=weights, hold_for=Duration(minutes=1))
-    given = answer(fleet.state, offer, fleet.now)
-    fleet.accept(given.proposal)
-    return given.nodes
 
 
 def test_slots_are_kept_from_a_higher_priority_and_given_to_their_project():

@@ -6,11 +6,16 @@ Waiting workloads are placed first where they fit, since that room is about to g
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dunnage.engine.planners.capacity.fit import Fit, count_fitting
 from dunnage.engine.planners.capacity.loss import EachLoss, Lost, Tick, lose, lose_each
 from dunnage.engine.planners.capacity.overview import Overview, overview_of
 from dunnage.engine.planners.capacity.wording import counted
 from dunnage.engine.planners.demand import simulate_placements, worth_trying
+from dunnage.engine.planners.ways import Ways
+from dunnage.engine.rules import rearranging
+from dunnage.engine.rules.placements import simulate_way
 from dunnage.engine.state import State
 from dunnage_schemas.model import Workload
 from dunnage_schemas.records import WorkloadRecord
@@ -54,5 +59,11 @@ def _place_waiting(state: State, tick: Callable[[], None]) -> list[str]:
             tick()
             yield workload
 
-    placed = len(waiting) - len(simulate_placements(state, in_turn()))
+    left, ways = simulate_placements(state, in_turn()), Ways(state)
+    placed = len(waiting) - len(left)
+    for workload in left if rearranging.may_help(state) else ():
+        tick()
+        if way := ways.find(replace(workload, state="pending")):
+            simulate_way(state, workload, way)
+            placed += 1
     return [f"This is with {counted(placed, 'waiting workload')} placed first."] if placed else []

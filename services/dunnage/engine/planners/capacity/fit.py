@@ -13,11 +13,15 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners.capacity.loss import Tick
 from dunnage.engine.planners.capacity.wording import amounts_text, counted
-from dunnage.engine.rules import Invalid, quotas
-from dunnage.engine.rules.placements import simulate_placement
+from dunnage.engine.rules import Invalid, quotas, rearranging
+from dunnage.engine.rules.admission import Applicant
+from dunnage.engine.rules.placements import simulate_placement, simulate_way
+from dunnage.engine.rules.reservations import reserve
+from dunnage.engine.rules.standby_search import Effort
 from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.explain import causes
 from dunnage.engine.scoring.node_rows import CEILING, EVERY_ROW, Ints, Mask, RowNumbers
@@ -34,6 +38,8 @@ NEWCOMER = "\N{OBJECT REPLACEMENT CHARACTER}"
 _COUNT = "pods"
 # No more than this many workloads are placed one by one.
 MOST_TRIED = 10_000
+# Counting ends once this many steps have been spent on rearranging the room that is set aside.
+_STEPS = 8192
 
 
 class Limit(Struct):
@@ -52,6 +58,8 @@ class Fit(Struct, rename="camel"):
     # How many the nodes have room for, and how many the project's quota allows if it sets a limit.
     by_nodes: int
     by_quota: int | None
+    # How many of `by_nodes` fit only once room that is set aside is kept on other nodes. No limit has them.
+    by_rearranging: int
     # Counting was stopped at `fit`, and more may fit.
     at_least: bool
     limits: list[Limit]
@@ -71,21 +79,34 @@ def count_fitting(state: State, asked: Workload, tick: Tick) -> Fit:
     places = np.array([_places(nodes, shape, name, rows, own[name]) for name in names]).clip(1)
     counts, scarcest, tried = places.min(axis=0), places.argmin(axis=0), 0
     one_by_one = has_several[rows] | state.pipeline.has_plugins | workload.protected
-    if one_by_one.any():
-        placed = _by_placing(state, workload, rows[one_by_one], tick)
-        tried, counted_first = int(placed.sum()), counts.copy()
-        counts[one_by_one] = placed
-        scarcest[counts < counted_first] = len(names)
+    more, is_cut_short, rearranges = 0, False, rearranging.may_help(state)
+    if rearranges:
+        one_by_one |= not nodes.device_resources.isdisjoint(names)
+        one_by_one |= np.logical_or.reduce([amounts[rows] > 0 for amounts in own.values()])
+    with state.speculation():
+        for name in list(state.quotas):
+            state.put("quotas", name, None)
+        if one_by_one.any():
+            placed = _simulate_placing(state, workload, rows[one_by_one], tick)
+            tried, counted_first = int(placed.sum()), counts.copy()
+            counts[one_by_one] = placed
+            scarcest[counts < counted_first] = len(names)
+        if rearranges and tried < MOST_TRIED:
+            _simulate_filling(state, workload, rows[~one_by_one], counts[~one_by_one])
+            more, is_cut_short = _simulate_rearranging(state, workload, tick)
+    nodes.refresh()
     early = "not counted to the end" if tried == MOST_TRIED else _why_early(state, workload)
     for place, cause in enumerate([*(f"short of {name}" for name in names), early]):
         if (bound := scarcest == place).any():
             limits.append(Limit(cause, int(bound.sum()), sum(counts[bound].tolist())))
     limits.sort(key=lambda limit: (-limit.fit, -limit.nodes, limit.cause))
-    by_nodes, (by_quota, quota) = sum(counts.tolist()), _by_quota(state, workload, shape)
+    by_nodes, (by_quota, quota) = sum(counts.tolist()) + more, _by_quota(state, workload, shape)
     most = by_nodes if by_quota is None else min(by_nodes, by_quota)
-    at_least = tried == MOST_TRIED and most != by_quota
-    found = Fit(most, workload.requests, by_nodes, by_quota, at_least, limits, [])
+    at_least = (tried == MOST_TRIED or is_cut_short) and most != by_quota
+    found = Fit(most, workload.requests, by_nodes, by_quota, more, at_least, limits, [])
     found.summary += [_headline(found, workload), *_about_quota(found, quota)]
+    if more and found.fit == by_nodes:
+        found.summary.append(f"For {more:,} of them, room that is set aside would be kept on other nodes.")
     if found.fit == by_nodes and not at_least:
         found.summary += _about_set_aside(nodes, ranking.suited, own)
         if not workload.protected:
@@ -142,21 +163,40 @@ def _places(nodes: Columns, shape: Shape, resource: str, rows: RowNumbers, own: 
     return np.where(column.devices[rows] > 0, np.minimum(places, on_devices), places)
 
 
-def _by_placing(state: State, workload: WorkloadRecord, rows: RowNumbers, tick: Tick) -> Ints:
-    """How many each of some rows gets when they are placed one by one. No project's quota is asked."""
+def _simulate_placing(state: State, workload: WorkloadRecord, rows: RowNumbers, tick: Tick) -> Ints:
+    """How many each of some rows gets when they are placed one by one."""
     nodes, placed = state.columns, Counter[str]()
     among = nodes.named(map(nodes.name, rows.tolist()))
-    with state.speculation():
-        for name in list(state.quotas):
-            state.put("quotas", name, None)
-        for number in range(MOST_TRIED):
-            tick(number, MOST_TRIED)
-            copy = replace(workload, name=f"{workload.name}{number}")
-            node = simulate_placement(state, copy, lambda shape: state.pipeline.choose(shape, among)).node
-            if node is None:
-                break
-            placed[node] += 1
+    for number in range(MOST_TRIED):
+        tick(number, MOST_TRIED)
+        copy = replace(workload, name=f"{workload.name}{number}")
+        node = simulate_placement(state, copy, lambda shape: state.pipeline.choose(shape, among)).node
+        if node is None:
+            break
+        placed[node] += 1
     return nodes.by_row(placed)[rows].astype(np.int64)
+
+
+def _simulate_filling(state: State, workload: WorkloadRecord, rows: RowNumbers, counts: Ints) -> None:
+    """Charge each row for so many workloads at once."""
+    for node, count in zip(map(state.columns.name, rows.tolist()), counts.tolist(), strict=True):
+        requests = Resources({name: amount * count for name, amount in charge(workload).items()})
+        room = reserve(workload, "headroom", node, name=f"{workload.name}/{node}", requests=requests)
+        state.put("reservations", room.key, room)
+
+
+def _simulate_rearranging(state: State, workload: WorkloadRecord, tick: Tick) -> tuple[int, bool]:
+    """How many more a full fleet takes as the room that is set aside makes way, and whether more may fit."""
+    effort, count = Effort(), 0
+    while effort.spent + count < _STEPS:
+        tick(effort.spent + count, _STEPS)
+        copy = replace(workload, name=f"{workload.name}+{count}")
+        if not simulate_placement(state, copy, state.pipeline.choose).node:
+            if not (way := rearranging.way_for(state, Applicant("placement", copy), effort=effort)):
+                return count, False
+            simulate_way(state, copy, way)
+        count += 1
+    return count, True
 
 
 def _by_quota(state: State, workload: WorkloadRecord, shape: Shape) -> tuple[int | None, str]:

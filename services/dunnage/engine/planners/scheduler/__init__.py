@@ -30,11 +30,13 @@ from dunnage.engine.planners.scheduler.holding import held_rooms
 from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.planners.scheduler.placing import without_nodes
 from dunnage.engine.planners.scheduler.reach import Reaches
+from dunnage.engine.planners.ways import Ways
 from dunnage.engine.rules import placements, quotas
 from dunnage.engine.rules.admission import Applicant, why_refused_anywhere
 from dunnage.engine.rules.freed_room import precedence_of
 from dunnage.engine.rules.gangs import why_not_alone
 from dunnage.engine.rules.rejections import with_rejections
+from dunnage.engine.rules.retries import Retries
 from dunnage.engine.rules.workloads import arriving
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.state import State
@@ -83,12 +85,12 @@ class Scheduler:
         self._state = State()
         self._misfits: dict[Shape, _Misfit] = {}
         self._reasons_checked = -1
-        self._reaches = Reaches()
+        self._reaches, self._retries = Reaches(), Retries()
 
     def _bind(self, state: State) -> None:
         if state is not self._state:
             self._state, self._misfits, self._reasons_checked = state, {}, -1
-            self._reaches = Reaches()
+            self._reaches, self._retries = Reaches(), Retries()
 
     def _unsettled(self) -> Queues:
         """The queues of unschedulable workloads, except those for which nothing can be done or said now."""
@@ -122,6 +124,9 @@ class Scheduler:
             return plan
         unsettled = [(shape, list(queue)) for shape, queue in self._unsettled()]
         workloads, retries, reach = state.workloads, self._due_shapes(unsettled), BATCH + len(sent)
+        ways = Ways(state)
+        if climb and not (sent or share.index):
+            retries |= ways.retry(unsettled, self._retries, now)
         takers, gangs = batches.due_takers(state, reach), batches.waiting_gangs(unsettled)
         in_order = bool(retries or takers)
         fresh, is_shared = batches.pending_for(state, now, share, reach, gangs, in_order=in_order)
@@ -138,6 +143,7 @@ class Scheduler:
                 stopwatch=self._stopwatch,
                 frees_room=share.index == 0,
                 reaches=self._reaches,
+                ways=ways,
             )
             # These are decided even if no other workload of their shape fits.
             always = {key.name for key in takers}

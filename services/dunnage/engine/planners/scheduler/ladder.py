@@ -25,6 +25,7 @@ from dunnage.engine.planners.scheduler.placing import briefly_if_many, try_placi
 from dunnage.engine.planners.scheduler.preemption import NO_VICTIMS, Preemptor
 from dunnage.engine.planners.scheduler.reach import Reaches, is_plain
 from dunnage.engine.planners.scheduler.rivals import Rivals
+from dunnage.engine.planners.ways import Ways
 from dunnage.engine.rules import evictions, freed_room, gangs, placements, quotas
 from dunnage.engine.rules.rejections import is_backing_off, rejections_of
 from dunnage.engine.rules.reservations import backfilling, needs_room
@@ -58,11 +59,12 @@ class Ladder:
         stopwatch: Stopwatch | None = None,
         frees_room: bool = True,
         reaches: Reaches | None = None,
+        ways: Ways | None = None,
     ) -> None:
         """`waiting` are those that will be decided. Only one replica `frees_room`, so that budgets add up."""
         self._state, self._plan, self._now = state, plan, now
         self._own_rows, self._stopwatch, self._frees_room = own_rows, stopwatch, frees_room
-        self._reaches = reaches or Reaches()
+        self._reaches, self._ways = reaches or Reaches(), ways or Ways(state)
         self._parties = Parties(state, waiting)
         self.decided: set[str] = set()
         # The kinds of workload that the ladder has not helped in this pass.
@@ -112,13 +114,24 @@ class Ladder:
         state, (workload,) = self._state, unit.members
         if workload.state == "unschedulable":
             with backfilling(state, workload, self._now):
-                if not placements.fits_somewhere(state, workload):
-                    return []
+                is_stuck = not placements.fits_somewhere(state, workload)
+            if is_stuck:
+                return None if self._place_by_rearranging(workload) else []
         decision = self._try(workload, self._parties.rows_for(workload), together=False)
         if isinstance(decision, Park):
-            return [decision]
+            return None if self._place_by_rearranging(workload) else [decision]
         self._plan.actions.append(decision)
         return None
+
+    def _place_by_rearranging(self, workload: WorkloadRecord) -> bool:
+        if not (way := self._ways.find(workload)):
+            return False
+        with self._state.speculation() as speculation:
+            way.shifts.simulate(self._state)
+            if isinstance(decision := try_placing(self._state, workload, cleared=way.node), Place):
+                self._plan.actions.append(decision)
+                speculation.commit()
+        return speculation.committed
 
     def _place_gang(self, unit: Unit) -> list[Park] | None:
         state, refusals = self._state, list[Park]()

@@ -30,11 +30,15 @@ def try_placing(
     now: datetime | None = None,
     within: Mask | None = None,
     together: bool = False,
+    cleared: str | None = None,
 ) -> Place | Park:
-    """With `now`, it may use room that is kept for later. It goes only to the rows `within`, if given."""
+    """With `now`, it may use room that is kept for later. It goes only to the rows `within`, if given.
+
+    `cleared` is a node on which room that was set aside has made way for it.
+    """
     name, pipeline = workload.name, state.pipeline
     moved_to = placements.fits_reservation(state, workload) and destination_of(state, name)
-    reserved = moved_to or placements.node_kept_for(state, workload, together)
+    reserved = cleared or moved_to or placements.node_kept_for(state, workload, together)
     freed = state.reservation("freed", name)
 
     def search(shape: Shape) -> Explanation:
@@ -50,7 +54,10 @@ def try_placing(
         explanation = without_nodes(state, name, refusal)
     if node is None:
         return Park(workload=workload.name, arrival=workload.arrival, explanation=explanation)
-    if moved_to and workload.move:
+    if cleared:
+        reason = f"it fits on {node}, since room that was set aside can be kept on other nodes"
+        explanation = replace(explanation, reason=reason)
+    elif moved_to and workload.move:
         move = state.moves[workload.move]
         reason = f"it replaces {move.workload}, which was moved to {node} because {move.reason}"
         explanation = replace(explanation, reason=reason)

@@ -92,10 +92,10 @@ class SetAside:
             if workload.node and not workload.protected:
                 state.put("workloads", workload.name, replace(workload, protected=True))
         bought = map(state.reservations.__getitem__, state.reservations_by_purpose.of("purchase"))
-        holders = [failover.holder_of(room) for room in bought if failover.missing(state, room)]
+        holders = [cover.holder_of(room) for room in bought if failover.missing(state, room)]
         holders += [("workloads", name) for name in failover.lacking(state)]
         lacking = defaultdict[Domain, list[Occupant]](list)
-        for holder in nsmallest(_MOST_COVERED, holders, key=partial(failover.precedence, state)):
+        for holder in nsmallest(_MOST_COVERED, holders, key=partial(cover.precedence, state)):
             if record := failover.renewed(state, holder):
                 state.put(*holder, record)
             occupant = state.tables[holder[0]][holder[1]]
