@@ -11,8 +11,9 @@ from dunnage.cli.local.servers import free_port
 from dunnage_schemas.inbound import DrainRequest, MoveFinish, MoveRequest, NodeRemoval
 from tests.support.api import served
 from tests.support.browser import dashboard
-from tests.support.fleets import node, nodes, policy, pool, vm, workload
+from tests.support.fleets import node, nodes, policy, pool, reservation, vm, workload
 from tests.support.live import EXAMPLES, all_decided, eventually
+from tests.support.set_aside import covering, protected
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</script>"
 PATH = "../a/b?c=d&e=%41#f+g"
@@ -357,6 +358,22 @@ async def test_it_shows_quotas_and_gangs_and_why_each_waits_or_was_evicted(live)
             await page.locator("#find").fill("sweep")
             await page.locator("#detail").get_by_role("button", name="sweep").click()
             await expect(page.locator("#detail")).to_contain_text("It was evicted for train-")
+
+
+async def test_it_shows_reservations_and_lost_cover(live):
+    async with served(live, "ledger", "api") as api:
+        await live.publish(
+            nodes(2), reservation(cpu=2), reservation("huge", cpu=50), protected("db", 8, "n1")
+        )
+        await live.publish(covering())
+        async with dashboard(api.base_url) as page:
+            await expect(page.locator("#reservations .pill")).to_have_text(["unmet", "held"])
+            await expect(page.locator("#reservations")).to_contain_text("1 of 1 slot of 2 cpu")
+            await expect(page.locator("#cover")).to_contain_text("Every protected workload has room")
+            await live.publish(vm("intruder", 8, "n2"))
+            await expect(page.locator("#cover")).to_contain_text(
+                "If it fails, 1 workload cannot restart; see db"
+            )
 
 
 async def test_it_answers_questions_about_capacity_and_names_stay_text(live):

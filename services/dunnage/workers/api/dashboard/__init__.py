@@ -14,7 +14,7 @@ from litestar.handlers import HTTPRouteHandler
 
 from dunnage.runtime.admin.log_range import between, kept_revisions
 from dunnage.workers.api.dashboard.heatmap import HeatMaps
-from dunnage.workers.api.dashboard.panels import panels
+from dunnage.workers.api.dashboard.panels import PAGED, panels
 from dunnage.workers.api.dashboard.timeline import Timeline
 from dunnage.workers.api.fleets import ServedFleets, connected
 from dunnage.workers.api.guard import Guard
@@ -24,7 +24,7 @@ from dunnage.workers.api.replies import Reply, reply
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _VIEW_PARAMETERS = [
     *map(Parameter, ("at", "by", "resource", "layout", "node", "workload", "find")),
-    *(Parameter(page, schema=integer()) for page in ("waiting", "notes", "quotas", "gangs")),
+    *(Parameter(page, schema=integer()) for page in PAGED),
 ]
 
 

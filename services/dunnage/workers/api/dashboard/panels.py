@@ -4,6 +4,7 @@ from heapq import merge, nlargest, nsmallest
 from itertools import islice
 
 from dunnage.engine.model.amounts import limits, planned_in
+from dunnage.engine.rules import failover
 from dunnage.engine.state import State
 from dunnage.runtime.admin import views
 from dunnage.runtime.admin.views import View
@@ -16,6 +17,7 @@ from dunnage.workers.api.query import Query
 from dunnage_schemas.records import WorkloadRecord
 
 PAGE = 25
+PAGED = "waiting", "notes", "quotas", "gangs", "reservations", "cover"
 MAX_POOLS = 50
 _MAX_RESIDENTS = 250
 
@@ -32,6 +34,8 @@ async def panels(state: State, query: Query, pacer: Pacer) -> View:
         "notes": _notes(state, query.number("notes") or 0),
         "quotas": _quotas(state, query.number("quotas") or 0),
         "gangs": _gangs(state, query.number("gangs") or 0),
+        "reservations": _reservations(state, query.number("reservations") or 0),
+        "cover": _cover(state, query.number("cover") or 0),
         "moves": list(map(views.move_view, newest_moves)),
         "pools": {"total": len(pools), "rows": list(map(pool_view, pools[:MAX_POOLS]))},
         "node": _node(state, query.text("node") or ""),
@@ -85,6 +89,27 @@ def _gangs(state: State, page: int) -> View:
         for gang in gangs[start:stop]
     ]
     return _page(rows, start, len(gangs))
+
+
+def _reservations(state: State, page: int) -> View:
+    """Those that lack slots are listed first."""
+    records = sorted(state.capacity_reservations.values(), key=lambda each: (not each.reason, each.name))
+    start, stop = _span(page, len(records))
+    rows = [
+        views.reservation_view(state, each) | {"size": str(each.requests)} for each in records[start:stop]
+    ]
+    return _page(rows, start, len(records))
+
+
+def _cover(state: State, page: int) -> View:
+    """The domains that have lost their cover, each with one workload that could not restart."""
+    domains = list(failover.uncovered(state).items())
+    start, stop = _span(page, len(domains))
+    rows = [
+        {"domain": failover.describe(domain), "workloads": len(names), "first": names[0]}
+        for domain, names in domains[start:stop]
+    ]
+    return _page(rows, start, len(domains)) | {"keys": [each.topology_key for each in state.policy.failover]}
 
 
 def _node(state: State, name: str) -> View | None:

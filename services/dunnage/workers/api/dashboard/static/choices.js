@@ -1,6 +1,6 @@
 // What the reader has chosen to see. It is kept after the # of the address, so that a link shows the same.
 
-const PAGES = ["waiting", "notes", "quotas", "gangs"];
+export const PAGES = ["waiting", "notes", "quotas", "gangs", "reservations", "cover"];
 const NAMES = ["fleet", "at", "span", "by", "shade", "order", "node", "workload", "find", ...PAGES];
 const VALID = {
   at: (text) => !Number.isNaN(Date.parse(text)),

@@ -66,10 +66,10 @@ export const link = (kind, name, place = "") =>
   );
 
 const TONES = new Map([
-  ...["running", "succeeded", "leading", "taken", "Use"].map((word) => [word, "good"]),
+  ...["running", "succeeded", "leading", "taken", "held", "Use"].map((word) => [word, "good"]),
   ...["pending", "planned", "closed", "obstacle", "waiting", "Avoid"].map((word) => [word, "warn"]),
   ...["unschedulable", "failed", "missing", "not ready", "over budget"].map((word) => [word, "bad"]),
-  ...["evicting", "evicted"].map((word) => [word, "bad"]),
+  ...["evicting", "evicted", "unmet", "short", "uncovered"].map((word) => [word, "bad"]),
 ]);
 
 export const pill = (word, text = word) => h(`span.pill.${TONES.get(word) ?? "plain"}`, text);

@@ -1,8 +1,8 @@
-// The headline figures, and the lists of waiting workloads, notes, quotas, gangs and moves.
+// The headline figures, and the lists of waiting workloads, notes, quotas, gangs, reservations, lost cover and moves.
 
-import { choose } from "./choices.js";
+import { choose, PAGES } from "./choices.js";
 import { $, empty, fill, h, link, pill, table } from "./dom.js";
-import { number, percent, portion, resourceName } from "./format.js";
+import { counted, number, percent, portion, resourceName } from "./format.js";
 
 const MAX_RESOURCE_FIGURES = 3;
 
@@ -13,6 +13,11 @@ export function showLists(view) {
   $("tenancy").hidden = !(view.quotas.total || view.gangs.total);
   showPage("quotas", view.quotas, quotaRow, "The fleet has no quotas.");
   showPage("gangs", view.gangs, gangRow, "No workload is in a gang.");
+  const { keys } = view.cover;
+  const covered = `Every protected workload has room to restart, by ${keys.join(" and by ")}.`;
+  $("set-aside").hidden = !(view.reservations.total || keys.length);
+  showPage("reservations", view.reservations, reservationRow, "The fleet has no reservations.");
+  showPage("cover", view.cover, coverRow, keys.length ? covered : "The policy keeps no failover room.");
   fill(
     $("moves"),
     view.moves.length ? h("ul.rows", view.moves.map(moveRow)) : empty("There are no recent moves."),
@@ -68,7 +73,7 @@ function showPage(list, { rows, page, start, total }, row, otherwise) {
   fill($(`${list}-pages`), rows.length < total && pages);
 }
 
-for (const list of ["waiting", "notes", "quotas", "gangs"]) {
+for (const list of PAGES) {
   $(`${list}-pages`).addEventListener("click", ({ target }) => {
     if (target.getAttribute("aria-disabled") !== "false") return;
     choose({ [list]: target.dataset.page });
@@ -110,6 +115,27 @@ function gangRow({ name, project, state, min, members, started, topologyKey, rea
     reason && h("p.muted", reason),
   );
 }
+
+function reservationRow({ name, project, state, slots, count, size, workloads, reason }) {
+  const counts = `${number(slots)} of ${counted(count, "slot")} of ${size}`;
+  return h(
+    "li",
+    h("div.line", h("span", h("span.name", name), " ", h("span.muted", project)), pill(state)),
+    h("p.muted", counts, `, used by ${counted(workloads, "workload")}`),
+    reason && h("p.muted", reason),
+  );
+}
+
+const coverRow = ({ domain, workloads, first }) =>
+  h(
+    "li",
+    h("div.line", h("span.name", domain), pill("uncovered")),
+    h(
+      "p.muted",
+      `If it fails, ${counted(workloads, "workload")} cannot restart; see `,
+      link("workload", first, domain),
+    ),
+  );
 
 export function noteRow({ worker, about, name, text, proposed }) {
   const subject = about === "node" || about === "workload" ? link(about, name, text) : h("span.name", name);

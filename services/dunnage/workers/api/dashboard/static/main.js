@@ -2,7 +2,7 @@
 
 import { watchCapacity } from "./capacity.js";
 import { showCharts } from "./charts.js";
-import { choices, choose, onChoice, written } from "./choices.js";
+import { choices, choose, onChoice, written, PAGES } from "./choices.js";
 import { $, fill, offer } from "./dom.js";
 import { clock } from "./format.js";
 import { showHealth } from "./health.js";
@@ -68,9 +68,9 @@ async function readHealth(stillWanted) {
 }
 
 function viewChoices() {
-  const { fleet, at, by, shade, node, workload, find, waiting, notes, quotas, gangs } = choices;
+  const { fleet, at, by, shade, node, workload, find } = choices;
   const resource = shade.startsWith("resource:") ? shade.slice("resource:".length) : "";
-  const pages = { waiting, notes, quotas, gangs };
+  const pages = Object.fromEntries(PAGES.map((list) => [list, choices[list]]));
   return { fleet, at: at && new Date(at).toISOString(), by, resource, node, workload, find, ...pages };
 }
 
@@ -160,7 +160,7 @@ onChoice((changes) => {
 });
 
 $("fleet").addEventListener("change", ({ target }) => {
-  const pages = { waiting: "", notes: "", quotas: "", gangs: "" };
+  const pages = Object.fromEntries(PAGES.map((list) => [list, ""]));
   choose({ fleet: target.value, at: "", node: "", workload: "", ...pages });
 });
 
