@@ -3,6 +3,7 @@
 from itertools import product
 
 import pytest
+from msgspec.structs import replace
 
 from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
 from tests.support import audit
@@ -58,6 +59,12 @@ def test_a_skewed_spread_is_mended_with_the_fewest_moves(counts, skew):
 def test_one_move_mends_the_spread_over_zones_and_that_over_nodes():
     fleet = Fleet(FIX, zones("a1", "a2", "b1", "b2"), replicas({"a1": 1, "a2": 2, "b1": 1}, "@name", "zone"))
     assert settle(fleet) == [("a2-1", "a2", "b2")]
+
+
+def test_the_smallest_replicas_mend_a_spread_and_so_leave_each_other_room():
+    large = replace(replicas({"a": 4})[-1], requests=vm("large", 7, "a").requests)
+    fleet = Fleet(FIX, zones("a"), node("b", 7, labels={"zone": "b"}), replicas({"a": 3}), large)
+    assert settle(fleet) == [("a-2", "a", "b"), ("a-1", "a", "b")]
 
 
 def test_a_spread_that_cannot_be_mended_gets_a_note():

@@ -5,11 +5,11 @@ move lowers one rule's excess and raises no other's, so the mending ends.
 """
 
 from collections.abc import Hashable, Iterator
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
-from dunnage.engine.model.amounts import is_leaving
+from dunnage.engine.model.amounts import charge, is_leaving
 from dunnage.engine.model.matching import PeersIndex, is_among, tags_of
 from dunnage.engine.model.shape import shape_of, terms_of
 from dunnage.engine.planners.descheduler.rationing import Ration
@@ -20,6 +20,7 @@ from dunnage.engine.scoring.node_rows import Ints, Mask
 from dunnage.engine.scoring.steps.topology import SpreadCount, spread_counts
 from dunnage.engine.state import State
 from dunnage_schemas.constraints import NAME_KEY, Spread
+from dunnage_schemas.quantities import Resources
 from dunnage_schemas.records import WorkloadRecord
 
 _CAUSE = "spread"
@@ -159,7 +160,10 @@ def _mend_by_one(mover: Mover, skews: Skews, skew: Skew, ration: Ration) -> bool
 
 
 def _in_excess(state: State, skews: Skews, skew: Skew) -> Iterator[WorkloadRecord]:
-    """Those of the fullest domain come first, then those that other rules can spare most, then the newest."""
+    """Those of the fullest domain come first, and then those that other rules can spare most.
+
+    Then come the smallest, which leave the most room for further moves, and of those the newest.
+    """
     row_of, (peers, ceiling) = state.columns.row_of, skew.peers_by_row()
     current = (state.workloads[holder.name] for holder in skew.holders)
     rows = {each.name: row_of[each.node] for each in current if each.node in row_of and not is_leaving(each)}
@@ -167,11 +171,17 @@ def _in_excess(state: State, skews: Skews, skew: Skew) -> Iterator[WorkloadRecor
     over = [workload for workload in over if is_among(skew.rule.peers, tags_of(workload))]
     if over:
         crowding = np.sum([other.peers_by_row()[0] for other in skews.counting(min(over, key=age_of))], 0)
+        size = cache(partial(_size, state))
         yield from sorted(
-            over,
-            key=lambda each: (peers[rows[each.name]], crowding[rows[each.name]], age_of(each)),
-            reverse=True,
+            sorted(over, key=age_of, reverse=True),
+            key=lambda each: (-peers[rows[each.name]], -crowding[rows[each.name]], size(charge(each))),
         )
+
+
+def _size(state: State, asked: Resources) -> float:
+    """The shares of the largest node, summed over the resources."""
+    nodes, amounts = state.columns, asked.items()
+    return sum(amount / max(int(nodes.resource(name).limit.max()), 1) for name, amount in amounts)
 
 
 def _wish(mover: Mover, skews: Skews, skew: Skew, workload: WorkloadRecord, reason: str) -> Wish:
