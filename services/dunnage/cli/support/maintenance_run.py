@@ -34,6 +34,28 @@ class MaintenanceRun:
 
     async def follow(self) -> State:
         """Returns the state once no node is due or in a wave. Raises `Failure` if it stops before that."""
+        try:
+            return await self._follow()
+        except asyncio.CancelledError:
+            await self._leave()
+            raise
+
+    async def _leave(self) -> None:
+        """Wait for the operator's commands, so that a repeat starts no second one for the same node."""
+        given_back = list[str]()
+        if self._hooks and self._hooks.running:
+            nodes = ", ".join(self._hooks.running)
+            say(f"Waiting for the command to end for {nodes}. Press Ctrl-C again to leave it running.")
+            while self._hooks.running:
+                await asyncio.sleep(_POLL_SECONDS)
+                given_back += await self._give_back()
+        say(f"The maintenance of {self._selection} goes on without this command.")
+        for name in at_stage(self._fleet.mirror.state, "emptying", "out"):
+            if name not in given_back:
+                say(f"{name} stays closed until you say `dunnage maintain --done {shlex.quote(name)}`.")
+        say("Repeat the command to go on, or end the maintenance with `dunnage maintain --cancel`.")
+
+    async def _follow(self) -> State:
         hooks = self._hooks
         async with task_group(self._fleet.mirror.follow()):
             while True:
@@ -49,6 +71,7 @@ class MaintenanceRun:
                         raise Failure(
                             "the maintenance has stopped, and each of these nodes stays closed:",
                             *hooks.failures,
+                            *(f"the command was not run for {name}" for name in self._unserved(state)),
                             "Repeat the command to try again, or use `dunnage maintain --done NODE`.",
                         )
                     if not is_on:
@@ -57,10 +80,14 @@ class MaintenanceRun:
                         return state
                 await asyncio.sleep(_POLL_SECONDS)
 
-    async def _give_back(self) -> None:
+    async def _give_back(self) -> list[str]:
         """The inbox keeps the report, so the work is not lost if no ledger runs just now."""
-        for node in self._hooks.succeeded() if self._hooks else ():
-            await self._fleet.inbox.publish([MaintenanceReport(node=node, outcome="done")])
+        if nodes := list(self._hooks.succeeded() if self._hooks else ()):
+            await self._fleet.inbox.publish([MaintenanceReport(node=node, outcome="done") for node in nodes])
+        return nodes
+
+    def _unserved(self, state: State) -> list[str]:
+        return [name for name in at_stage(state, "emptying", "out") if name not in self._started]
 
     def _start_hooks(self, state: State) -> None:
         if (hooks := self._hooks) is None or state.status.paused or state.undecidable:
@@ -82,6 +109,9 @@ class MaintenanceRun:
                 say(self._words(state, turn))
         self._moves.report(state, at_stage(state, "emptying"))
         waits = {f"Waiting for {name}: {why}." for name, why in waiting_for(state).items()}
+        for name in self._unserved(state):
+            if state.turns[name].stage == "out" and not state.accounts.of(name).empty:
+                waits.add(f"Waiting for {name}: a workload has come to it since it was emptied.")
         if state.status.paused:
             waits.add("Waiting for `dunnage resume`: the fleet is paused.")
         for words in sorted(waits - self._waits):
