@@ -10,6 +10,7 @@ from dunnage.cli.base.terminal import counted, say
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, request, with_fleet, within
 from dunnage.cli.output.move_reporter import MoveReporter
 from dunnage.engine.planners.descheduler import plan_drains
+from dunnage.engine.planners.maintenance.emptying import why_not_emptied
 from dunnage.engine.rules.mobility import in_order
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import now, task_group
@@ -78,7 +79,12 @@ def _why_stuck(state: State, nodes: list[str]) -> list[str]:
         return []
     plan = plan_drains(state, now())
     reasons = [plan.obstacles.get(("workload", name)) for name in residents]
-    return [reason for reason in reasons if reason] if all(reasons) else []
+    if not all(reasons):
+        return []
+    # Room is made for a workload only once the fleet's other moves have ended.
+    if state.active_moves() and not all(why_not_emptied(state, node, now()) for node in nodes):
+        return []
+    return [reason for reason in reasons if reason]
 
 
 def undrain(nodes: _Nodes, config: Config = None, fleet: FleetName = None) -> None:

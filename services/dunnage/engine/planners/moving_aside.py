@@ -1,6 +1,6 @@
 """Finds the fewest workloads to move aside, so that a waiting workload or gang fits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 
@@ -124,29 +124,39 @@ class _Search:
         return list(islice(hopeful, _NODES))
 
     def _moves_off(self, taker: WorkloadRecord, node: str) -> list[PlanMove] | None:
-        """Takes the smallest workload that makes up for what is lacking, or else the one that does most."""
-        state, mover, moves = self._state, self._mover, list[PlanMove]()
-        before = {each.name: each for each in oldest_first(state, node) if each.name not in self._moved}
-        able = [each for each in before.values() if not mover.why_not_now(each, CAUSE)]
-        while not self._fits(taker, node):
-            lack = lacking(state.columns, shape_of(taker), state.columns.row_of[node])
-            if not able or any(sum(charge(each).get(name, 0) for each in able) < lack[name] for name in lack):
-                return None
-            blocker = min(able, key=lambda each: usefulness(charge(each), lack))
-            able.remove(blocker)
-            if isinstance(move := mover.proposal(blocker, CAUSE, "", {}, counting=False), PlanMove):
-                simulate_move(state, move)
-                moves.append(move)
-        for move in moves[-2::-1]:
-            with state.speculation() as trial:
-                state.put("workloads", move.workload, before[move.workload])
-                if self._fits(taker, node):
-                    trial.commit()
-                    moves.remove(move)
-        return moves
+        state, mover = self._state, self._mover
+        unmoved = (each for each in oldest_first(state, node) if each.name not in self._moved)
+        able = [each for each in unmoved if not mover.why_not_now(each, CAUSE)]
+        applicant = Applicant("freed", taker)
+        return moves_off(mover, node, able, taker, lambda: admit(state, applicant, node).node is not None)
 
-    def _fits(self, taker: WorkloadRecord, node: str) -> bool:
-        return admit(self._state, Applicant("freed", taker), node).node is not None
+
+def moves_off(
+    mover: Mover, node: str, able: Sequence[WorkloadRecord], taker: WorkloadRecord, fits: Callable[[], bool]
+) -> list[PlanMove] | None:
+    """Simulate moves off a node until the taker `fits` there, in a speculation that the caller holds.
+
+    Each takes the smallest workload that makes up for what is lacking, or else the one that does most.
+    """
+    state, moves, left = mover.state, list[PlanMove](), list(able)
+    reason = f"{taker.name} needs its room on {node}"
+    while not fits():
+        lack = lacking(state.columns, shape_of(taker), state.columns.row_of[node])
+        if not left or any(sum(charge(each).get(name, 0) for each in left) < lack[name] for name in lack):
+            return None
+        blocker = min(left, key=lambda each: usefulness(charge(each), lack))
+        left.remove(blocker)
+        if isinstance(move := mover.proposal(blocker, CAUSE, reason, {}, counting=False), PlanMove):
+            simulate_move(state, move)
+            moves.append(move)
+    before = {each.name: each for each in able}
+    for move in moves[-2::-1]:
+        with state.speculation() as trial:
+            state.put("workloads", move.workload, before[move.workload])
+            if fits():
+                trial.commit()
+                moves.remove(move)
+    return moves
 
 
 def usefulness(freed: Mapping[str, int], lack: Mapping[str, int]) -> tuple[float, float]:

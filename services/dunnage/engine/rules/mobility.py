@@ -29,7 +29,7 @@ ORDERED = frozenset({"operator", "drain", DEAD_NODE})
 EMPTYING = frozenset({"drain", "consolidation", "scale-down"})
 SOURCE = "where it is now"
 CANCELLED_BY_OPERATOR = "an operator cancelled it"
-_STOPPED = "it is stopped, and leaves only by `dunnage drain --cold` or `dunnage move`"
+_STOPPED = "it is stopped, and leaves only by `dunnage maintain --cold`, `drain --cold` or `move`"
 
 
 def in_order(moves: Iterable[Move]) -> list[Move]:

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from dunnage_schemas.inbound import DrainRequest
-from tests.support.fleets import Fleet, moved, node, nodes, policy, vm
+from tests.support.fleets import Fleet, moved, node, nodes, policy, vm, workload
 
 FIVE = [f"n{number}" for number in range(1, 6)]
 
@@ -63,3 +63,36 @@ def test_small_workloads_leave_a_large_one_its_room():
         DrainRequest(node="n1"),
     )
     assert moved(fleet.drain()) == [("large", "n1", "n2"), ("small", "n1", "n3")]
+
+
+def drained(fleet):
+    moves = []
+    while planned := moved(fleet.drain()):
+        moves += planned
+        fleet.finish_moves()
+    return moves
+
+
+def scattered_room(*leaving):
+    """Each of four hosts has 4 CPUs free. Clearing n3 takes the fewest moves."""
+    small = [vm(f"{host}-{n}", 1, host) for host in ("n2", "n4", "n5") for n in range(6)]
+    return Fleet(
+        nodes(5), small, [vm(f"n3-{n}", 2, "n3") for n in range(3)], *leaving, DrainRequest(node="n1")
+    )
+
+
+def test_several_workloads_move_aside_for_one_that_has_to_leave():
+    moves = drained(scattered_room(vm("large", 10, "n1")))
+    assert ([source for _, source, _ in moves], moves[-1]) == (["n3"] * 3 + ["n1"], ("large", "n1", "n3"))
+
+
+def test_room_is_made_for_a_whole_affinity_group_unless_one_of_it_has_to_stay():
+    pair = {"name": "pair", "policy": "affinity"}
+    fleet = scattered_room(vm("a", 5, "n1", group=pair), vm("b", 3, "n1", group=pair))
+    assert (len(drained(fleet)), fleet.where("a"), fleet.where("b")) == (4, "n3", "n3")
+    assert drained(scattered_room(vm("a", 5, "n1", group=pair), workload("b", 3, on="n1", group=pair))) == []
+
+
+def test_nothing_moves_aside_unless_that_is_enough():
+    pinned = [workload(f"pinned-{host}", on=host) for host in FIVE[1:]]
+    assert drained(scattered_room(vm("large", 10, "n1"), pinned)) == []

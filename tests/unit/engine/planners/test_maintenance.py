@@ -114,6 +114,20 @@ def test_a_wave_leaves_the_headroom_and_some_open_node():
     assert planned(nodes(4, labels=A), [], spare).waves == [["n1", "n2"], ["n3", "n4"]]
 
 
+def test_a_wave_leaves_the_failover_room():
+    hosts, vital = [*nodes(2, labels=A), node("other")], [vm("vital", 8, "other", protected=True)]
+    assert planned(hosts, vital).waves == [["n1", "n2"]]
+    assert planned(hosts, vital, policy(failover=[{"topologyKey": "@name"}])).waves == [["n2"], ["n1"]]
+
+
+@pytest.mark.parametrize("rules", [policy(watermark=0.7), policy(balance={"above": 70})])
+def test_a_wave_overloads_no_node(rules):
+    fleet = Fleet(nodes(2, labels=A), node("other"), vm("a", 4, "n1"), vm("b", 4, "n2"), rules)
+    fleet.measure({"a": 100, "b": 100})
+    fleet.see(rack_a(at_once=2))
+    assert (roll(fleet), fleet.where()) == ([["n1"], ["n2"]], {"a": "other", "b": "n1"})
+
+
 def test_a_host_that_cannot_be_emptied_is_named_and_holds_up_no_other():
     hosts = [*nodes(3, labels=A), node("big", cpu=40, labels=A), node("dead", ready=False, labels=A)]
     outcome = planned(hosts, [workload("pinned", on="n1"), vm("a", 2, "n1"), vm("huge", 30, "big")])

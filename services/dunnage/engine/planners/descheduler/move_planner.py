@@ -35,7 +35,7 @@ class MovePlanner:
         self._patience = max(2 * mover.state.policy.moves.per_fleet, _TO_WAIT_FOR // nodes)
         self._to_wait_for = self._patience
 
-    def run(self, detectors: Iterable[Detector]) -> None:
+    def run(self, detectors: Iterable[Detector], *, making_room: bool = True) -> None:
         mover = self._mover
         for detector in detectors:
             self._to_wait_for = self._patience
@@ -46,7 +46,7 @@ class MovePlanner:
                     words = f"{name} should move because {candidate.reason}, but {obstacle}"
                     mover.plan.obstacles["workload", name] = words
         # A move under way may free the room by itself.
-        if not self._state.active_moves() and (helped := make_room(mover, self._to_help)):
+        if making_room and not self._state.active_moves() and (helped := make_room(mover, self._to_help)):
             del mover.plan.obstacles["workload", helped.name]
 
     def _try(self, candidate: Candidate, cause: str) -> str | None:

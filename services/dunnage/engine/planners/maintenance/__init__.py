@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from dunnage.engine.planners import Obstacles, Plan
-from dunnage.engine.planners.maintenance.emptying import SimulatedDrains
+from dunnage.engine.planners.maintenance.emptying import why_not_emptied
 from dunnage.engine.planners.maintenance.waves import Wave, begin_wave
 from dunnage.engine.planners.mover import oldest_first
 from dunnage.engine.rules import Invalid
@@ -94,11 +94,8 @@ def _ends_of_emptying(state: State, now: datetime, drains: Plan) -> Iterator[Adv
             yield AdvanceTurn(node=name, was="emptying", stage="due")
         elif state.accounts.of(name).empty:
             yield AdvanceTurn(node=name, was="emptying", stage="out", reason=state.turns[name].reason)
-        elif _has_stalled(state, name, drains):
-            with state.speculation():
-                obstacle = SimulatedDrains(state, now).empty(name).obstacle
-            if obstacle:
-                yield AdvanceTurn(node=name, was="emptying", stage="due", reason=obstacle)
+        elif _has_stalled(state, name, drains) and (obstacle := why_not_emptied(state, name, now)):
+            yield AdvanceTurn(node=name, was="emptying", stage="due", reason=obstacle)
 
 
 def _has_stalled(state: State, name: str, drains: Plan) -> bool:

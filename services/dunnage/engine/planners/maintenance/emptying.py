@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.descheduler.drains import Drained
 from dunnage.engine.planners.descheduler.move_planner import MovePlanner
+from dunnage.engine.planners.descheduler.watermark import excess
 from dunnage.engine.planners.mover import Mover, oldest_first
 from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.rules.mobility import in_order, spreads_worse
@@ -18,8 +19,8 @@ from dunnage_schemas.records import Move
 
 class Emptying(NamedTuple):
     moves: list[Move]
-    # How many of them leave a service worse spread.
-    crowding: int = 0
+    # How many of them leave a service worse spread, or take a node above its watermark or make it hot.
+    concessions: int = 0
     # Which workload cannot leave and why, if the node does not become empty.
     obstacle: str | None = None
 
@@ -31,9 +32,9 @@ class SimulatedDrains:
         self._state, self._now, self._ledger = state, now, Ledger(now)
         self._finish_moves()
 
-    def empty(self, node: str) -> Emptying:
+    def empty(self, node: str, *, making_room: bool = True) -> Emptying:
         """Move everything off a drained node. What is only starting there is taken to run already."""
-        state, moves, crowding = self._state, list[Move](), 0
+        state, moves, concessions = self._state, list[Move](), 0
         for workload in oldest_first(state, node):
             if workload.state == "placed":
                 state.put("workloads", workload.name, replace(workload, state="running"))
@@ -44,18 +45,30 @@ class SimulatedDrains:
             if obstacle := mover.why_not_now_itself(workload, Drained.name):
                 return Emptying(moves, obstacle=f"{workload.name} cannot leave: {obstacle}")
         while staying := oldest_first(state, node):
-            planner = MovePlanner(Mover(state, Plan(), self._now))
-            planner.run([Drained(nodes=(node,))])
+            planner = MovePlanner(mover := Mover(state, Plan(), self._now))
+            planner.run([Drained(nodes=(node,))], making_room=making_room)
             if not (planned := in_order(state.active_moves())):
                 name, obstacle = next(iter(planner.reasons.items()), (staying[0].name, "it has to wait"))
                 return Emptying(moves, obstacle=f"{name} cannot leave: {obstacle}")
             moves += planned
-            crowding += sum(
-                spreads_worse(state, state.workloads[move.workload], node, move.to) for move in planned
-            )
+            concessions += sum(_concedes(mover, move) for move in planned)
             self._finish_moves()
-        return Emptying(moves, crowding)
+        return Emptying(moves, concessions)
 
     def _finish_moves(self) -> None:
         finished = [MoveFinish(id=move.id, outcome="succeeded") for move in self._state.active_moves()]
         self._ledger.judge(self._state, self._now, finished)
+
+
+def why_not_emptied(state: State, node: str, now: datetime) -> str | None:
+    """Why a drained node would not become empty even if every move succeeded."""
+    with state.speculation():
+        return SimulatedDrains(state, now).empty(node).obstacle
+
+
+def _concedes(mover: Mover, move: Move) -> bool:
+    """Whether a planned move gives up something that only an urgent move may."""
+    state, workload = mover.state, mover.state.workloads[move.workload]
+    if mover.heat and mover.heat.burden(workload) and mover.heat.room()[state.columns.row_of[move.to]] < 0:
+        return True
+    return bool(excess(state, move.to)) or spreads_worse(state, workload, move.source, move.to)

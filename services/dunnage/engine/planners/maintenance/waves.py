@@ -1,8 +1,9 @@
 """Chooses the nodes that are emptied together.
 
 The least loaded nodes go first, since each gives back more room than it takes. A node joins a wave only if
-that costs nothing: its workloads go to nodes that need no more maintenance and are as well spread as before,
-and all room that the fleet keeps is still there. If no node is that cheap, one gets a wave to itself.
+that costs nothing: its workloads go to nodes that need no more maintenance, overload none and are as well
+spread as before, and all room that the fleet keeps is still there. If no node is that cheap, one gets a wave
+to itself.
 """
 
 from datetime import datetime
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.demand import demand_met
 from dunnage.engine.planners.maintenance.emptying import SimulatedDrains
+from dunnage.engine.rules import failover
 from dunnage.engine.rules.judge import attempt
 from dunnage.engine.rules.maintenance import at_stage, why_unwell
 from dunnage.engine.state import State
@@ -37,7 +39,7 @@ class _Trial(NamedTuple):
     moves: list[Move]
     # What the fleet has to do without while the node is out, in words that can follow "since".
     loss: str | None
-    # How many of the moves will need another, or leave a service worse spread.
+    # How many of the moves will need another, leave a service worse spread or overload their destination.
     detours: int
 
 
@@ -54,7 +56,7 @@ def begin_wave(state: State, plan: Plan, now: datetime) -> Wave:
         if len(wave.nodes) == roll.at_once or misses == _MOST_MISSES:
             break
         with state.speculation() as speculation:
-            trial = search.attempt(name)
+            trial = search.attempt(name, is_first=not wave.nodes)
             if isinstance(trial, str):
                 if wave.nodes:
                     misses += 1
@@ -68,7 +70,7 @@ def begin_wave(state: State, plan: Plan, now: datetime) -> Wave:
                 _join(wave, plan, trial)
     if costly and not wave.nodes:
         trial = min(costly, key=lambda trial: (trial.loss is not None, trial.detours))
-        search.attempt(trial.node)
+        search.attempt(trial.node, is_first=True)
         state.put("turns", trial.node, replace(state.turns[trial.node], reason=trial.loss))
         _join(wave, plan, trial)
     for name, obstacle in blocked.items():
@@ -106,22 +108,27 @@ class _Search:
         self._state, self._now, self._drains = state, now, SimulatedDrains(state, now)
         for name in sorted(state.nodes_by_drainer.of("operator")):
             self._drains.empty(name)
-        self._demand_met = demand_met(state)
+        self._demand_met, self._uncovered = demand_met(state), len(failover.lacking(state))
 
-    def attempt(self, name: str) -> _Trial | str:
-        """Close and empty a node in the state. Returns what that costs, or why it cannot be done."""
+    def attempt(self, name: str, *, is_first: bool) -> _Trial | str:
+        """Close and empty a node in the state. Returns what that costs, or why it cannot be done.
+
+        Only the first node of a wave may have a cost, so for the others nothing is moved aside.
+        """
         state = self._state
         if obstacle := why_unwell(state.nodes[name]):
             return obstacle
         if not attempt(state, AdvanceTurn(node=name, was="due", stage="emptying"), self._now):
             return "it cannot be closed"
-        moves, crowding, obstacle = self._drains.empty(name)
+        moves, concessions, obstacle = self._drains.empty(name, making_room=is_first)
         due = state.turns_by_stage.of("due")
         again = sum(move.to in due or move.source != name for move in moves)
-        return obstacle or _Trial(name, moves, self._loss(), again + crowding)
+        return obstacle or _Trial(name, moves, self._loss(), again + concessions)
 
     def _loss(self) -> str | None:
         state = self._state
         if demand_met(state) < self._demand_met:
             return "its room is needed for waiting workloads or headroom"
+        if len(failover.lacking(state)) > self._uncovered:
+            return "its room is needed for failover"
         return None if state.columns.open.any() else "no other node takes workloads"
