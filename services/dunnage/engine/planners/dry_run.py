@@ -33,6 +33,7 @@ from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.rules.pool_size import next_domain
 from dunnage.engine.rules.prediction import Predictor
 from dunnage.engine.rules.reservations import needs_room
+from dunnage.engine.rules.slots import phase_of
 from dunnage.engine.rules.status import LEDGER
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import rank_of
@@ -164,10 +165,19 @@ def plan_fleet(
         outcome.reservations += [Slot(name, node) for node in Counter(reservation.nodes).elements()]
     outcome.notes = [
         *(state.notes[key].text for key in sorted(state.notes_by_worker.of(LEDGER))),
+        *_about_dates(state, now),
         *troubles,
         *obstacles.values(),
     ]
     return outcome
+
+
+def _about_dates(state: State, now: datetime) -> Iterator[str]:
+    for name, record in sorted(state.capacity_reservations.items()):
+        if (phase := phase_of(record, now)) == "scheduled":
+            yield f"the reservation {name} holds nothing yet, since it begins at {record.start}"
+        elif phase == "expired":
+            yield f"the reservation {name} holds nothing, since it ended at {record.until}"
 
 
 def load_settled(fleet: FleetFile, now: datetime) -> State:

@@ -66,11 +66,14 @@ def is_in_force(record: CapacityReservationRecord, now: datetime) -> bool:
 
 def phase_of(record: CapacityReservationRecord, now: datetime) -> str:
     """A `pending` reservation is in force, and the ledger has yet to look for its slots."""
-    if not is_in_force(record, now):
-        return "scheduled" if record.start and now < record.start else "expired"
+    # The record comes before the clock, since it may be that of an earlier time.
     if record.reason:
         return "short" if record.met else "unmet"
-    return "held" if record.met else "pending"
+    if record.met:
+        return "held"
+    if is_in_force(record, now):
+        return "pending"
+    return "scheduled" if record.start and now < record.start else "expired"
 
 
 def wanted_terms(record: CapacityReservationRecord) -> CapacityReservation:

@@ -19,10 +19,11 @@ from dunnage.engine.rules.cover import Holder
 from dunnage.engine.scoring.node_rows import EVERY_ROW, RowNumbers
 from dunnage.engine.state import State
 from dunnage.engine.usage.devices import devices_needed
+from dunnage.engine.usage.gangs import gang_of
 from dunnage.engine.usage.standby import Domain, port_key
 from dunnage_schemas.constraints import NAME_KEY
 from dunnage_schemas.quantities import WHOLE
-from dunnage_schemas.records import Standby
+from dunnage_schemas.records import Standby, WorkloadRecord
 from dunnage_schemas.reservations import Occupant
 
 # At most this many standbys are packed together. Each tries the nodes that they have, and this many more.
@@ -69,6 +70,10 @@ def simulate_covering(state: State, domain: Domain, holders: Sequence[Holder], e
             continue
         if not _settle(state, holder, domain, _node_of(cover.held(state, holder), domain)):
             left.append(holder)
+    for holder in left:
+        if not (_node_of(cover.held(state, holder), domain) or _regroup(state, holder, domain, effort)):
+            return False
+    left = [holder for holder in left if not _node_of(cover.held(state, holder), domain)]
     return not left or (len(left) <= _MOST_PACKED and _pack(state, domain, left, effort))
 
 
@@ -99,6 +104,29 @@ def _settle(state: State, holder: Holder, domain: Domain, wish: str | None) -> b
     standby = cover.Search(state, occupant, occupant.node or "", domain[0]).standby([wish] if wish else [])
     _store(state, holder, occupant, domain[0], standby)
     return standby is not None
+
+
+def _regroup(state: State, holder: Holder, domain: Domain, effort: Effort) -> bool:
+    """Choose anew the standbys of all that must restart together with a holder, if there are any such."""
+    fellows = [each for each in _fellows(state, cover.held(state, holder), domain) if each != holder]
+    if not fellows:
+        return True
+    if not (all(_may_shift(state, each, domain) for each in fellows) and effort.spend(len(fellows))):
+        return False
+    for each in fellows:
+        _store(state, each, cover.held(state, each), domain[0], None)
+    return all(_settle(state, each, domain, None) for each in (*fellows, holder))
+
+
+def _fellows(state: State, occupant: Occupant, domain: Domain) -> list[Holder]:
+    """The members of its affinity group or its gang that have a standby for the domain."""
+    members: list[WorkloadRecord] = []
+    if occupant.group and occupant.group.policy == "affinity":
+        members += (each for each in state.residents(occupant.node or "") if each.group == occupant.group)
+    if occupant.gang and occupant.gang.topology_key and (gang := gang_of(occupant)):
+        members += map(state.workloads.__getitem__, state.workloads_by_gang.of(gang))
+    holders = {cover.holder_of(each) for each in members if _node_of(each, domain)}
+    return sorted(holders, key=partial(cover.precedence, state))
 
 
 def _pack(state: State, domain: Domain, lacking: Sequence[Holder], effort: Effort) -> bool:

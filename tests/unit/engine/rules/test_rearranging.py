@@ -87,6 +87,23 @@ def test_a_protected_workload_gets_a_standby_that_others_make_room_for():
     assert (fleet.where("q"), standby(fleet, "q"), standby(fleet, "p")) == ("n1", "n2", "n3")
 
 
+TOGETHER = {"name": "g", "policy": "affinity"}
+
+
+def test_an_affinity_group_changes_its_standby_together():
+    pair = [protected(name, 4, "n1", group=TOGETHER) for name in "ab"]
+    fleet = Fleet(covering(), nodes(2, cpu=12), node("n3"), pair)
+    fleet.see(workload("intruder", 6, on="n2"))
+    assert (standby(fleet, "a"), standby(fleet, "b")) == ("n3", "n3")
+
+
+def test_an_affinity_group_that_grows_finds_a_larger_standby():
+    fleet = Fleet(covering(), node("n1"), node("n2", 5), protected("a", 4, "n1", group=TOGETHER))
+    fleet.see(node("n3"), protected("b", 4, group=TOGETHER))
+    fleet.schedule()
+    assert (fleet.where("b"), standby(fleet, "a"), standby(fleet, "b")) == ("n1", "n3", "n3")
+
+
 def slot_on_the_only_ssd(*more):
     fleet = Fleet(node("n1", labels=SSD), reservation(cpu=6))
     fleet.see(node("n2"), *more)

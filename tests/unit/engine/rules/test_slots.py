@@ -4,6 +4,7 @@ import pytest
 from msgspec import ValidationError
 
 from dunnage.engine.planners.dry_run import plan_fleet
+from dunnage.engine.rules.slots import phase_of
 from dunnage.runtime.admin.fleet_export import exported
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.inbound import DrainRequest, NodeRemoval, ReservationRemoval, WorkloadRemoval
@@ -113,6 +114,19 @@ def test_a_reservation_holds_from_its_date_until_its_end():
     assert fleet.reserved("n") == 4
     fleet.wait(days=1)
     assert (fleet.reserved("n"), fleet.state.workloads["own"].slot) == (1, None)
+
+
+def test_a_plan_names_the_reservations_that_are_not_in_force():
+    later, old = reservation("later", **{"from": "2026-01-02"}), reservation("old", until="2025-01-01")
+    assert plan_fleet(exported(Fleet(node("n"), later, old).state), START).notes == [
+        "the reservation later holds nothing yet, since it begins at 2026-01-02T00:00:00Z",
+        "the reservation old holds nothing, since it ended at 2025-01-01T00:00:00Z",
+    ]
+
+
+def test_the_state_of_an_earlier_time_shows_a_reservation_as_it_was():
+    record = Fleet(node("n"), reservation(until="2026-01-02")).state.capacity_reservations["launch"]
+    assert phase_of(record, START + timedelta(days=7)) == "held"
 
 
 def test_dates_are_read_in_any_zone_and_refused_in_the_wrong_order():
