@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.config.inputs import read_input
 from dunnage.engine.planners.dry_run import plan_fleet
 from tests.support.fleets import START
 from tests.support.kubernetes.claims import (
@@ -27,7 +27,7 @@ def placed(tmp_path):
     def plan(*objects):
         path = tmp_path / "cluster.json"
         path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": [node("n1"), *objects]}))
-        outcome = plan_fleet(fleet_to_plan(path, None, None, None, None, None), START)
+        outcome = plan_fleet(read_input(path, None, None, None, None, None).fleet, START)
         return [placement.workload.removeprefix("default/") for placement in outcome.placements]
 
     return plan

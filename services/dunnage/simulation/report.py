@@ -5,34 +5,18 @@ from html import escape
 from math import ceil, floor, log10
 from typing import NamedTuple
 
+from dunnage.simulation.page import html_page
 from dunnage.simulation.results import Comparison, Result, Series
 from dunnage.simulation.summary import caveats, conditions, rows
 
 _COLOURS = 6
 _STYLE = """
-:root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #57606a; --rule: #d8dee4 }
-.p0 { color: #0067b1 } .p1 { color: #c45500 } .p2 { color: #00805c }
-.p3 { color: #a8468a } .p4 { color: #8a6d00 } .p5 { color: #6546c4 }
-@media (prefers-color-scheme: dark) {
-  :root { --page: #14181d; --ink: #e6edf3; --soft: #9da7b1; --rule: #30363d }
-  .p0 { color: #56b4e9 } .p1 { color: #ffa04d } .p2 { color: #3fd0a0 }
-  .p3 { color: #ec93ca } .p4 { color: #e5d352 } .p5 { color: #b4a0ff }
-}
-body { margin: 2rem auto; padding: 0 1rem; max-width: 70rem; background: var(--page); color: var(--ink);
-  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { font-size: 1.5rem; margin: 0 } p { color: var(--soft); max-width: 50rem }
-.figures { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem 0 .2rem 2.5rem; border-bottom: 1px solid var(--rule); text-align: right }
-th:first-child { padding-left: 0; text-align: left; font-weight: normal }
 .key { position: sticky; top: 0; display: flex; flex-wrap: wrap; gap: 0 1.5rem; margin: 1.5rem 0 .5rem;
   padding: .5rem 0; background: var(--page) }
 .key span::before { content: ""; display: inline-block; width: 1.6rem; margin-right: .4rem;
   vertical-align: middle; border-top: 3px solid }
 .key .bound::before { border-top: 2px dashed } .key .again::before { border-top-style: dotted }
-.charts { display: grid; gap: 1.5rem;
-  grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)) }
-figure { margin: 0 } figcaption { font-weight: 600 } svg text { fill: var(--soft); font-size: 12px }
-.grid { stroke: var(--rule) }
+svg text { fill: var(--soft); font-size: 12px } .grid { stroke: var(--rule) }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round }
 polyline.bound { stroke-width: 1.2; stroke-dasharray: 5 3 } polyline.again { stroke-dasharray: 2 2 }
 """
@@ -54,16 +38,10 @@ class Line(NamedTuple):
 
 
 def html_report(comparison: Comparison) -> str:
-    title = escape(f"Simulation of {comparison.trace}")
     bounds = _bounds(comparison.policies)
     key = (*_lines(comparison.policies, lambda series: series.nodes), *bounds)
     parts = [
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; """
-        """style-src 'unsafe-inline'">""",
-        f"<title>{title}</title><style>{_STYLE}</style></head><body>",
-        f"<h1>{title}</h1><p>{escape(conditions(comparison))}</p>",
+        f"<p>{escape(conditions(comparison))}</p>",
         '<div class="figures"><table>',
         *_table(comparison),
         "</table></div>",
@@ -72,9 +50,9 @@ def html_report(comparison: Comparison) -> str:
         *(f'<span class="{line.style}">{escape(line.label)}</span>' for line in key),
         '</div><div class="charts">',
         *_charts(comparison, bounds),
-        f"</div><p>{_NOTES}</p></body></html>\n",
+        f"</div><p>{_NOTES}</p>",
     ]
-    return "\n".join(parts)
+    return html_page(f"Simulation of {comparison.trace}", parts, _STYLE)
 
 
 def _style(place: int) -> str:

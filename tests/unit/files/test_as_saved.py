@@ -6,7 +6,7 @@ import json
 import pytest
 
 from dunnage.cli.commands.dead import _read_event
-from dunnage.cli.config.inputs import fleet_to_plan, given_fleet
+from dunnage.cli.config.inputs import given_fleet, read_input
 from dunnage.cli.config.settings import read_settings
 from dunnage.files.documents import read_document
 from dunnage.files.errors import BadFile
@@ -50,7 +50,7 @@ EXPORT = """\
 
 
 def planned(path):
-    return fleet_to_plan(path, None, None, None, None, None)
+    return read_input(path, None, None, None, None, None).fleet
 
 
 def facts(path):

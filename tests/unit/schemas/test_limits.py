@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.config.inputs import read_input
 from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.engine.rules import Invalid
 from dunnage.files import trees
@@ -44,7 +44,7 @@ def save(tmp_path):
 
 
 def read(path):
-    return fleet_to_plan(path, None, None, None, None, None)
+    return read_input(path, None, None, None, None, None).fleet
 
 
 NODE, WORKLOAD = {"name": "n", "capacity": {}}, {"name": "w", "requests": {}}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import msgspec
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Exit
 
 from dunnage_schemas.codec import encode
@@ -72,3 +72,20 @@ def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
     ) as bar:
         task = bar.add_task(what, total=total)
         yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
+def stages(first: str) -> Iterator[Callable[[str, int, int | None], None]]:
+    """Like `progress`, for work in stages. The function takes the stage, its count and any total."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(first, total=None)
+
+        def show(stage: str, done: int, total: int | None) -> None:
+            count = f": {done:,} of {total:,}" if total else f": {done:,} so far" if done else ""
+            bar.update(task, description=stage + count)
+
+        yield show

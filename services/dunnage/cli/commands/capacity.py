@@ -11,7 +11,7 @@ from dunnage.cli.base import options
 from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.terminal import print_json, print_table, progress, say, warn
 from dunnage.cli.config.client import current_state
-from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.config.inputs import read_input
 from dunnage.engine.planners.capacity import Answer, answer
 from dunnage.engine.planners.capacity.fit import Fit
 from dunnage.engine.planners.capacity.loss import EachLoss, Lost
@@ -64,7 +64,9 @@ def capacity(
     question, warnings = read_question(words, lambda name: f"--{name.replace('_', '-')}")
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     if file or nodes or workloads or cluster or cloud:
-        state = load_settled(fleet_to_plan(file, nodes, workloads, policy, cluster, cloud), datetime.now(UTC))
+        state = load_settled(
+            read_input(file, nodes, workloads, policy, cluster, cloud).fleet, datetime.now(UTC)
+        )
     elif policy:
         raise BadInput("--policy goes with a file; to try one on a running fleet, give it `dunnage export`")
     else:

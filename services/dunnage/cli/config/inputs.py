@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,27 +23,33 @@ from dunnage_schemas.limits import excess
 from dunnage_schemas.policy import Policy
 
 
+class Input(NamedTuple):
+    fleet: FleetFile
+    # Whether the user gave a policy. A cluster or a cloud adds to the fleet's policy in any case.
+    has_policy: bool
+
+
 def given_fleet(file: Path | None, nodes: list[Path] | None, workloads: list[Path] | None) -> FleetFile:
     if not (file or nodes or workloads):
         raise BadInput("give a fleet file, or CSV files with --nodes and --workloads")
     return read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults)
 
 
-def fleet_to_plan(
+def read_input(
     file: Path | None,
     nodes: list[Path] | None,
     workloads: list[Path] | None,
     policy: Path | None,
     cluster: Access | None,
     cloud: str | None,
-) -> FleetFile:
+) -> Input:
     """Reads files, a cluster or a cloud. A fleet file's own objects are added to those of the platform."""
-    fleet = _read(file, nodes, workloads, policy, cluster, cloud)
+    fleet, has_policy = _read(file, nodes, workloads, policy, cluster, cloud)
     known = {None, *(node.name for node in fleet.nodes)}
     if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
         first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
         warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
-    return fleet
+    return Input(fleet, has_policy)
 
 
 def _read(
@@ -52,7 +59,7 @@ def _read(
     policy: Path | None,
     cluster: Access | None,
     cloud: str | None,
-) -> FleetFile:
+) -> Input:
     if not (file or nodes or workloads or cluster or cloud):
         raise BadInput(
             "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, --cloud, "
@@ -62,14 +69,15 @@ def _read(
     fleet = read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim)
     if policy:
         fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=given_policy_faults))
+    has_policy = fleet.policy is not None
     if cloud and (cluster or dump.claimed):
         raise BadInput("a plan is for one fleet: give --cloud or a Kubernetes cluster, not both")
     if cloud:
-        return with_cloud(fleet, cloud)
+        return Input(with_cloud(fleet, cloud), has_policy)
     if not (cluster or dump.claimed):
         if not any(getattr(fleet, kind.plural) for kind in KINDS):
             warn("the input has no nodes, workloads or pools")
-        return fleet
+        return Input(fleet, has_policy)
     for warning in dump.warnings.values():
         warn(warning)
     if dump.skipped:
@@ -78,7 +86,7 @@ def _read(
     objects = read_cluster(cluster) if cluster else {}
     for kind, given in dump.objects.items():
         objects[kind] = [*(objects.get(kind) or ()), *given.values()]
-    return fleet_of(objects, fleet, warn)
+    return Input(fleet_of(objects, fleet, warn), has_policy)
 
 
 def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:

@@ -30,7 +30,7 @@ def slots_text(slots: Mapping[str, int]) -> str:
     return " ".join(named) + (f" and {len(slots) - len(named):,} more" if len(slots) > len(named) else "")
 
 
-def _amount(resource: str, amount: int) -> str:
+def amount_text(resource: str, amount: int) -> str:
     """Returns a short form of the amount, which is not always exact."""
     if not counts_bytes(resource):
         return f"{amount / WHOLE:.10g}"
@@ -41,7 +41,7 @@ def _amount(resource: str, amount: int) -> str:
 def _use(resource: str, node: View) -> str | None:
     if resource not in node["limit"]:
         return None
-    return f"{_amount(resource, node['reserved'][resource])}/{_amount(resource, node['limit'][resource])}"
+    return "/".join(amount_text(resource, node[key][resource]) for key in ("reserved", "limit"))
 
 
 def _status(node: View) -> str:
@@ -54,7 +54,7 @@ def _quota_amounts(key: str, quota: View) -> str:
     """Shows only the resources that the quota names, if it names any, since those are what it rules."""
     named = {*quota["guaranteed"], *quota["max"]}
     amounts = ((name, amount) for name, amount in quota[key].items() if name in named or not named)
-    return ", ".join(f"{_amount(name, amount)} {name}" for name, amount in amounts)
+    return ", ".join(f"{amount_text(name, amount)} {name}" for name, amount in amounts)
 
 
 def _back_off(pool: View) -> str | None:

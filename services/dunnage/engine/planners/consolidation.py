@@ -268,6 +268,13 @@ def _note(node: str, reason: str) -> tuple[tuple[str, str], str]:
     return ("node", node), f"{node} is not emptied, because {reason}"
 
 
+def cause_in(note: str) -> str:
+    """The cause that a note gives for a node that is not emptied, without the node's and workload's names."""
+    reason = note.partition(" is not emptied, because ")[2]
+    _, is_about_workload, why = reason.partition(" cannot leave: ")
+    return f"a workload cannot leave: {why}" if is_about_workload else reason
+
+
 def _why_pinned_down(state: State, node: str) -> str | None:
     """Why a node can never be emptied, if it has slots or a workload of a kind that does not move."""
     if reservations := state.accounts.slots.on_node.of(node):

@@ -5,8 +5,9 @@ Of the nodes that are bought, only those that replace others come up.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -19,6 +20,7 @@ from dunnage.engine.planners.autoscaler import Autoscaler
 from dunnage.engine.planners.demand import simulate_placements, waiting
 from dunnage.engine.planners.descheduler import Descheduler
 from dunnage.engine.planners.descheduler.waiting import make_room_for
+from dunnage.engine.planners.direct_moves import without_stopovers
 from dunnage.engine.planners.evacuation import plan_evacuation
 from dunnage.engine.planners.gang_placement import unit_of
 from dunnage.engine.planners.grants import grant
@@ -26,8 +28,10 @@ from dunnage.engine.planners.maintenance import simulate_maintenance
 from dunnage.engine.planners.mover import Mover
 from dunnage.engine.planners.overcommit import mapped_ratios, plan_overcommit
 from dunnage.engine.planners.packleft import plan_pack_left
+from dunnage.engine.planners.prices import Prices
 from dunnage.engine.planners.scheduler import decide_all
 from dunnage.engine.planners.scheduler.ladder import Ladder
+from dunnage.engine.planners.summary import Estimate, Summary, by_cause, count_workloads, measure
 from dunnage.engine.rules import Refused, freed_room
 from dunnage.engine.rules.ledger import Ledger
 from dunnage.engine.rules.pool_size import next_domain
@@ -38,6 +42,7 @@ from dunnage.engine.rules.status import LEDGER
 from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import rank_of
 from dunnage_schemas.base import Devices
+from dunnage_schemas.facts import CURRENT, Changes
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import GrantConfirmation, MaintenanceRequest, MoveFinish
 from dunnage_schemas.model import Mark, PackState, Scaling
@@ -46,6 +51,11 @@ from dunnage_schemas.proposals import Action, AtomicPlan, FreeRoom, Park, Place,
 from dunnage_schemas.quantities import Duration, Resources
 from dunnage_schemas.records import Method, PoolRecord, WorkloadRecord
 
+# It is told the stage of the work, how much of that is done, and how much there is if that is known.
+Progress = Callable[[str, int, int | None], None]
+
+# With more migratable workloads than this, an estimate that nobody asked for would take too long.
+MOST_TO_ESTIMATE = 10_000
 _UNLIMITED = 1_000_000
 _NO_WAIT: dict[str, Any] = {"unneeded_for": Duration(), "delay_after_growth": Duration()}
 
@@ -119,6 +129,7 @@ class Outcome(Struct, rename="camel"):
     waves: list[list[str]] = []
     # What stands in some worker's way.
     notes: list[str] = []
+    summary: Summary | None = None
 
 
 def strictest(marks: dict[str, Mark]) -> PackState | None:
@@ -143,16 +154,21 @@ def _accept(state: State, actions: list[Action], now: datetime) -> None:
 def plan_fleet(
     fleet: FleetFile,
     now: datetime,
-    progress: Callable[[int], None] = lambda _: None,
+    progress: Progress = lambda *_: None,
     maintain: MaintenanceRequest | None = None,
+    prices: Mapping[str, float] = {},
+    *,
+    estimate: bool = False,
 ) -> Outcome:
-    """`progress` is told how many pending workloads have been decided."""
+    """With `estimate`, the summary also says what consolidation would save if the policy has it off."""
     state, outcome = load(_without_waits(fleet, now), now), Outcome()
+    before = measure(state, prices)
     obstacles = _settle(state, outcome, now)
     dead = _restart(state, outcome, now)
     _place(state, outcome, now, progress)
     troubles = _maintain(state, maintain, outcome, now) if maintain else []
-    obstacles |= _rearrange(state, outcome, now) | dead
+    staying, scaling = _rearrange(state, outcome, now, partial(progress, "Planning moves"))
+    obstacles |= staying | scaling | dead
     for refusal in outcome.unschedulable:
         if node := state.workloads[refusal.workload].node:
             refusal.reason += f"; it fits on {node} once the moves are done"
@@ -169,6 +185,13 @@ def plan_fleet(
         *troubles,
         *obstacles.values(),
     ]
+    consolidates, (workloads, migratable) = state.policy.consolidate, count_workloads(state)
+    causes = by_cause(state, staying) if consolidates else []
+    outcome.summary = Summary(
+        before, measure(state, prices), len(outcome.moves), consolidates, workloads, migratable, causes
+    )
+    if estimate and not consolidates and 0 < migratable <= MOST_TO_ESTIMATE:
+        outcome.summary.with_consolidation = _estimate(state, prices, now, progress)
     return outcome
 
 
@@ -178,6 +201,12 @@ def _about_dates(state: State, now: datetime) -> Iterator[str]:
             yield f"the reservation {name} holds nothing yet, since it begins at {record.start}"
         elif phase == "expired":
             yield f"the reservation {name} holds nothing, since it ended at {record.until}"
+
+
+def _estimate(state: State, prices: Prices, now: datetime, progress: Progress) -> Estimate:
+    state.put("policy", CURRENT, replace(state.tables["policy"][CURRENT], consolidate=True))
+    staying, _ = _rearrange(state, further := Outcome(), now, partial(progress, "Trying consolidation"))
+    return Estimate(measure(state, prices), len(further.moves), by_cause(state, staying))
 
 
 def load_settled(fleet: FleetFile, now: datetime) -> State:
@@ -256,7 +285,7 @@ def _restart(state: State, outcome: Outcome, now: datetime) -> Obstacles:
     return plan.obstacles
 
 
-def _place(state: State, outcome: Outcome, now: datetime, progress: Callable[[int], None]) -> None:
+def _place(state: State, outcome: Outcome, now: datetime, progress: Progress) -> None:
     """Room that is made for a workload comes at once. It may leave some for those decided before."""
     ours = (workload for workload in map(state.workloads.__getitem__, state.backlog.names()))
     queue = sorted(
@@ -267,7 +296,7 @@ def _place(state: State, outcome: Outcome, now: datetime, progress: Callable[[in
         waiting = [each for each in map(state.workloads.get, names) if each and not each.node]
         is_first, evictions = evictions < 0, len(outcome.evictions)
         for number in _decide(state, waiting, outcome, reasons, now):
-            progress(number if is_first else len(names))
+            progress("Placing", number if is_first else len(names), len(names))
     # One that was placed here and then evicted never ran, so it only waits.
     asked = set(names)
     undone = {each.workload: each.reason for each in outcome.evictions if each.workload in asked}
@@ -363,21 +392,24 @@ def _boot(state: State, pool: PoolRecord, now: datetime) -> None:
     Ledger(now).judge(state, now, [node, *prediction.daemons_on(name), *prediction.volumes_on(name)])
 
 
-def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str, str], str]:
-    """Run the descheduler to rest, then the autoscaler, until neither acts. Returns what is in their way."""
+def _rearrange(
+    state: State, outcome: Outcome, now: datetime, progress: Callable[[int, None], None]
+) -> tuple[Obstacles, Obstacles]:
+    """Run the descheduler to rest, then the autoscaler, until neither acts. Returns what hinders each."""
     descheduler, autoscaler = Descheduler(), Autoscaler(overcommitting=True)
     scale = {name: Scale(name, 0, []) for name in sorted(state.pools)}
+    start, moves = Changes(nodes={**state.nodes}, workloads={**state.workloads}), list[PlanMove]()
     while True:
+        progress(len(moves), None)
         plan = moving = descheduler.plan(state, now)
         if not plan.actions:
             plan = autoscaler.plan(state, now)
         if not plan.actions:
-            outcome.scale = [change for change in scale.values() if change.add or change.remove]
-            return moving.obstacles | plan.obstacles
+            break
         _accept(state, plan.actions, now)
         for action in plan.actions:
             if isinstance(action, PlanMove):
-                outcome.moves.append(NewMove(action.workload, action.source, action.to, action.reason))
+                moves.append(action)
             elif isinstance(action, Resize):
                 scale[action.pool].add += action.add
                 scale[action.pool].remove += action.remove
@@ -386,3 +418,10 @@ def _rearrange(state: State, outcome: Outcome, now: datetime) -> dict[tuple[str,
         _finish_moves(state, now)
         _settle_grants(state, now)
         simulate_placements(state, waiting(state))
+    if len({move.workload for move in moves}) < len(moves):
+        with state.speculation():
+            state.change(start)
+            moves = without_stopovers(state, moves)
+    outcome.moves += [NewMove(move.workload, move.source, move.to, move.reason) for move in moves]
+    outcome.scale = [change for change in scale.values() if change.add or change.remove]
+    return moving.obstacles, plan.obstacles

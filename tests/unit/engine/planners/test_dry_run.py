@@ -25,7 +25,9 @@ def planned(*things, **more):
 
 def test_every_key_is_present_for_an_empty_fleet():
     keys = ["overcommit", "grants", "placements", "unschedulable", "moves", "scale", "packLeft", "notes"]
-    assert planned() == {key: [] for key in (*keys, "evictions", "reservations", "waves")}
+    plan = planned()
+    assert plan.pop("summary")["after"]["nodesInUse"] == 0
+    assert plan == {key: [] for key in (*keys, "evictions", "reservations", "waves")}
 
 
 def test_overcommit_comes_first_then_grants_then_placements():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.config.inputs import read_input
 from dunnage.platforms.kubernetes.base.kinds import DAEMON_SETS, PODS, TEMPLATE_GENERATION
 from dunnage.runtime.fleet.listing import require_acceptable
 from dunnage_schemas.constraints import NAME_KEY
@@ -46,7 +46,7 @@ def test_a_daemon_set_in_a_dump_is_declared_under_the_name_that_its_pods_have(tm
     items = [node("n1"), runtime, agent(nodeSelector={"disk": "ssd"}, runtimeClassName="vm")]
     items.append(pod_of("agent", "n1", 3, generation="0"))
     (path := tmp_path / "cluster.json").write_text(json.dumps({"kind": "List", "items": items}))
-    fleet = fleet_to_plan(path, None, None, None, None, None)
+    fleet = read_input(path, None, None, None, None, None).fleet
     [daemon], [running] = fleet.policy.autoscaler.daemons, fleet.workloads
     assert daemon.name == daemon.daemon_set == running.daemon_set == AGENT
     assert (daemon.daemon, daemon.node, daemon.project) == (True, None, "shop")

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.config.inputs import read_input
 from dunnage.engine.planners.dry_run import plan_fleet
 from dunnage.files.errors import BadFile
 from dunnage_schemas.policy import Policy
@@ -42,7 +42,7 @@ def read(tmp_path):
     def fleet(*objects, text=None):
         path = tmp_path / "cluster.yaml"
         path.write_text(text or json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
-        return fleet_to_plan(path, None, None, None, None, None)
+        return read_input(path, None, None, None, None, None).fleet
 
     return fleet
 

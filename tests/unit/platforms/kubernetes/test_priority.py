@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from dunnage.cli.config.inputs import fleet_to_plan
+from dunnage.cli.config.inputs import read_input
 from dunnage.platforms.kubernetes.base.kinds import BUDGETS, TENANT_QUOTAS, WATCHED
 from dunnage.platforms.kubernetes.base.settings import ClusterOptions
 from dunnage.platforms.kubernetes.client.informer import Listed
@@ -117,7 +117,7 @@ def test_a_dump_has_budgets_quotas_nominations_and_members_that_succeeded(tmp_pa
     items = [node("n1"), allowing("web", 1), tenant_quota("q", "a"), pod_group("train", 3, VOLCANO)]
     items += [volcano_member("p", "train") | NOMINATED, volcano_member("done", "train", phase="Succeeded")]
     (dump := tmp_path / "dump.json").write_text(json.dumps({"kind": "List", "items": items}))
-    fleet = fleet_to_plan(dump, None, None, None, None, None)
+    fleet = read_input(dump, None, None, None, None, None).fleet
     assert [each.name for each in (*fleet.budgets, *fleet.quotas)] == ["default/web", "q"]
     [waiting] = fleet.workloads
     assert (waiting.nominated, waiting.gang.min) == ("n1", 2)
