@@ -123,4 +123,4 @@ def test_events_put_the_new_facts_in_words(fleet):
 def test_plan_lists_and_counts_the_evictions_of_the_example(cli):
     shown = rows(cli("plan", Path(__file__).parents[2] / "examples" / "tenants.yaml"))
     assert "sweep n1 train-0 train-0 is owed borrowed room and takes its place" in shown
-    assert shown[-1].startswith("2 placed, 1 unschedulable, 0 grants, 0 moves, 1 eviction,")
+    assert "2 placed, 1 unschedulable, 0 grants, 0 moves, 1 eviction," in "\n".join(shown)

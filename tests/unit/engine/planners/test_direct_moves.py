@@ -31,13 +31,12 @@ def test_the_stopover_of_a_swap_stays():
 
 
 def test_a_plan_does_not_relieve_a_node_onto_one_that_it_then_empties():
-    hosts = node("hot"), node("small", cpu=4), node("large", cpu=40)
-    workloads = [vm("a", 2, "hot"), vm("b", 7, "hot"), vm("c", 1, "small")]
-    workloads += [vm(f"d{number}", 1, "large") for number in range(5)]
+    hosts = node("hot"), node("quiet"), node("large", cpu=30)
+    workloads = vm("a", 5, "hot"), vm("b", 5, "hot"), vm("c", 2, "quiet"), vm("d", 2, "large")
     rules = policy(watermark=0.8, consolidate=True)
-    moves = plan_fleet(FleetFile(nodes=hosts, workloads=tuple(workloads), policy=rules), START).moves
+    moves = plan_fleet(FleetFile(nodes=hosts, workloads=workloads, policy=rules), START).moves
     assert sorted((move.workload, move.source, move.to) for move in moves) == [
         ("a", "hot", "large"),
         ("b", "hot", "large"),
-        ("c", "small", "large"),
+        ("c", "quiet", "large"),
     ]
