@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from dunnage.engine.model.claims import unassigned
+from dunnage.engine.rules.slots import start_of
 from dunnage.engine.state import State
 from dunnage.runtime.admin.views import by_key
 from dunnage_schemas.base import Schema, as_reported
@@ -28,12 +29,26 @@ def exporter(state: State) -> Callable[[], FleetFile]:
     policy = state.policy if state.tables["policy"] else None
 
     def export() -> FleetFile:
+        tables["workloads"] |= _dated(tables["workloads"].values(), tables["reservations"].values())
         sections: dict[str, Any] = {
             section: tuple(_REPORTS.get(section, list)(by_key(table))) for section, table in tables.items()
         }
         return FleetFile(**sections, policy=policy)
 
     return export
+
+
+def _dated(
+    workloads: Iterable[WorkloadRecord], reservations: Iterable[CapacityReservationRecord]
+) -> dict[str, WorkloadRecord]:
+    """The workloads that get a `createdAt`, without which they would count in a later reservation."""
+    last_start = {each.project: start_of(each) for each in sorted(reservations, key=start_of)}
+    return {
+        each.name: replace(each, created_at=each.arrived_at)
+        for each in workloads
+        if each.project in last_start and not (each.created_at or each.slot)
+        if each.arrived_at < last_start[each.project]
+    }
 
 
 def _nodes(records: list[NodeRecord]) -> Iterable[Node]:

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from msgspec import ValidationError
 
-from dunnage.engine.planners.dry_run import plan_fleet
+from dunnage.engine.planners.dry_run import load, plan_fleet
 from dunnage.engine.rules.slots import phase_of
 from dunnage.runtime.admin.fleet_export import exported
 from dunnage_schemas.codec import decode, encode
@@ -79,6 +79,14 @@ def test_what_ran_before_a_reservation_takes_none_of_it_even_by_moving():
     fleet.see(reservation(count=2, cpu=4))
     assert fleet.drain().actions == []
     assert plan_fleet(exported(fleet.state), fleet.now).reservations[1].node == "n2"
+
+
+def test_an_export_keeps_an_earlier_workload_out_of_the_slots():
+    fleet = Fleet(node("n"), workload("old", 4, on="n", project="shop"))
+    fleet.wait(minutes=1)
+    fleet.see(reservation(cpu=4))
+    copy = load(exported(fleet.state), fleet.now)
+    assert (copy.workloads["old"].slot, copy.accounts.of("n").reserved["cpu"]) == (None, 8000)
 
 
 def test_a_slot_follows_a_workload_that_was_started_elsewhere():
