@@ -14,47 +14,51 @@ from dunnage.engine.state import State
 from dunnage.engine.usage.backlog import QueueKey
 from dunnage_schemas.records import WorkloadRecord
 
-# A pass stops searching once it has spent this many steps in vain.
-_MOST_WASTED = 2048
+# A pass of the service begins no search once it has spent the first number of steps, nor any other pass
+# once it has spent the second.
+STEPS_A_PASS, _MOST_STEPS = 256, 16_384
 
 
 class Ways:
-    def __init__(self, state: State) -> None:
-        self._state, self._wasted = state, 0
-        self._failed = set[Shape]()
-        # The shapes of the unschedulable workloads that are to be tried again.
+    def __init__(self, state: State, retries: Retries | None = None, steps: int = _MOST_STEPS) -> None:
+        """`retries` lasts between passes, and brings back the workloads for which the steps ran out."""
+        self._state, self._retries, self._steps = state, retries or Retries(), steps
+        self._effort, self._failed = Effort(), set[Shape]()
+        # The shapes of the unschedulable workloads that have a way.
         self._due = set[Shape]()
 
     def find(self, workload: WorkloadRecord) -> rearranging.Way | None:
         """For a workload that fits nowhere. An unschedulable one is tried only if `retry` found it a way."""
         if not rearranging.may_help(self._state):
             return None
-        is_due = workload.state != "unschedulable" or shape_of(workload) in self._due
-        return self._search(workload) if is_due else None
+        if workload.state == "unschedulable" and shape_of(workload) not in self._due:
+            return None
+        if self._effort.spent >= self._steps:
+            self._retries.wake()
+            return None
+        return self._search(workload)
 
-    def retry(
-        self, queues: Iterable[tuple[Shape, Sequence[QueueKey]]], retries: Retries, now: datetime
-    ) -> set[Shape]:
-        """The shapes of the unschedulable workloads that now have a way. `retries` lasts between passes."""
+    def retry(self, queues: Iterable[tuple[Shape, Sequence[QueueKey]]], now: datetime) -> set[Shape]:
+        """The shape of the first unschedulable workloads that now have a way, if any have."""
         state = self._state
-        if not rearranging.may_help(state):
+        if not (self._steps and rearranging.may_help(state)):
             return set()
         firsts = {queue[0].name: (queue[0], shape) for shape, queue in queues}
-        for name in retries.due(state, firsts, lambda name: firsts[name][0], now):
+        for name in self._retries.due(state, firsts, lambda name: firsts[name][0], now):
             if self._search(state.workloads[name]):
                 self._due.add(firsts[name][1])
-            if self._wasted >= _MOST_WASTED:
+                self._effort = Effort()
+            if self._due or self._effort.spent >= self._steps:
                 break
         if firsts:
-            retries.note_room(state)
+            self._retries.note_room(state)
         return self._due
 
     def _search(self, workload: WorkloadRecord) -> rearranging.Way | None:
-        state, shape, effort = self._state, shape_of(workload), Effort()
-        if shape in self._failed or self._wasted >= _MOST_WASTED or not needs_room(state, workload.name):
+        state, shape = self._state, shape_of(workload)
+        if shape in self._failed or not needs_room(state, workload.name):
             return None
         among = ~state.columns.named(rejections_of(state, workload))
-        if not (way := rearranging.way_for(state, Applicant("placement", workload), among, effort)):
+        if not (way := rearranging.way_for(state, Applicant("placement", workload), among, self._effort)):
             self._failed.add(shape)
-            self._wasted += effort.spent
         return way

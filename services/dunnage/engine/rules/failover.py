@@ -6,7 +6,7 @@ what an operator has ordered. It runs before a round's proposals, so lost cover 
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
 
@@ -29,8 +29,8 @@ from dunnage_schemas.reservations import Occupant
 
 # A round of the service renews this many workloads, and tries again for this many that had found no room.
 _RENEWALS, _RETRIES = 512, 32
-# It searches for another arrangement for this many domains, and any other round for this many.
-_SEARCHES, _MOST_SEARCHES = 1, 64
+# The service searches for another arrangement of one domain this often. Any other round searches so many.
+_SEARCH_EVERY, _MOST_SEARCHES = timedelta(seconds=1), 64
 # A node that is the standby of more workloads than this is not given up to save cost.
 _MOST_REHOMED = 256
 _NAMED = 3
@@ -51,6 +51,7 @@ class _Memory:
         self.is_noted = False
         # The domains that lack cover and await a search.
         self.to_search: dict[Domain, None] = {}
+        self.searched_at: datetime | None = None
         self.retries = Retries()
 
 
@@ -179,8 +180,10 @@ def review(state: State, now: datetime, *, bounded: bool) -> Facts:
     retried = [("workloads", name) for name in islice(again, _RETRIES if bounded else None)]
     for holder in (*islice(memory.suspects, _RENEWALS if bounded else None), *retried):
         yield from _renew(state, memory, holder, failed)
-    if not memory.suspects:
-        yield from _search(state, memory, _SEARCHES if bounded else _MOST_SEARCHES)
+    is_resting = bounded and memory.searched_at and abs(now - memory.searched_at) < _SEARCH_EVERY
+    if memory.to_search and not (memory.suspects or is_resting):
+        memory.searched_at = now
+        yield from _search(state, memory, 1 if bounded else _MOST_SEARCHES)
     if memory.tried:
         memory.retries.note_room(state)
     if not (memory.suspects or memory.is_noted):
@@ -205,7 +208,7 @@ def _renew(state: State, memory: _Memory, holder: Holder, failed: set[Hashable])
 
 def _search(state: State, memory: _Memory, most: int) -> Facts:
     """Look for another arrangement for each domain whose workloads found no standbys one at a time."""
-    if not (memory.to_search and rearranging.may_help(state)):
+    if not rearranging.may_help(state):
         memory.to_search.clear()
         return
     domains = uncovered(state)

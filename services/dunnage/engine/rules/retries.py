@@ -36,6 +36,10 @@ class Retries:
             if (name := self._queue.popleft()) in waiting:
                 yield name
 
+    def wake(self) -> None:
+        """Give everything another turn, although no room was gained."""
+        self._has_gained = True
+
     def note_room(self, state: State) -> None:
         """Remember the room that was not enough."""
         self._version = _version(state)

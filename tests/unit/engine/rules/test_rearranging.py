@@ -57,6 +57,14 @@ def test_a_waiting_workload_is_tried_again_when_its_way_opens():
     assert (fleet.where("new"), standby(fleet, "p")) == ("n2", "n3")
 
 
+def test_a_search_that_a_busy_scheduler_puts_off_is_made_in_its_next_pass():
+    fleet = standby_on_the_only_ssd(workload("new", 8, selector=SSD))
+    fleet.carry_out(fleet.scheduler.plan(fleet.state, fleet.now, climb=False))
+    assert fleet.state.workloads["new"].state == "unschedulable"
+    fleet.schedule()
+    assert fleet.where("new") == "n2"
+
+
 def test_nothing_makes_way_inside_an_atomic_plan():
     fleet = standby_on_the_only_ssd(workload("new", 8, selector=SSD))
     actions = fleet.scheduler.plan(fleet.state, fleet.now).actions

@@ -39,7 +39,7 @@ _COUNT = "pods"
 # No more than this many workloads are placed one by one.
 MOST_TRIED = 10_000
 # Counting ends once this many steps have been spent on rearranging the room that is set aside.
-_STEPS = 8192
+_STEPS = 2048
 
 
 class Limit(Struct):

@@ -30,7 +30,7 @@ from dunnage.engine.planners.scheduler.holding import held_rooms
 from dunnage.engine.planners.scheduler.ladder import Ladder
 from dunnage.engine.planners.scheduler.placing import without_nodes
 from dunnage.engine.planners.scheduler.reach import Reaches
-from dunnage.engine.planners.ways import Ways
+from dunnage.engine.planners.ways import STEPS_A_PASS, Ways
 from dunnage.engine.rules import placements, quotas
 from dunnage.engine.rules.admission import Applicant, why_refused_anywhere
 from dunnage.engine.rules.freed_room import precedence_of
@@ -116,7 +116,8 @@ class Scheduler:
     ) -> Plan:
         """Plan one batch, which counts the placements in `sent` whether or not the state shows them yet.
 
-        Without `climb`, it leaves out the gangs and the workloads that the ladder has not helped before.
+        Without `climb`, it leaves out the gangs and the workloads that the ladder has not helped before,
+        and no room that is set aside makes way.
         """
         self._bind(state)
         plan = Plan()
@@ -124,9 +125,9 @@ class Scheduler:
             return plan
         unsettled = [(shape, list(queue)) for shape, queue in self._unsettled()]
         workloads, retries, reach = state.workloads, self._due_shapes(unsettled), BATCH + len(sent)
-        ways = Ways(state)
-        if climb and not (sent or share.index):
-            retries |= ways.retry(unsettled, self._retries, now)
+        ways = Ways(state, self._retries, STEPS_A_PASS if climb else 0)
+        if not (sent or share.index):
+            retries |= ways.retry(unsettled, now)
         takers, gangs = batches.due_takers(state, reach), batches.waiting_gangs(unsettled)
         in_order = bool(retries or takers)
         fresh, is_shared = batches.pending_for(state, now, share, reach, gangs, in_order=in_order)
