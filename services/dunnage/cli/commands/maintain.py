@@ -12,8 +12,7 @@ from dunnage.cli.config.client import current_state, request, with_fleet
 from dunnage.cli.support.hooks import Hooks
 from dunnage.cli.support.maintenance import maintenance_request
 from dunnage.cli.support.maintenance_run import MaintenanceRun
-from dunnage.engine.planners.maintenance import waiting_for
-from dunnage.engine.rules.maintenance import at_stage, progress_of
+from dunnage.engine.rules.maintenance import at_stage, progress_of, waiting_for
 from dunnage.engine.state import State
 from dunnage.runtime.admin.log_range import format_time
 from dunnage.runtime.fleet.handles import Fleet

@@ -10,8 +10,7 @@ from dunnage.cli.base.errors import Failure
 from dunnage.cli.base.terminal import counted, say
 from dunnage.cli.output.move_reporter import MoveReporter
 from dunnage.cli.support.hooks import Hooks
-from dunnage.engine.planners.maintenance import waiting_for
-from dunnage.engine.rules.maintenance import IN_WAVE, at_stage, is_under_way
+from dunnage.engine.rules.maintenance import IN_WAVE, at_stage, is_under_way, waiting_for
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import task_group
 from dunnage.runtime.fleet.handles import Fleet

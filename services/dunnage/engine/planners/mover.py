@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from dunnage.engine.rules import mobility
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.availability import beside_itself, can_start_first, worse_spread
 from dunnage.engine.rules.companions import is_free_of_company
+from dunnage.engine.rules.maintenance import needs_its_room
 from dunnage.engine.rules.move_failures import FailureHistory, Penalties, back_off, exclusions
 from dunnage.engine.rules.rejections import rejections_of
 from dunnage.engine.rules.reservations import without_workload
@@ -33,6 +35,7 @@ from dunnage_schemas.records import Explanation, Move, WorkloadRecord
 Exclusions = Mapping[str, Mask]
 
 ALWAYS_MIGRATE = "always-migrate"
+MAKE_ROOM = "make-room"
 PREFERENCE = "preference"
 # These moves relieve nothing, so they stay well below the mark for measured use, lest noise undo them.
 _OPTIONAL = frozenset({"consolidation", "scale-down", PREFERENCE})
@@ -103,6 +106,19 @@ class Mover:
         if self._room is None or self._room[0] != self.state.generation():
             self._room = self.state.generation(), Room(self.state)
         return self._room[1]
+
+    def kept_for_maintenance(self, cause: str) -> Mask | None:
+        """The rows whose room a wave counts on. A move that can wait would take it, and be made again."""
+        state = self.state
+        if cause in mobility.URGENT or cause == MAKE_ROOM or not self._is_maintaining:
+            return None
+        return state.columns.derived(
+            ("turns", state.generation("turns")), lambda: state.columns.named(state.turns)
+        )
+
+    @cached_property
+    def _is_maintaining(self) -> bool:
+        return needs_its_room(self.state)
 
     @property
     def budget_is_used(self) -> bool:
@@ -182,6 +198,7 @@ class Mover:
             "with high CPU steal": nodes.named(self.contended),
             "whose free devices need the room": crowds_devices(nodes, shape, EVERY_ROW),
             "that are still to be maintained": nodes.due if shuns_due and nodes.due_nodes else None,
+            "whose room the maintenance needs": self.kept_for_maintenance(cause),
             "that it has left before": nodes.named(left),
         }
         return {words: mask for words, mask in masks.items() if mask is not None}

@@ -10,7 +10,7 @@ from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import Shape, shape_of
 from dunnage.engine.planners import Plan
 from dunnage.engine.planners.gang_placement import Unit, core_of, domains_of, place_within, unit_of
-from dunnage.engine.planners.mover import Mover, oldest_first
+from dunnage.engine.planners.mover import MAKE_ROOM, Mover, oldest_first
 from dunnage.engine.rules import quotas
 from dunnage.engine.rules.admission import Applicant, admit
 from dunnage.engine.rules.freed_room import simulate_room
@@ -23,7 +23,7 @@ from dunnage_schemas.facts import Changes
 from dunnage_schemas.proposals import FreeRoom, PlanMove, Spot
 from dunnage_schemas.records import WorkloadRecord
 
-CAUSE = "make-room"
+CAUSE = MAKE_ROOM
 # Evictions and purchases wait this long for the descheduler, which may be away or only observing.
 _HEAD_START = timedelta(seconds=30)
 # A search looks at this many nodes for a workload, at this many domains for a gang, and at this many units.

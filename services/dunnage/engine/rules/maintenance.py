@@ -50,6 +50,22 @@ def why_not_back(state: State, name: str) -> str | None:
     return why_unwell(node)
 
 
+def waiting_for(state: State) -> dict[str, str]:
+    """The nodes that were given back and take no workloads, each with the reason.
+
+    A node that fails again after it was done holds up the next wave too, since the work may have broken it.
+    """
+    done = at_stage(state, "done") if "due" in state.turns_by_stage else []
+    waits = {name: "it is not ready" for name in done if name in state.nodes and not state.nodes[name].ready}
+    return waits | {name: why for name in at_stage(state, "returning") if (why := why_not_back(state, name))}
+
+
+def needs_its_room(state: State) -> bool:
+    """Whether a wave is being emptied, or the next is about to be."""
+    stages = state.turns_by_stage
+    return "emptying" in stages or ("due" in stages and "out" not in stages and not waiting_for(state))
+
+
 def why_unwell(node: NodeRecord) -> str | None:
     if not node.ready:
         return "it is not ready"

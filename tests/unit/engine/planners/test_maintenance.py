@@ -19,7 +19,7 @@ from dunnage_schemas.inbound import (
     WorkloadRemoval,
 )
 from dunnage_schemas.proposals import AdvanceTurn
-from tests.support.fleets import START, Fleet, anti, node, nodes, policy, pool, vm, workload
+from tests.support.fleets import START, Fleet, anti, moved, node, nodes, policy, pool, vm, workload
 
 A = {"rack": "a"}
 
@@ -243,6 +243,27 @@ def test_new_workloads_prefer_a_host_that_is_done_though_packing_would_not():
     fleet.see(UndrainRequest(node="n1"), workload("new"))
     fleet.schedule()
     assert fleet.where("new") == "n1"
+
+
+def test_a_host_that_comes_back_keeps_its_room_for_the_next_wave():
+    load = [vm("a", 2, "n1"), vm("b", 7, "n2"), vm("c", 4, "n3"), vm("d", 4, "n3")]
+    fleet = Fleet(nodes(3, labels=A), load, policy(watermark=0.7), rack_a())
+    settle(fleet)
+    fleet.see(UndrainRequest(node="n1"))
+    for _ in range(2):
+        plan = fleet.deschedule()
+        assert plan.actions == []
+        assert "whose room the maintenance needs" in plan.obstacles["workload", "c"]
+        fleet.maintain()
+
+
+def test_a_maintenance_that_waits_for_a_host_holds_up_no_other_move():
+    fleet = Fleet(nodes(3, labels=A), policy(watermark=0.7), rack_a())
+    settle(fleet)
+    fleet.see(
+        vm("a", 4, "n2"), vm("b", 4, "n2"), node("n1", labels=A, ready=False), UndrainRequest(node="n1")
+    )
+    assert moved(fleet.deschedule()) == [("a", "n2", "n3")]
 
 
 def test_consolidation_and_scale_down_leave_the_hosts_alone_until_it_is_over():

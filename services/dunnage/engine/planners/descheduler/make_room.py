@@ -15,6 +15,7 @@ from dunnage.engine.planners.moving_aside import CAUSE, moves_off
 from dunnage.engine.rules.companions import beside, company_of
 from dunnage.engine.rules.mobility import URGENT, why_unfit
 from dunnage.engine.rules.reservations import without_workload
+from dunnage.engine.scoring.node_rows import Mask
 from dunnage.engine.state import State
 from dunnage_schemas.proposals import PlanMove
 from dunnage_schemas.quantities import NOTHING, Resources
@@ -77,7 +78,7 @@ def _by_one_move(
     state = mover.state
     for workload, cause in stuck:
         soft = cause not in URGENT
-        for node in _short_of_room(mover, workload, soft):
+        for node in _short_of_room(mover, workload, soft, mover.kept_for_maintenance(cause)):
             for blocker in _large_enough(state, blockers(node), workload, node, soft):
                 with without_workload(state, blocker.name):
                     if why_unfit(state, workload, node, soft=soft):
@@ -92,11 +93,14 @@ def _by_one_move(
     return None
 
 
-def _short_of_room(mover: Mover, workload: WorkloadRecord, soft: bool) -> list[str]:
+def _short_of_room(
+    mover: Mover, workload: WorkloadRecord, soft: bool, barred: Mask | None = None
+) -> list[str]:
     """Nodes that refuse a workload for nothing but their load, those with the most room first."""
     state = mover.state
     with without_workload(state, workload.name):
         nodes, suited = state.columns, state.pipeline.rank(shape_of(workload)).suited
+        suited = suited if barred is None else suited & ~barred
         left = left_before(state, workload) if soft else []
         rows = np.flatnonzero(suited & ~nodes.named([workload.node, *left, *mover.contended]))
     use = state.columns.use()[rows]

@@ -13,7 +13,7 @@ from dunnage.engine.planners.maintenance.waves import Wave, begin_wave
 from dunnage.engine.planners.mover import oldest_first
 from dunnage.engine.rules import Invalid
 from dunnage.engine.rules.ledger import Ledger
-from dunnage.engine.rules.maintenance import IN_WAVE, at_stage, why_not_back
+from dunnage.engine.rules.maintenance import IN_WAVE, at_stage, waiting_for
 from dunnage.engine.state import State
 from dunnage_schemas.facts import RequestRefused
 from dunnage_schemas.inbound import MaintenanceEnd, MaintenanceReport, MaintenanceRequest
@@ -68,16 +68,6 @@ def _take_back(state: State, plan: Plan, now: datetime) -> None:
     """Mark as done the nodes that have been given back and are ready."""
     for name in at_stage(state, "returning"):
         plan.attempt(state, AdvanceTurn(node=name, was="returning", stage="done"), now)
-
-
-def waiting_for(state: State) -> dict[str, str]:
-    """The nodes that were given back and take no workloads, each with the reason.
-
-    A node that fails again after it was done holds up the next wave too, since the work may have broken it.
-    """
-    done = at_stage(state, "done") if "due" in state.turns_by_stage else []
-    waits = {name: "it is not ready" for name in done if name in state.nodes and not state.nodes[name].ready}
-    return waits | {name: why for name in at_stage(state, "returning") if (why := why_not_back(state, name))}
 
 
 def _trouble_of(state: State, name: str) -> Obstacles:
