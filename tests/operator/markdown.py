@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from tests.operator.installing import ROOT
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @cache

@@ -24,14 +24,18 @@ class BadFile(Exception):
     """A file that cannot be used. `place` is a `Place`, only its label, or "" for the whole file.
 
     `quoted` is the part of `cause`, if any, that repeats a value of the file, which may be a secret.
+    `details` are further lines, for when there are several faults.
     """
 
-    def __init__(self, path: Path, place: Place | str, cause: str, quoted: str = "") -> None:
+    def __init__(
+        self, path: Path, place: Place | str, cause: str, quoted: str = "", details: Iterable[str] = ()
+    ) -> None:
         super().__init__(path, place, cause)
         self.path = path
         self.place = Place(None, place) if isinstance(place, str) else place
         self.cause = cause
         self.quoted = quoted
+        self.details = tuple(details)
 
     def __str__(self) -> str:
         return describe(self.path, self.place, self.cause)

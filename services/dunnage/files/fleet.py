@@ -10,6 +10,7 @@ from dunnage.files.amounts import AmountReader
 from dunnage.files.documents import build, collector_paused
 from dunnage.files.errors import BadFile, Place, Warn, where
 from dunnage.files.syntax import Document, parse_documents
+from dunnage.files.tables.header import Renames
 from dunnage.files.tables.records import Record, read_nodes, read_workloads
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.kinds import KINDS
@@ -42,19 +43,21 @@ def read_fleet(
     warn: Warn,
     check: Callable[[FleetFile], Iterable[tuple[str, str]]] | None = None,
     claim: Claim = lambda _: False,
+    renames: Renames | None = None,
 ) -> FleetFile:
     """Join the documents of a fleet file and then the CSV files, keeping their order.
 
     `check` is as for `read_document`. Its paths count through the joined lists, and a fault is reported
     in the file that the object came from. A document that `claim` takes is left to the caller.
     """
+    renames = renames or Renames()
     with collector_paused():
         parts = _read_documents(file, warn, claim) if file else []
         for path in nodes:
-            hosts = read_nodes(path, warn)
+            hosts = read_nodes(path, warn, renames)
             parts.append(_Part(path, FleetFile(nodes=tuple(row.value for row in hosts)), hosts))
         for path in workloads:
-            rows = read_workloads(path, warn)
+            rows = read_workloads(path, warn, renames)
             parts.append(_Part(path, FleetFile(workloads=tuple(row.value for row in rows)), rows))
     fleet = _join(parts)
     for section in _NAMED:

@@ -10,7 +10,8 @@ import msgspec
 
 # Matches where a formula could start. A spreadsheet that expects another separator ignores our quotes,
 # so a cell may also begin after a separator or a line break within ours. Some take full-width signs too.
-_FORMULA = re.compile(r"""(?:\A|(?<=[,;|\t\r\n]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+_CELL_START, _SIGN = r"(?:\A|(?<=[,;|\t\r\n]))", r"""(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])"""
+_FORMULA, _ESCAPED = re.compile(_CELL_START + _SIGN), re.compile(f"{_CELL_START}'{_SIGN}")
 
 
 def write_csv(objects: Iterable[Mapping[str, Any]]) -> bytes:
@@ -41,3 +42,7 @@ def _cells(title: str, value: object) -> Iterator[tuple[str, str]]:
 
 def _escape_formulas(text: str) -> str:
     return _FORMULA.sub("'", text)
+
+
+def unescape_formulas(text: str) -> str:
+    return _ESCAPED.sub("", text)

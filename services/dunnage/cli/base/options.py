@@ -36,6 +36,10 @@ NodeTables = Annotated[list[Path] | None, Option("--nodes", help="A CSV file of 
 WorkloadTables = Annotated[
     list[Path] | None, Option("--workloads", help="A CSV file of workloads.", metavar="CSV")
 ]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", help="What a title in a CSV file stands for. Repeatable.", metavar="TITLE=COLUMN"),
+]
 Kubeconfig = Annotated[str | None, Option(help="The kubeconfig of a Kubernetes cluster.", metavar="FILE")]
 KubeContext = Annotated[
     str | None,

@@ -16,6 +16,7 @@ from dunnage.cli.config.inputs import given_fleet
 from dunnage.engine.rules.freed_room import all_rooms
 from dunnage.engine.rules.identity import STALE
 from dunnage.engine.state import State
+from dunnage.files.tables.header import Renames
 from dunnage.runtime.base.tasks import now, task_group
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage_schemas.base import Schema
@@ -33,6 +34,7 @@ def apply(
     file: options.FleetPath = None,
     nodes: options.NodeTables = None,
     workloads: options.WorkloadTables = None,
+    columns: options.Columns = None,
     wait: Annotated[
         bool, Option("--wait", help="Also wait until each workload is placed or unschedulable.")
     ] = False,
@@ -42,7 +44,8 @@ def apply(
     fleet: options.FleetName = None,
 ) -> None:
     """Publish nodes, workloads, pools, quotas and a policy to a running fleet. Removes nothing."""
-    given = given_fleet(file, nodes, workloads)
+    given = given_fleet(file, nodes, workloads, renames := Renames(columns or ()))
+    renames.check_all_used()
     counts = {kind.plural: len(getattr(given, kind.plural)) for kind in KINDS}
 
     async def work(fleet: Fleet) -> dict[str, int]:

@@ -49,6 +49,7 @@ def capacity(
     ] = None,
     nodes: options.NodeTables = None,
     workloads: options.WorkloadTables = None,
+    columns: options.Columns = None,
     policy: options.PolicyPath = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.KubeContext = None,
@@ -65,7 +66,7 @@ def capacity(
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     if file or nodes or workloads or cluster or cloud:
         state = load_settled(
-            read_input(file, nodes, workloads, policy, cluster, cloud).fleet, datetime.now(UTC)
+            read_input(file, nodes, workloads, policy, cluster, cloud, columns).fleet, datetime.now(UTC)
         )
     elif policy:
         raise BadInput("--policy goes with a file; to try one on a running fleet, give it `dunnage export`")

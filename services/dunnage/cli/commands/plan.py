@@ -23,6 +23,7 @@ def plan(
     file: options.FleetPath = None,
     nodes: options.NodeTables = None,
     workloads: options.WorkloadTables = None,
+    columns: options.Columns = None,
     policy: options.PolicyPath = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.KubeContext = None,
@@ -56,7 +57,7 @@ def plan(
     request = None if maintain is None else maintenance_request(maintain, at_once, cold)
     cluster = Access(kubeconfig=kubeconfig, context=context) if kubeconfig or context else None
     with stages("Reading") as show:
-        fleet, has_policy = read_input(file, nodes, workloads, policy, cluster, cloud)
+        fleet, has_policy = read_input(file, nodes, workloads, policy, cluster, cloud, columns)
         fleet = consolidating(fleet) if consolidate else fleet
         fleet = all_migratable(fleet) if migratable else fleet
         fleet = overcommitted(fleet, overcommit) if overcommit else fleet

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput, Failure
-from dunnage.cli.base.options import Format, NodeTables, Output
+from dunnage.cli.base.options import Columns, Format, NodeTables, Output
 from dunnage.cli.base.terminal import counted, plain, print_json, warn
 from dunnage.cli.config.inputs import given_fleet
 from dunnage.cli.output.comparison import (
@@ -20,6 +20,7 @@ from dunnage.cli.output.comparison import (
 )
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import BadFile
+from dunnage.files.tables.header import Renames
 from dunnage.files.tables.records import Stay, read_trace
 from dunnage.simulation.report import html_report
 from dunnage.simulation.results import Comparison, Result
@@ -40,6 +41,7 @@ def simulate(
         Path | None, Option(help="The nodes, pools and default policy.", metavar="FILE")
     ] = None,
     nodes: NodeTables = None,
+    columns: Columns = None,
     policy: Annotated[
         list[str] | None,
         Option(help=f"A policy file, or one of {', '.join(PIPELINES)}. Repeat to compare.", metavar="FILE"),
@@ -59,14 +61,14 @@ def simulate(
     """Run a trace through the engine on a virtual clock, and compare policies. Needs no servers."""
     if not (fleet_file or nodes):
         raise BadInput("give the pools or nodes to run on, with --fleet-file or --nodes")
-    fleet = given_fleet(fleet_file, nodes, None)
+    fleet = given_fleet(fleet_file, nodes, None, renames := Renames(columns or ()))
     if not (fleet.nodes or fleet.pools):
         raise BadInput("the fleet has no nodes and no pools, so nothing could run")
     default = fleet.policy or Policy()
     policies = named_policies(policy or []) or {default.pipeline: default}
     if html:
         _check_report_path(html, [trace, fleet_file, *(nodes or ()), *map(Path, policy or ())])
-    stays = _stays(trace, fleet)
+    stays = _stays(trace, fleet, renames)
     timing = Timing(
         until=last_moment(stays) if until is None else seconds_of("--until", until, positive=True),
         boot_time=seconds_of("--boot-time", boot_time),
@@ -101,8 +103,9 @@ def _until_jobs_are_done(scenario: Scenario, policies: dict[str, Policy]) -> tup
     return replace(scenario.timing, until=until), [run.result(name, until) for name, run in runs.items()]
 
 
-def _stays(trace: Path, fleet: FleetFile) -> list[Stay]:
-    stays = read_trace(trace, warn=warn)
+def _stays(trace: Path, fleet: FleetFile, renames: Renames) -> list[Stay]:
+    stays = read_trace(trace, warn=warn, renames=renames)
+    renames.check_all_used()
     if not stays:
         raise BadFile(trace, "", "there are no workloads in it")
     if shared := {workload.name for workload in fleet.workloads} & {stay.workload.name for stay in stays}:

@@ -24,11 +24,9 @@ def consolidating(fleet: FleetFile) -> FleetFile:
 
 
 def all_migratable(fleet: FleetFile) -> FleetFile:
-    """A workload stays as it is if the input gives a reason why it cannot move."""
+    """A workload stays as it is if it is a daemon, or if the input says what pins it."""
     workloads = (
-        workload
-        if workload.pinned or workload.stopped or workload.daemon
-        else replace(workload, migratable=True)
+        workload if workload.pinned or workload.daemon else replace(workload, migratable=True)
         for workload in fleet.workloads
     )
     return replace(fleet, workloads=tuple(workloads))

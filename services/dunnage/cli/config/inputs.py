@@ -1,6 +1,6 @@
 """Reads the fleet that a command is given, and checks it against the limits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from dunnage.engine.rules import fleet_limits
 from dunnage.engine.rules.fleet_limits import given_policy_faults
 from dunnage.files.documents import read_document
 from dunnage.files.fleet import read_fleet
+from dunnage.files.tables.header import Renames
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.kubernetes.dump import Dump, fleet_of
 from dunnage_schemas.fleetfile import FleetFile
@@ -29,10 +30,12 @@ class Input(NamedTuple):
     has_policy: bool
 
 
-def given_fleet(file: Path | None, nodes: list[Path] | None, workloads: list[Path] | None) -> FleetFile:
+def given_fleet(
+    file: Path | None, nodes: list[Path] | None, workloads: list[Path] | None, renames: Renames | None = None
+) -> FleetFile:
     if not (file or nodes or workloads):
         raise BadInput("give a fleet file, or CSV files with --nodes and --workloads")
-    return read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults)
+    return read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, renames=renames)
 
 
 def read_input(
@@ -42,9 +45,10 @@ def read_input(
     policy: Path | None,
     cluster: Access | None,
     cloud: str | None,
+    columns: Sequence[str] | None = None,
 ) -> Input:
     """Reads files, a cluster or a cloud. A fleet file's own objects are added to those of the platform."""
-    fleet, has_policy = _read(file, nodes, workloads, policy, cluster, cloud)
+    fleet, has_policy = _read(file, nodes, workloads, policy, cluster, cloud, Renames(columns or ()))
     known = {None, *(node.name for node in fleet.nodes)}
     if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
         first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
@@ -59,6 +63,7 @@ def _read(
     policy: Path | None,
     cluster: Access | None,
     cloud: str | None,
+    renames: Renames,
 ) -> Input:
     if not (file or nodes or workloads or cluster or cloud):
         raise BadInput(
@@ -66,7 +71,10 @@ def _read(
             "or CSV files with --nodes and --workloads"
         )
     dump = Dump()
-    fleet = read_fleet(file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim)
+    fleet = read_fleet(
+        file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim, renames=renames
+    )
+    renames.check_all_used()
     if policy:
         fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=given_policy_faults))
     has_policy = fleet.policy is not None

@@ -1,11 +1,11 @@
 """Parses CSV cells. Each function takes a cell that is not empty, and returns a value for a tree."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 
-from dunnage.files.errors import BadValue
-from dunnage.files.scalars import NUMBER, read_integer, read_number, unexpected
+from dunnage.files.errors import BadValue, normalize
+from dunnage.files.scalars import NUMBER, read_boolean, read_integer, read_number, unexpected
 from dunnage_schemas.quantities import Duration
 
 Parser = Callable[[str], object]
@@ -17,16 +17,40 @@ _PLACEHOLDERS = frozenset(
     {"-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null", "none", "<none>", "\\n"}
 )
 _FLAGS = {"1": "true", "y": "true", "t": "true", "0": "false", "n": "false", "f": "false"}
+_NODE_STATES: dict[str, dict[str, bool]] = {
+    **{word: {} for word in ("up", "ready", "active", "online", "connected", "enabled", "running", "ok")},
+    **{word: {"ready": False} for word in ("down", "notready", "offline", "disconnected", "notresponding")},
+    **{word: {"cordoned": True} for word in ("maintenance", "disabled", "cordoned", "schedulingdisabled")},
+}
+_IS_STOPPED = {
+    **dict.fromkeys(("poweredon", "on", "running"), False),
+    **dict.fromkeys(("poweredoff", "off", "stopped", "shutdown", "shutoff", "suspended"), True),
+}
 
 
-def normalize_number(cell: str, has_decimal_commas: Callable[[], bool]) -> str:
-    """Rewrites a number or a quantity with a decimal point and no thousands separators."""
+def thousands_marks(column: Iterable[str], has_decimal_commas: bool) -> str:
+    """Returns the marks that separate thousands in a column that is expected to hold whole numbers."""
+    marks, distinct = "", set(column)
+    for mark in ".," if has_decimal_commas else ",":
+        marked = [cell for cell in distinct if mark in cell]
+        is_grouping = all((match := _GROUPED.fullmatch(cell)) and match[2] == mark for cell in marked)
+        # A number that ends in 000 is whole either way.
+        if is_grouping and not (has_decimal_commas and all(cell.endswith("000") for cell in marked)):
+            marks += mark
+    return marks
+
+
+def normalize_number(cell: str, has_decimal_commas: Callable[[], bool], thousands: str = "") -> str:
+    """Rewrites a number or a quantity with a decimal point and no thousands separators.
+
+    `thousands` has the marks that are known to separate thousands.
+    """
     cell = cell.replace("\N{MINUS SIGN}", "-")
     match = _DIGITS.fullmatch(cell)
     if match is None or match[2].isdigit():
         return cell
     sign, digits, unit = match.groups("")
-    if group := _ONE_GROUP.fullmatch(digits):
+    if (group := _ONE_GROUP.fullmatch(digits)) and group[1] not in thousands:
         if group[1] == "," or has_decimal_commas():
             whole, fraction = digits.split(group[1])
             number = f"{whole}.{fraction}"
@@ -79,6 +103,24 @@ def length(cell: str) -> str:
 
 def flag(cell: str) -> str:
     return _FLAGS.get(cell.lower(), cell)
+
+
+def is_true(cell: str) -> bool:
+    return read_boolean(flag(cell))
+
+
+def node_state(cell: str) -> dict[str, bool]:
+    """Returns the fields of a node that words such as `down` or `Ready,SchedulingDisabled` stand for."""
+    words = [normalize(word) for word in items(cell)]
+    if not _NODE_STATES.keys() >= set(words):
+        raise unexpected("a state such as up, down or maintenance (--column TITLE= ignores a column)", cell)
+    return {field: value for word in words for field, value in _NODE_STATES[word].items()}
+
+
+def is_stopped(cell: str) -> bool:
+    if (word := normalize(cell)) not in _IS_STOPPED:
+        raise unexpected("poweredOn or poweredOff (--column TITLE= ignores a column)", cell)
+    return _IS_STOPPED[word]
 
 
 def reference(cell: str) -> str:

@@ -1,6 +1,7 @@
 """Builds nodes, workloads or a trace from the rows of a CSV file."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -11,9 +12,11 @@ from dunnage.files.convert import reader_for
 from dunnage.files.documents import collector_paused
 from dunnage.files.errors import BadFile, BadValue, Place, Route, Warn, describe
 from dunnage.files.scalars import Reader
-from dunnage.files.tables.cells import Parser, normalize_number
-from dunnage.files.tables.columns import NODES, WORKLOADS, Column
-from dunnage.files.tables.rows import AMOUNT_FIELDS, Table, read_table
+from dunnage.files.tables.cells import Parser, normalize_number, thousands_marks
+from dunnage.files.tables.columns import NODES, WORKLOADS
+from dunnage.files.tables.dates import date_parser
+from dunnage.files.tables.header import AMOUNT_FIELDS, Renames
+from dunnage.files.tables.rows import Table, read_table
 from dunnage_schemas.model import Node, Workload
 
 T = TypeVar("T", Node, Workload)
@@ -44,9 +47,9 @@ class Stay(NamedTuple):
     duration: float | None = None
 
 
-def read_nodes(path: Path, warn: Warn) -> list[Record[Node]]:
-    table = read_table(path, NODES, warn)
-    records = list(_records(table, Node, lambda tree: tree.setdefault("capacity", {}), warn))
+def read_nodes(path: Path, warn: Warn, renames: Renames) -> list[Record[Node]]:
+    table = read_table(path, NODES, warn, renames)
+    records = list(_records(table, Node, _complete_node, warn))
     for index, column in table.columns.items():
         if column.field == "capacity" and column.key in ("cpu", "memory"):
             for line in [line for line, cells in table.rows if not cells[index]][:1]:
@@ -55,17 +58,17 @@ def read_nodes(path: Path, warn: Warn) -> list[Record[Node]]:
     return records
 
 
-def read_workloads(path: Path, warn: Warn) -> list[Record[Workload]]:
+def read_workloads(path: Path, warn: Warn, renames: Renames) -> list[Record[Workload]]:
     """Reads a file of workloads, and ignores the times that a trace has."""
-    table = read_table(path, WORKLOADS, warn)
+    table = read_table(path, WORKLOADS, warn, renames)
     table.columns = {index: column for index, column in table.columns.items() if column.field not in _TIMES}
     return list(_records(table, Workload, _complete_workload, warn))
 
 
 @collector_paused()
-def read_trace(path: Path, *, warn: Warn) -> list[Stay]:
+def read_trace(path: Path, *, warn: Warn, renames: Renames | None = None) -> list[Stay]:
     """Returns a trace's stays, by start and then in file order. Its workloads are `migratable` by default."""
-    table = read_table(path, WORKLOADS, warn)
+    table = read_table(path, WORKLOADS, warn, renames or Renames())
     if not any(column.field == "start" for column in table.columns.values()):
         place = Place(table.header_line)
         warn(describe(path, place, "there is no start column, so every workload starts at 0"))
@@ -83,12 +86,16 @@ def _records(table: Table, kind: type[T], complete: Reader, warn: Warn) -> Itera
     """Yields a record for each row. `complete` turns what the cells gave into the fields of `kind`."""
     amounts = AmountReader()
     build = reader_for(kind, amounts)
-    plan = [(at, column.field, column.key, _parser(column, table)) for at, column in table.columns.items()]
+    plan = [(at, column.field, column.key, _parser(table, at)) for at, column in table.columns.items()]
     sizes = [index for index, column in table.columns.items() if column.field in AMOUNT_FIELDS]
+    skipped = defaultdict[str, list[int]](list)
     for line, cells in table.rows:
         try:
             tree = _row_tree(cells, plan)
-            if not any(cells[index] for index in sizes):
+            if what := tree.pop("skip", ""):
+                skipped[what].append(line)
+                continue
+            if not (any(cells[index] for index in sizes) or (table.is_export and "node" in tree)):
                 raise BadValue("this row has no amount of any resource; write 0 if that is meant")
             if _TOTAL.fullmatch(tree.get("name", "")):
                 raise BadValue(f"{tree['name']!r} looks like a row of totals; remove or rename it", "name")
@@ -101,6 +108,10 @@ def _records(table: Table, kind: type[T], complete: Reader, warn: Warn) -> Itera
             entries, resource, cause = amounts.warnings.pop(0)
             field = next(field for field, value in tree.items() if value is entries)
             warn(describe(table.path, *_locate(table, line, (field, resource), cause)))
+    for what, lines in skipped.items():
+        warn(
+            describe(table.path, Place(lines[0]), f"{what} do not run, so they are left out ({len(lines):,})")
+        )
 
 
 def _locate(table: Table, line: int, route: Route, cause: str) -> tuple[Place, str]:
@@ -111,11 +122,15 @@ def _locate(table: Table, line: int, route: Route, cause: str) -> tuple[Place, s
     return Place(line), cause
 
 
-def _parser(column: Column, table: Table) -> Parser:
+def _parser(table: Table, index: int) -> Parser:
+    column, cells = table.columns[index], (cells[index] for _, cells in table.rows)
+    if column.dated:
+        return date_parser(cells)
     if not column.numeric:
         return column.parse
+    marks = thousands_marks(cells, table.has_decimal_commas) if column.whole else ""
     # Most cells of a numeric column repeat.
-    return cache(lambda cell: column.parse(normalize_number(cell, lambda: table.has_decimal_commas)))
+    return cache(lambda cell: column.parse(normalize_number(cell, lambda: table.has_decimal_commas, marks)))
 
 
 def _row_tree(cells: list[str], plan: list[tuple[int, str, str | None, Parser]]) -> Tree:
@@ -134,11 +149,19 @@ def _row_tree(cells: list[str], plan: list[tuple[int, str, str | None, Parser]])
     return tree
 
 
+def _complete_node(tree: Tree) -> None:
+    tree.setdefault("capacity", {})
+    for fields in tree.pop("state", {}).values():
+        tree.update(fields)
+
+
 def _complete_workload(tree: Tree) -> None:
     requests = tree.get("requests", {})
     if (share := tree.pop("gpuMilli", None)) is not None:
         _share_gpu(requests, share)
     tree["requests"] = {name: amount for name, amount in requests.items() if not _ZERO.fullmatch(str(amount))}
+    if tree.get("reserved") == requests and "step" not in tree:
+        del tree["reserved"]
     _complete_group(tree)
     _check_gang(tree)
 

@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from dunnage.files.errors import BadFile, BadValue, Place, Warn, describe
-from dunnage.files.tables.columns import NODES, WORKLOADS, Column, Layout
+from dunnage.files.errors import BadFile, Place, Warn, describe
+from dunnage.files.tables.columns import Column, Layout
+from dunnage.files.tables.header import Header, Renames, known_titles
 from dunnage.files.text import read_text
 
-AMOUNT_FIELDS = frozenset({"capacity", "devices", "requests", "gpuMilli"})
 _DELIMITERS = ",;\t|"
 # How far down the header may be, in rows that are not empty.
 _HEADER_WITHIN = 20
@@ -35,6 +35,8 @@ class Table:
     rows: list[Row]
     # The columns that fill a field, by position.
     columns: dict[int, Column]
+    # A program wrote it, so a workload on a node may have no amounts.
+    is_export: bool
 
     @cached_property
     def has_decimal_commas(self) -> bool:
@@ -43,10 +45,10 @@ class Table:
         return self.delimiter == ";" or any(map(_DECIMAL_COMMA.fullmatch, cells))
 
 
-def read_table(path: Path, layout: Layout, warn: Warn) -> Table:
+def read_table(path: Path, layout: Layout, warn: Warn, renames: Renames) -> Table:
     """Reads a table whose header is the first row with the most known titles."""
     text = read_text(path).translate(_INVISIBLE)
-    delimiter, header_line = _find_header(path, text)
+    delimiter, header_line = _find_header(path, text, renames)
     rows = list(_rows(path, text, delimiter))
     start = next(index for index, (line, _) in enumerate(rows) if line == header_line)
     header = rows[start][1]
@@ -55,22 +57,31 @@ def read_table(path: Path, layout: Layout, warn: Warn) -> Table:
             warn(describe(path, Place(line), f"ignored, because the header is on line {header_line}"))
     body = _without_comments(path, [row for row in rows[start + 1 :] if row[1] != header], warn)
     body = _pad_rows(path, body, len(header), warn)
-    columns = _match_header(path, rows[start], body, layout, warn)
-    return Table(path, delimiter, header_line, header, body, columns)
+    matched = Header(path, header_line, header, layout, renames)
+    ignored = [
+        f"{header[index]!r:.60}" if header[index] else f"number {index + 1} (no title)"
+        for index in matched.ignored
+        if header[index] or any(cells[index] for _, cells in body)
+    ]
+    if ignored:
+        noun = "columns" if len(ignored) > 1 else "column"
+        warn(describe(path, Place(header_line), f"ignoring unknown {noun} {', '.join(ignored)}"))
+    return Table(path, delimiter, header_line, header, body, matched.columns, matched.is_export)
 
 
-def _find_header(path: Path, text: str) -> tuple[str, int]:
+def _find_header(path: Path, text: str, renames: Renames) -> tuple[str, int]:
     head = text.lstrip("\n")
     if not head.strip():
         raise BadFile(path, "", "is empty; expected a header such as name,cpu,memory")
     best, found = 0, None
     for delimiter in _DELIMITERS:
         for line, cells in islice(_rows(path, text[:100_000], delimiter, strict=False), _HEADER_WITHIN):
-            if (known := sum(NODES.knows(cell) or WORKLOADS.knows(cell) for cell in cells)) > best:
+            if (known := known_titles(cells, renames)) > best:
                 best, found = known, (delimiter, line)
     if found is None:
         first = head.partition("\n")[0]
-        raise BadFile(path, Place(1), f"expected a CSV header such as name,cpu,memory, found {first!r:.60}")
+        cause = f"expected a CSV header such as name,cpu,memory, found {first!r:.60}"
+        raise BadFile(path, Place(1), f"{cause}; --column TITLE=COLUMN says what other titles mean")
     return found
 
 
@@ -112,40 +123,3 @@ def _pad_rows(path: Path, rows: list[Row], width: int, warn: Warn) -> list[Row]:
             warn(describe(path, Place(line), f"{count}; the last cells of short rows count as empty"))
         cells[:] = (cells + [""] * width)[:width]
     return rows
-
-
-def _match_header(path: Path, head: Row, rows: list[Row], layout: Layout, warn: Warn) -> dict[int, Column]:
-    line, header = head
-    other = WORKLOADS if layout is NODES else NODES
-    ours = [title for title in header if layout.knows(title) and not other.knows(title)]
-    theirs = [title for title in header if other.knows(title) and not layout.knows(title)]
-    if len(theirs) > len(ours):
-        cause = f"this looks like a file of {other.noun}s, not {layout.noun}s"
-        raise BadFile(path, Place(line), f"{cause}: it has {', '.join(theirs):.200}")
-    columns: dict[int, Column] = {}
-    titles: dict[tuple[str, str | None], str] = {}
-    ignored = []
-    for index, title in enumerate(header):
-        try:
-            if not layout.knows(title):
-                if meant := layout.near_miss(title):
-                    raise BadValue(f"unknown column; did you mean {meant!r}?")
-                if title or any(cells[index] for _, cells in rows):
-                    ignored.append(f"{title!r:.60}" if title else f"number {index + 1} (no title)")
-            elif (column := layout.column(title)).field:
-                if earlier := titles.get((column.field, column.key)):
-                    raise BadValue(f"says the same as the earlier column {earlier!r}; keep one")
-                titles[column.field, column.key] = title
-                columns[index] = column
-        except BadValue as fault:
-            raise BadFile(path, Place(line, f"column {title:.80}"), fault.cause) from None
-    fields = {field for field, _ in titles}
-    found = f"the header has {', '.join(filter(None, header)):.200}"
-    if "name" not in fields:
-        raise BadFile(path, Place(line), f"there is no name column; {found}")
-    if not fields & AMOUNT_FIELDS:
-        raise BadFile(path, Place(line), f"there is no column for a resource, such as cpu or memory; {found}")
-    if ignored:
-        noun = "columns" if len(ignored) > 1 else "column"
-        warn(describe(path, Place(line), f"ignoring unknown {noun} {', '.join(ignored)}"))
-    return columns
