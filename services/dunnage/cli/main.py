@@ -114,6 +114,6 @@ def main() -> None:
         _app(sys.argv[1:])(prog_name="dunnage")
     except (BadInput, BadFile, BadValue, Failure, Invalid, UnknownStep) as error:
         first, *details = error.args if isinstance(error, Failure) else [error]
-        details += error.details if isinstance(error, BadFile) else ()
+        details = list(error.details) if isinstance(error, BadFile) else details
         print(f"error: {plain(first)}", *(f"  {plain(line)}" for line in details), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput | BadFile | BadValue | Invalid) else 1)

@@ -67,12 +67,13 @@ def normalize_number(cell: str, has_decimal_commas: Callable[[], bool], thousand
 
 
 def in_unit(unit: str) -> Parser:
-    """Returns a parser for a column whose title gives the unit."""
+    """Returns a parser for a column whose title gives the unit. A cell may repeat it, as in `512 GB`."""
+    repeated = re.compile(rf"\s*{unit[0]}(?:i|i?b)\Z" if unit.endswith("i") else r"\s*m\Z", re.IGNORECASE)
 
     def parse(cell: str) -> str:
-        if not NUMBER.fullmatch(cell):
+        if not NUMBER.fullmatch(number := repeated.sub("", cell)):
             raise unexpected("a number without a unit, which this column already has", cell)
-        return cell + unit
+        return number + unit
 
     return parse
 

@@ -1,6 +1,7 @@
 """Lists the known CSV columns, and the field that each one fills."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -103,7 +104,7 @@ class Layout:
 
 
 def normal_title(title: str) -> str:
-    return normalize(re.sub(r"[()\[\]]", "", title))
+    return normalize(re.sub(r"[()\[\]]", "", unicodedata.normalize("NFKC", title)))
 
 
 _COUNT, _UNIT = r"(?:#|num|numberof|total)?", r"(?:size|total)?(?:(?:in)?(?P<unit>[kmgt])i?b?|bytes)?"

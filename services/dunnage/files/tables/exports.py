@@ -44,7 +44,7 @@ _RVTOOLS_VMS = {
 }
 # Each has its layout, the titles that give it away, and its columns.
 _RVTOOLS = (
-    (NODES, {"host", "#cores", "#memory"}, _RVTOOLS_HOSTS),
+    (NODES, {"host", "#memory"}, _RVTOOLS_HOSTS),
     (WORKLOADS, {"vm", "powerstate", "cpus", "memory"}, _RVTOOLS_VMS),
 )
 

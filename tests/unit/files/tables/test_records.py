@@ -93,6 +93,7 @@ def test_openb_rows_are_pending_and_share_only_a_single_gpu(read):
         ' NAME , CPU , Memory (GiB) \n "né" , 1.5 , 2.5 ',
         "Our nodes, March\n,,\nname,cpu,memory\n\n# a remark\nné,1.5,2.5Gi\n,,\nname,cpu,memory\n",
         "name,cpu,memory\nné,1.5,2.5Gi,",
+        "name,cpu,RAM \uff08GB\uff09\nné,1.5,2.5 GB",
     ],
 )
 def test_spreadsheet_habits_give_the_same_node(read, content):
