@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dunnage.engine.model.claims import claims_of, keeping, unassigned, with_claims
+from dunnage.engine.model.matching import is_among, tags_of
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.rules import Facts, Refused, failover, mobility, set_aside
 from dunnage.engine.rules.admission import Applicant, admit
@@ -17,11 +18,13 @@ from dunnage_schemas.facts import Changes, MoveFinished, MovePlanned, MovePrepar
 from dunnage_schemas.inbound import CancelRequest, MoveFinish, MovePreparation, MoveRequest, MoveStart
 from dunnage_schemas.model import Workload
 from dunnage_schemas.proposals import PlanMove, StartMove
-from dunnage_schemas.records import Explanation, Move, Outcome, WorkloadRecord
+from dunnage_schemas.records import DEAD_NODE, Explanation, Move, Outcome, WorkloadRecord
 from dunnage_schemas.reservations import Reservation
 
 # A workload's history keeps this many moves.
 MOVES_KEPT = 50
+# A new move is checked against so many of the newest moves that depend on its workload.
+_DEPENDENTS = 16
 
 
 def head(move: Move) -> dict[str, Any]:
@@ -46,7 +49,36 @@ def plan(state: State, proposal: PlanMove, now: datetime) -> Facts:
         raise Refused(f"it is no longer on {proposal.source}")
     if obstacle := mobility.why_cancel(state, workload, proposal.to, proposal.cause, new=True):
         raise Refused(obstacle)
-    yield planned(state, proposal, now)
+    fact = planned(state, proposal, now)
+    if proposal.cause not in ("operator", DEAD_NODE) and (earlier := _undone_by(state, workload, fact)):
+        raise Refused(f"it would cancel the move {earlier.id} of {earlier.workload}")
+    yield fact
+
+
+def _undone_by(state: State, workload: WorkloadRecord, fact: MovePlanned) -> Move | None:
+    """An earlier move whose rules count on the workload staying where it is.
+
+    The new move may count on the earlier one too. Both would then be cancelled and planned again for ever.
+    """
+    tags = tags_of(workload)
+
+    def depends(move: Move) -> bool:
+        if move.bookmark is not None or (other := state.workloads.get(move.workload)) is None:
+            return False
+        hard = [rule.peers for rule in other.spread if not rule.soft]
+        hard += [rule.peers for rule in other.peer_affinity if not (rule.weight or rule.apart)]
+        return other.move == move.id and any(is_among(peers, tags) for peers in hard)
+
+    def holds(move: Move) -> bool:
+        return not mobility.why_cancel(state, state.workloads[move.workload], move.to, move.cause)
+
+    active = (state.moves[key] for stage in ("planned", "running") for key in state.moves_by_state.of(stage))
+    if not (dependent := mobility.in_order(filter(depends, active))[-_DEPENDENTS:]):
+        return None
+    with state.speculation():
+        state.change(fact.changes)
+        undone = [move for move in dependent if not holds(move)]
+    return next(filter(holds, undone), None)
 
 
 def planned(state: State, proposal: PlanMove, now: datetime, room: Reservation | None = None) -> MovePlanned:

@@ -67,6 +67,18 @@ def test_the_smallest_replicas_mend_a_spread_and_so_leave_each_other_room():
     assert settle(fleet) == [("a-2", "a", "b"), ("a-1", "a", "b")]
 
 
+def test_a_move_waits_for_an_earlier_one_that_it_would_cancel():
+    rules = [{"peers": WEB, "topologyKey": "@name", "maxSkew": 1}]
+    web = {"labels": {"app": "web"}}
+    fleet = Fleet(FIX, node("a"), node("b", traits=["T"]), node("c"), node("d", traits=["U"]))
+    fleet.see(
+        vm("first", 1, "a", traits=["T"], spread=rules, **web), vm("second", 1, "c", traits=["U"], **web)
+    )
+    fleet.see([workload(f"on-{host}", on=host, **web) for host in "abd"])
+    assert settle(fleet) == [("first", "a", "b"), ("second", "c", "d")]
+    assert {fact.outcome for fact in fleet.logged("move.finished")} == {"succeeded"}
+
+
 def test_a_spread_that_cannot_be_mended_gets_a_note():
     fleet = Fleet(FIX, zones(*"abc"), replicas({"a": 3, "b": 1}), workload("full", 10, on="c"))
     plan = fleet.deschedule()

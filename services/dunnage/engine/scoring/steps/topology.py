@@ -218,7 +218,7 @@ class TopologySpread(QuickFilter, frozen=True):
         for key, allowed in self._allowed(nodes, shape):
             has_key = _has_key(nodes, key, rows)
             yield f"without the label {key}", ~has_key
-            words = f"that would skew its spread over {'nodes' if key == NAME_KEY else key}"
+            words = f"in a place that would skew its spread over {'nodes' if key == NAME_KEY else key}"
             yield words, has_key & ~_on_rows(nodes, key, allowed, rows)
 
     def context(self, nodes: Columns, shape: Shape) -> Hashable:
