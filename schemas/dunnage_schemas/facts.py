@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import ClassVar, Generic, TypeVar, cast
 
-from msgspec import defstruct, field
+from msgspec import UNSET, UnsetType, defstruct, field
 
 from dunnage_schemas.base import Devices, Schema
 from dunnage_schemas.claims import DeviceClaim, Volume, VolumeClaim
@@ -87,7 +87,11 @@ class Event(Schema, Generic[T], frozen=True, kw_only=True, omit_defaults=False):
     id: str
     source: str
     type: str
+    # The workload, node, pool or other object that a fact is about.
+    subject: str | UnsetType = UNSET
     time: datetime
+    # The W3C trace context of the event that caused it, if that had one.
+    traceparent: str | UnsetType = UNSET
     # This extension attribute gives the format of the records in `data`. Format 1 did not write it.
     dunnageformat: int = 1
     data: T

@@ -16,6 +16,7 @@ from dunnage_schemas.codec import to_builtins
 from dunnage_schemas.facts import FACTS, FORMAT, DeadLetter, Error, WorkloadPlaced, WorkloadUnschedulable
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.inbound import INBOUND
+from dunnage_schemas.orders import Orders
 from dunnage_schemas.quantities import Duration, Moment, Resources
 
 FOLDER = Path(__file__).parent / "generated"
@@ -24,7 +25,7 @@ Json = dict[str, Any]
 Messages = dict[str, Any]
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
-_OUTBOUND: Messages = {**FACTS, DeadLetter.TYPE: DeadLetter, Error.TYPE: Error}
+_OUTBOUND: Messages = {**FACTS, DeadLetter.TYPE: DeadLetter, Error.TYPE: Error, Orders.TYPE: Orders}
 _AMOUNT = {"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "minLength": 1}]}
 
 
@@ -62,7 +63,8 @@ def envelope(event_type: str, data: Json, *, inbound: bool) -> Json:
         "data": data,
     }
     required = ["type", "data"] if inbound else list(properties)
-    return {"type": "object", "properties": properties, "required": required}
+    optional = {"subject": text, "traceparent": text}
+    return {"type": "object", "properties": properties | optional, "required": required}
 
 
 def _events(title: str, messages: Messages, *, inbound: bool) -> Json:
@@ -76,6 +78,17 @@ def _fleet_file() -> Json:
     for definition in definitions.values():
         definition["additionalProperties"] = False
     return {"$schema": _DIALECT, "title": "A Dunnage fleet file", **root, "$defs": definitions}
+
+
+def _in_draft_7(schema: Any) -> Any:
+    """AsyncAPI's schemas extend that draft, which writes tuples differently and has no such discriminator."""
+    if isinstance(schema, list):
+        return list(map(_in_draft_7, schema))
+    if not isinstance(schema, dict):
+        return schema
+    renamed = {"prefixItems": "items", "items": "additionalItems"} if "prefixItems" in schema else {}
+    kept = (key for key in schema if key != "discriminator")
+    return {renamed.get(key, key): _in_draft_7(schema[key]) for key in kept}
 
 
 def _asyncapi() -> Json:
@@ -100,6 +113,7 @@ def _asyncapi() -> Json:
     fleet = "{fleet}"
     received = {f"in.{name}": channel(subjects.inbox(fleet, name), f"in.{name}") for name in INBOUND}
     received["place"] = channel(subjects.place(fleet), "in.workload.observed")
+    received["orders"] = channel(subjects.orders(fleet))
     sent = {f"log.{name}": channel(subjects.log(fleet, name), f"out.{name}") for name in FACTS}
     sent["dead"] = channel(subjects.dead(fleet), f"out.{DeadLetter.TYPE}")
     replies = (f"out.{name}" for name in (WorkloadPlaced.TYPE, WorkloadUnschedulable.TYPE, Error.TYPE))
@@ -109,13 +123,15 @@ def _asyncapi() -> Json:
         for key in channels
     }
     operations["place"]["reply"] = {"channel": {"$ref": "#/channels/place.reply"}}
+    operations["orders"]["reply"] = {"channel": {"$ref": "#/channels/orders.reply"}}
+    answers = {"place.reply": replies, "orders.reply": (f"out.{Orders.TYPE}", f"out.{Error.TYPE}")}
     return {
         "asyncapi": "3.0.0",
         "info": {"title": "Dunnage", "version": str(FORMAT), "description": "CloudEvents over NATS."},
         "defaultContentType": "application/cloudevents+json",
-        "channels": received | sent | {"place.reply": channel(None, *replies)},
+        "channels": received | sent | {key: channel(None, *keys) for key, keys in answers.items()},
         "operations": operations,
-        "components": {"messages": messages, "schemas": schemas},
+        "components": {"messages": messages, "schemas": _in_draft_7(schemas)},
     }
 
 

@@ -1,9 +1,9 @@
 """The events that platforms, operators and other systems publish to a fleet's inbox."""
 
 from datetime import datetime
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
-from msgspec import Meta, Raw, defstruct
+from msgspec import Meta, Raw, defstruct, field
 from msgspec.structs import force_setattr
 
 from dunnage_schemas.base import Integer, Name, Positive, Ratio, Schema, Text, with_zone
@@ -16,6 +16,8 @@ from dunnage_schemas.records import Outcome
 
 # This is in bytes. A `sync.listed` or `sync.finished`, which lists names, is bounded only by the server.
 MAX_EVENT = 256 * 1024
+# A batch has at most so many events. The ledger remembers as many refusals, so all of a batch's can be told.
+MAX_BATCH = 1000
 # A survey names at most so many machines. Any others count as launches until their turn comes.
 MAX_UNJOINED = 256
 
@@ -328,9 +330,13 @@ class InboundEvent(Schema, frozen=True, kw_only=True):
 
     type: Name
     data: Raw = Raw()
+    # The same JSON in Base64, which is how SDKs write data that they were given as bytes.
+    data_base64: bytes | None = field(name="data_base64", default=None)
     source: Text | None = None
     id: Name | None = None
     time: datetime | None = None
+    # The W3C trace context. One that is malformed is ignored.
+    traceparent: Any = None
 
 
 def encode_event(data: Schema) -> bytes:

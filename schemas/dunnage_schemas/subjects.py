@@ -3,6 +3,8 @@
 import re
 
 FLEET_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+# This stands for the type in the subject of a batch whose events have several types.
+BATCH = "batch"
 
 
 def check_fleet_name(fleet: str) -> None:
@@ -27,3 +29,7 @@ def dead(fleet: str) -> str:
 
 def place(fleet: str) -> str:
     return f"dunnage.rpc.{fleet}.place"
+
+
+def orders(fleet: str) -> str:
+    return f"dunnage.rpc.{fleet}.orders"

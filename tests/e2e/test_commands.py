@@ -149,7 +149,7 @@ async def test_the_platform_example_carries_out_a_grant_a_move_a_resize_and_an_e
     assert {name: one.node for name, one in state.workloads.items()} == {
         "web": "n2",
         "db": "n1",
-        "urgent": "steady-3",
+        "urgent": "steady-1",
     }
     assert [(fact.workload, fact.taker) for fact in await live.facts("workload.evicted")] == [
         ("batch", "urgent")

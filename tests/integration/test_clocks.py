@@ -9,11 +9,13 @@ import pytest
 from nats.js.manager import JetStreamManager
 
 from dunnage.engine.rules import ledger, upkeep
+from dunnage.files.misspellings import Misspellings
 from dunnage.runtime.admin import retention
 from dunnage.runtime.base import clock
 from dunnage.runtime.metrics.health import check_health
 from dunnage.runtime.store import timekeeping
-from dunnage.workers.ledger.batch import Batch
+from dunnage.workers.ledger.batch import Batch, Memory
+from dunnage.workers.ledger.traces import Traces
 from dunnage_schemas.codec import encode
 from dunnage_schemas.inbound import SyncStart, WorkloadRemoval
 from dunnage_schemas.proposals import Claim, Resize, TakeHold
@@ -173,6 +175,13 @@ async def test_machines_are_not_given_up_while_events_wait(live):
     state, giving_up = await live.state(), encode(Resize(pool="p", size=1, abandon=1, reason="late"))
     for behind in (True, False):
         with state.speculation():
-            batch = Batch(live.fleet, state, datetime.now(UTC), AsyncMock(), behind=behind)
+            batch = Batch(
+                live.fleet,
+                state,
+                Memory(Traces(live.name), Misspellings()),
+                datetime.now(UTC),
+                AsyncMock(),
+                behind=behind,
+            )
             refused = await batch.proposals([giving_up])
         assert bool(refused) == behind

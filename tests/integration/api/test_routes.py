@@ -16,10 +16,9 @@ from dunnage.runtime.admin import fleet_export, views
 from dunnage.runtime.base.access import ApiSettings
 from dunnage.workers.api import build_router, capacity_line, openapi_document, pacing, replies
 from dunnage.workers.api.fleets import ServedFleets
-from dunnage.workers.api.publishing import MAX_BATCH
 from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE
 from dunnage_schemas.codec import encode
-from dunnage_schemas.inbound import MoveRequest, WorkloadRemoval
+from dunnage_schemas.inbound import MAX_BATCH, MoveRequest, WorkloadRemoval
 from tests.support.api import served
 from tests.support.fleets import node, nodes, policy, pool, vm, workload
 from tests.support.live import eventually

@@ -5,7 +5,7 @@ import logging
 import shlex
 import signal
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.resources import as_file, files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +25,9 @@ from dunnage.cli.local.logins import DEFAULT_DATA, DEFAULT_PORTS, given_login, w
 from dunnage.cli.local.servers import LocalServers, ServerError, local_servers, port_is_free
 from dunnage.cli.output.narration import narrate
 from dunnage.runtime.app.process import Process
+from dunnage.runtime.base import tracing
 from dunnage.runtime.base.addresses import without_secrets
+from dunnage.runtime.base.extras import missing_extra
 from dunnage.runtime.base.tasks import Interrupted, task_group, wait
 from dunnage.runtime.base.telemetry import configure_logging, log
 
@@ -133,8 +135,12 @@ def _serve(
                 await (stop.wait() if duration is None else wait(stop, duration))
                 await application.wind_down()
 
+    is_traced = tracing.is_configured()
+    if advice := is_traced and missing_extra("otel", "OpenTelemetry's exporter"):
+        log.warning("no spans are sent", cause=advice)
     try:
-        uvloop.run(main())
+        with tracing.exporting_spans() if is_traced and not advice else nullcontext():
+            uvloop.run(main())
     except Interrupted as error:
         raise Failure(str(error)) from None
 

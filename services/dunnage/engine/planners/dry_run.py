@@ -81,7 +81,7 @@ class Refusal(Struct):
     reason: str
 
 
-class NewMove(Struct):
+class NewMove(Struct, omit_defaults=True):
     workload: str
     source: str = field(name="from")
     to: str

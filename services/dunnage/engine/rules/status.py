@@ -28,10 +28,10 @@ def pause(state: State, request: PauseRequest | ResumeRequest, _now: datetime) -
 
 
 def set_note(state: State, proposal: SetNote, _now: datetime) -> Facts:
-    return _set(state, proposal.key, proposal.note)
+    return put_note(state, proposal.key, proposal.note)
 
 
-def _set(state: State, key: str, note: Note | None) -> Facts:
+def put_note(state: State, key: str, note: Note | None) -> Facts:
     changes = Changes(notes={key: note})
     if note == state.notes.get(key):
         return
@@ -50,4 +50,4 @@ def set_obstacles(state: State, about: str, texts: Mapping[str, str]) -> Facts:
     }
     stored = {key for key in state.notes_by_worker.of(LEDGER) if key.startswith(prefix)}
     for key in sorted(stored | wanted.keys()):
-        yield from _set(state, key, wanted.get(key))
+        yield from put_note(state, key, wanted.get(key))

@@ -8,7 +8,7 @@ refused, and so is a table that this build does not know, since it would be drop
 from collections.abc import Iterable
 from datetime import datetime
 
-from msgspec import Raw, Struct, ValidationError
+from msgspec import UNSET, Raw, Struct, ValidationError
 
 from dunnage.files.storage.format_1 import upgraded
 from dunnage_schemas.codec import decode, encode
@@ -17,6 +17,11 @@ from dunnage_schemas.facts import FACTS, FORMAT, TABLES, Changes, Event, Fact
 # Records as JSON, by table and key. An empty record stands for a deletion.
 Records = dict[tuple[str, str], bytes]
 _KNOWN_TABLES = frozenset(TABLES)
+# The field that names what each kind of fact is about, if it has one.
+_ABOUT = ("workload", "node", "pool", "reservation", "volume", "quota", "budget", "name")
+_SUBJECT_FIELDS: dict[type, str | None] = {
+    kind: next((name for name in _ABOUT if name in kind.__struct_fields__), None) for kind in FACTS.values()
+}
 
 
 class NewerFormat(Exception):
@@ -42,10 +47,22 @@ def in_current_format(records: Records, written: int) -> Records:
     return upgraded(records)
 
 
-def cloud_event(fleet: str, event_id: str, kind: str, data: object, at: datetime) -> bytes:
+def cloud_event(
+    fleet: str, event_id: str, kind: str, data: object, at: datetime, traceparent: str | None = None
+) -> bytes:
     """Write a CloudEvent of the type `kind` in the current format."""
-    source = f"/dunnage/{fleet}"
-    return encode(Event(id=event_id, source=source, type=kind, time=at, dunnageformat=FORMAT, data=data))
+    field = _SUBJECT_FIELDS.get(type(data))
+    event = Event(
+        id=event_id,
+        source=f"/dunnage/{fleet}",
+        type=kind,
+        subject=(field and getattr(data, field)) or UNSET,
+        time=at,
+        traceparent=traceparent or UNSET,
+        dunnageformat=FORMAT,
+        data=data,
+    )
+    return encode(event)
 
 
 class _Fact(Struct):

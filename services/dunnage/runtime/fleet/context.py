@@ -15,6 +15,7 @@ from dunnage.runtime.base import log_context
 from dunnage.runtime.base.settings import Mode
 from dunnage.runtime.base.tasks import OUTAGES, end
 from dunnage.runtime.base.telemetry import PLANNING, PROPOSALS, log
+from dunnage.runtime.base.tracing import span
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.lease import Lease
 from dunnage.runtime.fleet.peers import Peers
@@ -151,7 +152,9 @@ class FleetContext:
 
     async def _have_judged(self, proposals: Sequence[Proposal]) -> bool:
         """Have the ledger judge proposals, and return whether it accepted them all."""
-        verdict = await self.fleet.ledger.propose(proposals)
+        about: dict[str, Any] = {"fleet": self.fleet.name, "worker": self.worker, "proposals": len(proposals)}
+        with span("propose", **about):
+            verdict = await self.fleet.ledger.propose(proposals)
         self._report(proposals, verdict)
         if verdict:
             await self.mirror.within(_RECHECK_SECONDS, lambda state: state.revision >= verdict.revision)

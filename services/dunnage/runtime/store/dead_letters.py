@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
+from zlib import crc32
 
 from msgspec import DecodeError
 from msgspec.structs import replace
@@ -59,7 +60,8 @@ class DeadLetters:
 
     def _letter(self, message: Msg, reason: str) -> Outgoing:
         body, sequence = message.data, message.metadata.sequence.stream
-        letter_id = f"dead-{sequence}-{message.metadata.timestamp.timestamp()}"
+        # The events of a batch share a sequence.
+        letter_id = f"dead-{sequence}-{message.metadata.timestamp.timestamp()}-{crc32(body)}"
         letter = DeadLetter(
             reason=reason[:2000],
             subject=message.subject,

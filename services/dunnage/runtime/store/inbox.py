@@ -1,6 +1,7 @@
 """A fleet's inbox: publishing to it, and reading its events."""
 
 import json
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from difflib import get_close_matches
 from hashlib import sha256
 from typing import NamedTuple
 
-from msgspec import DecodeError, Raw, ValidationError
+from msgspec import DecodeError, ValidationError
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
@@ -18,10 +19,11 @@ from nats.js.errors import NotFoundError
 from dunnage.engine.rules import Invalid
 from dunnage.runtime.broker.reader import Reader
 from dunnage.runtime.broker.streams import BURST, NotStored, Outgoing, publish_burst, stream_name
+from dunnage.runtime.store.cloud_events import single_events
 from dunnage_schemas import subjects
 from dunnage_schemas.base import Schema, with_zone
 from dunnage_schemas.codec import convert, decode, encode
-from dunnage_schemas.inbound import INBOUND, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
+from dunnage_schemas.inbound import INBOUND, MAX_BATCH, MAX_EVENT, TYPE_OF, InboundEvent, encode_event
 from dunnage_schemas.limits import TOO_DEEP, excess, is_too_deep
 from dunnage_schemas.records import Explanation
 
@@ -34,6 +36,7 @@ ROUNDING = timedelta(microseconds=10)
 # A batch of fewer events costs NATS more than it saves.
 _SMALLEST_BATCH = 8
 _LISTINGS = ("sync.listed", "sync.finished")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Parsed(NamedTuple):
@@ -41,6 +44,9 @@ class Parsed(NamedTuple):
     # This is a digest of the event's source and id, if it has both.
     receipt: str | None
     time: datetime | None
+    traceparent: str | None
+    # The data as it was written.
+    written: bytes
 
 
 class Judged(NamedTuple):
@@ -66,6 +72,12 @@ class Judged(NamedTuple):
 
 def parse_event(event_type: str, payload: bytes) -> Parsed:
     """Read an event that was published as `event_type`. Raises `Invalid` with the cause."""
+    if payload[:64].lstrip().startswith(b"["):
+        raise Invalid(f"not a CloudEvent in JSON, nor a batch of at most {MAX_BATCH:,} of them")
+    if event_type == subjects.BATCH:
+        raise Invalid(
+            f"this subject takes a JSON array of events, each with a known type: {_type_fault(payload)}"
+        )
     if event_type not in INBOUND:
         near = get_close_matches(event_type, INBOUND, 1)
         hint = f"; did you mean {near[0]!r}?" if near else ""
@@ -80,28 +92,41 @@ def parse_event(event_type: str, payload: bytes) -> Parsed:
         raise Invalid(f"not a CloudEvent in JSON: {error}") from None
     if event.type != event_type:
         raise Invalid(f"the event's type is {event.type!r}, but its subject takes {event_type!r}")
+    if is_too_deep(written := event.data_base64 or b""):
+        raise Invalid(f"the event is {TOO_DEEP}")
+    written = written or bytes(event.data)
     # An empty policy is a valid one, so leaving it out by mistake would switch everything off.
-    absent = not event.data or (len(event.data) == len(b"null") and bytes(event.data) == b"null")
+    absent = written.strip() in (b"", b"null")
     if absent and event_type == "policy.changed":
         raise Invalid("the event has no data")
     try:
-        data = _lenient(b"{}" if absent else event.data, INBOUND[event_type])
+        data = _lenient(written := b"{}" if absent else written, INBOUND[event_type])
     except DecodeError as error:
         raise Invalid(f"bad data for {event_type}: {error}".replace("`$", "`$.data")) from None
-    if found := excess(data, payload):
+    if found := excess(data, written if event.data_base64 else payload):
         raise Invalid(f"bad data for {event_type}: {found[1]} - at `$.data{found[0]}`")
     receipt = sha256(encode((event.source, event.id))).hexdigest()[:32] if event.source and event.id else None
-    return Parsed(data, receipt, with_zone(event.time))
+    is_traced = isinstance(event.traceparent, str) and _TRACEPARENT.fullmatch(event.traceparent)
+    return Parsed(
+        data, receipt, with_zone(event.time), str(event.traceparent) if is_traced else None, written
+    )
 
 
-def _lenient(data: bytes | Raw, kind: type[Schema]) -> Schema:
+def _type_fault(payload: bytes) -> str:
+    try:
+        return f"it got one of the type {decode(payload, InboundEvent).type!r:.100}"
+    except DecodeError as error:
+        return str(error)
+
+
+def _lenient(data: bytes, kind: type[Schema]) -> Schema:
     """Null stands for an absent field, as Go writes an empty map or list."""
     try:
         return decode(data, kind)
     except ValidationError as error:
         if "got `null`" not in str(error):
             raise
-    tree = json.loads(bytes(data), object_hook=lambda keys: {k: v for k, v in keys.items() if v is not None})
+    tree = json.loads(data, object_hook=lambda keys: {k: v for k, v in keys.items() if v is not None})
     return convert(tree, kind)
 
 
@@ -162,6 +187,10 @@ class Inbox:
     @staticmethod
     def is_asking(message: Msg) -> bool:
         return _ASKING in (message.headers or {})
+
+    def events_in(self, message: Msg) -> list[Msg]:
+        """Return a message for each event in this one, in structured JSON."""
+        return single_events(message, self._prefix)
 
     def parse(self, message: Msg) -> Parsed:
         return parse_event(message.subject.removeprefix(self._prefix), message.data)

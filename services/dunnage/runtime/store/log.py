@@ -87,8 +87,8 @@ class Log:
         """The largest payload that the server takes, in bytes."""
         return self._nats.max_payload - _HEADER_ROOM
 
-    def entry(self, fact: Fact, at: datetime) -> Entry:
-        return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact.TYPE, fact, at))
+    def entry(self, fact: Fact, at: datetime, traceparent: str | None = None) -> Entry:
+        return Entry(fact.TYPE, cloud_event(self.fleet, str(fact.revision), fact.TYPE, fact, at, traceparent))
 
     async def info(self) -> api.StreamInfo:
         reconnections = self._nats.stats["reconnects"]

@@ -16,6 +16,7 @@ from dunnage.runtime.base import log_context
 from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import end, wait
 from dunnage.runtime.base.telemetry import CALLING, CALLS, log
+from dunnage.runtime.base.tracing import span
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.ports import Events, NotYet, Underway
 from dunnage.workers.actuator.congestion import Congestion
@@ -137,7 +138,8 @@ class Calls:
         log_context.follow_fact(fleet, action.cause or self._revision)
         try:
             async with asyncio.timeout(_CALL_SECONDS):
-                await self._fleet.inbox.publish(ending or await action.call())
+                with span(action.kind, fleet=fleet, about=action.name):
+                    await self._fleet.inbox.publish(ending or await action.call())
             pause = inf if action.once else _REPEAT_SECONDS
         except NotYet as error:
             refusal, outcome = str(error), "put_off"

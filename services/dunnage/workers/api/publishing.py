@@ -18,18 +18,17 @@ from dunnage.files.errors import BadValue
 from dunnage.runtime.admin.views import Natural
 from dunnage.runtime.base.tasks import OUTAGES
 from dunnage.runtime.fleet.handles import Fleet
+from dunnage.runtime.store.cloud_events import structured
 from dunnage.runtime.store.inbox import parse_event
 from dunnage.workers.api.fleets import ServedFleets, connected
 from dunnage.workers.api.openapi import InboundEvent as AnyEvent
 from dunnage.workers.api.openapi import Route
 from dunnage.workers.api.query import FLEET, TEXT, Parameter, Query, Request
 from dunnage.workers.api.replies import BATCH_TYPE, EVENT_TYPE, JSON_TYPE, Failure, Reply, reply, unavailable
-from dunnage_schemas.codec import decode, encode
-from dunnage_schemas.inbound import InboundEvent
+from dunnage_schemas.codec import decode
+from dunnage_schemas.inbound import MAX_BATCH, InboundEvent
 from dunnage_schemas.limits import TOO_DEEP, is_too_deep
 
-# The ledger remembers why it refused this many events, so all refusals of one batch can be told.
-MAX_BATCH = 1000
 _Batch = Annotated[list[AnyEvent], Meta(max_length=MAX_BATCH)]
 _Data = Annotated[dict[str, Any], Meta(description="The data in binary mode")]
 
@@ -57,6 +56,7 @@ class Stored(Struct):
         Parameter("ce-type", "The type in binary mode", place="header"),
         Parameter("ce-source", "The source in binary mode", place="header"),
         Parameter("ce-id", "The id in binary mode", place="header"),
+        Parameter("ce-traceparent", "The trace context in binary mode", place="header"),
         Parameter("ce-time", "The time in binary mode", TEXT | {"format": "date-time"}, "header"),
     ],
     statuses={200: "The events are stored and judged", 202: "The events are stored"},
@@ -112,12 +112,12 @@ async def _payloads(request: Request) -> tuple[list[bytes], bool]:
 def _structured(request: Request, body: bytes) -> bytes:
     """Returns the event whose attributes are the `ce-` headers, and whose data is the body."""
     try:
-        event: dict[str, object] = {
-            name.removeprefix("ce-"): unquote(value.encode("latin-1"), errors="strict")
-            for name, value in request.headers.items()
-            if name.startswith("ce-")
-        }
-        return encode(event | {"data": decode(body or b"null", Raw)})
+        given = ((name, value) for name, value in request.headers.items() if name.startswith("ce-"))
+        headers = {name: value.encode("latin-1").decode() for name, value in given}
+        for value in headers.values():
+            unquote(value, errors="strict")
+        decode(body or b"null", Raw)
+        return structured(headers, body)
     except UnicodeError:
         raise BadValue("a ce- header is not UTF-8") from None
     except DecodeError as error:

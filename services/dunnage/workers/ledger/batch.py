@@ -4,24 +4,29 @@ Work of any size is logged in pieces, so that the lease is renewed and others ar
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import ExitStack
 from datetime import datetime
 from functools import partial
 from time import monotonic
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from msgspec import Raw
 from nats.aio.msg import Msg
 
-from dunnage.engine.rules import Facts, Invalid, Refused, judge
+from dunnage.engine.rules import Facts, Invalid, Refused, judge, misspelt_fields
 from dunnage.engine.rules.judge import Piece
 from dunnage.engine.rules.placements import early_placement
 from dunnage.engine.state import State
+from dunnage.files.misspellings import Misspellings
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.telemetry import log
+from dunnage.runtime.base.tracing import span
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.store.log import Entry
+from dunnage.workers.ledger.traces import Traces
 from dunnage_schemas.codec import decode
 from dunnage_schemas.facts import Fact, RecordsKept, RequestRefused
+from dunnage_schemas.inbound import TYPE_OF
 from dunnage_schemas.proposals import Proposal, Resize
 from dunnage_schemas.records import Explanation
 
@@ -29,11 +34,19 @@ from dunnage_schemas.records import Explanation
 _PIECE_FACTS, _PIECE_SECONDS, _FEW_FACTS = 1000, 0.25, 16
 
 
+class Memory(NamedTuple):
+    """What lasts from one batch to the next."""
+
+    traces: Traces
+    misspellings: Misspellings
+
+
 class Batch:
     def __init__(
         self,
         fleet: Fleet,
         state: State,
+        memory: Memory,
         now: datetime,
         commit: Callable[["Batch"], Awaitable[None]],
         *,
@@ -44,7 +57,9 @@ class Batch:
         The ledger is `behind` if events have been waiting in the inbox for a while.
         """
         self._fleet, self._state, self._now, self._commit = fleet, state, now, commit
-        self._behind = behind
+        self._memory, self._behind = memory, behind
+        # The trace of the event that is being judged.
+        self._traceparent: str | None = None
         self._begin_piece()
 
     def _begin_piece(self) -> None:
@@ -55,28 +70,60 @@ class Batch:
         self.refused_events: dict[int, str] = {}
         self._ends_at = monotonic() + _PIECE_SECONDS
 
-    async def event(self, message: Msg, stored_at: datetime) -> None:
-        state, sequence = self._state, message.metadata.sequence.stream
+    async def events(self, message: Msg, events: list[Msg], stored_at: datetime) -> None:
+        """Judge the events that one message of the inbox holds. Only the last fact records it as judged."""
+        sequence = message.metadata.sequence.stream
+        if len(events) == 1:
+            await self._event(events[0], stored_at, sequence)
+            return
+        for event in events:
+            await self._event(event, stored_at, None)
+        self._record_position(sequence)
 
-        def observe() -> Iterator[Piece]:
-            data, receipt, at = self._fleet.inbox.parse(message)
-            at, asking = at or stored_at, self._fleet.inbox.is_asking(message)
-            for piece in judge.observe_in_pieces(
-                state, data, self._now, self._splits, sequence=sequence, receipt=receipt, at=at, asking=asking
-            ):
-                if piece.facts and isinstance(refusal := piece.facts[-1], RequestRefused):
-                    self.refused.append((message, refusal.reason))
-                    self.refused_events[sequence] = refusal.reason
-                yield piece
-
-        if reason := await self._in_pieces(observe(), message):
+    async def _event(self, message: Msg, stored_at: datetime, sequence: int | None) -> None:
+        with ExitStack() as tracing:
+            reason = await self._in_pieces(self._observe(message, stored_at, sequence, tracing), message)
+            if not reason and (decision := self._fleet.inbox.decision(message)):
+                self._place_early(decision)
+        self._traceparent = None
+        if reason:
             self.dead.append((message, reason))
-            self.refused_events[sequence] = reason
+            self.refused_events[message.metadata.sequence.stream] = reason
             # Logging its position keeps the next ledger from rejecting it again.
-            state.inbox = sequence
-            self._whole_or_nothing(partial(judge.settle, state, [RecordsKept()]))
-        elif decision := self._fleet.inbox.decision(message):
-            self._place_early(decision)
+            if sequence:
+                self._record_position(sequence)
+
+    def _observe(
+        self, message: Msg, stored_at: datetime, sequence: int | None, tracing: ExitStack
+    ) -> Iterator[Piece]:
+        state, inbox = self._state, self._fleet.inbox
+        data, receipt, at, traceparent, written = inbox.parse(message)
+        event_type = TYPE_OF[type(data)]
+        if traceparent:
+            self._traceparent = tracing.enter_context(span(event_type, traceparent, fleet=self._fleet.name))
+        self._memory.traces.observe(data, self._traceparent)
+        noted, meant = list[Fact](), self._memory.misspellings.of(type(data), written)
+        if meant or misspelt_fields.WORKER in state.notes_by_worker:
+            noted = judge.settle(
+                state, misspelt_fields.review(state, event_type, getattr(data, "name", ""), meant)
+            )
+        envelope: dict[str, Any] = {
+            "receipt": receipt,
+            "at": at or stored_at,
+            "asking": inbox.is_asking(message),
+        }
+        for piece in judge.observe_in_pieces(
+            state, data, self._now, self._splits, sequence=sequence, **envelope
+        ):
+            if piece.facts and isinstance(refusal := piece.facts[-1], RequestRefused):
+                self.refused.append((message, refusal.reason))
+                self.refused_events[message.metadata.sequence.stream] = refusal.reason
+            yield Piece(noted + piece.facts, piece.last)
+            noted = []
+
+    def _record_position(self, sequence: int) -> None:
+        self._state.inbox = sequence
+        self._whole_or_nothing(partial(judge.settle, self._state, [RecordsKept()]))
 
     def _place_early(self, decision: Explanation) -> None:
         """Place a workload as its request had decided. If that is refused, it waits for a scheduler."""
@@ -132,7 +179,7 @@ class Batch:
     def _whole_or_nothing(self, work: Callable[[], list[Fact]], cause: Msg | None = None) -> str | None:
         try:
             with self._state.speculation() as speculation:
-                entries = [self._fleet.log.entry(fact, self._now) for fact in work()]
+                entries = [self._entry(fact) for fact in work()]
                 for entry in entries:
                     if len(entry.payload) > self._fleet.log.max_entry:
                         raise Invalid(f"its fact is too large for the server: {len(entry.payload)} bytes")
@@ -144,3 +191,6 @@ class Batch:
             return f"the ledger failed on it: {error!r}"
         self.entries += entries
         return None
+
+    def _entry(self, fact: Fact) -> Entry:
+        return self._fleet.log.entry(fact, self._now, self._traceparent or self._memory.traces.of(fact))

@@ -15,6 +15,7 @@ from dunnage.engine.rules.configuration import Setup, configure
 from dunnage.engine.rules.ledger import Ledger, Rule
 from dunnage.engine.rules.upkeep import LONG_AGO
 from dunnage.engine.state.tables import Speculation
+from dunnage.files.misspellings import Misspellings
 from dunnage.runtime.base.tasks import OUTAGES, now
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.broker.reader import BATCH
@@ -23,10 +24,11 @@ from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.fleet.lease import Lease
 from dunnage.runtime.store.ledger_client import proposals_subject
 from dunnage.runtime.store.mirror import Mirror
-from dunnage.workers.ledger.batch import Batch
+from dunnage.workers.ledger.batch import Batch, Memory
 from dunnage.workers.ledger.position import InboxPosition
 from dunnage.workers.ledger.progress import Progress
 from dunnage.workers.ledger.report import report
+from dunnage.workers.ledger.traces import Traces
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import RecordsKept
 from dunnage_schemas.proposals import Request, Verdict
@@ -55,6 +57,7 @@ class LeaderLoop:
         self._refused_events: dict[int, str] = {}
         self._ledger, self._committed_at = Ledger(now()), now()
         self._position, self._progress = InboxPosition(fleet, mirror), Progress(fleet)
+        self._memory = Memory(Traces(fleet.name), Misspellings())
         self._lease: Lease
 
     async def serve(self, lease: Lease) -> None:
@@ -104,7 +107,7 @@ class LeaderLoop:
             if state.status.inbox != setup.inbox or state.inbox > inbox.state.last_seq:
                 state.inbox = 0
                 self._refused_events.clear()
-            batch = Batch(fleet, state, now(), partial(self._commit_piece, speculation))
+            batch = Batch(fleet, state, self._memory, now(), partial(self._commit_piece, speculation))
             await batch.rule(configure(state, setup, now()))
             await batch.rule(future_times.rewind(state, now()))
             await self._commit(batch)
@@ -117,14 +120,22 @@ class LeaderLoop:
         behind = moment - judged_until > _BEHIND_AFTER
         judged: list[tuple[_Asked, dict[int, str]]] = []
         with state.speculation() as speculation:
-            batch = Batch(self._fleet, state, moment, partial(self._commit_piece, speculation), behind=behind)
+            batch = Batch(
+                self._fleet,
+                state,
+                self._memory,
+                moment,
+                partial(self._commit_piece, speculation),
+                behind=behind,
+            )
             due = self._due_requests(moment)
             for step in self._ledger.steps(state, messages, due, moment, judged_until):
                 if isinstance(step, Rule):
                     await batch.rule(step.facts)
                 elif isinstance(step, Msg):
-                    await batch.event(step, stored_at := self._progress.stored_at(step))
-                    if self._fleet.inbox.is_sign_of_life(step):
+                    singles = self._fleet.inbox.events_in(step)
+                    await batch.events(step, singles, stored_at := self._progress.stored_at(step))
+                    if any(map(self._fleet.inbox.is_sign_of_life, singles)):
                         self._ledger.heard_at = stored_at
                 else:
                     judged.append((step, await batch.proposals(step.request.proposals)))

@@ -28,7 +28,9 @@ from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.context import FleetContext
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.metrics.timing import DecisionTimer
+from dunnage.runtime.store.cloud_events import structured
 from dunnage.runtime.store.inbox import parse_event
+from dunnage.workers.scheduler.orders import orders_reply
 from dunnage_schemas import subjects
 from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import Error
@@ -47,19 +49,29 @@ def subscribe(broker: NatsBroker, context: FleetContext) -> None:
     async def undecoded(message: Any) -> Any:
         return message
 
-    async def respond(request: StreamMessage[Msg]) -> None:
-        context.fleet.clock.use()
-        reply = await _outcome(context, scheduler, request.body)
+    async def send(request: StreamMessage[Msg], reply: bytes) -> None:
         if request.reply_to:
             # FastStream's own clients tell replies apart by this.
             headers = {"correlation_id": request.correlation_id}
             with suppress(*OUTAGES):
                 await context.fleet.nats.publish(request.reply_to, reply, headers=headers)
 
+    async def respond(request: StreamMessage[Msg]) -> None:
+        context.fleet.clock.use()
+        payload = structured(request.raw_message.headers, request.body)
+        await send(request, await _outcome(context, scheduler, payload))
+
     # FastStream's own concurrency and replies would add a tenth to a request's time.
     @broker.subscriber(subject, queue="scheduler", no_reply=True, decoder=undecoded)
     async def place(request: StreamMessage[Msg]) -> None:
         await context.requests.start(partial(respond, request))
+
+    @broker.subscriber(
+        subjects.orders(context.fleet.name), queue="scheduler", no_reply=True, decoder=undecoded
+    )
+    async def orders(request: StreamMessage[Msg]) -> None:
+        context.fleet.clock.use()
+        await send(request, orders_reply(context.fleet))
 
 
 async def _outcome(context: FleetContext, scheduler: Scheduler, payload: bytes) -> bytes:

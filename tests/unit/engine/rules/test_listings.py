@@ -1,8 +1,9 @@
 """What only a watcher publishes: listings in parts, origins, and its own share of the policy."""
 
-from dunnage.runtime.fleet.listing import HEARTBEAT, origin_events, sweep_events
+from dunnage.runtime.fleet.listing import HEARTBEAT, origin_events
 from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.inbound import GrantConfirmation, SyncFinish, SyncStart
+from dunnage_schemas.listing import sweep_events
 from dunnage_schemas.policy import PolicyExtension
 from dunnage_schemas.quantities import Resources
 from tests.support.fleets import Fleet, node, policy, workload

@@ -26,10 +26,11 @@ from dunnage.runtime.base.backoff import Backoff
 from dunnage.runtime.base.tasks import Interrupted, end
 from dunnage.runtime.base.telemetry import log
 from dunnage.runtime.fleet.cluster_guard import ClusterGuard
-from dunnage.runtime.fleet.listing import HEARTBEAT, origin_events, sweep_events
+from dunnage.runtime.fleet.listing import HEARTBEAT, origin_events
 from dunnage.runtime.fleet.ports import Events
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import NodeRemoval, SyncFinish, SyncStart, WorkloadRemoval
+from dunnage_schemas.listing import sweep_events
 from dunnage_schemas.model import Node
 
 T = TypeVar("T")

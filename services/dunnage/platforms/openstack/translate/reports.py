@@ -17,9 +17,10 @@ from dunnage.platforms.openstack.translate.migration_constraints import constrai
 from dunnage.platforms.openstack.translate.protection import is_protected
 from dunnage.platforms.openstack.translate.reservations import CortexObjects, covered_servers, reservations_of
 from dunnage.platforms.openstack.translate.servers import ServerInputs, unconfirmed_arrival, workload_of
-from dunnage.runtime.fleet.listing import require_acceptable, sweep_events
+from dunnage.runtime.fleet.listing import require_acceptable
 from dunnage_schemas.base import Schema
 from dunnage_schemas.inbound import NodeRemoval, ReservationRemoval, SyncFinish, SyncStart, WorkloadRemoval
+from dunnage_schemas.listing import sweep_events
 from dunnage_schemas.model import CapacityReservation, Node, Workload
 from dunnage_schemas.quantities import NOTHING
 
