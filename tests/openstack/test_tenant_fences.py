@@ -1,9 +1,11 @@
 """No server lands on another project's host, whatever the flavor, mode and intent, and with Dunnage away."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
+from tests.openstack.cloud.client import until
 from tests.support.live import EXAMPLES
 
 HOST = "OS-EXT-SRV-ATTR:host"
@@ -25,6 +27,10 @@ async def test_a_dedicated_host_takes_only_its_project(cloud, described, live, a
 
     async def places(servers):
         return {(shown["status"], shown[HOST]) for shown in await each(cloud.settled, servers)}
+
+    async def are_active(servers):
+        """Nova records a resize as confirmed a moment before the server leaves `VERIFY_RESIZE`."""
+        return all(status == "ACTIVE" for status, _ in await places(servers))
 
     async def moved(action, bodies, outcome):
         """Where the servers are once Nova's record of each one's new move has this outcome."""
@@ -61,6 +67,7 @@ async def test_a_dedicated_host_takes_only_its_project(cloud, described, live, a
     resizes = [{"flavorRef": flavor} for flavor in large]
     assert await moved("resize", resizes, "finished") == {("VERIFY_RESIZE", "c3")}
     await moved("confirmResize", [None] * len(servers), "confirmed")
+    await until(partial(are_active, servers))
     await seen_on("c3")
     assert await moved("os-migrateLive", anywhere, "completed") == {("ACTIVE", "c2")}
     await seen_on("c2")

@@ -80,7 +80,11 @@ def assert_flat(play, parts):
             for name, part in parts().items():
                 peak[name] = max(peak.get(name, 0), size(part))
     early, late = peaks
-    grown = [f"{name} from {early[name]} to {late[name]}" for name in late if late[name] > early[name]]
+    # A part that is tidied in batches has uneven peaks. A leak of one entry a round would be four times this.
+    slack = (ROUNDS - 2 * WARM_UP) // 4
+    grown = [
+        f"{name} from {early[name]} to {late[name]}" for name in late if late[name] > early[name] + slack
+    ]
     assert not grown, ", ".join(grown)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from msgspec import inspect, json
@@ -33,7 +33,7 @@ class Misspellings:
         return found
 
 
-@cache
+@lru_cache
 def _type_of(kind: type) -> inspect.Type:
     return inspect.type_info(kind)
 

@@ -1,5 +1,6 @@
-"""Simulates an ideal platform: nothing fails, workloads start at once, and boots and moves take set times.
+"""Simulates a platform on which starts, boots and moves take set times.
 
+Nothing fails, but for the moves of a run that repeats a log.
 It reports to the engine's own ledger, which needs no servers. An evicted workload ends after its grace period
 and then waits again. A job that is placed again runs its whole duration anew.
 """
@@ -41,6 +42,7 @@ class Platform:
         # During the warm-up, nodes take no time to boot.
         self.warming_up = True
         self.moves_ended = 0
+        self._failure_share = scenario.conduct.failure_share if scenario.conduct else 0
         # The duration of each job that has arrived and not left, and when each one that runs will be done.
         self.jobs: dict[str, float] = {}
         self.due: dict[str, float] = {}
@@ -84,9 +86,12 @@ class Platform:
         self._judge((), actions)
         while self._unread:
             match fact := self._unread.popleft():
+                case facts.WorkloadPlaced() if delay := self._timing.start_time:
+                    self._clock.at(
+                        self._clock.seconds + delay, partial(self._confirm, fact.workload, fact.node)
+                    )
                 case facts.WorkloadPlaced():
-                    self.observe(as_reported(self.state.workloads[fact.workload], Workload))
-                    self._start(fact.workload)
+                    self._confirm(fact.workload, fact.node)
                 case facts.WorkloadGranted():
                     self.observe(as_reported(self.state.workloads[fact.workload], Workload))
                 case facts.WorkloadEvicted():
@@ -116,6 +121,12 @@ class Platform:
             self._start(name)
         if stay.end is not None:
             self._clock.at(stay.end, partial(self._leave, name))
+
+    def _confirm(self, name: str, node: str) -> None:
+        """Reports that a placed workload runs, unless it has gone meanwhile."""
+        if (workload := self.state.workloads.get(name)) and workload.node == node:
+            self.observe(as_reported(workload, Workload))
+            self._start(name)
 
     def _start(self, name: str) -> None:
         self._count_down(name, ())
@@ -225,7 +236,9 @@ class Platform:
                 self.observe(MoveFinish(id=move.id, outcome="failed"))
 
     def _land(self, move: str) -> None:
-        self.observe(MoveFinish(id=move, outcome="succeeded"))
+        """The moves that are to fail are spaced evenly."""
+        before, after = (round((self.moves_ended + more) * self._failure_share) for more in (0, 1))
+        self.observe(MoveFinish(id=move, outcome="failed" if after > before else "succeeded"))
         self.moves_ended += 1
 
     def _launch(self, pool: str) -> None:

@@ -9,14 +9,15 @@ from dunnage.engine.state import State
 from dunnage.files.storage.formats import read_fact
 from dunnage.simulation.bound import fewest_of
 from dunnage.simulation.clock import Clock
+from dunnage.simulation.conduct import Conduct
 from dunnage.simulation.measures import Meter
 from dunnage.simulation.results import Result
 from dunnage.simulation.run import Run, Watch
-from dunnage.simulation.scenario import Cue, Scenario, Timing
+from dunnage.simulation.scenario import Scenario, Timing
 from dunnage.simulation.script import Script
 from dunnage_schemas.base import with_zone
 from dunnage_schemas.codec import decode
-from dunnage_schemas.facts import CURRENT, Changes, Event, Fact, MoveFinished, NodeUpdated
+from dunnage_schemas.facts import Changes, Event, Fact, MoveFinished, NodeUpdated, WorkloadPlaced
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.policy import Policy
 
@@ -35,7 +36,10 @@ class Recording:
         self._meter.warming_up = False
         self._boots: list[float] = []
         self._moves: list[float] = []
-        self._cues: list[Cue] = []
+        self._starts: list[float] = []
+        # When each workload that has yet to run was placed.
+        self._placed_at: dict[str, float] = {}
+        self._conduct = Conduct(state)
         workloads = sorted(state.workloads.values(), key=lambda workload: workload.arrival)
         opening = Changes(
             policy={**state.tables["policy"]},
@@ -59,17 +63,12 @@ class Recording:
     def workloads(self) -> int:
         return len(self._script)
 
-    @property
-    def policy(self) -> Policy:
-        """The fleet's own policy, at the end of the recording."""
-        policy: Policy = self.state.tables["policy"].get(CURRENT) or Policy()
-        return policy
-
     def read(self, logged: bytes) -> None:
         event = decode(logged, Event[Raw])
         fact = read_fact(logged)[1]
         self.reach(event.time)
         self._time(fact, with_zone(event.time) or event.time)
+        self._conduct.read(fact, self.seconds)
         self._script.before(fact)
         self.state.apply(fact)
         self._note(fact)
@@ -83,23 +82,26 @@ class Recording:
             self._clock.advance(seconds)
 
     def timing(self) -> Timing:
-        """Returns the timing, with the median boot and move of the log where it has any."""
+        """Returns the timing, with the median boot, move and start of the log where it has any."""
         usual = Timing(until=self.seconds)
         return Timing(
             until=self.seconds,
             boot_time=round(median(self._boots), 3) if self._boots else usual.boot_time,
             move_time=round(median(self._moves), 3) if self._moves else usual.move_time,
+            start_time=round(median(self._starts), 3) if self._starts else usual.start_time,
             interval=min(usual.interval, max(1, self.seconds // _PASSES)),
         )
 
     def finish(self, name: str) -> Result:
         """Ends the recording, and returns what really happened."""
         self._meter.sample(self.state)
-        self._cues = self._script.cues()
         return self._result(name, self._meter)
 
-    def simulate(self, name: str, policy: Policy, timing: Timing, watch: Watch) -> Result:
-        return self._result(name, Run(Scenario(FleetFile(), (), timing, self._cues), policy).measure(watch))
+    def simulate(self, name: str, policy: Policy | None, timing: Timing, watch: Watch) -> Result:
+        """Without a policy, the run follows the log's policies and pauses, and the real fleet's conduct."""
+        cues, conduct = self._script.cues(as_logged=policy is None), None if policy else self._conduct
+        run = Run(Scenario(FleetFile(), (), timing, cues, conduct), policy or Policy())
+        return self._result(name, run.measure(watch))
 
     def _result(self, name: str, meter: Meter) -> Result:
         return meter.result(name, fewest_of(list(meter.shapes), self._script.stays(), self.seconds))
@@ -109,7 +111,14 @@ class Recording:
         self._script.after(fact.changes, self.seconds, opening=opening)
 
     def _time(self, fact: Fact, at: datetime) -> None:
-        """Notes how long a move or a launch took, if the fact ends one."""
+        """Notes how long a start, a move or a launch took, if the fact ends one."""
+        if isinstance(fact, WorkloadPlaced):
+            self._placed_at[fact.workload] = self.seconds
+        for name in fact.changes.workloads.keys() & self._placed_at.keys():
+            if (workload := fact.changes.workloads[name]) and workload.state == "running":
+                self._starts.append(self.seconds - self._placed_at[name])
+            if not (workload and workload.state == "placed"):
+                del self._placed_at[name]
         if isinstance(fact, MoveFinished) and fact.outcome == "succeeded" and fact.id in self.state.moves:
             self._moves.append(max(0, (at - self.state.moves[fact.id].planned_at).total_seconds()))
         for name, pool in fact.changes.pools.items() if isinstance(fact, NodeUpdated) else ():

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dunnage.files.tables.records import Stay
+from dunnage.simulation.conduct import Conduct
 from dunnage_schemas.base import Schema
 from dunnage_schemas.fleetfile import FleetFile
 from dunnage_schemas.model import Workload
@@ -20,6 +21,8 @@ class Timing(Struct, frozen=True, kw_only=True, rename="camel"):
     until: float
     boot_time: float = 120
     move_time: float = 60
+    # From a placement until the workload is seen to run, before which it cannot be moved or resized.
+    start_time: float = 0
     # Between passes of every planner but the scheduler.
     interval: float = 60
 
@@ -54,6 +57,8 @@ class Scenario:
     timing: Timing
     # These come from a log, in order. A log starts from a real state, so they need no warm-up.
     cues: Sequence[Cue] = ()
+    # Without this, every worker acts throughout at its interval, and no move fails.
+    conduct: Conduct | None = None
 
 
 def last_moment(trace: Sequence[Stay]) -> float:

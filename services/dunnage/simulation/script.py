@@ -88,7 +88,9 @@ class Script:
         # For each pool, when it became known and when it was first resized.
         self._known_at: dict[str, int] = {}
         self._resized_at: dict[str, int] = {}
-        self._halted = False
+        self._halted = self._paused = False
+        # The fleet's own policies and its pauses, which only a run that repeats the log follows.
+        self._orders: list[tuple[_When, Schema]] = []
 
     def before(self, fact: Fact) -> None:
         self._advised = {name for name in fact.changes.workloads if name in self._state.explanations}
@@ -106,8 +108,15 @@ class Script:
         if self._halted != bool(self._state.undecidable):
             self._halted = not self._halted
             self._add_event(inbound.SyncStart() if self._halted else inbound.SyncFinish())
+        if self._paused != self._state.status.paused:
+            self._paused = not self._paused
+            self._orders.append(
+                (self._now(), inbound.PauseRequest() if self._paused else inbound.ResumeRequest())
+            )
         for key, policy in changes.policy.items():
-            if key != CURRENT:
+            if key == CURRENT:
+                self._orders.append((self._now(), policy or Policy()))
+            else:
                 self._add_event(_extension(key, policy or Policy()))
         for name, node in changes.nodes.items():
             self._follow_node(name, node, opening)
@@ -140,8 +149,10 @@ class Script:
         for metric in filter(None, changes.metrics.values()):
             self._add_event(replace(metric, at=None))
 
-    def cues(self) -> list[Cue]:
-        told = [*self._others, *self._node_reports(), *self._workload_reports()]
+    def cues(self, *, as_logged: bool) -> list[Cue]:
+        """`as_logged` adds the policies, the pauses and every node of a pool that was never resized."""
+        told = [*self._others, *self._node_reports(as_logged), *self._workload_reports()]
+        told += self._orders if as_logged else ()
         return [Cue(when.seconds, report) for when, report in sorted(told, key=lambda timed: timed[0])]
 
     def stays(self) -> Iterator[Stay]:
@@ -190,11 +201,11 @@ class Script:
             life.drained = request
             life.drains.append((self._now(), request or inbound.UndrainRequest(node=name)))
 
-    def _node_reports(self) -> Iterator[tuple[_When, Schema]]:
+    def _node_reports(self, as_logged: bool) -> Iterator[tuple[_When, Schema]]:
         """Yields the nodes' events. A pool gets only its first nodes, and the policy decides their fate."""
         for life in self._nodes:
             (start, first), pool = life.reports[0], life.pool or ""
-            if pool not in self._known_at:
+            if pool not in self._known_at or (as_logged and pool not in self._resized_at):
                 yield from (*life.reports, *life.drains)
                 if life.end:
                     yield life.end, inbound.NodeRemoval(name=first.name)

@@ -6,6 +6,8 @@ from datetime import timedelta
 
 import pytest
 
+from dunnage.engine.planners.descheduler import Descheduler
+from dunnage.engine.planners.notes import note_changes
 from dunnage.files.fleet import read_fleet
 from dunnage.files.storage import archive
 from dunnage.files.storage.formats import cloud_event
@@ -131,8 +133,61 @@ def test_nodes_that_someone_else_added_to_a_pool_are_not_given_to_the_policy(fle
     real = fleet(pool(), node("first", pool="general"), workload("a"))
     real.after(30, node("labelled", pool="general"), node("matched-later"), node("outside"))
     real.see(inbound.NodeMatch(node="matched-later", machine="m", pool="general"))
-    actual, logged, *_ = what_if(real.end(30))
-    assert (actual["nodeHours"], logged["nodeHours"]) == (2.5, 1.5)
+    actual, logged, other, _ = what_if(real.end(30))
+    assert (actual["nodeHours"], logged["nodeHours"], other["nodeHours"]) == (2.5, 2.5, 1.5)
+
+
+def sparse(fleet, rules):
+    return fleet(rules, nodes(2), vm("a", 1, "n1"), vm("b", 2, "n2"))
+
+
+def consolidate(real):
+    real.deschedule()
+    real.start_moves()
+    real.after(1)
+    real.finish_moves()
+
+
+def test_logged_run_takes_each_policy_from_when_it_was_given(fleet, what_if):
+    real = sparse(fleet, policy())
+    real.after(29, policy(consolidate=True))
+    consolidate(real)
+    actual, logged, throughout, _ = what_if(real.end(30), consolidate=True)
+    assert (
+        (actual["moves"], actual["busyNodeHours"]) == (logged["moves"], logged["busyNodeHours"]) == (1, 1.5)
+    )
+    assert throughout["busyNodeHours"] < 1.1
+
+
+@pytest.mark.parametrize("acts_later", [False, True])
+def test_logged_run_moves_nothing_while_the_descheduler_only_observed(fleet, what_if, acts_later):
+    real = sparse(fleet, policy(consolidate=True))
+    real.accept(
+        *note_changes(real.state, "descheduler", {}, Descheduler().plan(real.state, real.now).actions)
+    )
+    real.after(29)
+    if acts_later:
+        consolidate(real)
+    actual, logged, acting, _ = what_if(real.end(30), consolidate=True)
+    assert (logged["moves"], logged["busyNodeHours"]) == (int(acts_later), actual["busyNodeHours"])
+    assert acting["busyNodeHours"] < 1.1
+
+
+def test_logged_run_sets_no_ratio_that_the_real_fleet_never_got(fleet, what_if):
+    doubled = [{"hasntTrait": "X", "overcommit": {"cpu": 2}}]
+    real = fleet(policy(overcommit=doubled), node("n"), workload("a", 8), workload("b", 8))
+    actual, logged, acting, _ = what_if(real.end(60), overcommit=doubled)
+    assert [each["waiting"]["neverRan"] for each in (actual, logged, acting)] == [1, 1, 0]
+
+
+def test_logged_run_fails_as_many_moves_as_really_failed(fleet, what_if):
+    real = sparse(fleet, policy(consolidate=True))
+    real.deschedule()
+    real.start_moves()
+    real.after(1)
+    real.finish_moves("failed")
+    actual, logged, ideal, _ = what_if(real.end(59), consolidate=True)
+    assert [each["moves"] for each in (actual, logged, ideal)] == [0, 0, 1]
 
 
 def test_ratios_of_the_real_policy_are_taken_out(fleet, what_if):

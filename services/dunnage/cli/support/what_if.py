@@ -15,7 +15,7 @@ from dunnage.simulation.results import Comparison, Point, WhatIf, difference
 from dunnage.simulation.summary import what_if_rows
 from dunnage_schemas.policy import Policy
 
-# The policy `logged` is the one that the log ends with. The column `actual` is what really happened.
+# The policy `logged` follows the log's policies and modes. The column `actual` is what really happened.
 LOGGED, _ACTUAL = "logged", "actual"
 
 
@@ -52,7 +52,7 @@ def print_what_if(
     check_passes(timing)
     actual = recording.finish(_ACTUAL)
     results = [
-        with_progress(name, timing, partial(recording.simulate, name, policy or recording.policy, timing))
+        with_progress(name, timing, partial(recording.simulate, name, policy, timing))
         for name, policy in policies.items()
     ]
     since = Point(recording.first_revision, recording.start)
