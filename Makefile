@@ -46,7 +46,7 @@ oldest-nats: dev-environment test-servers ## Test the log and its recovery on NA
 e2e-operator: dev-environment test-servers browser compose ## Test what an operator touches: install, manual, dashboard and deployment (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/operator $(ARGS)
 
-e2e-kubernetes: dev-environment servers kubernetes-servers helm ## Test against a real Kubernetes control plane (needs micromamba)
+e2e-kubernetes: dev-environment servers kubernetes-servers helm browser ## Test against a real Kubernetes control plane (needs micromamba)
 	@$(RUN) pytest -n 2 -o testpaths=tests/kubernetes $(ARGS)
 
 e2e-openstack: dev-environment servers kubernetes-servers openstack-servers ## Test against a real Keystone, Placement and Nova (needs micromamba)

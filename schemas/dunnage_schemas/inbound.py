@@ -228,10 +228,21 @@ class DrainRequest(Schema, frozen=True, kw_only=True):
     # Further nodes. They are all closed together, so that no workload moves from one to another.
     also: tuple[Name, ...] = ()
     cold: bool = False
+    reason: Text | None = None
+    # These workloads of the nodes are ended, and not moved.
+    evict: tuple[Name, ...] = ()
+
+
+class CordonRequest(Schema, frozen=True, kw_only=True):
+    """Close a node to new workloads, and leave those that it has. `undrain.requested` opens it again."""
+
+    node: Name
+    also: tuple[Name, ...] = ()
+    reason: Text | None = None
 
 
 class UndrainRequest(Schema, frozen=True, kw_only=True):
-    """Open a drained node again."""
+    """Open a drained or cordoned node again."""
 
     node: Name
 
@@ -310,6 +321,7 @@ INBOUND: dict[str, type[Schema]] = {
     "move.prepared": MovePreparation,
     "move.finished": MoveFinish,
     "cancel.requested": CancelRequest,
+    "cordon.requested": CordonRequest,
     "drain.requested": DrainRequest,
     "undrain.requested": UndrainRequest,
     "maintenance.requested": MaintenanceRequest,

@@ -21,7 +21,7 @@ DEAD_NODE = "dead-node"
 
 
 class Drain(Schema, frozen=True, kw_only=True):
-    """Why a node is closed to new workloads and being emptied."""
+    """Why a node is closed to new workloads and, unless they are to stay, is being emptied."""
 
     by: Drainer
     reason: str
@@ -29,6 +29,8 @@ class Drain(Schema, frozen=True, kw_only=True):
     retries_after: int = 0
     # Its stopped workloads leave too, by cold moves.
     cold: bool = False
+    # An operator has only cordoned the node, so its workloads stay.
+    stays: bool = False
 
 
 class RatioWrites(Schema, frozen=True, kw_only=True):
@@ -118,6 +120,10 @@ class NodeRecord(Node, frozen=True, kw_only=True):
     spared_at: datetime | None = None
     # Its last rejection of each owner, for a while. An owner is a lineage, or else a workload's name.
     rejections: dict[str, Rejection] = {}
+
+    @property
+    def is_emptying(self) -> bool:
+        return self.drain is not None and not self.drain.stays
 
     @property
     def own_ratios(self) -> dict[str, float]:

@@ -2,8 +2,8 @@
 
 from dunnage.engine.model.shape import Shape
 from dunnage.engine.planners.descheduler.detector import Candidate, Detector
-from dunnage.engine.scoring.columns import Columns
 from dunnage.engine.scoring.node_rows import Mask, Rows, Scores
+from dunnage.engine.scoring.plugin_columns import PluginColumns as Columns
 from dunnage.engine.scoring.steps import Filter, Weigher
 from dunnage.engine.state import State
 

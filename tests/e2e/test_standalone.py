@@ -214,3 +214,12 @@ def test_help_imports_no_sdk_and_little_else(arguments, unused):
     packages = {name.partition(".")[0] for name in imported if "." in name}
     assert (done.returncode, "typer" in packages, "Run workers against" in done.stdout) == (0, True, True)
     assert packages.isdisjoint({"kubernetes", "openstack", "keystoneauth1", "aio_pika", "oci", *unused})
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("dunnage des", "describe"), ("dunnage get wor", "workloads"), ("dunnage drain --dr", "--dry-run")],
+)
+def test_a_shell_is_offered_commands_kinds_and_flags(dunnage, line, offered):
+    words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    assert dunnage(_DUNNAGE_COMPLETE="complete_bash", **words).split() == [offered]

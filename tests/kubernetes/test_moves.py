@@ -1,8 +1,13 @@
 """Moves by eviction, with the real controllers making the replacements."""
 
+import re
+
 import pytest
+from playwright.async_api import expect
 
 from tests.support import audit
+from tests.support.api import served
+from tests.support.browser import dashboard
 from tests.support.kubernetes.objects import (
     HOSTNAME,
     budget,
@@ -193,3 +198,43 @@ async def test_beside_kube_scheduler_it_empties_a_node_and_asks_for_capacity(clu
     assert await cluster.bound("large") == "big-1"
     assert (await live.until(lambda state: not state.backlog)).pools["big"].launches == ()
     assert not [one for one in cluster.requests() if one[1] in ("pods/binding", "pods/status")]
+
+
+async def test_a_drain_evicts_the_pod_that_the_operator_names_but_heeds_a_budget(cluster, live, dunnage):
+    cluster.kubelet()
+    await cluster.create(
+        node("n1"), pod("bare", on="n1"), deployment("guarded"), budget("guarded", minAvailable=1)
+    )
+    await dunnage()
+    guarded = next(name for name in await running(cluster, 2) if name != "bare")
+    await live.until(lambda state: "budget" in (state.workloads[f"default/{guarded}"].pinned or ""))
+    refused = await live.cli("drain", "n1", "--evict", f"default/{guarded}", status=1)
+    assert "would break the disruption budget default/guarded" in refused.stderr
+    told = await live.cli("drain", "n1", "--evict", "default/bare", "--wait", status=1)
+    assert "1 workload cannot leave n1" in told.stderr
+    assert list(await running(cluster, 1)) == [guarded]
+
+
+async def test_the_dashboards_slider_shows_a_node_before_and_after_its_drain(cluster, live):
+    cluster.kubelet()
+    await cluster.create(node("n1"), deployment("web", 2))
+    entry = {"platform": "kubernetes", "kubernetes": {"kubeconfig": await cluster.kubeconfig()}}
+    live.configure(**entry)
+    workers = "ledger", "watcher", "scheduler", "descheduler", "actuator", "api"
+    async with served(live, *workers, **entry) as api:
+        await running(cluster, 2)
+        await cluster.create(node("n2"))
+        await live.until(lambda state: "n2" in state.nodes)
+        async with dashboard(f"{api.base_url}/#node=n1") as page:
+            detail = page.locator("#detail")
+            await expect(detail.locator("li", has_text="running")).to_have_count(2)
+            await page.get_by_role("button", name="Freeze").click()
+            frozen = await eventually(lambda: "at=" in page.url and page.url)
+            await live.cli("drain", "n1", "--wait")
+            await page.locator("#slider").press("End")
+            await expect(detail).to_contain_text(re.compile("Closed by the operator.*0 workloads"))
+            await page.locator("#slider").press("Home")
+            await expect(page.locator("#shown")).to_contain_text(re.compile("As at .*, revision 1$"))
+            await page.goto(frozen)
+            await expect(detail.locator("li", has_text="running")).to_have_count(2)
+            await expect(detail).not_to_contain_text("Closed")

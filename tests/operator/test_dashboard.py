@@ -162,7 +162,7 @@ async def test_hostile_names_stay_text_in_the_page_and_in_addresses(live):
             await page.reload()
             await expect(page.locator("#detail .line").first).to_have_text(f"{MARKUP}unschedulable")
             await expect(page.locator("#pools strong")).to_have_text(MARKUP)
-            await page.locator("#back").click()
+            await page.keyboard.press("Escape")
             await expect(page.locator("#detail li").first).to_contain_text("\\u202egnp.exe")
             assert await page.locator("main img, main script").count() == 0
         assert "default-src 'none'" in (await api.get("/")).headers["Content-Security-Policy"]
@@ -399,3 +399,63 @@ async def test_it_answers_questions_about_capacity_and_names_stay_text(live):
             await expect(panel.locator("img")).to_have_count(0)
             await panel.get_by_role("button", name=MARKUP).click()
             await expect(page.locator("#detail h2")).to_have_text(MARKUP)
+
+
+async def test_search_puts_the_exact_name_first_and_long_lists_have_pages(live):
+    async with served(live) as api:
+        webs = [workload(f"web-{number}", 0, on="n1") for number in range(1, 401)]
+        await live.publish(nodes(1), workload("web", 0, on="n1"), webs)
+        async with dashboard(api.base_url) as page:
+            rows, pager = page.locator("#detail li button"), page.locator("#detail-pages")
+            await page.locator("#find").fill(" WEB-1 ")
+            await expect(pager).to_contain_text("1\u201325 of 111")
+            await expect(rows.first).to_have_text("web-1")
+            await pager.get_by_role("button", name="Next page").click()
+            await expect(rows.first).to_have_text("web-114")
+            await page.locator("#find").fill("n1")
+            await page.locator("#detail").get_by_role("button", name="n1").click()
+            await expect(pager).to_contain_text("1\u201325 of 401")
+            await page.goto(f"{api.base_url}/#node=n1&detail=16")
+            await expect(rows).to_have_text(["web-99"])
+
+
+async def test_back_goes_one_step_in_the_page_and_in_the_browser(live):
+    async with served(live) as api:
+        await live.publish(nodes(1), workload("a", on="n1"), workload("b", on="n1"))
+        async with dashboard(api.base_url) as page:
+            title = page.locator("#detail h2")
+            for name in "a", "n1", "b":
+                await page.locator("#detail").get_by_role("button", name=name, exact=True).click()
+                await expect(title).to_have_text(name)
+            await page.locator("#back").click()
+            await expect(title).to_have_text("n1")
+            await page.go_back()
+            await expect(title).to_have_text("a")
+            await page.go_forward()
+            await expect(title).to_have_text("n1")
+            await page.keyboard.press("Escape")
+            await expect(page.locator("#detail li button")).to_have_text(["b", "a"])
+
+
+async def test_a_waiting_workloads_headline_gives_what_it_lacks_now(live):
+    async with served(live, "ledger", "scheduler", "api") as api:
+        await live.publish(nodes(1), workload("big", 12))
+        await live.until(all_decided(1))
+        async with dashboard(f"{api.base_url}/#workload=big") as page:
+            await expect(page.locator("#detail .reason")).to_contain_text("lacks 2 cpu")
+            await live.publish(workload("other", 5, on="n1"))
+            await expect(page.locator("#detail .reason")).to_contain_text("lacks 7 cpu")
+
+
+async def test_the_groups_table_fits_a_phone(live):
+    async with served(live) as api:
+        await live.publish(
+            pool("a-pool-with-a-rather-long-name"), nodes(2, pool="a-pool-with-a-rather-long-name")
+        )
+        async with dashboard(api.base_url, viewport={"width": 360, "height": 740}) as page:
+            await page.get_by_text("Groups as a table").click()
+            await expect(page.locator("#groups td")).to_have_count(8)
+            edges = await page.locator("#groups td").evaluate_all(
+                "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+            )
+            assert max(*edges, await page.evaluate("document.documentElement.scrollWidth")) <= 360

@@ -1,6 +1,7 @@
 """The `dunnage` command. Exit status: 0 done, 1 failed, 2 bad input."""
 
 import ast
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from typer import Context, Exit, Option, Typer
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Config, FleetName
 from dunnage.cli.base.terminal import plain
-from dunnage.engine.model.errors import UnknownStep
+from dunnage.engine.model.errors import StepFailed, UnknownStep
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadFile, BadValue
 
@@ -24,8 +25,10 @@ _COMMANDS = {
     "serve": ("Run", ("demo", "up", "run")),
     "status": ("Use", ("status",)),
     "apply": ("Use", ("apply",)),
-    "read": ("Use", ("get", "explain", "export")),
-    "operate": ("Operate", ("drain", "undrain", "move", "cancel", "pause", "resume", "confirm")),
+    "get": ("Use", ("get", "describe")),
+    "read": ("Use", ("explain", "export")),
+    "drain": ("Operate", ("cordon", "uncordon", "drain", "undrain")),
+    "operate": ("Operate", ("move", "cancel", "pause", "resume", "confirm")),
     "maintain": ("Operate", ("maintain",)),
     "dead": ("Operate", ("dead", "resend")),
     "backup": ("Operate", ("backup", "restore", "recover")),
@@ -67,7 +70,6 @@ def _app(arguments: Sequence[str]) -> Typer:
     app = Typer(
         callback=_before_command,
         no_args_is_help=True,
-        add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
@@ -106,13 +108,20 @@ def _hiding(package: str) -> Iterator[None]:
             del sys.modules[package]
 
 
+def _words() -> list[str]:
+    """The arguments, or the words that a shell wants completed."""
+    if "_DUNNAGE_COMPLETE" in os.environ:
+        return (os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")).split()[1:]
+    return sys.argv[1:]
+
+
 def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         # A name that the locale cannot show is escaped, as it is on standard error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _app(sys.argv[1:])(prog_name="dunnage")
-    except (BadInput, BadFile, BadValue, Failure, Invalid, UnknownStep) as error:
+        _app(_words())(prog_name="dunnage")
+    except (BadInput, BadFile, BadValue, Failure, Invalid, StepFailed, UnknownStep) as error:
         first, *details = error.args if isinstance(error, Failure) else [error]
         details = list(error.details) if isinstance(error, BadFile) else details
         print(f"error: {plain(first)}", *(f"  {plain(line)}" for line in details), sep="\n", file=sys.stderr)

@@ -27,6 +27,10 @@ def write_fleet(fleet: FleetFile, form: Literal["yaml", "json"]) -> str:
             tree[section] = [{"name": item["name"], **item} for item in items]
     if form == "json":
         return msgspec.json.format(msgspec.json.encode(tree), indent=2).decode() + "\n"
+    return write_yaml(tree)
+
+
+def write_yaml(tree: object) -> str:
     start = [yaml.StreamStartEvent(), yaml.DocumentStartEvent()]
     events = chain(start, _events(tree), [yaml.DocumentEndEvent(), yaml.StreamEndEvent()])
     return str(yaml.emit(events, Dumper=_Dumper, allow_unicode=True, width=_NO_FOLDING))
@@ -39,7 +43,7 @@ def _events(value: Any) -> Iterator[yaml.Event]:
             yield from _events(key)
             yield from _events(entry)
         yield yaml.MappingEndEvent()
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         yield yaml.SequenceStartEvent(None, None, True, flow_style=_is_flat(value))
         for item in value:
             yield from _events(item)
@@ -50,7 +54,7 @@ def _events(value: Any) -> Iterator[yaml.Event]:
 
 
 def _is_flat(values: Any) -> bool:
-    return not any(isinstance(value, dict | list) for value in values)
+    return not any(isinstance(value, dict | list | tuple) for value in values)
 
 
 def _scalar_text(value: object) -> str:

@@ -43,8 +43,8 @@ class Conduct:
     def read(self, fact: facts.Fact, seconds: float) -> None:
         self._add(signs := list(_signs(fact)), seconds)
         workers = {key.partition("/")[0] for key in fact.changes.notes} | {worker for worker, _ in signs}
-        for worker in workers.intersection(PACED):
-            if seconds not in self.passes[worker][-1:]:
+        for worker in PACED:
+            if worker in workers and seconds not in self.passes[worker][-1:]:
                 self.passes[worker].append(seconds)
         if isinstance(fact, facts.MoveFinished):
             self._outcomes[fact.outcome] += 1

@@ -147,7 +147,7 @@ class Run:
             self._run(worker)
 
     def _run(self, worker: str) -> None:
-        state, now = self._state, self._clock.now
+        state = self._state
         if worker == "scheduler":
             self._schedule()
         elif worker == "descheduler":

@@ -63,7 +63,7 @@ class _NodeLife(_Life[Node]):
     # It came in a listing, or before any workload, so it may have been there all along.
     found: bool = False
     pool: str | None = None
-    drained: inbound.DrainRequest | None = None
+    drained: inbound.CordonRequest | inbound.DrainRequest | None = None
     drains: list[tuple[_When, Schema]] = field(default_factory=list)
 
 
@@ -194,8 +194,10 @@ class Script:
             self._nodes.append(life)
         life.pool = record.pool or life.pool
         life.add(self._now(), _untouched(record))
-        drain, request = record.drain, None
-        if drain and drain.by == "operator":
+        request: inbound.CordonRequest | inbound.DrainRequest | None = None
+        if (drain := record.drain) and drain.stays:
+            request = inbound.CordonRequest(node=name)
+        elif drain and drain.by == "operator":
             request = inbound.DrainRequest(node=name, cold=drain.cold)
         if life.drained != request:
             life.drained = request

@@ -160,16 +160,16 @@ async def test_workloads_are_sorted_in_slices_and_come_in_one_order(live, monkey
     monkeypatch.setattr(pacing, "_ITEMS_A_SLICE", 2)
     sizes, whole = [], views.listed_workloads
 
-    def listed(some, project):
+    def listed(some):
         sizes.append(len(some))
-        return whole(some, project)
+        return whole(some)
 
     async with served(live) as api:
         await live.publish([workload(name, project="p") for name in "ecadb"], workload("aa"))
         monkeypatch.setattr(views, "listed_workloads", listed)
         page = await api.get("/v1/workloads?project=p&offset=1&limit=3")
     assert ([one["name"] for one in page.json()], page.headers["Dunnage-Total"]) == (["b", "c", "d"], "5")
-    assert sizes == [2, 2, 2]
+    assert sizes == [2, 2, 1]
 
 
 async def test_workloads_and_the_export_come_in_chunks_of_one_revision(live, monkeypatch):

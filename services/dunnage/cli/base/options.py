@@ -12,6 +12,7 @@ class Format(StrEnum):
     json = "json"
 
 
+WAIT_SECONDS = 3600.0
 MOMENT = "TIME|REVISION"
 Config = Annotated[Path | None, Option("--config", "-c", help="A settings file.", metavar="FILE")]
 FleetName = Annotated[

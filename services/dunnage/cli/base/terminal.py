@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -44,8 +44,31 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     lines = [[row[place] or "-" for place in shown] for row in ([name.upper() for name in header], *cells)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
-        print("  ".join(padded).rstrip())
+        _print_line(line, widths)
+
+
+def _print_line(cells: Iterable[str], widths: Iterable[int]) -> None:
+    padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+    print("  ".join(padded).rstrip())
+
+
+class GrowingTable:
+    """Prints rows as they come. The header is printed again whenever a column appears or has to widen."""
+
+    def __init__(self) -> None:
+        self._widths: dict[str, int] = {}
+
+    def add(self, rows: Iterable[Mapping[str, object]]) -> None:
+        texts = [
+            {title: plain(cell) for title, cell in row.items() if cell not in (None, "")} for row in rows
+        ]
+        widths, before = self._widths, dict(self._widths)
+        for title, text in (cell for row in texts for cell in row.items()):
+            widths[title] = max(widths.get(title, 0), cell_len(title), cell_len(text))
+        if list(widths) != list(before) or list(widths.values())[:-1] != list(before.values())[:-1]:
+            _print_line((plain(title).upper() for title in widths), widths.values())
+        for row in texts:
+            _print_line((row.get(title, "-") for title in widths), widths.values())
 
 
 @contextmanager

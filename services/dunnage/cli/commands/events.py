@@ -13,7 +13,7 @@ from dunnage.cli.base.terminal import ending_with_its_reader, plain, warn
 from dunnage.cli.output.narration import event_line
 from dunnage.cli.support.history import LogCursor, fleet_moments, with_file, with_log
 from dunnage.runtime.admin import log_range
-from dunnage.runtime.admin.fact_filter import FactFilter, named_types
+from dunnage.runtime.admin.fact_filter import FactFilter, may_name, named_by, named_types
 from dunnage.runtime.admin.log_range import Logged, Moment, check_order, live_facts, moment_of
 from dunnage.runtime.fleet.handles import Fleet
 
@@ -48,8 +48,14 @@ def events(
         raise BadInput("--follow is for a running fleet, and takes neither a file nor --until")
     fact_filter = FactFilter(named_types("--type", types or ()), workload, node, pool)
 
+    unseen: set[tuple[str, str]] = fact_filter.names()
+
     def wanted(fact: Logged) -> bool:
-        return not (fact.is_before(start) or fact.is_after(end)) and fact_filter.matches(fact.event)
+        if fact.is_before(start) or fact.is_after(end):
+            return False
+        if any(may_name(fact.event, name) for _, name in unseen):
+            unseen.difference_update(named_by(fact.event))
+        return fact_filter.matches(fact.event)
 
     def show(fact: Logged) -> None:
         with ending_with_its_reader():
@@ -84,6 +90,8 @@ def events(
     else:
         start, end = fleet_moments(config, fleet, since, until)
         with_log(config, fleet, from_log)
+    for kind, name in sorted(unseen) if last != 0 else ():
+        warn(f"no fact {'of that period' if since or until else 'that is kept'} names the {kind} {name!r}")
 
 
 def _warn_if_dropped(start: Moment | None, first: int) -> None:

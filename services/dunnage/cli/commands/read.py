@@ -1,51 +1,24 @@
-"""The commands `get`, `explain` and `export`, which read a running fleet."""
+"""The commands `explain` and `export`, which read a running fleet."""
 
 import sys
-from enum import StrEnum
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from msgspec import Raw
+from typer import Option
 
-from dunnage.cli.base.errors import BadInput, Failure
+from dunnage.cli.base.errors import Failure
 from dunnage.cli.base.options import Config, FleetName, Format, Output
 from dunnage.cli.base.terminal import print_json, print_table, say
 from dunnage.cli.config.client import current_state
-from dunnage.cli.output.tables import devices_text, print_views
+from dunnage.cli.output.narration import event_line
+from dunnage.cli.output.tables import devices_text
+from dunnage.cli.support.history import with_log
+from dunnage.cli.support.past_workloads import last_facts
 from dunnage.files.errors import suggest
-from dunnage.files.spreadsheet import write_csv
 from dunnage.files.writing import write_fleet
 from dunnage.runtime.admin import fleet_export, views
-from dunnage_schemas.codec import to_builtins
+from dunnage.runtime.admin.log_range import Logged, format_time
 from dunnage_schemas.records import Explanation
-
-Kind = StrEnum("Kind", list(views.LISTS))  # type: ignore[misc]
-
-
-def get(
-    kind: Annotated[Kind, Argument(help="Notes are workers' obstacles, and what `observe` mode would do.")],
-    project: Annotated[
-        str | None, Option(help="Only the workloads of this project or namespace, in detail.", metavar="ID")
-    ] = None,
-    output: Annotated[
-        Literal["table", "json", "csv"],
-        Option("--output", "-o", help="A table for people, JSON for programs, or CSV for spreadsheets."),
-    ] = "table",
-    config: Config = None,
-    fleet: FleetName = None,
-) -> None:
-    """List a fleet's objects of one kind, or its gangs, moves or notes."""
-    if project is not None and kind != "workloads":
-        raise BadInput(f"--project is for workloads, not {kind}")
-    records, view = views.listing(current_state(config, fleet), kind, project)
-    listed = list(map(view, records))
-    if output == "json":
-        print_json(listed)
-    elif output == "csv":
-        sys.stdout.buffer.write(write_csv(to_builtins(listed)))
-    elif listed:
-        print_views(kind, listed, detailed=project is not None)
-    else:
-        say(f"There are no {kind}{'' if project is None else f' in the project {project}'}.")
 
 
 def export(
@@ -64,16 +37,38 @@ def explain(
     state = current_state(config, fleet)
     view = views.explanation_view(state, workload)
     if view is None:
-        raise Failure(f"there is no workload {workload!r}{suggest(workload, state.workloads)}")
-    if output == Format.json:
+        past = with_log(config, fleet, lambda fleet: last_facts(fleet, workload))
+        if not past:
+            raise Failure(f"there is no workload {workload!r}{suggest(workload, state.workloads)}")
+        _print_history(workload, past, output)
+    elif output == Format.json:
         print_json(view)
     elif view["state"] == "asked":
         say(f"{workload} was only asked about: {view['reason']}")
         _print_decision(f"Answered at revision {view['decision'].revision}", view["decision"])
     elif view["state"] == "evicted":
         say(f"{workload} is gone: {view['reason']}")
+        _print_facts(with_log(config, fleet, lambda fleet: last_facts(fleet, workload)))
     else:
         _print_explanation(view)
+
+
+def _print_history(workload: str, past: list[Logged], output: Format) -> None:
+    reason = f"it was last heard of at revision {past[-1].revision}, {format_time(past[-1].at)}"
+    if output == Format.json:
+        history = [Raw(fact.event) for fact in past]
+        print_json(
+            {"workload": workload, "state": "removed", "node": None, "reason": reason, "history": history}
+        )
+    else:
+        say(f"{workload} is gone: {reason}")
+        _print_facts(past)
+
+
+def _print_facts(past: list[Logged]) -> None:
+    say()
+    for fact in past:
+        say(event_line(fact))
 
 
 def _print_explanation(view: views.View) -> None:

@@ -4,6 +4,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from dunnage.cli.base.errors import Failure
+from dunnage.cli.config.plugin_guards import guarded
 from dunnage.engine.planners.descheduler.detector import Detector
 from dunnage.engine.scoring.steps import Filter, Weigher
 from dunnage.engine.scoring.steps.catalog import DETECTORS, FILTERS, WEIGHERS, Catalog
@@ -23,6 +24,8 @@ def load_plugins() -> None:
                 kind = entry.load()
                 if not (isinstance(kind, type) and issubclass(kind, base)):
                     raise TypeError(f"it is not a subclass of {base.__name__}")
-                catalog.register(kind)
+                if not isinstance(getattr(kind, "name", None), str):
+                    raise TypeError('it needs a line such as name = "my-step", with no type annotation')
+                catalog.register(guarded(entry.load(), catalog.what))
             except Exception as error:
                 raise Failure(f"the plug-in {entry.value} in {group} cannot be loaded: {error}") from error

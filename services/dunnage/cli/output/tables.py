@@ -10,6 +10,7 @@ from operator import methodcaller
 from dunnage.cli.base.terminal import print_table
 from dunnage.runtime.admin.views import View
 from dunnage.runtime.base.tasks import now
+from dunnage_schemas.model import Taint
 from dunnage_schemas.quantities import WHOLE, Resources, counts_bytes
 
 Columns = Mapping[str, Callable[[View], object]]
@@ -44,10 +45,27 @@ def _use(resource: str, node: View) -> str | None:
     return "/".join(amount_text(resource, node[key][resource]) for key in ("reserved", "limit"))
 
 
-def _status(node: View) -> str:
-    closed = f"drained by {node['drain'].by}" if "drain" in node else "cordoned" if node["cordoned"] else ""
-    words = ("ready" if node["ready"] else "not ready", closed, "over budget" if node["overBudget"] else "")
-    return ", ".join(filter(None, (*words, "freeing room" if "freeing" in node else "")))
+def pairs_text(pairs: Mapping[str, object]) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(pairs.items()))
+
+
+def taint_text(taint: Taint) -> str:
+    return f"{taint.key}{f'={taint.value}' if taint.value else ''}:{taint.effect}"
+
+
+def node_status(node: View) -> str:
+    health = "fenced" if node.get("fenced") else "not ready" if not node["ready"] else ""
+    closed = "cordoned" if node["cordoned"] else ""
+    if drain := node.get("drain"):
+        closed = f"{'cordoned' if drain.stays else 'drained'} by {drain.by}"
+    words = (
+        health or ("" if node.get("fault") else "ready"),
+        "faulty" if node.get("fault") else "",
+        closed,
+        "over budget" if node["overBudget"] else "",
+        "freeing room" if "freeing" in node else "",
+    )
+    return ", ".join(filter(None, words))
 
 
 def _quota_amounts(key: str, quota: View) -> str:
@@ -73,7 +91,7 @@ def _node_columns(nodes: Sequence[View]) -> Columns:
     set_aside = ("of that, free slots", "freeSlots"), ("of that, failover", "failover")
     return {
         **_fields("name"),
-        "status": _status,
+        "status": node_status,
         **_fields("workloads"),
         **{f"{resource} reserved": partial(_use, resource) for resource in resources},
         **{title: methodcaller("get", key) for title, key in set_aside if any(key in node for node in nodes)},
@@ -145,10 +163,36 @@ def _free_columns(rows: Sequence[View], fields_of: Callable[[View], View]) -> Co
     return {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower(): partial(cell, key) for key in keys}
 
 
-def print_views(kind: str, views: Sequence[View], *, detailed: bool = False) -> None:
+_WIDE_COLUMNS: dict[str, Columns] = {
+    "nodes": {
+        "why": lambda node: node.get("fault") or ("drain" in node and node["drain"].reason) or None,
+        "taints": lambda node: " ".join(map(taint_text, node["taints"])),
+        "traits": lambda node: " ".join(node["traits"]),
+        "labels": lambda node: pairs_text(node["labels"]),
+    },
+    "workloads": {
+        **_fields("project", "priority", "service"),
+        "migratable": lambda workload: "yes" if workload["migratable"] else "no",
+        "gang": lambda workload: workload.get("gang", {}).get("name"),
+        **_fields("reservation"),
+        "labels": lambda workload: pairs_text(workload.get("labels", {})),
+    },
+    "moves": _fields("cause"),
+    "pools": {**_fields("priority"), "labels": lambda pool: pairs_text(pool["template"].get("labels", {}))},
+}
+
+
+def columns_of(kind: str, views: Sequence[View], *, detailed: bool = False, wide: bool = False) -> Columns:
     """A kind with no columns of its own gets one for each field. `detailed` adds workloads' `details`."""
     columns = _node_columns(views) if kind == "nodes" else _COLUMNS.get(kind) or _free_columns(views, dict)
+    if wide:
+        columns = {**columns, **_WIDE_COLUMNS.get(kind, {})}
     if detailed:
         details = _free_columns(views, lambda workload: workload.get("details", {}))
         columns = {**columns, **{title: cell for title, cell in details.items() if title not in columns}}
+    return columns
+
+
+def print_views(kind: str, views: Sequence[View], *, detailed: bool = False, wide: bool = False) -> None:
+    columns = columns_of(kind, views, detailed=detailed, wide=wide)
     print_table(list(columns), ([cell(view) for cell in columns.values()] for view in views))

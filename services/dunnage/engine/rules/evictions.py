@@ -25,6 +25,8 @@ from dunnage_schemas.records import Eviction, Explanation, WorkloadRecord
 
 # A gang is disbanded once a member's placement has failed so often in a row, and then rests for a while.
 _FAILURES, _REST = 6, timedelta(minutes=10)
+# The reason of an eviction that an operator asks for starts with these words.
+OPERATOR_DRAINS = "an operator drains"
 
 
 class Claimant(NamedTuple):
@@ -150,6 +152,41 @@ def why_not_whole(state: State, victims: Sequence[WorkloadRecord]) -> str | None
     if {victim.name for victim in victims} == {member.name for member in gangs.started(state, first)}:
         return None
     return f"the gang of {first.name} would be left with too few members"
+
+
+def chosen_by_operator(state: State, names: Iterable[str], nodes: Collection[str]) -> list[str]:
+    """Return those of an operator's victims that are not ending yet. Raises `Refused` if any must stay."""
+    victims: dict[str, WorkloadRecord] = {}
+    for name in names:
+        if (victim := state.workloads.get(name)) is None or victim.node not in nodes:
+            raise Refused(f"{name} is not on a node that is to be drained")
+        if not victim.ending:
+            if obstacle := why_forbidden(state) or _why_kept_from_operator(victim):
+                raise Refused(f"{name} cannot be evicted: {obstacle}")
+            victims[name] = victim
+    for victim in victims.values():
+        left = (
+            [member for member in gangs.started(state, victim) if member.name not in victims]
+            if victim.gang
+            else []
+        )
+        if victim.gang and 0 < len(left) < victim.gang.min:
+            raise Refused(f"the gang of {victim.name} would be left with too few members")
+    ending = (state.workloads[name] for name in state.flagged.of("evicted"))
+    spent = Counter(budget for victim in (*ending, *victims.values()) for budget in victim.budgets)
+    for victim in victims.values():
+        for budget in victim.budgets:
+            if budget in state.budgets and spent[budget] > state.budgets[budget].allowed:
+                raise Refused(f"evicting {victim.name} would break the disruption budget {budget}")
+    return list(victims)
+
+
+def _why_kept_from_operator(workload: WorkloadRecord) -> str | None:
+    if workload.daemon or not workload.preemptible:
+        return "it belongs to its node" if workload.daemon else "it is not preemptible"
+    if workload.move or workload.migrating or workload.detached_for:
+        return "it is moving"
+    return None if workload.state in ("placed", "running") else "it is only expected there"
 
 
 def evicted(

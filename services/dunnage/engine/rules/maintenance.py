@@ -82,7 +82,9 @@ def _drain(state: State, turn: Turn) -> Drain:
     roll, node = state.status.maintenance, state.nodes.get(turn.node)
     assert roll is not None
     if turn.was_drained and node and node.drain:
-        return replace(node.drain, retries_after=roll.revision, cold=node.drain.cold or roll.cold)
+        return replace(
+            node.drain, retries_after=roll.revision, cold=node.drain.cold or roll.cold, stays=False
+        )
     reason = f"it is its turn in the maintenance of {roll.selection}"
     return Drain(by="operator", reason=reason, retries_after=roll.revision, cold=roll.cold)
 
@@ -185,7 +187,7 @@ def _begin(state: State, roll: Maintenance, turn: Turn) -> Facts:
         raise Refused("it is leaving the fleet")
     if sum(len(stages.of(stage)) for stage in IN_WAVE) >= roll.at_once:
         raise Refused("the wave is full")
-    was_drained = node.name in state.nodes_by_drainer.of("operator")
+    was_drained = node.drain is not None and node.drain.by == "operator"
     turn = replace(turn, was_cordoned=node.cordoned, was_drained=was_drained)
     yield from _with(turn, node_controls.closed(node, _drain(state, turn)))
 

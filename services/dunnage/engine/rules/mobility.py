@@ -200,7 +200,7 @@ def why_cancel(
     if refusal := _why_source_refuses(state, workload, method):
         return refusal
     source = state.nodes.get(workload.node or "")
-    if cause in EMPTYING and source and source.drain is None:
+    if cause in EMPTYING and source and not source.is_emptying:
         return f"{source.name} is no longer being emptied"
     if method == "cold" and method_of(state, workload, cause) != method:
         return "it is no longer to be moved cold"

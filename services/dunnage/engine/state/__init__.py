@@ -206,7 +206,8 @@ class State(Tables):
         self._index_offer(node, present)
         self.devices_offered += sum(node.devices.values()) * (1 if present else -1)
         self.nodes_by_pool.set_member(node.pool, name, present)
-        self.nodes_by_drainer.set_member(node.drain.by if node.drain else None, name, present)
+        drainer = node.drain.by if node.drain and node.is_emptying else None
+        self.nodes_by_drainer.set_member(drainer, name, present)
         if node.joining_since or node.on_trial_since or node.unusable:
             self.flagged.set_member("starting", name, present)
         if not node.ready:

@@ -8,7 +8,7 @@ from msgspec import Raw
 from dunnage.files.errors import BadValue, suggest
 from dunnage.files.storage.formats import read_fact
 from dunnage_schemas import facts
-from dunnage_schemas.codec import decode
+from dunnage_schemas.codec import decode, encode
 from dunnage_schemas.facts import FACTS, Event, Fact
 
 
@@ -34,9 +34,24 @@ class FactFilter(NamedTuple):
     def matches(self, event: bytes) -> bool:
         if self.types and decode(event, Event[Raw]).type not in self.types:
             return False
+        wanted = self.names()
+        if not all(may_name(event, name) for _, name in wanted):
+            return False
+        return not wanted or wanted <= named_by(event)
+
+    def names(self) -> set[tuple[str, str]]:
         asked = {"workload": self.workload, "node": self.node, "pool": self.pool}
-        wanted = {(kind, name) for kind, name in asked.items() if name is not None}
-        return not wanted or wanted <= set(_named(read_fact(event)[1]))
+        return {(kind, name) for kind, name in asked.items() if name is not None}
+
+
+def may_name(event: bytes, name: str) -> bool:
+    """Most facts lack a name altogether and need not be decoded. Escapes could spell it in another way."""
+    return encode(name) in event or b"\\" in event
+
+
+def named_by(event: bytes) -> set[tuple[str, str | None]]:
+    """Return the kind and name of each workload, node and pool that a fact is about."""
+    return set(_named(read_fact(event)[1]))
 
 
 def _named(fact: Fact) -> Iterable[tuple[str, str | None]]:
@@ -56,7 +71,7 @@ def _named(fact: Fact) -> Iterable[tuple[str, str | None]]:
     if isinstance(fact, facts.RequestRefused):
         yield (
             "node"
-            if fact.request.startswith(("node.", "drain.", "undrain.", "maintenance."))
+            if fact.request.startswith(("node.", "cordon.", "drain.", "undrain.", "maintenance."))
             else "workload",
             fact.name,
         )

@@ -54,7 +54,9 @@ Viewer = Callable[[Any], View]
 BY_NAME = attrgetter("name")
 Natural = Annotated[int, Meta(ge=0)]
 _Time = Annotated[datetime, Meta(tz=True)]
-_WorkloadState = Literal["pending", "unschedulable", "placed", "running", "expected"]
+WorkloadState = Literal["pending", "unschedulable", "placed", "running", "expected"]
+MoveState = Literal["planned", "running", records.Outcome, "proposed"]
+ReservationState = Literal["scheduled", "pending", "held", "short", "unmet", "expired"]
 # The explanation that outlives a victim's record starts with these words.
 _EVICTED = "it was evicted"
 
@@ -68,14 +70,10 @@ class ListType(NamedTuple):
     view: Callable[[State, Any], View]
 
 
-def listing(state: State, plural: str, project: str | None = None) -> tuple[Sequence[Any], Viewer]:
-    """Returns one of `LISTS` in order, and how to show a record, so that a page costs only its own views.
-
-    Only workloads can be narrowed to a `project`.
-    """
+def listing(state: State, plural: str) -> tuple[Sequence[Any], Viewer]:
+    """Returns one of `LISTS` in order, and how to show a record, so that a page costs only its own views."""
     listed = LISTS[plural]
-    chosen = listed.records(state) if project is None else listed_workloads(shown_workloads(state), project)
-    return chosen, partial(listed.view, state)
+    return listed.records(state), partial(listed.view, state)
 
 
 def by_key(table: Mapping[str, T]) -> list[T]:
@@ -168,7 +166,7 @@ def _as_workload(second_hold: Reservation) -> WorkloadRecord:
 
 
 class WorkloadView(Workload, frozen=True, kw_only=True):
-    state: _WorkloadState
+    state: WorkloadState
     reason: str | UnsetType = UNSET
     held: Resources | UnsetType = UNSET
     move: str | UnsetType = UNSET
@@ -210,8 +208,8 @@ def workload_view(state: State, workload: WorkloadRecord) -> View:
     )
 
 
-def listed_workloads(workloads: Iterable[WorkloadRecord], project: str | None = None) -> list[WorkloadRecord]:
-    return sorted((workload for workload in workloads if project in (None, workload.project)), key=BY_NAME)
+def listed_workloads(workloads: Iterable[WorkloadRecord]) -> list[WorkloadRecord]:
+    return sorted(workloads, key=BY_NAME)
 
 
 class PoolView(Pool, frozen=True, kw_only=True):
@@ -258,7 +256,7 @@ def quota_view(use: tenancy.QuotaUse) -> View:
 
 
 class ReservationView(CapacityReservation, frozen=True, kw_only=True):
-    state: Literal["scheduled", "pending", "held", "short", "unmet", "expired"]
+    state: ReservationState
     # How many slots it has, in all and on each node, and what its workloads use of them.
     slots: Natural
     nodes: dict[str, int]
@@ -318,7 +316,7 @@ class MoveView(Struct):
     workload: str
     source: str = field(name="from")
     to: str
-    state: Literal["planned", "running", records.Outcome, "proposed"]
+    state: MoveState
     reason: str
     cause: str
     proposed: bool
@@ -369,7 +367,7 @@ class RungView(Struct):
 
 class ExplanationView(Struct, rename="camel"):
     workload: str
-    state: Literal[_WorkloadState, "asked", "evicted"]
+    state: Literal[WorkloadState, "asked", "evicted"]
     node: str | None
     devices: Devices
     reason: str
@@ -417,6 +415,9 @@ def explanation_view(state: State, workload: str) -> View | None:
         key: note for key, note in state.notes.items() if (note.about, note.name) == ("workload", workload)
     }
     current = None if record.node else _decided_now(state, record)
+    # The logged reason tells what it lacked then, which may no longer be what it lacks.
+    if current and not current.winner and decision and decision.nodes and not decision.winner:
+        reason = reason.replace(decision.reason, current.reason)
     is_stuck = current and not record.foreign and (record.state == "unschedulable" or not current.winner)
     return view | {
         "state": record.state,

@@ -139,7 +139,7 @@ def _named(kind: str, names: Collection[str], first: Collection[str] = ()) -> tu
 def _node_state(node: NodeRecord) -> str:
     if not node.ready:
         return "not_ready"
-    return "draining" if node.drain else "cordoned" if node.cordoned else "open"
+    return "draining" if node.is_emptying else "cordoned" if node.cordoned or node.drain else "open"
 
 
 def _nodes(state: State) -> Iterator[Sample]:

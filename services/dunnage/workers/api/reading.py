@@ -18,6 +18,7 @@ from dunnage.files.errors import BadValue
 from dunnage.runtime.admin import fleet_export, views
 from dunnage.runtime.admin.capacity_question import Words, read_question
 from dunnage.runtime.admin.fact_filter import FactFilter, named_types
+from dunnage.runtime.admin.list_filter import ListFilter, filters_of, read_filter
 from dunnage.runtime.admin.log_range import Moment, between, check_order, kept_revisions, latest, live_facts
 from dunnage.runtime.base.tasks import OUTAGES, describe
 from dunnage.runtime.fleet.handles import Fleet
@@ -46,9 +47,15 @@ _OF_LIST = [
     Parameter("limit", "Give at most so many", integer()),
     _TOTAL,
 ]
-_PROJECT = Parameter("project", "Only those of this project or namespace")
 _WORKLOAD = Parameter("workload", "Its name", TEXT | {"minLength": 1}, required=True)
 _TEXTS = {"type": "array", "items": TEXT}
+_FILTERS = {
+    "name": Parameter("name", "Only those of this name", _TEXTS),
+    "selector": Parameter("selector", "Only those with these labels, such as app=web,zone in (a,b)", _TEXTS),
+    "node": Parameter("node", "Only those on this node", _TEXTS),
+    "state": Parameter("state", "Only those in this state", _TEXTS),
+    "project": Parameter("project", "Only those of this project or namespace"),
+}
 _OF_CAPACITY = [
     *_OF_STATE,
     Parameter("fit", "How many more of this size fit, such as cpu=16,memory=64Gi"),
@@ -93,26 +100,27 @@ async def _status(fleets: ServedFleets, query: Query) -> Reply:
 
 
 def _list_route(plural: str) -> Route:
-    listed, parameters = views.LISTS[plural], [*_OF_LIST, _PROJECT] if plural == "workloads" else _OF_LIST
+    listed, parameters = views.LISTS[plural], [*_OF_LIST, *(_FILTERS[name] for name in filters_of(plural))]
     reply_type = GenericAlias(list, listed.view_type)
     route = Route(f"list{plural.title()}", f"/v1/{plural}", reply_type, parameters, summary=listed.summary)
     return route(_list_workloads if plural == "workloads" else partial(_list, plural))
 
 
 async def _list(plural: str, fleets: ServedFleets, query: Query) -> Reply:
-    page = slice(*_page(query))
+    page, wanted = slice(*_page(query)), _list_filter(plural, query)
     async with _asked_state(fleets, query) as (state, headers):
         records, view = views.listing(state, plural)
+        records = wanted.apply(state, records)
         parts = [encode(view(record)) async for record in fleets.pacer.over(records[page])]
     return reply(_array(parts), headers=headers | {_TOTAL.name: str(len(records))})
 
 
 async def _list_workloads(fleets: ServedFleets, query: Query) -> Stream:
     """Workloads are too many to sort, skip or encode at once, which would hold up the other workers."""
-    (offset, stop), project = _page(query), query.text("project")
+    (offset, stop), wanted = _page(query), _list_filter("workloads", query)
     async with _asked_state(fleets, query) as (state, headers):
         records, view = views.shown_workloads(state), _workload_viewer(state)
-    runs = [views.listed_workloads(part, project) async for part in fleets.pacer.slices(records)]
+    runs = [views.listed_workloads(wanted.apply(state, part)) async for part in fleets.pacer.slices(records)]
     chosen = islice(merge(*runs, key=views.BY_NAME), stop)
     async for _ in fleets.pacer.slices(islice(chosen, offset)):
         pass
@@ -192,6 +200,10 @@ async def _asked_state(fleets: ServedFleets, query: Query) -> AsyncIterator[tupl
     fleet, moment = fleets.served(query.fleet), query.moment("at")
     async with fleets.state(connected(fleet), await _revision(fleet, moment)) as state:
         yield state, {_REVISION.name: str(state.revision)}
+
+
+def _list_filter(plural: str, query: Query) -> ListFilter:
+    return read_filter(plural, {name: query.texts(name) for name in filters_of(plural)})
 
 
 def _page(query: Query) -> tuple[int, int | None]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import get_args
 
+from dunnage.engine.rules.evictions import OPERATOR_DRAINS
 from dunnage.runtime.base import log_context
 from dunnage.runtime.base.telemetry import DEAD_LETTERS, EVICTIONS, FACTS, MOVES_FINISHED, log
 from dunnage.runtime.fleet.handles import Fleet
@@ -43,8 +44,9 @@ def report(fleet: str, batch: Batch) -> None:
             MOVES_FINISHED.labels(fleet, decode(entry.payload, Event[MoveFinished]).data.outcome).inc()
     for entry in batch.entries if WorkloadEvicted.TYPE in counts else ():
         if entry.type == WorkloadEvicted.TYPE:
-            taker = decode(entry.payload, Event[WorkloadEvicted]).data.taker
-            EVICTIONS.labels(fleet, "preemption" if taker else "gang").inc()
+            fact = decode(entry.payload, Event[WorkloadEvicted]).data
+            otherwise = "drain" if fact.reason.startswith(OPERATOR_DRAINS) else "gang"
+            EVICTIONS.labels(fleet, "preemption" if fact.taker else otherwise).inc()
     for message, why in batch.dead:
         DEAD_LETTERS.labels(fleet).inc()
         log.warning("an event went to the dead letters", cause=why[:500], **log_context.of_message(message))

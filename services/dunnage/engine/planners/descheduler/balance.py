@@ -73,7 +73,7 @@ class Balancer:
     def _hot(self) -> Iterator[tuple[str, int]]:
         """Each node that has to shed some load, with the amount. One that is being emptied has none."""
         for node in self._heat.above_the_mark():
-            if node.drain or not node.ready:
+            if node.is_emptying or not node.ready:
                 continue
             if doubt := self._heat.why_not_hot(node):
                 self._note(node.name, f"but {doubt}")

@@ -18,7 +18,7 @@ def excess(state: State, name: str) -> list[str]:
     A node that is being emptied anyway has none.
     """
     node, account = state.nodes[name], state.accounts.of(name)
-    marks = {} if node.drain else watermarks(node, state.policy.watermark)
+    marks = {} if node.is_emptying else watermarks(node, state.policy.watermark)
     following = total_charge(each for each in state.residents(name) if is_to_follow(state, each))
     return [
         resource for resource, mark in marks.items() if account.load(resource) - following[resource] > mark

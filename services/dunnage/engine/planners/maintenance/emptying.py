@@ -1,5 +1,6 @@
 """Simulates a node's drain to its end, with the descheduler's own moves and the ledger's own rules."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -35,11 +36,7 @@ class SimulatedDrains:
     def empty(self, node: str, *, making_room: bool = True) -> Emptying:
         """Move everything off a drained node. What is only starting there is taken to run already."""
         state, moves, concessions = self._state, list[Move](), 0
-        for workload in oldest_first(state, node):
-            if workload.state == "placed":
-                state.put("workloads", workload.name, replace(workload, state="running"))
-        # The ledger's round takes the room that is kept for projects and for failover off the closed node.
-        self._finish_moves()
+        self._prepare([node])
         mover = Mover(state, Plan(), self._now)
         for workload in oldest_first(state, node):
             if obstacle := mover.why_not_now_itself(workload, Drained.name):
@@ -54,6 +51,26 @@ class SimulatedDrains:
             concessions += sum(_concedes(mover, move) for move in planned)
             self._finish_moves()
         return Emptying(moves, concessions)
+
+    def as_far_as_possible(self, nodes: tuple[str, ...]) -> tuple[list[Move], dict[str, str]]:
+        """Move off some drained nodes whatever can leave. Returns the moves, and why each other one stays."""
+        state, moves = self._state, list[Move]()
+        self._prepare(nodes)
+        while True:
+            planner = MovePlanner(Mover(state, Plan(), self._now))
+            planner.run([Drained(nodes=nodes)])
+            if not (planned := in_order(state.active_moves())):
+                staying = (workload.name for node in nodes for workload in oldest_first(state, node))
+                return moves, {name: planner.reasons.get(name, "it has to wait") for name in staying}
+            moves += planned
+            self._finish_moves()
+
+    def _prepare(self, nodes: Iterable[str]) -> None:
+        for workload in [workload for node in nodes for workload in oldest_first(self._state, node)]:
+            if workload.state == "placed":
+                self._state.put("workloads", workload.name, replace(workload, state="running"))
+        # The ledger's round takes the room that is kept for projects and for failover off the closed nodes.
+        self._finish_moves()
 
     def _finish_moves(self) -> None:
         finished = [MoveFinish(id=move.id, outcome="succeeded") for move in self._state.active_moves()]

@@ -14,17 +14,17 @@ from dunnage.runtime.metrics.health import activity_of
 from dunnage.workers.api.dashboard.heatmap import Amount, main_first
 from dunnage.workers.api.pacing import Pacer
 from dunnage.workers.api.query import Query
-from dunnage_schemas.records import WorkloadRecord
+from dunnage_schemas.records import NodeRecord, WorkloadRecord
 
 PAGE = 25
-PAGED = "waiting", "notes", "quotas", "gangs", "reservations", "cover"
+PAGED = "waiting", "notes", "quotas", "gangs", "reservations", "cover", "detail"
 MAX_POOLS = 50
-_MAX_RESIDENTS = 250
 
 
 async def panels(state: State, query: Query, pacer: Pacer) -> View:
     workload, (pools, pool_view) = query.text("workload"), views.listing(state, "pools")
     newest_moves = nlargest(PAGE, state.moves.values(), key=lambda move: planned_in(move.id))
+    text, detail_page = (query.text("find") or "").strip().casefold(), query.number("detail") or 0
     # All but the search is read without awaiting, and so at one revision.
     shown = {
         "revision": state.revision,
@@ -38,10 +38,10 @@ async def panels(state: State, query: Query, pacer: Pacer) -> View:
         "cover": _cover(state, query.number("cover") or 0),
         "moves": list(map(views.move_view, newest_moves)),
         "pools": {"total": len(pools), "rows": list(map(pool_view, pools[:MAX_POOLS]))},
-        "node": _node(state, query.text("node") or ""),
+        "node": _node(state, query.text("node") or "", detail_page),
         "workload": _workload(state, workload) if workload else None,
     }
-    return shown | {"found": await _found(state, (query.text("find") or "").casefold(), pacer)}
+    return shown | {"found": await _found(state, text, detail_page, pacer)}
 
 
 def _span(page: int, total: int) -> tuple[int, int]:
@@ -112,16 +112,17 @@ def _cover(state: State, page: int) -> View:
     return _page(rows, start, len(domains)) | {"keys": [each.topology_key for each in state.policy.failover]}
 
 
-def _node(state: State, name: str) -> View | None:
+def _node(state: State, name: str, page: int) -> View | None:
     if (node := state.nodes.get(name)) is None:
         return None
     account, offered = state.accounts.of(name), limits(node)
     takers = {state.reservations[key].name for key in account.reservations} & state.workloads.keys()
     names, reserved = account.names | takers, tenancy.reserved_on(state, name)
+    start, stop = _span(page, len(names))
+    residents = [_brief(state.workloads[resident]) for resident in nsmallest(stop, names)[start:]]
     return views.node_view(state, node) | {
         "amounts": [Amount.of(key, reserved.get(key, 0), offered[key]) for key in main_first(offered)],
-        "charged": len(names),
-        "residents": [_brief(state.workloads[resident]) for resident in nsmallest(_MAX_RESIDENTS, names)],
+        "residents": _page(residents, start, len(names)),
     }
 
 
@@ -130,13 +131,27 @@ def _workload(state: State, name: str) -> View | None:
     return view and view | {"requests": str(record.requests) if record else ""}
 
 
-async def _found(state: State, text: str, pacer: Pacer) -> View:
-    """Returns the newest workloads and the first nodes whose names contain a text."""
-    newest, total = list[WorkloadRecord](), 0
-    async for chunk in pacer.slices(list(state.workloads.values())):
-        part = [workload for workload in chunk if text in workload.name.casefold()] if text else chunk
-        newest = sorted(newest + part, key=lambda workload: workload.arrival)[-PAGE:]
+async def _found(state: State, text: str, page: int, pacer: Pacer) -> View:
+    """Returns the nodes and workloads whose names contain a text, best match first, or else the newest."""
+
+    def order(record: NodeRecord | WorkloadRecord) -> tuple[object, ...]:
+        if isinstance(record, WorkloadRecord) and not text:
+            return (-record.arrival,)
+        # Shorter names come first, so an exact match leads and web-2 stands before web-10.
+        return not record.name.casefold().startswith(text), len(record.name), record.name
+
+    records: list[NodeRecord | WorkloadRecord] = [
+        *(state.nodes.values() if text else ()),
+        *state.workloads.values(),
+    ]
+    runs, total = [], 0
+    async for chunk in pacer.slices(records):
+        part = [record for record in chunk if text in record.name.casefold()] if text else chunk
+        runs.append(nsmallest((page + 1) * PAGE, part, key=order))
         total += len(part)
-    nodes = [name for name in state.nodes if text in name.casefold()] if text else []
-    first = nsmallest(PAGE, nodes)
-    return {"workloads": list(map(_brief, reversed(newest))), "nodes": first, "total": total + len(nodes)}
+    start, stop = _span(page, total)
+    best = islice(merge(*runs, key=order), stop)
+    async for _ in pacer.slices(islice(best, start)):
+        pass
+    rows = [_brief(each) if isinstance(each, WorkloadRecord) else {"name": each.name} for each in best]
+    return _page(rows, start, total)

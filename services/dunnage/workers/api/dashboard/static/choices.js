@@ -1,6 +1,6 @@
 // What the reader has chosen to see. It is kept after the # of the address, so that a link shows the same.
 
-export const PAGES = ["waiting", "notes", "quotas", "gangs", "reservations", "cover"];
+export const PAGES = ["waiting", "notes", "quotas", "gangs", "reservations", "cover", "detail"];
 const NAMES = ["fleet", "at", "span", "by", "shade", "order", "node", "workload", "find", ...PAGES];
 const VALID = {
   at: (text) => !Number.isNaN(Date.parse(text)),
@@ -16,11 +16,37 @@ export const choices = {};
 
 export const onChoice = (listener) => listeners.push(listener);
 
+/** Opening or closing a node or a workload is a step in the browser's history. */
 export function choose(changes) {
+  const differs = (name) => name in changes && changes[name] !== choices[name];
+  if (differs("node") || differs("workload")) {
+    record();
+    const next = { ...choices, detail: "", ...changes };
+    history.pushState({ steps: stepsTaken() + 1 }, "", `#${written(next)}`);
+    adopt({ detail: "", ...changes });
+  } else adopt(changes);
+}
+
+/** Goes one step back, and says whether this page had one. */
+export function stepBack() {
+  if (!stepsTaken()) return false;
+  record();
+  history.back();
+  return true;
+}
+
+const stepsTaken = () => history.state?.steps ?? 0;
+
+function record() {
+  clearTimeout(recording);
+  history.replaceState(history.state, "", `#${written(choices)}`);
+}
+
+function adopt(changes) {
   Object.assign(choices, changes);
   // Browsers limit how often the address may change, and a slider would exceed that.
   clearTimeout(recording);
-  recording = setTimeout(() => history.replaceState(null, "", `#${written(choices)}`), 200);
+  recording = setTimeout(record, 200);
   for (const listener of listeners) listener(changes);
 }
 
@@ -34,4 +60,4 @@ function fromAddress() {
 }
 
 Object.assign(choices, fromAddress());
-addEventListener("hashchange", () => choose(fromAddress()));
+addEventListener("hashchange", () => adopt(fromAddress()));

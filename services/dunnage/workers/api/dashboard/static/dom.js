@@ -88,8 +88,10 @@ export function meter(...shares) {
 
 /** Each row starts with its heading. `numeric` lists the columns that are aligned right. */
 export function table(classes, titles, rows, numeric = []) {
+  // A narrow screen shows each cell with its title.
+  const titleOf = (column, scope) => (!scope && typeof titles[column] === "string" ? titles[column] : undefined);
   const cell = (tag, content, column, scope) =>
-    h(tag + (numeric.includes(column) ? ".number" : ""), { scope }, content);
+    h(tag + (numeric.includes(column) ? ".number" : ""), { scope, "data-title": titleOf(column, scope) }, content);
   const body = (content, column) =>
     column ? cell("td", content, column) : cell("th", content, column, "row");
   return h(

@@ -1,9 +1,9 @@
 // Finding a workload or a node, and the one that is chosen: a decision's funnel and scores, or a node's load.
 
-import { choices, choose, onChoice } from "./choices.js";
+import { choices, choose, onChoice, stepBack } from "./choices.js";
 import { $, empty, fill, h, link, meter, pill, refocus, table } from "./dom.js";
 import { clock, counted, number, portion, resourceName } from "./format.js";
-import { moveRow, noteRow } from "./lists.js";
+import { moveRow, noteRow, showPager } from "./lists.js";
 
 // Where the focus was before the inspector took it.
 let opener = null;
@@ -31,7 +31,8 @@ export function showInspector(view) {
   if (workload)
     fill($("detail"), view.workload ? workloadDetail(view.workload) : absent("workload", workload));
   else if (node) fill($("detail"), view.node ? nodeDetail(view.node) : absent("node", node));
-  else fill($("detail"), results(view.found, find));
+  else fill($("detail"), results(view.found, find.trim()));
+  showPager("detail", workload ? undefined : node ? view.node?.residents : view.found);
   $("back").hidden = !(node || workload);
   if (subject !== (subject = JSON.stringify([node, workload, find]))) $("detail").scrollTop = 0;
 }
@@ -39,22 +40,12 @@ export function showInspector(view) {
 const workloadRow = ({ name, state, requests }) =>
   h("li.line", h("span", link("workload", name), " ", h("span.muted", requests)), pill(state));
 
-function results({ workloads, nodes, total }, text) {
-  const rest = total - workloads.length - nodes.length;
+function results({ rows, total }, text) {
   if (!total) return empty(text ? "No name holds that text." : "The fleet has no workloads.");
+  const row = (one) => (one.state ? workloadRow(one) : h("li.line", link("node", one.name), pill("node")));
   return [
-    nodes.length > 0 && [
-      h("h3", "Nodes"),
-      h(
-        "ul.rows",
-        nodes.map((name) => h("li", link("node", name))),
-      ),
-    ],
-    workloads.length > 0 && [
-      h("h3", "Newest workloads: pick one to see its decision"),
-      h("ul.rows", workloads.map(workloadRow)),
-    ],
-    rest > 0 && h("p.muted.small", `and ${number(rest)} more, which a search narrows down`),
+    h("h3", text ? "Best matches first" : "Newest workloads: pick one to see its decision"),
+    h("ul.rows", rows.map(row)),
   ];
 }
 
@@ -160,7 +151,8 @@ function nodeDetail(node) {
     h("h2.name", node.name),
     h(
       "div.pills",
-      pill(node.ready ? "ready" : "not ready"),
+      (!node.ready || !node.fault) && pill(node.ready ? "ready" : "not ready"),
+      node.fault && pill("failed", "faulty"),
       node.cordoned && pill("closed"),
       node.overBudget && pill("over budget"),
       node.freeing && pill("waiting", "freeing room"),
@@ -173,10 +165,8 @@ function nodeDetail(node) {
       "div.pills",
       tags.map((tag) => pill("", tag)),
     ),
-    h("h3", counted(node.charged, "workload")),
-    h("ul.rows", node.residents.map(workloadRow)),
-    node.charged > node.residents.length &&
-      h("p.muted.small", `and ${number(node.charged - node.residents.length)} more`),
+    h("h3", counted(node.residents.total, "workload")),
+    h("ul.rows", node.residents.rows.map(workloadRow)),
   ];
 }
 
@@ -192,7 +182,12 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-$("back").addEventListener("click", close);
-$("find").addEventListener("input", ({ target }) => choose({ find: target.value, node: "", workload: "" }));
+$("back").addEventListener("click", () => {
+  if (stepBack()) $("detail").focus({ preventScroll: true });
+  else close();
+});
+$("find").addEventListener("input", ({ target }) =>
+  choose({ find: target.value, node: "", workload: "", detail: "" }),
+);
 $("find").value = choices.find;
 onChoice(() => $("find").value === choices.find || ($("find").value = choices.find));

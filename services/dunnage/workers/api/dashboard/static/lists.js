@@ -1,6 +1,6 @@
 // The headline figures, and the lists of waiting workloads, notes, quotas, gangs, reservations, lost cover and moves.
 
-import { choose, PAGES } from "./choices.js";
+import { choices, choose, PAGES } from "./choices.js";
 import { $, empty, fill, h, link, pill, table } from "./dom.js";
 import { counted, number, percent, portion, resourceName } from "./format.js";
 
@@ -57,8 +57,12 @@ function showFigures({ activity, map }) {
   );
 }
 
-function showPage(list, { rows, page, start, total }, row, otherwise) {
-  fill($(list), rows.length ? h("ul.rows", rows.map(row)) : empty(otherwise));
+function showPage(list, page, row, otherwise) {
+  fill($(list), page.rows.length ? h("ul.rows", page.rows.map(row)) : empty(otherwise));
+  showPager(list, page);
+}
+
+export function showPager(list, { rows = [], page = 0, start = 0, total = 0 } = {}) {
   const turn = (to, label, sign, possible) =>
     h(
       "button",
@@ -77,7 +81,7 @@ for (const list of PAGES) {
   $(`${list}-pages`).addEventListener("click", ({ target }) => {
     if (target.getAttribute("aria-disabled") !== "false") return;
     choose({ [list]: target.dataset.page });
-    $(list).scrollTop = 0;
+    if (list !== "detail" || !choices.node) $(list).scrollTop = 0;
   });
 }
 
