@@ -48,15 +48,21 @@ class Shell:
     @contextmanager
     def serving(self, line):
         """Runs until it is ready, and ends it with Ctrl-C after the block."""
+        with self.running(line, "/readyz"):
+            yield
+
+    @contextmanager
+    def running(self, line, route):
+        """Yields its output's file, once Dunnage answers the `route` if one is given."""
         with TemporaryFile("a+") as log, self._started(line, log) as process:
-            while http_get(self.ports[2], "/readyz")[0] != 200:
+            while route and http_get(self.ports[2], route)[0] != 200:
                 assert process.poll() is None, (log.seek(0), log.read())[1]
                 time.sleep(0.2)
-            yield
+            yield log
             os.killpg(process.pid, signal.SIGINT)
             process.wait(30)
-            assert "Traceback" not in (log.seek(0), log.read())[1]
-        assert all(map(port_is_free, self.ports))
+            assert not route or "Traceback" not in (log.seek(0), log.read())[1]
+        assert not route or all(map(port_is_free, self.ports))
 
     def get(self, path):
         return http_get(self.ports[2], path)

@@ -28,7 +28,7 @@ from tests.operator.markdown import PAGES, README, anchors, code, fences, first_
 from tests.support.live import EXAMPLES
 
 DOCS = ROOT / "docs"
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 # What a snippet may be, by its keys, and the whole file that it is part of.
 WHOLES = {
@@ -83,7 +83,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links(README)) == set()
+    assert {str(page.relative_to(ROOT)) for page in PAGES[1:]} - set(links(README)) == set()
 
 
 @each_page
@@ -117,7 +117,7 @@ def test_snippets_are_valid(page, cli, tmp_path):
 def test_every_example_is_valid(cli, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     checked = ["fleet.yaml", "settings.yaml", "cortex/kvm.yaml", "cortex/vmware.yaml", "simulate/fleet.yaml"]
-    checked.append("tenants.yaml")
+    checked += ["tenants.yaml", "rack.yaml", "practice.yaml"]
     assert cli("check", *checked).err == ""
     policies = ["simulate/thrifty.yaml", "simulate/roomy.yaml"]
     for policy in policies:
@@ -128,7 +128,9 @@ def test_every_example_is_valid(cli, monkeypatch):
 
     # Those in tests/e2e/test_commands.py, and the plug-in in test_install.py.
     run_elsewhere = ["place.py", "own_platform.py", "plugin/pyproject.toml", "plugin/dunnage_hardware.py"]
+    in_guides = ["kubernetes.yaml", "inventory/hosts.csv", "inventory/vms.csv"]
     covered = {
+        *in_guides,
         *checked,
         *policies,
         *run_elsewhere,
