@@ -12,7 +12,7 @@ OLDEST_NATS_TESTS = $(addprefix tests/integration/test_,log.py retention.py form
 .DEFAULT_GOAL := help
 .PHONY: help demo test chaos failover oldest-nats e2e e2e-servers e2e-operator e2e-kubernetes e2e-openstack
 .PHONY: bench lint schemas setup clean
-.PHONY: environment dev-environment servers test-servers browser compose helm kubernetes-servers openstack-servers
+.PHONY: environment dev-environment servers test-servers browser compose asyncapi helm kubernetes-servers openstack-servers
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -43,7 +43,7 @@ oldest-nats: dev-environment test-servers ## Test the log and its recovery on NA
 	@infra/setup/servers.sh --oldest-nats
 	@$(RUN) env PATH="$$PWD/.servers/oldest-nats/usr/sbin:$$PATH" pytest -n 2 $(OLDEST_NATS_TESTS) $(ARGS)
 
-e2e-operator: dev-environment test-servers browser compose ## Test what an operator touches: install, manual, dashboard and deployment (needs micromamba)
+e2e-operator: dev-environment test-servers browser compose asyncapi ## Test what an operator touches: install, manual, dashboard and deployment (needs micromamba and npm)
 	@$(RUN) pytest -n 2 -o testpaths=tests/operator $(ARGS)
 
 e2e-kubernetes: dev-environment servers kubernetes-servers helm browser ## Test against a real Kubernetes control plane (needs micromamba)
@@ -89,6 +89,9 @@ browser:
 
 compose:
 	@infra/setup/conda.sh compose docker-compose=5.5.1
+
+asyncapi:
+	@infra/setup/asyncapi.sh
 
 helm:
 	@infra/setup/conda.sh helm kubernetes-helm=4.2.0
