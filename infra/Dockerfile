@@ -2,7 +2,7 @@
 ARG PYTHON=python:3.11-slim-bookworm
 
 FROM ${PYTHON} AS build
-ARG EXTRAS=kubernetes,nkeys,oci,openstack
+ARG EXTRAS=kubernetes,nkeys,oci,openstack,otel
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY schemas schemas
