@@ -74,7 +74,7 @@ def _print_facts(past: list[Logged]) -> None:
 def _print_explanation(view: views.View) -> None:
     decision, current, answer = view["decision"], view["now"], view["answer"]
     where = f" on {view['node']} {devices_text(view['devices'])}".rstrip() if view["node"] else ""
-    say(f"{view['workload']} is {view['state']}{where}: {view['reason']}")
+    say(f"{view['workload']} is {view['state']}{where}: {views.headline(view)}")
     if (earlier := view["earlierEviction"]) and earlier.reason not in view["reason"]:
         say(f"It was evicted at revision {earlier.revision}, since {earlier.reason}.")
     if view["ladder"]:

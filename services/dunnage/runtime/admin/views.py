@@ -415,9 +415,6 @@ def explanation_view(state: State, workload: str) -> View | None:
         key: note for key, note in state.notes.items() if (note.about, note.name) == ("workload", workload)
     }
     current = None if record.node else _decided_now(state, record)
-    # The logged reason tells what it lacked then, which may no longer be what it lacks.
-    if current and not current.winner and decision and decision.nodes and not decision.winner:
-        reason = reason.replace(decision.reason, current.reason)
     is_stuck = current and not record.foreign and (record.state == "unschedulable" or not current.winner)
     return view | {
         "state": record.state,
@@ -433,6 +430,14 @@ def explanation_view(state: State, workload: str) -> View | None:
         "moves": history(state, workload),
         "notes": list(map(note_view, by_key(notes))),
     }
+
+
+def headline(view: View) -> str:
+    """The reason of an `explanation_view`, with what the workload lacks now in place of what it lacked."""
+    reason: str = view["reason"]
+    decision, current = view["decision"], view["now"]
+    is_still_stuck = current and not current.winner and decision and decision.nodes and not decision.winner
+    return reason.replace(decision.reason, current.reason) if is_still_stuck else reason
 
 
 def _decided_now(state: State, workload: WorkloadRecord) -> Explanation:

@@ -128,7 +128,10 @@ def _node(state: State, name: str, page: int) -> View | None:
 
 def _workload(state: State, name: str) -> View | None:
     view, record = views.explanation_view(state, name), state.workloads.get(name)
-    return view and view | {"requests": str(record.requests) if record else ""}
+    return view and view | {
+        "reason": views.headline(view),
+        "requests": str(record.requests) if record else "",
+    }
 
 
 async def _found(state: State, text: str, page: int, pacer: Pacer) -> View:
