@@ -60,7 +60,7 @@ async def rounds(deployed: Deployment, count: int) -> tuple[list[float], list[fl
     return limits[1:], rates[1:], cpu
 
 
-def measure(schedulers: tuple[int, ...] = (1, 2, 4), count: int = ROUNDS) -> list[Table]:
+def measure(schedulers: tuple[int, ...] = (1, 2, 3, 4), count: int = ROUNDS) -> list[Table]:
     rows, costs = [], []
     for replicas in schedulers:
         with deployment() as deployed:
