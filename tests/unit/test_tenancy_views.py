@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.samples import Sample
 
-from dunnage.cli.commands import read
+from dunnage.cli.commands import get, read
 from dunnage.cli.output.narration import _event_text
 from dunnage.engine.planners.dry_run import load, plan_fleet
 from dunnage.runtime.admin import views
@@ -26,7 +26,10 @@ def fleet(monkeypatch):
     made.schedule()
     made.see(gang("g", 2, 10, project="a", preempts=True))
     made.schedule()
-    monkeypatch.setattr(read, "current_state", lambda *_: made.state)
+    for command in get, read:
+        monkeypatch.setattr(command, "current_state", lambda *_: made.state)
+    # This fleet has no log in which to look up a workload that is gone.
+    monkeypatch.setattr(read, "with_log", lambda *_: [])
     monkeypatch.setattr(views, "now", lambda: made.now)
     return made
 

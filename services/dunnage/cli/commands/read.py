@@ -66,7 +66,8 @@ def _print_history(workload: str, past: list[Logged], output: Format) -> None:
 
 
 def _print_facts(past: list[Logged]) -> None:
-    say()
+    if past:
+        say()
     for fact in past:
         say(event_line(fact))
 
