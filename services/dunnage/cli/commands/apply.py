@@ -10,9 +10,10 @@ from typer import Option
 
 from dunnage.cli.base import options
 from dunnage.cli.base.errors import Failure
-from dunnage.cli.base.terminal import counted, print_json, progress, say, warn
+from dunnage.cli.base.terminal import print_json, progress, say, warn
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet, within
 from dunnage.cli.config.inputs import given_fleet
+from dunnage.engine.model.wording import counted
 from dunnage.engine.rules.freed_room import all_rooms
 from dunnage.engine.rules.identity import STALE
 from dunnage.engine.state import State

@@ -7,9 +7,10 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput
 from dunnage.cli.base.options import Config, FleetName
-from dunnage.cli.base.terminal import counted, print_error, say, warn
+from dunnage.cli.base.terminal import print_error, say, warn
 from dunnage.cli.config.inputs import given_fleet
 from dunnage.cli.config.settings import Settings, read_settings
+from dunnage.engine.model.wording import counted
 from dunnage.files.errors import STANDARD_INPUT, BadFile
 from dunnage.files.syntax import parse_documents
 from dunnage.platforms.openstack.cortex.sources import read_files

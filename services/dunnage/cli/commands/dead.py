@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Config, FleetName, Format, Output
-from dunnage.cli.base.terminal import counted, print_json, print_table, say
+from dunnage.cli.base.terminal import print_json, print_table, say
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, with_fleet
+from dunnage.engine.model.wording import counted
 from dunnage.engine.rules import Invalid
 from dunnage.files.errors import BadFile
 from dunnage.files.text import read_text

@@ -6,9 +6,10 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import Failure
 from dunnage.cli.base.options import WAIT_SECONDS, Cold, Config, FleetName, Timeout
-from dunnage.cli.base.terminal import counted, print_table, say
+from dunnage.cli.base.terminal import print_table, say
 from dunnage.cli.config.client import current_state, request, with_fleet, within
 from dunnage.cli.output.move_reporter import MoveReporter
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.descheduler import plan_drains
 from dunnage.engine.planners.maintenance.emptying import why_not_emptied
 from dunnage.engine.planners.maintenance.preview import preview_drain

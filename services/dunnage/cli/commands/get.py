@@ -129,12 +129,13 @@ def _views(state: State, wanted: ListFilter) -> list[View]:
 
 def _named(state: State, wanted: ListFilter) -> list[View]:
     """Return the wanted views. A name that nothing has is an error."""
+    records, view = views.listing(state, wanted.plural)
     if (names := wanted.wanted.get("name")) and wanted.plural not in _SHARING_NAMES:
-        known = {view["name"] for view in _views(state, read_filter(wanted.plural, {"name": [*names]}))}
-        for name in sorted({*names} - known):
+        records = read_filter(wanted.plural, {"name": [*names]}).apply(state, records)
+        for name in sorted({*names} - {view(record)["name"] for record in records}):
             kind = next(kind for kind in KINDS if kind.plural == wanted.plural)
             raise Failure(f"there is no {kind.name} {name!r}{suggest(name, state.tables[kind.table])}")
-    return _views(state, wanted)
+    return list(map(view, wanted.apply(state, records)))
 
 
 def _print_document(value: object, output: str) -> None:

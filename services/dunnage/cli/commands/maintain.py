@@ -7,11 +7,12 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import AtOnce, Config, FleetName, Format, Output
-from dunnage.cli.base.terminal import counted, print_json, print_table, say, warn
+from dunnage.cli.base.terminal import print_json, print_table, say, warn
 from dunnage.cli.config.client import current_state, request, with_fleet
 from dunnage.cli.support.hooks import Hooks
 from dunnage.cli.support.maintenance import maintenance_request
 from dunnage.cli.support.maintenance_run import MaintenanceRun
+from dunnage.engine.model.wording import counted
 from dunnage.engine.rules.maintenance import at_stage, progress_of, waiting_for
 from dunnage.engine.state import State
 from dunnage.runtime.admin.log_range import format_time

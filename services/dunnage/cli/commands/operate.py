@@ -6,8 +6,9 @@ from typer import Option
 
 from dunnage.cli.base.errors import Failure
 from dunnage.cli.base.options import WAIT_SECONDS, Config, FleetName, Timeout
-from dunnage.cli.base.terminal import counted, say
+from dunnage.cli.base.terminal import say
 from dunnage.cli.config.client import LEDGER_SECONDS, logged, reach_ledger, request, with_fleet, within
+from dunnage.engine.model.wording import counted
 from dunnage.engine.rules.mobility import in_order
 from dunnage.runtime.base.tasks import task_group
 from dunnage.runtime.fleet.handles import Fleet

@@ -7,9 +7,10 @@ from typer import Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Config, FleetName, Kubeconfig, KubeContext
-from dunnage.cli.base.terminal import counted, say
+from dunnage.cli.base.terminal import say
 from dunnage.cli.config.kubernetes import tied_cluster, visit
 from dunnage.cli.config.settings import read_settings
+from dunnage.engine.model.wording import counted
 from dunnage.platforms.kubernetes.base.settings import Access
 
 if TYPE_CHECKING:

@@ -9,10 +9,11 @@ from typer import Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import MOMENT, Config, FleetName, LogFile
-from dunnage.cli.base.terminal import counted, ending_with_its_reader, print_json, say
+from dunnage.cli.base.terminal import ending_with_its_reader, print_json, say
 from dunnage.cli.output.comparison import seconds_of
 from dunnage.cli.support.history import LogCursor, Reading, fleet_moments, with_cursor, with_file, with_log
 from dunnage.cli.support.what_if import LOGGED, policies_to_try, print_what_if, record
+from dunnage.engine.model.wording import counted
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import STANDARD_INPUT
 from dunnage.files.storage.archive import create_archive

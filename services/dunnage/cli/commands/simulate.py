@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from dunnage.cli.base.errors import BadInput, Failure
 from dunnage.cli.base.options import Columns, Format, NodeTables, Output
-from dunnage.cli.base.terminal import counted, plain, print_json, warn
+from dunnage.cli.base.terminal import plain, print_json, warn
 from dunnage.cli.config.inputs import given_fleet
 from dunnage.cli.output.comparison import (
     check_passes,
@@ -18,6 +18,7 @@ from dunnage.cli.output.comparison import (
     seconds_of,
     with_progress,
 )
+from dunnage.engine.model.wording import counted
 from dunnage.engine.scoring.steps.catalog import PIPELINES
 from dunnage.files.errors import BadFile
 from dunnage.files.tables.header import Renames

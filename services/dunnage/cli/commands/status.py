@@ -4,9 +4,10 @@ from typer import Exit
 
 from dunnage.cli.base.errors import Failure
 from dunnage.cli.base.options import Config, FleetName, Format, Output
-from dunnage.cli.base.terminal import counted, print_json, print_table, say
+from dunnage.cli.base.terminal import print_json, print_table, say
 from dunnage.cli.config.client import with_fleet
 from dunnage.cli.config.settings import read_settings
+from dunnage.engine.model.wording import counted
 from dunnage.runtime.fleet.damage import check_inbox
 from dunnage.runtime.fleet.handles import Fleet
 from dunnage.runtime.metrics.health import Health, check_health

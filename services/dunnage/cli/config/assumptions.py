@@ -8,7 +8,8 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from dunnage.cli.base.errors import BadInput
-from dunnage.cli.base.terminal import counted, warn
+from dunnage.cli.base.terminal import warn
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.prices import PRICE_LABEL, TYPE_LABELS, Prices, instance_type, is_price
 from dunnage.files.documents import read_document
 from dunnage.files.errors import suggest

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dunnage.cli.base.errors import BadInput
-from dunnage.cli.base.terminal import counted, warn
+from dunnage.cli.base.terminal import warn
 from dunnage.cli.config.kubernetes import read_cluster
 from dunnage.cli.config.openstack import with_cloud
+from dunnage.engine.model.wording import counted
 from dunnage.engine.rules import fleet_limits
 from dunnage.engine.rules.fleet_limits import given_policy_faults
 from dunnage.files.documents import read_document
@@ -48,29 +49,12 @@ def read_input(
     columns: Sequence[str] | None = None,
 ) -> Input:
     """Reads files, a cluster or a cloud. A fleet file's own objects are added to those of the platform."""
-    fleet, has_policy = _read(file, nodes, workloads, policy, cluster, cloud, Renames(columns or ()))
-    known = {None, *(node.name for node in fleet.nodes)}
-    if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
-        first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
-        warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
-    return Input(fleet, has_policy)
-
-
-def _read(
-    file: Path | None,
-    nodes: list[Path] | None,
-    workloads: list[Path] | None,
-    policy: Path | None,
-    cluster: Access | None,
-    cloud: str | None,
-    renames: Renames,
-) -> Input:
     if not (file or nodes or workloads or cluster or cloud):
         raise BadInput(
             "give a fleet file, what `kubectl get nodes,pods -A -o json` prints, --kubeconfig, --cloud, "
             "or CSV files with --nodes and --workloads"
         )
-    dump = Dump()
+    dump, renames = Dump(), Renames(columns or ())
     fleet = read_fleet(
         file, nodes or (), workloads or (), warn=warn, check=_faults, claim=dump.claim, renames=renames
     )
@@ -78,14 +62,23 @@ def _read(
     if policy:
         fleet = replace(fleet, policy=read_document(policy, Policy, warn=warn, check=given_policy_faults))
     has_policy = fleet.policy is not None
+    fleet = _with_platform(fleet, dump, cluster, cloud)
+    known = {None, *(node.name for node in fleet.nodes)}
+    if on_unknown_nodes := [workload for workload in fleet.workloads if workload.node not in known]:
+        first = f"{on_unknown_nodes[0].name} on {on_unknown_nodes[0].node}"
+        warn(f"{counted(len(on_unknown_nodes), 'workload')} on nodes that are not listed, such as {first}")
+    return Input(fleet, has_policy)
+
+
+def _with_platform(fleet: FleetFile, dump: Dump, cluster: Access | None, cloud: str | None) -> FleetFile:
     if cloud and (cluster or dump.claimed):
         raise BadInput("a plan is for one fleet: give --cloud or a Kubernetes cluster, not both")
     if cloud:
-        return Input(with_cloud(fleet, cloud), has_policy)
+        return with_cloud(fleet, cloud)
     if not (cluster or dump.claimed):
         if not any(getattr(fleet, kind.plural) for kind in KINDS):
             warn("the input has no nodes, workloads or pools")
-        return Input(fleet, has_policy)
+        return fleet
     for warning in dump.warnings.values():
         warn(warning)
     if dump.skipped:
@@ -94,7 +87,7 @@ def _read(
     objects = read_cluster(cluster) if cluster else {}
     for kind, given in dump.objects.items():
         objects[kind] = [*(objects.get(kind) or ()), *given.values()]
-    return Input(fleet_of(objects, fleet, warn), has_policy)
+    return fleet_of(objects, fleet, warn)
 
 
 def _faults(fleet: FleetFile) -> Iterator[tuple[str, str]]:

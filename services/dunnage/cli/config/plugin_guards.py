@@ -95,7 +95,7 @@ def _view(step: object, nodes: Columns | PluginColumns) -> PluginColumns:
 def _input(step: object, nodes: Columns, rows: Rows) -> tuple[PluginColumns, Mask, RowNumbers]:
     """Return the step's view, which of the rows have a node, and the numbers of those."""
     present = nodes.present[rows]
-    return _view(step, nodes), present, np.arange(len(nodes))[rows][present]
+    return _view(step, nodes), present, nodes.numbers(rows)[present]
 
 
 def _for_each_row(result: object, present: Mask, kind: type) -> NDArray[Any] | None:

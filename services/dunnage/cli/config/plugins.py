@@ -22,10 +22,14 @@ def load_plugins() -> None:
         for entry in installed.select(group=group):
             try:
                 kind = entry.load()
-                if not (isinstance(kind, type) and issubclass(kind, base)):
-                    raise TypeError(f"it is not a subclass of {base.__name__}")
-                if not isinstance(getattr(kind, "name", None), str):
-                    raise TypeError('it needs a line such as name = "my-step", with no type annotation')
-                catalog.register(guarded(entry.load(), catalog.what))
+                _check(kind, base)
+                catalog.register(guarded(kind, catalog.what))
             except Exception as error:
                 raise Failure(f"the plug-in {entry.value} in {group} cannot be loaded: {error}") from error
+
+
+def _check(kind: object, base: type) -> None:
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise TypeError(f"it is not a subclass of {base.__name__}")
+    if not isinstance(getattr(kind, "name", None), str):
+        raise TypeError('it needs a line such as name = "my-step", with no type annotation')

@@ -7,8 +7,9 @@ from datetime import datetime
 from msgspec import Raw
 from msgspec.structs import asdict
 
-from dunnage.cli.base.terminal import counted, say
+from dunnage.cli.base.terminal import say
 from dunnage.cli.output.tables import devices_text
+from dunnage.engine.model.wording import counted
 from dunnage.engine.state import State
 from dunnage.files.storage.formats import read_fact
 from dunnage.runtime.admin.log_range import Logged, format_time

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dunnage.cli.base.terminal import counted, print_table, say
+from dunnage.cli.base.terminal import print_table, say
 from dunnage.cli.output import saving
-from dunnage.cli.output.tables import devices_text, ratios_text, slots_text
+from dunnage.cli.output.tables import devices_text, ratios_text, slots_text, some_of
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.consolidation import cause_in
 from dunnage.engine.planners.dry_run import Outcome
 from dunnage.engine.planners.summary import Summary
@@ -32,7 +33,7 @@ def sections(outcome: Outcome, *, whole: bool) -> Iterator[Section]:
             yield Section(title, header, listed)
 
     def names(nodes: list[str]) -> str:
-        return saving.some_of(nodes, len(nodes) if whole else _MOST_NAMES)
+        return some_of(nodes, len(nodes) if whole else _MOST_NAMES)
 
     ratios = ((setting.node, ratios_text(setting.ratios)) for setting in outcome.overcommit)
     yield from section("Overcommit", ["node", "ratios"], ratios)
@@ -103,7 +104,7 @@ def _print_how_to_run(request: MaintenanceRequest, waves: list[list[str]]) -> No
 
 def causes_section(summary: Summary) -> Section:
     rows: list[Sequence[object]] = [
-        (f"{len(cause.nodes):,}", cause.cause, saving.some_of(cause.nodes, _EXAMPLES))
+        (f"{len(cause.nodes):,}", cause.cause, some_of(cause.nodes, _EXAMPLES))
         for cause in saving.causes(summary)
     ]
     return Section("What stands in the way of more", ["nodes", "each stays because", "such as"], rows)

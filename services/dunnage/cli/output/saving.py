@@ -1,10 +1,10 @@
 """Puts a plan's summary in words and rows, for the terminal and for the HTML page."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from dunnage.cli.base.terminal import counted
 from dunnage.cli.output.tables import amount_text
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.dry_run import MOST_TO_ESTIMATE
 from dunnage.engine.planners.prices import PRICE_LABEL
 from dunnage.engine.planners.summary import Cause, Figures, Summary
@@ -18,10 +18,6 @@ def moments(summary: Summary) -> dict[str, Figures]:
 
 def causes(summary: Summary) -> list[Cause]:
     return (summary.with_consolidation or summary).obstacles
-
-
-def some_of(names: Sequence[str], most: int) -> str:
-    return " ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def cost_text(cost: float) -> str:

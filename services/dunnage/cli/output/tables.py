@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from itertools import islice
 from operator import methodcaller
 
 from dunnage.cli.base.terminal import print_table
@@ -25,10 +24,13 @@ def ratios_text(ratios: Mapping[str, float]) -> str:
     return " ".join(f"{name}:{ratio:g}" for name, ratio in ratios.items())
 
 
+def some_of(names: Sequence[str], most: int) -> str:
+    return " ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def slots_text(slots: Mapping[str, int]) -> str:
     """Shows how many slots each node has, for the first few nodes."""
-    named = [f"{node}:{count}" for node, count in islice(slots.items(), _MOST_NODES)]
-    return " ".join(named) + (f" and {len(slots) - len(named):,} more" if len(slots) > len(named) else "")
+    return some_of([f"{node}:{count}" for node, count in slots.items()], _MOST_NODES)
 
 
 def amount_text(resource: str, amount: int) -> str:

@@ -10,10 +10,11 @@ import httpx
 from nats.js.errors import NotFoundError
 
 from dunnage.cli.base.errors import BadInput, Failure
-from dunnage.cli.base.terminal import counted, say, warn
+from dunnage.cli.base.terminal import say, warn
 from dunnage.cli.config import kubernetes, openstack
 from dunnage.cli.config.cortex import cluster_follower
 from dunnage.cli.config.settings import DEFAULT_HTTP, FleetEntry, Settings, host_and_port
+from dunnage.engine.model.wording import counted
 from dunnage.platforms.kubernetes.base.kinds import NODES, PODS
 from dunnage.platforms.kubernetes.base.settings import Access
 from dunnage.platforms.openstack.cortex.request import ROUTE, probe

@@ -7,9 +7,10 @@ import asyncio
 import shlex
 
 from dunnage.cli.base.errors import Failure
-from dunnage.cli.base.terminal import counted, say
+from dunnage.cli.base.terminal import say
 from dunnage.cli.output.move_reporter import MoveReporter
 from dunnage.cli.support.hooks import Hooks
+from dunnage.engine.model.wording import counted
 from dunnage.engine.rules.maintenance import IN_WAVE, at_stage, is_under_way, waiting_for
 from dunnage.engine.state import State
 from dunnage.runtime.base.tasks import task_group

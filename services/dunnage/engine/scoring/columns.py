@@ -67,6 +67,10 @@ class Columns(NodeRows):
     def drained(self, rows: Rows = EVERY_ROW) -> Mask:
         return self.where("drained", lambda node: node.drain is not None, rows)
 
+    def numbers(self, rows: Rows) -> RowNumbers:
+        """The numbers of some rows. The result may be a view, and must not be changed."""
+        return self._numbers[rows]
+
     def name(self, row: int) -> str:
         node = self.nodes[row]
         assert node is not None

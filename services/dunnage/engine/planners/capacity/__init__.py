@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.capacity.fit import Fit, count_fitting
 from dunnage.engine.planners.capacity.loss import EachLoss, Lost, Tick, lose, lose_each
 from dunnage.engine.planners.capacity.overview import Overview, overview_of
-from dunnage.engine.planners.capacity.wording import counted
 from dunnage.engine.planners.demand import simulate_placements, worth_trying
 from dunnage.engine.planners.ways import Ways
 from dunnage.engine.rules import rearranging

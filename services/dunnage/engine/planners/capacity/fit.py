@@ -15,8 +15,9 @@ from msgspec.structs import asdict, replace
 
 from dunnage.engine.model.amounts import charge
 from dunnage.engine.model.shape import Shape, shape_of
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.capacity.loss import Tick
-from dunnage.engine.planners.capacity.wording import amounts_text, counted
+from dunnage.engine.planners.capacity.wording import amounts_text
 from dunnage.engine.rules import Invalid, quotas, rearranging
 from dunnage.engine.rules.admission import Applicant
 from dunnage.engine.rules.placements import simulate_placement, simulate_way

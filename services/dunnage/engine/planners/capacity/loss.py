@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from dunnage.engine.model.amounts import total_charge
 from dunnage.engine.model.shape import topology_of
-from dunnage.engine.planners.capacity.wording import amounts_text, counted
+from dunnage.engine.model.wording import counted
+from dunnage.engine.planners.capacity.wording import amounts_text
 from dunnage.engine.planners.restarts import who_is_stranded
 from dunnage.engine.planners.restarts.survey import Survey
 from dunnage.engine.rules import Invalid

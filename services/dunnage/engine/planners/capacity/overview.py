@@ -5,9 +5,9 @@ from collections import Counter
 from msgspec import Struct
 
 from dunnage.engine.model.amounts import charge
+from dunnage.engine.model.wording import counted
 from dunnage.engine.planners.capacity.fit import NEWCOMER, count_fitting
 from dunnage.engine.planners.capacity.loss import Tick
-from dunnage.engine.planners.capacity.wording import counted
 from dunnage.engine.state import State
 from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import Resources

@@ -1,14 +1,10 @@
-"""Counts and amounts in the sentences of an answer."""
+"""Amounts in the sentences of an answer."""
 
 from collections.abc import Mapping
 
 from dunnage_schemas.quantities import WHOLE, counts_bytes
 
 _UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def rounded(resource: str, amount: int) -> str:

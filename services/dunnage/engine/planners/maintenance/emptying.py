@@ -17,6 +17,8 @@ from dunnage.engine.state import State
 from dunnage_schemas.inbound import MoveFinish
 from dunnage_schemas.records import Move
 
+_WAITS = "it has to wait"
+
 
 class Emptying(NamedTuple):
     moves: list[Move]
@@ -35,35 +37,38 @@ class SimulatedDrains:
 
     def empty(self, node: str, *, making_room: bool = True) -> Emptying:
         """Move everything off a drained node. What is only starting there is taken to run already."""
-        state, moves, concessions = self._state, list[Move](), 0
         self._prepare([node])
-        mover = Mover(state, Plan(), self._now)
-        for workload in oldest_first(state, node):
+        mover = Mover(self._state, Plan(), self._now)
+        for workload in oldest_first(self._state, node):
             if obstacle := mover.why_not_now_itself(workload, Drained.name):
-                return Emptying(moves, obstacle=f"{workload.name} cannot leave: {obstacle}")
-        while staying := oldest_first(state, node):
-            planner = MovePlanner(mover := Mover(state, Plan(), self._now))
-            planner.run([Drained(nodes=(node,))], making_room=making_room)
-            if not (planned := in_order(state.active_moves())):
-                name, obstacle = next(iter(planner.reasons.items()), (staying[0].name, "it has to wait"))
-                return Emptying(moves, obstacle=f"{name} cannot leave: {obstacle}")
-            moves += planned
-            concessions += sum(_concedes(mover, move) for move in planned)
-            self._finish_moves()
-        return Emptying(moves, concessions)
+                return Emptying([], obstacle=f"{workload.name} cannot leave: {obstacle}")
+        emptying, reasons = self._move_off((node,), making_room=making_room)
+        if staying := self._staying([node]):
+            name, obstacle = next(iter(reasons.items()), (staying[0], _WAITS))
+            return Emptying(emptying.moves, obstacle=f"{name} cannot leave: {obstacle}")
+        return emptying
 
     def as_far_as_possible(self, nodes: tuple[str, ...]) -> tuple[list[Move], dict[str, str]]:
         """Move off some drained nodes whatever can leave. Returns the moves, and why each other one stays."""
-        state, moves = self._state, list[Move]()
         self._prepare(nodes)
-        while True:
-            planner = MovePlanner(Mover(state, Plan(), self._now))
-            planner.run([Drained(nodes=nodes)])
+        emptying, reasons = self._move_off(nodes, making_room=True)
+        return emptying.moves, {name: reasons.get(name, _WAITS) for name in self._staying(nodes)}
+
+    def _move_off(self, nodes: tuple[str, ...], *, making_room: bool) -> tuple[Emptying, dict[str, str]]:
+        """Plan and finish moves until the nodes are empty or none is found. Also returns why none was."""
+        state, moves, concessions = self._state, list[Move](), 0
+        while self._staying(nodes):
+            planner = MovePlanner(mover := Mover(state, Plan(), self._now))
+            planner.run([Drained(nodes=nodes)], making_room=making_room)
             if not (planned := in_order(state.active_moves())):
-                staying = (workload.name for node in nodes for workload in oldest_first(state, node))
-                return moves, {name: planner.reasons.get(name, "it has to wait") for name in staying}
+                return Emptying(moves, concessions), planner.reasons
             moves += planned
+            concessions += sum(_concedes(mover, move) for move in planned)
             self._finish_moves()
+        return Emptying(moves, concessions), {}
+
+    def _staying(self, nodes: Iterable[str]) -> list[str]:
+        return [workload.name for node in nodes for workload in oldest_first(self._state, node)]
 
     def _prepare(self, nodes: Iterable[str]) -> None:
         for workload in [workload for node in nodes for workload in oldest_first(self._state, node)]:

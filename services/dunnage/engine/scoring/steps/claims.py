@@ -72,7 +72,7 @@ class _Verdicts:
 
     def refusals(self, nodes: Columns, rows: Rows) -> Iterator[tuple[str, Mask]]:
         self._forget_changed(nodes)
-        self._judge(nodes, np.arange(len(nodes))[rows][self.codes[rows] == _UNKNOWN])
+        self._judge(nodes, nodes.numbers(rows)[self.codes[rows] == _UNKNOWN])
         codes = self.codes[rows]
         for lack, code in sorted(self.lacks.items()):
             if (hit := codes == code).any():

@@ -159,7 +159,7 @@ class Taints(QuickFilter, frozen=True):
         return nodes.where(("taints", shape.tolerations), lambda node: not blocking_taints(shape, node), rows)
 
     def causes(self, nodes: Columns, shape: Shape, rows: Rows) -> Causes:
-        records = (nodes.nodes[row] for row in np.arange(len(nodes))[rows].tolist())
+        records = (nodes.nodes[row] for row in nodes.numbers(rows).tolist())
         keys = np.array([blocking_taints(shape, node)[0].key for node in records if node], object)
         distinct = sorted(set(keys))
         if len(distinct) > 3:

@@ -45,7 +45,7 @@ class Fragmentation(Weigher, frozen=True):
             stranded[places] = 0
         for profile, places in free:
             if len(places):
-                numbers = (np.arange(len(nodes))[rows] if isinstance(rows, slice) else rows)[places]
+                numbers = nodes.numbers(rows)[places]
                 stranded[places] += _stranded_devices(nodes, profile, shape, numbers)
         stranded[nodes.population[rows] == 0] += _OPENING
         scores: Scores = stranded / (-2 - 2 * np.abs(stranded))

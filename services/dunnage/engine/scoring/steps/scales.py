@@ -46,7 +46,7 @@ class MeasuredUse(Weigher, frozen=True):
             left = (balance.above - measured[node.name]) / 100
             return -1 if left < 0 else -0.1 * (shape.charge.get(resource, 0) > left * size_in(node, resource))
 
-        return np.array([score(nodes.nodes[row]) for row in np.arange(len(nodes))[rows].tolist()], np.float64)
+        return np.array([score(nodes.nodes[row]) for row in nodes.numbers(rows).tolist()], np.float64)
 
 
 class MetricScale(Weigher, frozen=True):
