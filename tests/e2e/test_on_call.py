@@ -27,6 +27,7 @@ async def test_get_takes_names_filters_and_formats_and_http_takes_the_same(live)
         assert over_http.json() == json.loads(chosen.stdout)
         assert [each["name"] for each in (await api.get("/v1/nodes?state=faulty")).json()] == ["n2"]
         assert (await api.get("/v1/nodes?state=sleepy")).status_code == 400
+        assert "give it once" in (await api.get("/v1/workloads?project=a&project=b")).text
         assert yaml.safe_load((await live.cli("get", "policy")).stdout) == {"watermark": 0.8}
         assert "did you mean 'web'" in (await live.cli("get", "workload", "wep", status=1)).stderr
         assert "did you mean 'nodes'" in (await live.cli("get", "nodse", status=2)).stderr

@@ -203,7 +203,10 @@ async def _asked_state(fleets: ServedFleets, query: Query) -> AsyncIterator[tupl
 
 
 def _list_filter(plural: str, query: Query) -> ListFilter:
-    return read_filter(plural, {name: query.texts(name) for name in filters_of(plural)})
+    given = {name: query.texts(name) for name in filters_of(plural)}
+    if (project := query.text("project")) is not None:
+        given["project"] = [project]
+    return read_filter(plural, given)
 
 
 def _page(query: Query) -> tuple[int, int | None]:
