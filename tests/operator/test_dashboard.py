@@ -17,6 +17,17 @@ from tests.support.set_aside import covering, protected
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</script>"
 PATH = "../a/b?c=d&e=%41#f+g"
+# The page's short timers wait until the browser has changed the address, and run before `hashchange` does.
+TIMERS_AT_THE_WORST_MOMENT = """{
+  const waiting = new Map(), [set, clear] = [setTimeout, clearTimeout];
+  window.setTimeout = (task, ms) => {
+    const id = set(ms === 200 ? () => {} : task, ms);
+    if (ms === 200) waiting.set(id, task);
+    return id;
+  };
+  window.clearTimeout = (id) => waiting.delete(id) || clear(id);
+  addEventListener("popstate", () => waiting.forEach((task, id) => waiting.delete(id) && task()));
+}"""
 
 
 def figure(page, title):
@@ -419,10 +430,12 @@ async def test_search_puts_the_exact_name_first_and_long_lists_have_pages(live):
             await expect(rows).to_have_text(["web-99"])
 
 
-async def test_back_goes_one_step_in_the_page_and_in_the_browser(live):
+@pytest.mark.parametrize("timers", ["", TIMERS_AT_THE_WORST_MOMENT], ids=["on time", "at the worst moment"])
+async def test_back_goes_one_step_in_the_page_and_in_the_browser(live, timers):
     async with served(live) as api:
         await live.publish(nodes(1), workload("a", on="n1"), workload("b", on="n1"))
         async with dashboard(api.base_url) as page:
+            await page.evaluate(timers)
             title = page.locator("#detail h2")
             for name in "a", "n1", "b":
                 await page.locator("#detail").get_by_role("button", name=name, exact=True).click()

@@ -39,7 +39,9 @@ const stepsTaken = () => history.state?.steps ?? 0;
 
 function record() {
   clearTimeout(recording);
-  history.replaceState(history.state, "", `#${written(choices)}`);
+  const address = `#${written(choices)}`;
+  // Writing the address may cancel a step back or forward that the browser has begun.
+  if (address !== (location.hash || "#")) history.replaceState(history.state, "", address);
 }
 
 function adopt(changes) {
@@ -60,4 +62,5 @@ function fromAddress() {
 }
 
 Object.assign(choices, fromAddress());
-addEventListener("hashchange", () => adopt(fromAddress()));
+// `hashchange` would come too late: a pending `record` could first overwrite the new address.
+addEventListener("popstate", () => adopt(fromAddress()));
