@@ -8,12 +8,13 @@ import asyncio
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import uvloop
@@ -21,8 +22,10 @@ import uvloop
 from benchmarks import fleets
 from benchmarks.deployment import cpu_seconds, deployment
 from benchmarks.manifests import node_of, pod_of
-from benchmarks.report import Table, show
+from benchmarks.report import Table, show, with_range
 from tests.support.kubernetes.plane import ControlPlane, control_plane
+
+R = TypeVar("R")
 
 PODS, RUNS = 3_000, 3
 _QPS = 5_000
@@ -128,6 +131,11 @@ def run(scheduler: str, nodes: int, constrained: bool) -> Run:
         return uvloop.run(_run(plane, stack, scheduler, nodes, constrained))
 
 
+def compared(turns: Iterable[Sequence[R]], figure: Callable[[R], float]) -> str:
+    """Dunnage's figure over kube-scheduler's in the same turn."""
+    return with_range([figure(ours) / figure(peer) for peer, ours in turns], ".2f")
+
+
 def measure(runs: int = RUNS) -> list[Table]:
     rates, costs = [], []
     for nodes in (1_000, 5_000):
@@ -135,13 +143,13 @@ def measure(runs: int = RUNS) -> list[Table]:
             turns = [[run(name, nodes, constrained) for name in SCHEDULERS] for _ in range(runs)]
             peer, ours = (Run(*map(median, zip(*each, strict=True))) for each in zip(*turns, strict=True))
             case = [f"{nodes:,}", "mixed" if constrained else "none"]
-            ratios = [f"{ours.bound / peer.bound:.1f}", f"{ours.told / peer.told:.1f}"]
-            rates.append([*case, f"{peer.bound:.0f}", f"{ours.bound:.0f}", *ratios])
-            costs.append([*case, *(f"{cpu:.1f}" for one in (peer, ours) for cpu in one[2:])])
-    case = ["Nodes", "Constraints"]
+            bound, told, cpu = (compared(turns, attrgetter(name)) for name in ("bound", "told", "own_cpu"))
+            rates.append([*case, f"{peer.bound:.0f}", f"{ours.bound:.0f}", bound, told])
+            costs.append([*case, *(f"{used:.1f}" for side in (peer, ours) for used in side[2:]), cpu])
+    case = ["Nodes", "Constraints", "kube-scheduler"]
     return [
-        Table("Pods bound a second", [*case, "kube-scheduler", "Dunnage", "Ratio", "With events"], rates),
-        Table("CPU for each pod, in ms", [*case, "kube-scheduler", "Its API", "Dunnage", "Its API"], costs),
+        Table("Pods bound a second", [*case, "Dunnage", "Ratio", "With events"], rates),
+        Table("CPU for each pod, in ms", [*case, "Its API", "Dunnage", "Its API", "Ratio"], costs),
     ]
 
 

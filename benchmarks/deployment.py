@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,14 +50,21 @@ class Running(NamedTuple):
 
 class Deployment:
     def __init__(
-        self, folder: Path, stack: ExitStack, *, syncing: bool = True, nats_url: str | None = None
+        self,
+        folder: Path,
+        stack: ExitStack,
+        *,
+        syncing: bool = True,
+        nats_url: str | None = None,
+        build: Mapping[str, str] = {},
     ) -> None:
-        """With `nats_url`, the workers use that NATS in place of the private one."""
+        """With `nats_url`, the workers use that NATS. `build` has the variables of `released_build`."""
         self.folder, self._stack = folder, stack
         self.servers = stack.enter_context(local_servers(folder, syncing=syncing))
         self.nats_url = nats_url or self.servers.nats.url
         self.running: list[Running] = []
         self._environment = os.environ | {
+            **build,
             "DUNNAGE_NATS_URL": self.nats_url,
             "DUNNAGE_REDIS_URL": self.servers.redis.url,
         }
@@ -98,6 +105,6 @@ class Deployment:
 
 
 @contextmanager
-def deployment() -> Iterator[Deployment]:
+def deployment(build: Mapping[str, str] = {}) -> Iterator[Deployment]:
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        yield Deployment(Path(folder), stack)
+        yield Deployment(Path(folder), stack, build=build)

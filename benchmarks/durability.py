@@ -5,14 +5,11 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-import nats
 import uvloop
 
-from benchmarks import fleets
 from benchmarks.deployment import Deployment
-from benchmarks.publishing import events, logged, publish
-from benchmarks.report import Table, show
-from benchmarks.throughput import NODES, ROUNDS, WORKLOADS, placement_rate
+from benchmarks.report import Table, ratios, show
+from benchmarks.throughput import ROUNDS, take_turns
 from tests.support.clusters import nats_cluster
 
 # The number of servers, whether they sync, and the seconds that a message takes from one to another.
@@ -38,34 +35,14 @@ def _deployed(stack: ExitStack, setup: Setup) -> Deployment:
     return deployed
 
 
-async def _rates(deployments: dict[Setup, Deployment], count: int) -> dict[Setup, list[float]]:
-    """The setups take turns with the same workloads, since the machine's speed varies."""
-    connections = {setup: await nats.connect(one.nats_url.split(",")) for setup, one in deployments.items()}
-    for connection in connections.values():
-        await publish(connection, events(fleets.nodes(NODES)))
-        await logged(connection, NODES, "node.updated")
-    services, rates = fleets.Services(), {setup: list[float]() for setup in deployments}
-    for number in range(count + 1):
-        messages = list(events(services.workloads(WORKLOADS)))
-        for setup, connection in connections.items():
-            rate = await placement_rate(connection, messages, (number + 1) * WORKLOADS)
-            await deployments[setup].at_rest()
-            # The first round only warms up.
-            if number:
-                rates[setup].append(rate)
-    for connection in connections.values():
-        await connection.close()
-    return rates
-
-
 def measure(count: int = ROUNDS) -> list[Table]:
     with ExitStack() as stack:
-        rates = uvloop.run(_rates({setup: _deployed(stack, setup) for setup in SETUPS}, count))
+        measured = uvloop.run(take_turns([_deployed(stack, setup) for setup in SETUPS], count))
+    rates = {setup: [each.rate for each in rounds] for setup, rounds in zip(SETUPS, measured, strict=True)}
     rows = []
     for setup, base in SETUPS.items():
         servers, syncing, delay = setup
-        shares = [rate / other for rate, other in zip(rates[setup], rates[base], strict=True)]
-        share = f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+        share = ratios(rates[setup], rates[base], ".0%")
         against = f"{share} of one server that {'syncs' if base == SYNCED else 'does not sync'}"
         name = f"{servers}, {delay * 1000:g} ms apart" if delay else servers
         rows.append(

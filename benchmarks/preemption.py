@@ -3,13 +3,17 @@
 Each run has a new control plane whose nodes are full, and each preemptor needs all three pods of a node gone.
 The scheduler is idle when the first preemptor is created, and the run is timed from then to the last binding.
 A stand-in for the kubelets ends each deleted pod at once.
+
+A third run has no scheduler. A script that knows the outcome makes only the writes that cannot be spared, and
+so shows the most that any scheduler could reach on this machine.
 """
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -18,9 +22,19 @@ from typing import Any, NamedTuple
 import aiohttp
 import uvloop
 
-from benchmarks.binding import EVENTS_PATH, NAMES_ONLY, PODS_PATH, SCHEDULERS, count, create, session
+from benchmarks.binding import (
+    EVENTS_PATH,
+    NAMES_ONLY,
+    PODS_PATH,
+    SCHEDULERS,
+    compared,
+    count,
+    create,
+    session,
+)
 from benchmarks.deployment import cpu_seconds
 from benchmarks.report import Table, show
+from dunnage.platforms.kubernetes.client.api import STRATEGIC
 from dunnage.runtime.base.tasks import end
 from tests.support.kubernetes.objects import manifest, nodes, pod
 from tests.support.kubernetes.plane import ControlPlane, control_plane
@@ -29,6 +43,8 @@ NODES, VICTIMS_EACH, RUNS = 500, 3, 3
 _KUBELETS = 32
 _QUIET_SECONDS = 2.0
 _LONGEST_SECONDS = 600
+_NO_SCHEDULER = "none"
+_DISRUPTED = {"status": {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}}
 
 
 class Run(NamedTuple):
@@ -56,11 +72,31 @@ async def _changes(
                 yield change["type"], metadata
 
 
-async def _bind(http: aiohttp.ClientSession, pods: list[dict[str, Any]]) -> None:
+async def _write_without_deciding(http: aiohttp.ClientSession, pods: list[dict[str, Any]]) -> None:
+    """Mark and delete each node's pods, and create and bind its preemptor. Nothing is waited for."""
+
+    async def send(method: str, path: str, body: object, style: str = "application/json") -> None:
+        headers = {"Content-Type": style}
+        async with http.request(method, PODS_PATH + path, json=body, headers=headers) as response:
+            await response.read()
+
+    async def work(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            await send("POST", "", pods[number])
+            for victim in range(number, NODES * VICTIMS_EACH, NODES):
+                await send("PATCH", f"/low-{victim}/status", _DISRUPTED, STRATEGIC)
+                await send("DELETE", f"/low-{victim}", {})
+            binding = {"metadata": {"name": f"high-{number}"}, "target": {"name": f"n{number + 1}"}}
+            await send("POST", f"/high-{number}/binding", binding)
+
+    await asyncio.gather(*map(work, [iter(range(NODES))] * _KUBELETS))
+
+
+async def _bind(http: aiohttp.ClientSession, pods: list[dict[str, Any]], *, scripted: bool = False) -> None:
     """Create pods, and wait until all of them have left the watch of those without a node."""
     changes = _changes(http, "spec.nodeName=", await _version(http))
     async with asyncio.timeout(_LONGEST_SECONDS), asyncio.TaskGroup() as tasks:
-        tasks.create_task(create(http, PODS_PATH, pods))
+        tasks.create_task(_write_without_deciding(http, pods) if scripted else create(http, PODS_PATH, pods))
         for _ in pods:
             while (await anext(changes))[0] != "DELETED":
                 pass
@@ -106,14 +142,16 @@ async def _run(plane: ControlPlane, stack: ExitStack, scheduler: str) -> Run:
         await create(http, "/apis/scheduling.k8s.io/v1/priorityclasses", [high])
         await create(http, "/api/v1/nodes", nodes(NODES, cpu=VICTIMS_EACH))
         await create(http, PODS_PATH, victims)
-        own_cpu = await asyncio.to_thread(SCHEDULERS[scheduler], plane, stack)
-        # This pod asks for nothing. Once it is bound, the scheduler has read the cluster.
-        await _bind(http, [pod("probe", None, priorityClassName="high", **ours)])
+        own_cpu: Callable[[], float] = float
+        if scheduler != _NO_SCHEDULER:
+            own_cpu = await asyncio.to_thread(SCHEDULERS[scheduler], plane, stack)
+            # This pod asks for nothing. Once it is bound, the scheduler has read the cluster.
+            await _bind(http, [pod("probe", None, priorityClassName="high", **ours)])
         await _last_event_at(http)
         kubelets = asyncio.create_task(_end_deleted_pods(http, await _version(http), ended))
         began, own_began, plane_began = time.monotonic(), own_cpu(), plane_cpu()
         try:
-            await _bind(http, preemptors)
+            await _bind(http, preemptors, scripted=scheduler == _NO_SCHEDULER)
             bound, told = time.monotonic() - began, await _last_event_at(http) - began
         finally:
             await end(kubelets)
@@ -128,14 +166,14 @@ def run(scheduler: str) -> Run:
 
 
 def measure(runs: int = RUNS) -> list[Table]:
-    turns = [[run(name) for name in SCHEDULERS] for _ in range(runs)]
-    peer, ours = (Run(*map(median, zip(*each, strict=True))) for each in zip(*turns, strict=True))
-    rows = [
-        [name, *(f"{figure:.0f}" for figure in result[:3]), *(f"{cpu:.1f}" for cpu in result[3:])]
-        for name, result in (("kube-scheduler", peer), ("Dunnage", ours))
-    ]
-    rows.append(["Ratio", f"{ours.bound / peer.bound:.1f}", f"{ours.told / peer.told:.1f}", "", "", ""])
-    header = ["Scheduler", "Bound a second", "With events", "Victims", "CPU for each, ms", "Its API's, ms"]
+    turns = [[run(name) for name in (*SCHEDULERS, _NO_SCHEDULER)] for _ in range(runs)]
+    sides, rows = list(zip(*turns, strict=True)), []
+    for name, side in zip(("kube-scheduler", "Dunnage", "No scheduler"), sides, strict=True):
+        usual, pairs = Run(*map(median, zip(*side, strict=True))), list(zip(sides[0], side, strict=True))
+        against = [compared(pairs, attrgetter(figure)) for figure in ("bound", "told")]
+        costs = [f"{usual.own_cpu:.1f}", f"{usual.plane_cpu:.1f}"]
+        rows.append([name, f"{usual.bound:.0f}", *against, f"{usual.victims:.0f}", *costs])
+    header = ["Scheduler", "Bound a second", "Ratio", "With events", "Victims", "CPU, ms", "Its API's, ms"]
     return [Table(f"{NODES} preemptors on {NODES} full nodes", header, rows)]
 
 

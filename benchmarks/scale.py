@@ -1,15 +1,18 @@
 """Memory, start-up and the time of a decision, in one fleet and in another that is ten times as large.
 
 The fleet is restored to real servers from an archive, with an explanation for each workload. Each worker then
-starts in a process of its own, with every feature on.
+starts in a process of its own, with every feature on. The released build gets the same large fleet, and its
+scheduler and today's take turns to start.
 """
 
 import asyncio
 import json
-import multiprocessing
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +25,8 @@ from benchmarks import fleets
 from benchmarks.deployment import Deployment, Running, deployment, peak_bytes
 from benchmarks.planners import POLICY
 from benchmarks.publishing import FLEET, events, logged, publish
-from benchmarks.report import Table, show
+from benchmarks.released import released_build
+from benchmarks.report import Table, ratios, show, with_range
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.scoring.explain import decide
 from dunnage.files.storage.archive import create_archive
@@ -31,9 +35,14 @@ from dunnage_schemas.codec import convert, encode
 from dunnage_schemas.policy import Policy
 
 SIZES = ((10_000, 100_000), (100_000, 1_000_000))
-DECISIONS = 3_000
+DECISIONS, STARTS = 3_000, 3
 _REPLICAS_OF_A_SERVICE = 50
 _PLANNERS = ("descheduler", "overcommit", "packleft", "autoscaler")
+_WRITE = """
+import pathlib, sys
+from benchmarks.scale import write_archive
+write_archive(pathlib.Path(sys.argv[1]), *map(int, sys.argv[2:]))
+"""
 
 
 class Figures(NamedTuple):
@@ -109,17 +118,52 @@ async def _figures(deployed: Deployment) -> Figures:
     return Figures(peaks, starts, decision)
 
 
-def run(nodes: int, workloads: int) -> Figures:
-    with deployment() as deployed:
+@contextmanager
+def _restored(nodes: int, workloads: int, build: Mapping[str, str] = {}) -> Iterator[Deployment]:
+    """Each build writes the archive with its own copy of this module, and so in its own format."""
+    with deployment(build) as deployed:
         archive = deployed.folder / "fleet.jsonl"
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-            apart.submit(write_archive, archive, nodes, workloads).result()
+        writing = [sys.executable, "-c", _WRITE, archive, str(nodes), str(workloads)]
+        subprocess.run(writing, env=os.environ | build, cwd=Path(__file__).parents[1], check=True)
         deployed.command("restore", str(archive))
-        return uvloop.run(_figures(deployed))
+        archive.unlink()
+        yield deployed
+
+
+def _start(deployed: Deployment) -> tuple[float, int]:
+    """The seconds until a scheduler is ready, and its most bytes by then."""
+    began = time.monotonic()
+    running = deployed.start("scheduler")
+    figures = time.monotonic() - began, peak_bytes(running.process.pid)
+    running.stop()
+    return figures
+
+
+def _against_released(deployed: Deployment, nodes: int, workloads: int) -> Table:
+    with released_build() as build, _restored(nodes, workloads, build) as released:
+        # A ledger fills Redis, from which the schedulers start.
+        ledger = released.start("ledger")
+        uvloop.run(released.at_rest())
+        ledger.stop()
+        turns = [(*_start(released), *_start(deployed)) for _ in range(STARTS)]
+    earlier, earlier_peaks, starts, peaks = zip(*turns, strict=True)
+    rows = [
+        ["Seconds", with_range(earlier, ".0f"), with_range(starts, ".0f"), ratios(starts, earlier)],
+        [
+            "Peak MB",
+            *(f"{max(each) / 1e6:,.0f}" for each in (earlier_peaks, peaks)),
+            ratios(peaks, earlier_peaks),
+        ],
+    ]
+    return Table(f"A scheduler's start on {workloads:,} workloads", ["", "Released", "Today", "Ratio"], rows)
 
 
 def measure() -> list[Table]:
-    small, large = (run(*size) for size in SIZES)
+    with _restored(*SIZES[0]) as deployed:
+        small = uvloop.run(_figures(deployed))
+    with _restored(*SIZES[1]) as deployed:
+        large = uvloop.run(_figures(deployed))
+        compared = _against_released(deployed, *SIZES[1])
 
     def row(what: str, one: float, other: float, form: str) -> list[str]:
         return [what, format(one, form), format(other, form), f"{other / one:.1f}"]
@@ -130,7 +174,7 @@ def measure() -> list[Table]:
     for worker, seconds in small.starts.items():
         rows.append(row(f"Start-up of the {worker}, in s", seconds, large.starts[worker], ".1f"))
     header = ["", *(f"{nodes:,} nodes, {workloads:,} workloads" for nodes, workloads in SIZES), "Growth"]
-    return [Table("Ten times the fleet", header, rows)]
+    return [Table("Ten times the fleet", header, rows), compared]
 
 
 if __name__ == "__main__":

@@ -1,8 +1,13 @@
-"""Placements a second from publish to logged fact, against NATS alone carrying the same messages."""
+"""Placements a second from publish to logged fact, with more and more schedulers.
+
+The peers are NATS alone carrying the same messages, and the released build.
+"""
 
 import time
-from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
 from statistics import median
+from typing import NamedTuple
 
 import nats
 import uvloop
@@ -11,9 +16,12 @@ from nats.aio.client import Client
 from benchmarks import fleets
 from benchmarks.deployment import Deployment, deployment
 from benchmarks.publishing import IN_FLIGHT, count_logged, events, logged, publish
-from benchmarks.report import Table, show
+from benchmarks.released import released_build
+from benchmarks.report import Table, ratios, show
 
 NODES, WORKLOADS, ROUNDS = 10_000, 10_000, 5
+REPLICAS = (1, 2, 3, 4)
+_PARTS = {"ledger": "Ledger", "scheduler": "All schedulers", "nats": "NATS", "redis": "Redis"}
 _DECISIONS = ("workload.placed", "workload.unschedulable")
 
 
@@ -42,59 +50,73 @@ async def placement_rate(connection: Client, messages: list[tuple[str, bytes]], 
     return (await count_logged(connection, "workload.placed") - placed) / (ended.timestamp() - began)
 
 
-async def rounds(deployed: Deployment, count: int) -> tuple[list[float], list[float], Counter[str]]:
-    """The bare and our rates, and the CPU seconds of ours. A first round only warms up."""
-    connection, services = await nats.connect(deployed.nats_url), fleets.Services()
-    await publish(connection, events(fleets.nodes(NODES)))
-    await logged(connection, NODES, "node.updated")
-    limits, rates, cpu = [], [], Counter[str]()
+class Round(NamedTuple):
+    rate: float
+    bare_rate: float
+    # Seconds of CPU for each placement, by server and kind of worker.
+    cpu: dict[str, float]
+
+
+async def take_turns(deployments: Sequence[Deployment], count: int) -> list[list[Round]]:
+    """Give each deployment the same rounds, in turn. A first round only warms up, and is left out."""
+    connections = [await nats.connect(deployed.nats_url.split(",")) for deployed in deployments]
+    for connection in connections:
+        await publish(connection, events(fleets.nodes(NODES)))
+        await logged(connection, NODES, "node.updated")
+    services, measured = fleets.Services(), [list[Round]() for _ in deployments]
     for number in range(count + 1):
         messages = list(events(services.workloads(WORKLOADS)))
-        limits.append(await bare(connection, [payload for _, payload in messages]))
-        before = deployed.cpu_seconds()
-        rates.append(await placement_rate(connection, messages, (number + 1) * WORKLOADS))
-        await deployed.at_rest()
-        if number:
-            cpu.update({name: used - before[name] for name, used in deployed.cpu_seconds().items()})
-    await connection.close()
-    return limits[1:], rates[1:], cpu
+        for deployed, connection, rounds in zip(deployments, connections, measured, strict=True):
+            limit = await bare(connection, [payload for _, payload in messages])
+            before = deployed.cpu_seconds()
+            rate = await placement_rate(connection, messages, (number + 1) * WORKLOADS)
+            await deployed.at_rest()
+            cpu = {name: (used - before[name]) / WORKLOADS for name, used in deployed.cpu_seconds().items()}
+            rounds.append(Round(rate, limit, cpu))
+    for connection in connections:
+        await connection.close()
+    return [rounds[1:] for rounds in measured]
 
 
-def measure(schedulers: tuple[int, ...] = (1, 2, 3, 4), count: int = ROUNDS) -> list[Table]:
-    rows, costs = [], []
-    for replicas in schedulers:
-        with deployment() as deployed:
-            deployed.start("ledger")
-            deciders = [deployed.start("scheduler") for _ in range(replicas)]
-            limits, rates, cpu = uvloop.run(rounds(deployed, count))
-            sent, refused = (
-                sum(one.metric("dunnage_proposals_total", **labels) for one in deciders)
-                for labels in ({}, {"outcome": "refused"})
-            )
-        shares = [rate / limit for rate, limit in zip(rates, limits, strict=True)]
-        share = f"{median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
-        rows.append(
-            [replicas, f"{median(rates):,.0f}", f"{median(limits):,.0f}", share, f"{refused / sent:.1%}"]
-        )
-        each = {name: used / (count * WORKLOADS) for name, used in cpu.items()}
-        micros = [f"{each[name] * 1e6:.0f}" for name in ("ledger", "scheduler", "nats", "redis")]
-        costs.append([replicas, *micros, f"{1 / each['ledger']:,.0f}"])
+def _refused(deployed: Deployment) -> float:
+    sent, refused = (
+        sum(running.metric("dunnage_proposals_total", **labels) for running in deployed.running)
+        for labels in ({}, {"outcome": "refused"})
+    )
+    return refused / sent
+
+
+def measure(count: int = ROUNDS) -> list[Table]:
+    with ExitStack() as stack:
+        released = stack.enter_context(released_build())
+        cases = {str(replicas): ({}, replicas) for replicas in REPLICAS} | {"1, released": (released, 1)}
+        deployments = [stack.enter_context(deployment(build)) for build, _ in cases.values()]
+        for deployed, (_, replicas) in zip(deployments, cases.values(), strict=True):
+            for worker in ("ledger", *["scheduler"] * replicas):
+                deployed.start(worker)
+        measured = uvloop.run(take_turns(deployments, count))
+        refusals = list(map(_refused, deployments))
+
+    def used(rounds: list[Round], name: str) -> list[float]:
+        return [each.cpu[name] for each in rounds]
+
+    rates, costs, (alone, *_, earlier) = [], [], measured
+    for name, rounds, refused in zip(cases, measured, refusals, strict=True):
+        own, limits = [each.rate for each in rounds], [each.bare_rate for each in rounds]
+        shares = ratios(own, (each.rate for each in alone)), ratios(own, limits, ".0%")
+        rates.append([name, f"{median(own):,.0f}", *shares, f"{refused:.1%}"])
+        micros = [f"{median(used(rounds, part)) * 1e6:,.0f}" for part in _PARTS]
+        scheduling = ratios(used(rounds, "scheduler"), used(alone, "scheduler"))
+        costs.append([name, *micros, scheduling, ratios(used(earlier, "ledger"), used(rounds, "ledger"))])
     return [
         Table(
             f"From publish to logged fact, at {NODES:,} nodes",
-            ["Schedulers", "Placements a second", "Bare messages a second", "Share", "Proposals refused"],
-            rows,
+            ["Schedulers", "Placements a second", "Against one", "Against bare NATS", "Proposals refused"],
+            rates,
         ),
         Table(
             "CPU for each placement, in µs",
-            [
-                "Schedulers",
-                "Ledger",
-                "All schedulers",
-                "NATS",
-                "Redis",
-                "Placements that fill the ledger's core",
-            ],
+            ["Schedulers", *_PARTS.values(), "Schedulers against one", "Ledger's rate against the released"],
             costs,
         ),
     ]
