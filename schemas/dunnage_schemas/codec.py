@@ -1,7 +1,7 @@
 """Reads and writes the schemas as JSON. Plain msgspec does not know their quantities and durations."""
 
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def _write(value: object) -> object:
-    if isinstance(value, Resources):
+    if type(value) is Resources:
         return value.written()
     if isinstance(value, Duration | Moment):
         return str(value)
@@ -20,7 +20,8 @@ def _write(value: object) -> object:
 
 def _read(kind: type, value: object) -> object:
     if kind is Resources or kind is Duration or kind is Moment:
-        return value if isinstance(value, kind) else kind.parse(value)
+        # `isinstance` would be slow for `Resources`, which has an abstract base class.
+        return value if type(value) is kind else kind.parse(value)
     raise NotImplementedError(f"cannot read a {kind.__name__}")
 
 
@@ -39,11 +40,12 @@ def encode(value: object) -> bytes:
 def decode(payload: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Read JSON as `kind`, ignoring unknown fields. Raises `msgspec.DecodeError` with the cause."""
     try:
-        return cast(T, _decoder(cast(Any, kind)).decode(payload))
+        decoded: T = _decoder(kind).decode(payload)  # type: ignore[arg-type]
     except UnicodeDecodeError as error:
         raise msgspec.DecodeError(f"JSON is not UTF-8: {error.reason}") from None
     except RecursionError:
         raise msgspec.DecodeError("JSON is nested too deeply") from None
+    return decoded
 
 
 def convert(value: object, kind: type[T], *, strict: bool = True) -> T:

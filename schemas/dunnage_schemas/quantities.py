@@ -66,6 +66,9 @@ def format_amount(resource: str, amount: int) -> Written:
     return f"{amount}m" if resource == "cpu" or amount >= 10**15 else amount / WHOLE
 
 
+_WRITTEN_TYPES = frozenset({int, float, str})
+
+
 class Resources(Mapping[str, int]):
     """An immutable, hashable map from resource name to an amount in base units."""
 
@@ -82,9 +85,7 @@ class Resources(Mapping[str, int]):
         if not isinstance(written, dict):
             raise ValueError("expected a map of resource names to quantities, such as {cpu: 2, memory: 4Gi}")
         for resource, value in written.items():
-            if not isinstance(resource, str) or not resource:
-                raise ValueError(f"{resource!r:.60} is not a resource name")
-            if type(value) not in (int, float, str):
+            if type(value) not in _WRITTEN_TYPES:
                 raise ValueError(f"{resource}: {value!r:.60} is not a quantity")
         return _parse_shared(tuple(written.items())) if written else NOTHING
 
@@ -112,7 +113,7 @@ class Resources(Mapping[str, int]):
         return len(self._amounts)
 
     def __eq__(self, other: object) -> bool:
-        return self._amounts == (other._amounts if isinstance(other, Resources) else other)
+        return self._amounts == (other._amounts if type(other) is Resources else other)
 
     def __hash__(self) -> int:
         return self._hash
@@ -129,7 +130,10 @@ NOTHING = Resources({})
 
 @lru_cache(maxsize=4096)
 def _parse_shared(items: tuple[tuple[str, Written], ...]) -> Resources:
-    # A fleet has few distinct shapes, so its records share them.
+    """A fleet has few distinct shapes, so its records share them."""
+    for resource, _ in items:
+        if not isinstance(resource, str) or not resource:
+            raise ValueError(f"{resource!r:.60} is not a resource name")
     return Resources({resource: parse_amount(resource, value) for resource, value in items})
 
 

@@ -2,7 +2,8 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterator, KeysView, MutableMapping
+from collections.abc import Iterator, KeysView, Mapping, MutableMapping
+from itertools import islice
 
 from msgspec import Raw
 
@@ -11,10 +12,10 @@ from dunnage_schemas.records import Explanation
 
 # This many of the newest explanations are kept as they came.
 _RECENT = 8192
-# So many are compressed together. A block lasts as long as any of them, and is about as large as two.
+# So many are compressed together. A block lasts as long as any of them, and is about as large as three.
 _BLOCK = 16
-# A small window makes zlib quicker to start, and a negative one leaves out its header.
-_WINDOW_BITS = -12
+# A negative window leaves out zlib's header.
+_WINDOW_BITS = -15
 
 # An explanation, its JSON, or a compressed map of keys to explanations that has it.
 _Stored = Explanation | Raw | bytes
@@ -31,6 +32,14 @@ class Explanations(MutableMapping[str, Explanation]):
         self._recent.append(key)
         if len(self._recent) >= _BLOCK + min(_RECENT, 2 * len(self._stored)):
             self._compress([self._recent.popleft() for _ in range(_BLOCK)])
+
+    def load(self, past: Mapping[str, Raw]) -> None:
+        """Take many explanations that are unlikely to be read, and compress each full block at once."""
+        entries = iter(past.items())
+        while len(block := dict(islice(entries, _BLOCK))) == _BLOCK:
+            self._store_block(block)
+        for key, explanation in block.items():
+            self[key] = explanation
 
     def __getitem__(self, key: str) -> Explanation:
         stored = self._stored[key]
@@ -61,4 +70,7 @@ class Explanations(MutableMapping[str, Explanation]):
     def _compress(self, keys: list[str]) -> None:
         stored = self._stored
         if plain := {key: stored[key] for key in keys if not isinstance(stored.get(key, b""), bytes)}:
-            stored.update(dict.fromkeys(plain, zlib.compress(encode(plain), 1, _WINDOW_BITS)))
+            self._store_block(plain)
+
+    def _store_block(self, plain: Mapping[str, _Stored]) -> None:
+        self._stored.update(dict.fromkeys(plain, zlib.compress(encode(plain), 1, _WINDOW_BITS)))

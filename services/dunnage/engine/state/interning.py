@@ -24,7 +24,8 @@ _COMMON_VALUES = (
 )
 # These differ among replicas, but are most often empty.
 _OWN_MAPS = ("devices", "overcommit", "details", "shared")
-_common_values = attrgetter(*_COMMON_VALUES)
+_MAPS = (*_COMMON_MAPS, *_OWN_MAPS)
+_maps, _common_values = attrgetter(*_MAPS), attrgetter(*_COMMON_VALUES)
 _NODE_MAPS = tuple(field.name for field in fields(NodeRecord) if field.default_factory is dict)
 # The shared values are forgotten once they outnumber both this and an eighth of the workloads.
 _MIN_PARTS = 1024
@@ -54,18 +55,15 @@ class Interner:
             return
         if node := self._nodes.get(workload.node):
             force_setattr(workload, "node", node.name)
-        parts = self._parts
-        if len(parts) > max(_MIN_PARTS, len(self._workloads) // 8):
+        if len(parts := self._parts) > _MIN_PARTS and len(parts) > len(self._workloads) // 8:
             parts.clear()
-        for field in _COMMON_MAPS:
-            mapping = getattr(workload, field)
-            shared = parts.setdefault((dict, *mapping.items()), mapping) if mapping else _EMPTY
-            force_setattr(workload, field, shared)
+        for field, mapping in zip(_MAPS, _maps(workload), strict=True):
+            if not mapping:
+                force_setattr(workload, field, _EMPTY)
+            elif field in _COMMON_MAPS:
+                force_setattr(workload, field, parts.setdefault((dict, *mapping.items()), mapping))
         for field in compress(_COMMON_VALUES, _common_values(workload)):
             value = getattr(workload, field)
             force_setattr(workload, field, parts.setdefault(value, value))
         for resource, numbers in workload.devices.items():
             workload.devices[resource] = parts.setdefault(numbers, numbers)
-        for field in _OWN_MAPS:
-            if not getattr(workload, field):
-                force_setattr(workload, field, _EMPTY)

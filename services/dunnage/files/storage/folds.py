@@ -5,7 +5,8 @@ compares records, or that wants only the last version of each. `Spool` does that
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -58,21 +59,26 @@ class StateBuilder(Fold):
         self._state = State()
 
     def write(self, records: Records) -> None:
+        tables = defaultdict[str, dict[str, bytes]](dict)
         for (table, key), record in records.items():
-            self.put(table, key, record)
+            tables[table][key] = record
+        for table, part in tables.items():
+            self.load(table, part)
 
-    def put(self, table: str, key: str, record: bytes) -> None:
-        state = self._state
+    def load(self, table: str, records: Mapping[str, bytes]) -> None:
+        """Store and delete some records of one table."""
+        state, kind, past = self._state, _RECORD_TYPES[table], dict[str, Raw]()
         # Only `explain` reads why a workload that runs was placed, so that is decoded when it is asked for.
-        is_past = (
-            table == "explanations" and key in state.workloads and state.workloads[key].state == "running"
-        )
-        try:
-            state.keep(
-                table, key, decode(record, Raw if is_past else _RECORD_TYPES[table]) if record else None
-            )
-        except DecodeError as error:
-            raise DamagedRecord(f"the record {key!r:.80} of {table} is damaged: {error}") from None
+        explained = state.workloads if table == "explanations" else {}
+        for key, record in records.items():
+            try:
+                if record and (workload := explained.get(key)) and workload.state == "running":
+                    past[workload.name] = decode(record, Raw)
+                else:
+                    state.keep(table, key, decode(record, kind) if record else None)
+            except DecodeError as error:
+                raise DamagedRecord(f"the record {key!r:.80} of {table} is damaged: {error}") from None
+        state.explanations.load(past)
 
     def state(self) -> State:
         self._state.revision, self._state.inbox = self.revision, self.inbox
@@ -109,8 +115,7 @@ class EncodedState(Fold):
         """Decode every table, or `only` one. Raises `DamagedRecord`."""
         builder = StateBuilder(self.revision, self.inbox)
         for table in [only] if only else TABLES:
-            for key, record in self.tables.get(table, {}).items():
-                builder.put(table, key, record)
+            builder.load(table, self.tables.get(table, {}))
         return builder.state()
 
 

@@ -28,7 +28,7 @@ def reporting(fleet: Fleet, mirror: Mirror) -> Iterator[None]:
     DEAD_LETTERS.labels(fleet.name)
     for outcome in get_args(Outcome):
         MOVES_FINISHED.labels(fleet.name, outcome)
-    for cause in "preemption", "gang":
+    for cause in "preemption", "drain", "gang":
         EVICTIONS.labels(fleet.name, cause)
     of_ledger = partial(worker_metrics.of_ledger, fleet, mirror)
     with exporting(fleet.name, of_state), exporting(fleet.name, of_ledger):

@@ -3,13 +3,15 @@
 import gc
 import weakref
 
+import pytest
+
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.scheduler import Scheduler
 from dunnage.engine.scoring.explain import decide
 from dunnage.engine.scoring.steps.weighers import Fullness
 from dunnage.engine.state import explanations
 from dunnage.engine.usage import neighbours
-from dunnage.files.storage.folds import EncodedState
+from dunnage.files.storage.folds import DamagedRecord, EncodedState
 from dunnage_schemas.codec import encode
 from dunnage_schemas.constraints import Peers, Requirement
 from tests.support.fleets import Fleet, node, nodes, workload
@@ -29,11 +31,23 @@ def test_a_packed_explanation_reads_as_it_was_logged(monkeypatch):
     assert dict(packed) == dict(plain)
 
 
-def test_a_loaded_state_has_the_explanations_of_running_and_of_waiting_workloads():
-    fleet = Fleet(nodes(1, cpu=4), workload("runs", cpu=3), workload("waits", cpu=3))
+@pytest.mark.parametrize("running", [1, 16, 35])
+def test_a_loaded_state_has_the_explanations_of_running_and_of_waiting_workloads(running):
+    fleet = Fleet(nodes(running, cpu=4), [workload(f"w{number}", cpu=3) for number in range(running + 2)])
     fleet.schedule()
     fleet.confirm()
-    assert dict(EncodedState.of(fleet.state).state().explanations) == dict(fleet.state.explanations)
+    loaded = EncodedState.of(fleet.state).state().explanations
+    assert len(loaded) == running + 2
+    assert dict(loaded) == dict(fleet.state.explanations)
+
+
+def test_a_damaged_explanation_of_a_running_workload_is_named_when_it_is_loaded():
+    fleet = Fleet(nodes(2), [workload(f"w{number}") for number in range(20)])
+    fleet.schedule()
+    fleet.confirm()
+    (encoded := EncodedState.of(fleet.state)).tables["explanations"]["w3"] = b'{"workload":'
+    with pytest.raises(DamagedRecord, match="'w3' of explanations"):
+        encoded.state()
 
 
 def test_replicas_share_their_parts_and_keep_their_own_order_of_labels():

@@ -18,7 +18,7 @@ POD_COUNT = "pods"
 
 
 def amounts(written: Amounts) -> Counter[str]:
-    return Counter(Resources.parse(written))
+    return Counter(dict(Resources.parse(written).items()))
 
 
 def requests_of(pod: Pod) -> Counter[str]:
@@ -41,7 +41,8 @@ def requests_of(pod: Pod) -> Counter[str]:
         whole = _resized(amounts(own), status, refused)
         for name in own:
             total[name] = whole[name]
-    return total + amounts(spec.overhead) + Counter({POD_COUNT: WHOLE})
+    total[POD_COUNT] += WHOLE
+    return total + amounts(spec.overhead)
 
 
 def _pod_level(given: Requirements, of_containers: Counter[str]) -> Amounts:
