@@ -1,8 +1,11 @@
 """CPU for one filter and weigh pass, against Nova's HostManager on the same hosts and requests."""
 
 import json
+import os
 import subprocess
+import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -10,7 +13,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from benchmarks import fleets
-from benchmarks.report import Table, show
+from benchmarks.released import released_build
+from benchmarks.report import Table, ratios, show, with_range
 from dunnage.engine.model.shape import shape_of
 from dunnage.engine.planners.scheduler.placing import try_placing
 from dunnage.engine.rules import judge
@@ -20,6 +24,7 @@ from dunnage.engine.state import State
 from dunnage_schemas.model import Workload
 from dunnage_schemas.quantities import WHOLE, Resources
 
+HOSTS, TURNS = (1_000, 10_000), 3
 REQUESTS, PLACED_BETWEEN = 300, 20
 # Nearly each of so many first requests has a size or a constraint that no cache has seen.
 COLD = 30
@@ -106,9 +111,23 @@ def _row(count: int) -> list[str]:
     return [f"{count:,}", f"{mean(peer) * 1e3:,.0f}", *map(compared, (usual, usual[:COLD], uncached))]
 
 
+def _times_less(count: int, build: Mapping[str, str]) -> float:
+    """Run a build's own copy of this benchmark, and read its ratio from the table's row."""
+    script = f"from benchmarks.nova import _row; print(_row({count})[2])"
+    cell = subprocess.check_output([sys.executable, "-c", script], env=os.environ | build, text=True)
+    return float(cell.partition("(")[2].split()[0].replace(",", ""))
+
+
 def measure() -> list[Table]:
     header = ["Hosts", "Nova", "Dunnage", f"Its first {COLD} requests", "With no cached scores"]
-    return [Table("CPU for one filter and weigh pass, in ms", header, [_row(1_000), _row(10_000)])]
+    with released_build() as build:
+        turns = [(_times_less(HOSTS[0], build), _times_less(HOSTS[0], {})) for _ in range(TURNS)]
+    earlier, today = zip(*turns, strict=True)
+    compared = [with_range(earlier, ".0f"), with_range(today, ".0f"), ratios(today, earlier)]
+    return [
+        Table("CPU for one filter and weigh pass, in ms", header, list(map(_row, HOSTS))),
+        Table(f"Times less than Nova, at {HOSTS[0]:,} hosts", ["Released", "Today", "Ratio"], [compared]),
+    ]
 
 
 if __name__ == "__main__":
