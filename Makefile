@@ -33,8 +33,8 @@ failover: dev-environment servers ## Kill and cut off the leader of three NATS n
 	@$(RUN) python -m tests.chaos --on sentinel --faults 1
 	@$(RUN) python -m tests.chaos --on redis-cluster --faults 1
 
-e2e: dev-environment servers ## Test the commands and the workers as processes, with one fault of each kind
-	@$(RUN) pytest -n 2 -o testpaths="tests/chaos tests/e2e" $(ARGS)
+e2e: dev-environment servers ## Test the commands and the workers as processes, with one fault of each kind, and OCI's pools
+	@$(RUN) pytest -n 2 -o testpaths="tests/chaos tests/e2e tests/oci" $(ARGS)
 
 e2e-servers: dev-environment servers ## Test TLS, permissions, hanging and clustered servers, and several fleets
 	@$(RUN) pytest -n 2 -o testpaths=tests/servers $(ARGS)

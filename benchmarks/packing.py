@@ -131,7 +131,7 @@ def _fill(
             before_refusal = before_refusal or allocated(resources[0])
         if number == len(queue) // 2:
             used = 100 * len(state.accounts) / len(nodes)
-    assert not any(map(state.over_budget, state.nodes.values()))
+    assert not any(map(state.overloaded_resources, state.nodes.values()))
     return Outcome({name: allocated(name) for name in resources}, used, before_refusal or 100)
 
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import __main__ as runner
-from benchmarks import fleets, philly
+from benchmarks import fleets, packing, philly
 from dunnage.engine.planners.scheduler import plan_all_placements
 from dunnage_schemas.proposals import Place
 
@@ -30,3 +30,7 @@ def test_philly_gives_each_tenant_whole_nodes_and_makes_gangs_of_large_jobs():
     fixed, shared = (philly.run(jobs, {"a": 24, "b": 8}, borrowing)[0] for borrowing in (False, True))
     assert (fixed.tenants["b"].waiting.max, shared.tenants["b"].waiting.max) == (50, 0)
     assert [stay.workload.gang.min for stay in philly.stays_of(jobs[:1], preempts=False)] == [2, 2]
+
+
+def test_the_packing_benchmark_fills_its_hosts_without_overloading_any():
+    assert 90 < packing.vms("alike", "pack", 0).allocated["cpu"] <= 100
