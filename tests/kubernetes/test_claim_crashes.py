@@ -4,10 +4,17 @@ Each number of writes is a case, with a node, a pod and claims of its own. A gat
 number, so that one kill ends them all.
 """
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
+from dunnage.platforms.kubernetes.act.actuator import ClusterActuator
+from dunnage.platforms.kubernetes.act.event_recorder import EventRecorder
+from dunnage.platforms.kubernetes.base.settings import Access
+from dunnage.platforms.kubernetes.client.api import Api
+from dunnage.runtime.fleet.ports import Underway
 from tests.support import audit
 from tests.support.kubernetes.allocations import (
     assert_can_start,
@@ -161,6 +168,25 @@ async def test_what_a_pod_had_is_freed_if_it_is_deleted_while_no_actuator_runs(c
         await eventually(only_the_rivals_claims_are_left)
         await live.until(lambda state: not state.flagged.of("placed"))
         await stop()
+
+
+async def test_an_actuator_that_has_not_heard_of_a_pods_deletion_gives_it_nothing(cluster, live, dunnage):
+    await cluster.create(classes())
+    await cluster.create([node_and_claims("late"), subject("late")])
+    await dunnage("ledger", "watcher", "scheduler")
+    state = await live.until(lambda state: "default/late" in state.flagged.of("placed"))
+    placed = state.workloads["default/late"]
+    await cluster.delete("Pod", "late")
+    api = Api(Access(kubeconfig=await cluster.kubeconfig()))
+    try:
+        actuator = ClusterActuator(api, EventRecorder(api, "dunnage"), timedelta(minutes=10))
+        for record in placed, replace(placed, volume_claims=()):
+            with suppress(Underway):
+                await actuator.place(record)
+    finally:
+        await api.close()
+    assert "claimRef" not in (await cluster.get("PersistentVolume", "late-disk"))["spec"]
+    assert not (await cluster.get("ResourceClaim", "late-named"))["metadata"].get("finalizers")
 
 
 async def test_a_namesake_that_comes_while_no_actuator_runs_takes_over_the_named_claims(

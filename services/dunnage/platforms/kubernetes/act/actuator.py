@@ -31,6 +31,9 @@ class ClusterActuator:
     async def place(self, workload: WorkloadRecord) -> Events:
         """Bind a pod's volumes, then allocate its devices, and then bind the pod."""
         try:
+            # A volume stays with its claim, so a pod whose deletion is yet to be logged must get none.
+            if (workload.volume_claims or workload.device_claims) and not await self._is_wanted(workload):
+                return []
             if workload.volume_claims:
                 await self._volumes.bind(workload)
                 raise Underway
@@ -41,6 +44,10 @@ class ClusterActuator:
                 raise
             return await self._give_up(workload, str(error))
         return []
+
+    async def _is_wanted(self, workload: WorkloadRecord) -> bool:
+        pod = await self._api.pod_of(workload)
+        return pod is not None and not pod.metadata.deletion_timestamp
 
     async def _give_up(self, workload: WorkloadRecord, reason: str) -> Events:
         pod = await self._api.pod_of(workload)
