@@ -8,13 +8,13 @@ import asyncio
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack
 from operator import attrgetter
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import aiohttp
 import uvloop
@@ -22,10 +22,8 @@ import uvloop
 from benchmarks import fleets
 from benchmarks.deployment import cpu_seconds, deployment
 from benchmarks.manifests import node_of, pod_of
-from benchmarks.report import Table, show, with_range
+from benchmarks.report import Table, ratios, show
 from tests.support.kubernetes.plane import ControlPlane, control_plane
-
-R = TypeVar("R")
 
 PODS, RUNS = 3_000, 3
 _QPS = 5_000
@@ -131,19 +129,16 @@ def run(scheduler: str, nodes: int, constrained: bool) -> Run:
         return uvloop.run(_run(plane, stack, scheduler, nodes, constrained))
 
 
-def compared(turns: Iterable[Sequence[R]], figure: Callable[[R], float]) -> str:
-    """Dunnage's figure over kube-scheduler's in the same turn."""
-    return with_range([figure(ours) / figure(peer) for peer, ours in turns], ".2f")
-
-
 def measure(runs: int = RUNS) -> list[Table]:
     rates, costs = [], []
     for nodes in (1_000, 5_000):
         for constrained in (True, False):
             turns = [[run(name, nodes, constrained) for name in SCHEDULERS] for _ in range(runs)]
-            peer, ours = (Run(*map(median, zip(*each, strict=True))) for each in zip(*turns, strict=True))
+            peers, own = zip(*turns, strict=True)
+            peer, ours = (Run(*map(median, zip(*side, strict=True))) for side in (peers, own))
             case = [f"{nodes:,}", "mixed" if constrained else "none"]
-            bound, told, cpu = (compared(turns, attrgetter(name)) for name in ("bound", "told", "own_cpu"))
+            figures = map(attrgetter, ("bound", "told", "own_cpu"))
+            bound, told, cpu = (ratios(map(figure, own), map(figure, peers)) for figure in figures)
             rates.append([*case, f"{peer.bound:.0f}", f"{ours.bound:.0f}", bound, told])
             costs.append([*case, *(f"{used:.1f}" for side in (peer, ours) for used in side[2:]), cpu])
     case = ["Nodes", "Constraints", "kube-scheduler"]

@@ -37,7 +37,9 @@ def _deployed(stack: ExitStack, setup: Setup) -> Deployment:
 
 def measure(count: int = ROUNDS) -> list[Table]:
     with ExitStack() as stack:
-        measured = uvloop.run(take_turns([_deployed(stack, setup) for setup in SETUPS], count))
+        measured = uvloop.run(
+            take_turns([_deployed(stack, setup) for setup in SETUPS], count, with_bare=False)
+        )
     rates = {setup: [each.rate for each in rounds] for setup, rounds in zip(SETUPS, measured, strict=True)}
     rows = []
     for setup, base in SETUPS.items():

@@ -22,18 +22,9 @@ from typing import Any, NamedTuple
 import aiohttp
 import uvloop
 
-from benchmarks.binding import (
-    EVENTS_PATH,
-    NAMES_ONLY,
-    PODS_PATH,
-    SCHEDULERS,
-    compared,
-    count,
-    create,
-    session,
-)
+from benchmarks.binding import EVENTS_PATH, NAMES_ONLY, PODS_PATH, SCHEDULERS, count, create, session
 from benchmarks.deployment import cpu_seconds
-from benchmarks.report import Table, show
+from benchmarks.report import Table, ratios, show
 from dunnage.platforms.kubernetes.client.api import STRATEGIC
 from dunnage.runtime.base.tasks import end
 from tests.support.kubernetes.objects import manifest, nodes, pod
@@ -169,8 +160,8 @@ def measure(runs: int = RUNS) -> list[Table]:
     turns = [[run(name) for name in (*SCHEDULERS, _NO_SCHEDULER)] for _ in range(runs)]
     sides, rows = list(zip(*turns, strict=True)), []
     for name, side in zip(("kube-scheduler", "Dunnage", "No scheduler"), sides, strict=True):
-        usual, pairs = Run(*map(median, zip(*side, strict=True))), list(zip(sides[0], side, strict=True))
-        against = [compared(pairs, attrgetter(figure)) for figure in ("bound", "told")]
+        usual, figures = Run(*map(median, zip(*side, strict=True))), map(attrgetter, ("bound", "told"))
+        against = [ratios(map(figure, side), map(figure, sides[0])) for figure in figures]
         costs = [f"{usual.own_cpu:.1f}", f"{usual.plane_cpu:.1f}"]
         rows.append([name, f"{usual.bound:.0f}", *against, f"{usual.victims:.0f}", *costs])
     header = ["Scheduler", "Bound a second", "Ratio", "With events", "Victims", "CPU, ms", "Its API's, ms"]

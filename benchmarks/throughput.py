@@ -6,6 +6,7 @@ The peers are NATS alone carrying the same messages, and the released build.
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from math import nan
 from statistics import median
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ class Round(NamedTuple):
     cpu: dict[str, float]
 
 
-async def take_turns(deployments: Sequence[Deployment], count: int) -> list[list[Round]]:
+async def take_turns(deployments: Sequence[Deployment], count: int, *, with_bare: bool) -> list[list[Round]]:
     """Give each deployment the same rounds, in turn. A first round only warms up, and is left out."""
     connections = [await nats.connect(deployed.nats_url.split(",")) for deployed in deployments]
     for connection in connections:
@@ -67,7 +68,7 @@ async def take_turns(deployments: Sequence[Deployment], count: int) -> list[list
     for number in range(count + 1):
         messages = list(events(services.workloads(WORKLOADS)))
         for deployed, connection, rounds in zip(deployments, connections, measured, strict=True):
-            limit = await bare(connection, [payload for _, payload in messages])
+            limit = await bare(connection, [payload for _, payload in messages]) if with_bare else nan
             before = deployed.cpu_seconds()
             rate = await placement_rate(connection, messages, (number + 1) * WORKLOADS)
             await deployed.at_rest()
@@ -94,7 +95,7 @@ def measure(count: int = ROUNDS) -> list[Table]:
         for deployed, (_, replicas) in zip(deployments, cases.values(), strict=True):
             for worker in ("ledger", *["scheduler"] * replicas):
                 deployed.start(worker)
-        measured = uvloop.run(take_turns(deployments, count))
+        measured = uvloop.run(take_turns(deployments, count, with_bare=True))
         refusals = list(map(_refused, deployments))
 
     def used(rounds: list[Round], name: str) -> list[float]:
