@@ -70,8 +70,9 @@ def discounted(workload: Workload, amounts: Resources) -> Resources:
 
 def charge(workload: Workload) -> Resources:
     """What a workload counts for on its node."""
-    amounts = occupied(workload)
-    return discounted(workload, amounts) if workload.overcommit or workload.min_charge else amounts
+    if workload.overcommit or workload.min_charge is not NOTHING:
+        return discounted(workload, occupied(workload))
+    return occupied(workload)
 
 
 def shared_parts(workload: Workload) -> Parts:

@@ -234,12 +234,17 @@ def finish(state: State, now: datetime) -> Facts:
         room = state.reservations[key]
         assert room.freeing is not None
         takers = {each.node: each.name for each in reversed(rooms_of(state, state.workloads[room.name]))}
-        for victim in map(state.workloads.__getitem__, room.freeing.victims):
-            if not victim.eviction:
-                taker = takers.get(victim.node, room.name)
-                why = "has a higher priority" if victim.priority < room.priority else "is owed borrowed room"
-                yield evictions.evicted(state, victim, taker, f"{taker} {why} and takes its place", now)
-        yield _kept(replace(room, freeing=replace(room.freeing, victims=())))
+        left = [name for name in room.freeing.victims if not state.workloads[name].eviction]
+        done = replace(room, freeing=replace(room.freeing, victims=()))
+        for victim in map(state.workloads.__getitem__, left):
+            taker = takers.get(victim.node, room.name)
+            why = "has a higher priority" if victim.priority < room.priority else "is owed borrowed room"
+            fact = evictions.evicted(state, victim, taker, f"{taker} {why} and takes its place", now)
+            if victim.name == left[-1]:
+                fact.changes.reservations[key] = done
+            yield fact
+        if not left:
+            yield _kept(done)
 
 
 def _kept(room: Reservation) -> RecordsKept:

@@ -77,6 +77,8 @@ class Calls:
         self._waiting: list[PlatformAction] = []
         self._timer: asyncio.TimerHandle | None = None
         self._deadlines: dict[Hashable, float] = {}
+        # No waiting action's deadline is earlier than this.
+        self._first_deadline = inf
 
     def want(self, actions: Iterable[PlatformAction]) -> None:
         """Replace the queue with all the actions of the mirror's present state."""
@@ -123,12 +125,14 @@ class Calls:
     def _gives_way(self, action: PlatformAction) -> bool:
         """An action's deadline comes closer if a later state allows it less time."""
         deadline = min(self._deadlines.get(action.key, inf), monotonic() + action.gives_way)
-        self._deadlines[action.key] = deadline
+        self._deadlines[action.key], self._first_deadline = deadline, min(deadline, self._first_deadline)
         return self._congestion.seconds_left(deadline) > 0
 
     def _queue_again(self) -> None:
-        self._queue.extend(self._waiting)
-        self._waiting, self._timer = [], None
+        if not self._congestion.seconds_left(self._first_deadline):
+            self._queue.extend(self._waiting)
+            self._waiting, self._first_deadline = [], inf
+        self._timer = None
         self._start_more()
 
     async def _perform(self, action: PlatformAction, ending: Events) -> None:

@@ -235,12 +235,14 @@ def test_the_ledger_evicts_nobody_on_a_plan_that_no_longer_holds(change):
     assert not fleet.logged("workload.evicted")
 
 
-def test_a_ledger_that_takes_over_logs_the_remaining_evictions():
+@pytest.mark.parametrize("logged", [0, 1, 2])
+def test_a_ledger_that_takes_over_logs_the_remaining_evictions(logged):
     fleet = Fleet(nodes(1), [workload(name, 5, on="n1") for name in "ab"], urgent(cpu=10))
     fleet.schedule()
     successor = Fleet()
-    for fact in fleet.facts[: fleet.logged("workload.evicted")[0].revision]:
+    for fact in fleet.facts[: fleet.logged("room.reserved")[0].revision + logged]:
         successor.state.apply(fact)
+    assert bool(successor.state.flagged.of("evicting")) == (logged < 2)
     successor.see()
     assert successor.state.tables == fleet.state.tables
 

@@ -176,11 +176,13 @@ class _Trial:
             tried[node] = picks
             heapq.heappush(ranking, _Option(self._losses.cost(picks, chooser.taken), node))
             if ranking[0].node == node:
-                freed_room.take_away(state, freed_room.on_their_way_out(state, node))
-                for pick in picks:
-                    self._take(pick)
+                # Only a gang's other members, and the sparing of earlier victims, need to see the outcome.
+                if chooser.taken or len(chooser.takers) > 1:
+                    freed_room.take_away(state, freed_room.on_their_way_out(state, node))
+                    for pick in picks:
+                        self._take(pick)
+                    freed_room.simulate_room(state, taker, node)
                 chooser.taken += picks
-                freed_room.simulate_room(state, taker, node)
                 return Spot(workload=taker.name, arrival=taker.arrival, node=node)
         if is_inherited:
             # Earlier workloads have used up the ranking, which may have left nodes out.

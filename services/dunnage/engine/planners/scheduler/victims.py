@@ -1,7 +1,8 @@
 """Chooses, by arithmetic alone, the fewest and least important victims that make up for what is lacking."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from dunnage_schemas.records import WorkloadRecord
 from dunnage_schemas.reservations import Occupant, Reservation
 
 _NO_PRIORITY = -(2**64)
+_arrival = attrgetter("arrival")
 
 
 class Pick(NamedTuple):
@@ -34,7 +36,7 @@ class Pick(NamedTuple):
 
     @property
     def victims(self) -> list[WorkloadRecord]:
-        return [each for each in self.occupants if isinstance(each, WorkloadRecord)]
+        return victims_of([self])
 
 
 class Cost(NamedTuple):
@@ -125,7 +127,7 @@ class Losses:
 
 
 def victims_of(picks: Iterable[Pick]) -> list[WorkloadRecord]:
-    return [victim for pick in picks for victim in pick.victims]
+    return [each for pick in picks for each in pick.occupants if isinstance(each, WorkloadRecord)]
 
 
 def may_put_back(pick: Pick, picks: Iterable[Pick]) -> bool:
@@ -140,7 +142,7 @@ class Chooser:
     def __init__(
         self, state: State, losses: Losses, takers: Sequence[WorkloadRecord], *, evicting: bool
     ) -> None:
-        self._state, self._losses, self._takers, self.evicting = state, losses, takers, evicting
+        self._state, self._losses, self.takers, self.evicting = state, losses, takers, evicting
         self.claimant = evictions.claimant_of(state, takers)
         self.taken: list[Pick] = []
         rules = {rule for taker in takers for rule in taker.peer_affinity}
@@ -170,7 +172,7 @@ class Chooser:
     def _is_candidate(self, victim: WorkloadRecord) -> bool:
         if victim.priority >= self.claimant.priority and not self.claimant.standing.quota:
             return False
-        if victim.gang and gang_of(victim) == gang_of(self._takers[0]):
+        if victim.gang and gang_of(victim) == gang_of(self.takers[0]):
             return False
         return may_be_evicted(victim) and not any(is_among(peers, tags_of(victim)) for peers in self._peers)
 
@@ -180,7 +182,7 @@ class Chooser:
         """What goes with an occupant, if that may be taken after the picks that are only `chosen` so far."""
         state = self._state
         if isinstance(occupant, Reservation):
-            if not freed_room.may_displace(state, self.claimant, self._takers, occupant):
+            if not freed_room.may_displace(state, self.claimant, self.takers, occupant):
                 return None
             return Pick(freed_room.rooms_of(state, state.workloads[occupant.name]), short_of)
         victims, gone, is_rest = [occupant], victims_of(chosen), False
@@ -198,34 +200,33 @@ class Chooser:
         self, candidates: Iterable[Occupant], lack: Mapping[str, int], node: str | None
     ) -> list[Pick] | None:
         """The picks that free what is lacking on a node or, with None, anywhere. None says that none do."""
-        short_of, chosen, left = tuple(sorted(lack)), list[Pick](), Counter(lack)
-        pool = list(candidates)
+        pool = [each for each in candidates if any(map(charge(each).get, lack))]
+        if _left_of(lack, total_charge(pool)):
+            return None
+        short_of, chosen, left, queues = tuple(sorted(lack)), list[Pick](), lack, self._queues(pool)
         while left:
-            pool = [each for each in pool if any(charge(each).get(name) for name in left)]
-            if any(sum(charge(each).get(name, 0) for each in pool) < left[name] for name in left):
-                return None
-            picks = [pick for each in self._distinct(pool) if (pick := self.pick_of(each, short_of, chosen))]
+            queues = [queue for queue in queues if queue and any(map(charge(queue[0]).get, left))]
+            picks = [pick for queue in queues if (pick := self.pick_of(queue[0], short_of, chosen))]
             if not picks:
                 return None
             chosen.append(best := self._best(picks, chosen, left, node))
-            left -= _freed(best, node)
-            pool = [each for each in pool if not any(each is gone for gone in best.occupants)]
+            left, gone = _left_of(left, _freed(best, node)), set(map(id, best.occupants))
+            for queue in queues:
+                if id(queue[0]) in gone:
+                    queue.popleft()
         return self._needed(chosen, lack, node)
 
-    def _distinct(self, pool: list[Occupant]) -> Iterable[Occupant]:
-        """Of lone workloads that are alike as victims, only the newest can be the best."""
-        if len(pool) < 2:
-            return pool
-        newest: dict[Hashable, WorkloadRecord] = {}
-        others = list[Occupant]()
+    def _queues(self, pool: list[Occupant]) -> list[deque[Occupant]]:
+        """Queue lone workloads that are alike as victims, newest first. Only the first can be the best."""
+        alike: dict[Hashable, list[WorkloadRecord]] = {}
+        others = list[deque[Occupant]]()
         for each in pool:
-            if isinstance(each, Reservation) or each.gang:
-                others.append(each)
-                continue
-            kind = class_of(each), each.budgets, each.overdue, self._losses.is_stranded(each)
-            if each.arrival > newest.setdefault(kind, each).arrival:
-                newest[kind] = each
-        return (*others, *newest.values())
+            if isinstance(each, Reservation) or each.gang or len(pool) == 1:
+                others.append(deque([each]))
+            else:
+                kind = class_of(each), each.budgets, each.overdue, self._losses.is_stranded(each)
+                alike.setdefault(kind, []).append(each)
+        return others + [deque(sorted(queue, key=_arrival, reverse=True)) for queue in alike.values()]
 
     def level(self, pick: Pick, chosen: Sequence[Pick]) -> tuple[int, bool, bool, int]:
         """Sorts the least important first. Breaking a budget is the last resort."""
@@ -266,7 +267,7 @@ class Chooser:
         """Spare those that later picks have made needless, the most important first."""
         if len(chosen) < 2:
             return chosen
-        spare = sum((_freed(pick, node) for pick in chosen), Counter[str]())
+        spare = total_charge(each for pick in chosen for each in pick.occupants if node in (None, each.node))
         for pick in chosen[-2::-1]:
             freed = _freed(pick, node)
             needless = all(spare[name] - freed[name] >= amount for name, amount in lack.items())
@@ -278,3 +279,7 @@ class Chooser:
 
 def _freed(pick: Pick, node: str | None) -> Counter[str]:
     return total_charge(each for each in pick.occupants if node in (None, each.node))
+
+
+def _left_of(lack: Mapping[str, int], freed: Counter[str]) -> dict[str, int]:
+    return {name: amount - freed[name] for name, amount in lack.items() if amount > freed[name]}

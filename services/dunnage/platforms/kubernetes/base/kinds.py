@@ -37,9 +37,9 @@ class Kind(Generic[W]):
     def path(self, key: str = "", subresource: str = "") -> str:
         """Return the path of all objects, of those in `namespace/`, or of one object or its subresource."""
         namespace, _, name = key.rpartition("/")
-        parts = [*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource]
         root = "/apis" if "/" in self.api else "/api"
-        return "/".join([root, self.api, *(quote(part, safe="") for part in parts if part)])
+        scope = namespace and "namespaces/" + quote(namespace, "")
+        return "/".join(filter(None, (root, self.api, scope, self.plural, quote(name, ""), subresource)))
 
     def decode(self, payload: bytes | msgspec.Raw) -> W | Unreadable:
         """Decode an object. Text may stand for a number or a boolean, and null for an absent field."""
