@@ -1,8 +1,11 @@
 """Preemptors bound a second on a real API server, against the real kube-scheduler.
 
-Each run has a new control plane whose nodes are full, and each preemptor needs all three pods of a node gone.
-The scheduler is idle when the first preemptor is created, and the run is timed from then to the last binding.
-A stand-in for the kubelets ends each deleted pod at once.
+The sizes are those of `PreemptionBasic`, in kube-scheduler's own performance tests: each preemptor needs
+three of a node's four pods gone. Each run has a new control plane. The scheduler is idle when the first
+preemptor is created, and the run is timed from then to the last binding.
+
+In that test the victims have no grace period, so deleting one ends it. Here they also run with the default
+one, and a stand-in for the kubelets then ends each deleted pod at once.
 
 A third run has no scheduler. A script that knows the outcome makes only the writes that cannot be spared, and
 so shows the most that any scheduler could reach on this machine.
@@ -30,7 +33,8 @@ from dunnage.runtime.base.tasks import end
 from tests.support.kubernetes.objects import manifest, nodes, pod
 from tests.support.kubernetes.plane import ControlPlane, control_plane
 
-NODES, VICTIMS_EACH, RUNS = 500, 3, 3
+NODES, PODS_EACH, VICTIMS_EACH, RUNS = 500, 4, 3, 5
+_GRACE_SECONDS = (0, 30)
 _KUBELETS = 32
 _QUIET_SECONDS = 2.0
 _LONGEST_SECONDS = 600
@@ -64,7 +68,7 @@ async def _changes(
 
 
 async def _write_without_deciding(http: aiohttp.ClientSession, pods: list[dict[str, Any]]) -> None:
-    """Mark and delete each node's pods, and create and bind its preemptor. Nothing is waited for."""
+    """Mark and delete each node's victims, and create and bind its preemptor. Nothing is waited for."""
 
     async def send(method: str, path: str, body: object, style: str = "application/json") -> None:
         headers = {"Content-Type": style}
@@ -98,12 +102,12 @@ async def _version(http: aiohttp.ClientSession) -> str:
         return (await response.json())["metadata"]["resourceVersion"]
 
 
-async def _end_deleted_pods(http: aiohttp.ClientSession, version: str, ended: set[str]) -> None:
+async def _end_deleted_pods(http: aiohttp.ClientSession, version: str) -> None:
     async def end_pod(name: str) -> None:
         async with kubelets, http.delete(f"{PODS_PATH}/{name}", json={"gracePeriodSeconds": 0}) as response:
             await response.read()
 
-    kubelets = asyncio.Semaphore(_KUBELETS)
+    kubelets, ended = asyncio.Semaphore(_KUBELETS), set[str]()
     async with asyncio.TaskGroup() as tasks:
         async for _, metadata in _changes(http, "spec.nodeName!=", version):
             if "deletionTimestamp" in metadata and metadata["name"] not in ended:
@@ -121,43 +125,44 @@ async def _last_event_at(http: aiohttp.ClientSession) -> float:
     return changed_at
 
 
-async def _run(plane: ControlPlane, stack: ExitStack, scheduler: str) -> Run:
+async def _run(plane: ControlPlane, stack: ExitStack, scheduler: str, grace: int) -> Run:
     def plane_cpu() -> float:
         return cpu_seconds(plane.api.pid) + cpu_seconds(plane.etcd.pid)
 
-    ours, ended = {"schedulerName": scheduler}, set[str]()
-    victims = (pod(f"low-{n}", on=f"n{n % NODES + 1}", **ours) for n in range(NODES * VICTIMS_EACH))
-    preemptors = [pod(f"high-{n}", VICTIMS_EACH, priorityClassName="high", **ours) for n in range(NODES)]
+    ours, low = {"schedulerName": scheduler, "terminationGracePeriodSeconds": grace}, NODES * PODS_EACH
+    running = (pod(f"low-{n}", "900m", "500Mi", on=f"n{n % NODES + 1}", **ours) for n in range(low))
+    preemptors = [pod(f"high-{n}", 3, "500Mi", priorityClassName="high", **ours) for n in range(NODES)]
     async with session(plane) as http:
         high = manifest("PriorityClass", "high", value=1000)
         await create(http, "/apis/scheduling.k8s.io/v1/priorityclasses", [high])
-        await create(http, "/api/v1/nodes", nodes(NODES, cpu=VICTIMS_EACH))
-        await create(http, PODS_PATH, victims)
+        await create(http, "/api/v1/nodes", nodes(NODES, cpu=4, memory="32Gi"))
+        await create(http, PODS_PATH, running)
         own_cpu: Callable[[], float] = float
         if scheduler != _NO_SCHEDULER:
             own_cpu = await asyncio.to_thread(SCHEDULERS[scheduler], plane, stack)
             # This pod asks for nothing. Once it is bound, the scheduler has read the cluster.
             await _bind(http, [pod("probe", None, priorityClassName="high", **ours)])
         await _last_event_at(http)
-        kubelets = asyncio.create_task(_end_deleted_pods(http, await _version(http), ended))
+        before, version = await count(http, PODS_PATH), await _version(http)
+        kubelets = [asyncio.create_task(_end_deleted_pods(http, version))] if grace else []
         began, own_began, plane_began = time.monotonic(), own_cpu(), plane_cpu()
         try:
             await _bind(http, preemptors, scripted=scheduler == _NO_SCHEDULER)
             bound, told = time.monotonic() - began, await _last_event_at(http) - began
         finally:
-            await end(kubelets)
-    costs = ((own_cpu() - own_began) / NODES * 1e3, (plane_cpu() - plane_began) / NODES * 1e3)
-    return Run(NODES / bound, NODES / told, len(ended), *costs)
+            await end(*kubelets)
+        costs = ((own_cpu() - own_began) / NODES * 1e3, (plane_cpu() - plane_began) / NODES * 1e3)
+        return Run(NODES / bound, NODES / told, before + NODES - await count(http, PODS_PATH), *costs)
 
 
-def run(scheduler: str) -> Run:
+def run(scheduler: str, grace: int) -> Run:
     with TemporaryDirectory() as folder, control_plane(Path(folder)) as plane, ExitStack() as stack:
         plane.controllers.kill()
-        return uvloop.run(_run(plane, stack, scheduler))
+        return uvloop.run(_run(plane, stack, scheduler, grace))
 
 
-def measure(runs: int = RUNS) -> list[Table]:
-    turns = [[run(name) for name in (*SCHEDULERS, _NO_SCHEDULER)] for _ in range(runs)]
+def _compared(grace: int, runs: int) -> Table:
+    turns = [[run(name, grace) for name in (*SCHEDULERS, _NO_SCHEDULER)] for _ in range(runs)]
     sides, rows = list(zip(*turns, strict=True)), []
     for name, side in zip(("kube-scheduler", "Dunnage", "No scheduler"), sides, strict=True):
         usual, figures = Run(*map(median, zip(*side, strict=True))), map(attrgetter, ("bound", "told"))
@@ -165,7 +170,11 @@ def measure(runs: int = RUNS) -> list[Table]:
         costs = [f"{usual.own_cpu:.1f}", f"{usual.plane_cpu:.1f}"]
         rows.append([name, f"{usual.bound:.0f}", *against, f"{usual.victims:.0f}", *costs])
     header = ["Scheduler", "Bound a second", "Ratio", "With events", "Victims", "CPU, ms", "Its API's, ms"]
-    return [Table(f"{NODES} preemptors on {NODES} full nodes", header, rows)]
+    return Table(f"{NODES} preemptors on {NODES} full nodes, with a grace period of {grace} s", header, rows)
+
+
+def measure(runs: int = RUNS) -> list[Table]:
+    return [_compared(grace, runs) for grace in _GRACE_SECONDS]
 
 
 if __name__ == "__main__":
