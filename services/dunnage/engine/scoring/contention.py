@@ -222,24 +222,18 @@ class Contention:
         selections = self._nodes.accounts.selections
         if not (changed := selections.take_changes()) and self._common is not None:
             return
-        if (common := selections.common()) is not self._common:
-            changed |= self._follow_common(common)
-        for selection in changed:
-            if claim := self._claims.get(selection):
-                self._measure(claim, selections.requests[selection], selection[1])
-
-    def _follow_common(self, common: set[Selection]) -> set[Selection]:
-        """Keep claims for these selections only, and return the selections that are new."""
-        known, self._common = self._common or set(), common
-        for selection in known - common:
+        known, self._common = self._common or set(), selections.common()
+        for selection in known - self._common:
             if claim := self._claims.pop(selection, None):
                 self._set_pressure(claim, 0)
-        for selection in (new := common - known):
+        for selection in (new := self._common - known):
             if (rows := self._rows_of(selection)) is not None:
                 self._claims[selection] = _Claim(
                     rows, selection[1].intersection(self._nodes.device_resources)
                 )
-        return new
+        for selection in changed | new:
+            if claim := self._claims.get(selection):
+                self._measure(claim, selections.requests[selection], selection[1])
 
     def _rows_of(self, selection: Selection) -> Mask | None:
         """The rows that a selection may use. It is None if that is every open row, or no row."""

@@ -32,13 +32,9 @@ class Requests:
 
         Classes above `largest` fit no node and are left out. If no other is there, the result is None.
         """
-        classes = sorted(self.amounts[resource].items())
-        while classes and classes[-1][0] > largest:
-            classes.pop()
-        total = waiting = below = 0
-        for size, amount in classes:
-            total += amount
-            waiting += self.waiting.get((resource, size), 0)
+        classes = sorted(item for item in self.amounts[resource].items() if item[0] <= largest)
+        total, below = sum(amount for _, amount in classes), 0
+        waiting = sum(self.waiting.get((resource, size), 0) for size, _ in classes)
         for size, amount in classes:
             if 2 * (below := below + amount) >= total:
                 return size, total - waiting, waiting
@@ -55,7 +51,6 @@ class Selections:
         self._changed: set[Selection] | None = None
         # The selections by the number of binary digits in their count of workloads.
         self._by_magnitude: dict[int, set[Selection]] = {}
-        self._common: set[Selection] | None = None
 
     def enter(self, workload: WorkloadRecord, sign: int) -> None:
         if self._changed is None or (selection := selection_of(workload)) is None:
@@ -71,7 +66,6 @@ class Selections:
         requests.workloads += sign
         requests.replicas += sign * bool(workload.service)
         if before != after:
-            self._common = None
             self._by_magnitude.get(before, set()).discard(selection)
             if after:
                 self._by_magnitude.setdefault(after, set()).add(selection)
@@ -89,17 +83,13 @@ class Selections:
         return changed
 
     def common(self) -> set[Selection]:
-        """All of them or, if they are too many, those with at least 2 workloads, or at least 4, and so on.
-
-        The same set is returned until it may have changed.
-        """
-        if self._common is None:
-            self._common = set()
-            for _, selections in sorted(self._by_magnitude.items(), reverse=True):
-                if len(self._common) + len(selections) > MAX_SELECTIONS:
-                    break
-                self._common |= selections
-        return self._common
+        """All of them or, if they are too many, those with at least 2 workloads, or at least 4, and so on."""
+        common: set[Selection] = set()
+        for _, selections in sorted(self._by_magnitude.items(), reverse=True):
+            if len(common) + len(selections) > MAX_SELECTIONS:
+                break
+            common |= selections
+        return common
 
 
 def selection_of(workload: WorkloadRecord) -> Selection | None:

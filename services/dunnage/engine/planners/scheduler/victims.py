@@ -210,7 +210,7 @@ class Chooser:
             if not picks:
                 return None
             chosen.append(best := self._best(picks, chosen, left, node))
-            left, gone = _left_of(left, _freed(best, node)), set(map(id, best.occupants))
+            left, gone = _left_of(left, _freed([best], node)), set(map(id, best.occupants))
             for queue in queues:
                 if id(queue[0]) in gone:
                     queue.popleft()
@@ -242,7 +242,7 @@ class Chooser:
 
         def worth(pick: Pick) -> tuple[tuple[int, ...], float]:
             """The second is how many victims would be needed, if all were like these."""
-            covered = len(lack) - usefulness(_freed(pick, node), lack)[0]
+            covered = len(lack) - usefulness(_freed([pick], node), lack)[0]
             return self.level(pick, chosen), len(pick.occupants) / covered if covered else len(
                 self._state.workloads
             )
@@ -253,7 +253,7 @@ class Chooser:
             return (
                 stranded,
                 -self._losses.share(pick.occupants[0]),
-                usefulness(_freed(pick, node), lack),
+                usefulness(_freed([pick], node), lack),
                 -newest,
             )
 
@@ -267,9 +267,9 @@ class Chooser:
         """Spare those that later picks have made needless, the most important first."""
         if len(chosen) < 2:
             return chosen
-        spare = total_charge(each for pick in chosen for each in pick.occupants if node in (None, each.node))
+        spare = _freed(chosen, node)
         for pick in chosen[-2::-1]:
-            freed = _freed(pick, node)
+            freed = _freed([pick], node)
             needless = all(spare[name] - freed[name] >= amount for name, amount in lack.items())
             if needless and may_put_back(pick, chosen):
                 spare.subtract(freed)
@@ -277,8 +277,8 @@ class Chooser:
         return chosen
 
 
-def _freed(pick: Pick, node: str | None) -> Counter[str]:
-    return total_charge(each for each in pick.occupants if node in (None, each.node))
+def _freed(picks: Iterable[Pick], node: str | None) -> Counter[str]:
+    return total_charge(each for pick in picks for each in pick.occupants if node in (None, each.node))
 
 
 def _left_of(lack: Mapping[str, int], freed: Counter[str]) -> dict[str, int]:

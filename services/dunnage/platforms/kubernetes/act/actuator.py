@@ -32,7 +32,7 @@ class ClusterActuator:
         """Bind a pod's volumes, then allocate its devices, and then bind the pod."""
         try:
             # A volume stays with its claim, so a pod whose deletion is yet to be logged must get none.
-            if (workload.volume_claims or workload.device_claims) and not await self._is_wanted(workload):
+            if (workload.volume_claims or workload.device_claims) and not await self._live_pod(workload):
                 return []
             if workload.volume_claims:
                 await self._volumes.bind(workload)
@@ -45,9 +45,10 @@ class ClusterActuator:
             return await self._give_up(workload, str(error))
         return []
 
-    async def _is_wanted(self, workload: WorkloadRecord) -> bool:
+    async def _live_pod(self, workload: WorkloadRecord) -> Pod | None:
+        """Read a workload's pod. Returns None if it is gone or terminating."""
         pod = await self._api.pod_of(workload)
-        return pod is not None and not pod.metadata.deletion_timestamp
+        return None if pod is None or pod.metadata.deletion_timestamp else pod
 
     async def _give_up(self, workload: WorkloadRecord, reason: str) -> Events:
         pod = await self._api.pod_of(workload)
@@ -110,7 +111,7 @@ class ClusterActuator:
 
     async def _movable_pod(self, workload: WorkloadRecord) -> Pod | None:
         """Read a workload's pod. Returns None if it is gone, terminating or being moved already."""
-        pod = await self._api.pod_of(workload)
-        if pod is None or pod.metadata.deletion_timestamp or neon.is_in_migration(pod) or detachment_of(pod):
+        pod = await self._live_pod(workload)
+        if pod is None or neon.is_in_migration(pod) or detachment_of(pod):
             return None
         return pod
