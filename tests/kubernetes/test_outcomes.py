@@ -61,20 +61,24 @@ def outcome_of(pods, machines):
 
 
 async def run(cluster, live, seed, scheduler):
-    """The scheduler is running, and meets the pods as the controllers make them."""
+    """The Deployments come one by one, since the controllers would mix their pods anew in each run."""
     machines, services = scenario(seed, scheduler)
+    replicas = 0
 
     async def all_decided():
         pods = await cluster.list("Pod")
         decided = [pod for pod in pods if pod["spec"].get("nodeName") or refusal(pod)]
-        return len(decided) == sum(service["spec"]["replicas"] for service in services) and decided
+        return len(decided) == replicas and decided
 
     await cluster.empty()
     await live.until(lambda state: not (state.nodes or state.workloads))
     await cluster.create(machines)
     await live.until(lambda state: len(state.nodes) == len(machines))
-    await cluster.create(services)
-    return outcome_of(await eventually(all_decided, 90), machines)
+    for service in services:
+        await cluster.create([service])
+        replicas += service["spec"]["replicas"]
+        pods = await eventually(all_decided, 90)
+    return outcome_of(pods, machines)
 
 
 @pytest.mark.timeout(120 + 60 * SEEDS)
